@@ -1,0 +1,322 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Steer(_message.Message):
+    __slots__ = ("vector", "layers", "op", "alpha", "scale", "keep_norm", "positions", "from_layer")
+    VECTOR_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    OP_FIELD_NUMBER: _ClassVar[int]
+    ALPHA_FIELD_NUMBER: _ClassVar[int]
+    SCALE_FIELD_NUMBER: _ClassVar[int]
+    KEEP_NORM_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    FROM_LAYER_FIELD_NUMBER: _ClassVar[int]
+    vector: str
+    layers: _containers.RepeatedScalarFieldContainer[int]
+    op: str
+    alpha: float
+    scale: str
+    keep_norm: bool
+    positions: str
+    from_layer: int
+    def __init__(self, vector: _Optional[str] = ..., layers: _Optional[_Iterable[int]] = ..., op: _Optional[str] = ..., alpha: _Optional[float] = ..., scale: _Optional[str] = ..., keep_norm: bool = ..., positions: _Optional[str] = ..., from_layer: _Optional[int] = ...) -> None: ...
+
+class ChatMessage(_message.Message):
+    __slots__ = ("role", "content")
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    role: str
+    content: str
+    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ...) -> None: ...
+
+class Prompt(_message.Message):
+    __slots__ = ("id", "text", "token_ids", "messages", "prefill", "choices", "values", "steers")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    MESSAGES_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    STEERS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    text: str
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    messages: _containers.RepeatedCompositeFieldContainer[ChatMessage]
+    prefill: str
+    choices: _containers.RepeatedScalarFieldContainer[str]
+    values: _containers.RepeatedScalarFieldContainer[float]
+    steers: _containers.RepeatedCompositeFieldContainer[Steer]
+    def __init__(self, id: _Optional[str] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., prefill: _Optional[str] = ..., choices: _Optional[_Iterable[str]] = ..., values: _Optional[_Iterable[float]] = ..., steers: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ...) -> None: ...
+
+class Usage(_message.Message):
+    __slots__ = ("tokens", "computed_tokens", "queue_seconds", "compute_seconds")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    COMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    tokens: int
+    computed_tokens: float
+    queue_seconds: float
+    compute_seconds: float
+    def __init__(self, tokens: _Optional[int] = ..., computed_tokens: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ...) -> None: ...
+
+class InfoRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class InfoResponse(_message.Message):
+    __slots__ = ("model", "revision", "layers", "hidden", "dtype", "engine", "path", "device", "limits", "vectors", "vectors_hash")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    LIMITS_FIELD_NUMBER: _ClassVar[int]
+    VECTORS_FIELD_NUMBER: _ClassVar[int]
+    VECTORS_HASH_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    revision: str
+    layers: int
+    hidden: int
+    dtype: str
+    engine: str
+    path: str
+    device: str
+    limits: Limits
+    vectors: _containers.RepeatedCompositeFieldContainer[VectorInfo]
+    vectors_hash: str
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., layers: _Optional[int] = ..., hidden: _Optional[int] = ..., dtype: _Optional[str] = ..., engine: _Optional[str] = ..., path: _Optional[str] = ..., device: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., vectors: _Optional[_Iterable[_Union[VectorInfo, _Mapping]]] = ..., vectors_hash: _Optional[str] = ...) -> None: ...
+
+class Limits(_message.Message):
+    __slots__ = ("prompt_tokens", "steers_per_layer", "sweep_grid", "vector_bytes")
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STEERS_PER_LAYER_FIELD_NUMBER: _ClassVar[int]
+    SWEEP_GRID_FIELD_NUMBER: _ClassVar[int]
+    VECTOR_BYTES_FIELD_NUMBER: _ClassVar[int]
+    prompt_tokens: int
+    steers_per_layer: int
+    sweep_grid: int
+    vector_bytes: int
+    def __init__(self, prompt_tokens: _Optional[int] = ..., steers_per_layer: _Optional[int] = ..., sweep_grid: _Optional[int] = ..., vector_bytes: _Optional[int] = ...) -> None: ...
+
+class VectorInfo(_message.Message):
+    __slots__ = ("name", "layers")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    layers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., layers: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class PutVectorsRequest(_message.Message):
+    __slots__ = ("chunk",)
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    chunk: bytes
+    def __init__(self, chunk: _Optional[bytes] = ...) -> None: ...
+
+class PutVectorsResponse(_message.Message):
+    __slots__ = ("vector_set",)
+    VECTOR_SET_FIELD_NUMBER: _ClassVar[int]
+    vector_set: str
+    def __init__(self, vector_set: _Optional[str] = ...) -> None: ...
+
+class TokenizeRequest(_message.Message):
+    __slots__ = ("prompts", "choices", "window", "pieces", "first_row")
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+    prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
+    choices: _containers.RepeatedScalarFieldContainer[str]
+    window: int
+    pieces: bool
+    first_row: int
+    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., choices: _Optional[_Iterable[str]] = ..., window: _Optional[int] = ..., pieces: bool = ..., first_row: _Optional[int] = ...) -> None: ...
+
+class TokenizeResponse(_message.Message):
+    __slots__ = ("results",)
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    results: _containers.RepeatedCompositeFieldContainer[Tokens]
+    def __init__(self, results: _Optional[_Iterable[_Union[Tokens, _Mapping]]] = ...) -> None: ...
+
+class Tokens(_message.Message):
+    __slots__ = ("count", "choice_tokens", "token_ids", "pieces")
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    CHOICE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    choice_tokens: _containers.RepeatedScalarFieldContainer[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    pieces: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, count: _Optional[int] = ..., choice_tokens: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., pieces: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ScoreRequest(_message.Message):
+    __slots__ = ("prompts", "choices", "values", "steers", "vector_sets", "first_row")
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    STEERS_FIELD_NUMBER: _ClassVar[int]
+    VECTOR_SETS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+    prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
+    choices: _containers.RepeatedScalarFieldContainer[str]
+    values: _containers.RepeatedScalarFieldContainer[float]
+    steers: _containers.RepeatedCompositeFieldContainer[Steer]
+    vector_sets: _containers.RepeatedScalarFieldContainer[str]
+    first_row: int
+    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., choices: _Optional[_Iterable[str]] = ..., values: _Optional[_Iterable[float]] = ..., steers: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., vector_sets: _Optional[_Iterable[str]] = ..., first_row: _Optional[int] = ...) -> None: ...
+
+class ScoreResponse(_message.Message):
+    __slots__ = ("results", "usage", "warning", "dtype")
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
+    WARNING_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    results: _containers.RepeatedCompositeFieldContainer[ScoreResult]
+    usage: Usage
+    warning: str
+    dtype: str
+    def __init__(self, results: _Optional[_Iterable[_Union[ScoreResult, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., warning: _Optional[str] = ..., dtype: _Optional[str] = ...) -> None: ...
+
+class ScoreResult(_message.Message):
+    __slots__ = ("id", "probs", "logprobs", "mass", "expected", "context_tokens")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PROBS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    MASS_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    probs: _containers.RepeatedScalarFieldContainer[float]
+    logprobs: _containers.RepeatedScalarFieldContainer[float]
+    mass: float
+    expected: float
+    context_tokens: int
+    def __init__(self, id: _Optional[str] = ..., probs: _Optional[_Iterable[float]] = ..., logprobs: _Optional[_Iterable[float]] = ..., mass: _Optional[float] = ..., expected: _Optional[float] = ..., context_tokens: _Optional[int] = ...) -> None: ...
+
+class SweepRequest(_message.Message):
+    __slots__ = ("prompts", "choices", "values", "vectors", "layers", "alphas", "op", "scale", "positions", "logprobs", "vector_sets", "first_row")
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    VECTORS_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    ALPHAS_FIELD_NUMBER: _ClassVar[int]
+    OP_FIELD_NUMBER: _ClassVar[int]
+    SCALE_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    VECTOR_SETS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+    prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
+    choices: _containers.RepeatedScalarFieldContainer[str]
+    values: _containers.RepeatedScalarFieldContainer[float]
+    vectors: _containers.RepeatedScalarFieldContainer[str]
+    layers: _containers.RepeatedScalarFieldContainer[int]
+    alphas: _containers.RepeatedScalarFieldContainer[float]
+    op: str
+    scale: str
+    positions: str
+    logprobs: bool
+    vector_sets: _containers.RepeatedScalarFieldContainer[str]
+    first_row: int
+    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., choices: _Optional[_Iterable[str]] = ..., values: _Optional[_Iterable[float]] = ..., vectors: _Optional[_Iterable[str]] = ..., layers: _Optional[_Iterable[int]] = ..., alphas: _Optional[_Iterable[float]] = ..., op: _Optional[str] = ..., scale: _Optional[str] = ..., positions: _Optional[str] = ..., logprobs: bool = ..., vector_sets: _Optional[_Iterable[str]] = ..., first_row: _Optional[int] = ...) -> None: ...
+
+class SweepResponse(_message.Message):
+    __slots__ = ("arrow", "usage", "warning", "prompts_done")
+    ARROW_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
+    WARNING_FIELD_NUMBER: _ClassVar[int]
+    PROMPTS_DONE_FIELD_NUMBER: _ClassVar[int]
+    arrow: bytes
+    usage: Usage
+    warning: str
+    prompts_done: int
+    def __init__(self, arrow: _Optional[bytes] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., warning: _Optional[str] = ..., prompts_done: _Optional[int] = ...) -> None: ...
+
+class CaptureRequest(_message.Message):
+    __slots__ = ("prompts", "layers", "positions", "pool", "steers", "project", "choices", "values", "window", "vector_sets", "first_row")
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    POOL_FIELD_NUMBER: _ClassVar[int]
+    STEERS_FIELD_NUMBER: _ClassVar[int]
+    PROJECT_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    VECTOR_SETS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+    prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
+    layers: _containers.RepeatedScalarFieldContainer[int]
+    positions: str
+    pool: str
+    steers: _containers.RepeatedCompositeFieldContainer[Steer]
+    project: _containers.RepeatedScalarFieldContainer[str]
+    choices: _containers.RepeatedScalarFieldContainer[str]
+    values: _containers.RepeatedScalarFieldContainer[float]
+    window: int
+    vector_sets: _containers.RepeatedScalarFieldContainer[str]
+    first_row: int
+    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., layers: _Optional[_Iterable[int]] = ..., positions: _Optional[str] = ..., pool: _Optional[str] = ..., steers: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., project: _Optional[_Iterable[str]] = ..., choices: _Optional[_Iterable[str]] = ..., values: _Optional[_Iterable[float]] = ..., window: _Optional[int] = ..., vector_sets: _Optional[_Iterable[str]] = ..., first_row: _Optional[int] = ...) -> None: ...
+
+class CaptureResponse(_message.Message):
+    __slots__ = ("arrow", "scores", "usage", "warning", "prompts_done")
+    ARROW_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
+    WARNING_FIELD_NUMBER: _ClassVar[int]
+    PROMPTS_DONE_FIELD_NUMBER: _ClassVar[int]
+    arrow: bytes
+    scores: bytes
+    usage: Usage
+    warning: str
+    prompts_done: int
+    def __init__(self, arrow: _Optional[bytes] = ..., scores: _Optional[bytes] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., warning: _Optional[str] = ..., prompts_done: _Optional[int] = ...) -> None: ...
+
+class DumpRequest(_message.Message):
+    __slots__ = ("header", "prompts")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    header: DumpHeader
+    prompts: DumpPrompts
+    def __init__(self, header: _Optional[_Union[DumpHeader, _Mapping]] = ..., prompts: _Optional[_Union[DumpPrompts, _Mapping]] = ...) -> None: ...
+
+class DumpHeader(_message.Message):
+    __slots__ = ("name", "capture", "rows", "input_hash")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CAPTURE_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    INPUT_HASH_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    capture: CaptureRequest
+    rows: int
+    input_hash: str
+    def __init__(self, name: _Optional[str] = ..., capture: _Optional[_Union[CaptureRequest, _Mapping]] = ..., rows: _Optional[int] = ..., input_hash: _Optional[str] = ...) -> None: ...
+
+class DumpPrompts(_message.Message):
+    __slots__ = ("prompts", "labels")
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
+    labels: bytes
+    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., labels: _Optional[bytes] = ...) -> None: ...
+
+class DumpResponse(_message.Message):
+    __slots__ = ("prompts_done", "complete", "usage")
+    PROMPTS_DONE_FIELD_NUMBER: _ClassVar[int]
+    COMPLETE_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
+    prompts_done: int
+    complete: bool
+    usage: Usage
+    def __init__(self, prompts_done: _Optional[int] = ..., complete: bool = ..., usage: _Optional[_Union[Usage, _Mapping]] = ...) -> None: ...

@@ -1,0 +1,63 @@
+"""A steer: the same object in gRPC, Python and the command line."""
+
+import json
+from dataclasses import KW_ONLY, dataclass, fields
+from numbers import Real
+
+from steerline_data.errors import SteerlineError, about
+from steerline_data.layers import LayerSpec, parse_layers
+from steerline_data.positions import parse_positions
+
+OPS = ("add", "project_out", "clamp")
+SCALES = ("absolute", "relative")
+_FLOAT32_MAX = 3.4e38
+
+
+@dataclass(frozen=True)
+class Steer:
+    """A change to the residual stream, along a named vector. docs/steering.md defines each field."""
+
+    vector: str
+    layers: LayerSpec
+    _: KW_ONLY
+    op: str = "add"
+    alpha: float = 1.0
+    scale: str = "absolute"
+    keep_norm: bool = False
+    positions: str = "all"
+    from_layer: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.vector, str) or not self.vector:
+            raise SteerlineError(f"vector must be a vector's name, not {self.vector!r:.40}")
+        if self.op not in OPS:
+            raise SteerlineError(f"op {self.op!r} is unknown; use one of {', '.join(OPS)}")
+        if self.scale not in SCALES:
+            raise SteerlineError(f"scale {self.scale!r} is unknown; use one of {', '.join(SCALES)}")
+        if self.op == "project_out" and self.scale == "relative":
+            raise SteerlineError("scale 'relative' has no meaning for op 'project_out'; leave scale out")
+        if isinstance(self.alpha, bool) or not isinstance(self.alpha, Real) or not abs(self.alpha) <= _FLOAT32_MAX:
+            raise SteerlineError(f"alpha must be a finite number that fits float32, not {self.alpha!r}")
+        if not isinstance(self.keep_norm, bool):
+            raise SteerlineError(f"keep_norm must be true or false, not {self.keep_norm!r}")
+        if not isinstance(self.positions, str):
+            raise SteerlineError(f'positions must be a string such as "last" or "-2", not {self.positions!r}')
+        parse_positions(self.positions)
+        if self.from_layer is not None:
+            with about("from_layer"):
+                object.__setattr__(self, "from_layer", parse_layers([self.from_layer])[0])
+        object.__setattr__(self, "layers", parse_layers(self.layers))
+        object.__setattr__(self, "alpha", float(self.alpha))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Steer":
+        try:
+            given = json.loads(text)
+        except ValueError as error:
+            raise SteerlineError(f"a steer must be JSON: {error}") from None
+        if not isinstance(given, dict) or not {"vector", "layers"} <= given.keys():
+            raise SteerlineError('a steer is an object with at least {"vector": NAME, "layers": [N]}')
+        known = [field.name for field in fields(cls)]
+        if unknown := sorted(given.keys() - known):
+            raise SteerlineError(f"a steer has no field {unknown[0]!r}; its fields are {', '.join(known)}")
+        return cls(**given)

@@ -1,0 +1,156 @@
+"""Writing a folder of Parquet shards, so that an interrupted job resumes."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pydantic
+
+from steerline_data.errors import SteerlineError, check_format
+from steerline_data.files import PARTIAL, written_whole
+
+FORMAT = 1
+MANIFEST = "_manifest.json"
+SHARD_ROWS = 256
+_ROW_GROUP_BYTES = 16 << 20
+
+
+class Manifest(pydantic.BaseModel, frozen=True):
+    """What a table holds and how it was made. Each Parquet file carries it too, less `complete`."""
+
+    format_version: int = FORMAT
+    kind: Literal["score", "sweep", "dump"]
+    model: str
+    revision: str
+    dtype: str
+    request: dict[str, Any]
+    input_hash: str
+    vectors_hash: str = ""
+    rows: int  # of the input
+    shard_rows: int = SHARD_ROWS
+    complete: bool = False
+
+    def shards(self) -> list[range]:
+        """The input rows that each shard covers."""
+        return [range(at, min(at + self.shard_rows, self.rows)) for at in range(0, self.rows, self.shard_rows)]
+
+
+def shard_path(folder: Path, rows: range) -> Path:
+    return folder / f"part-{rows.start:012d}.parquet"
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    try:
+        stored = json.loads(path.read_bytes())
+        check_format(stored["format_version"], FORMAT, path)
+        return Manifest.model_validate(stored)
+    except (FileNotFoundError, NotADirectoryError):
+        raise SteerlineError(f"{folder} is not a folder of Steerline results: it has no {MANIFEST}") from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise SteerlineError(f"{path} is damaged ({error})") from None
+
+
+class TableWriter:
+    """Gathers the small tables of a stream into row groups of one Parquet file."""
+
+    def __init__(self, path: Path, manifest: Manifest, stack: ExitStack) -> None:
+        self._path, self._stack = path, stack
+        self._metadata = {"steerline": manifest.model_dump_json(exclude={"complete"})}
+        self._file: pq.ParquetWriter | None = None
+        self._held: list[pa.Table] = []
+        self._held_bytes = 0
+
+    def write(self, table: pa.Table) -> None:
+        self._held.append(table)
+        self._held_bytes += table.nbytes
+        if self._held_bytes >= _ROW_GROUP_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        if not self._held:
+            return
+        table = pa.concat_tables(self._held)
+        self._held, self._held_bytes = [], 0
+        if self._file is None:
+            self._file = self._stack.enter_context(
+                pq.ParquetWriter(
+                    self._path,
+                    table.schema.with_metadata(self._metadata),
+                    compression="zstd",
+                    compression_level=1,
+                    use_dictionary=[name for name in table.column_names if name != "activation"],
+                    # Puts each byte of the floats with its like: the two zero bytes of a bfloat16 then cost nothing.
+                    use_byte_stream_split=["activation.list.element"],
+                )
+            )
+        self._file.write_table(table)
+
+
+@contextmanager
+def table_file(path: Path, manifest: Manifest) -> Iterator[TableWriter]:
+    """One Parquet file, which appears when the block ends well."""
+    with written_whole(path) as partial, ExitStack() as stack:
+        writer = TableWriter(partial, manifest, stack)
+        yield writer
+        writer.flush()
+
+
+class Store:
+    """A folder that is being filled: `with store.shard(rows) as file` for each of `missing()`, then `finish()`."""
+
+    def __init__(self, folder: str | os.PathLike[str], manifest: Manifest) -> None:
+        self.folder = Path(folder)
+        self.manifest = Manifest.model_validate_json(manifest.model_dump_json())
+        if (self.folder / MANIFEST).exists():
+            self._adopt(read_manifest(self.folder))
+        elif self.folder.is_file() or any(path.suffix != PARTIAL for path in self.folder.glob("*")):
+            raise SteerlineError(f"{self.folder} exists and holds something else; choose a new or empty folder")
+        for abandoned in self.folder.glob(f".*{PARTIAL}"):
+            abandoned.unlink(missing_ok=True)
+        if self.missing():
+            self._write_manifest(complete=False)
+
+    def missing(self) -> list[range]:
+        return [rows for rows in self.manifest.shards() if not shard_path(self.folder, rows).exists()]
+
+    @contextmanager
+    def shard(self, rows: range) -> Iterator[TableWriter]:
+        with table_file(shard_path(self.folder, rows), self.manifest) as writer:
+            yield writer
+
+    def finish(self) -> None:
+        if missing := self.missing():
+            raise SteerlineError(f"{self.folder} lacks the shard from row {missing[0].start}; run again to resume")
+        if not self.manifest.complete:
+            self._write_manifest(complete=True)
+
+    def _adopt(self, stored: Manifest) -> None:
+        old, new = (
+            manifest.model_dump(exclude={"format_version", "complete", "shard_rows", "request"}) | manifest.request
+            for manifest in (stored, self.manifest)
+        )
+        differences = [
+            f"other {_HASHED[key]}" if key in _HASHED else f"{key} {old.get(key)!r:.80}, not {new.get(key)!r:.80}"
+            for key in old | new
+            if old.get(key) != new.get(key)
+        ]
+        if differences:
+            raise SteerlineError(
+                f"{self.folder} holds a different request ({'; '.join(differences)}); "
+                "repeat that request to resume it, or choose another folder"
+            )
+        self.manifest = stored
+
+    def _write_manifest(self, complete: bool) -> None:
+        self.manifest = self.manifest.model_copy(update={"complete": complete})
+        with written_whole(self.folder / MANIFEST) as partial:
+            partial.write_text(self.manifest.model_dump_json(indent=2), encoding="utf-8")
+
+
+_HASHED = {"input_hash": "prompts or labels", "vectors_hash": "vectors"}
