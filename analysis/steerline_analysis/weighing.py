@@ -1,0 +1,112 @@
+"""Phase III over a run: eq. 4 at every layer, its nulls and cell means, and its means over the late layers."""
+
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from steerline_analysis.cells import cell_interactions, cell_means
+from steerline_analysis.depth import late_layers, relative_depth
+from steerline_analysis.inference import Flags, Floats, central_band, exceeding_p, jackknife
+from steerline_analysis.moments import z_scores
+from steerline_analysis.null_directions import NullFits, fit_null_directions
+from steerline_analysis.pipeline import Pipeline
+from steerline_analysis.regression import (
+    Regression,
+    interaction_weights,
+    project,
+    rating_weights,
+    ratio_trend,
+    regress_target,
+)
+from steerline_analysis.resampling import ResampledFits, fit_resampled_directions
+from steerline_analysis.study_file import VIGNETTES, Theory
+from steerline_data.errors import SteerlineError
+
+
+def weigh(pipeline: Pipeline) -> tuple[dict[str, Any], dict[str, pl.DataFrame]]:
+    """The summary's `weights`, and the tables. The late layers are fixed in advance, so all families can test them."""
+    spec, vignettes, readings = pipeline.spec, pipeline.vignettes, pipeline.readings
+    families, ratings, truth = (vignettes[column].to_numpy() for column in ("family", "rating", "truth"))
+    states = pipeline.run.open(pipeline.reads[VIGNETTES])[0].to_numpy()
+    target = project(states, readings[spec.target.name].extraction.directions)
+    predictors = {name: project(states, rows) for name, rows in pipeline.purification.directions.items()}
+
+    regression = regress_target(target, predictors, truth, families)
+    late = late_layers(len(regression.sound)) & regression.sound
+    if not late.any():
+        raise SteerlineError("The vignettes' projections are constant or collinear in the model's whole second half.")
+    differences = {name: readings[name].kept_differences for name in spec.terms}
+    null = fit_null_directions(states, target, differences, spec.settings.seed)
+    resampled = fit_resampled_directions(
+        states, truth, [readings[spec.target.name].kept_differences, *differences.values()], spec.settings.seed
+    )
+    products = interaction_weights(target, predictors, spec.factor_names, families)
+    measures = {"projection": z_scores(target[:, late]).mean(axis=1), "rating": ratings}
+    levels = {name: vignettes["levels"].struct.field(name).to_numpy() for name in spec.factor_names}
+
+    summary = {
+        "layers": np.flatnonzero(late).tolist(),
+        "degenerate_layers": np.flatnonzero(~regression.sound).tolist(),
+        "beta": {
+            term: _late_mean(regression.beta[..., i], resampled.beta[..., i], late, null.beta[..., i])
+            for i, term in enumerate(spec.terms)
+        },
+        "r2": _late_mean(regression.r2, resampled.r2, late, null.r2),
+        "r_truth": _late_mean(regression.r_truth, resampled.r_truth, late),
+        "rating_r_truth": float(np.corrcoef(ratings, truth)[0, 1]),
+        "largest_vif": regression.table.filter(pl.col("layer").is_in(np.flatnonzero(late).tolist()))["vif"].max(),
+        "products": [
+            {"factors": list(pair), **jackknife(beta[:, late].mean(axis=1)).as_dict()}
+            for pair, beta in products.items()
+        ],
+        "interactions": cell_interactions(measures, levels, families),
+        "trend": _trend(regression, resampled, spec.theory, late) if spec.theory else None,
+    }
+    tables = {
+        "regression": regression.table.hstack(_null_columns(regression, null)),
+        "rating_regression": rating_weights(ratings, predictors, families),
+        "cells": cell_means(measures, levels, families),
+    }
+    if products:
+        tables["interaction"] = pl.concat(_product_table(pair, beta) for pair, beta in products.items())
+    return summary, tables
+
+
+def _late_mean(by_family: Floats, by_pairs: Floats, late: Flags, null: Floats | None = None) -> dict[str, float]:
+    mean = jackknife(by_family[:, late].mean(axis=1), by_pairs[:, late].mean(axis=1)).as_dict()
+    if null is not None:
+        draws = null[:, late].mean(axis=1)
+        low, high = central_band(draws)
+        p_null = exceeding_p(np.asarray(mean["value"]), draws)
+        mean |= {"null_low": float(low), "null_high": float(high), "p_null": float(p_null)}
+    return mean
+
+
+def _trend(regression: Regression, resampled: ResampledFits, theory: Theory, late: Flags) -> dict[str, Any]:
+    trigger, amplifier = regression.terms.index(theory.trigger), regression.terms.index(theory.amplifier)
+    depth, betas = relative_depth(len(late))[late], (regression.beta[:, late], resampled.beta[:, late])
+    return {
+        "slope": jackknife(*(ratio_trend(b[..., trigger], b[..., amplifier], depth) for b in betas)).as_dict(),
+        "final_lead": jackknife(*(b[:, -1, amplifier] - b[:, -1, trigger] for b in betas)).as_dict(),
+    }
+
+
+def _null_columns(regression: Regression, null: NullFits) -> pl.DataFrame:
+    """In the order of the regression table: term after term."""
+    low, high = central_band(null.beta)
+    r2_low, r2_high = central_band(null.r2)
+    p, r2_p = exceeding_p(regression.beta[0], null.beta), exceeding_p(regression.r2[0], null.r2)
+    return pl.concat(
+        pl.DataFrame(
+            {"null_low": low[:, i], "null_high": high[:, i], "p_null": p[:, i]}
+            | {"r2_null_low": r2_low, "r2_null_high": r2_high, "r2_p_null": r2_p}
+        )
+        for i in range(len(regression.terms))
+    ).fill_nan(None)
+
+
+def _product_table(pair: tuple[str, str], replicates: Floats) -> pl.DataFrame:
+    beta = jackknife(replicates)
+    columns = {"layer": np.arange(len(beta.value)), "term": " x ".join(pair), "beta": beta.value}
+    return pl.DataFrame(columns | {"low": beta.low, "high": beta.high, "p_family": beta.p}).fill_nan(None)

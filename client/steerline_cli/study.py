@@ -1,0 +1,156 @@
+"""`steerline study`. The analysis takes seconds to import, so each command imports it for itself."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from steerline_cli.options import Device, Dtype, Engine, Model, Server, open_model
+from steerline_data.errors import SteerlineError
+
+app = typer.Typer(help="Study how a model builds a concept from its factors.", no_args_is_help=True)
+
+StudyName = Annotated[str, typer.Argument(metavar="STUDY", help="A study file, or the name of a shipped study.")]
+_PHASES = {
+    "Phase I: reading the concepts": ["reading"],
+    "Phase II: purifying": ["purifying"],
+    "Phase III: the weights": ["weights"],
+    "Phase IV: steering": ["layers", "steering"],
+    "Cautions": ["cautions"],
+}
+
+
+@app.command()
+def new(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    like: Annotated[str, typer.Option(help="The shipped study to start from.")] = "guilt",
+) -> None:
+    """Write a small working study to edit."""
+    from steerline_analysis.study import STUDY_FILE, shipped_studies
+
+    shipped = shipped_studies()
+    if like not in shipped:
+        raise SteerlineError(f"no shipped study is named {like!r}; they are {', '.join(shipped)}")
+    if folder.is_file() or any(folder.glob("*")):
+        raise SteerlineError(f"{folder} exists and is not empty; choose a new folder")
+    # File by file, so that the copies can be edited even where the installed package is read-only.
+    for source in (shipped[like], *shipped[like].parent.rglob("*.csv")):
+        target = folder / source.relative_to(shipped[like].parent)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, target)
+    typer.echo(
+        f"Wrote {folder / STUDY_FILE} and its data. Edit them, then: steerline study check {folder / STUDY_FILE}"
+    )
+
+
+@app.command()
+def check(
+    study: StudyName,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
+) -> None:
+    """Find faults in a study's file and data, with no model."""
+    from steerline_analysis.lint import lint_study
+    from steerline_analysis.study import find_study, read_study
+
+    loaded, faults = read_study(find_study(study))
+    warnings = lint_study(loaded)
+    for kind, messages in (("error", faults), ("warning", warnings)):
+        for message in messages:
+            typer.echo(f"{kind}: {message}")
+    pairs = ", ".join(f"{name} {len(records)}" for name, records in loaded.pairs.items())
+    vignettes = len(loaded.families) * 2 ** len(loaded.spec.terms)
+    typer.echo(f"Pairs: {pairs}. Families: {len(loaded.families)}, making {vignettes} vignettes.")
+    typer.echo(f"Errors: {len(faults)}. Warnings: {len(warnings)}.")
+    if faults or (strict and warnings):
+        raise typer.Exit(1)
+
+
+@app.command()
+def run(
+    study: StudyName,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The run's folder. The same one again resumes.")],
+    model: Model = None,
+    server: Server = None,
+    dtype: Dtype = None,
+    engine: Engine = None,
+    device: Device = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Use the study's fixed subset.")] = False,
+    as_published: Annotated[
+        bool, typer.Option("--as-published", help="Use the paper's filter, sets, dose and best layer.")
+    ] = False,
+    alpha: Annotated[float | None, typer.Option(help="The dose's size, in place of the study's.")] = None,
+) -> None:
+    """Run the four phases on a model, and write the tables, figures and report."""
+    from dataclasses import replace
+
+    from steerline_analysis import overrides
+    from steerline_analysis.lint import lint_study
+    from steerline_analysis.run_folder import earlier_run
+    from steerline_analysis.study import find_study, load_study
+    from steerline_cli.study_runner import run_study
+
+    loaded = load_study(find_study(study))
+    if quick:
+        loaded = loaded.quick()
+    if alpha is not None:
+        loaded = replace(loaded, spec=overrides.with_alpha(loaded.spec, alpha))
+    earlier_run(out)  # a bad --out is refused before the model loads
+    if warnings := lint_study(loaded):
+        _say(f"Warnings about the study's data: {len(warnings)}. `steerline study check {study}` lists them.")
+    with open_model(model, server, dtype, engine, device) as client:
+        if as_published:
+            loaded = replace(loaded, spec=overrides.as_published(loaded.spec, client.info().model, alpha))
+        summary = run_study(client, loaded, out, _say)
+    _print_findings(summary, out)
+
+
+@app.command()
+def analyze(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder.")]) -> None:
+    """Rebuild a run's tables, figures and report from its stored files, with no model."""
+    import steerline_analysis
+
+    _print_findings(steerline_analysis.analyze(folder), folder)
+
+
+@app.command()
+def compare(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Two or more runs of one study.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the page and its figures go.")] = Path("comparison"),
+) -> None:
+    """Put runs side by side: heatmaps over relative depth, and the claims."""
+    from steerline_analysis.comparison import PAGE, compare_runs
+
+    runs, cautions = compare_runs(folders, out)
+    for claims in zip(*(summary["claims"] for summary in runs.values()), strict=True):
+        typer.secho(f"{claims[0]['number']}. {claims[0]['claim']}", bold=True)
+        for label, claim in zip(runs, claims, strict=True):
+            typer.echo(f"   {claim['verdict']:<15}{label}")
+    for caution in cautions:
+        typer.echo(caution)
+    typer.echo(f"\nComparison: {out / PAGE}")
+
+
+def _say(message: str) -> None:
+    typer.echo(message, err=True)
+
+
+def _print_findings(summary: Mapping[str, Any], folder: Path) -> None:
+    from textwrap import fill
+
+    from steerline_analysis.run_folder import REPORT
+
+    width = min(shutil.get_terminal_size((120, 0)).columns, 120)
+    typer.secho(f"{summary['title']}, on {summary['model']['name']}", bold=True)
+    typer.echo(f"{summary['vignettes']} vignettes in {summary['families']} families. Brackets are 95% intervals.")
+    for heading, parts in _PHASES.items():
+        if sentences := [sentence for part in parts for sentence in summary["findings"][part]]:
+            typer.secho(f"\n{heading}", bold=True)
+            for sentence in sentences:
+                typer.echo(fill(sentence, width, initial_indent="  ", subsequent_indent="    "))
+    typer.secho("\nThe paper's claims", bold=True)
+    for claim in summary["claims"]:
+        short = f" ({claim['too_few']})" if claim["too_few"] else ""
+        typer.echo(f"  {claim['number']}. {claim['verdict']:<15}{claim['claim']}{short}")
+    typer.echo(f"\nReport: {folder / REPORT}")
