@@ -1,8 +1,9 @@
 """Writing a file so that it appears whole or not at all."""
 
+import asyncio
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -21,3 +22,12 @@ def written_whole(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+async def in_thread(function: Callable[..., None], *args: object) -> None:
+    """Runs file work off the event loop. If cancelled, waits for it, so that nothing closes a file under its writer."""
+    task = asyncio.ensure_future(asyncio.to_thread(function, *args))
+    try:
+        await asyncio.shield(task)
+    finally:
+        await asyncio.wait([task])

@@ -40,6 +40,16 @@ def parse_layers(spec: LayerSpec) -> Layers:
     return tuple(layers)
 
 
+def model_layers(spec: LayerSpec, count: int) -> tuple[int, ...]:
+    """The layers that `spec` means in a model of `count` layers."""
+    layers = parse_layers(spec)
+    if layers == "all":
+        return tuple(range(count))
+    if max(layers) >= count:
+        raise SteerlineError(f"layer {max(layers)} is out of range; this model's layers are 0-{count - 1}")
+    return layers
+
+
 def format_layers(layers: Iterable[int]) -> str:
     """The short form, such as `3,5-9`."""
     runs = [[layer for _, layer in run] for _, run in groupby(enumerate(layers), lambda pair: pair[1] - pair[0])]

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from functools import lru_cache
 
 from steerline_data.errors import SteerlineError
 
@@ -18,7 +17,7 @@ class Positions:
     slices: tuple[tuple[int | None, int | None], ...]
     after_prompt: bool
 
-    def resolve(self, length: int) -> list[int]:
+    def resolve(self, length: int, pooled: bool = False) -> list[int]:
         """The chosen positions of a prompt of `length` tokens: ascending, and at least one."""
         chosen = set()
         for index in self.indices:
@@ -26,18 +25,17 @@ class Positions:
                 raise SteerlineError(f"position {index} is out of range for a prompt of {length} tokens")
             chosen.add(index % length)
         for start, stop in self.slices:
-            chosen.update(range(length)[start:stop])
+            # Position 0 has about 100 times the norm of the others, and would be the whole mean.
+            chosen.update(at for at in range(length)[start:stop] if at or start == 0 or not pooled)
         if not chosen:
-            raise SteerlineError(f"positions {self.text!r} select nothing in a prompt of {length} tokens")
+            hint = "; a mean leaves out position 0 unless it is named, as in '0:'" if pooled else ""
+            raise SteerlineError(f"positions {self.text!r} select nothing in a prompt of {length} tokens{hint}")
         return sorted(chosen)
 
-    def names_first(self, length: int) -> bool:
-        """Whether position 0 is asked for by its index, and not merely swept up by a range."""
-        return any(index in (0, -length) for index in self.indices) or any(start == 0 for start, _ in self.slices)
 
-
-@lru_cache(maxsize=256)
 def parse_positions(text: str) -> Positions:
+    if not isinstance(text, str):
+        raise SteerlineError(f'positions must be a string such as "last" or "-2", not {text!r}')
     parts, after_prompt = _NAMED.get(text, (text, False))
     indices, slices = [], []
     for part in parts.split(","):

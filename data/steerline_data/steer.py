@@ -3,9 +3,10 @@
 import json
 from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Real
+from typing import Any
 
 from steerline_data.errors import SteerlineError, about
-from steerline_data.layers import LayerSpec, parse_layers
+from steerline_data.layers import LayerSpec, model_layers, parse_layers
 from steerline_data.positions import parse_positions
 
 OPS = ("add", "project_out", "clamp")
@@ -40,14 +41,16 @@ class Steer:
             raise SteerlineError(f"alpha must be a finite number that fits float32, not {self.alpha!r}")
         if not isinstance(self.keep_norm, bool):
             raise SteerlineError(f"keep_norm must be true or false, not {self.keep_norm!r}")
-        if not isinstance(self.positions, str):
-            raise SteerlineError(f'positions must be a string such as "last" or "-2", not {self.positions!r}')
         parse_positions(self.positions)
         if self.from_layer is not None:
             with about("from_layer"):
                 object.__setattr__(self, "from_layer", parse_layers([self.from_layer])[0])
         object.__setattr__(self, "layers", parse_layers(self.layers))
         object.__setattr__(self, "alpha", float(self.alpha))
+
+    def describe(self, layers: int) -> dict[str, Any]:
+        """The steer's fields, with `all` spelled out for a model of so many layers."""
+        return vars(self) | {"layers": model_layers(self.layers, layers)}
 
     @classmethod
     def from_json(cls, text: str) -> "Steer":

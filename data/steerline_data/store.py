@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
+import filelock
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pydantic
@@ -102,19 +103,34 @@ def table_file(path: Path, manifest: Manifest) -> Iterator[TableWriter]:
 
 
 class Store:
-    """A folder that is being filled: `with store.shard(rows) as file` for each of `missing()`, then `finish()`."""
+    """A folder that is being filled: `with store.shard(rows) as file` for each of `missing()`, then `finish()`.
+
+    It has one writer at a time, until `finish()` or `close()`.
+    """
 
     def __init__(self, folder: str | os.PathLike[str], manifest: Manifest) -> None:
         self.folder = Path(folder)
         self.manifest = Manifest.model_validate_json(manifest.model_dump_json())
-        if (self.folder / MANIFEST).exists():
-            self._adopt(read_manifest(self.folder))
-        elif self.folder.is_file() or any(path.suffix != PARTIAL for path in self.folder.glob("*")):
+        visible = [path.name for path in self.folder.glob("[!.]*")]
+        if self.folder.is_file() or (visible and MANIFEST not in visible):
             raise SteerlineError(f"{self.folder} exists and holds something else; choose a new or empty folder")
-        for abandoned in self.folder.glob(f".*{PARTIAL}"):
-            abandoned.unlink(missing_ok=True)
-        if self.missing():
-            self._write_manifest(complete=False)
+        self._lock = filelock.FileLock(self.folder / ".lock", blocking=False, thread_local=False)
+        try:
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise SteerlineError(f"another job is writing to {self.folder}; wait for it, or stop it") from None
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            if any(self.folder.glob("*.parquet")):  # else nothing can be lost, as after a refused request
+                self._adopt(read_manifest(self.folder))
+            for abandoned in self.folder.glob(f".*{PARTIAL}"):
+                abandoned.unlink()
+            if self.missing():
+                self._write_manifest(complete=False)
+            on_failure.pop_all()
+
+    def close(self) -> None:
+        self._lock.release()
 
     def missing(self) -> list[range]:
         return [rows for rows in self.manifest.shards() if not shard_path(self.folder, rows).exists()]
@@ -129,6 +145,7 @@ class Store:
             raise SteerlineError(f"{self.folder} lacks the shard from row {missing[0].start}; run again to resume")
         if not self.manifest.complete:
             self._write_manifest(complete=True)
+        self.close()
 
     def _adopt(self, stored: Manifest) -> None:
         old, new = (

@@ -136,6 +136,11 @@ class Vectors(Mapping[str, Rows]):
         return Vectors({name: change(rows) for name, rows in self.items()})
 
 
+def combined_hash(*hashes: str) -> str:
+    """What a manifest records of the sets that a request could draw on."""
+    return "+".join(sorted(set(hashes) - {""}))
+
+
 def _as_rows(given: ArrayLike | Mapping[int, ArrayLike]) -> Rows:
     try:
         with np.errstate(over="ignore"):

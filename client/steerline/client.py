@@ -1,0 +1,90 @@
+"""The blocking client. It runs an AsyncClient on a thread of its own, so it works where a loop is running already."""
+
+import asyncio
+import functools
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from steerline.async_client import AsyncClient
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@functools.cache
+def _loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="steerline", daemon=True).start()
+    return loop
+
+
+def _wait(work: Coroutine[Any, Any, T]) -> T:
+    ended = threading.Event()
+
+    async def watched() -> T:
+        try:
+            return await work
+        finally:
+            ended.set()
+
+    future: Future[T] = asyncio.run_coroutine_threadsafe(watched(), _loop())
+    try:
+        return future.result()
+    except KeyboardInterrupt:
+        future.cancel()
+        ended.wait(15)  # for it to withdraw its calls and release its folder
+        raise
+
+
+def _blocking(
+    method: Callable[Concatenate[AsyncClient, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["Client", P], T]:
+    def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return _wait(method(self._inner, *args, **kwargs))
+
+    functools.update_wrapper(call, method)
+    return call
+
+
+class Client:
+    """A served model, from `connect` or `launch`. Threads may share it."""
+
+    def __init__(self, inner: AsyncClient) -> None:
+        self._inner = inner
+        self.address = inner.address
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    close = _blocking(AsyncClient.close)
+    info = _blocking(AsyncClient.info)
+    tokenize = _blocking(AsyncClient.tokenize)
+    score = _blocking(AsyncClient.score)
+    sweep = _blocking(AsyncClient.sweep)
+    capture = _blocking(AsyncClient.capture)
+    dump = _blocking(AsyncClient.dump)
+    dump_scores = _blocking(AsyncClient.dump_scores)
+    dump_sweep = _blocking(AsyncClient.dump_sweep)
+    dump_on_server = _blocking(AsyncClient.dump_on_server)
+
+
+def connect(address: str = "127.0.0.1:50051") -> Client:
+    """A client of the server at `host:port`."""
+
+    async def make() -> AsyncClient:
+        return AsyncClient(address)
+
+    return Client(_wait(make()))
+
+
+def launch(
+    model: str | os.PathLike[str], *, dtype: str | None = None, device: str | None = None, engine: str | None = None
+) -> Client:
+    """Serves `model`, a hub name or a folder, from a subprocess that ends when the client closes or we die."""
+    return Client(_wait(AsyncClient.launch(model, dtype=dtype, device=device, engine=engine)))

@@ -1,0 +1,164 @@
+"""A job: one request over any number of prompts, sent as calls that each fit a message."""
+
+import hashlib
+import json
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, Literal
+
+import pyarrow as pa
+
+from steerline import wire
+from steerline.connection import Connection
+from steerline.records import Info, Tokens
+from steerline.v1 import steerline_pb2 as pb
+from steerline_data import schemas
+from steerline_data.errors import LowMassWarning, SteerlineError, about
+from steerline_data.labels import with_labels
+from steerline_data.prompt import Prompt, PromptLike, as_prompt, listed
+from steerline_data.store import SHARD_ROWS, Manifest
+from steerline_data.vectors import Vectors, combined_hash
+
+Kind = Literal["score", "sweep", "dump"]
+Method = Literal["Tokenize", "Score", "Sweep", "Capture"]
+OnProgress = Callable[[int, int], None]  # prompts done, prompts in all
+_PROMPTS_PER_CALL = 1024
+_SWEEP_SHARD_SCORES = 1 << 14
+_BYTES_PER_CHOICE = 24  # in a reply to Score
+
+
+def check_prompts(given: Iterable[PromptLike]) -> list[Prompt]:
+    prompts = []
+    for row, prompt in enumerate(listed(given, object, "prompts", "texts, token ids, messages or Prompt objects")):
+        with about(f"prompt {row}"):
+            prompts.append(as_prompt(prompt))
+    if not prompts:
+        raise SteerlineError("there are no prompts")
+    [(identifier, uses)] = Counter(str(row) if p.id is None else p.id for row, p in enumerate(prompts)).most_common(1)
+    if uses > 1:
+        raise SteerlineError(f"{uses} prompts have the id {identifier!r}")
+    return prompts
+
+
+@dataclass
+class Job:
+    connection: Connection
+    info: Info
+    method: Method
+    prompts: Sequence[Prompt]
+    sets: Sequence[Vectors]
+    labels: pa.Table | None
+    progress: OnProgress | None
+    fields: dict[str, Any] = field(default_factory=dict)  # of the request, which are also the manifest's `request`
+    _warned: bool = False
+
+    def request(self, **more: Any) -> Any:
+        sets = {"vector_sets": [vectors.hash for vectors in self.sets]} if self.sets else {}
+        return getattr(pb, f"{self.method}Request")(**self.fields, **sets, **more)
+
+    def drop_choices(self) -> None:
+        self.prompts = [replace(prompt, choices=(), values=()) if prompt.choices else prompt for prompt in self.prompts]
+
+    def manifest(self, kind: Kind) -> Manifest:
+        return Manifest(
+            kind=kind,
+            model=self.info.model,
+            revision=self.info.revision,
+            dtype=self.info.dtype,
+            request=self.fields,
+            input_hash=self.input_hash,
+            vectors_hash=combined_hash(self.info.vectors_hash, *(vectors.hash for vectors in self.sets)),
+            rows=len(self.prompts),
+            shard_rows=self._shard_rows(),
+        )
+
+    @cached_property
+    def input_hash(self) -> str:
+        digest = hashlib.sha256()
+        for row, p in enumerate(self.prompts):
+            steers = [steer.describe(self.info.layers) for steer in p.steers]
+            identifier = str(row) if p.id is None else p.id
+            record = [identifier, p.text or "", p.token_ids, p.messages, p.prefill, p.choices, p.values, steers]
+            digest.update(json.dumps(record, sort_keys=True).encode())
+        if self.labels is not None:
+            digest.update(json.dumps(self.labels.to_pydict(), default=str).encode())
+        return digest.hexdigest()
+
+    async def collect(self) -> dict[Kind, pa.Table]:
+        tables = defaultdict(list)
+        async for kind, table in self.tables(range(len(self.prompts)), 0):
+            tables[kind].append(table)
+        return {kind: pa.concat_tables(parts) for kind, parts in tables.items()}
+
+    async def tokenize(self, rows: range, pieces: bool = False) -> list[Tokens]:
+        tokens = []
+        for first, prompts in self.batches(rows):
+            choices, window = self.fields["choices"], self.fields.get("window")
+            request = pb.TokenizeRequest(
+                prompts=prompts, choices=choices, window=window, pieces=pieces, first_row=first
+            )
+            for one in (await self.connection.unary("Tokenize", request)).results:
+                tokens.append(Tokens(one.count, list(one.choice_tokens), list(one.token_ids), list(one.pieces)))
+        return tokens
+
+    def batches(self, rows: range, extra_bytes: int = 0) -> Iterator[tuple[int, list[pb.Prompt]]]:
+        """Runs of prompts, each with its first row, whose request and reply both fit a message."""
+        room = wire.MESSAGE_BYTES - self.request().ByteSize()
+        first, used = rows.start, 0
+        batch: list[pb.Prompt] = []
+        for row in rows:
+            with about(f"prompt {row}"):
+                message = wire.prompt_to_wire(self.prompts[row], self.info.layers)
+                choices = len(message.choices or self.fields["choices"])
+                size = message.ByteSize() + 64 + _BYTES_PER_CHOICE * choices + extra_bytes
+                if size > room:
+                    raise SteerlineError(f"it takes {size} bytes and a request holds {room}; shorten or split it")
+            if used + size > room or len(batch) == _PROMPTS_PER_CALL:
+                yield first, batch
+                first, used, batch = row, 0, []
+            batch.append(message)
+            used += size
+        yield first, batch
+
+    def report(self, done: int) -> None:
+        if self.progress:
+            self.progress(done, len(self.prompts))
+
+    async def tables(self, rows: range, done: int) -> AsyncGenerator[tuple[Kind, pa.Table]]:
+        for first, prompts in self.batches(rows):
+            request = partial(self.request, prompts=prompts, first_row=first)
+            async with aclosing(self.connection.stream(self.method, request, self.sets)) as replies:
+                async for reply in replies:
+                    for kind, table in _tables_of(reply, first):
+                        yield kind, with_labels(table, self.labels)
+                    if reply.warning and not self._warned:
+                        self._warned = True
+                        warnings.warn(reply.warning, LowMassWarning, stacklevel=1)
+                    self.report(done + first - rows.start + getattr(reply, "prompts_done", len(prompts)))
+
+    def _shard_rows(self) -> int:
+        """Fewer prompts to a shard in a wide sweep, so that an interruption costs little."""
+        if self.method != "Sweep":
+            return SHARD_ROWS
+        grid = (
+            len(self.fields["vectors"]) * len(self.fields["alphas"]) * (len(self.fields["layers"]) or self.info.layers)
+        )
+        return min(SHARD_ROWS, max(1, _SWEEP_SHARD_SCORES // grid))
+
+
+def _tables_of(reply: Any, first_row: int) -> Iterator[tuple[Kind, pa.Table]]:
+    if isinstance(reply, pb.ScoreResponse):
+        records = [
+            {"row": row, "id": one.id, "probs": list(one.probs), "logprobs": list(one.logprobs), "mass": one.mass}
+            | {"expected": one.expected if one.HasField("expected") else None}
+            for row, one in enumerate(reply.results, first_row)
+        ]
+        yield "score", pa.Table.from_pylist(records, schemas.SCORE)
+    elif reply.arrow:
+        yield "sweep" if isinstance(reply, pb.SweepResponse) else "dump", wire.table_from_wire(reply.arrow)
+    elif getattr(reply, "scores", None):
+        yield "score", wire.table_from_wire(reply.scores)

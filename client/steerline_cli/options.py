@@ -1,0 +1,64 @@
+"""The flags that choose a model and steer it."""
+
+import functools
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from steerline_data.errors import SteerlineError, about
+
+if TYPE_CHECKING:
+    import steerline as sl
+
+Model = Annotated[str | None, Option("--model", help="A hub name or a folder, loaded for this command.")]
+Server = Annotated[str | None, Option("--server", metavar="HOST:PORT", help="A running `steerline serve`.")]
+Dtype = Annotated[
+    str | None, Option("--dtype", help="float32, bfloat16 or float16. Default: the checkpoint's, where it is native.")
+]
+Engine = Annotated[str | None, Option("--engine", help="torch.")]
+Device = Annotated[str | None, Option("--device", help="cpu, cuda, cuda:1, mps. Default: an accelerator, if any.")]
+VectorFiles = Annotated[list[Path] | None, Option("--vectors", help="A vector set. May be repeated.")]
+Steers = Annotated[
+    list[str] | None,
+    Option("--steer", metavar="JSON", help='Such as \'{"vector": "v", "layers": [12], "alpha": 4}\'. May be repeated.'),
+]
+Choices = Annotated[str, Option("--choices", help="One CSV row, spaces kept: ' Yes, No'. Rows may have their own.")]
+Values = Annotated[str, Option("--values", help="A number for each choice, for `expected`.")]
+
+
+@contextmanager
+def open_model(
+    model: str | None, server: str | None, dtype: str | None, engine: str | None, device: str | None
+) -> Iterator["sl.Client"]:
+    import steerline as sl
+
+    if bool(model) == bool(server):
+        raise SteerlineError("give either --model MODEL or --server HOST:PORT")
+    if server and (dtype or engine or device):
+        raise SteerlineError("--dtype, --engine and --device go with --model; a server has its own")
+    with sl.launch(model, dtype=dtype, device=device, engine=engine) if model else sl.connect(str(server)) as client:
+        yield client
+
+
+def load_vectors(files: list[Path] | None) -> "sl.Vectors | None":
+    from steerline_data.vectors import Vectors
+
+    return functools.reduce(operator.or_, map(Vectors.load, files)) if files else None
+
+
+def parse_steers(texts: list[str] | None) -> list["sl.Steer"]:
+    from steerline_data.steer import Steer
+
+    with about("--steer"):
+        return [Steer.from_json(text) for text in texts or ()]
+
+
+def parse_numbers(text: str, flag: str) -> list[float]:
+    try:
+        return [float(part) for part in text.split(",")] if text else []
+    except ValueError:
+        raise SteerlineError(f"{flag} takes numbers with commas between, such as -1,0.5; not {text!r}") from None

@@ -1,0 +1,15 @@
+"""Telling the user which extra to install."""
+
+from importlib.util import find_spec
+
+from steerline_data.errors import SteerlineError
+
+_MODULES = {"server": ("torch", "transformers", "grpc_health", "grpc_reflection")}
+
+
+def require_extra(extra: str) -> None:
+    if missing := [module for module in _MODULES[extra] if find_spec(module) is None]:
+        raise SteerlineError(
+            f"this needs the {extra} extra ({missing[0]} is not installed); "
+            f'in your clone of Steerline, run: pip install ".[{extra}]"'
+        )

@@ -1,0 +1,34 @@
+"""The caller's own columns, carried from the prompts into the output."""
+
+from collections.abc import Iterable, Mapping
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from steerline_data.errors import SteerlineError
+
+Labels = Mapping[str, Iterable[object]]
+
+
+def label_table(labels: Labels | None, rows: int) -> pa.Table | None:
+    columns = {}
+    for name, values in (labels or {}).items():
+        try:
+            columns[name] = pa.array(list(values))
+        except (pa.ArrowException, OverflowError) as error:
+            raise SteerlineError(f"column {name!r} must hold values of one type ({error})") from None
+        if len(columns[name]) != rows:
+            raise SteerlineError(f"column {name!r} has {len(columns[name])} values for {rows} prompts")
+    return pa.table(columns) if columns else None
+
+
+def with_labels(table: pa.Table, labels: pa.Table | None, first_row: int = 0) -> pa.Table:
+    """Adds to each of the table's rows the labels of its prompt. `labels` starts at `first_row`."""
+    if labels is None:
+        return table
+    taken = labels.take(pc.subtract(table["row"], first_row))
+    for name in labels.column_names:
+        if name.lower() in table.column_names:
+            raise SteerlineError(f"cannot keep a column named {name!r}: the output has its own; rename it")
+        table = table.append_column(name, taken[name])
+    return table

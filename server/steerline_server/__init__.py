@@ -1,0 +1,1 @@
+"""The gRPC server: rpc/ -> calls/ -> scheduler -> engines/."""

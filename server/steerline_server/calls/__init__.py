@@ -1,0 +1,1 @@
+"""What each call means: checks a request, turns it into work for the engine, and shapes the results."""

@@ -1,0 +1,105 @@
+"""Dump: a capture that the server writes to its own disk."""
+
+import re
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import ExitStack, aclosing, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pyarrow as pa
+
+from steerline_data.errors import SteerlineError
+from steerline_data.files import in_thread
+from steerline_data.labels import with_labels
+from steerline_data.prompt import Prompt
+from steerline_data.reading import Reading
+from steerline_data.store import Manifest, Store
+from steerline_server.calls.capture import capture
+from steerline_server.calls.common import Backend, Request
+from steerline_server.calls.errors import CannotWrite
+from steerline_server.scheduler import Usage
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
+Batch = tuple[list[Prompt], pa.Table | None]  # prompts and their labels
+
+
+@dataclass(frozen=True)
+class Destination:
+    name: str
+    rows: int
+    input_hash: str
+    vectors_hash: str
+
+
+async def dump(
+    backend: Backend, to: Destination, request: Request, reading: Reading, batches: AsyncIterator[Batch], usage: Usage
+) -> AsyncGenerator[int]:
+    """Writes the shards that the folder lacks, and yields the number of prompts done."""
+    with closing(_open(backend, to, request, reading)) as store:
+        missing = set(store.missing())
+        async for rows, (prompts, labels) in _by_shard(batches, store.manifest):
+            if rows in missing:
+                part = replace(request, prompts=prompts, first_row=rows.start)
+                with ExitStack() as stack:
+                    file = stack.enter_context(store.shard(rows))
+                    async with aclosing(capture(backend, part, reading, usage)) as stream:
+                        async for progress in stream:
+                            if progress.table is not None:
+                                await in_thread(file.write, with_labels(progress.table, labels, rows.start))
+                            yield min(rows.start + progress.prompts_done, rows.stop - 1)
+                    await in_thread(stack.pop_all().close)
+            yield rows.stop
+        store.finish()
+
+
+def _open(backend: Backend, to: Destination, request: Request, reading: Reading) -> Store:
+    if backend.data_dir is None:
+        raise CannotWrite("this server has no --data-dir; start it with one, or write to your own disk with --out")
+    if not _NAME.fullmatch(to.name):
+        raise SteerlineError(f"name {to.name!r} must be letters, digits, '.', '_' and '-', from a letter or digit")
+    if to.rows < 1:
+        raise SteerlineError("rows must say how many prompts will follow")
+    folder: Path = backend.data_dir / to.name
+    if folder.is_symlink():
+        raise CannotWrite(f"{to.name!r} is a link; choose another name")
+    if not to.input_hash and any(folder.glob("*.parquet")):
+        raise CannotWrite(f"{to.name!r} exists, and without an input_hash it cannot be resumed; choose another name")
+    model = backend.model
+    steers = [steer.describe(model.layers) for steer in request.steers]
+    manifest = Manifest(
+        kind="dump",
+        model=model.model,
+        revision=model.revision,
+        dtype=model.dtype,
+        request=reading.describe(model.layers) | {"choices": [], "values": [], "steers": steers},
+        input_hash=to.input_hash,
+        vectors_hash=to.vectors_hash,
+        rows=to.rows,
+    )
+    try:
+        return Store(folder, manifest)
+    except SteerlineError as error:
+        raise CannotWrite(str(error)) from None
+
+
+async def _by_shard(batches: AsyncIterator[Batch], manifest: Manifest) -> AsyncIterator[tuple[range, Batch]]:
+    held: list[Prompt] = []
+    held_labels = None
+    start = 0
+    async for prompts, labels in batches:
+        if any(prompt.choices for prompt in prompts):
+            raise SteerlineError("a dump's prompts cannot have choices")
+        if start + len(held) + len(prompts) > manifest.rows:
+            raise SteerlineError(f"the header announced {manifest.rows} prompts, and more came")
+        if labels is not None and len(labels) != len(prompts):
+            raise SteerlineError(f"labels has {len(labels)} rows for {len(prompts)} prompts")
+        if (start or held) and getattr(labels, "schema", None) != getattr(held_labels, "schema", None):
+            raise SteerlineError("labels must have the same columns in every message")
+        held += prompts
+        held_labels = labels if held_labels is None else pa.concat_tables([held_labels, labels])
+        while held and len(held) >= (size := min(manifest.shard_rows, manifest.rows - start)):
+            yield range(start, start + size), (held[:size], held_labels)
+            held, held_labels = held[size:], None if held_labels is None else held_labels.slice(size)
+            start += size
+    if start < manifest.rows:
+        raise SteerlineError(f"the header announced {manifest.rows} prompts, and only {start + len(held)} came")

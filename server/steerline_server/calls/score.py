@@ -1,0 +1,68 @@
+"""Score: the probability of each choice."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from steerline_data import schemas
+from steerline_server.calls.common import Backend, Request, Row, prepare
+from steerline_server.engines.base import Item, Output
+from steerline_server.scheduler import Usage
+
+LOW_MASS = 0.01
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One prompt's scores. The first axis is the variant."""
+
+    probs: NDArray[np.float64]
+    logprobs: NDArray[np.float64]
+    mass: NDArray[np.float64]
+    expected: NDArray[np.float64] | None
+
+    @classmethod
+    def of(cls, row: Row, output: Output) -> "Scores":
+        logprobs = row.checked(output).logprobs
+        assert logprobs is not None
+        total = np.logaddexp.reduce(logprobs, axis=1)
+        probs = np.exp(logprobs - total[:, None])
+        expected = None if row.values is None else probs @ np.array(row.values)
+        return cls(probs, logprobs, np.exp(np.minimum(total, 0)), expected)
+
+
+async def score(backend: Backend, request: Request, usage: Usage) -> tuple[list[Row], pa.Table, str]:
+    """The prompts as checked, their score table, and a warning or ''."""
+    rows = await asyncio.to_thread(list, prepare(backend, request, need_choices=True))
+    items = (Item(row.context, [row.variant], row.choices) for row in rows)
+    async with aclosing(backend.scheduler.run(items, usage)) as stream:
+        outputs = [output async for some in stream for output in some]
+    return rows, *score_table(backend, rows, outputs)
+
+
+def score_table(backend: Backend, rows: Sequence[Row], outputs: Sequence[Output]) -> tuple[pa.Table, str]:
+    scores = [Scores.of(row, output) for row, output in zip(rows, outputs, strict=True)]
+    columns = {
+        "row": [row.number for row in rows],
+        "id": [row.id for row in rows],
+        "probs": [one.probs[0] for one in scores],
+        "logprobs": [one.logprobs[0] for one in scores],
+        "mass": [one.mass[0] for one in scores],
+        "expected": [None if one.expected is None else one.expected[0] for one in scores],
+    }
+    warnings = (low_mass_warning(backend, *each) for each in zip(rows, outputs, scores, strict=True))
+    return pa.table(columns, schemas.SCORE), next(filter(None, warnings), "")
+
+
+def low_mass_warning(backend: Backend, row: Row, output: Output, scores: Scores) -> str:
+    if scores.mass[0] >= LOW_MASS or output.likeliest is None:
+        return ""
+    return (
+        f"{row}: the choices hold only {scores.mass[0]:.2g} of the probability, and the model would have said "
+        f"{backend.tokenizer.text(output.likeliest)!r}; check their spelling and leading space, and the `mass` column"
+    )

@@ -1,0 +1,117 @@
+"""Sweep: every prompt under every single steer of a grid, and unsteered."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from steerline_data import schemas
+from steerline_data.errors import SteerlineError, about
+from steerline_data.layers import model_layers
+from steerline_data.steer import Steer
+from steerline_server.calls.common import Backend, Progress, Request, Row, check_positions, prepare
+from steerline_server.calls.errors import OverLimit
+from steerline_server.calls.score import Scores, low_mass_warning
+from steerline_server.calls.steers import make_edit
+from steerline_server.engines.base import Item, Variant
+from steerline_server.scheduler import Usage
+
+
+@dataclass(frozen=True)
+class Grid:
+    vectors: Sequence[str]
+    layers: Sequence[int]  # empty for the layers at which each vector has a row
+    alphas: Sequence[float]
+    op: str
+    scale: str
+    positions: str
+    logprobs: bool
+
+
+async def sweep(backend: Backend, request: Request, grid: Grid, usage: Usage) -> AsyncGenerator[Progress]:
+    variants, labels = await asyncio.to_thread(_variants, backend, request, grid)
+    rows = await asyncio.to_thread(_rows, backend, request, variants[-1])
+    sent: deque[tuple[Row, int]] = deque()  # each item's prompt and first variant
+
+    def items() -> Iterator[Item]:
+        for row in rows:
+            start = 0
+            for some in backend.scheduler.split(Item(row.context, variants, row.choices)):
+                sent.append((row, start))
+                yield Item(row.context, some, row.choices, logits_suffice=not grid.logprobs)
+                start += len(some)
+
+    done = 0
+    async with aclosing(backend.scheduler.run(items(), usage)) as stream:
+        async for outputs in stream:
+            tables, warning = [], ""
+            for output in outputs:
+                row, start = sent.popleft()
+                scores = Scores.of(row, output)
+                count = len(scores.probs)
+                hidden = np.arange(start, start + count) > 0 if not grid.logprobs else np.zeros(count, bool)
+                tables.append(_table(row, labels.slice(start, count), scores, hidden))
+                if start == 0:
+                    warning = warning or low_mass_warning(backend, row, output, scores)
+                done += start + count == len(variants)
+            yield Progress(pa.concat_tables(tables).combine_chunks(), done, warning)
+
+
+def _variants(backend: Backend, request: Request, grid: Grid) -> tuple[list[Variant], pa.Table]:
+    """The baseline and the grid's steers, and the columns that describe them."""
+    for name, members in (("vectors", grid.vectors), ("alphas", grid.alphas)):
+        if not members or len(set(members)) < len(members):
+            raise SteerlineError(f"{name} must list one or more, each once, not {list(members)}")
+    layers = {
+        name: model_layers(grid.layers, backend.model.layers) if grid.layers else request.scope.owner(name).layers(name)
+        for name in grid.vectors
+    }
+    if empty := [name for name in layers if not layers[name]]:
+        raise SteerlineError(f"vector {empty[0]!r} is zero at every layer")
+    size = sum(map(len, layers.values())) * len(grid.alphas)
+    if size > backend.limits.sweep_grid:
+        raise OverLimit(f"the grid has {size} steers and the limit is {backend.limits.sweep_grid}; split it")
+    variants: list[Variant] = [()]
+    labels: list[dict[str, object]] = [{}]
+    for name in grid.vectors:
+        steers = [
+            Steer(name, "all", op=grid.op, alpha=a, scale=grid.scale, positions=grid.positions) for a in grid.alphas
+        ]
+        for layer in layers[name]:
+            for steer in steers:
+                variants.append((make_edit(steer, layer, request.scope),))
+                labels.append(
+                    {"vector": name, "layer": layer, "op": grid.op, "scale": grid.scale, "alpha": steer.alpha}
+                )
+    return variants, pa.Table.from_pylist(labels, pa.schema([schemas.SWEEP.field(name) for name in labels[-1]]))
+
+
+def _rows(backend: Backend, request: Request, sample: Variant) -> list[Row]:
+    rows = list(prepare(backend, request, need_choices=True))
+    for row in rows:
+        with about(str(row)):
+            if row.variant:
+                raise SteerlineError("a sweep's prompts cannot have steers of their own")
+            check_positions(sample, len(row.context))
+    return rows
+
+
+def _table(row: Row, labels: pa.Table, scores: Scores, hidden: NDArray[np.bool_]) -> pa.Table:
+    count, choices = scores.probs.shape
+    offsets = pa.array(np.arange(count + 1, dtype=np.int32) * choices)
+    shown = np.concatenate([[0], np.cumsum(~hidden)]).astype(np.int32) * choices
+    columns = {
+        "row": np.full(count, row.number),
+        "id": pa.repeat(row.id, count),
+        **{name: labels[name] for name in labels.column_names},
+        "probs": pa.ListArray.from_arrays(offsets, scores.probs.ravel()),
+        "expected": pa.nulls(count, pa.float64()) if scores.expected is None else scores.expected,
+        "logprobs": pa.ListArray.from_arrays(shown, scores.logprobs[~hidden].ravel(), mask=pa.array(hidden)),
+        "mass": pa.array(scores.mass, mask=hidden),
+    }
+    return pa.table(columns, schemas.SWEEP)

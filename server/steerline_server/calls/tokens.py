@@ -1,0 +1,103 @@
+"""From a prompt and its choices to token ids."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import jinja2
+
+from steerline_data.errors import SteerlineError
+from steerline_data.prompt import Prompt
+from steerline_server.engines.choices import common_prefix
+
+Ids = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A part of a long prompt. Its token `i` is the prompt's token `offset + i`, from `start` on."""
+
+    ids: Ids
+    offset: int = 0
+    start: int = 0  # 1 after a repeated BOS
+
+
+class Tokenizer:
+    def __init__(self, tokenizer: Any, vocabulary: int, max_tokens: int) -> None:
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+        self.max_tokens = max_tokens
+        # The first call switches off any truncation or padding saved with the tokenizer; later ones change nothing,
+        # so threads can share it.
+        self._encode([""], special=False)
+
+    def encode(self, prompt: Prompt, choices: Sequence[str] = ()) -> tuple[Ids, tuple[Ids, ...]]:
+        """The context, and each choice's tokens after it."""
+        if prompt.token_ids:
+            context, endings = tuple(prompt.token_ids), self._encode(choices, special=False)
+        else:
+            # A chat template writes its own BOS.
+            text, special = (prompt.text, True) if prompt.text else (self._render(prompt), False)
+            alone, *joined = self._encode([text, *(text + choice for choice in choices)], special)
+            context = alone[: min((common_prefix(alone, ids) for ids in joined), default=len(alone))]
+            endings = [ids[len(context) :] for ids in joined]
+        if not context:
+            raise SteerlineError(
+                "no token of the prompt is left once a choice is joined to it; start the choices with a space"
+                if choices
+                else "the prompt has no tokens"
+            )
+        if (largest := max(max(ids, default=0) for ids in (context, *endings))) >= self._vocabulary:
+            raise SteerlineError(f"token id {largest} is outside the model's vocabulary of {self._vocabulary}")
+        _check_distinct(choices, endings)
+        return context, tuple(endings)
+
+    def check_length(self, context: Ids, choices: Sequence[Ids] = ()) -> None:
+        length = len(context) + max(map(len, choices), default=1) - 1  # a choice's last token is never run
+        if length > self.max_tokens:
+            raise SteerlineError(
+                f"it has {length} tokens and the limit is {self.max_tokens}; shorten it or, in a dump, use --window"
+            )
+
+    def pieces(self, ids: Ids, window: int) -> list[Piece]:
+        """Cuts a prompt into windows. Without its BOS, a piece's first word would become the attention sink."""
+        if not 2 <= window <= self.max_tokens:
+            raise SteerlineError(f"window must be from 2 to {self.max_tokens} tokens, not {window}")
+        bos = ids[:1] if ids[0] == self._tokenizer.bos_token_id else ()
+        step = window - len(bos)
+        later = [Piece(bos + ids[at : at + step], at - len(bos), len(bos)) for at in range(window, len(ids), step)]
+        return [Piece(ids[:window]), *later]
+
+    def text(self, token: int) -> str:
+        return str(self._tokenizer.decode([token], clean_up_tokenization_spaces=False))
+
+    def _encode(self, texts: Sequence[str], special: bool) -> list[Ids]:
+        if not texts:
+            return []
+        encoded = self._tokenizer(list(texts), add_special_tokens=special, return_attention_mask=False, verbose=False)
+        return [tuple(ids) for ids in encoded["input_ids"]]
+
+    def _render(self, prompt: Prompt) -> str:
+        if not self._tokenizer.chat_template:
+            raise SteerlineError("this model has no chat template; send text, or use an instruction-tuned model")
+        opens_answer = bool(prompt.prefill) or prompt.messages[-1]["role"] != "assistant"
+        try:
+            rendered: str = self._tokenizer.apply_chat_template(
+                list(prompt.messages), tokenize=False, add_generation_prompt=opens_answer
+            )
+        except jinja2.TemplateError as error:
+            raise SteerlineError(f"the model's chat template refuses these messages: {error}") from None
+        return rendered + prompt.prefill
+
+
+def _check_distinct(choices: Sequence[str], endings: list[Ids]) -> None:
+    for choice, ids in zip(choices, endings, strict=True):
+        if not ids:
+            raise SteerlineError(f"choice {choice!r} has no tokens")
+    for (shorter, first), (longer, second) in pairwise(sorted(zip(endings, choices, strict=True))):
+        if longer[: len(shorter)] == shorter:
+            raise SteerlineError(
+                f"the tokens of choice {first!r} begin those of choice {second!r}, so their probabilities overlap; "
+                "drop one, or end each choice with a mark such as a full stop"
+            )

@@ -1,0 +1,1 @@
+"""What runs the model. `base.py` is the whole interface."""

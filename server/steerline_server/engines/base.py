@@ -1,0 +1,89 @@
+"""The interface between the service and an engine: checked work in, numbers out."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steerline_data.positions import Positions
+
+
+@dataclass(frozen=True, slots=True)
+class Effect:
+    """What one steer does to a token at one layer: `h + (constant + per_norm*norm(h) + per_projection*(h.u))*u`."""
+
+    layer: int
+    constant: float
+    per_norm: float
+    per_projection: float
+    keep_norm: bool
+    direction_key: Hashable  # stands for `direction` in comparisons
+    direction: NDArray[np.float32] = field(compare=False, repr=False)  # u, [hidden]
+
+
+@dataclass(frozen=True, slots=True)
+class Edit:
+    effect: Effect
+    positions: Positions
+
+
+# One way of steering a prompt: edits by ascending layer, and within a layer in the order given. Empty when unsteered.
+Variant = tuple[Edit, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Read:
+    layers: tuple[int, ...]
+    positions: Sequence[int]  # in the context
+    pooled: bool = False
+    directions: NDArray[np.float32] | None = None  # [layers, vectors, hidden], to read projections in place of states
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """One prompt under one or more variants. An item that reads states has exactly one."""
+
+    context: tuple[int, ...]
+    variants: Sequence[Variant]
+    choices: tuple[tuple[int, ...], ...] = ()
+    read: Read | None = None
+    # With one-token choices, steered variants may skip the vocabulary: their logprobs are then off by a constant.
+    logits_suffice: bool = False
+
+
+@dataclass(slots=True)
+class Output:
+    logprobs: NDArray[np.float64] | None = None  # [variants, choices]
+    likeliest: int | None = None  # the token that the model would put after the context, in the first variant
+    states: NDArray[np.float32] | None = None  # [positions (1 when pooled), layers, hidden or vectors]
+
+    def finite(self) -> bool:
+        return all(part is None or np.isfinite(part).all() for part in (self.logprobs, self.states))
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    model: str
+    revision: str
+    layers: int
+    hidden: int
+    vocabulary: int
+    max_tokens: int
+    dtype: str
+    engine: str
+    path: str
+    device: str
+
+
+class Engine(Protocol):
+    info: ModelInfo
+    batch_tokens: int  # the budget that suits the device
+
+    def run(self, items: Sequence[Item], pause: Callable[[], None]) -> tuple[list[Output], float]:
+        """Gives each item's output, and the work done in passes of one token through all layers.
+
+        Calls `pause` wherever another `run` may safely start and finish.
+        """
+        ...

@@ -1,0 +1,1 @@
+"""The embedded engine: transformers' own model code, on CPU, CUDA or MPS."""

@@ -1,0 +1,118 @@
+"""The shared path: runs a plan through transformers' own decoder layers, computing no token's state twice."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from steerline_server.engines.base import Item, Output
+from steerline_server.engines.operator import effect_tables, steer
+from steerline_server.engines.torch import attention
+from steerline_server.engines.torch.packed import pack_linears
+from steerline_server.engines.torch.plan import Index, Plan, make_plan
+from steerline_server.engines.torch.readout import StateReader, choice_logprobs, choice_tokens, exact_logits
+from steerline_server.engines.torch.steps import make_steps
+
+# Each is compared with the reference in tests/server/test_engine.py. Add none without that.
+_VERIFIED = {
+    "LlamaForCausalLM",
+    "MistralForCausalLM",
+    "Qwen2ForCausalLM",
+    "Qwen3ForCausalLM",
+    "Gemma3ForCausalLM",
+    "Gemma3ForConditionalGeneration",
+}
+# "dynamic" and "longrope" change with the longest prompt in the batch.
+_FIXED_ROPES = {"default", "linear", "llama3", "yarn"}
+_LOGITS_AT_ONCE = 1 << 24
+
+
+def can_share(model: Any) -> bool:
+    if type(model).__name__ not in _VERIFIED:
+        return False
+    config, rope = model.config.get_text_config(), model.get_decoder().rotary_emb.rope_type
+    unusual = ("final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention")
+    return (
+        set(rope.values() if isinstance(rope, dict) else [rope]) <= _FIXED_ROPES
+        and not any(getattr(config, name, None) for name in unusual)
+        and getattr(config, "is_causal", True)
+    )
+
+
+class SharedPath:
+    def __init__(self, model: Any) -> None:
+        self._decoder = model.get_decoder()
+        self._head = model.get_output_embeddings()
+        self._device = self._head.weight.device
+        config = self._decoder.config
+        config._attn_implementation = attention.NAME
+        self._hidden = config.hidden_size
+        # Gemma-3 has one rotary embedding for its sliding layers and another for the rest.
+        by_type = isinstance(self._decoder.rotary_emb.rope_type, dict)
+        self._rope_kinds = [(config.layer_types[i],) if by_type else () for i in range(config.num_hidden_layers)]
+        pack_linears(self._decoder.layers)
+
+    def run(self, items: Sequence[Item], pause: Callable[[], None]) -> tuple[list[Output], float]:
+        plan = make_plan(items, len(self._rope_kinds))
+        embedded, steps, effects = make_steps(plan, self._device)
+        directions, terms = effect_tables(effects, self._hidden, self._device)
+        readers = {i: StateReader(item.read, self._hidden, self._device) for i, item in enumerate(items) if item.read}
+        reads = defaultdict(list)  # layer -> (reader, slot, places among the rows at hand)
+        for index, reader in readers.items():
+            read, rows = items[index].read, plan.read[index]
+            assert read is not None and rows is not None
+            for slot, layer in enumerate(read.layers):
+                reads[layer].append((reader, slot, self._on_device(steps[layer].rows.searchsorted(rows[slot]))))
+
+        h = self._decoder.embed_tokens(self._on_device(plan.token[embedded]))  # [rows, hidden]
+        positions = torch.arange(plan.position.max() + 1, device=self._device)[None]
+        ropes = {kind: self._decoder.rotary_emb(h, positions, *kind) for kind in set(self._rope_kinds)}
+        for layer, step in enumerate(steps):
+            pause()
+            if step.keep is not None:
+                h = h.index_select(0, step.keep)
+            rope = tuple(table.index_select(1, step.tiles.position) for table in ropes[self._rope_kinds[layer]])
+            h = self._decoder.layers[layer](h[None], position_embeddings=rope, tiles=step.tiles)[0]
+            if step.fork is not None:
+                h = h.index_select(0, step.fork)
+            for places, effect in step.edits:
+                h[places] = steer(h[places], directions[effect], terms[effect]).to(h.dtype)
+            for reader, slot, places in reads[layer]:
+                reader.put(slot, h.index_select(0, places))
+
+        outputs = [Output(states=readers[i].result() if i in readers else None) for i in range(len(items))]
+        if any(item.choices for item in items):
+            self._score(items, plan, h, steps[-1].rows, outputs)
+        return outputs, sum(len(step.tiles.position) for step in steps) / len(self._rope_kinds)
+
+    def _score(self, items: Sequence[Item], plan: Plan, h: torch.Tensor, at_hand: Index, outputs: list[Output]) -> None:
+        scored = [(i, rows) for i, rows in enumerate(plan.scored) if rows is not None]
+        rows = np.unique(np.concatenate([item_rows.ravel() for _, item_rows in scored]))
+        whole = np.zeros(len(rows), bool)  # whether a row needs the whole vocabulary
+        for index, item_rows in scored:
+            item = items[index]
+            if item.logits_suffice and item_rows.shape[1] == 1:
+                item_rows = item_rows[[not variant for variant in item.variants]]
+            whole[rows.searchsorted(item_rows)] = True
+
+        tokens = choice_tokens(items)
+        columns = self._on_device(tokens)
+        normed = self._decoder.norm(h[self._on_device(at_hand.searchsorted(rows))].float())
+        table = exact_logits(self._head, normed, columns)
+        likeliest = torch.zeros(len(rows), dtype=torch.long, device=self._device)
+        for part in self._on_device(np.flatnonzero(whole)).split(_LOGITS_AT_ONCE // self._head.out_features):
+            logits = self._head(normed[part].to(h.dtype)).float()
+            logits[:, columns] = table[part]
+            table[part] -= logits.logsumexp(-1, keepdim=True)
+            likeliest[part] = logits.argmax(-1)
+
+        logprobs, best = table.cpu().numpy(), likeliest.tolist()
+        for index, item_rows in scored:
+            places = rows.searchsorted(item_rows)
+            outputs[index].logprobs = choice_logprobs(items[index], places, logprobs, tokens)
+            outputs[index].likeliest = best[places[0, 0]] if whole[places[0, 0]] else None
+
+    def _on_device(self, index: Index) -> torch.Tensor:
+        return torch.from_numpy(index).to(self._device)

@@ -1,0 +1,60 @@
+"""A plan, layer by layer, as index tensors. All are made before the model starts, so its loop never waits on us."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from steerline_server.engines.base import Effect
+from steerline_server.engines.torch.attention import Tiles
+from steerline_server.engines.torch.plan import NONE, Index, Plan
+
+
+@dataclass(frozen=True)
+class Step:
+    """One layer: `keep` picks its input from the rows at hand; `fork` adds the rows that are born at its output."""
+
+    keep: torch.Tensor | None
+    tiles: Tiles
+    fork: torch.Tensor | None
+    edits: list[tuple[torch.Tensor, torch.Tensor]]  # in order: places among `rows`, and an effect for each
+    rows: Index  # the plan's rows that are at hand afterwards
+
+
+def make_steps(plan: Plan, device: torch.device) -> tuple[Index, list[Step], list[Effect]]:
+    """The rows to embed, a step for each layer up to the deepest needed, and the effects that the steps index."""
+
+    def on_device(index: Index) -> torch.Tensor:
+        return torch.from_numpy(index).to(device)
+
+    effects: dict[Effect, int] = {}
+    # layer -> for its first, second, ... steer: the effect that each steering has there
+    turns: dict[int, list[Index]] = defaultdict(list)
+    for steering, members in enumerate(plan.steerings):
+        taken: dict[int, int] = defaultdict(int)
+        for effect in members:
+            if taken[effect.layer] == len(turns[effect.layer]):
+                turns[effect.layer].append(np.full(len(plan.steerings), NONE))
+            turns[effect.layer][taken[effect.layer]][steering] = effects.setdefault(effect, len(effects))
+            taken[effect.layer] += 1
+
+    embedded = at_hand = np.flatnonzero((plan.born == NONE) & (plan.needed >= 0))
+    steps: list[Step] = []
+    for layer in range(plan.needed.max() + 1):
+        running = at_hand[plan.needed[at_hand] >= layer]
+        keep = on_device(at_hand.searchsorted(running)) if len(running) < len(at_hand) else None
+        if steps and keep is None and steps[-1].fork is None:
+            tiles = steps[-1].tiles
+        else:
+            tiles = Tiles(running.searchsorted(plan.end[running]), plan.position[running], device)
+        at_hand = np.flatnonzero((plan.born <= layer) & (plan.needed >= layer))
+        origins = np.where(plan.born[at_hand] == layer, plan.source[at_hand], at_hand)
+        fork = on_device(running.searchsorted(origins)) if len(at_hand) > len(running) else None
+        edits = []
+        for turn in turns[layer]:
+            chosen = turn[plan.steering[at_hand]]
+            places = np.flatnonzero(chosen != NONE)
+            edits.append((on_device(places), on_device(chosen[places])))
+        steps.append(Step(keep, tiles, fork, edits, at_hand))
+    return embedded, steps, list(effects)

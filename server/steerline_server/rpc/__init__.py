@@ -1,0 +1,1 @@
+"""The gRPC edge. Protobuf messages go no further in."""

@@ -1,0 +1,99 @@
+"""The server's side of the conversion: checked requests in, replies that fit a message out."""
+
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from steerline import wire
+from steerline.v1 import steerline_pb2 as pb
+from steerline_data.errors import SteerlineError, about
+from steerline_data.prompt import Prompt, check_values
+from steerline_server.calls.common import Backend, Progress, Request, row_name
+from steerline_server.calls.errors import OverLimit
+from steerline_server.scheduler import Usage
+
+M = TypeVar("M")
+
+
+def refuse_unknown_fields(message: Any) -> None:
+    """A newer client's field, ignored, could mean an unsteered result that looks steered."""
+    size = message.ByteSize()
+    message.DiscardUnknownFields()
+    if message.ByteSize() != size:
+        raise SteerlineError(
+            f"the {message.DESCRIPTOR.name} holds a field that this server does not know; upgrade the server"
+        )
+
+
+def read_prompts(messages: Sequence[pb.Prompt], first_row: int) -> list[Prompt]:
+    if not 0 <= first_row < 2**62:
+        raise SteerlineError(f"first_row must be 0 or more, not {first_row}")
+    prompts = []
+    for row, message in enumerate(messages, first_row):
+        with about(row_name(row, message.id or None)):
+            prompts.append(wire.prompt_from_wire(message))
+    return prompts
+
+
+def read_request(backend: Backend, message: Any) -> Request:
+    """The fields that the calls share, as far as this message has them."""
+    refuse_unknown_fields(message)
+    return Request(
+        scope=backend.vector_sets.scope(getattr(message, "vector_sets", ())),
+        prompts=read_prompts(message.prompts, message.first_row),
+        choices=list(message.choices),
+        values=check_values(getattr(message, "values", ())),
+        steers=wire.steers_from_wire(getattr(message, "steers", ())),
+        first_row=message.first_row,
+    )
+
+
+def read_labels(data: bytes) -> pa.Table | None:
+    if not data:
+        return None
+    try:
+        labels = wire.table_from_wire(data)
+        labels.validate(full=True)
+    except (pa.ArrowException, OSError) as error:
+        raise SteerlineError(f"labels is not an Arrow IPC stream ({error})") from None
+    return labels
+
+
+def usage_message(usage: Usage) -> pb.Usage:
+    return pb.Usage(**{field.name: getattr(usage, field.name) for field in pb.Usage.DESCRIPTOR.fields})
+
+
+def fitting(reply: M) -> M:
+    if (size := reply.ByteSize()) > 4 << 20:  # type: ignore[attr-defined]
+        raise OverLimit(f"the reply would take {size} bytes, more than a message holds; send fewer prompts at a time")
+    return reply
+
+
+class Replies:
+    """Cuts one stream's tables into messages."""
+
+    def __init__(self, kind: type[pb.SweepResponse] | type[pb.CaptureResponse]) -> None:
+        self.usage = Usage()
+        self._kind = kind
+        self._done = 0
+        self._warned = False
+
+    async def send(self, stream: AsyncGenerator[Progress], context: Any) -> None:
+        async with aclosing(stream):
+            async for progress in stream:
+                for reply in self._messages(progress):
+                    await context.write(reply)
+
+    def _messages(self, progress: Progress) -> Iterator[Any]:
+        held: dict[str, Any] = {}
+        for name, table in (("arrow", progress.table), ("scores", progress.scores)):
+            for data in () if table is None else wire.table_to_wire(table):
+                if held:
+                    yield self._kind(**held, prompts_done=self._done, usage=usage_message(self.usage))
+                held = {name: data}
+        warning = "" if self._warned else progress.warning
+        self._warned |= bool(warning)
+        self._done = progress.prompts_done
+        yield self._kind(**held, prompts_done=self._done, usage=usage_message(self.usage), warning=warning)

@@ -1,0 +1,203 @@
+"""Batches concurrent calls by token budget, for the one thread that owns the model. No tensors and no timers.
+
+A call is cut into chunks that each fit the budget. A call of one chunk is small, and goes in a lane of its own. Small
+calls go first, and cut into a bulk batch between its layers, as long as they leave it half of the time.
+"""
+
+import asyncio
+import threading
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
+
+from steerline_server.engines.base import Engine, Item, Output, Variant
+from steerline_server.engines.choices import choice_tree, common_prefix
+
+_CHUNKS_AHEAD = 2  # of a reader: enough to keep the model busy, and all that a slow reader can make us hold
+_READ_BYTES = 256 << 20  # of states in one batch
+_LEAST_DEPTH = 1 / 4  # what a row costs at least, however late it forks, because it still takes memory
+
+
+@dataclass
+class Usage:
+    tokens: int = 0
+    computed_tokens: float = 0.0
+    queue_seconds: float = 0.0
+    compute_seconds: float = 0.0
+    served_until: float = 0.0  # so that waiting behind the call's own work does not count as queueing
+
+
+@dataclass
+class _Chunk:
+    usage: Usage
+    items: list[Item] = field(default_factory=list)
+    cost: float = 0.0
+    queued_at: float = 0.0
+    result: "Future[list[Output]]" = field(default_factory=Future)
+
+
+class _Abandoned(Exception):
+    """Every caller of the running batch has gone."""
+
+
+class Scheduler:
+    def __init__(self, engine: Engine, batch_tokens: int | None = None) -> None:
+        self._engine = engine
+        self._budget = batch_tokens or engine.batch_tokens
+        self._small: deque[_Chunk] = deque()
+        self._bulk: deque[_Chunk] = deque()
+        self._wake = threading.Condition()
+        self._closed = False
+        self._bulk_until = 0.0  # bulk work is owed the time that small calls last took from it
+        self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
+        self._thread.start()
+
+    async def run(self, items: Iterable[Item], usage: Usage) -> AsyncGenerator[list[Output]]:
+        """The items' outputs in order, some at a time. Closing the generator withdraws what is left."""
+        chunks = self._chunks(items, usage)
+        waiting = deque(islice(chunks, _CHUNKS_AHEAD))
+        lane = self._small if len(waiting) == 1 else self._bulk
+        try:
+            self._submit(lane, waiting)
+            while waiting:
+                yield await asyncio.wrap_future(waiting.popleft().result)
+                following = list(islice(chunks, 1))
+                waiting.extend(following)
+                self._submit(lane, following)
+        finally:
+            for chunk in waiting:
+                chunk.result.cancel()
+
+    def split(self, item: Item) -> Iterator[Sequence[Variant]]:
+        """The item's variants, in runs that fit a batch or, for a long prompt, that are worth repeating it for."""
+        room = max(self._budget - len(item.context), self._budget / 2, 4 * len(item.context))
+        start, used = 0, 0.0
+        for index, cost in enumerate(self._fork_costs(item)):
+            if used + cost > room:
+                yield item.variants[start:index]
+                start, used = index, 0.0
+            used += cost
+        yield item.variants[start:]
+
+    def close(self) -> None:
+        with self._wake:
+            self._closed = True
+            self._wake.notify()
+        self._thread.join()
+
+    def _submit(self, lane: deque[_Chunk], chunks: Iterable[_Chunk]) -> None:
+        with self._wake:
+            for chunk in chunks:
+                chunk.queued_at = time.monotonic()
+                lane.append(chunk)
+            self._wake.notify()
+
+    def _chunks(self, items: Iterable[Item], usage: Usage) -> Iterator[_Chunk]:
+        chunk, read_bytes = _Chunk(usage), 0
+        for item in items:
+            usage.tokens += len(item.variants) * (sum(len(item.context) + len(c) - 1 for c in item.choices or [(0,)]))
+            alone = len(item.context) + len(choice_tree(item.choices).paths) - 1 + sum(self._fork_costs(item))
+            shared = common_prefix(item.context, chunk.items[-1].context) if chunk.items else 0
+            cost, size = max(alone - shared, 1), self._read_bytes(item)
+            if chunk.items and (chunk.cost + cost > self._budget or read_bytes + size > _READ_BYTES):
+                yield chunk
+                chunk, read_bytes, cost = _Chunk(usage), 0, alone
+            chunk.items.append(item)
+            chunk.cost += cost
+            read_bytes += size
+        if chunk.items:
+            yield chunk
+
+    def _fork_costs(self, item: Item) -> Iterator[float]:
+        """For each variant, its steered rows times the share of the layers that they pass through."""
+        length, layers = len(item.context), self._engine.info.layers
+        rows = length + len(choice_tree(item.choices).paths) - 1
+        first: dict[str, int] = {}
+        for variant in item.variants:
+            cost = 0.0
+            for edit in variant:
+                if edit.positions.text not in first:
+                    first[edit.positions.text] = edit.positions.resolve(length)[0]
+                depth = max(1 - (edit.effect.layer + 1) / layers, _LEAST_DEPTH)
+                cost = max(cost, (rows - first[edit.positions.text]) * depth)
+            yield cost
+
+    def _read_bytes(self, item: Item) -> int:
+        if item.read is None or item.read.directions is not None:
+            return 0
+        return (
+            4 * self._engine.info.hidden * len(item.read.layers) * (1 if item.read.pooled else len(item.read.positions))
+        )
+
+    def _serve(self) -> None:
+        while True:
+            with self._wake:
+                self._wake.wait_for(lambda: self._small or self._bulk or self._closed)
+            if self._closed:
+                return
+            if self._small and (not self._bulk or time.monotonic() >= self._bulk_until):
+                self._run_small()
+            else:
+                self._run(self._take(self._bulk), interruptible=True)
+
+    def _run_small(self) -> None:
+        start = time.monotonic()
+        self._run(self._take(self._small), interruptible=False)
+        self._bulk_until = 2 * time.monotonic() - start
+
+    def _take(self, lane: deque[_Chunk]) -> list[_Chunk]:
+        batch: list[_Chunk] = []
+        cost = 0.0
+        while lane and (not batch or cost + lane[0].cost <= self._budget):
+            chunk = lane.popleft()
+            if not chunk.result.cancelled():
+                batch.append(chunk)
+                cost += chunk.cost
+                chunk.usage.queue_seconds += time.monotonic() - max(chunk.queued_at, chunk.usage.served_until)
+        return batch
+
+    def _run(self, batch: list[_Chunk], interruptible: bool) -> None:
+        lent = 0.0
+
+        def pause() -> None:
+            nonlocal lent
+            if self._closed or all(chunk.result.cancelled() for chunk in batch):
+                raise _Abandoned
+            if interruptible and self._small and (now := time.monotonic()) >= self._bulk_until:
+                self._run_small()
+                lent += time.monotonic() - now
+
+        if not batch:
+            return
+        start = time.monotonic()
+        items = [item for chunk in batch for item in chunk.items]
+        try:
+            outputs, work = self._engine.run(items, pause)
+            for index, output in enumerate(outputs):
+                # Attention multiplies a neighbour's values by zero, and zero times NaN is NaN. Alone, only the
+                # item that is at fault stays non-finite.
+                if len(items) > 1 and not output.finite():
+                    outputs[index] = self._engine.run([items[index]], pause)[0][0]
+        except _Abandoned:
+            return
+        except Exception as error:
+            if len(batch) == 1:
+                with suppress(InvalidStateError):  # cancelled meanwhile
+                    batch[0].result.set_exception(error)
+                return
+        else:
+            remaining, cost = iter(outputs), sum(chunk.cost for chunk in batch)
+            for chunk in batch:
+                chunk.usage.compute_seconds += time.monotonic() - start - lent
+                chunk.usage.served_until = time.monotonic()
+                chunk.usage.computed_tokens += work * chunk.cost / cost
+                own = list(islice(remaining, len(chunk.items)))
+                with suppress(InvalidStateError):
+                    chunk.result.set_result(own)
+            return
+        for chunk in batch:  # so that a failure reaches only the caller that caused it
+            self._run([chunk], interruptible)

@@ -1,0 +1,71 @@
+import functools
+import subprocess
+
+import grpc
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import steerline as sl
+from serving import COMMAND, serve
+from steerline.v1.steerline_pb2_grpc import SteerlineServiceStub
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("reference")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """`tiny_model(architecture)` is the folder of a random model with 4 layers."""
+    import tiny
+
+    @functools.cache
+    def make(arch="llama"):
+        folder = tmp_path_factory.mktemp(arch)
+        tiny.save(arch, folder)
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def steerline():
+    """Runs the real command."""
+    return lambda *args: subprocess.run([COMMAND, *map(str, args)], capture_output=True, text=True, timeout=240)
+
+
+@pytest.fixture(scope="session")
+def vectors():
+    rng = np.random.default_rng(0)
+    return sl.Vectors({"a": rng.normal(size=(4, 64)), "b": rng.normal(size=(4, 64)) / 4})
+
+
+@pytest.fixture(scope="session")
+def server(tiny_model, tmp_path_factory):
+    """The tiny Llama behind `steerline serve`, with a --data-dir and the vector `held` at layers 1 and 2."""
+    folder = tmp_path_factory.mktemp("server")
+    sl.Vectors({"held": {1: np.arange(64), 2: np.ones(64)}}).save(folder / "held.safetensors")
+    with serve(tiny_model(), "--vectors", folder / "held.safetensors", "--data-dir", folder / "data") as process:
+        process.data_dir = folder / "data"
+        yield process
+
+
+@pytest.fixture(scope="session")
+def client(server):
+    with sl.connect(server.address) as connected:
+        yield connected
+
+
+@pytest.fixture(scope="session")
+def stub(server):
+    """What a caller without our SDK has, with gRPC's default options."""
+    with grpc.insecure_channel(server.address) as channel:
+        yield SteerlineServiceStub(channel)
+
+
+@pytest.fixture(scope="session")
+def reference(tiny_model):
+    from reference import Reference
+
+    return Reference(tiny_model())
