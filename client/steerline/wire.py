@@ -20,7 +20,10 @@ def steers_from_wire(messages: Sequence[pb.Steer]) -> list[Steer]:
     steers = []
     for index, message in enumerate(messages):
         with about(f"steer {index}"):
-            steers.append(Steer(**{"vector": "", "layers": (), **_set_fields(message)}))
+            fields = _set_fields(message)
+            if "when" in fields:
+                fields["when"] = _set_fields(message.when)
+            steers.append(Steer(**{"vector": "", "layers": (), **fields}))
     return steers
 
 

@@ -1,7 +1,8 @@
 """A steer: the same object in gRPC, Python and the command line."""
 
 import json
-from dataclasses import KW_ONLY, dataclass, fields
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field, fields
 from numbers import Real
 from typing import Any
 
@@ -27,6 +28,7 @@ class Steer:
     keep_norm: bool = False
     positions: str = "all"
     from_layer: int | None = None
+    when: Mapping[str, Any] | None = field(default=None, hash=False)  # {"vector": NAME, "above" or "below": NUMBER}
 
     def __post_init__(self) -> None:
         if not isinstance(self.vector, str) or not self.vector:
@@ -37,8 +39,6 @@ class Steer:
             raise SteerlineError(f"scale {self.scale!r} is unknown; use one of {', '.join(SCALES)}")
         if self.op == "project_out" and self.scale == "relative":
             raise SteerlineError("scale 'relative' has no meaning for op 'project_out'; leave scale out")
-        if isinstance(self.alpha, bool) or not isinstance(self.alpha, Real) or not abs(self.alpha) <= _FLOAT32_MAX:
-            raise SteerlineError(f"alpha must be a finite number that fits float32, not {self.alpha!r}")
         if not isinstance(self.keep_norm, bool):
             raise SteerlineError(f"keep_norm must be true or false, not {self.keep_norm!r}")
         parse_positions(self.positions)
@@ -46,7 +46,9 @@ class Steer:
             with about("from_layer"):
                 object.__setattr__(self, "from_layer", parse_layers([self.from_layer])[0])
         object.__setattr__(self, "layers", parse_layers(self.layers))
-        object.__setattr__(self, "alpha", float(self.alpha))
+        object.__setattr__(self, "alpha", check_number(self.alpha, "alpha"))
+        if self.when is not None:
+            object.__setattr__(self, "when", _checked_gate(self.when))
 
     def describe(self, layers: int) -> dict[str, Any]:
         """The steer's fields, with `all` spelled out for a model of so many layers."""
@@ -60,7 +62,22 @@ class Steer:
             raise SteerlineError(f"a steer must be JSON: {error}") from None
         if not isinstance(given, dict) or not {"vector", "layers"} <= given.keys():
             raise SteerlineError('a steer is an object with at least {"vector": NAME, "layers": [N]}')
-        known = [field.name for field in fields(cls)]
+        known = [one.name for one in fields(cls)]
         if unknown := sorted(given.keys() - known):
             raise SteerlineError(f"a steer has no field {unknown[0]!r}; its fields are {', '.join(known)}")
         return cls(**given)
+
+
+def check_number(given: object, name: str) -> float:
+    if isinstance(given, bool) or not isinstance(given, Real) or not abs(given) <= _FLOAT32_MAX:
+        raise SteerlineError(f"{name} must be a finite number that fits float32, not {given!r:.40}")
+    return float(given)
+
+
+def _checked_gate(when: object) -> dict[str, Any]:
+    for side in ("above", "below"):
+        if isinstance(when, Mapping) and when.keys() == {"vector", side} and isinstance(when["vector"], str):
+            return {"vector": when["vector"], side: check_number(when[side], f"when.{side}")}
+    raise SteerlineError(
+        f'when must be {{"vector": NAME, "above": NUMBER}}, or the same with "below"; not {when!r:.80}'
+    )

@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Steer(_message.Message):
-    __slots__ = ("vector", "layers", "op", "alpha", "scale", "keep_norm", "positions", "from_layer")
+    __slots__ = ("vector", "layers", "op", "alpha", "scale", "keep_norm", "positions", "from_layer", "when")
     VECTOR_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     OP_FIELD_NUMBER: _ClassVar[int]
@@ -15,6 +15,7 @@ class Steer(_message.Message):
     KEEP_NORM_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     FROM_LAYER_FIELD_NUMBER: _ClassVar[int]
+    WHEN_FIELD_NUMBER: _ClassVar[int]
     vector: str
     layers: _containers.RepeatedScalarFieldContainer[int]
     op: str
@@ -23,7 +24,18 @@ class Steer(_message.Message):
     keep_norm: bool
     positions: str
     from_layer: int
-    def __init__(self, vector: _Optional[str] = ..., layers: _Optional[_Iterable[int]] = ..., op: _Optional[str] = ..., alpha: _Optional[float] = ..., scale: _Optional[str] = ..., keep_norm: bool = ..., positions: _Optional[str] = ..., from_layer: _Optional[int] = ...) -> None: ...
+    when: Gate
+    def __init__(self, vector: _Optional[str] = ..., layers: _Optional[_Iterable[int]] = ..., op: _Optional[str] = ..., alpha: _Optional[float] = ..., scale: _Optional[str] = ..., keep_norm: bool = ..., positions: _Optional[str] = ..., from_layer: _Optional[int] = ..., when: _Optional[_Union[Gate, _Mapping]] = ...) -> None: ...
+
+class Gate(_message.Message):
+    __slots__ = ("vector", "above", "below")
+    VECTOR_FIELD_NUMBER: _ClassVar[int]
+    ABOVE_FIELD_NUMBER: _ClassVar[int]
+    BELOW_FIELD_NUMBER: _ClassVar[int]
+    vector: str
+    above: float
+    below: float
+    def __init__(self, vector: _Optional[str] = ..., above: _Optional[float] = ..., below: _Optional[float] = ...) -> None: ...
 
 class ChatMessage(_message.Message):
     __slots__ = ("role", "content")

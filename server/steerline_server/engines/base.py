@@ -11,6 +11,16 @@ from steerline_data.positions import Positions
 
 
 @dataclass(frozen=True, slots=True)
+class Gate:
+    """Lets an effect act on a token only where `sign*(h.direction) > sign*threshold`."""
+
+    sign: float
+    threshold: float
+    direction_key: Hashable
+    direction: NDArray[np.float32] = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
 class Effect:
     """What one steer does to a token at one layer: `h + (constant + per_norm*norm(h) + per_projection*(h.u))*u`."""
 
@@ -21,12 +31,14 @@ class Effect:
     keep_norm: bool
     direction_key: Hashable  # stands for `direction` in comparisons
     direction: NDArray[np.float32] = field(compare=False, repr=False)  # u, [hidden]
+    gate: Gate | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Edit:
     effect: Effect
     positions: Positions
+    steer: int = field(default=0, compare=False)  # which of the request's steers it comes from
 
 
 # One way of steering a prompt: edits by ascending layer, and within a layer in the order given. Empty when unsteered.
@@ -61,6 +73,34 @@ class Output:
 
     def finite(self) -> bool:
         return all(part is None or np.isfinite(part).all() for part in (self.logprobs, self.states))
+
+
+@dataclass(frozen=True)
+class Generation:
+    """A prompt to continue. It ends after `max_tokens` tokens, or with one of `stop_tokens`."""
+
+    context: tuple[int, ...]
+    variant: Variant
+    probes: Sequence[tuple[int, NDArray[np.float32]]]  # a layer and a unit direction for each reading
+    max_tokens: int
+    stop_tokens: frozenset[int]
+    temperature: float  # 0 is greedy
+    top_p: float
+    top_k: int  # 0 is off
+    seed: int | None
+    logprobs: int | None  # how many of the likeliest tokens to report; None for no logprobs at all
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    """A generated token, with what happened at the position that produced it."""
+
+    id: int
+    readings: Sequence[float]  # for each probe, after steering
+    acted: Sequence[bool]  # for each edit of the variant: it covers that position, and its gate was open
+    logprob: float | None = None  # before temperature and truncation, as are `likeliest`'s
+    likeliest: Sequence[tuple[int, float]] = ()
+    finite: bool = True
 
 
 @dataclass(frozen=True)

@@ -126,7 +126,7 @@ class PlainPath:
                 raise SteerlineError(f"this model's layers give {list(h.shape)}, which is not one residual stream")
             for index, positions, effect in edits[layer]:
                 tables = effect_tables([effect], self._hidden, h.device)
-                h[index, positions] = steer(h[index, positions], *tables).to(h.dtype)
+                h[index, positions] = steer(h[index, positions], *tables)[0].to(h.dtype)
             for index, sequence in enumerate(batch):
                 read = sequence.item.read
                 if sequence.reader and read and layer in read.layers:

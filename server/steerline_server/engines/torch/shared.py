@@ -78,7 +78,7 @@ class SharedPath:
             if step.fork is not None:
                 h = h.index_select(0, step.fork)
             for places, effect in step.edits:
-                h[places] = steer(h[places], directions[effect], terms[effect]).to(h.dtype)
+                h[places] = steer(h[places], directions[effect], terms[effect])[0].to(h.dtype)
             for reader, slot, places in reads[layer]:
                 reader.put(slot, h.index_select(0, places))
 
