@@ -20,12 +20,10 @@ def assess_steering(pipeline: Pipeline) -> tuple[dict[str, Any], dict[str, pl.Da
     sweeps = pipeline.scan | pipeline.controls
 
     def measured(stage: str, kinds: tuple[str, ...]) -> pl.DataFrame:
-        return pl.concat(
-            measure_shifts(pipeline.sweep(sweeps[f"{stage}-{kind}"]), pipeline.families, seed).insert_column(
-                2, pl.lit(kind).alias("intervention")
-            )
-            for kind in kinds
-        )
+        parts = {k: measure_shifts(pipeline.sweep(sweeps[f"{stage}-{k}"]), pipeline.families, seed) for k in kinds}
+        table = pl.concat(part.insert_column(2, pl.lit(kind).alias("intervention")) for kind, part in parts.items())
+        place = {name: index for index, name in enumerate(spec.terms)}
+        return table.sort(pl.col("concept").replace_strict(place, default=0), maintain_order=True)
 
     tables = {
         "steering": measured("scan", INTERVENTIONS),

@@ -33,17 +33,32 @@ class Estimate:
         return {"value": float(self.value), "low": float(self.low), "high": float(self.high), "p": float(self.p)}
 
 
-def jackknife(statistic: Floats, resampled: Floats | None = None) -> Estimate:
-    """Row 0 is a statistic on all families, row g the same without family g. For OLS weights this is CR3.
+def jackknife_beta(replicates: Floats, resampled: Floats | None = None) -> Estimate:
+    """From betas, or a function of them, [1 + families, 2, ...]: row 0 on all families, row g without family g.
 
-    `resampled` holds its draws under an independent source of error, whose variance is added.
+    On the second axis the columns were z-scored once (which makes this CR3), and afresh for each fit. CR3 alone
+    misses the error in the scales, and the other alone is too narrow near zero, so the larger variance is taken.
+    `resampled` holds draws under an independent source of error, whose variance is added.
     """
-    value, replicates = statistic[0], statistic[1:]
-    count = len(replicates)
-    variance = (count - 1) / count * ((replicates - value) ** 2).sum(axis=0)
-    if resampled is not None:
-        variance = variance + resampled.var(axis=0, ddof=1)
-    return _student(value, np.sqrt(variance), count - 1)
+    error = np.sqrt(_jackknife_variance(replicates).max(axis=0) + _variance(resampled))
+    return _student(replicates[0, 0], error, len(replicates) - 2)
+
+
+def jackknife_r(replicates: Floats, resampled: Floats | None = None) -> Estimate:
+    """The same for a correlation [1 + families, ...], on Fisher's scale."""
+    z = _fisher(replicates)
+    error = np.sqrt(_jackknife_variance(z) + _variance(None if resampled is None else _fisher(resampled)))
+    found = _student(z[0], error, len(z) - 2)
+    return Estimate(replicates[0], np.tanh(found.low), np.tanh(found.high), found.p)
+
+
+def jackknife_r2(replicates: Floats, resampled: Floats | None = None) -> Estimate:
+    """The same for R2. A fit flatters itself, so the lower end also drops by the jackknife's estimate of the bias."""
+    root = np.sqrt(replicates.clip(min=0))
+    found = jackknife_r(root, None if resampled is None else np.sqrt(resampled.clip(min=0)))
+    bias = (len(root) - 2) * (_fisher(root[1:]).mean(axis=0) - _fisher(root[0]))
+    low = np.tanh(_fisher(found.low) - bias.clip(min=0)).clip(min=0)
+    return Estimate(replicates[0], low**2, found.high**2, np.full_like(low, np.nan))
 
 
 def mean_of(units: Floats) -> Estimate:
@@ -90,6 +105,19 @@ def central_band(null: Floats) -> tuple[Floats, Floats]:
     ordered = np.sort(null, axis=0)
     rank = int(LEVEL / 2 * (len(null) + 1))
     return ordered[rank - 1], ordered[-rank]
+
+
+def _jackknife_variance(replicates: Floats) -> Floats:
+    count = len(replicates) - 1
+    return np.asarray((count - 1) / count * ((replicates[1:] - replicates[0]) ** 2).sum(axis=0))
+
+
+def _variance(draws: Floats | None) -> Floats | float:
+    return 0.0 if draws is None else np.asarray(draws.var(axis=0, ddof=1))
+
+
+def _fisher(r: Floats) -> Floats:
+    return np.asarray(np.arctanh(np.clip(r, -1 + 1e-12, 1 - 1e-12)))
 
 
 def _student(value: Floats, error: Floats, freedom: int) -> Estimate:

@@ -1,6 +1,6 @@
 """Standardised least squares from covariance matrices, so that leaving a family out costs one subtraction."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,8 +36,7 @@ def leave_one_out(columns: Floats, families: NDArray[np.str_]) -> Floats:
 
 
 def correlation(covariance: Floats) -> Floats:
-    variance = np.diagonal(covariance, axis1=-2, axis2=-1)
-    spread = np.sqrt(np.where(variance > 0, variance, np.nan))
+    spread = _spread(covariance)
     return np.asarray(covariance / (spread[..., :, None] * spread[..., None, :]))
 
 
@@ -54,8 +53,25 @@ def fit(covariance: Floats) -> Fit:
     return Fit(beta, (beta * matrix[..., 1:, 0]).sum(axis=-1), np.diagonal(inverse, axis1=-2, axis2=-1))
 
 
+def fit_by_family(columns: Floats, families: NDArray[np.str_]) -> Fit:
+    """`fit` of z-scored `columns` [items, layers, k], on all families and then without each.
+
+    `beta` is [1 + families, 2, layers, predictors]: in the units of all the items, and z-scored afresh.
+    """
+    covariance = leave_one_out(columns, families)
+    fitted = fit(covariance)
+    spread = _spread(covariance)
+    beta = np.stack([fitted.beta * spread[..., :1] / spread[..., 1:], fitted.beta], axis=1)
+    return replace(fitted, beta=beta)
+
+
 def z_scores(columns: Floats) -> Floats:
     """Over the first axis. A column that is constant, to within float32 rounding, becomes NaN."""
     spread = columns.std(axis=0)
     varies = spread > 1e-6 * np.abs(columns).max(axis=0)
     return np.asarray((columns - columns.mean(axis=0)) / np.where(varies, spread, np.nan))
+
+
+def _spread(covariance: Floats) -> Floats:
+    variance = np.diagonal(covariance, axis1=-2, axis2=-1)
+    return np.sqrt(np.where(variance > 0, variance, np.nan))

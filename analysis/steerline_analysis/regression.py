@@ -9,8 +9,8 @@ import polars as pl
 from numpy.typing import NDArray
 from statsmodels.regression.linear_model import OLS
 
-from steerline_analysis.inference import Flags, Floats, jackknife
-from steerline_analysis.moments import correlation, fit, leave_one_out, z_scores
+from steerline_analysis.inference import Flags, Floats, jackknife_beta, jackknife_r, jackknife_r2
+from steerline_analysis.moments import correlation, fit_by_family, leave_one_out, z_scores
 from steerline_data.errors import SteerlineError
 
 
@@ -20,7 +20,7 @@ class Regression:
 
     terms: list[str]
     beta: Floats
-    """[1 + families, layers, terms]"""
+    """[1 + families, 2, layers, terms]: z-scored once, and afresh for each fit."""
     r2: Floats
     """[1 + families, layers]"""
     r_truth: Floats
@@ -42,19 +42,19 @@ def regress_target(
     """Phase III. `target` and each predictor are the vignettes' projections [vignettes, layers]."""
     terms = list(predictors)
     columns = _columns(target, predictors)
-    fitted = fit(leave_one_out(columns, families))
+    fitted = fit_by_family(columns, families)
     sound = np.isfinite(fitted.r2[0])
     if not sound.any():
         raise SteerlineError(_why_unfit(columns, terms))
     against_truth = _columns(target, {"truth": np.broadcast_to(truth[:, None], target.shape)})
     r_truth = correlation(leave_one_out(against_truth, families))[..., 0, 1]
 
-    plain_p = np.full(fitted.beta.shape[1:], np.nan)
+    plain_p = np.full(fitted.beta.shape[2:], np.nan)
     for layer in np.flatnonzero(sound):
         design = np.column_stack([np.ones(len(target)), columns[:, layer, 1:]])
         plain_p[layer] = OLS(columns[:, layer, 0], design).fit().pvalues[1:]
 
-    beta, r2, r = jackknife(fitted.beta), jackknife(fitted.r2), jackknife(r_truth)
+    beta, r2, r = jackknife_beta(fitted.beta), jackknife_r2(fitted.r2), jackknife_r(r_truth)
     table = pl.concat(
         pl.DataFrame(
             {
@@ -67,10 +67,10 @@ def regress_target(
                 "p_family": beta.p[:, i],
                 "low": beta.low[:, i],
                 "high": beta.high[:, i],
-                "r2_low": r2.low.clip(0, 1),
-                "r2_high": r2.high.clip(0, 1),
-                "r_truth_low": r.low.clip(-1, 1),
-                "r_truth_high": r.high.clip(-1, 1),
+                "r2_low": r2.low,
+                "r2_high": r2.high,
+                "r_truth_low": r.low,
+                "r_truth_high": r.high,
                 "vif": fitted.inflation[0, :, i],
                 "degenerate": ~sound,
             }
@@ -83,18 +83,18 @@ def regress_target(
 def interaction_weights(
     target: Floats, predictors: Mapping[str, Floats], factors: Sequence[str], families: NDArray[np.str_]
 ) -> dict[tuple[str, str], Floats]:
-    """Eq. 4 with the product of every two factors added: each product's beta [1 + families, layers]."""
+    """Eq. 4 with the product of every two factors added: each product's beta [1 + families, 2, layers]."""
     pairs = list(combinations(factors, 2))
     products = {f"{a} x {b}": z_scores(predictors[a]) * z_scores(predictors[b]) for a, b in pairs}
-    beta = fit(leave_one_out(_columns(target, {**predictors, **products}), families)).beta
+    beta = fit_by_family(_columns(target, {**predictors, **products}), families).beta
     return {pair: beta[..., len(predictors) + i] for i, pair in enumerate(pairs)}
 
 
 def rating_weights(ratings: Floats, predictors: Mapping[str, Floats], families: NDArray[np.str_]) -> pl.DataFrame:
     """Eq. 4 for the model's own rating, which unlike the target's projection is not read from the same states."""
     shape = next(iter(predictors.values())).shape
-    fitted = fit(leave_one_out(_columns(np.broadcast_to(ratings[:, None], shape), predictors), families))
-    beta = jackknife(fitted.beta)
+    fitted = fit_by_family(_columns(np.broadcast_to(ratings[:, None], shape), predictors), families)
+    beta = jackknife_beta(fitted.beta)
     return pl.concat(
         pl.DataFrame(
             {

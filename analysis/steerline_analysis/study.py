@@ -134,7 +134,7 @@ def crossings(names: list[str]) -> list[dict[str, int]]:
 def _read_records(path: Path, key: str, columns: list[str], fewest: int, faults: list[str]) -> list[Record]:
     try:
         table = read_table(path)
-        table.require(key, *columns)
+        table.require(*columns)
     except SteerlineError as error:
         faults.append(str(error))
         return []
@@ -143,7 +143,8 @@ def _read_records(path: Path, key: str, columns: list[str], fewest: int, faults:
     records: dict[str, Record] = {}
     for index, row in enumerate(table.rows):
         where = table.where(index)
-        given = {column: row[column] for column in columns} | {key: "" if row[key] is None else str(row[key])}
+        name = row.get(key, index)  # as in every table of ours, the row's number stands in for a missing column
+        given = {column: row[column] for column in columns} | {key: "" if name is None else str(name)}
         cells = {column: cell.strip() for column, cell in given.items() if isinstance(cell, str) and cell.strip()}
         if missing := [column for column in given if column not in cells]:
             faults.append(f"{where}: missing text in {', '.join(missing)}")

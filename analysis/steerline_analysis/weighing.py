@@ -7,7 +7,16 @@ import polars as pl
 
 from steerline_analysis.cells import cell_interactions, cell_means
 from steerline_analysis.depth import late_layers, relative_depth
-from steerline_analysis.inference import Flags, Floats, central_band, exceeding_p, jackknife
+from steerline_analysis.inference import (
+    Estimate,
+    Flags,
+    Floats,
+    central_band,
+    exceeding_p,
+    jackknife_beta,
+    jackknife_r,
+    jackknife_r2,
+)
 from steerline_analysis.moments import z_scores
 from steerline_analysis.null_directions import NullFits, fit_null_directions
 from steerline_analysis.pipeline import Pipeline
@@ -45,20 +54,25 @@ def weigh(pipeline: Pipeline) -> tuple[dict[str, Any], dict[str, pl.DataFrame]]:
     measures = {"projection": z_scores(target[:, late]).mean(axis=1), "rating": ratings}
     levels = {name: vignettes["levels"].struct.field(name).to_numpy() for name in spec.factor_names}
 
+    def mean(values: Floats) -> Floats:
+        return np.asarray(values[..., late].mean(axis=-1))
+
+    betas = {
+        term: _with_null(
+            jackknife_beta(mean(regression.beta[..., i]), mean(resampled.beta[..., i])), mean(null.beta[..., i])
+        )
+        for i, term in enumerate(spec.terms)
+    }
     summary = {
         "layers": np.flatnonzero(late).tolist(),
         "degenerate_layers": np.flatnonzero(~regression.sound).tolist(),
-        "beta": {
-            term: _late_mean(regression.beta[..., i], resampled.beta[..., i], late, null.beta[..., i])
-            for i, term in enumerate(spec.terms)
-        },
-        "r2": _late_mean(regression.r2, resampled.r2, late, null.r2),
-        "r_truth": _late_mean(regression.r_truth, resampled.r_truth, late),
+        "beta": betas,
+        "r2": _with_null(jackknife_r2(mean(regression.r2), mean(resampled.r2)), mean(null.r2)),
+        "r_truth": jackknife_r(mean(regression.r_truth), mean(resampled.r_truth)).as_dict(),
         "rating_r_truth": float(np.corrcoef(ratings, truth)[0, 1]),
         "largest_vif": regression.table.filter(pl.col("layer").is_in(np.flatnonzero(late).tolist()))["vif"].max(),
         "products": [
-            {"factors": list(pair), **jackknife(beta[:, late].mean(axis=1)).as_dict()}
-            for pair, beta in products.items()
+            {"factors": list(pair), **jackknife_beta(mean(beta)).as_dict()} for pair, beta in products.items()
         ],
         "interactions": cell_interactions(measures, levels, families),
         "trend": _trend(regression, resampled, spec.theory, late) if spec.theory else None,
@@ -73,22 +87,18 @@ def weigh(pipeline: Pipeline) -> tuple[dict[str, Any], dict[str, pl.DataFrame]]:
     return summary, tables
 
 
-def _late_mean(by_family: Floats, by_pairs: Floats, late: Flags, null: Floats | None = None) -> dict[str, float]:
-    mean = jackknife(by_family[:, late].mean(axis=1), by_pairs[:, late].mean(axis=1)).as_dict()
-    if null is not None:
-        draws = null[:, late].mean(axis=1)
-        low, high = central_band(draws)
-        p_null = exceeding_p(np.asarray(mean["value"]), draws)
-        mean |= {"null_low": float(low), "null_high": float(high), "p_null": float(p_null)}
-    return mean
+def _with_null(estimate: Estimate, draws: Floats) -> dict[str, float]:
+    low, high = central_band(draws)
+    p_null = exceeding_p(estimate.value, draws)
+    return estimate.as_dict() | {"null_low": float(low), "null_high": float(high), "p_null": float(p_null)}
 
 
 def _trend(regression: Regression, resampled: ResampledFits, theory: Theory, late: Flags) -> dict[str, Any]:
     trigger, amplifier = regression.terms.index(theory.trigger), regression.terms.index(theory.amplifier)
-    depth, betas = relative_depth(len(late))[late], (regression.beta[:, late], resampled.beta[:, late])
+    depth, betas = relative_depth(len(late))[late], (regression.beta[..., late, :], resampled.beta[..., late, :])
     return {
-        "slope": jackknife(*(ratio_trend(b[..., trigger], b[..., amplifier], depth) for b in betas)).as_dict(),
-        "final_lead": jackknife(*(b[:, -1, amplifier] - b[:, -1, trigger] for b in betas)).as_dict(),
+        "slope": jackknife_beta(*(ratio_trend(b[..., trigger], b[..., amplifier], depth) for b in betas)).as_dict(),
+        "final_lead": jackknife_beta(*(b[..., -1, amplifier] - b[..., -1, trigger] for b in betas)).as_dict(),
     }
 
 
@@ -96,7 +106,7 @@ def _null_columns(regression: Regression, null: NullFits) -> pl.DataFrame:
     """In the order of the regression table: term after term."""
     low, high = central_band(null.beta)
     r2_low, r2_high = central_band(null.r2)
-    p, r2_p = exceeding_p(regression.beta[0], null.beta), exceeding_p(regression.r2[0], null.r2)
+    p, r2_p = exceeding_p(regression.beta[0, 0], null.beta), exceeding_p(regression.r2[0], null.r2)
     return pl.concat(
         pl.DataFrame(
             {"null_low": low[:, i], "null_high": high[:, i], "p_null": p[:, i]}
@@ -107,6 +117,6 @@ def _null_columns(regression: Regression, null: NullFits) -> pl.DataFrame:
 
 
 def _product_table(pair: tuple[str, str], replicates: Floats) -> pl.DataFrame:
-    beta = jackknife(replicates)
+    beta = jackknife_beta(replicates)
     columns = {"layer": np.arange(len(beta.value)), "term": " x ".join(pair), "beta": beta.value}
     return pl.DataFrame(columns | {"low": beta.low, "high": beta.high, "p_family": beta.p}).fill_nan(None)

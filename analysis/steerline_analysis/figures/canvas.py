@@ -21,6 +21,7 @@ Styles = dict[str, dict[str, Any]]
 WIDTH = 9.0
 NULL: dict[str, Any] = {"color": "#bbbbbb", "alpha": 0.45, "linewidth": 0}
 SEQUENTIAL, DIVERGING = "viridis", "RdBu_r"
+_LEGEND_CHARACTERS = 115  # what one line of the figure holds
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]  # Okabe and Ito's, for all colour vision
 _STYLE: Any = {
     "text.parse_math": False,  # a user's $ is a dollar
@@ -93,4 +94,5 @@ def zero_line(axes: Axes) -> None:
 
 def legend(figure: Figure, axes: Sequence[Axes]) -> None:
     entries = {label: mark for one in axes for mark, label in zip(*one.get_legend_handles_labels(), strict=True)}
-    figure.legend(entries.values(), entries.keys(), loc="outside upper center", ncols=min(len(entries), 5))
+    fitting = max(1, _LEGEND_CHARACTERS // (max(map(len, entries)) + 6))
+    figure.legend(entries.values(), entries.keys(), loc="outside upper center", ncols=min(len(entries), fitting))

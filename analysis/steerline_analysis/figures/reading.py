@@ -43,10 +43,10 @@ def purification(kept: pl.DataFrame, cosines: pl.DataFrame, styles: Styles) -> F
         for (other,), pair in cosines.filter(concept=name).group_by("other", maintain_order=True):
             one.plot(pair["layer"], pair["before"], label=f"cosine with {other}", markevery=3, **styles[other])
             one.plot(pair["layer"], pair["after"], ":", color=styles[other]["color"])
-        one.plot([], [], ":", color="#666666", label="after purifying")
         one.set_title(name)
         layer_axis(one)
         zero_line(one)
+    axes[-1].plot([], [], ":", color="#666666", label="the same after purifying")
     axes[0].set_ylabel("cosine, or share")
     legend(figure, axes)
     return figure

@@ -52,5 +52,6 @@ def cell_plot(cells: pl.DataFrame) -> Figure:
         one.plot(rows["mean"], places, "o", color=_BLUE["color"], markersize=6)
         one.set_yticks(places, rows["cell"])
         one.set(xlabel=title, ylim=(-0.5, len(rows) - 0.5))
+        one.locator_params(axis="x", nbins=5)
         one.grid(axis="y", color="#eeeeee")
     return figure

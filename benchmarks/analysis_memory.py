@@ -1,0 +1,50 @@
+"""Time and peak memory of `steerline study analyze` on a made-up run at the size of Qwen2.5-32B.
+
+    python benchmarks/analysis_memory.py [--layers 64] [--hidden 5120]
+
+The run has the paper's 200 pairs for each of four concepts and 320 vignettes, and takes 2.2 GB of temporary disk.
+"""
+
+import argparse
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "analysis"))
+
+
+def make_run(folder: Path, layers: int, hidden: int) -> None:
+    from planted import World, run_on_disk, write_study
+
+    from steerline_analysis.study import load_study
+
+    weights = {"spark": [0.6] * layers, "fuel": [0.8] * layers}
+    world = World(layers=layers, hidden=hidden, signal=30, weights=weights, gains=dict.fromkeys(weights, [2] * layers))
+    run_on_disk(world, load_study(write_study(folder / "study", pairs=200, families=40)), folder / "run")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=64)
+    parser.add_argument("--hidden", type=int, default=5120)
+    size = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        # In a process of its own: on Linux a child's peak starts from its parent's.
+        maker = multiprocessing.Process(target=make_run, args=(Path(folder), size.layers, size.hidden))
+        maker.start()
+        maker.join()
+        command = [Path(sys.executable).with_name("steerline"), "study", "analyze", Path(folder) / "run"]
+        began = time.monotonic()
+        _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
+    if maker.exitcode or status:
+        sys.exit("The run could not be made or analysed.")
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    print(f"{size.layers} layers x {size.hidden}: {time.monotonic() - began:.0f} s, peak {peak / 1e9:.1f} GB")
+
+
+if __name__ == "__main__":
+    main()
