@@ -15,7 +15,7 @@ def steer(states: torch.Tensor, directions: torch.Tensor, terms: torch.Tensor) -
     """
     h = states.float()
     constant, per_norm, per_projection, keep_norm, sign, bar = terms.split(1, dim=-1)
-    projection, reading = (h[:, None] * directions).sum(-1).split(1, dim=-1)
+    projection, reading = ((h * directions[:, which]).sum(-1, keepdim=True) for which in (0, 1))
     norm = torch.linalg.vector_norm(h, dim=-1, keepdim=True)
     moved = h + (constant + per_norm * norm + per_projection * projection) * directions[:, 0]
     new_norm = torch.linalg.vector_norm(moved, dim=-1, keepdim=True)

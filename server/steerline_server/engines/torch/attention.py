@@ -5,10 +5,13 @@ and the tile itself. Tiles with histories of like length go through one batched 
 """
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 from steerline_server.engines.torch.plan import Index
 
@@ -77,12 +80,10 @@ def tree_attention(
     tiles: Tiles,
     scaling: float,
     dropout: float,
-    position_ids: None,
-    use_cache: bool = False,
     sliding_window: int | None = None,
 ) -> tuple[torch.Tensor, None]:
-    if attention_mask is not None or dropout or use_cache:
-        raise TypeError("tree attention takes no mask, dropout or cache")
+    if attention_mask is not None or dropout:
+        raise TypeError("tree attention takes no mask and no dropout")
     q, k, v = (part[0].transpose(0, 1).contiguous() for part in (query, key, value))  # [rows, heads, dim]
     groups = q.shape[1] // k.shape[1]
     out = q.new_empty(tiles.count, tiles.size, k.shape[1], groups, q.shape[2])
@@ -105,4 +106,10 @@ def _gather(rows: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
     return rows.index_select(0, index.flatten()).view(*index.shape, *rows.shape[1:]).transpose(1, 2)
 
 
-AttentionInterface.register(NAME, tree_attention)
+def _attention(*args: Any, **kwargs: Any) -> Any:
+    """Generation calls the same model in the ordinary way, without tiles."""
+    return (tree_attention if "tiles" in kwargs else sdpa_attention_forward)(*args, **kwargs)
+
+
+AttentionInterface.register(NAME, _attention)
+AttentionMaskInterface.register(NAME, sdpa_mask)

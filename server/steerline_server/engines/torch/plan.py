@@ -30,6 +30,7 @@ class Plan:
     end: Index
     born: Index  # the layer after which the row first exists; -1 for the embedding
     needed: Index  # the last layer whose output for this row is used
+    attended: Index  # the last layer whose keys and values for this row are used: `needed`, or one more
     source: Index
     steering: Index  # the row's entry in `steerings`
     steerings: list[tuple[Effect, ...]]
@@ -165,12 +166,15 @@ class _Tree:
         count = len(self._rows)
         # The lists have a spare last entry, where the roots' parent and the unsteered rows' source (-1) land.
         needed = [self._needed.get(row, NONE) for row in range(count + 1)]
-        size = [1] * (count + 1)
+        attended, size = [NONE] * (count + 1), [1] * (count + 1)
         for row in reversed(range(count)):
             parent, _, _, born, source, _ = self._rows[row]
             size[parent] += size[row]
-            needed[parent] = max(needed[parent], needed[row])
-            needed[source] = max(needed[source], min(born, needed[row]))
+            attended[row] = max(attended[row], needed[row])
+            needed[row] = max(needed[row], attended[row] - 1)
+            attended[parent] = max(attended[parent], attended[row])
+            if needed[row] >= born:
+                needed[source] = max(needed[source], born)
         number, next_child = [NONE] * (count + 1), [0] * (count + 1)
         for row, (parent, *_) in enumerate(self._rows):
             number[row] = next_child[parent]
@@ -186,6 +190,7 @@ class _Tree:
             end=np.arange(count) + np.array(size)[order],
             born=born_at,
             needed=np.array(needed)[order],
+            attended=np.array(attended)[order],
             source=numbers[source_of],
             steering=steering,
             steerings=steerings,

@@ -10,10 +10,10 @@ import torch
 from steerline_server.engines.base import Item, Output
 from steerline_server.engines.operator import effect_tables, steer
 from steerline_server.engines.torch import attention
-from steerline_server.engines.torch.packed import pack_linears
+from steerline_server.engines.torch.packed import pack
 from steerline_server.engines.torch.plan import Index, Plan, make_plan
 from steerline_server.engines.torch.readout import StateReader, choice_logprobs, choice_tokens, exact_logits
-from steerline_server.engines.torch.steps import make_steps
+from steerline_server.engines.torch.steps import Step, make_steps
 
 # Each is compared with the reference in tests/server/test_engine.py. Add none without that.
 _VERIFIED = {
@@ -52,7 +52,8 @@ class SharedPath:
         # Gemma-3 has one rotary embedding for its sliding layers and another for the rest.
         by_type = isinstance(self._decoder.rotary_emb.rope_type, dict)
         self._rope_kinds = [(config.layer_types[i],) if by_type else () for i in range(config.num_hidden_layers)]
-        pack_linears(self._decoder.layers)
+        for block in self._decoder.layers:
+            pack(block, getattr(config, "hidden_act", None))
 
     def run(self, items: Sequence[Item], pause: Callable[[], None]) -> tuple[list[Output], float]:
         plan = make_plan(items, len(self._rope_kinds))
@@ -74,7 +75,7 @@ class SharedPath:
             if step.keep is not None:
                 h = h.index_select(0, step.keep)
             rope = tuple(table.index_select(1, step.tiles.position) for table in ropes[self._rope_kinds[layer]])
-            h = self._decoder.layers[layer](h[None], position_embeddings=rope, tiles=step.tiles)[0]
+            h = _run_block(self._decoder.layers[layer], h, rope, step)
             if step.fork is not None:
                 h = h.index_select(0, step.fork)
             for places, effect in step.edits:
@@ -116,3 +117,16 @@ class SharedPath:
 
     def _on_device(self, index: Index) -> torch.Tensor:
         return torch.from_numpy(index).to(self._device)
+
+
+def _run_block(block: Any, h: torch.Tensor, rope: tuple[torch.Tensor, ...], step: Step) -> torch.Tensor:
+    """The block's own `forward`, but that rows whose output nobody reads leave before the MLP."""
+    attended, _ = block.self_attn(block.input_layernorm(h)[None], rope, attention_mask=None, tiles=step.tiles)
+    attended = attended[0]
+    if step.finish is not None:
+        h, attended = h.index_select(0, step.finish), attended.index_select(0, step.finish)
+    if hasattr(block, "post_feedforward_layernorm"):  # Gemma-3 also normalises what each half adds
+        h = h + block.post_attention_layernorm(attended)
+        return h.add_(block.post_feedforward_layernorm(block.mlp(block.pre_feedforward_layernorm(h))))
+    h = h + attended
+    return h.add_(block.mlp(block.post_attention_layernorm(h)))

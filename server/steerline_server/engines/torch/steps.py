@@ -13,11 +13,12 @@ from steerline_server.engines.torch.plan import NONE, Index, Plan
 
 @dataclass(frozen=True)
 class Step:
-    """One layer: `keep` picks its input from the rows at hand; `fork` adds the rows that are born at its output."""
+    """One layer."""
 
-    keep: torch.Tensor | None
+    keep: torch.Tensor | None  # its input, among the rows at hand
     tiles: Tiles
-    fork: torch.Tensor | None
+    finish: torch.Tensor | None  # the rows that go on after attention; the others only lent their keys and values
+    fork: torch.Tensor | None  # its output, with a copy for each row that is born here
     edits: list[tuple[torch.Tensor, torch.Tensor]]  # in order: places among `rows`, and an effect for each
     rows: Index  # the plan's rows that are at hand afterwards
 
@@ -39,22 +40,24 @@ def make_steps(plan: Plan, device: torch.device) -> tuple[Index, list[Step], lis
             turns[effect.layer][taken[effect.layer]][steering] = effects.setdefault(effect, len(effects))
             taken[effect.layer] += 1
 
-    embedded = at_hand = np.flatnonzero((plan.born == NONE) & (plan.needed >= 0))
+    embedded = at_hand = np.flatnonzero((plan.born == NONE) & (plan.attended >= 0))
     steps: list[Step] = []
     for layer in range(plan.needed.max() + 1):
-        running = at_hand[plan.needed[at_hand] >= layer]
+        running = at_hand[plan.attended[at_hand] >= layer]
         keep = on_device(at_hand.searchsorted(running)) if len(running) < len(at_hand) else None
-        if steps and keep is None and steps[-1].fork is None:
+        if steps and keep is None and steps[-1].finish is None and steps[-1].fork is None:
             tiles = steps[-1].tiles
         else:
             tiles = Tiles(running.searchsorted(plan.end[running]), plan.position[running], device)
+        finished = running[plan.needed[running] >= layer]
+        finish = on_device(running.searchsorted(finished)) if len(finished) < len(running) else None
         at_hand = np.flatnonzero((plan.born <= layer) & (plan.needed >= layer))
         origins = np.where(plan.born[at_hand] == layer, plan.source[at_hand], at_hand)
-        fork = on_device(running.searchsorted(origins)) if len(at_hand) > len(running) else None
+        fork = on_device(finished.searchsorted(origins)) if len(at_hand) > len(finished) else None
         edits = []
         for turn in turns[layer]:
             chosen = turn[plan.steering[at_hand]]
             places = np.flatnonzero(chosen != NONE)
             edits.append((on_device(places), on_device(chosen[places])))
-        steps.append(Step(keep, tiles, fork, edits, at_hand))
+        steps.append(Step(keep, tiles, finish, fork, edits, at_hand))
     return embedded, steps, list(effects)

@@ -1,0 +1,37 @@
+"""Seeded prompts and vectors. Each seed gives new prompts, so that no contender can gain from a cache."""
+
+import numpy as np
+
+CHOICES = ["1", "2", "3", "4", "5"]
+_INSTRUCTION = (
+    "You will read a short account of something that happened at work. Judge how much the event will matter to the "
+    "team a year from now, on a scale from 1 (not at all) to 5 (a great deal).\nAccount:"
+)
+_WHO = [
+    "The manager",
+    "A new clerk",
+    "Our driver",
+    "The night nurse",
+    "An engineer",
+    "The cook",
+    "A student",
+    "My aunt",
+]
+_DID = ["moved", "lost", "repaired", "sold", "painted", "counted", "ordered", "forgot", "cleaned", "borrowed"]
+_WHAT = ["old ladder", "spare keys", "blue van", "monthly report", "coffee machine", "front door", "price list"]
+_WHEN = ["before lunch", "last week", "after the storm", "at dawn", "during the audit", "in a hurry", "once again"]
+
+
+def rating_prompts(count: int, seed: int) -> list[str]:
+    """About 80 tokens each, of which about 45 are the common instruction."""
+    rng = np.random.default_rng(seed)
+
+    def sentence() -> str:
+        return f"{rng.choice(_WHO)} {rng.choice(_DID)} the {rng.choice(_WHAT)} {rng.choice(_WHEN)}."
+
+    return [f"{_INSTRUCTION} {sentence()} {sentence()} {sentence()}\nRating: " for _ in range(count)]
+
+
+def directions(layers: int, hidden: int, count: int) -> dict[str, np.ndarray]:
+    rng = np.random.default_rng(0)
+    return {f"v{index}": rng.normal(size=(layers, hidden)).astype(np.float32) for index in range(count)}
