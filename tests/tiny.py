@@ -49,9 +49,11 @@ _CONFIGS = {
 }
 
 
-def save(architecture, folder):
+def save(architecture, folder, **changes):
     torch.manual_seed(0)
-    model = tf.AutoModelForCausalLM.from_config(_CONFIGS[architecture]())
+    config = _CONFIGS[architecture]()
+    config.get_text_config().update(changes)
+    model = tf.AutoModelForCausalLM.from_config(config)
     # As initialised, biases are zero, norms do nothing and attention is flat: a fault in any would go unseen.
     with torch.no_grad():
         for weight in model.parameters():

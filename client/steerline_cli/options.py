@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from steerline_cli.convert import read_vectors
 from steerline_data.errors import SteerlineError, about
 
 if TYPE_CHECKING:
@@ -19,9 +20,9 @@ Server = Annotated[str | None, Option("--server", metavar="HOST:PORT", help="A r
 Dtype = Annotated[
     str | None, Option("--dtype", help="float32, bfloat16 or float16. Default: the checkpoint's, where it is native.")
 ]
-Engine = Annotated[str | None, Option("--engine", help="torch.")]
+Engine = Annotated[str | None, Option("--engine", help="torch or vllm.")]
 Device = Annotated[str | None, Option("--device", help="cpu, cuda, cuda:1, mps. Default: an accelerator, if any.")]
-VectorFiles = Annotated[list[Path] | None, Option("--vectors", help="A vector set. May be repeated.")]
+VectorFiles = Annotated[list[Path] | None, Option("--vectors", help=".safetensors, .gguf, .npy or .pt. Repeatable.")]
 Steers = Annotated[
     list[str] | None,
     Option("--steer", metavar="JSON", help='Such as \'{"vector": "v", "layers": [12], "alpha": 4}\'. May be repeated.'),
@@ -45,9 +46,7 @@ def open_model(
 
 
 def load_vectors(files: list[Path] | None) -> "sl.Vectors | None":
-    from steerline_data.vectors import Vectors
-
-    return functools.reduce(operator.or_, map(Vectors.load, files)) if files else None
+    return functools.reduce(operator.or_, map(read_vectors, files)) if files else None
 
 
 def parse_steers(texts: list[str] | None) -> list["sl.Steer"]:

@@ -12,6 +12,9 @@ from steerline_data.extras import require_extra
 
 def serve(
     model: Annotated[str, Argument(help="A hub name or a folder.")],
+    vllm_flags: Annotated[
+        list[str] | None, Argument(metavar="[-- VLLM_OPTIONS]", help="Passed on, such as --tensor-parallel-size 2.")
+    ] = None,
     engine: options.Engine = "torch",
     dtype: options.Dtype = None,
     device: options.Device = None,
@@ -41,9 +44,10 @@ def serve(
         device=device,
         host=host,
         port=port,
-        vectors=tuple(vectors or ()),
+        vectors=options.load_vectors(vectors),
         data_dir=data_dir,
         batch_tokens=batch_tokens,
         max_steers=max_steers,
+        vllm_flags=tuple(vllm_flags or ()),
     )
     asyncio.run(serve(settings, ready))

@@ -7,10 +7,12 @@ import typer
 from typer import Argument, Option
 
 from steerline_cli import options, prompts
+from steerline_cli.convert import convert, read_vectors
 from steerline_cli.progress import progress
 from steerline_data.errors import SteerlineError
 
-app = typer.Typer(help="Make and inspect vector sets.", no_args_is_help=True)
+app = typer.Typer(help="Make, convert and inspect vector sets.", no_args_is_help=True)
+app.command()(convert)
 
 
 @app.command()
@@ -80,9 +82,8 @@ def show(file: Annotated[Path, Argument(help="A vector set.")]) -> None:
     import numpy as np
 
     from steerline_data.layers import format_layers
-    from steerline_data.vectors import Vectors
 
-    vectors = Vectors.load(file)
+    vectors = read_vectors(file)
     for key, value in sorted(vectors.metadata.items()):
         typer.echo(f"{key}: {value}")
     typer.echo(f"width: {vectors.hidden}\nhash: {vectors.hash}")

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from steerline_data.errors import SteerlineError
 
-_MODULES = {"server": ("torch", "transformers", "grpc_health", "grpc_reflection")}
+_MODULES = {"server": ("torch", "transformers", "grpc_health", "grpc_reflection"), "vllm": ("vllm",)}
 
 
 def require_extra(extra: str) -> None:

@@ -60,12 +60,16 @@ class Steer:
             given = json.loads(text)
         except ValueError as error:
             raise SteerlineError(f"a steer must be JSON: {error}") from None
-        if not isinstance(given, dict) or not {"vector", "layers"} <= given.keys():
-            raise SteerlineError('a steer is an object with at least {"vector": NAME, "layers": [N]}')
-        known = [one.name for one in fields(cls)]
-        if unknown := sorted(given.keys() - known):
-            raise SteerlineError(f"a steer has no field {unknown[0]!r}; its fields are {', '.join(known)}")
-        return cls(**given)
+        return steer_from_fields(given)
+
+
+def steer_from_fields(given: object) -> Steer:
+    if not isinstance(given, dict) or not {"vector", "layers"} <= given.keys():
+        raise SteerlineError('a steer is an object with at least {"vector": NAME, "layers": [N]}')
+    known = [one.name for one in fields(Steer)]
+    if unknown := sorted(given.keys() - known):
+        raise SteerlineError(f"a steer has no field {unknown[0]!r}; its fields are {', '.join(known)}")
+    return Steer(**given)
 
 
 def check_number(given: object, name: str) -> float:

@@ -16,8 +16,10 @@ from numpy.typing import ArrayLike, NDArray
 from steerline_data.errors import SteerlineError, about, check_format
 from steerline_data.files import written_whole
 from steerline_data.layers import parse_layers
+from steerline_data.vector_files import place_rows, read_gguf, read_npy
 
 FORMAT = 1
+TORCH_SUFFIXES = (".pt", ".pth")  # only the command reads these, as it takes torch
 Rows = NDArray[np.float32]  # [layers, hidden]
 
 
@@ -79,12 +81,20 @@ class Vectors(Mapping[str, Rows]):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Vectors":
+        """Reads a vector set, or a .gguf or .npy file as one vector that is named after the file."""
+        path = Path(path)
         try:
-            data = Path(path).read_bytes()
+            with about(str(path)):
+                if path.suffix == ".gguf":
+                    rows, metadata = read_gguf(path)
+                    return cls({path.stem: rows}, metadata)
+                if path.suffix == ".npy":
+                    return cls({path.stem: place_rows(read_npy(path), None)})
+                if path.suffix in TORCH_SUFFIXES:
+                    raise SteerlineError("convert it first, with `steerline vectors convert FILE OUT.safetensors`")
+                return cls._from_bytes(path.read_bytes())
         except OSError as error:
             raise SteerlineError(f"cannot read {path}: {error.strerror}") from None
-        with about(str(path)):
-            return cls._from_bytes(data)
 
     def _to_bytes(self) -> bytes:
         return safetensors.numpy.save(self._rows, self.metadata | {"format_version": str(FORMAT)})

@@ -1,33 +1,60 @@
 """Puts a model, its scheduler and its vectors together."""
 
-import functools
-import operator
+import os
+from typing import TYPE_CHECKING
 
 from steerline_data.errors import SteerlineError
-from steerline_data.vectors import Vectors
+from steerline_data.extras import require_extra
 from steerline_server.calls.common import Backend, Limits
 from steerline_server.calls.tokens import Tokenizer
 from steerline_server.calls.vector_sets import VectorSets
+from steerline_server.engines.base import Engine
 from steerline_server.scheduler import Scheduler
 from steerline_server.settings import Settings
 
+if TYPE_CHECKING:
+    from steerline_server.engines.checkpoint import Checkpoint
+
 
 def load_backend(settings: Settings) -> Backend:
-    if settings.engine != "torch":
-        raise SteerlineError(f"engine {settings.engine!r} is not available; use torch")
-    preloaded = functools.reduce(operator.or_, map(Vectors.load, settings.vectors)) if settings.vectors else None
-    # These take seconds to import, which should not delay the errors above.
+    if settings.engine not in _ENGINES:
+        raise SteerlineError(f"engine {settings.engine!r} is not available; use torch or vllm")
+    if settings.engine == "vllm":
+        require_extra("vllm")
+        if settings.device:
+            raise SteerlineError("vLLM chooses its own devices; leave the device out, and set CUDA_VISIBLE_DEVICES")
+    elif settings.vllm_flags:
+        raise SteerlineError(f"{settings.vllm_flags[0]!r} is unexpected; options after -- go with --engine vllm")
+    # This takes seconds to import, which should not delay the errors above.
     from steerline_server.engines.checkpoint import find_checkpoint
-    from steerline_server.engines.torch.engine import TorchEngine
 
     checkpoint = find_checkpoint(settings.model)
-    engine = TorchEngine(checkpoint, settings.dtype, settings.device)
+    engine = _ENGINES[settings.engine](checkpoint, settings)
     limits = Limits(steers_per_layer=settings.max_steers)
     return Backend(
         model=engine.info,
         tokenizer=Tokenizer(checkpoint.tokenizer, engine.info.vocabulary, engine.info.max_tokens),
-        vector_sets=VectorSets(engine.info, preloaded, limits.vector_bytes),
+        vector_sets=VectorSets(engine.info, settings.vectors, limits.vector_bytes),
         scheduler=Scheduler(engine, settings.batch_tokens),
         limits=limits,
         data_dir=settings.data_dir,
     )
+
+
+def _torch_engine(checkpoint: "Checkpoint", settings: Settings) -> Engine:
+    from steerline_server.engines.torch.engine import TorchEngine
+
+    return TorchEngine(checkpoint, settings.dtype, settings.device)
+
+
+def _vllm_engine(checkpoint: "Checkpoint", settings: Settings) -> Engine:
+    # vLLM reads these when it is first imported.
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # gRPC's threads do not survive a fork
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    from steerline_server.engines.vllm.engine import VllmEngine
+
+    return VllmEngine(checkpoint, settings.dtype, settings.max_steers, settings.vllm_flags)
+
+
+_ENGINES = {"torch": _torch_engine, "vllm": _vllm_engine}

@@ -53,14 +53,14 @@ class VectorSets:
         self.capacity = capacity
         self._uploaded: OrderedDict[str, Vectors] = OrderedDict()
         self._lock = threading.Lock()
-        self.preloaded = preloaded and self._fitting(preloaded)
+        self.preloaded = preloaded and self.fitting(preloaded)
 
     def check_size(self, size: int) -> None:
         if size > self.capacity:
             raise OverLimit(f"the vector set is over this server's limit of {self.capacity} bytes; split it")
 
     def put(self, vectors: Vectors) -> str:
-        key = self._fitting(vectors).hash
+        key = self.fitting(vectors).hash
         with self._lock:
             self._uploaded[key] = vectors
             self._uploaded.move_to_end(key)
@@ -78,7 +78,7 @@ class VectorSets:
                 sets.append(self._uploaded[key])
         return Scope(sets)
 
-    def _fitting(self, vectors: Vectors) -> Vectors:
+    def fitting(self, vectors: Vectors) -> Vectors:
         model = self._model
         for name, rows in vectors.items():
             if rows.shape[1] != model.hidden or len(rows) > model.layers:

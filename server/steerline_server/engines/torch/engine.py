@@ -19,7 +19,7 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 class TorchEngine:
     def __init__(self, checkpoint: Checkpoint, dtype: str | None = None, device: str | None = None) -> None:
         place = _choose_device(device)
-        dtype = dtype or _native_dtype(checkpoint.config.dtype, place)
+        dtype = dtype or native_dtype(checkpoint.config.dtype, place)
         if dtype not in DTYPES:
             raise SteerlineError(f"dtype {dtype!r} is unknown; use one of {', '.join(DTYPES)}")
         model = _load(checkpoint, DTYPES[dtype]).to(place)
@@ -76,7 +76,7 @@ def _choose_device(name: str | None) -> torch.device:
         raise SteerlineError(f"device {name!r} cannot be used here ({str(error).splitlines()[0]})") from None
 
 
-def _native_dtype(stored: torch.dtype | None, device: torch.device) -> str:
+def native_dtype(stored: torch.dtype | None, device: torch.device) -> str:
     """The checkpoint's dtype where the device computes it natively, else float32."""
     if device.type == "cpu":
         features = torch.cpu.get_capabilities()

@@ -1,0 +1,46 @@
+"""The plugin's options, which reach every process in vLLM's `additional_config`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from steerline_server.engines.base import ModelInfo
+
+KEY = "steerline"  # in `additional_config`, and in a request's `extra_args`
+
+
+@dataclass(frozen=True)
+class Options:
+    vectors: list[str]
+    max_steers: int  # on one layer of one request
+    max_effects: int  # rows in the device's table, one for each distinct steer at a layer in the running batch
+    reads: bool  # states and logits are read out too, as they are for our own engine
+
+    @classmethod
+    def of(cls, config: Any) -> "Options":
+        return cls(**config.additional_config[KEY]["options"])
+
+
+def is_on(config: Any) -> bool:
+    return isinstance(config.additional_config, dict) and KEY in config.additional_config
+
+
+def model_info(config: Any) -> ModelInfo:
+    model = config.model_config
+    return ModelInfo(
+        model=model.model,
+        revision=model.revision or "",
+        layers=model.get_total_num_hidden_layers(),
+        hidden=model.get_hidden_size(),
+        vocabulary=model.get_vocab_size(),
+        max_tokens=model.max_model_len - 1,  # vLLM keeps a place for the token that it samples
+        dtype="+".join(filter(None, [str(model.dtype).removeprefix("torch."), model.quantization])),
+        engine="vllm",
+        path="eager" if is_eager(config) else "compiled",
+        device=config.device_config.device_type,
+    )
+
+
+def is_eager(config: Any) -> bool:
+    """Whether Python runs in every forward pass, so that it may branch."""
+    compilation = config.compilation_config
+    return bool(compilation.mode.name == compilation.cudagraph_mode.name == "NONE")

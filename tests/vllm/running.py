@@ -1,0 +1,52 @@
+"""How the tests run real vLLM on a CPU."""
+
+import os
+from contextlib import contextmanager
+from pathlib import Path
+
+import steerline as sl
+from serving import serve
+
+# Without the first five, vLLM probes an outside address to learn its own, and reports usage.
+ENVIRONMENT = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOOPBACK_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # LLM stays in this process, and a lone worker in its engine's
+    "TORCHDYNAMO_DISABLE": "1",  # even in eager mode, the sampler would compile a kernel
+}
+COMPILED = {"TORCHDYNAMO_DISABLE": "0"}
+V2 = {
+    "VLLM_USE_V2_MODEL_RUNNER": "1",
+    "TRITON_INTERPRET": "1",
+    "PYTHONPATH": str(Path(__file__).with_name("interpreted_triton")),
+}
+BLOCK = 32
+# Prompts of a few dozen tokens span cache blocks and steps. The cache holds one longest prompt and little more, and the
+# table of effects only two fully steered requests, so that batches are preempted and effects evicted all the time.
+CRAMPED = {
+    "block_size": BLOCK,
+    "max_num_batched_tokens": 56,
+    "max_num_seqs": 16,
+    "max_model_len": 768,
+    "num_gpu_blocks_override": 30,
+}
+MAX_EFFECTS = 32
+
+
+def flags(options):
+    return [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+
+
+@contextmanager
+def service(model, *more, environment=None):
+    """`steerline serve --engine vllm`, cramped."""
+    ours = f'--additional-config={{"steerline": {{"max_effects": {MAX_EFFECTS}}}}}'
+    options = ["--engine", "vllm", "--", *flags(CRAMPED), ours, *more]
+    with serve(model, *options, env=os.environ | (environment or {})) as process, sl.connect(process.address) as client:
+        yield client
