@@ -30,6 +30,7 @@ proto: $(INSTALLED) $(PROTOC)
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/sweep.py
+	$(BIN)/python benchmarks/generate.py
 
 install: $(INSTALLED)
 

@@ -22,14 +22,19 @@ _WHAT = ["old ladder", "spare keys", "blue van", "monthly report", "coffee machi
 _WHEN = ["before lunch", "last week", "after the storm", "at dawn", "during the audit", "in a hurry", "once again"]
 
 
-def rating_prompts(count: int, seed: int) -> list[str]:
-    """About 80 tokens each, of which about 45 are the common instruction."""
+def story_prompts(count: int, seed: int) -> list[str]:
+    """About 30 tokens each, with nothing in common."""
     rng = np.random.default_rng(seed)
 
     def sentence() -> str:
         return f"{rng.choice(_WHO)} {rng.choice(_DID)} the {rng.choice(_WHAT)} {rng.choice(_WHEN)}."
 
-    return [f"{_INSTRUCTION} {sentence()} {sentence()} {sentence()}\nRating: " for _ in range(count)]
+    return [f"{sentence()} {sentence()} {sentence()}" for _ in range(count)]
+
+
+def rating_prompts(count: int, seed: int) -> list[str]:
+    """About 80 tokens each, of which about 45 are the common instruction."""
+    return [f"{_INSTRUCTION} {story}\nRating: " for story in story_prompts(count, seed)]
 
 
 def directions(layers: int, hidden: int, count: int) -> dict[str, np.ndarray]:

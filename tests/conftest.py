@@ -1,4 +1,6 @@
 import functools
+import os
+import socket
 import subprocess
 
 import grpc
@@ -10,9 +12,11 @@ import steerline as sl
 from serving import COMMAND, serve
 from steerline.v1.steerline_pb2_grpc import SteerlineServiceStub
 
+# A test and its server take turns on few cores, and a spinning thread of one would slow the other.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("reference")
+pytest.register_assert_rewrite("reference", "conformance", "conformance_generate")
 
 
 @pytest.fixture(scope="session")
@@ -69,3 +73,11 @@ def reference(tiny_model):
     from reference import Reference
 
     return Reference(tiny_model())
+
+
+@pytest.fixture
+def closed_port():
+    """A port of ours on which nothing listens."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]

@@ -19,8 +19,8 @@ class Reference:
         return self.tokenizer(text, add_special_tokens=special)["input_ids"]
 
     def run(self, ids, prompt_length, steers=(), vectors=None):
-        """The states [layers, tokens, hidden] and logprobs [tokens, vocabulary]."""
-        states = []
+        """The states [layers, tokens, hidden] and logprobs [tokens, vocabulary]. Notes (position, steer) in `acted`."""
+        states, self.acted = [], set()
 
         def hook(module, args, output):
             h = (output[0] if isinstance(output, tuple) else output).clone()
@@ -29,7 +29,9 @@ class Reference:
                 if steer.layers == "all" or layer in steer.layers:
                     v = torch.tensor(vectors[steer.vector][layer if steer.from_layer is None else steer.from_layer])
                     for position in chosen(steer.positions, prompt_length, len(ids)):
-                        h[0, position] = steered(h[0, position].float(), v, steer)
+                        if is_open(steer.when, h[0, position].float(), vectors, layer):
+                            h[0, position] = steered(h[0, position].float(), v, steer)
+                            self.acted.add((position, steers.index(steer)))
             states.append(h[0].float())
             return (h, *output[1:]) if isinstance(output, tuple) else h
 
@@ -59,6 +61,17 @@ class Reference:
     def states(self, prompt, steers=(), vectors=None):
         ids = self.encode(prompt) if isinstance(prompt, str) else list(prompt)
         return self.run(ids, len(ids), steers, vectors)[0]
+
+
+def projection(h, v):
+    return float(np.asarray(h) @ v / np.linalg.norm(v))
+
+
+def is_open(when, h, vectors, layer):
+    if when is None:
+        return True
+    reading = projection(h, vectors[when["vector"]][layer])
+    return reading > when["above"] if "above" in when else reading < when["below"]
 
 
 def chosen(positions, prompt_length, length):

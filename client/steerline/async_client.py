@@ -2,19 +2,23 @@
 
 import asyncio
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncGenerator, Hashable, Iterable, Sequence
+from contextlib import aclosing
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from steerline import wire
+from steerline import calibration, wire
+from steerline.calibration import Calibration
 from steerline.connection import Connection
-from steerline.fields import capture_fields, score_fields, sweep_fields
+from steerline.fields import capture_fields, generate_fields, score_fields, sweep_fields
 from steerline.folders import write_folders, write_on_server
 from steerline.job import Job, Kind, Method, OnProgress, check_prompts
 from steerline.local_server import LocalServer
 from steerline.records import Info, Tokens
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.errors import SteerlineError
+from steerline_data.generating import Monitor, Sampling, Token
 from steerline_data.labels import Labels, label_table
 from steerline_data.layers import LayerSpec
 from steerline_data.prompt import PromptLike, check_choices, listed
@@ -240,6 +244,57 @@ class AsyncClient:
         job.drop_choices()
         await write_on_server(job, name)
 
+    async def generate(
+        self,
+        prompt: PromptLike,
+        *,
+        steers: Sequence[Steer] = (),
+        monitors: Sequence[Monitor] = (),
+        vectors: VectorSets = None,
+        max_tokens: int = 16,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        top_k: int = 0,
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+        logprobs: int | None = None,
+        ignore_eos: bool = False,
+    ) -> AsyncGenerator[Token]:
+        """Streams the prompt's continuation. The last token has a `finish_reason`; closing early cancels the rest."""
+        sampling = Sampling(max_tokens, temperature, top_p, top_k, seed, stop, logprobs, ignore_eos)
+        job = await self._job("Generate", [prompt], vectors)
+        job.drop_choices()
+        job.fields = generate_fields(job.info, sampling, steers, monitors)
+        request = job.request(prompt=wire.prompt_to_wire(job.prompts[0], job.info.layers))
+        async with aclosing(self._connection.stream("Generate", lambda: request, job.sets)) as replies:
+            async for reply in replies:
+                yield wire.token_from_wire(reply)
+
+    async def calibrate(
+        self,
+        prompts: Prompts,
+        positive: Iterable[bool],
+        monitor: Monitor,
+        *,
+        positions: str,
+        false_alarm_rate: float = 0.05,
+        vectors: VectorSets = None,
+        groups: Iterable[Hashable] | None = None,
+        seed: int = 0,
+        progress: OnProgress | None = None,
+    ) -> Calibration:
+        """Sets the monitor's `above` so that at most `false_alarm_rate` of negative texts trip it, at any position.
+
+        Use the kind of text, and the `positions`, that will be monitored. Texts of one group stay in the same half.
+        """
+        checked = check_prompts(prompts)
+        labels, held_out = calibration.split(checked, positive, groups, false_alarm_rate, seed)
+        asked: dict[str, Any] = {"layers": monitor.layer, "positions": positions, "project": [monitor.vector]}
+        bare = [replace(prompt, choices=(), values=()) for prompt in checked]
+        readings = await self.capture(bare, **asked, vectors=vectors, progress=progress)
+        scores = readings.scan().select("row", "projection").group_by("row").max().sort("row").collect()["projection"]
+        return calibration.calibrate(monitor, scores.to_numpy(), labels, held_out, false_alarm_rate)
+
     async def _job(
         self,
         method: Method,
@@ -251,4 +306,7 @@ class AsyncClient:
         checked = check_prompts(prompts)
         sets = (vectors,) if isinstance(vectors, Vectors) else listed(vectors or (), Vectors, "vectors", "Vectors")
         table = label_table(labels, len(checked))
-        return Job(self._connection, await self.info(), method, checked, sets, table, progress)
+        info = await self.info()
+        if (size := sum(rows.nbytes for one in sets for rows in one.values())) > info.limits["vector_bytes"]:
+            raise SteerlineError(f"the vectors take {size} bytes, and the server holds {info.limits['vector_bytes']}")
+        return Job(self._connection, info, method, checked, sets, table, progress)

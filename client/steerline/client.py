@@ -4,7 +4,7 @@ import asyncio
 import functools
 import os
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import Future
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
@@ -21,7 +21,7 @@ def _loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _wait(work: Coroutine[Any, Any, T]) -> T:
+def _wait(work: Awaitable[T]) -> T:
     ended = threading.Event()
 
     async def watched() -> T:
@@ -49,6 +49,27 @@ def _blocking(
     return call
 
 
+def _iterated(
+    method: Callable[Concatenate[AsyncClient, P], AsyncGenerator[T]],
+) -> Callable[Concatenate["Client", P], Generator[T]]:
+    def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> Generator[T]:
+        stream = method(self._inner, *args, **kwargs)
+        try:
+            while True:
+                yield _wait(stream.asend(None))
+        except StopAsyncIteration:
+            return
+        finally:  # not awaited, as the garbage collector may run this on the loop's own thread
+            asyncio.run_coroutine_threadsafe(_awaited(stream.aclose()), _loop())
+
+    functools.update_wrapper(call, method)
+    return call
+
+
+async def _awaited(work: Awaitable[None]) -> None:
+    await work
+
+
 class Client:
     """A served model, from `connect` or `launch`. Threads may share it."""
 
@@ -72,6 +93,8 @@ class Client:
     dump_scores = _blocking(AsyncClient.dump_scores)
     dump_sweep = _blocking(AsyncClient.dump_sweep)
     dump_on_server = _blocking(AsyncClient.dump_on_server)
+    generate = _iterated(AsyncClient.generate)
+    calibrate = _blocking(AsyncClient.calibrate)
 
 
 def connect(address: str = "127.0.0.1:50051") -> Client:

@@ -5,6 +5,7 @@ from typing import Any
 
 from steerline.records import Info
 from steerline_data.errors import SteerlineError
+from steerline_data.generating import Monitor, Sampling
 from steerline_data.layers import LayerSpec, model_layers, parse_layers
 from steerline_data.prompt import check_choices, check_steers, check_values, listed
 from steerline_data.reading import Reading
@@ -23,6 +24,15 @@ def capture_fields(
     info: Info, reading: Reading, steers: Sequence[Steer], choices: Sequence[str] = (), values: Sequence[float] = ()
 ) -> dict[str, Any]:
     return reading.describe(info.layers) | score_fields(info, choices, values, steers)
+
+
+def generate_fields(
+    info: Info, sampling: Sampling, steers: Sequence[Steer], monitors: Sequence[Monitor]
+) -> dict[str, Any]:
+    return vars(sampling) | {
+        "steers": [steer.describe(info.layers) for steer in check_steers(steers)],
+        "monitors": [vars(monitor) for monitor in listed(monitors, Monitor, "monitors", "Monitor objects")],
+    }
 
 
 def sweep_fields(

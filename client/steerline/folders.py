@@ -1,7 +1,8 @@
 """Running a job into folders of shards, on the caller's disk or the server's."""
 
+import asyncio
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import ExitStack, aclosing, closing
 
 from steerline import wire
@@ -40,15 +41,22 @@ async def write_on_server(job: Job, name: str) -> None:
     header = pb.DumpHeader(name=name, capture=job.request(), rows=len(rows), input_hash=job.input_hash)
     label_bytes = [] if job.labels is None else [len(str(row).encode()) + 64 for row in job.labels.to_pylist()]
 
-    def messages() -> Iterator[pb.DumpRequest]:
+    # grpc.aio replaces the status of a call that fails during a write, so we write only while the server listens.
+    ready = asyncio.Semaphore(0)
+
+    async def messages() -> AsyncIterator[pb.DumpRequest]:
         yield pb.DumpRequest(header=header)
         for first, prompts in job.batches(rows, max(label_bytes, default=0)):
             labels = b"" if job.labels is None else wire.table_bytes(job.labels.slice(first, len(prompts)))
+            await ready.acquire()
             yield pb.DumpRequest(prompts=pb.DumpPrompts(prompts=prompts, labels=labels))
 
     async with aclosing(job.connection.stream("Dump", messages, job.sets)) as replies:
         async for reply in replies:
-            job.report(reply.prompts_done)
+            if reply.ready:
+                ready.release()
+            else:
+                job.report(reply.prompts_done)
 
 
 async def _check_server(job: Job) -> None:

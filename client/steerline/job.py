@@ -24,7 +24,7 @@ from steerline_data.store import SHARD_ROWS, Manifest
 from steerline_data.vectors import Vectors, combined_hash
 
 Kind = Literal["score", "sweep", "dump"]
-Method = Literal["Tokenize", "Score", "Sweep", "Capture"]
+Method = Literal["Tokenize", "Score", "Sweep", "Capture", "Generate"]
 OnProgress = Callable[[int, int], None]  # prompts done, prompts in all
 _PROMPTS_PER_CALL = 1024
 _SWEEP_SHARD_SCORES = 1 << 14
@@ -42,6 +42,18 @@ def check_prompts(given: Iterable[PromptLike]) -> list[Prompt]:
     if uses > 1:
         raise SteerlineError(f"{uses} prompts have the id {identifier!r}")
     return prompts
+
+
+def input_hash(prompts: Sequence[Prompt], labels: pa.Table | None, layers: int) -> str:
+    digest = hashlib.sha256()
+    for row, p in enumerate(prompts):
+        steers = [steer.describe(layers) for steer in p.steers]
+        identifier = str(row) if p.id is None else p.id
+        record = [identifier, p.text or "", p.token_ids, p.messages, p.prefill, p.choices, p.values, steers]
+        digest.update(json.dumps(record, sort_keys=True).encode())
+    if labels is not None:
+        digest.update(json.dumps(labels.to_pydict(), default=str).encode())
+    return digest.hexdigest()
 
 
 @dataclass
@@ -78,15 +90,7 @@ class Job:
 
     @cached_property
     def input_hash(self) -> str:
-        digest = hashlib.sha256()
-        for row, p in enumerate(self.prompts):
-            steers = [steer.describe(self.info.layers) for steer in p.steers]
-            identifier = str(row) if p.id is None else p.id
-            record = [identifier, p.text or "", p.token_ids, p.messages, p.prefill, p.choices, p.values, steers]
-            digest.update(json.dumps(record, sort_keys=True).encode())
-        if self.labels is not None:
-            digest.update(json.dumps(self.labels.to_pydict(), default=str).encode())
-        return digest.hexdigest()
+        return input_hash(self.prompts, self.labels, self.info.layers)
 
     async def collect(self) -> dict[Kind, pa.Table]:
         tables = defaultdict(list)

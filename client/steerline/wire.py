@@ -8,6 +8,7 @@ import pyarrow as pa
 from steerline.records import Info
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.errors import SteerlineError, about
+from steerline_data.generating import Monitor, Sampling, Token
 from steerline_data.prompt import Prompt
 from steerline_data.reading import Reading
 from steerline_data.steer import Steer
@@ -52,6 +53,26 @@ def prompt_from_wire(message: pb.Prompt) -> Prompt:
 
 def reading_from_wire(message: pb.CaptureRequest) -> Reading:
     return Reading(**{name: value for name, value in _set_fields(message).items() if name in vars(Reading())})
+
+
+def sampling_from_wire(message: pb.GenerateRequest) -> Sampling:
+    return Sampling(**{name: value for name, value in _set_fields(message).items() if name in vars(Sampling())})
+
+
+def monitors_from_wire(messages: Sequence[pb.Monitor]) -> list[Monitor]:
+    monitors = []
+    for index, message in enumerate(messages):
+        with about(f"monitor {index}"):
+            monitors.append(Monitor(**{"vector": "", "layer": None, **_set_fields(message)}))
+    return monitors
+
+
+def token_from_wire(message: pb.GenerateResponse) -> Token:
+    fields = _set_fields(message)
+    fields.pop("usage", None)
+    likeliest = dict(sorted(message.top_logprobs.items(), key=lambda pair: -pair[1]))
+    fields.update(readings=list(message.readings), steers=list(message.steers), top_logprobs=likeliest)
+    return Token(**fields)
 
 
 def info_from_wire(message: pb.InfoResponse) -> Info:

@@ -1,6 +1,5 @@
 """The two sides that `vectors extract` compares: reading them, their mean difference, and how well it parts them."""
 
-import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -37,7 +36,7 @@ class Contrast:
 
     def held_out_accuracy(self, states: States) -> NDArray[np.float64] | None:
         """For each layer, by cross-validation; None when there are too few prompts for it. A tie counts half."""
-        texts = [json.dumps([p.text, p.token_ids, p.messages, p.prefill]) for p in self.prompts]
+        texts = [prompt.content() for prompt in self.prompts]
         step = 2 if self.paired else 1
         try:
             folds = assign_folds([texts[at : at + step] for at in range(0, len(texts), step)], _FOLDS, 0).repeat(step)
@@ -67,7 +66,7 @@ def read_contrast(
         high, low = read_prompts(table, form), read_prompts(read_table(negatives), form)
         prompts, positive = high + low, [True] * len(high) + [False] * len(low)
     elif label_column:
-        prompts, positive = read_prompts(table, form), _sides(table, column_name(label_column), positive_label)
+        prompts, positive = read_prompts(table, form), label_sides(table, column_name(label_column), positive_label)
     else:
         table.require("positive", "negative", hint="; give pairs, a --label-column, or two files")
         high, low = (read_prompts(table, replace(form, text_column=side)) for side in ("positive", "negative"))
@@ -76,7 +75,7 @@ def read_contrast(
     return Contrast(bare, np.array(positive), paired=not negatives and not label_column)
 
 
-def _sides(table: UserTable, column: str, positive_label: str | None) -> list[bool]:
+def label_sides(table: UserTable, column: str, positive_label: str | None) -> list[bool]:
     table.require(column)
     labels = ["" if row[column] is None else str(row[column]).strip().lower() for row in table.rows]
     if "" in labels:

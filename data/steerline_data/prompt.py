@@ -1,5 +1,6 @@
 """A prompt, with what may differ from one prompt to the next."""
 
+import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -46,6 +47,10 @@ class Prompt:
         object.__setattr__(self, "choices", check_choices(self.choices))
         object.__setattr__(self, "values", check_values(self.values))
         object.__setattr__(self, "steers", check_steers(self.steers))
+
+    def content(self) -> str:
+        """The same for two prompts that the model cannot tell apart."""
+        return json.dumps([self.text, self.token_ids, self.messages, self.prefill], sort_keys=True)
 
 
 PromptLike = Prompt | str | Sequence[int] | Sequence[Mapping[str, str]]

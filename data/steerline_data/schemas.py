@@ -23,6 +23,10 @@ SWEEP = pa.schema(
         ("mass", pa.float64()),
     ]
 )
+GENERATE = pa.schema(
+    [*_KEY, ("text", pa.string()), ("token_ids", pa.list_(pa.int32())), ("finish_reason", pa.string())]
+)
+READINGS = pa.field("readings", pa.list_(pa.list_(pa.float64())))  # of a monitored generation: [tokens, monitors]
 PROJECTIONS = pa.schema([*_KEY, *_PLACE, ("vector", pa.string()), ("projection", pa.float32())])
 
 

@@ -25,7 +25,7 @@ class Manifest(pydantic.BaseModel, frozen=True):
     """What a table holds and how it was made. Each Parquet file carries it too, less `complete`."""
 
     format_version: int = FORMAT
-    kind: Literal["score", "sweep", "dump"]
+    kind: Literal["score", "sweep", "dump", "generate"]
     model: str
     revision: str
     dtype: str
@@ -114,7 +114,8 @@ class Store:
         visible = [path.name for path in self.folder.glob("[!.]*")]
         if self.folder.is_file() or (visible and MANIFEST not in visible):
             raise SteerlineError(f"{self.folder} exists and holds something else; choose a new or empty folder")
-        self._lock = filelock.FileLock(self.folder / ".lock", blocking=False, thread_local=False)
+        # The timeout lets a writer that was just cancelled finish leaving.
+        self._lock = filelock.FileLock(self.folder / ".lock", timeout=2, thread_local=False)
         try:
             self._lock.acquire()
         except filelock.Timeout:

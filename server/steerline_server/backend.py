@@ -31,11 +31,16 @@ def load_backend(settings: Settings) -> Backend:
     checkpoint = find_checkpoint(settings.model)
     engine = _ENGINES[settings.engine](checkpoint, settings)
     limits = Limits(steers_per_layer=settings.max_steers)
+    # An engine either generates in a loop of its own, or has a decoder for the scheduler to step.
+    scheduler = Scheduler(engine, settings.batch_tokens, getattr(engine, "decoder", None))
     return Backend(
         model=engine.info,
-        tokenizer=Tokenizer(checkpoint.tokenizer, engine.info.vocabulary, engine.info.max_tokens),
+        tokenizer=Tokenizer(
+            checkpoint.tokenizer, engine.info.vocabulary, engine.info.max_tokens, checkpoint.stop_tokens
+        ),
         vector_sets=VectorSets(engine.info, settings.vectors, limits.vector_bytes),
-        scheduler=Scheduler(engine, settings.batch_tokens),
+        scheduler=scheduler,
+        generate=getattr(engine, "generate", scheduler.generate),
         limits=limits,
         data_dir=settings.data_dir,
     )

@@ -1,7 +1,7 @@
 """Batches concurrent calls by token budget, for the one thread that owns the model. No tensors and no timers.
 
 A call is cut into chunks that each fit the budget. A call of one chunk is small, and goes in a lane of its own. Small
-calls go first, and cut into a bulk batch between its layers, as long as they leave it half of the time.
+calls and generation steps go first, and cut into a bulk batch between its layers, for up to half of the time.
 """
 
 import asyncio
@@ -14,7 +14,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 
-from steerline_server.engines.base import Engine, Item, Output, Variant
+from steerline_server.decoding import Decoding
+from steerline_server.engines.base import Decoder, Engine, Generation, Item, Output, Token, Variant
 from steerline_server.engines.choices import choice_tree, common_prefix
 
 _CHUNKS_AHEAD = 2  # of a reader: enough to keep the model busy, and all that a slow reader can make us hold
@@ -45,12 +46,13 @@ class _Abandoned(Exception):
 
 
 class Scheduler:
-    def __init__(self, engine: Engine, batch_tokens: int | None = None) -> None:
+    def __init__(self, engine: Engine, batch_tokens: int | None = None, decoder: Decoder | None = None) -> None:
         self._engine = engine
         self._budget = batch_tokens or engine.batch_tokens
         self._small: deque[_Chunk] = deque()
         self._bulk: deque[_Chunk] = deque()
         self._wake = threading.Condition()
+        self._decoding = decoder and Decoding(decoder, lambda: self._submit(self._small, ()))
         self._closed = False
         self._bulk_until = 0.0  # bulk work is owed the time that small calls last took from it
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
@@ -71,6 +73,10 @@ class Scheduler:
         finally:
             for chunk in waiting:
                 chunk.result.cancel()
+
+    def generate(self, generation: Generation) -> AsyncGenerator[Token]:
+        assert self._decoding is not None
+        return self._decoding.generate(generation)
 
     def split(self, item: Item) -> Iterator[Sequence[Variant]]:
         """The item's variants, in runs that fit a batch or, for a long prompt, that are worth repeating it for."""
@@ -136,17 +142,22 @@ class Scheduler:
     def _serve(self) -> None:
         while True:
             with self._wake:
-                self._wake.wait_for(lambda: self._small or self._bulk or self._closed)
+                self._wake.wait_for(lambda: self._urgent() or self._bulk or self._closed)
             if self._closed:
                 return
-            if self._small and (not self._bulk or time.monotonic() >= self._bulk_until):
-                self._run_small()
+            if self._urgent() and (not self._bulk or time.monotonic() >= self._bulk_until):
+                self._run_urgent()
             else:
                 self._run(self._take(self._bulk), interruptible=True)
 
-    def _run_small(self) -> None:
+    def _urgent(self) -> bool:
+        return bool(self._small or (self._decoding and self._decoding.running))
+
+    def _run_urgent(self) -> None:
         start = time.monotonic()
         self._run(self._take(self._small), interruptible=False)
+        if self._decoding and self._decoding.running:
+            self._decoding.step()
         self._bulk_until = 2 * time.monotonic() - start
 
     def _take(self, lane: deque[_Chunk]) -> list[_Chunk]:
@@ -167,8 +178,8 @@ class Scheduler:
             nonlocal lent
             if self._closed or all(chunk.result.cancelled() for chunk in batch):
                 raise _Abandoned
-            if interruptible and self._small and (now := time.monotonic()) >= self._bulk_until:
-                self._run_small()
+            if interruptible and self._urgent() and (now := time.monotonic()) >= self._bulk_until:
+                self._run_urgent()
                 lent += time.monotonic() - now
 
         if not batch:

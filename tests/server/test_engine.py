@@ -7,13 +7,14 @@ import torch
 import steerline as sl
 import tiny
 from conformance import CHOICES, TEXTS, Conformance, Served
+from conformance_generate import GenerationConformance
 from reference import Reference, assert_scores_equal, assert_states_equal
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
 
-class TestTinyModels(Conformance):
+class TestTinyModels(Conformance, GenerationConformance):
     @pytest.fixture(scope="class", params=[(a, d) for a in tiny.SHARED + tiny.PLAIN for d in DEVICES], ids="-".join)
     @staticmethod
     def served(request, tiny_model, vectors):

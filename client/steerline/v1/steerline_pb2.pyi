@@ -324,11 +324,82 @@ class DumpPrompts(_message.Message):
     def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., labels: _Optional[bytes] = ...) -> None: ...
 
 class DumpResponse(_message.Message):
-    __slots__ = ("prompts_done", "complete", "usage")
+    __slots__ = ("prompts_done", "complete", "usage", "ready")
     PROMPTS_DONE_FIELD_NUMBER: _ClassVar[int]
     COMPLETE_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
     prompts_done: int
     complete: bool
     usage: Usage
-    def __init__(self, prompts_done: _Optional[int] = ..., complete: bool = ..., usage: _Optional[_Union[Usage, _Mapping]] = ...) -> None: ...
+    ready: bool
+    def __init__(self, prompts_done: _Optional[int] = ..., complete: bool = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., ready: bool = ...) -> None: ...
+
+class Monitor(_message.Message):
+    __slots__ = ("vector", "layer", "above", "below")
+    VECTOR_FIELD_NUMBER: _ClassVar[int]
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    ABOVE_FIELD_NUMBER: _ClassVar[int]
+    BELOW_FIELD_NUMBER: _ClassVar[int]
+    vector: str
+    layer: int
+    above: float
+    below: float
+    def __init__(self, vector: _Optional[str] = ..., layer: _Optional[int] = ..., above: _Optional[float] = ..., below: _Optional[float] = ...) -> None: ...
+
+class GenerateRequest(_message.Message):
+    __slots__ = ("prompt", "steers", "monitors", "vector_sets", "max_tokens", "temperature", "top_p", "top_k", "seed", "stop", "logprobs", "ignore_eos")
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    STEERS_FIELD_NUMBER: _ClassVar[int]
+    MONITORS_FIELD_NUMBER: _ClassVar[int]
+    VECTOR_SETS_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    IGNORE_EOS_FIELD_NUMBER: _ClassVar[int]
+    prompt: Prompt
+    steers: _containers.RepeatedCompositeFieldContainer[Steer]
+    monitors: _containers.RepeatedCompositeFieldContainer[Monitor]
+    vector_sets: _containers.RepeatedScalarFieldContainer[str]
+    max_tokens: int
+    temperature: float
+    top_p: float
+    top_k: int
+    seed: int
+    stop: _containers.RepeatedScalarFieldContainer[str]
+    logprobs: int
+    ignore_eos: bool
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., steers: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., monitors: _Optional[_Iterable[_Union[Monitor, _Mapping]]] = ..., vector_sets: _Optional[_Iterable[str]] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., logprobs: _Optional[int] = ..., ignore_eos: bool = ...) -> None: ...
+
+class GenerateResponse(_message.Message):
+    __slots__ = ("token_id", "text", "readings", "steers", "logprob", "top_logprobs", "finish_reason", "monitor", "usage")
+    class TopLogprobsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
+    TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    READINGS_FIELD_NUMBER: _ClassVar[int]
+    STEERS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROB_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
+    MONITOR_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
+    token_id: int
+    text: str
+    readings: _containers.RepeatedScalarFieldContainer[float]
+    steers: _containers.RepeatedScalarFieldContainer[int]
+    logprob: float
+    top_logprobs: _containers.ScalarMap[int, float]
+    finish_reason: str
+    monitor: int
+    usage: Usage
+    def __init__(self, token_id: _Optional[int] = ..., text: _Optional[str] = ..., readings: _Optional[_Iterable[float]] = ..., steers: _Optional[_Iterable[int]] = ..., logprob: _Optional[float] = ..., top_logprobs: _Optional[_Mapping[int, float]] = ..., finish_reason: _Optional[str] = ..., monitor: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ...) -> None: ...

@@ -75,6 +75,11 @@ class SteerlineServiceStub(object):
                 request_serializer=steerline_dot_v1_dot_steerline__pb2.DumpRequest.SerializeToString,
                 response_deserializer=steerline_dot_v1_dot_steerline__pb2.DumpResponse.FromString,
                 _registered_method=True)
+        self.Generate = channel.unary_stream(
+                '/steerline.v1.SteerlineService/Generate',
+                request_serializer=steerline_dot_v1_dot_steerline__pb2.GenerateRequest.SerializeToString,
+                response_deserializer=steerline_dot_v1_dot_steerline__pb2.GenerateResponse.FromString,
+                _registered_method=True)
 
 
 class SteerlineServiceServicer(object):
@@ -136,6 +141,13 @@ class SteerlineServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Generate(self, request, context):
+        """Streams tokens under steers, with monitors' readings. Cancelling the call frees its slot.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SteerlineServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -173,6 +185,11 @@ def add_SteerlineServiceServicer_to_server(servicer, server):
                     servicer.Dump,
                     request_deserializer=steerline_dot_v1_dot_steerline__pb2.DumpRequest.FromString,
                     response_serializer=steerline_dot_v1_dot_steerline__pb2.DumpResponse.SerializeToString,
+            ),
+            'Generate': grpc.unary_stream_rpc_method_handler(
+                    servicer.Generate,
+                    request_deserializer=steerline_dot_v1_dot_steerline__pb2.GenerateRequest.FromString,
+                    response_serializer=steerline_dot_v1_dot_steerline__pb2.GenerateResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -370,6 +387,33 @@ class SteerlineService(object):
             '/steerline.v1.SteerlineService/Dump',
             steerline_dot_v1_dot_steerline__pb2.DumpRequest.SerializeToString,
             steerline_dot_v1_dot_steerline__pb2.DumpResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Generate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/steerline.v1.SteerlineService/Generate',
+            steerline_dot_v1_dot_steerline__pb2.GenerateRequest.SerializeToString,
+            steerline_dot_v1_dot_steerline__pb2.GenerateResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,7 +1,7 @@
 """What all calls have in common: the served model, a request's prompts, and their checks."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from steerline_server.calls.errors import NotFinite
 from steerline_server.calls.steers import make_variant
 from steerline_server.calls.tokens import Ids, Tokenizer
 from steerline_server.calls.vector_sets import Scope, VectorSets
-from steerline_server.engines.base import ModelInfo, Output, Variant
+from steerline_server.engines.base import Generation, ModelInfo, Output, Token, Variant
 from steerline_server.scheduler import Scheduler
 
 
@@ -30,6 +30,7 @@ class Backend:
     model: ModelInfo
     tokenizer: Tokenizer
     scheduler: Scheduler
+    generate: Callable[[Generation], AsyncGenerator[Token]]
     vector_sets: VectorSets
     limits: Limits
     data_dir: Path | None

@@ -1,5 +1,6 @@
 """Dump: a capture that the server writes to its own disk."""
 
+import asyncio
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import ExitStack, aclosing, closing
@@ -35,7 +36,7 @@ async def dump(
     backend: Backend, to: Destination, request: Request, reading: Reading, batches: AsyncIterator[Batch], usage: Usage
 ) -> AsyncGenerator[int]:
     """Writes the shards that the folder lacks, and yields the number of prompts done."""
-    with closing(_open(backend, to, request, reading)) as store:
+    with closing(await asyncio.to_thread(_open, backend, to, request, reading)) as store:
         missing = set(store.missing())
         async for rows, (prompts, labels) in _by_shard(batches, store.manifest):
             if rows in missing:

@@ -24,10 +24,11 @@ class Piece:
 
 
 class Tokenizer:
-    def __init__(self, tokenizer: Any, vocabulary: int, max_tokens: int) -> None:
+    def __init__(self, tokenizer: Any, vocabulary: int, max_tokens: int, stop_tokens: frozenset[int]) -> None:
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
         self.max_tokens = max_tokens
+        self.stop_tokens = stop_tokens
         # The first call switches off any truncation or padding saved with the tokenizer; later ones change nothing,
         # so threads can share it.
         self._encode([""], special=False)
@@ -71,6 +72,9 @@ class Tokenizer:
 
     def text(self, token: int) -> str:
         return str(self._tokenizer.decode([token], clean_up_tokenization_spaces=False))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
     def _encode(self, texts: Sequence[str], special: bool) -> list[Ids]:
         if not texts:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -126,4 +126,16 @@ class Engine(Protocol):
 
         Calls `pause` wherever another `run` may safely start and finish.
         """
+        ...
+
+
+class Decoder(Protocol):
+    """Generation for an engine that has no loop of its own."""
+
+    def start(self, generation: Generation) -> Any:
+        """A stream to pass to `step`. Does no work, so any thread may call it."""
+        ...
+
+    def step(self, streams: Sequence[Any]) -> list[Token | None]:
+        """Advances the streams, and forgets all others."""
         ...

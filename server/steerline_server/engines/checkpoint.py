@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ class Checkpoint:
     revision: str
     config: Any
     tokenizer: Any
+    stop_tokens: frozenset[int]
 
     @property
     def max_tokens(self) -> int:
@@ -35,7 +36,8 @@ def find_checkpoint(model: str) -> Checkpoint:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     # The hub's cache keeps each file under snapshots/<commit>/.
-    return Checkpoint(name, _fingerprint(folder) if folder.is_dir() else config_file.parent.name, config, tokenizer)
+    revision = _fingerprint(folder) if folder.is_dir() else config_file.parent.name
+    return Checkpoint(name, revision, config, tokenizer, _stop_tokens(name, config, tokenizer))
 
 
 @contextmanager
@@ -48,6 +50,15 @@ def loading(model: str) -> Iterator[None]:
         else:
             advice = "give the hub name, or the folder, of a causal language model with safetensors weights"
         raise SteerlineError(f"cannot load {model!r}; {advice}. ({str(error).strip().splitlines()[0]})") from None
+
+
+def _stop_tokens(name: str, config: Any, tokenizer: Any) -> frozenset[int]:
+    """Chat models often name the token that ends a turn only in their generation config."""
+    sources = [tokenizer, config.get_text_config()]
+    with suppress(OSError):
+        sources.append(transformers.GenerationConfig.from_pretrained(name))
+    named = (getattr(source, "eos_token_id", None) for source in sources)
+    return frozenset(token for ids in named for token in ([ids] if isinstance(ids, int) else ids or ()))
 
 
 def _fingerprint(folder: Path) -> str:

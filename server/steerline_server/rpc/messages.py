@@ -40,13 +40,14 @@ def read_prompts(messages: Sequence[pb.Prompt], first_row: int) -> list[Prompt]:
 def read_request(backend: Backend, message: Any) -> Request:
     """The fields that the calls share, as far as this message has them."""
     refuse_unknown_fields(message)
+    first_row = getattr(message, "first_row", 0)
     return Request(
         scope=backend.vector_sets.scope(getattr(message, "vector_sets", ())),
-        prompts=read_prompts(message.prompts, message.first_row),
-        choices=list(message.choices),
+        prompts=read_prompts(message.prompts if hasattr(message, "prompts") else [message.prompt], first_row),
+        choices=list(getattr(message, "choices", ())),
         values=check_values(getattr(message, "values", ())),
         steers=wire.steers_from_wire(getattr(message, "steers", ())),
-        first_row=message.first_row,
+        first_row=first_row,
     )
 
 

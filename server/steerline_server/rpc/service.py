@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
+from dataclasses import asdict
 from typing import Any
 
 from steerline import wire
@@ -12,6 +13,7 @@ from steerline_data.vectors import Vectors, combined_hash
 from steerline_server.calls.capture import capture
 from steerline_server.calls.common import Backend, prepare
 from steerline_server.calls.dump import Batch, Destination, dump
+from steerline_server.calls.generate import generate
 from steerline_server.calls.score import score
 from steerline_server.calls.sweep import Grid, sweep
 from steerline_server.rpc import messages
@@ -101,12 +103,14 @@ class Service:
     async def Dump(self, parts: AsyncIterator[pb.DumpRequest], context: Any) -> None:
         async def batches() -> AsyncIterator[Batch]:
             row = 0
+            await context.write(pb.DumpResponse(ready=True))
             async for part in parts:
                 messages.refuse_unknown_fields(part)
                 if not part.HasField("prompts"):
                     raise SteerlineError("every message after a dump's header must hold prompts")
                 yield messages.read_prompts(part.prompts.prompts, row), messages.read_labels(part.prompts.labels)
                 row += len(part.prompts.prompts)
+                await context.write(pb.DumpResponse(ready=True))
 
         async with self._call(context) as backend:
             first = await anext(parts, pb.DumpRequest())
@@ -124,3 +128,12 @@ class Service:
             await context.write(
                 pb.DumpResponse(prompts_done=to.rows, complete=True, usage=messages.usage_message(usage))
             )
+
+    async def Generate(self, request: pb.GenerateRequest, context: Any) -> None:
+        async with self._call(context) as backend:
+            checked, usage = messages.read_request(backend, request), Usage()
+            sampling, monitors = wire.sampling_from_wire(request), wire.monitors_from_wire(request.monitors)
+            async with aclosing(generate(backend, checked, sampling, monitors, usage)) as stream:
+                async for token in stream:
+                    spent = messages.usage_message(usage) if token.finish_reason else None
+                    await context.write(pb.GenerateResponse(**asdict(token), usage=spent))

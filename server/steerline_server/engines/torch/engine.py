@@ -10,6 +10,7 @@ from steerline_data.errors import SteerlineError
 from steerline_server.engines.base import Item, ModelInfo, Output
 from steerline_server.engines.checkpoint import Checkpoint, loading
 from steerline_server.engines.torch.allocator import reuse_freed_memory
+from steerline_server.engines.torch.decoder import TorchDecoder
 from steerline_server.engines.torch.plain import PlainPath
 from steerline_server.engines.torch.shared import SharedPath, can_share
 
@@ -39,6 +40,7 @@ class TorchEngine:
         )
         self.batch_tokens = 2048 if place.type == "cpu" else 8192
         self._path = SharedPath(model) if shared else PlainPath(model)
+        self.decoder = TorchDecoder(model, self.info.vocabulary)
         reuse_freed_memory()
 
     def run(self, items: Sequence[Item], pause: Callable[[], None]) -> tuple[list[Output], float]:

@@ -14,6 +14,7 @@ from steerline_data.errors import SteerlineError
 from steerline_server.engines.base import Item, Output, Variant
 from steerline_server.engines.choices import choice_tree
 from steerline_server.engines.operator import effect_tables, steer
+from steerline_server.engines.torch.anatomy import decoder_blocks, rope_switch
 from steerline_server.engines.torch.readout import StateReader, choice_logprobs, choice_tokens, exact_logits
 
 _PADDED_TOKENS = 2048
@@ -42,17 +43,8 @@ class PlainPath:
         self._device = self._head.weight.device
         config = model.config.get_text_config()
         self._hidden = config.hidden_size
-        stacks = [
-            module
-            for module in model.get_decoder().modules()
-            if isinstance(module, torch.nn.ModuleList) and len(module) == config.num_hidden_layers
-        ]
-        if not stacks:
-            raise SteerlineError(f"cannot find the {config.num_hidden_layers} decoder blocks of {type(model).__name__}")
-        self._layers = stacks[0]
-        # LongRoPE switches its frequencies when the padded batch is longer than this.
-        rope = getattr(config, "rope_parameters", None) or {}
-        self._rope_switch = rope.get("original_max_position_embeddings", 0)
+        self._layers = decoder_blocks(model)
+        self._rope_switch = rope_switch(config)
 
     def run(self, items: Sequence[Item], pause: Callable[[], None]) -> tuple[list[Output], float]:
         readers = [StateReader(item.read, self._hidden, self._device) if item.read else None for item in items]

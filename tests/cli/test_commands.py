@@ -1,0 +1,175 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import polars as pl
+import pytest
+
+import steerline as sl
+from conformance import TEXTS
+from reference import assert_scores_equal, assert_states_equal
+
+
+@pytest.fixture
+def run(steerline, server):
+    def succeeding(*args):
+        result = steerline(*args, "--server", server.address)
+        assert result.returncode == 0, result.stderr
+        return result
+
+    return succeeding
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    frame = pl.DataFrame({"id": ["007", "b", "c"], "statement": TEXTS, "label": [1, 0, 1]})
+    frame.write_csv(tmp_path / "p.csv", line_terminator="\r\n")
+    return [tmp_path / "p.csv", "--text-column", "statement"]
+
+
+def test_score_steers_prints_and_writes(run, prompts, reference, vectors, tmp_path):
+    vectors.save(tmp_path / "v.safetensors")
+    steer = {"vector": "a", "layers": "0,2-3", "alpha": 0.5, "positions": "-2"}
+    flags = ["--choices", " Yes, No", "--vectors", tmp_path / "v.safetensors", "--steer", json.dumps(steer)]
+    run("score", *prompts, *flags, "--keep", "label", "--out", tmp_path / "s.parquet")
+    row = pl.read_parquet(tmp_path / "s.parquet").row(0, named=True)
+    assert (row["id"], row["label"]) == ("007", 1)
+    assert_scores_equal(row, reference.logprobs(TEXTS[0], [" Yes", " No"], [sl.Steer(**steer)], vectors))
+    printed = run("score", *prompts, *flags, "--show-tokens").stdout
+    assert f"{row['probs'][0]:.4f}" in printed
+    assert [line.split()[-1] for line in printed.splitlines() if line.startswith("*")] == ["Answer'"]
+
+
+def test_rows_may_bring_their_own_messages_choices_and_values(run, reference, tmp_path):
+    rows = [
+        {"text": "Is it so?", "prefill": "(", "choices": ["A", "B"], "values": [1, 0]},
+        {
+            "messages": [{"role": "user", "content": "Is it so?"}],
+            "prefill": "(",
+            "choices": ["A", "B"],
+            "values": [0, 1],
+        },
+        {"token_ids": [5, 6]},
+    ]
+    (tmp_path / "ab.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    run("score", tmp_path / "ab.jsonl", "--chat", "--choices", "1,2", "--out", tmp_path / "s.parquet")
+    first, second, third = pl.read_parquet(tmp_path / "s.parquet").to_dicts()
+    assert first["expected"] == pytest.approx(1 - second["expected"]) == first["probs"][0]
+    assert_scores_equal(third, reference.logprobs([5, 6], ["1", "2"]))
+
+
+def test_sweep_says_its_size_and_has_a_steers_defaults(run, prompts, tmp_path):
+    result = run("sweep", *prompts, "--choices", "1,2", "--alphas=-1,1", "--out", tmp_path / "out")
+    assert "= 15 scores" in result.stderr
+    results = sl.load(tmp_path / "out")
+    assert [results.manifest.request[key] for key in ("op", "scale", "positions")] == ["add", "absolute", "all"]
+    columns = "row id vector layer op scale alpha probs expected logprobs mass".split()  # noqa: SIM905
+    assert (results.scan().collect().columns, len(results.scan().collect())) == (columns, 15)
+
+
+def test_dump_defaults_to_the_last_token_of_every_layer_and_can_stop_at_a_total(
+    run, prompts, reference, server, tmp_path
+):
+    run("dump", *prompts, "--out", tmp_path / "out")
+    assert_states_equal(sl.load(tmp_path / "out").to_numpy()[1], reference.states(TEXTS[1])[:, -1])
+    run(
+        "dump",
+        *prompts,
+        "--limit-tokens",
+        len(reference.encode(TEXTS[0])) + 1,
+        "--keep",
+        "label",
+        "--server-out",
+        "two",
+    )
+    assert sl.load(server.data_dir / "two").scan().collect()["label"].to_list() == [1] * 4 + [0] * 4
+
+
+def test_extract_writes_the_mean_difference_from_pairs_labels_or_two_files(run, steerline, reference, tmp_path):
+    high, low = ([f"{number} the {word}" for number in range(10)] for word in ("cat", "dog"))
+    pl.DataFrame({"positive": high, "negative": low}).write_csv(tmp_path / "pairs.csv")
+    pl.DataFrame({"text": low + high, "side": [False] * 10 + [True] * 10}).write_parquet(tmp_path / "sides.parquet")
+    (tmp_path / "high.json").write_text(json.dumps(high))
+    (tmp_path / "low.txt").write_text("\n".join(low))
+    expected = np.mean(
+        [reference.states(a)[:, -1] - reference.states(b)[:, -1] for a, b in zip(high, low, strict=True)], 0
+    )
+    out = tmp_path / "pet.safetensors"
+    for source, scale in (
+        ([tmp_path / "pairs.csv"], 1),
+        ([tmp_path / "sides.parquet", "--label-column", "side"], 1),
+        ([tmp_path / "high.json", tmp_path / "low.txt", "--unit"], np.linalg.norm(expected, axis=1, keepdims=True)),
+    ):
+        printed = run("vectors", "extract", *source, "--out", out).stdout.splitlines()
+        assert [line.split()[0] for line in printed[1:-1]] == ["layer", "0", "1", "2", "3"]
+        assert_states_equal(sl.Vectors.load(out)["pet"], expected / scale)
+    assert "pet: layers 0-3, norm 1 to 1" in steerline("vectors", "show", out).stdout
+
+
+def test_held_out_accuracy_finds_a_planted_direction_and_is_chance_on_noise_even_when_texts_repeat():
+    from steerline_cli.contrast import Contrast
+
+    states = np.tile(np.random.default_rng(0).normal(size=(100, 8, 400)).astype(np.float32), (2, 1, 1))
+    prompts = [sl.Prompt(str(row % 100)) for row in range(200)]
+    for paired in (True, False):
+        contrast = Contrast(prompts, np.arange(200) % 2 == 0, paired)
+        assert 0.4 < contrast.held_out_accuracy(states).mean() < 0.6
+        assert (contrast.held_out_accuracy(states + 50 + contrast.positive[:, None, None]) == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["score", "missing.csv"], "missing.csv: No such file"),
+        (["score", "{csv}"], "name the one that holds the prompts with --text-column"),
+        (["score", "{txt}"], "give either --model MODEL or --server"),
+        (["score", "{txt}", "--steer", '{"vector": "v", "layers": [1], "aplha": 2}'], "no field 'aplha'"),
+        (["score", "{txt}", "--choices", "1,2", "--server", "127.0.0.1:{closed}"], "cannot reach a server"),
+        (["sweep", "{txt}", "--alphas", "big", "--out", "x"], "--alphas takes numbers"),
+        (["dump", "{txt}", "--layers", "9-3", "--out", "x"], "layers '9-3' is not understood"),
+        (["serve", "any", "--port", "{taken}"], "choose another --port"),
+    ],
+)
+def test_a_mistake_gets_one_clear_line(steerline, server, closed_port, prompts, tmp_path, args, message):
+    (tmp_path / "p.txt").write_text("a")
+    places = {
+        "{csv}": prompts[0],
+        "{txt}": tmp_path / "p.txt",
+        "{taken}": server.address.split(":")[1],
+        "{closed}": closed_port,
+    }
+    for name, value in places.items():
+        args = [arg.replace(name, str(value)) for arg in args]
+    result = steerline(*args)
+    assert result.returncode == 1
+    [line] = result.stderr.splitlines()
+    assert message in line
+
+
+def test_help_loads_no_heavy_library():
+    script = "import sys, steerline_cli.main; assert not {'numpy', 'pyarrow', 'grpc', 'pydantic'} & set(sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_generate_writes_prints_and_compares(run, client, prompts, tmp_path):
+    steer, monitor = {"vector": "held", "layers": [2], "alpha": 3}, {"vector": "held", "layer": 1}
+    flags = ["--steer", json.dumps(steer), "--monitor", json.dumps(monitor), "--seed", 5, "--max-tokens", 8]
+    run("generate", *prompts, *flags, "--keep", "label", "--out", tmp_path / "g.parquet")
+    table = pl.read_parquet(tmp_path / "g.parquet")
+    assert table.columns == ["row", "id", "text", "token_ids", "finish_reason", "readings", "label"]
+    tokens = list(client.generate(TEXTS[1], steers=[sl.Steer(**steer)], seed=6, max_tokens=8))
+    assert table["token_ids"][1].to_list() == [token.token_id for token in tokens]
+    assert table["text"][1] == "".join(token.text for token in tokens)
+    printed = run("generate", *prompts, *flags, "--compare").stdout
+    assert printed.count("steered") == printed.count("held at layer 1") == 3
+    assert "\x1b" not in printed
+
+
+def test_calibrate_prints_a_monitor_that_generate_accepts(run, tmp_path):
+    texts = [f"{number} the {word}" for number in range(30) for word in ("cat", "dog")]
+    pl.DataFrame({"text": texts, "cat": [1, 0] * 30}).write_csv(tmp_path / "texts.csv")
+    flags = ["--label-column", "cat", "--positions", "last", "--false-alarm-rate", 0.2]
+    result = run("calibrate", tmp_path / "texts.csv", "--monitor", '{"vector": "held", "layer": 1}', *flags)
+    assert "AUROC" in result.stderr
+    assert sl.Monitor.from_json(result.stdout).above is not None
