@@ -25,6 +25,28 @@ def describe(spec: StudyFile, summary: Summary) -> dict[str, list[str]]:
     }
 
 
+def short_answers(spec: StudyFile, summary: Summary) -> dict[str, str]:
+    """The paper's three questions, each in a line that goes no further than the verdicts do."""
+    verdict = {claim["number"]: claim["verdict"] for claim in summary["claims"]}
+    betas, best = summary["weights"]["beta"], summary["steering"]["best_layer"]
+    weights = listing(f"{name} {number(betas[name]['value'])}" for name in spec.terms)
+    firm = {"supported": "clearly", "not supported": "not all", "inconclusive": "not shown to be"}[verdict[3]]
+    starts = [reading["readable_from"] for reading in summary["reading"].values()]
+    read = (
+        "Not every concept is read well" if None in starts else f"Every concept is read well from layer {max(starts)}"
+    )
+    steered = {
+        "supported": f"Yes, at layer {best}: every factor moves the rating both ways, beyond chance.",
+        "not supported": "Not in the way that the paper claims.",
+        "inconclusive": "This run does not settle it.",
+    }
+    return {
+        "weights": f"The weights are {weights}; the factors' are {firm} substantial.",
+        "layers": f"{read}; " + ("no layer qualifies for steering." if best is None else f"layer {best} steers best."),
+        "steering": steered[verdict[7]],
+    }
+
+
 def _reading(spec: StudyFile, summary: Summary) -> Iterator[str]:
     for name, reading in summary["reading"].items():
         start, bound = reading["readable_from"], spec.bounds.accuracy

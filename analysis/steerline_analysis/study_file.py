@@ -168,6 +168,8 @@ class StudyFile(_Section):
         for name in self.terms:
             if self.vignettes.slots.count(name) != 1:
                 raise ValueError(f"vignettes.slots must name {name!r} once")
+        if "family" in set(self.vignettes.slots) - set(self.terms):
+            raise ValueError("a slot cannot be named 'family', which is the column of the families' names")
         used = [("vignettes.truth", name) for rule in self.vignettes.truth for name in rule.when]
         if self.theory:
             used += [("theory", self.theory.trigger), ("theory", self.theory.amplifier)]

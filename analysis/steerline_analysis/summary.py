@@ -9,7 +9,7 @@ import polars as pl
 from steerline_analysis.claims import judge_claims
 from steerline_analysis.depth import early_layers, late_layers
 from steerline_analysis.directions import own_layer
-from steerline_analysis.findings import describe
+from steerline_analysis.findings import describe, short_answers
 from steerline_analysis.held_out import assess_steering
 from steerline_analysis.inference import mean_of, share_of
 from steerline_analysis.pipeline import Pipeline, Reading
@@ -65,7 +65,8 @@ def gather(pipeline: Pipeline) -> Findings:
         "steering": steering,
         "sweeps": {name: job.folders[0] for name, job in (pipeline.scan | pipeline.controls).items()},
     }
-    summary |= {"claims": judge_claims(spec, summary), "findings": describe(spec, summary)}
+    summary["claims"] = judge_claims(spec, summary)
+    summary |= {"answers": short_answers(spec, summary), "findings": describe(spec, summary)}
     tables = {
         "pairs": _by_concept({name: reading.pairs for name, reading in readings.items()}),
         "accuracy": _by_concept({name: reading.extraction.accuracy for name, reading in readings.items()}),

@@ -39,6 +39,7 @@ def test_planted_directions_and_weights_are_recovered_and_beat_their_nulls(addit
 def test_planted_steering_is_found_at_its_layer_and_size(additive):
     steering = additive.summary["steering"]
     assert (steering["best_layer"], steering["zone"]) == (2, [2, 3])
+    assert additive.summary["answers"]["steering"].startswith("Yes, at layer 2")
     shifts = additive.tables["steering"].filter(concept="fuel", layer=2)
     assert shifts["intervention"].to_list() == ["amplify", "suppress", "knockout"]
     assert np.allclose(shifts["delta"], [2 * 0.15, -2 * 0.15, -2 * 0.1], rtol=0.15)
@@ -96,7 +97,22 @@ def test_no_layer_may_qualify_and_a_placebo_may_have_weight(study):
     world = World(weights={"spark": [1] * 4, "fuel": [1] * 4, "hue": [1] * 4}, gains={"hue": [3] * 4})
     findings = findings_of(world, study)
     assert findings.summary["steering"]["best_layer"] is None
+    assert findings.summary["answers"]["layers"].endswith("from layer 0; no layer qualifies for steering.")
     assert [verdicts(findings)[claim] for claim in (4, 7, 9)] == ["not supported", "not supported", "inconclusive"]
+
+
+def test_a_degenerate_layer_is_neither_fitted_nor_steered_and_is_reported(study):
+    class BlankAtFirst(World):
+        def _states(self, job):
+            states = super()._states(job)
+            states[:, 0] = 1
+            return states
+
+    findings = findings_of(BlankAtFirst(), study)
+    assert findings.tables["regression"].drop_nulls("beta")["layer"].unique().to_list() == [1, 2, 3]
+    assert findings.tables["steering"]["layer"].unique().to_list() == [1, 2, 3]
+    assert findings.summary["findings"]["cautions"] == ["Left out as degenerate (constant or collinear): layers 0."]
+    assert verdicts(findings)[7] == "supported"
 
 
 def test_a_fit_that_any_directions_would_give_is_not_taken_for_evidence(study):

@@ -67,6 +67,7 @@ def test_bare_yes_and_no_are_labels_and_json_lines_without_ids_are_pairs(path):
         ("name: hue", "name: ../hue", r"placebos\.0\.name"),
         ("name: hue", "name: fuel", "two concepts are named 'fuel'"),
         ("  - hue\n", "", "slots must name 'hue' once"),
+        ("  - scene\n", "  - family\n", "a slot cannot be named 'family'"),
         ("trigger: spark", "trigger: hue", "theory names 'hue', which is not a factor"),
         ("hue? {text}", "hue? {txt}", r"hue: the question has no \{text\}\n.*\{txt\} is not a placeholder"),
         ("From {low} to", "From 1 to", r"rating: the question has no \{low\}"),
