@@ -8,6 +8,9 @@ import tiny
 
 os.environ.update(ENVIRONMENT)  # before anything imports vLLM, and for every process that a test starts
 
+_QWEN2 = {"num_attention_heads": 2, "num_key_value_heads": 1, "use_sliding_window": False, "sliding_window": None}
+_QWEN2 |= {"layer_types": ["full_attention"] * tiny.LAYERS}
+
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
@@ -16,8 +19,7 @@ def tiny_model(tmp_path_factory):
     @functools.cache
     def make(architecture="llama"):
         folder = tmp_path_factory.mktemp(architecture)
-        windowless = {"use_sliding_window": False, "sliding_window": None, "layer_types": ["full_attention"] * 4}
-        tiny.save(architecture, folder, head_dim=32, **(windowless if architecture == "qwen2" else {}))
+        tiny.save(architecture, folder, head_dim=32, **(_QWEN2 if architecture == "qwen2" else {}))
         return folder
 
     return make

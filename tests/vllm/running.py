@@ -1,8 +1,12 @@
 """How the tests run real vLLM on a CPU."""
 
 import os
+import signal
+import time
 from contextlib import contextmanager
 from pathlib import Path
+
+import psutil
 
 import steerline as sl
 from serving import serve
@@ -44,9 +48,26 @@ def flags(options):
 
 
 @contextmanager
-def service(model, *more, environment=None):
-    """`steerline serve --engine vllm`, cramped."""
+def service(model, *more, environment=None, ending=signal.SIGTERM):
+    """`steerline serve --engine vllm`, cramped. However it ends, vLLM's processes must end with it."""
     ours = f'--additional-config={{"steerline": {{"max_effects": {MAX_EFFECTS}}}}}'
     options = ["--engine", "vllm", "--", *flags(CRAMPED), ours, *more]
-    with serve(model, *options, env=os.environ | (environment or {})) as process, sl.connect(process.address) as client:
-        yield client
+    with serve(model, *options, env=os.environ | (environment or {})) as process:
+        family = psutil.Process(process.pid).children(recursive=True)
+        with sl.connect(process.address) as client:
+            yield client
+        process.send_signal(ending)
+        process.wait(60)
+    deadline = time.monotonic() + 30
+    while (left := [member for member in family if _is_alive(member)]) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    for member in left:
+        member.kill()
+    assert family and not left
+
+
+def _is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -19,7 +19,14 @@ def on_batch(runner: Any, callback: Callable[[Batch], None]) -> None:
         callback(Batch(batch.req_ids, counts.astype(np.int64), starts.astype(np.int64)))
         return prepare(scheduler_output, counts, *args, **named)
 
+    def _zero_block_ids(blocks: list[int]) -> None:
+        for cache in runner.kv_caches:
+            for block in blocks:
+                cache[block].zero_()
+
     runner._prepare_inputs = _prepare_inputs
+    if runner.device.type == "cpu":
+        runner._zero_block_ids = _zero_block_ids  # vLLM's own leaves out layers with a sliding window
     if not get_pp_group().is_first_rank and runner.intermediate_tensors is None:
         # vLLM leaves this to a warm-up that it skips in eager mode on a CPU.
         runner.intermediate_tensors = runner.get_model().make_empty_intermediate_tensors(

@@ -6,6 +6,7 @@ import signal
 import threading
 from typing import TYPE_CHECKING, Any
 
+from steerline_server.engines.vllm.blocks import clear_new_blocks
 from steerline_server.engines.vllm.job import Job
 from steerline_server.engines.vllm.options import Options
 
@@ -17,6 +18,7 @@ else:
 
 class Mixin(Base):  # type: ignore[misc]
     def __init__(self, *args: Any, **named: Any) -> None:
+        clear_new_blocks(named["kv_cache_config"])
         super().__init__(*args, **named)
         options = Options.of(self.vllm_config)
         self._max_effects = options.max_effects

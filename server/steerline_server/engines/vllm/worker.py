@@ -9,6 +9,7 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
 from steerline_data.errors import SteerlineError
 from steerline_server.engines.vllm import runner_v1, runner_v2
+from steerline_server.engines.vllm.blocks import clear_new_blocks
 from steerline_server.engines.vllm.job import Job
 from steerline_server.engines.vllm.options import Options, is_eager, model_info
 from steerline_server.engines.vllm.reader import Reader, Wish
@@ -26,6 +27,10 @@ class Mixin(Base):  # type: ignore[misc]
         super().load_model(*args, **named)
         _check_all_workers_steer()
         self.steerline = Steps(self.model_runner, self.vllm_config)  # before the warm-up traces the model
+
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        clear_new_blocks(kv_cache_config)
+        super().initialize_from_config(kv_cache_config)
 
     def take_steerline_parts(self) -> bytes:
         """Called through `collective_rpc`."""

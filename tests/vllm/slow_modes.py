@@ -1,0 +1,38 @@
+"""Compiled mode, two workers and the other architectures. `make test-vllm-slow` runs this."""
+
+import pytest
+
+from conformance import Served
+from reference import Reference
+from running import COMPILED, service
+from suite import Suite
+
+EAGER = "--enforce-eager"
+SETUPS = {
+    "tensor-parallel": ("llama", [EAGER, "--tensor-parallel-size=2"]),
+    "pipeline-parallel": ("llama", [EAGER, "--pipeline-parallel-size=2"]),
+    "compiled": ("llama", []),
+    "compiled-from-the-cache": ("llama", []),
+    "compiled-transformers": ("llama", ["--model-impl=transformers"]),
+    "gemma3-vision": ("gemma3-vision", [EAGER, "--num-gpu-blocks-override=60"]),
+    "gemma2": ("gemma2", [EAGER, "--num-gpu-blocks-override=60"]),
+    "mistral": ("mistral", [EAGER]),
+    "qwen3": ("qwen3", [EAGER]),
+}
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+class TestModes(Suite):
+    @pytest.fixture(scope="class", params=SETUPS)
+    @staticmethod
+    def served(request, tiny_model, vectors, cache):
+        architecture, flags = SETUPS[request.param]
+        environment = None if EAGER in flags else COMPILED | {"VLLM_CACHE_ROOT": str(cache)}
+        with service(tiny_model(architecture), *flags, environment=environment) as client:
+            assert client.info().path == ("eager" if EAGER in flags else "compiled")
+            assert EAGER in flags or any(cache.rglob("rank_0_0/model"))
+            yield Served(client, Reference(tiny_model(architecture)), vectors, examples=5)

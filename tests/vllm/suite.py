@@ -1,0 +1,32 @@
+"""The suite that both engines pass, and what can go wrong only where vLLM batches the calls."""
+
+import numpy as np
+import pytest
+
+import steerline as sl
+from conformance import CHOICES, TEXTS, Conformance
+from conformance_generate import GATED, GenerationConformance, assert_greedy, generate, together
+from reference import assert_scores_equal
+
+
+class Suite(Conformance, GenerationConformance):
+    def test_scores_and_generations_that_share_steps_keep_their_own_logprobs(self, served):
+        prompt = served.reference.encode(TEXTS[0])
+        tokens, *scores = together(
+            [lambda: generate(served, prompt, [GATED], max_tokens=30, logprobs=2)]
+            + [lambda: [served.client.score(TEXTS, CHOICES[1]) for _ in range(3)][-1]] * 2
+        )
+        for token, expected in zip(tokens, assert_greedy(served, prompt, [GATED], tokens)[1], strict=True):
+            assert list(token.top_logprobs) == np.argsort(-expected)[:2].tolist()
+        for table in scores:
+            assert_scores_equal(table.row(1, named=True), served.reference.logprobs(TEXTS[1], CHOICES[1]))
+
+    def test_an_overflow_is_an_error_for_its_own_call_and_no_other(self, served):
+        wild = {"steers": [sl.Steer("a", [0], alpha=3e37)], "vectors": served.vectors}
+        with pytest.raises(sl.SteerlineError, match="NaN"):
+            served.client.score([[token] * 200 for token in range(2, 10)], CHOICES[0], **wild)
+        for temperature in (0, 1):
+            with pytest.raises(sl.SteerlineError, match="NaN"):
+                list(served.client.generate(TEXTS[0], temperature=temperature, top_k=5, top_p=0.9, **wild))
+        for text, row in zip(TEXTS, served.client.score(TEXTS, CHOICES[1]).to_dicts(), strict=True):
+            assert_scores_equal(row, served.reference.logprobs(text, CHOICES[1]))

@@ -1,0 +1,81 @@
+"""Switching the plugin on, leaving it off, and what it refuses at start-up."""
+
+import pytest
+import vllm
+from vllm.engine.arg_utils import EngineArgs
+
+import steerline as sl
+from offline import engine, generate, random_ids
+from running import BLOCK
+
+ON = {"steerline": {}}
+
+
+def config(model, **options):
+    return EngineArgs(str(model), dtype="float32", **options).create_engine_config()
+
+
+def test_plain_requests_get_the_very_same_numbers_with_the_plugin_on_as_with_it_off(tiny_model, vectors, tmp_path):
+    vectors.save(tmp_path / "set.safetensors")
+    cases = [(random_ids(BLOCK + 9, 0), []), (random_ids(7, 1), [sl.Steer("a", "all")])]
+    runs = []
+    for ours in ({"vectors": [tmp_path / "set.safetensors"]}, None):
+        with engine(tiny_model(), ours, dtype="bfloat16") as llm:
+            runs.append([output.outputs[0].logprobs for output in generate(llm, cases)])
+            [worker] = llm.collective_rpc(lambda worker: worker)
+            assert any(hasattr(module, "steerline") for module in worker.get_model().modules()) == bool(ours)
+    (plain_on, steered_on), (plain_off, steered_off) = runs
+    assert plain_on == plain_off
+    assert steered_on != steered_off
+
+
+def test_left_off_it_leaves_the_configuration_alone(tiny_model):
+    off = config(tiny_model(), speculative_config={"method": "ngram", "num_speculative_tokens": 2})
+    assert (off.additional_config, off.scheduler_config.scheduler_cls) == ({}, None)
+    assert off.parallel_config.worker_cls.startswith("vllm.")
+
+
+def test_the_compile_cache_s_key_differs_with_whatever_shapes_our_part_of_the_graph(tiny_model):
+    settings = [{}, ON, {"steerline": {"max_steers": 2}}, {"steerline": {"_reads": True}}]
+    assert len({config(tiny_model(), additional_config=one).compute_hash() for one in settings}) == len(settings)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative decoding"),
+        ({"data_parallel_size": 2, "data_parallel_address": "127.0.0.1"}, "data parallelism"),
+        ({"cpu_offload_gb": 1}, "weight offloading"),
+        ({"runner": "pooling"}, "a pooling model"),
+        ({"additional_config": {"steerline": True}}, "is an object"),
+        ({"additional_config": {"steerline": {"vector": []}}}, "may have vectors"),
+        ({"additional_config": {"steerline": {"vectors": "a.gguf"}}}, "a list of files"),
+        ({"additional_config": {"steerline": {"max_effects": 15}}}, "at least 16"),
+    ],
+)
+def test_an_unsupported_mode_or_a_bad_option_is_refused_by_name(tiny_model, options, message):
+    with pytest.raises(sl.SteerlineError, match=message):
+        config(tiny_model(), **{"additional_config": ON} | options)
+
+
+def test_an_unsupported_version_is_refused_by_name(tiny_model, monkeypatch):
+    monkeypatch.setattr(vllm, "__version__", "0.31.2")
+    with pytest.raises(sl.SteerlineError, match=r"this is 0\.31\.2"):
+        config(tiny_model(), additional_config=ON)
+
+
+def test_vectors_of_another_width_are_refused_at_start_up(tiny_model, tmp_path):
+    sl.Vectors({"wide": {1: [1.0] * 65}}).save(tmp_path / "wide.safetensors")
+    with (
+        pytest.raises(sl.SteerlineError, match=r"width 65.*another model"),
+        engine(tiny_model(), {"vectors": [tmp_path / "wide.safetensors"]}),
+    ):
+        pass
+
+
+def test_a_layer_whose_stream_we_do_not_know_is_refused(tiny_model):
+    # Granite has Llama's weights, and its layers return a pair whose sum is not the stream.
+    multipliers = ("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling")
+    granite = {"architectures": ["GraniteForCausalLM"]} | dict.fromkeys(multipliers, 1.0)
+    with pytest.raises(sl.SteerlineError, match="GraniteForCausalLM"), engine(tiny_model(), {}, hf_overrides=granite):
+        pass
