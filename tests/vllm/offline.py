@@ -4,9 +4,9 @@ import gc
 from contextlib import contextmanager
 
 import numpy as np
-from vllm import LLM, SamplingParams
-
 from running import CRAMPED
+
+from vllm import LLM, SamplingParams
 
 
 @contextmanager
@@ -29,7 +29,7 @@ def params(spec=None, count=4, **fields):
 def generate(llm, cases, count=4):
     """cases: a prompt's ids and its steers, for each request of one batch."""
     prompts = [{"prompt_token_ids": prompt} for prompt, _ in cases]
-    return llm.generate(prompts, [params(s and {"steers": s} or None, count) for _, s in cases], use_tqdm=False)
+    return llm.generate(prompts, [params((s and {"steers": s}) or None, count) for _, s in cases], use_tqdm=False)
 
 
 def assert_equals_reference(reference, vectors, steers, output):

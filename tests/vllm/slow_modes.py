@@ -1,11 +1,13 @@
 """Compiled mode, two workers and the other architectures. `make test-vllm-slow` runs this."""
 
+import psutil
 import pytest
+from running import COMPILED, service
+from suite import Suite
 
 from conformance import Served
 from reference import Reference
-from running import COMPILED, service
-from suite import Suite
+from serving import serve
 
 EAGER = "--enforce-eager"
 SETUPS = {
@@ -36,3 +38,10 @@ class TestModes(Suite):
             assert client.info().path == ("eager" if EAGER in flags else "compiled")
             assert EAGER in flags or any(cache.rglob("rank_0_0/model"))
             yield Served(client, Reference(tiny_model(architecture)), vectors, examples=5)
+
+
+def test_the_server_ends_with_an_error_when_vllm_s_engine_dies(tiny_model):
+    with serve(tiny_model(), "--engine=vllm", "--", EAGER) as process:
+        [core] = [child for child in psutil.Process(process.pid).children() if "Engine" in child.name()]
+        core.kill()
+        assert process.wait(60) == 1

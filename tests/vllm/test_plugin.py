@@ -8,13 +8,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from offline import assert_equals_reference, engine, generate, params, preemptions, random_ids
+from running import BLOCK, MAX_EFFECTS
 from vllm.exceptions import VLLMValidationError
 
 import steerline as sl
 from conformance import OPERATORS, POSITIONS
-from offline import assert_equals_reference, engine, generate, params, preemptions, random_ids
 from reference import Reference
-from running import BLOCK, MAX_EFFECTS
 
 STRONG = sl.Steer("a", [0], alpha=0.5, scale="relative")
 GATED = sl.Steer("a", [1, 2], alpha=0.5, scale="relative", when={"vector": "b", "above": 0})

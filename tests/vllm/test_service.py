@@ -3,11 +3,11 @@
 import signal
 
 import pytest
+from running import V2, service
+from suite import Suite
 
 from conformance import Served
 from reference import Reference
-from running import V2, service
-from suite import Suite
 
 SETUPS = {
     "llama": ("llama", [], {}),

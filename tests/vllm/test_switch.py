@@ -1,12 +1,12 @@
 """Switching the plugin on, leaving it off, and what it refuses at start-up."""
 
 import pytest
-import vllm
+from offline import engine, generate, random_ids
+from running import BLOCK
 from vllm.engine.arg_utils import EngineArgs
 
 import steerline as sl
-from offline import engine, generate, random_ids
-from running import BLOCK
+import vllm
 
 ON = {"steerline": {}}
 

@@ -3,6 +3,8 @@
 import asyncio
 import atexit
 import itertools
+import os
+import sys
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Sequence
 from concurrent.futures import Future
@@ -28,11 +30,16 @@ class Link:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True).start()
         self._llm = self.submit(_start(config)).result()
-        atexit.register(self._llm.shutdown)
+        self._watching = self.submit(self._end_with_engine())
+        atexit.register(self.close)
         self._numbers = itertools.count(1)
         self._inboxes: dict[int, list[Part]] = {}
         self._fetching = asyncio.Lock()
         self._next_fetch: asyncio.Task[None] | None = None
+
+    def close(self) -> None:
+        self._watching.cancel()
+        self._llm.shutdown()
 
     def submit(self, work: Coroutine[Any, Any, T]) -> "Future[T]":
         """From any thread. The other methods are for `work` to use."""
@@ -71,6 +78,14 @@ class Link:
             for packed in await self._llm.collective_rpc("take_steerline_parts"):
                 for part in msgspec.msgpack.decode(packed, type=list[Part]):
                     self._inboxes.get(part.ticket, []).append(part)
+
+    async def _end_with_engine(self) -> None:
+        """vLLM cannot be restarted in place. A server that stayed up would pass health checks and serve nothing."""
+        while not self._llm.errored:
+            await asyncio.sleep(1)
+        print("Error: vLLM's engine has stopped, and its log above says why", file=sys.stderr, flush=True)
+        self._llm.shutdown()
+        os._exit(1)
 
 
 async def _start(config: Any) -> Any:

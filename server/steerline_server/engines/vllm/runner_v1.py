@@ -1,4 +1,4 @@
-"""What we rely on in vLLM's first model runner, which is the default on CPUs until it goes away."""
+"""What we rely on in vLLM's first model runner, which is the default on CPUs up to 0.33, and gone after that."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,16 +19,31 @@ def on_batch(runner: Any, callback: Callable[[Batch], None]) -> None:
         callback(Batch(batch.req_ids, counts.astype(np.int64), starts.astype(np.int64)))
         return prepare(scheduler_output, counts, *args, **named)
 
-    def _zero_block_ids(blocks: list[int]) -> None:
+    runner._prepare_inputs = _prepare_inputs
+    if runner.device.type == "cpu":
+        _mend_on_cpu(runner)
+
+
+def _mend_on_cpu(runner: Any) -> None:
+    sample = runner.sample_tokens
+
+    def sample_tokens(*args: Any, **named: Any) -> Any:
+        # vLLM samples for a half-read prompt too and then rewinds its seeded generator. On a CPU that ends the engine.
+        generators, half_read = runner.input_batch.generators, runner.discard_request_mask.np
+        hidden = {index: generators.pop(index) for index in list(generators) if half_read[index]}
+        try:
+            return sample(*args, **named)
+        finally:
+            generators.update(hidden)
+
+    def _zero_block_ids(blocks: list[int]) -> None:  # vLLM's own leaves out layers with a sliding window
         for cache in runner.kv_caches:
             for block in blocks:
                 cache[block].zero_()
 
-    runner._prepare_inputs = _prepare_inputs
-    if runner.device.type == "cpu":
-        runner._zero_block_ids = _zero_block_ids  # vLLM's own leaves out layers with a sliding window
+    runner.sample_tokens, runner._zero_block_ids = sample_tokens, _zero_block_ids
     if not get_pp_group().is_first_rank and runner.intermediate_tensors is None:
-        # vLLM leaves this to a warm-up that it skips in eager mode on a CPU.
+        # vLLM leaves this to a warm-up that it skips in eager mode.
         runner.intermediate_tensors = runner.get_model().make_empty_intermediate_tensors(
             batch_size=runner.max_num_tokens, dtype=runner.model_config.dtype, device=runner.device
         )

@@ -63,6 +63,8 @@ def decoder_layers(model: torch.nn.Module, count: int) -> dict[int, torch.nn.Mod
 
 
 def attach(layer: Any, tap: Tap) -> None:
+    if "forward" in vars(layer):
+        raise SteerlineError(f"something else has replaced the forward pass of {type(layer).__name__}; switch it off")
     # Not a forward hook: a cached graph would look that up by a number that differs between runs.
     layer.steerline = tap
     layer.forward = MethodType(_summed if type(layer).__module__.startswith("vllm.") else _whole, layer)
