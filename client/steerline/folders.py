@@ -42,21 +42,26 @@ async def write_on_server(job: Job, name: str) -> None:
     label_bytes = [] if job.labels is None else [len(str(row).encode()) + 64 for row in job.labels.to_pylist()]
 
     # grpc.aio replaces the status of a call that fails during a write, so we write only while the server listens.
-    ready = asyncio.Semaphore(0)
+    attempts: list[asyncio.Semaphore] = []
 
     async def messages() -> AsyncIterator[pb.DumpRequest]:
+        attempts.append(ready := asyncio.Semaphore(0))
         yield pb.DumpRequest(header=header)
         for first, prompts in job.batches(rows, max(label_bytes, default=0)):
             labels = b"" if job.labels is None else wire.table_bytes(job.labels.slice(first, len(prompts)))
             await ready.acquire()
             yield pb.DumpRequest(prompts=pb.DumpPrompts(prompts=prompts, labels=labels))
 
-    async with aclosing(job.connection.stream("Dump", messages, job.sets)) as replies:
-        async for reply in replies:
-            if reply.ready:
-                ready.release()
-            else:
-                job.report(reply.prompts_done)
+    try:
+        async with aclosing(job.connection.stream("Dump", messages, job.sets)) as replies:
+            async for reply in replies:
+                if reply.ready:
+                    attempts[-1].release()
+                else:
+                    job.report(reply.prompts_done)
+    finally:
+        for ready in attempts:  # so that a failed call's writer does not wait for ever
+            ready.release()
 
 
 async def _check_server(job: Job) -> None:

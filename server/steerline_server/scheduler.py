@@ -52,7 +52,7 @@ class Scheduler:
         self._small: deque[_Chunk] = deque()
         self._bulk: deque[_Chunk] = deque()
         self._wake = threading.Condition()
-        self._decoding = decoder and Decoding(decoder, lambda: self._submit(self._small, ()))
+        self._decoding = Decoding(decoder, lambda: self._submit(self._small, ())) if decoder else None
         self._closed = False
         self._bulk_until = 0.0  # bulk work is owed the time that small calls last took from it
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)

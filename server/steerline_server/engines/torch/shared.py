@@ -119,7 +119,7 @@ class SharedPath:
         return torch.from_numpy(index).to(self._device)
 
 
-def _run_block(block: Any, h: torch.Tensor, rope: tuple[torch.Tensor, ...], step: Step) -> torch.Tensor:
+def _run_block(block: Any, h: torch.Tensor, rope: tuple[torch.Tensor, ...], step: Step) -> Any:
     """The block's own `forward`, but that rows whose output nobody reads leave before the MLP."""
     attended, _ = block.self_attn(block.input_layernorm(h)[None], rope, attention_mask=None, tiles=step.tiles)
     attended = attended[0]
