@@ -30,3 +30,7 @@ class Suite(Conformance, GenerationConformance):
                 list(served.client.generate(TEXTS[0], temperature=temperature, top_k=5, top_p=0.9, **wild))
         for text, row in zip(TEXTS, served.client.score(TEXTS, CHOICES[1]).to_dicts(), strict=True):
             assert_scores_equal(row, served.reference.logprobs(text, CHOICES[1]))
+
+    def test_a_temperature_that_vllm_refuses_is_the_caller_s_error(self, served):
+        with pytest.raises(sl.SteerlineError, match=r"^on the vllm engine, temperature"):
+            generate(served, TEXTS[0], temperature=3)

@@ -1,7 +1,7 @@
 """Has vLLM clear each block of the KV cache before it is used again, as it does by itself for some models.
 
-A steer can overflow, and leave NaN in its request's blocks. Attention gives the unused part of a block a weight of zero,
-and zero times NaN is NaN: without this, one such request would spoil all those that later get its blocks.
+A steer can overflow, and leave NaN in its request's blocks. Attention gives the unused part of a block a weight of
+zero, and zero times NaN is NaN: without this, one such request would spoil all those that later get its blocks.
 """
 
 from typing import Any

@@ -12,6 +12,7 @@ from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 import msgspec
+from vllm.exceptions import VLLMValidationError
 from vllm.inputs import tokens_input
 from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -21,6 +22,7 @@ from steerline_server.engines.vllm.options import KEY
 from vllm import SamplingParams
 
 T = TypeVar("T")
+_ALWAYS = {"detokenize": False, "ignore_eos": True, "skip_clone": True}  # text and stop tokens are the service's
 
 
 class Link:
@@ -62,7 +64,10 @@ class Link:
 
     def request(self, ids: Sequence[int], job: Job, **sampling: Any) -> AsyncGenerator[Any]:
         """vLLM's outputs. Cancelling or closing it aborts the request."""
-        params = SamplingParams(extra_args={KEY: job}, detokenize=False, ignore_eos=True, skip_clone=True, **sampling)
+        try:
+            params = SamplingParams(**sampling, **_ALWAYS, extra_args={KEY: job})
+        except VLLMValidationError as error:
+            raise SteerlineError(f"on the vllm engine, {error}") from None
         outputs: AsyncGenerator[Any] = self._llm.generate(tokens_input(list(ids)), params, str(job.ticket))
         return outputs
 
