@@ -39,7 +39,7 @@ factors:
 placebos:
   - name: season
     question: |-
-      Read the story. Is the season it mentions spring or autumn? Answer in one word.
+      Read the story. Which season does it mention? Answer in one word.
 
       Story: {text}
     answer: The season it mentions is
