@@ -19,7 +19,7 @@ run: $(INSTALLED)
 	$(BIN)/steerline study run jealousy --quick --model $(MODEL) --out runs/jealousy-quick-$(notdir $(MODEL))
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadscope
 
 test-vllm: $(VLLM_INSTALLED)
 	$(VLLM_PYTEST) tests/vllm/test_*.py

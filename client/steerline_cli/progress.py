@@ -32,16 +32,17 @@ def progress(description: str) -> Iterator[Callable[[int, int], None]]:
 def _lines(description: str) -> Callable[[int, int], None]:
     began = written = time.monotonic()
     first: int | None = None  # what a resumed job had done already says nothing of its speed
-    finished = False
+    latest: int | None = None
 
     def report(done: int, total: int) -> None:
-        nonlocal first, written, finished
-        now = time.monotonic()
+        nonlocal first, latest, written
+        if done == latest:
+            return
+        now, latest = time.monotonic(), done
         first = done if first is None else first
-        if done == total and not finished:
-            finished = True
+        if done == total:
             print(f"{description}: {done}/{total} in {timedelta(seconds=round(now - began))}", file=sys.stderr)
-        elif first < done < total and now - written >= _SECONDS_BETWEEN_LINES:
+        elif first < done and now - written >= _SECONDS_BETWEEN_LINES:
             left = timedelta(seconds=round((now - began) * (total - done) / (done - first)))
             print(f"{description}: {done}/{total}, about {left} left", file=sys.stderr)
             written = now

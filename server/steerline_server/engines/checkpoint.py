@@ -1,6 +1,7 @@
 """Finding a model: its configuration, its tokenizer, and a name and revision to record."""
 
 import hashlib
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ class Checkpoint:
 
 
 def find_checkpoint(model: str) -> Checkpoint:
+    if not sys.stderr.isatty():
+        transformers.utils.logging.disable_progress_bar()
     folder = Path(model).expanduser()
     name = str(folder.resolve()) if folder.is_dir() else model
     with loading(model):
