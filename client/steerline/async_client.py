@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from steerline import calibration, wire
 from steerline.calibration import Calibration
 from steerline.connection import Connection
-from steerline.fields import capture_fields, generate_fields, score_fields, sweep_fields
+from steerline.fields import capture_fields, check_sets, generate_fields, score_fields, sweep_fields
 from steerline.folders import write_folders, write_on_server
 from steerline.job import Job, Kind, Method, OnProgress, check_prompts
 from steerline.local_server import LocalServer
@@ -307,6 +307,5 @@ class AsyncClient:
         sets = (vectors,) if isinstance(vectors, Vectors) else listed(vectors or (), Vectors, "vectors", "Vectors")
         table = label_table(labels, len(checked))
         info = await self.info()
-        if (size := sum(rows.nbytes for one in sets for rows in one.values())) > info.limits["vector_bytes"]:
-            raise SteerlineError(f"the vectors take {size} bytes, and the server holds {info.limits['vector_bytes']}")
+        check_sets(info, sets)
         return Job(self._connection, info, method, checked, sets, table, progress)

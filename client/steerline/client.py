@@ -9,19 +9,26 @@ from concurrent.futures import Future
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from steerline.async_client import AsyncClient
+from steerline_data.errors import SteerlineError
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
 @functools.cache
-def _loop() -> asyncio.AbstractEventLoop:
+def _background() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="steerline", daemon=True).start()
-    return loop
+    thread = threading.Thread(target=loop.run_forever, name="steerline", daemon=True)
+    thread.start()
+    return loop, thread
 
 
 def _wait(work: Awaitable[T]) -> T:
+    loop, thread = _background()
+    if thread is threading.current_thread():
+        raise SteerlineError("the client cannot be called from a progress callback or a lazy argument; pass a list")
+    if not thread.is_alive():
+        raise SteerlineError("a client does not survive a fork; use threads, or multiprocessing's spawn method")
     ended = threading.Event()
 
     async def watched() -> T:
@@ -30,7 +37,7 @@ def _wait(work: Awaitable[T]) -> T:
         finally:
             ended.set()
 
-    future: Future[T] = asyncio.run_coroutine_threadsafe(watched(), _loop())
+    future: Future[T] = asyncio.run_coroutine_threadsafe(watched(), loop)
     try:
         return future.result()
     except KeyboardInterrupt:
@@ -60,7 +67,7 @@ def _iterated(
         except StopAsyncIteration:
             return
         finally:  # not awaited, as the garbage collector may run this on the loop's own thread
-            asyncio.run_coroutine_threadsafe(_awaited(stream.aclose()), _loop())
+            asyncio.run_coroutine_threadsafe(_awaited(stream.aclose()), _background()[0])
 
     functools.update_wrapper(call, method)
     return call

@@ -1,5 +1,6 @@
 """From a method's arguments to a request's fields: checked, with defaults spelled out, and fit to store as JSON."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -11,6 +12,18 @@ from steerline_data.prompt import check_choices, check_steers, check_values, lis
 from steerline_data.reading import Reading
 from steerline_data.steer import Steer
 from steerline_data.vectors import Vectors
+
+
+def check_sets(info: Info, sets: Sequence[Vectors]) -> None:
+    if (size := sum(rows.nbytes for one in sets for rows in one.values())) > info.limits["vector_bytes"]:
+        raise SteerlineError(f"the vectors take {size} bytes, and the server holds {info.limits['vector_bytes']}")
+    for name, rows in (item for one in sets for item in one.items()):
+        if len(rows) < info.layers and rows.any(axis=1).all():
+            warnings.warn(
+                f"vector {name!r} has only {len(rows)} rows, which are taken for layers 0-{len(rows) - 1}; if they "
+                "were captured at other layers, give it as {layer: row}",
+                stacklevel=1,
+            )
 
 
 def score_fields(

@@ -71,7 +71,7 @@ def read_contrast(
         table.require("positive", "negative", hint="; give pairs, a --label-column, or two files")
         high, low = (read_prompts(table, replace(form, text_column=side)) for side in ("positive", "negative"))
         prompts, positive = [p for pair in zip(high, low, strict=True) for p in pair], [True, False] * len(high)
-    bare = [replace(prompt, id=None, choices=(), values=()) for prompt in prompts]
+    bare = [replace(prompt, id=None) for prompt in prompts]
     return Contrast(bare, np.array(positive), paired=not negatives and not label_column)
 
 

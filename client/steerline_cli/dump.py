@@ -1,6 +1,5 @@
 """`steerline dump`"""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -51,7 +50,6 @@ def dump(
     if server_out is not None and not server:
         raise SteerlineError("--server-out goes with --server")
     rows, labels = prompts.read(file, text_column, id_column, keep, chat, prefill)
-    rows = [replace(row, choices=(), values=()) if row.choices else row for row in rows]
     reading = Reading(layers, positions, pool, project or (), window)
     steers, held = options.parse_steers(steer), options.load_vectors(vectors)
     if held and not steers and not project:

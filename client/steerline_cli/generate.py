@@ -1,5 +1,6 @@
 """`steerline generate`"""
 
+import random
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -69,6 +70,8 @@ def generate(
         raise SteerlineError("--vectors alone does nothing; add a --steer or a --monitor")
     if compare and (out or not steers):
         raise SteerlineError("--compare needs a --steer, and prints: leave --out out")
+    if compare and seed is None:  # else the two sides would differ by chance, whatever the steer does
+        seed = random.getrandbits(32)
     kept = label_table(labels, len(rows))
     if out:
         check_out(out, ".parquet", file)
@@ -85,7 +88,7 @@ def generate(
         if out is None:
             for row, prompt in enumerate(rows):
                 streams = {"plain": stream(row, ()), "steered": stream(row)} if compare else {"": stream(row)}
-                show_streams(prompt, streams, monitors)
+                show_streams(prompt, streams, monitors, {index for index, one in enumerate(steers) if one.when})
             return
         info = client.info()
         client.tokenize(rows)  # finds an over-long prompt before the work

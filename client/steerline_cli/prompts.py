@@ -27,14 +27,22 @@ Pool = Annotated[str | None, Option("--pool", help="mean: over the positions, wi
 
 
 def read(
-    path: Path, text_column: str | None, id_column: str | None, keep: str, chat: bool, prefill: str
+    path: Path,
+    text_column: str | None,
+    id_column: str | None,
+    keep: str,
+    chat: bool,
+    prefill: str,
+    scored: bool = False,
 ) -> tuple[list["sl.Prompt"], dict[str, list[Any]]]:
     """The file's prompts, and the columns to keep."""
     from steerline_data.prompt_files import PromptFormat, read_labels, read_prompts, split_row
     from steerline_data.user_tables import read_table
 
     table = read_table(path)
-    return read_prompts(table, PromptFormat(text_column, id_column, chat, prefill)), read_labels(table, split_row(keep))
+    return read_prompts(table, PromptFormat(text_column, id_column, chat, prefill, scored)), read_labels(
+        table, split_row(keep)
+    )
 
 
 def show(

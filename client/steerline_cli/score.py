@@ -37,7 +37,7 @@ def score(
     from steerline_cli.single_file import write_single_file
     from steerline_data.prompt_files import split_row
 
-    rows, labels = prompts.read(file, text_column, id_column, keep, chat, prefill)
+    rows, labels = prompts.read(file, text_column, id_column, keep, chat, prefill, scored=True)
     listed, numbers = split_row(choices), options.parse_numbers(values, "--values")
     steers, held = options.parse_steers(steer), options.load_vectors(vectors)
     if held and not steers:

@@ -42,7 +42,7 @@ def sweep(
     from steerline_data.steer import Steer
     from steerline_data.vectors import Vectors
 
-    rows, labels = prompts.read(file, text_column, id_column, keep, chat, prefill)
+    rows, labels = prompts.read(file, text_column, id_column, keep, chat, prefill, scored=True)
     listed, strengths = split_row(choices), options.parse_numbers(alphas, "--alphas")
     numbers, chosen, held = (
         options.parse_numbers(values, "--values"),

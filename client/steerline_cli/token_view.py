@@ -15,7 +15,9 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a text must not be ab
 _LOW, _HIGH = (235, 242, 250), (240, 130, 30)  # pale blue to orange: they differ in lightness as well as hue
 
 
-def show_streams(prompt: Prompt, streams: Mapping[str, Iterator[Token]], monitors: Sequence[Monitor]) -> None:
+def show_streams(
+    prompt: Prompt, streams: Mapping[str, Iterator[Token]], monitors: Sequence[Monitor], gated: set[int]
+) -> None:
     """One column for each stream. Outside a terminal, prints only the finished view."""
     console = Console(highlight=False)
     said = prompt.text or (prompt.messages[-1]["content"] if prompt.messages else f"{len(prompt.token_ids)} tokens")
@@ -26,11 +28,13 @@ def show_streams(prompt: Prompt, streams: Mapping[str, Iterator[Token]], monitor
             for tokens, token in zip(columns.values(), step, strict=True):
                 tokens += [token] if token else []
             if console.is_terminal:
-                live.update(_view(prompt.prefill, columns, monitors), refresh=True)
-    console.print(_view(prompt.prefill, columns, monitors), "", soft_wrap=len(columns) == 1)
+                live.update(_view(prompt.prefill, columns, monitors, gated), refresh=True)
+    console.print(_view(prompt.prefill, columns, monitors, gated), "", soft_wrap=len(columns) == 1)
 
 
-def _view(prefill: str, columns: Mapping[str, list[Token]], monitors: Sequence[Monitor]) -> RenderableType:
+def _view(
+    prefill: str, columns: Mapping[str, list[Token]], monitors: Sequence[Monitor], gated: set[int]
+) -> RenderableType:
     readings = [token.readings[0] for tokens in columns.values() for token in tokens if monitors]
     low, high = min(readings, default=0), max(readings, default=0)
     texts = []
@@ -38,8 +42,7 @@ def _view(prefill: str, columns: Mapping[str, list[Token]], monitors: Sequence[M
         text = Text.assemble((_visible(prefill), "bold"))
         for token in tokens:
             shade = _shade((token.readings[0] - low) / (high - low or 1)) if monitors else ""
-            gated = token.steers and not all(other.steers for other in tokens)
-            text.append(_visible(token.text), shade + " underline" * bool(gated))
+            text.append(_visible(token.text), shade + " underline" * bool(gated.intersection(token.steers)))
             if token.monitor is not None:
                 name, reading = monitors[token.monitor].vector, token.readings[token.monitor]
                 text.append(_visible(f" [stopped: {name} read {reading:.3g}]"), "bold")

@@ -82,8 +82,9 @@ def check_values(values: Iterable[float]) -> tuple[float, ...]:
 
 
 def listed(given: object, kind: type, name: str, described: str) -> tuple[Any, ...]:
-    """The members of a list of `kind`. A lone string or mapping, which Python would happily iterate, is refused."""
-    if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping):
+    """The members of a list of `kind`. A lone string, a mapping, a set or a data frame would iterate misleadingly."""
+    misleading = isinstance(given, str | bytes | Mapping | set | frozenset) or hasattr(given, "columns")
+    if isinstance(given, Iterable) and not misleading:
         members = tuple(given)
         if all(isinstance(member, kind) for member in members):
             return members

@@ -20,6 +20,7 @@ class PromptFormat:
     id_column: str | None = None
     chat: bool = False
     prefill: str = ""
+    scored: bool = False  # else columns named choices and values are not ours to read
 
 
 def read_prompts(table: UserTable, form: PromptFormat) -> list[Prompt]:
@@ -46,6 +47,8 @@ def read_prompts(table: UserTable, form: PromptFormat) -> list[Prompt]:
 def _prompt(row: Row, text: Any, forms: dict[str, Any], identifier: str, form: PromptFormat) -> Prompt:
     if form.chat and text and isinstance(text, str) and not any(forms.values()):
         text, forms = None, {"messages": [{"role": "user", "content": text}]}
+    if not form.scored:
+        row = {"prefill": row.get("prefill")}
     choices = row.get("choices")
     if isinstance(choices, str) and not choices.startswith("["):
         choices = split_row(choices)
@@ -91,10 +94,8 @@ def _typed(cells: list[str]) -> list[Any]:
     """A CSV column as numbers where every cell is written as a plain number, so that `007` and `NA` stay text."""
     with suppress(ValueError):
         numbers: list[Any] = [json.loads(cell, parse_constant=str) if cell else None for cell in cells]
-        if any(cells) and all(
-            type(number) in (int, float) and abs(number) < 2**53 and "e" not in cell.lower()
-            for number, cell in zip(numbers, cells, strict=True)
-            if cell
-        ):
+        written = [(number, cell) for number, cell in zip(numbers, cells, strict=True) if cell]
+        plain = all(type(n) in (int, float) and abs(n) < 2**53 and "e" not in cell.lower() for n, cell in written)
+        if written and plain and len(set(numbers)) == len(set(cells)):  # 1.1 and 1.10 may be two labels
             return numbers
     return cells

@@ -48,12 +48,12 @@ class Decoding:
         try:
             tokens = self._decoder.step([one.stream for one in active])
         except Exception as error:  # the batch's cache is half written, so none of it can go on
-            for one in active:
-                one.over = True
-                one.emit(error)
-            return
+            tokens = [error] * len(active)
         for one, token in zip(active, tokens, strict=True):
-            if token is not None:
+            if isinstance(token, Exception):
+                one.over = True
+                one.emit(token)
+            elif token is not None:
                 one.emit(token)
                 one.made += 1
                 if one.made == one.generation.max_tokens or token.id in one.generation.stop_tokens or not token.finite:

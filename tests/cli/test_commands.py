@@ -164,6 +164,12 @@ def test_generate_writes_prints_and_compares(run, client, prompts, tmp_path):
     printed = run("generate", *prompts, *flags, "--compare").stdout
     assert printed.count("steered") == printed.count("held at layer 1") == 3
     assert "\x1b" not in printed
+    idle = json.dumps(steer | {"alpha": 0})
+    cells = [
+        line.split("│")[1:3] for line in run("generate", *prompts, "--steer", idle, "--compare").stdout.splitlines()
+    ]
+    plain, steered = ("".join("".join(row[side].split()) for row in cells if row) for side in (0, 1))
+    assert plain == steered != ""
 
 
 def test_calibrate_prints_a_monitor_that_generate_accepts(run, tmp_path):

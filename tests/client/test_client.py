@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 
@@ -52,6 +53,9 @@ def test_a_sweep_covers_the_layers_at_which_a_vector_has_a_row(client):
     ("arguments", "message"),
     [
         ({"prompts": "one text"}, "prompts must be a list"),
+        ({"prompts": pd.DataFrame({"text": ["a"]})}, "prompts must be a list"),
+        ({"choices": {"A", "B"}}, "choices must be a list"),
+        ({"prompts": [sl.Prompt("a", choices=["2", "1"])], "values": [0, 1]}, "give it values too"),
         ({"choices": "AB"}, "choices must be a list"),
         ({"prompts": ["a", None]}, "prompt 1"),
         ({"prompts": ["\ud800"]}, "not valid Unicode"),
@@ -87,3 +91,13 @@ def test_the_server_imports_neither_polars_nor_statsmodels():
         "assert not {'polars', 'statsmodels', 'torch'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_a_call_from_inside_a_call_is_refused_and_does_not_hang(client):
+    with pytest.raises(sl.SteerlineError, match="progress callback"):
+        client.score(["a"], ["1", "2"], progress=lambda *_: client.info())
+
+
+def test_rows_captured_at_some_layers_are_not_silently_taken_for_the_first(client):
+    with pytest.warns(UserWarning, match="taken for layers 0-0"):
+        client.sweep(["a"], ["1", "2"], sl.Vectors({"v": client.capture(["a"], layers=[2]).to_numpy()[0]}), alphas=[1])

@@ -142,6 +142,13 @@ def test_windows_cover_a_long_document_once_and_each_follows_a_bos(client, refer
     assert pooled.scan().collect().select("position", "token_id").rows() == [(None, None)]
 
 
+def test_without_a_bos_no_window_is_read_at_its_first_token_and_a_short_tail_gives_what_it_has(client, reference):
+    ids = list(range(2, 24))
+    results = client.capture([ids], layers=[1], positions="0,2,8", window=10)
+    assert results.scan().collect()["position"].to_list() == [0, 2, 8, 11, 17, 20]
+    assert_states_equal(results.to_numpy()[-1, 0], reference.states(ids[18:])[1, 2])
+
+
 def test_batches_give_every_row_once_in_a_seeded_order(client, tmp_path):
     results = client.dump(MANY, tmp_path, layers=[0])
     plain, once, again, other = (list(results.batches(250, shuffle=seed)) for seed in (None, 0, 0, 1))

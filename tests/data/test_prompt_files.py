@@ -30,9 +30,15 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
     assert read_labels(read, ["label", "id"]) == {"label": [1, 0], "id": ["007", "NA"]}
 
 
+def test_distinct_labels_stay_distinct_and_columns_that_are_not_used_are_not_parsed(tmp_path):
+    read = table(tmp_path, "text,version,values\na,1.1,family first\nb,1.10,honesty")
+    assert read_labels(read, ["version"]) == {"version": ["1.1", "1.10"]}
+    assert [prompt.text for prompt in read_prompts(read, PromptFormat())] == ["a", "b"]
+
+
 def test_lists_in_csv_cells_are_read(tmp_path):
     read = table(tmp_path, 'token_ids,choices,values\n"[1, 2]"," A, B","1,0"\n3,"[""x"", 2]",')
-    first, second = read_prompts(read, PromptFormat())
+    first, second = read_prompts(read, PromptFormat(scored=True))
     assert (first.token_ids, first.choices, first.values) == ((1, 2), (" A", " B"), (1, 0))
     assert (second.token_ids, second.choices, second.values) == ((3,), ("x", "2"), ())
 

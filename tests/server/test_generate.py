@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -27,6 +28,13 @@ def test_the_text_comes_in_whole_characters_and_ends_before_a_stop_string(text, 
     end = min((whole.find(stop) for stop in stops if stop in whole), default=len(whole))
     assert "".join(pieces) + stream.finish() == whole[:end]
     assert stream.stopped == (end < len(whole))
+
+
+def test_a_context_that_is_cut_inside_a_character_does_not_spoil_the_text():
+    def decode(ids):
+        return tokenizers.decoders.ByteFallback().decode([f"<0x{byte:02X}>" for byte in ids])
+
+    assert TextStream(decode, "a😀\n".encode(), ()).add(ord("\n")) == "\n"
 
 
 def test_a_stop_string_and_the_end_of_text_token_end_a_generation(client, reference):

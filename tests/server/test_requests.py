@@ -10,6 +10,7 @@ import grpc
 import numpy as np
 import pyarrow as pa
 import pytest
+import transformers
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_status import rpc_status
 
@@ -18,6 +19,7 @@ import tiny
 from conformance import TEXTS
 from reference import assert_scores_equal, assert_states_equal
 from steerline.v1 import steerline_pb2 as pb
+from steerline_server.calls.tokens import Tokenizer
 
 YES_NO = [" Yes", " No"]
 HELD = {"vector": "held", "layers": [1]}
@@ -133,6 +135,15 @@ def test_chat_has_the_templates_own_ids_and_an_untrimmed_prefill(client, referen
     assert plain.token_ids == own
     assert own.count(0) == 1
     assert "".join(prefilled.pieces) == "".join(plain.pieces) + "Answer: "
+
+
+def test_a_chat_template_is_given_a_fixed_date(tiny_model):
+    own = transformers.AutoTokenizer.from_pretrained(tiny_model())
+    own.chat_template = "{{ strftime_now('%d %b %Y') }}"
+    ids, _ = Tokenizer(own, tiny.VOCABULARY, 99, frozenset()).encode(
+        sl.Prompt(messages=[{"role": "user", "content": ""}])
+    )
+    assert own.decode(ids) == "26 Jul 2024"
 
 
 def test_expected_weighs_values_which_default_to_numeric_choices(client):

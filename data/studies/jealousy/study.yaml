@@ -62,4 +62,4 @@ rating:
 theory: {trigger: superiority, amplifier: relevance}
 giveaways: [jealous, envy, envies, envied, envious]
 published_alphas: {llama: 15, qwen: 15, gemma: 3000}
-quick: {pairs: 40, families: 12}
+quick: {pairs: 40, families: 8}

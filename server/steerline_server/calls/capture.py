@@ -3,14 +3,14 @@
 import asyncio
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from steerline_data import schemas
-from steerline_data.errors import SteerlineError, about
+from steerline_data.errors import about
 from steerline_data.layers import model_layers
 from steerline_data.positions import parse_positions
 from steerline_data.reading import Reading
@@ -79,24 +79,20 @@ def _parts(backend: Backend, request: Request, reading: Reading) -> Iterator[_Pa
             pieces = [Piece(row.context)]
             if reading.window is not None:
                 pieces = backend.tokenizer.pieces(row.context, reading.window)
-            chosen = []
-            for piece in pieces:
-                try:
-                    chosen.append((piece, _positions(piece, reading)))
-                except SteerlineError:
-                    if not chosen:  # else this is the prompt's short tail, which has no such positions
-                        raise
-                else:
-                    check_positions(row.variant, len(piece.ids))
+            chosen = [(piece, positions) for piece in pieces if (positions := _positions(piece, reading))]
+            for piece, _ in chosen:
+                check_positions(row.variant, len(piece.ids))
         for piece, positions in chosen:
             yield _Part(row, piece, positions, last=piece is chosen[-1][0])
 
 
 def _positions(piece: Piece, reading: Reading) -> list[int]:
-    positions = parse_positions(reading.where).resolve(len(piece.ids), pooled=bool(reading.pool))
-    if own := [position for position in positions if position >= piece.start]:
-        return own
-    raise SteerlineError("only the repeated BOS is chosen")
+    positions, length, pooled = parse_positions(reading.where), len(piece.ids), bool(reading.pool)
+    if not piece.start:
+        return positions.resolve(length, pooled)
+    # The prompt's last piece may be too short for some of the positions, or for all.
+    positions = replace(positions, indices=(0, *(index for index in positions.indices if -length <= index < length)))
+    return positions.resolve(length, pooled)[piece.start :]
 
 
 def _table(ready: list[tuple[_Part, States]], layers: Sequence[int], reading: Reading) -> pa.Table:

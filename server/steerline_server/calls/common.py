@@ -105,6 +105,8 @@ def prepare(backend: Backend, request: Request, need_choices: bool, windowed: bo
             if not windowed:
                 backend.tokenizer.check_length(context, endings)
                 check_positions(variant, len(context))
+            if request.values and request.choices and not prompt.values and list(choices) != list(request.choices):
+                raise SteerlineError("it has its own choices, which the call's values are not for; give it values too")
             values = _values(choices, prompt.values or request.values)
         yield Row(number, str(number) if prompt.id is None else prompt.id, context, endings, values, variant)
 

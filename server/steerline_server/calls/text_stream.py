@@ -9,7 +9,9 @@ _CONTEXT_TOKENS = 4  # some tokenizers decode a token differently at the start o
 class TextStream:
     def __init__(self, decode: Callable[[Sequence[int]], str], context: Sequence[int], stops: Sequence[str]) -> None:
         self._decode, self._stops = decode, stops
-        self._before = list(context[-_CONTEXT_TOKENS:])
+        # A tokenizer with byte fallback spoils a whole run of bytes that starts inside a character.
+        tails = (list(context[-count:]) for count in range(_CONTEXT_TOKENS, _CONTEXT_TOKENS + 4))
+        self._before = min(tails, key=lambda tail: decode(tail).startswith(_REPLACEMENT))
         self._undecoded: list[int] = []
         self._held = ""  # it may turn out to begin a stop string
         self.stopped = False

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import pairwise
 from typing import Any
 
@@ -12,6 +13,8 @@ from steerline_data.prompt import Prompt
 from steerline_server.engines.choices import common_prefix
 
 Ids = tuple[int, ...]
+# For templates that print the date, so that a prompt is the same when a dump resumes tomorrow.
+_TODAY = datetime(2024, 7, 26)
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Piece:
 
     ids: Ids
     offset: int = 0
-    start: int = 0  # 1 after a repeated BOS
+    start: int = 0  # 1 in a later piece
 
 
 class Tokenizer:
@@ -62,12 +65,16 @@ class Tokenizer:
             )
 
     def pieces(self, ids: Ids, window: int) -> list[Piece]:
-        """Cuts a prompt into windows. Without its BOS, a piece's first word would become the attention sink."""
+        """Cuts a prompt into windows.
+
+        A piece's first token becomes an attention sink, with a huge norm. So each later piece starts with a token that
+        is not read: the prompt's BOS or, if it has none, the token before the piece.
+        """
         if not 2 <= window <= self.max_tokens:
             raise SteerlineError(f"window must be from 2 to {self.max_tokens} tokens, not {window}")
-        bos = ids[:1] if ids[0] == self._tokenizer.bos_token_id else ()
-        step = window - len(bos)
-        later = [Piece(bos + ids[at : at + step], at - len(bos), len(bos)) for at in range(window, len(ids), step)]
+        bos = ids[0] == self._tokenizer.bos_token_id
+        starts = range(window, len(ids), window - 1)
+        later = [Piece((ids[0 if bos else at - 1], *ids[at : at + window - 1]), at - 1, 1) for at in starts]
         return [Piece(ids[:window]), *later]
 
     def text(self, token: int) -> str:
@@ -88,7 +95,7 @@ class Tokenizer:
         opens_answer = bool(prompt.prefill) or prompt.messages[-1]["role"] != "assistant"
         try:
             rendered: str = self._tokenizer.apply_chat_template(
-                list(prompt.messages), tokenize=False, add_generation_prompt=opens_answer
+                list(prompt.messages), tokenize=False, add_generation_prompt=opens_answer, strftime_now=_TODAY.strftime
             )
         except jinja2.TemplateError as error:
             raise SteerlineError(f"the model's chat template refuses these messages: {error}") from None

@@ -136,6 +136,6 @@ class Decoder(Protocol):
         """A stream to pass to `step`. Does no work, so any thread may call it."""
         ...
 
-    def step(self, streams: Sequence[Any]) -> list[Token | None]:
+    def step(self, streams: Sequence[Any]) -> list[Token | Exception | None]:
         """Advances the streams, and forgets all others."""
         ...

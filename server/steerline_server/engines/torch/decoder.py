@@ -50,19 +50,22 @@ class TorchDecoder:
         return _Stream(generation, generator)
 
     @torch.inference_mode()
-    def step(self, streams: Sequence[_Stream]) -> list[Token | None]:
+    def step(self, streams: Sequence[_Stream]) -> list[Token | Exception | None]:
         """Advances the streams, and forgets any that is not among them. None for one still reading its prompt."""
         running = [stream for stream in streams if stream.latest is not None]
         if running != self._members:
             self._regroup(running)
-        tokens = dict(zip(running, self._decode(), strict=True)) if running else {}
+        tokens: dict[_Stream, Token | Exception | None] = {}
+        tokens.update(zip(running, self._decode() if running else (), strict=True))
         room = _PROMPT_TOKENS_PER_STEP
         for stream in streams:
             if stream.latest is None and room > 0:
                 span = range(len(stream.generation.context))[stream.seen : stream.seen + _PROMPT_TOKENS_PER_STEP]
                 room -= len(span)
-                if token := self._read_prompt(stream, span):
-                    tokens[stream] = token
+                try:
+                    tokens[stream] = self._read_prompt(stream, span)
+                except Exception as error:  # it has a cache of its own, so the others can go on
+                    tokens[stream] = error
         return [tokens.get(stream) for stream in streams]
 
     def _read_prompt(self, stream: _Stream, span: range) -> Token | None:
