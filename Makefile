@@ -13,13 +13,19 @@ VLLM_INSTALLED := .venv-vllm/.installed
 VLLM_PYTEST := PYTHONDONTWRITEBYTECODE= $(VLLM_BIN)/pytest
 SECOND_RUNNER := VLLM_USE_V2_MODEL_RUNNER=1 TRITON_INTERPRET=1 PYTHONPATH=tests/vllm/interpreted_triton
 
-.PHONY: run test test-vllm test-vllm-slow lint proto bench install
+.PHONY: run test test-ray test-slow test-vllm test-vllm-slow lint proto bench install
 
 run: $(INSTALLED)
 	$(BIN)/steerline study run jealousy --quick --model $(MODEL) --out runs/jealousy-quick-$(notdir $(MODEL))
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadscope
+
+test-ray: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/cli/test_on_ray.py
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -o faulthandler_timeout=1800 -rP tests/slow/slow_*.py
 
 test-vllm: $(VLLM_INSTALLED)
 	$(VLLM_PYTEST) tests/vllm/test_*.py
@@ -49,7 +55,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml requirements.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint requirements.txt --editable ".[server,dev]"
+	$(BIN)/pip install --quiet --constraint requirements.txt --editable ".[server,ray,dev]"
 	touch $@
 
 # The list is complete, and --no-deps keeps out the packages that it says to leave out.

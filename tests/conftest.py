@@ -16,7 +16,8 @@ from steerline.v1.steerline_pb2_grpc import SteerlineServiceStub
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("reference", "conformance", "conformance_generate")
+pytest.register_assert_rewrite("reference", "conformance", "conformance_generate", "crashes")
+os.environ.pop("STEERLINE_TOKEN", None)
 
 
 @pytest.fixture(scope="session")
@@ -47,11 +48,12 @@ def vectors():
 
 @pytest.fixture(scope="session")
 def server(tiny_model, tmp_path_factory):
-    """The tiny Llama behind `steerline serve`, with a --data-dir and the vector `held` at layers 1 and 2."""
+    """`steerline serve` on the tiny Llama, with a --data-dir, metrics, a log and `held` at layers 1 and 2."""
     folder = tmp_path_factory.mktemp("server")
     sl.Vectors({"held": {1: np.arange(64), 2: np.ones(64)}}).save(folder / "held.safetensors")
-    with serve(tiny_model(), "--vectors", folder / "held.safetensors", "--data-dir", folder / "data") as process:
-        process.data_dir = folder / "data"
+    flags = ["--vectors", folder / "held.safetensors", "--data-dir", folder / "data", "--metrics-port", 0]
+    with (folder / "log").open("w") as log, serve(tiny_model(), *flags, stderr=log) as process:
+        process.data_dir, process.log = folder / "data", folder / "log"
         yield process
 
 

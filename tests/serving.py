@@ -1,22 +1,69 @@
 """Real server processes."""
 
+import socket
 import subprocess
 import sys
+import time
+import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = str(Path(sys.executable).with_name("steerline"))
 
 
 @contextmanager
-def serve(model, *flags, **options):
-    """Runs `steerline serve` on a free port, and gives the process with its `address`."""
-    command = [COMMAND, "serve", str(model), "--port", "0", *map(str, flags)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as process:
+def serve(model, *flags, port=0, command=(COMMAND,), wait=True, **options):
+    """Runs `steerline serve`, and gives the process with its `address` and, if it has them, its `metrics` URL."""
+    arguments = [*command, "serve", str(model), "--port", str(port), *map(str, flags)]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, **options) as process:
         try:
-            ready = next((line for line in process.stdout if line.startswith("Serving")), None)
-            assert ready, "the server did not start"
-            process.address = ready.split()[-1]
+            if wait:
+                wait_until_serving(process)
             yield process
         finally:
             process.terminate()
+
+
+def wait_until_serving(process):
+    for line in process.stdout:
+        if line.startswith("Metrics"):
+            process.metrics = line.split()[-1]
+        if line.startswith("Serving"):
+            process.address = line.split()[-1]
+            return
+    raise AssertionError("the server did not start")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as held:
+        return held.getsockname()[1]
+
+
+def health(address):
+    """SERVING, NOT_SERVING, or None where nothing answers."""
+    with grpc.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)]) as channel:
+        try:
+            reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=20)
+        except grpc.RpcError:
+            return None
+    return health_pb2.HealthCheckResponse.ServingStatus.Name(reply.status)
+
+
+def metric(server, name, **labels):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(server.metrics) as page:
+        families = text_string_to_metric_families(page.read().decode())
+    samples = (one for family in families for one in family.samples if one.name == f"steerline_{name}")
+    return sum(one.value for one in samples if labels.items() <= one.labels.items())
+
+
+def until(condition, seconds=120):
+    """Waits for a true value, and returns it."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return value

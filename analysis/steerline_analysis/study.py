@@ -92,8 +92,8 @@ def find_study(given: str | os.PathLike[str]) -> Path:
     raise SteerlineError(f"{given} is neither a study file nor a shipped study ({', '.join(shipped)})")
 
 
-def load_study(path: Path) -> Study:
-    study, faults = read_study(path)
+def load_study(path: Path, encoding: str | None = None) -> Study:
+    study, faults = read_study(path, encoding)
     if len(faults) > _FAULTS_SHOWN:
         faults[_FAULTS_SHOWN:] = [f"and {len(faults) - _FAULTS_SHOWN} more, which `steerline study check` lists"]
     if faults:
@@ -101,16 +101,16 @@ def load_study(path: Path) -> Study:
     return study
 
 
-def read_study(path: Path) -> tuple[Study, list[str]]:
+def read_study(path: Path, encoding: str | None = None) -> tuple[Study, list[str]]:
     """The study's sound rows, and every fault that keeps it from running."""
     spec = read_study_file(path)
     faults = [f"{path}: {fault}" for fault in (*template_faults(spec), *_truth_faults(spec))]
     pairs = {}
     for concept in spec.concepts:
         file = path.parent / concept.pairs
-        pairs[concept.name] = _read_records(file, "id", ["positive", "negative"], spec.settings.folds, faults)
+        pairs[concept.name] = _read_records(file, "id", ["positive", "negative"], spec.settings.folds, encoding, faults)
     columns = [c for slot in spec.vignettes.slots for c in (sides(slot) if slot in spec.terms else [slot])]
-    families = _read_records(path.parent / spec.vignettes.families, "family", columns, MIN_FAMILIES, faults)
+    families = _read_records(path.parent / spec.vignettes.families, "family", columns, MIN_FAMILIES, encoding, faults)
 
     contrasts = [(pair, ("positive", "negative")) for records in pairs.values() for pair in records]
     contrasts += [(family, sides(term)) for family in families for term in spec.terms]
@@ -131,9 +131,11 @@ def crossings(names: list[str]) -> list[dict[str, int]]:
     return [dict(zip(names, levels, strict=True)) for levels in product((0, 1), repeat=len(names))]
 
 
-def _read_records(path: Path, key: str, columns: list[str], fewest: int, faults: list[str]) -> list[Record]:
+def _read_records(
+    path: Path, key: str, columns: list[str], fewest: int, encoding: str | None, faults: list[str]
+) -> list[Record]:
     try:
-        table = read_table(path)
+        table = read_table([path], columns, encoding)
         table.require(*columns)
     except SteerlineError as error:
         faults.append(str(error))

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, Field, StringConstraints
 from steerline_analysis.directions import PairFilter
 from steerline_data.errors import SteerlineError, check_format
 from steerline_data.positions import parse_positions
+from steerline_data.text_files import read_text
 
 FORMAT = 1
 VIGNETTES, RATINGS = "vignettes", "ratings"
@@ -194,10 +195,7 @@ class _Loader(yaml.BaseLoader):
 
 def read_study_file(path: Path) -> StudyFile:
     try:
-        with path.open("rb") as file:
-            given = yaml.load(file, _Loader)
-    except OSError as error:
-        raise SteerlineError(f"cannot read {path}: {error.strerror}") from None
+        given = yaml.load(read_text(path), _Loader)
     except yaml.YAMLError as error:
         raise SteerlineError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(given, dict) or "version" not in given:

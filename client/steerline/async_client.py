@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from steerline import calibration, wire
 from steerline.calibration import Calibration
-from steerline.connection import Connection
+from steerline.connection import RETRY_SECONDS, Connection
 from steerline.fields import capture_fields, check_sets, generate_fields, score_fields, sweep_fields
-from steerline.folders import write_folders, write_on_server
+from steerline.folders import Fill, write_folders, write_on_server, write_shards
 from steerline.job import Job, Kind, Method, OnProgress, check_prompts
 from steerline.local_server import LocalServer
 from steerline.records import Info, Tokens
@@ -42,9 +42,17 @@ class AsyncClient:
     `progress(done, total)` is told how many prompts are finished.
     """
 
-    def __init__(self, address: str = "127.0.0.1:50051") -> None:
+    def __init__(
+        self,
+        address: str = "127.0.0.1:50051",
+        *,
+        token: str | None = None,
+        tls_ca: Folder | None = None,
+        retry_seconds: float = RETRY_SECONDS,
+    ) -> None:
         self.address = address
-        self._connection = Connection(address)
+        self._connection = Connection(address, token, tls_ca, retry_seconds)
+        self._fill: Fill = write_shards
         self._server: LocalServer | None = None
 
     @classmethod
@@ -58,7 +66,7 @@ class AsyncClient:
         except BaseException:
             server.stop()
             raise
-        client._server = server
+        client._server, client._connection.may_return = server, False
         return client
 
     async def __aenter__(self) -> Self:
@@ -81,7 +89,7 @@ class AsyncClient:
         """Checks the prompts and counts their tokens. With `pieces`, returns the tokens too."""
         job = await self._job("Tokenize", prompts)
         job.fields = {"choices": check_choices(choices), "window": window}
-        return await job.tokenize(range(len(job.prompts)), pieces)
+        return [tokens async for _, tokens in job.tokenize(pieces)]
 
     async def score(
         self,
@@ -160,6 +168,7 @@ class AsyncClient:
         choices: Sequence[str] = (),
         values: Sequence[float] = (),
         scores_out: Folder | None = None,
+        skip_too_long: bool = False,
         labels: Labels | None = None,
         progress: OnProgress | None = None,
     ) -> Results:
@@ -179,7 +188,8 @@ class AsyncClient:
             raise SteerlineError("choices need scores_out, a folder for their scores")
         else:
             job.drop_choices()
-        await write_folders(job, folders)
+        await job.check_lengths(skip_too_long)
+        await write_folders(job, folders, self._fill)
         return load(out)
 
     async def dump_scores(
@@ -191,13 +201,15 @@ class AsyncClient:
         values: Sequence[float] = (),
         steers: Sequence[Steer] = (),
         vectors: VectorSets = None,
+        skip_too_long: bool = False,
         labels: Labels | None = None,
         progress: OnProgress | None = None,
     ) -> Results:
         """`score` into a folder, resuming if it was interrupted."""
         job = await self._job("Score", prompts, vectors, labels, progress)
         job.fields = score_fields(job.info, choices, values, steers)
-        await write_folders(job, {"score": out})
+        await job.check_lengths(skip_too_long)
+        await write_folders(job, {"score": out}, self._fill)
         return load(out)
 
     async def dump_sweep(
@@ -214,13 +226,15 @@ class AsyncClient:
         positions: str = "all",
         values: Sequence[float] = (),
         logprobs: bool = False,
+        skip_too_long: bool = False,
         labels: Labels | None = None,
         progress: OnProgress | None = None,
     ) -> Results:
         """`sweep` into a folder, resuming if it was interrupted."""
         job = await self._job("Sweep", prompts, vectors if isinstance(vectors, Vectors) else None, labels, progress)
         job.fields = sweep_fields(job.info, choices, values, vectors, alphas, layers, op, scale, positions, logprobs)
-        await write_folders(job, {"sweep": out})
+        await job.check_lengths(skip_too_long)
+        await write_folders(job, {"sweep": out}, self._fill)
         return load(out)
 
     async def dump_on_server(
@@ -235,6 +249,7 @@ class AsyncClient:
         project: Sequence[str] = (),
         steers: Sequence[Steer] = (),
         vectors: VectorSets = None,
+        skip_too_long: bool = False,
         labels: Labels | None = None,
         progress: OnProgress | None = None,
     ) -> None:
@@ -242,6 +257,7 @@ class AsyncClient:
         job = await self._job("Capture", prompts, vectors, labels, progress)
         job.fields = capture_fields(job.info, Reading(layers, positions, pool, project, window), steers)
         job.drop_choices()
+        await job.check_lengths(skip_too_long)
         await write_on_server(job, name)
 
     async def generate(
@@ -266,7 +282,7 @@ class AsyncClient:
         job.drop_choices()
         job.fields = generate_fields(job.info, sampling, steers, monitors)
         request = job.request(prompt=wire.prompt_to_wire(job.prompts[0], job.info.layers))
-        async with aclosing(self._connection.stream("Generate", lambda: request, job.sets)) as replies:
+        async with aclosing(job.stream("Generate", lambda: request)) as replies:
             async for reply in replies:
                 yield wire.token_from_wire(reply)
 

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from steerline.async_client import AsyncClient
+from steerline.connection import RETRY_SECONDS
 from steerline_data.errors import SteerlineError
 
 P = ParamSpec("P")
@@ -23,7 +24,7 @@ def _background() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
     return loop, thread
 
 
-def _wait(work: Awaitable[T]) -> T:
+def wait(work: Awaitable[T]) -> T:
     loop, thread = _background()
     if thread is threading.current_thread():
         raise SteerlineError("the client cannot be called from a progress callback or a lazy argument; pass a list")
@@ -50,7 +51,7 @@ def _blocking(
     method: Callable[Concatenate[AsyncClient, P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate["Client", P], T]:
     def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return _wait(method(self._inner, *args, **kwargs))
+        return wait(method(self._inner, *args, **kwargs))
 
     functools.update_wrapper(call, method)
     return call
@@ -63,7 +64,7 @@ def _iterated(
         stream = method(self._inner, *args, **kwargs)
         try:
             while True:
-                yield _wait(stream.asend(None))
+                yield wait(stream.asend(None))
         except StopAsyncIteration:
             return
         finally:  # not awaited, as the garbage collector may run this on the loop's own thread
@@ -104,17 +105,27 @@ class Client:
     calibrate = _blocking(AsyncClient.calibrate)
 
 
-def connect(address: str = "127.0.0.1:50051") -> Client:
-    """A client of the server at `host:port`."""
+def connect(
+    address: str = "127.0.0.1:50051",
+    *,
+    token: str | None = None,
+    tls_ca: str | os.PathLike[str] | None = None,
+    retry_seconds: float = RETRY_SECONDS,
+) -> Client:
+    """A client of the server at `host:port` or `tls://host:port`.
+
+    `token` and `tls_ca` default to STEERLINE_TOKEN and STEERLINE_TLS_CA. A server that is busy, or has gone away, is
+    given `retry_seconds` to return.
+    """
 
     async def make() -> AsyncClient:
-        return AsyncClient(address)
+        return AsyncClient(address, token=token, tls_ca=tls_ca, retry_seconds=retry_seconds)
 
-    return Client(_wait(make()))
+    return Client(wait(make()))
 
 
 def launch(
     model: str | os.PathLike[str], *, dtype: str | None = None, device: str | None = None, engine: str | None = None
 ) -> Client:
     """Serves `model`, a hub name or a folder, from a subprocess that ends when the client closes or we die."""
-    return Client(_wait(AsyncClient.launch(model, dtype=dtype, device=device, engine=engine)))
+    return Client(wait(AsyncClient.launch(model, dtype=dtype, device=device, engine=engine)))

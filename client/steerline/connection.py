@@ -1,9 +1,15 @@
-"""One gRPC channel: makes calls, uploads the vector sets that the server asks for, and translates errors."""
+"""One gRPC channel: makes calls, uploads the vector sets that the server asks for, retries, and translates errors."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import aclosing
-from typing import Any
+import logging
+import os
+import random
+import re
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing, suppress
+from pathlib import Path
+from typing import Any, TypeVar
 
 import grpc
 from google.rpc import error_details_pb2, status_pb2
@@ -14,42 +20,110 @@ from steerline.v1.steerline_pb2_grpc import SteerlineServiceStub
 from steerline_data.errors import SteerlineError
 from steerline_data.vectors import Vectors
 
+T = TypeVar("T")
+RETRY_SECONDS = 300.0
+_LOG = logging.getLogger("steerline")
 _UPLOADS = 3  # a call may meet another replica each time, or lose its set to other callers' uploads
+_RESTARTS = 10  # during one piece of work, which may be what brings the server down
+# What gRPC reports when a connection breaks. The server's own errors come with details.
+_BROKEN = {grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL}
+
+
+class ServerLost(SteerlineError):
+    """The server cannot be reached, or went away during a call."""
+
+
+def checked_token(token: str | None) -> str | None:
+    """The token given, or else STEERLINE_TOKEN."""
+    token = os.environ.get("STEERLINE_TOKEN") if token is None else token
+    if token is not None and not re.fullmatch(r"[!-~]+", token.strip()):
+        raise SteerlineError("the token is empty, or holds more than ASCII letters, digits and marks")
+    return token and token.strip()
 
 
 class Connection:
-    def __init__(self, address: str) -> None:
+    def __init__(
+        self,
+        address: str,
+        token: str | None = None,
+        tls_ca: str | os.PathLike[str] | None = None,
+        retry_seconds: float = RETRY_SECONDS,
+    ) -> None:
         self.address = address
-        local = address.startswith(("127.", "localhost:", "[::1]:"))
-        self._channel = grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", int(not local))])
+        self._retry_seconds = retry_seconds
+        self._metadata = [("authorization", f"Bearer {token}")] if (token := checked_token(token)) else []
+        self._channel = _open_channel(address, tls_ca)
         self._stub: Any = SteerlineServiceStub(self._channel)
         self._uploading: dict[str, asyncio.Task[None]] = {}
+        self._has_answered = False
+        self.may_return = True  # once it has gone away
 
     async def close(self) -> None:
         await self._channel.close()
 
-    async def unary(self, method: str, request: Any, sets: Sequence[Vectors] = ()) -> Any:
-        async with aclosing(self.stream(method, lambda: request, sets)) as replies:
-            return await anext(replies)
+    async def riding_out(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Does `attempt` again from its start, if a server that has answered before goes away and comes back."""
+        for _ in range(_RESTARTS):
+            try:
+                return await attempt()
+            except ServerLost:
+                if not (self._has_answered and self.may_return):
+                    raise
+            _LOG.warning("Lost the server at %s; waiting up to %g s for it", self.address, self._retry_seconds)
+            deadline = time.monotonic() + self._retry_seconds
+            while not await self._answers():
+                if time.monotonic() >= deadline:
+                    raise ServerLost(
+                        f"the server at {self.address} went away, and did not return in {self._retry_seconds:g} s; "
+                        "the same command resumes a folder"
+                    )
+                await asyncio.sleep(0.25)
+        raise ServerLost(f"the server at {self.address} went away {_RESTARTS} times during one piece of work")
 
-    async def stream(self, method: str, request: Callable[[], Any], sets: Sequence[Vectors]) -> AsyncGenerator[Any]:
-        """The call's replies. A missing vector set is reported before the first, so starting again repeats none."""
-        for uploads_left in range(_UPLOADS, -1, -1):
-            call = getattr(self._stub, method)(request())
+    async def unary(self, method: str, request: Any, fingerprint: str = "") -> Any:
+        return await self.riding_out(lambda: self._reply(method, lambda: request, fingerprint))
+
+    async def stream(
+        self, method: str, request: Callable[[], Any], sets: Sequence[Vectors] = (), fingerprint: str = ""
+    ) -> AsyncGenerator[Any]:
+        """The call's replies. A missing set or a full queue is reported before the first, so a retry repeats none."""
+        metadata = (*self._metadata, *[(wire.FINGERPRINT, fingerprint)] * bool(fingerprint))
+        uploads, pause, waited = 0, 0.05, 0.0
+        while True:
+            call = getattr(self._stub, method)(request(), metadata=metadata)
             try:
                 if hasattr(call, "__aiter__"):
                     async for reply in call:
                         yield reply
                 else:
-                    yield await call
+                    reply = await call
+                    self._has_answered = True
+                    yield reply
                 return
             except grpc.aio.AioRpcError as error:
-                if not (sets and uploads_left and _wants_vectors(error)):
-                    raise self._translated(error) from error
+                reason = _reason(error)
+                missing = reason == wire.VECTOR_SET_NOT_FOUND and sets and uploads < _UPLOADS
+                if not missing and not (reason == wire.SERVER_BUSY and waited < self._retry_seconds):
+                    raise self._translated(error, reason) from error
             finally:
                 call.cancel()
-            for vectors in sets:
-                await self._upload(vectors)
+            if missing:
+                uploads += 1
+                for vectors in sets:
+                    await self._upload(vectors)
+            else:
+                await asyncio.sleep(pause * random.uniform(0.5, 1.5))
+                pause, waited = min(2 * pause, 2), waited + pause
+
+    async def _reply(self, method: str, request: Callable[[], Any], fingerprint: str = "") -> Any:
+        async with aclosing(self.stream(method, request, (), fingerprint)) as replies:
+            return await anext(replies)
+
+    async def _answers(self) -> bool:
+        with suppress(ServerLost):
+            await self._reply("Info", pb.InfoRequest)
+            return True
+        return False
 
     async def _upload(self, vectors: Vectors) -> None:
         """Concurrent calls that miss the same set share one upload."""
@@ -57,9 +131,10 @@ class Connection:
         async def put() -> None:
             try:
                 data = await asyncio.to_thread(vectors._to_bytes)
-                starts = range(0, len(data), wire.MESSAGE_BYTES)
-                chunks = (pb.PutVectorsRequest(chunk=data[at : at + wire.MESSAGE_BYTES]) for at in starts)
-                await self.unary("PutVectors", chunks)
+                starts, size = range(0, len(data), wire.MESSAGE_BYTES), wire.MESSAGE_BYTES
+                await self._reply(
+                    "PutVectors", lambda: (pb.PutVectorsRequest(chunk=data[at : at + size]) for at in starts)
+                )
             finally:
                 del self._uploading[vectors.hash]
 
@@ -67,16 +142,42 @@ class Connection:
             self._uploading[vectors.hash] = asyncio.create_task(put())
         await asyncio.shield(self._uploading[vectors.hash])
 
-    def _translated(self, error: grpc.aio.AioRpcError) -> SteerlineError:
-        if error.code() == grpc.StatusCode.UNAVAILABLE:
-            return SteerlineError(
-                f"cannot reach a server at {self.address}; is `steerline serve` running there? ({error.details()})"
-            )
-        return SteerlineError(error.details() or error.code().name)
+    def _translated(self, error: grpc.aio.AioRpcError, reason: str | None) -> SteerlineError:
+        if error.code() != grpc.StatusCode.UNAVAILABLE and (error.code() not in _BROKEN or reason is not None):
+            return SteerlineError(error.details() or error.code().name)
+        if self._has_answered:
+            return ServerLost(f"the server at {self.address} went away ({error.details()})")
+        if self.address.startswith("tls://"):
+            advice = "with TLS, under a certificate for that name which the system or STEERLINE_TLS_CA trusts?"
+        else:
+            advice = f"without TLS? With it, the address is tls://{self.address}"
+        return ServerLost(
+            f"cannot reach a server at {self.address}; is `steerline serve` running there, {advice} ({error.details()})"
+        )
 
 
-def _wants_vectors(error: grpc.aio.AioRpcError) -> bool:
+def _open_channel(address: str, tls_ca: str | os.PathLike[str] | None) -> grpc.aio.Channel:
+    target = address.removeprefix("tls://")
+    options = [
+        ("grpc.enable_http_proxy", int(not target.startswith(("127.", "localhost:", "[::1]:")))),
+        ("grpc.max_reconnect_backoff_ms", 1000),
+        ("grpc.keepalive_time_ms", 360_000),  # notices a host that vanished; servers allow a ping in 5 minutes
+        ("grpc.use_local_subchannel_pool", 1),  # or a new client would inherit an old one's failure
+    ]
+    if target == address:
+        if tls_ca:
+            raise SteerlineError(f"tls_ca goes with an address such as tls://{address}")
+        return grpc.aio.insecure_channel(target, options)
+    authority = tls_ca or os.environ.get("STEERLINE_TLS_CA")
+    credentials = grpc.ssl_channel_credentials(Path(authority).read_bytes() if authority else None)
+    return grpc.aio.secure_channel(target, credentials, options)
+
+
+def _reason(error: grpc.aio.AioRpcError) -> str | None:
+    """'' for a plain error of the server's, and None for one that the server did not send."""
     trailers: Any = error.trailing_metadata()
-    reason = error_details_pb2.ErrorInfo()
-    details = status_pb2.Status.FromString(trailers.get("grpc-status-details-bin") or b"").details
-    return any(detail.Unpack(reason) and reason.reason == wire.VECTOR_SET_NOT_FOUND for detail in details)
+    status = trailers and trailers.get("grpc-status-details-bin")
+    if not status:
+        return None
+    info = error_details_pb2.ErrorInfo()
+    return next((info.reason for detail in status_pb2.Status.FromString(status).details if detail.Unpack(info)), "")

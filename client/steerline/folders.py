@@ -2,43 +2,64 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack, aclosing, closing
+from functools import partial
+from pathlib import Path
 
 from steerline import wire
 from steerline.job import Job, Kind
 from steerline.v1 import steerline_pb2 as pb
-from steerline_data.errors import SteerlineError
 from steerline_data.files import in_thread
-from steerline_data.store import Store
+from steerline_data.store import Manifest, Store, shard_path, table_file
+
+Targets = Mapping[Kind, tuple[Path, Manifest]]
+Fill = Callable[[Job, Targets, Sequence[range], int], Awaitable[None]]  # the missing shards, and the rows done
 
 
-async def write_folders(job: Job, folders: Mapping[Kind, str | os.PathLike[str]]) -> None:
-    """Fills in the shards that the folders lack."""
+async def write_folders(job: Job, folders: Mapping[Kind, str | os.PathLike[str]], fill: Fill) -> None:
+    """Has `fill` write the shards that the folders lack."""
     with ExitStack() as opened:
-        stores = {kind: opened.enter_context(closing(Store(out, job.manifest(kind)))) for kind, out in folders.items()}
+        stores: dict[Kind, Store] = {}
+
+        def open_stores() -> None:  # which reads the finished shards through
+            for kind, out in folders.items():
+                stores[kind] = opened.enter_context(closing(Store(out, job.manifest(kind))))
+
+        await in_thread(open_stores)
         missing = sorted({rows for store in stores.values() for rows in store.missing()}, key=lambda rows: rows.start)
-        for rows in missing:  # a prompt that is too long should not wait for its turn to be found
-            await job.tokenize(rows)
         done = len(job.prompts) - sum(map(len, missing))
         job.report(done)
-        for rows in missing:
-            with ExitStack() as stack:
-                files = {kind: stack.enter_context(store.shard(rows)) for kind, store in stores.items()}
-                async with aclosing(job.tables(rows, done)) as tables:
-                    async for kind, table in tables:
-                        await in_thread(files[kind].write, table)
-                await _check_server(job)
-                await in_thread(stack.pop_all().close)
-            done += len(rows)
+        await fill(job, {kind: (store.folder, store.manifest) for kind, store in stores.items()}, missing, done)
         for store in stores.values():
             store.finish()
+        job.report(len(job.prompts))
+
+
+async def write_shards(job: Job, targets: Targets, missing: Sequence[range], done: int) -> None:
+    """Writing a shard again is harmless."""
+
+    async def write(rows: range) -> None:
+        with ExitStack() as stack:
+            files = {
+                kind: stack.enter_context(table_file(shard_path(folder, rows), manifest))
+                for kind, (folder, manifest) in targets.items()
+            }
+            async with aclosing(job.tables(rows, done)) as tables:
+                async for kind, table in tables:
+                    await in_thread(files[kind].write, table)
+            await in_thread(stack.pop_all().close)
+
+    for rows in missing:
+        await job.connection.riding_out(partial(write, rows))
+        done += len(rows)
 
 
 async def write_on_server(job: Job, name: str) -> None:
     rows = range(len(job.prompts))
-    await job.tokenize(rows)
-    header = pb.DumpHeader(name=name, capture=job.request(), rows=len(rows), input_hash=job.input_hash)
+    header = pb.DumpHeader(
+        name=name, capture=job.request(), rows=len(rows), input_hash=job.input_hash, skipped=job.skipped
+    )
     label_bytes = [] if job.labels is None else [len(str(row).encode()) + 64 for row in job.labels.to_pylist()]
 
     # grpc.aio replaces the status of a call that fails during a write, so we write only while the server listens.
@@ -52,20 +73,16 @@ async def write_on_server(job: Job, name: str) -> None:
             await ready.acquire()
             yield pb.DumpRequest(prompts=pb.DumpPrompts(prompts=prompts, labels=labels))
 
-    try:
-        async with aclosing(job.connection.stream("Dump", messages, job.sets)) as replies:
-            async for reply in replies:
-                if reply.ready:
-                    attempts[-1].release()
-                else:
-                    job.report(reply.prompts_done)
-    finally:
-        for ready in attempts:  # so that a failed call's writer does not wait for ever
-            ready.release()
+    async def call() -> None:
+        try:
+            async with aclosing(job.stream("Dump", messages)) as replies:
+                async for reply in replies:
+                    if reply.ready:
+                        attempts[-1].release()
+                    else:
+                        job.report(reply.prompts_done)
+        finally:
+            for ready in attempts:  # so that a failed call's writer does not wait for ever
+                ready.release()
 
-
-async def _check_server(job: Job) -> None:
-    now = wire.info_from_wire(await job.connection.unary("Info", pb.InfoRequest()))
-    for name in ("model", "revision", "dtype", "vectors_hash"):
-        if getattr(now, name) != getattr(job.info, name):
-            raise SteerlineError(f"the server's {name} changed during the job; the finished shards are kept")
+    await job.connection.riding_out(call)

@@ -18,6 +18,7 @@ class Info:
     limits: dict[str, int]
     vectors: dict[str, list[int]]  # those that the server started with, and the layers at which each has a row
     vectors_hash: str
+    fingerprint: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,3 +27,4 @@ class Tokens:
     choice_tokens: list[int]  # each choice's length
     token_ids: list[int]  # with `pieces=True`
     pieces: list[str]
+    too_long: bool  # the server would refuse to run it

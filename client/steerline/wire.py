@@ -14,7 +14,9 @@ from steerline_data.reading import Reading
 from steerline_data.steer import Steer
 
 MESSAGE_BYTES = 4_000_000  # leaves room for the small fields under gRPC's default of 4 MiB
-VECTOR_SET_NOT_FOUND = "VECTOR_SET_NOT_FOUND"
+VECTOR_SET_NOT_FOUND, SERVER_BUSY = "VECTOR_SET_NOT_FOUND", "SERVER_BUSY"  # reasons in a status
+FINGERPRINT = "steerline-fingerprint"  # a key in a call's metadata
+USAGE_FIELDS = [field.name for field in pb.Usage.DESCRIPTOR.fields]
 
 
 def steers_from_wire(messages: Sequence[pb.Steer]) -> list[Steer]:

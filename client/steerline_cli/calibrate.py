@@ -11,7 +11,7 @@ from steerline_cli.progress import progress
 
 
 def calibrate(
-    file: prompts.PromptFile,
+    files: prompts.PromptFiles,
     monitor: Annotated[str, Option(metavar="JSON", help='Such as \'{"vector": "v", "layer": 12}\'.')],
     label_column: Annotated[str, Option(help="A column with two values, which says whether a text should trip it.")],
     positions: Annotated[str, Option(help="Those that will be monitored, such as 1: or 30:.")],
@@ -25,6 +25,7 @@ def calibrate(
     dtype: options.Dtype = None,
     engine: options.Engine = None,
     device: options.Device = None,
+    encoding: prompts.Encoding = None,
     text_column: prompts.TextColumn = None,
     id_column: prompts.IdColumn = None,
     chat: prompts.Chat = False,
@@ -34,16 +35,18 @@ def calibrate(
     """Set a monitor's threshold on half of some labelled texts, and test it on the other half."""
     from steerline_cli.contrast import label_sides
     from steerline_data.generating import Monitor
+    from steerline_data.grids import column_name
     from steerline_data.prompt_files import PromptFormat, read_labels, read_prompts
-    from steerline_data.user_tables import column_name, read_table
 
-    table, watched, held = read_table(file), Monitor.from_json(monitor), options.load_vectors(vectors)
-    rows = read_prompts(table, PromptFormat(text_column, id_column, chat, prefill))
+    form = PromptFormat(text_column, id_column, chat, prefill, encoding=encoding)
+    table, watched, held = form.read(files), Monitor.from_json(monitor), options.load_vectors(vectors)
+    rows = read_prompts(table, form)
     sides = label_sides(table, column_name(label_column), positive)
     groups = read_labels(table, [group_column]).popitem()[1] if group_column else None
     with options.open_model(model, server, dtype, engine, device) as client:
         if show_tokens:
             prompts.show(client, rows[0], [positions])
+        prompts.refuse_too_long(client, rows)
         with progress("Reading texts") as report:
             found = client.calibrate(
                 rows,

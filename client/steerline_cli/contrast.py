@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 
 from steerline_data.errors import SteerlineError
 from steerline_data.folds import assign_folds
+from steerline_data.grids import column_name
 from steerline_data.prompt import Prompt
 from steerline_data.prompt_files import PromptFormat, read_prompts
-from steerline_data.user_tables import UserTable, column_name, read_table
+from steerline_data.user_tables import UserTable
 
 _FOLDS = 5
 _POSITIVE_LABELS = {"1", "1.0", "true", "yes", "positive", "pos"}
@@ -61,9 +62,9 @@ def read_contrast(
         raise SteerlineError("give either a second file or --label-column")
     if positive_label is not None and not label_column:
         raise SteerlineError("--positive goes with --label-column")
-    table = read_table(path)
+    table = form.read([path], *([] if negatives or label_column else ["negative"]))
     if negatives:
-        high, low = read_prompts(table, form), read_prompts(read_table(negatives), form)
+        high, low = read_prompts(table, form), read_prompts(form.read([negatives]), form)
         prompts, positive = high + low, [True] * len(high) + [False] * len(low)
     elif label_column:
         prompts, positive = read_prompts(table, form), label_sides(table, column_name(label_column), positive_label)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def dump(
-    file: prompts.PromptFile,
+    files: prompts.PromptFiles,
     out: Annotated[Path | None, Option(metavar="DIR", help="The folder to write. The same command resumes it.")] = None,
     server_out: Annotated[str | None, Option(metavar="NAME", help="Write under the server's --data-dir.")] = None,
     layers: prompts.Layers = "all",
@@ -30,11 +30,15 @@ def dump(
     project: Annotated[
         list[str] | None, Option(metavar="NAME", help="Write projections on this vector, not states. May be repeated.")
     ] = None,
+    skip_too_long: options.SkipTooLong = False,
     model: options.Model = None,
     server: options.Server = None,
     dtype: options.Dtype = None,
     engine: options.Engine = None,
     device: options.Device = None,
+    ray: options.Ray = None,
+    ray_workers: options.RayWorkers = None,
+    encoding: prompts.Encoding = None,
     text_column: prompts.TextColumn = None,
     id_column: prompts.IdColumn = None,
     keep: prompts.Keep = "",
@@ -49,12 +53,12 @@ def dump(
         raise SteerlineError("give either --out DIR or --server-out NAME")
     if server_out is not None and not server:
         raise SteerlineError("--server-out goes with --server")
-    rows, labels = prompts.read(file, text_column, id_column, keep, chat, prefill)
+    rows, labels = prompts.read(files, encoding, text_column, id_column, keep, chat, prefill)
     reading = Reading(layers, positions, pool, project or (), window)
     steers, held = options.parse_steers(steer), options.load_vectors(vectors)
     if held and not steers and not project:
         raise SteerlineError("--vectors alone does nothing; add a --steer or --project")
-    with options.open_model(model, server, dtype, engine, device) as client:
+    with options.open_model(model, server, dtype, engine, device, ray, ray_workers) as client:
         if show_tokens:
             prompts.show(client, rows[0], [reading.where], window=window, pooled=bool(pool))
         if limit_tokens:
@@ -63,19 +67,24 @@ def dump(
             rows, labels = rows[:count], {name: column[:count] for name, column in labels.items()}
         with progress("Dumping") as report:
             asked: dict[str, Any] = vars(reading) | {"steers": steers, "vectors": held, "labels": labels}
+            asked |= {"skip_too_long": skip_too_long, "progress": report}
             if out is None:
-                client.dump_on_server(rows, str(server_out), **asked, progress=report)
+                client.dump_on_server(rows, str(server_out), **asked)
+                skipped = ", less any skipped," * skip_too_long
             else:
-                client.dump(rows, out, **asked, progress=report)
-    typer.echo(f"Wrote the states of {len(rows):,} prompts to {out or f'{server_out} on the server'}")
+                skipped = (
+                    f", less {count:,} skipped,"
+                    if (count := len(client.dump(rows, out, **asked).manifest.skipped))
+                    else ""
+                )
+    typer.echo(f"Wrote the states of {len(rows):,} prompts{skipped} to {out or f'{server_out} on the server'}")
 
 
 def _prompts_within(client: "sl.Client", rows: list["sl.Prompt"], limit: int, window: int | None) -> int:
     total = 0
     for start in range(0, len(rows), 256):
-        # A window is given so that an over-long prompt past the limit is counted, not refused.
-        for index, tokens in enumerate(client.tokenize(rows[start : start + 256], window=window or 2), start):
-            total += tokens.count
+        for index, tokens in enumerate(client.tokenize(rows[start : start + 256], window=window), start):
+            total += 0 if tokens.too_long else tokens.count
             if total >= limit:
                 return index + 1
     return len(rows)

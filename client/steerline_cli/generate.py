@@ -22,7 +22,7 @@ _AT_ONCE = 64
 
 
 def generate(
-    file: prompts.PromptFile,
+    files: prompts.PromptFiles,
     vectors: options.VectorFiles = None,
     steer: options.Steers = None,
     monitor: Annotated[
@@ -44,6 +44,7 @@ def generate(
     dtype: options.Dtype = None,
     engine: options.Engine = None,
     device: options.Device = None,
+    encoding: prompts.Encoding = None,
     text_column: prompts.TextColumn = None,
     id_column: prompts.IdColumn = None,
     keep: prompts.Keep = "",
@@ -61,7 +62,7 @@ def generate(
     from steerline_data.store import Manifest, table_file
     from steerline_data.vectors import combined_hash
 
-    rows, labels = prompts.read(file, text_column, id_column, keep, chat, prefill)
+    rows, labels = prompts.read(files, encoding, text_column, id_column, keep, chat, prefill)
     sampling = Sampling(max_tokens, temperature, top_p, top_k, seed, stop or ())
     steers, held = options.parse_steers(steer), options.load_vectors(vectors)
     with about("--monitor"):
@@ -74,7 +75,7 @@ def generate(
         seed = random.getrandbits(32)
     kept = label_table(labels, len(rows))
     if out:
-        check_out(out, ".parquet", file)
+        check_out(out, ".parquet", *files)
         with_labels(_table([], [], bool(monitors)), kept)  # refuses a clash of names before the work
     with options.open_model(model, server, dtype, engine, device) as client:
 
@@ -91,7 +92,7 @@ def generate(
                 show_streams(prompt, streams, monitors, {index for index, one in enumerate(steers) if one.when})
             return
         info = client.info()
-        client.tokenize(rows)  # finds an over-long prompt before the work
+        prompts.refuse_too_long(client, rows)
         manifest = Manifest(
             kind="generate",
             model=info.model,

@@ -6,7 +6,7 @@ import warnings
 
 import typer
 
-from steerline_cli import calibrate, dump, generate, score, serve, study, sweep, vectors
+from steerline_cli import bench, calibrate, dump, generate, score, serve, study, sweep, vectors
 from steerline_data.errors import SteerlineError
 
 app = typer.Typer(
@@ -16,7 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve.serve, score.score, sweep.sweep, dump.dump, generate.generate, calibrate.calibrate):
+for command in (serve.serve, score.score, sweep.sweep, dump.dump, generate.generate, calibrate.calibrate, bench.bench):
     app.command()(command)
 app.add_typer(vectors.app, name="vectors")
 app.add_typer(study.app, name="study")

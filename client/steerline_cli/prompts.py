@@ -7,12 +7,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from steerline_data.errors import SteerlineError
 from steerline_data.positions import parse_positions
 
 if TYPE_CHECKING:
     import steerline as sl
 
-PromptFile = Annotated[Path, Argument(metavar="PROMPTS", help="CSV, TSV, JSON, JSON Lines, Parquet or plain lines.")]
+PromptFiles = Annotated[
+    list[Path],
+    Argument(metavar="PROMPTS...", help="Files or globs: CSV, TSV, .xlsx, JSON, JSON Lines, Parquet or plain lines."),
+]
+Encoding = Annotated[
+    str | None, Option("--encoding", help="Such as windows-1251. Default: UTF-8, UTF-16 or Windows-1252.")
+]
 TextColumn = Annotated[str | None, Option("--text-column", help="The column of prompts. Default: text.")]
 IdColumn = Annotated[str | None, Option("--id-column", help="The column of ids. Default: id, else the row number.")]
 Keep = Annotated[str, Option("--keep", metavar="COLS", help="Columns to carry into the output, with commas between.")]
@@ -27,7 +34,8 @@ Pool = Annotated[str | None, Option("--pool", help="mean: over the positions, wi
 
 
 def read(
-    path: Path,
+    paths: list[Path],
+    encoding: str | None,
     text_column: str | None,
     id_column: str | None,
     keep: str,
@@ -37,12 +45,20 @@ def read(
 ) -> tuple[list["sl.Prompt"], dict[str, list[Any]]]:
     """The file's prompts, and the columns to keep."""
     from steerline_data.prompt_files import PromptFormat, read_labels, read_prompts, split_row
-    from steerline_data.user_tables import read_table
 
-    table = read_table(path)
-    return read_prompts(table, PromptFormat(text_column, id_column, chat, prefill, scored)), read_labels(
-        table, split_row(keep)
-    )
+    form = PromptFormat(text_column, id_column, chat, prefill, scored, encoding)
+    table = form.read(paths)
+    return read_prompts(table, form), read_labels(table, split_row(keep))
+
+
+def refuse_too_long(client: "sl.Client", prompts: Sequence["sl.Prompt"]) -> int:
+    """Before any work. Returns their tokens in all."""
+    from steerline.job import too_long
+
+    tokens = client.tokenize(prompts)
+    if ids := [str(prompt.id) for prompt, found in zip(prompts, tokens, strict=True) if found.too_long]:
+        raise SteerlineError(f"{too_long(client.info(), ids)}; shorten them")
+    return sum(found.count for found in tokens)
 
 
 def show(

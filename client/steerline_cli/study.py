@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from steerline_cli.options import Device, Dtype, Engine, Model, Server, open_model
+from steerline_cli.prompts import Encoding
 from steerline_data.errors import SteerlineError
 
 app = typer.Typer(help="Study how a model builds a concept from its factors.", no_args_is_help=True)
@@ -49,12 +50,13 @@ def new(
 def check(
     study: StudyName,
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
+    encoding: Encoding = None,
 ) -> None:
     """Find faults in a study's file and data, with no model."""
     from steerline_analysis.lint import lint_study
     from steerline_analysis.study import find_study, read_study
 
-    loaded, faults = read_study(find_study(study))
+    loaded, faults = read_study(find_study(study), encoding)
     warnings = lint_study(loaded)
     for kind, messages in (("error", faults), ("warning", warnings)):
         for message in messages:
@@ -81,6 +83,7 @@ def run(
         bool, typer.Option("--as-published", help="Use the paper's filter, sets, dose and best layer.")
     ] = False,
     alpha: Annotated[float | None, typer.Option(help="The dose's size, in place of the study's.")] = None,
+    encoding: Encoding = None,
 ) -> None:
     """Run the four phases on a model, and write the tables, figures and report."""
     from dataclasses import replace
@@ -91,7 +94,7 @@ def run(
     from steerline_analysis.study import find_study, load_study
     from steerline_cli.study_runner import run_study
 
-    loaded = load_study(find_study(study))
+    loaded = load_study(find_study(study), encoding)
     if quick:
         loaded = loaded.quick()
     if alpha is not None:

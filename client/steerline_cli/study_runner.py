@@ -14,6 +14,7 @@ from steerline_analysis.run_folder import ModelIdentity, RunFolder
 from steerline_analysis.study import Study
 from steerline_analysis.sweep_plan import most_steered_scores
 from steerline_cli.progress import progress
+from steerline_cli.prompts import refuse_too_long
 from steerline_data.errors import SteerlineError, about
 
 _STAGES = ("Reading pairs and vignettes", "Steering every layer", "Testing the chosen layer")
@@ -68,9 +69,9 @@ def _size(client: sl.Client, run: RunFolder, jobs: Sequence[Job]) -> str:
         scores = sum(len(job.prompts) * len(job.vectors) * len(job.layers) * len(job.alphas) for job in sweeps)
         return f"{scores:,} steered scores on {prompts:,} prompts"
     tokens = 0
-    for job in jobs:  # which also finds an over-long prompt before any long work
+    for job in jobs:
         with about(job.name):
-            tokens += sum(found.count for found in client.tokenize(job.prompts))
+            tokens += refuse_too_long(client, job.prompts)
     stored = sum(len(job.prompts) for job in jobs if isinstance(job, ReadJob)) * model.layers * model.hidden * 4
     return (
         f"{prompts:,} prompts of {tokens:,} tokens before shared prefixes, and up to {stored / 1e6:,.0f} MB of "

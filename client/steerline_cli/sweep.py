@@ -12,7 +12,7 @@ from steerline_data.errors import SteerlineError
 
 
 def sweep(
-    file: prompts.PromptFile,
+    files: prompts.PromptFiles,
     out: Annotated[Path, Option(metavar="DIR", help="The folder to write. The same command resumes it.")],
     alphas: Annotated[str, Option(help="The strengths, as in --alphas=-1,1.")],
     choices: options.Choices = "",
@@ -24,11 +24,15 @@ def sweep(
     scale: Annotated[str, Option(help="absolute, or relative to the state's norm.")] = "absolute",
     positions: Annotated[str, Option(help="all, prompt, last, answer, or indices. last is far quicker.")] = "all",
     logprobs: Annotated[bool, Option("--logprobs", help="Fill in logprobs and mass on steered rows too.")] = False,
+    skip_too_long: options.SkipTooLong = False,
     model: options.Model = None,
     server: options.Server = None,
     dtype: options.Dtype = None,
     engine: options.Engine = None,
     device: options.Device = None,
+    ray: options.Ray = None,
+    ray_workers: options.RayWorkers = None,
+    encoding: prompts.Encoding = None,
     text_column: prompts.TextColumn = None,
     id_column: prompts.IdColumn = None,
     keep: prompts.Keep = "",
@@ -42,7 +46,7 @@ def sweep(
     from steerline_data.steer import Steer
     from steerline_data.vectors import Vectors
 
-    rows, labels = prompts.read(file, text_column, id_column, keep, chat, prefill, scored=True)
+    rows, labels = prompts.read(files, encoding, text_column, id_column, keep, chat, prefill, scored=True)
     listed, strengths = split_row(choices), options.parse_numbers(alphas, "--alphas")
     numbers, chosen, held = (
         options.parse_numbers(values, "--values"),
@@ -50,7 +54,7 @@ def sweep(
         options.load_vectors(vectors),
     )
     Steer("any", chosen, op=op, scale=scale, positions=positions)  # checks the flags before a model loads
-    with options.open_model(model, server, dtype, engine, device) as client:
+    with options.open_model(model, server, dtype, engine, device, ray, ray_workers) as client:
         known = {name: held.layers(name) for name in held} if held else client.info().vectors
         if not known:
             raise SteerlineError("there is no vector to sweep; give --vectors FILE")
@@ -67,7 +71,7 @@ def sweep(
             err=True,
         )
         with progress("Sweeping") as report:
-            client.dump_sweep(
+            written = client.dump_sweep(
                 rows,
                 listed,
                 Vectors({name: held[name] for name in names}) if held else names,
@@ -79,7 +83,8 @@ def sweep(
                 positions=positions,
                 values=numbers,
                 logprobs=logprobs,
+                skip_too_long=skip_too_long,
                 labels=labels,
                 progress=report,
             )
-    typer.echo(f"Wrote {len(rows) * (grid + 1):,} scores to {out}")
+    typer.echo(f"Wrote {(len(rows) - len(written.manifest.skipped)) * (grid + 1):,} scores to {out}")

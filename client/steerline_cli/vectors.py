@@ -17,7 +17,9 @@ app.command()(convert)
 
 @app.command()
 def extract(
-    file: Annotated[Path, Argument(metavar="PROMPTS", help="Pairs, labelled prompts, or the positive prompts.")],
+    file: Annotated[
+        Path, Argument(metavar="PROMPTS", help="Pairs, labelled prompts, or the positive prompts. Quote a glob.")
+    ],
     out: Annotated[Path, Option(metavar="FILE.safetensors", help="The vector set to write.")],
     negatives: Annotated[Path | None, Argument(metavar="[NEGATIVES]", help="The negative prompts.")] = None,
     label_column: Annotated[str | None, Option(help="A column with two values, which gives each row's side.")] = None,
@@ -32,6 +34,7 @@ def extract(
     dtype: options.Dtype = None,
     engine: options.Engine = None,
     device: options.Device = None,
+    encoding: prompts.Encoding = None,
     text_column: prompts.TextColumn = None,
     id_column: prompts.IdColumn = None,
     chat: prompts.Chat = False,
@@ -50,7 +53,7 @@ def extract(
     check_out(out, ".safetensors")
     reading = Reading(layers, positions, pool)
     contrast = read_contrast(
-        file, negatives, label_column, positive, PromptFormat(text_column, id_column, chat, prefill)
+        file, negatives, label_column, positive, PromptFormat(text_column, id_column, chat, prefill, encoding=encoding)
     )
     with options.open_model(model, server, dtype, engine, device) as client:
         if show_tokens:

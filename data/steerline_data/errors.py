@@ -8,6 +8,10 @@ class SteerlineError(Exception):
     """Something that the user can put right. The message names the cause and, where there is one, the remedy."""
 
 
+class CannotWrite(SteerlineError):
+    """The output's folder or disk cannot take it."""
+
+
 class LowMassWarning(UserWarning):
     """The model gives the choices almost no probability, so that their normalised scores mean little."""
 

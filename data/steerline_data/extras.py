@@ -4,12 +4,16 @@ from importlib.util import find_spec
 
 from steerline_data.errors import SteerlineError
 
-_MODULES = {"server": ("torch", "transformers", "grpc_health", "grpc_reflection"), "vllm": ("vllm",)}
+_MODULES = {
+    "server": ("torch", "transformers", "grpc_health", "grpc_reflection", "prometheus_client", "psutil"),
+    "vllm": ("vllm",),
+    "ray": ("ray", "pandas"),
+}
 
 
 def require_extra(extra: str) -> None:
     if missing := [module for module in _MODULES[extra] if find_spec(module) is None]:
         raise SteerlineError(
             f"this needs the {extra} extra ({missing[0]} is not installed); "
-            f'in your clone of Steerline, run: pip install ".[{extra}]"'
+            f'in a clone of Steerline, run: pip install ".[{extra}]"'
         )

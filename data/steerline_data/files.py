@@ -7,21 +7,35 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from steerline_data.errors import CannotWrite
+
 PARTIAL = ".partial"
 
 
 @contextmanager
 def written_whole(path: Path) -> Iterator[Path]:
     """Gives a hidden path to write to, which becomes `path` if the block ends well."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL}")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
     try:
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        yield
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else error
+        raise CannotWrite(
+            f"cannot write {path}: {cause}. Finished files are kept; put it right and run the same command again"
+        ) from None
 
 
 async def in_thread(function: Callable[..., None], *args: object) -> None:

@@ -1,6 +1,6 @@
 """The caller's own columns, carried from the prompts into the output."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -22,11 +22,11 @@ def label_table(labels: Labels | None, rows: int) -> pa.Table | None:
     return pa.table(columns) if columns else None
 
 
-def with_labels(table: pa.Table, labels: pa.Table | None, first_row: int = 0) -> pa.Table:
-    """Adds to each of the table's rows the labels of its prompt. `labels` starts at `first_row`."""
+def with_labels(table: pa.Table, labels: pa.Table | None, rows: Sequence[int] | None = None) -> pa.Table:
+    """Adds to each of the table's rows the labels of its prompt. `labels` is for `rows`, or else for every row."""
     if labels is None:
         return table
-    taken = labels.take(pc.subtract(table["row"], first_row))
+    taken = labels.take(table["row"] if rows is None else pc.index_in(table["row"], pa.array(rows, pa.int64())))
     for name in labels.column_names:
         if name.lower() in table.column_names:
             raise SteerlineError(f"cannot keep a column named {name!r}: the output has its own; rename it")

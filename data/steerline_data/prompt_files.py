@@ -5,11 +5,13 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from steerline_data.errors import SteerlineError, about
+from steerline_data.grids import column_name
 from steerline_data.prompt import Prompt
-from steerline_data.user_tables import Row, UserTable, column_name
+from steerline_data.user_tables import Row, UserTable, read_table
 
 _FORMS = ("messages", "token_ids")
 
@@ -21,6 +23,11 @@ class PromptFormat:
     chat: bool = False
     prefill: str = ""
     scored: bool = False  # else columns named choices and values are not ours to read
+    encoding: str | None = None
+
+    def read(self, paths: Sequence[Path], *also_expected: str) -> UserTable:
+        expected = [column_name(self.text_column)] if self.text_column else ["text", *_FORMS]
+        return read_table(paths, [*expected, *also_expected], self.encoding)
 
 
 def read_prompts(table: UserTable, form: PromptFormat) -> list[Prompt]:
@@ -29,15 +36,17 @@ def read_prompts(table: UserTable, form: PromptFormat) -> list[Prompt]:
         table.require(text_column, hint="; name the one that holds the prompts with --text-column")
     if form.id_column:
         table.require(id_column)
+    table.require(*(name for name in (text_column, id_column, "prefill", "choices") if name in table.columns))
     prompts = []
     seen: dict[str, int] = {}
     for index, row in enumerate(table.rows):
         with about(table.where(index)):
             identifier = row.get(id_column, index)
+            identifier = identifier.strip() if isinstance(identifier, str) else identifier
             if identifier is None or identifier == "":
                 raise SteerlineError(f"its {id_column!r} is empty; give every row an id, or none")
             if seen.setdefault(str(identifier), index) != index:
-                raise SteerlineError(f"id {identifier!r} is also used at {table.places[seen[str(identifier)]]}")
+                raise SteerlineError(f"id {identifier!r} is also used at {table.where(seen[str(identifier)])}")
             # A named text column is the whole prompt, whatever other forms the file holds.
             forms = {} if form.text_column else {name: _list_cell(row, name) for name in _FORMS}
             prompts.append(_prompt(row, row.get(text_column), forms, str(identifier), form))
@@ -86,8 +95,7 @@ def _list_cell(row: Row, column: str) -> Any:
 def read_labels(table: UserTable, columns: Sequence[str]) -> dict[str, list[Any]]:
     table.require(*map(column_name, columns))
     labels = {name.strip(): [row[column_name(name)] for row in table.rows] for name in columns}
-    untyped = table.path.suffix.lower() in (".csv", ".tsv")
-    return {name: _typed(cells) if untyped else cells for name, cells in labels.items()}
+    return {name: _typed(cells) if table.untyped else cells for name, cells in labels.items()}
 
 
 def _typed(cells: list[str]) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -9,12 +10,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from steerline_data.errors import SteerlineError
 from steerline_data.layers import format_layers
-from steerline_data.store import Manifest, read_manifest, shard_path
+from steerline_data.store import Manifest, open_shard, read_manifest, shard_path
 
 if TYPE_CHECKING:
     import polars as pl
@@ -38,6 +38,9 @@ def load(folder: str | os.PathLike[str]) -> "Results":
         raise SteerlineError(
             f"{folder} is incomplete, with {found} of {len(shards)} shards; run the same command again to finish it"
         )
+    for shard in shards:
+        with open_shard(shard, manifest):
+            pass
     return Results(manifest, shards)
 
 
@@ -66,6 +69,11 @@ class Results:
         """
         if self.manifest.kind != "dump":
             raise SteerlineError(f"a {self.manifest.kind} has no activations; read it with scan()")
+        if skipped := self.manifest.skipped:
+            warnings.warn(
+                f"{len(skipped)} rows were skipped, so the array does not line up with the input; see manifest.skipped",
+                stacklevel=2,
+            )
         stored: list[int] = self.manifest.request["layers"]
         wanted = stored if layers is None else list(layers)
         if absent := [layer for layer in wanted if layer not in stored]:
@@ -121,12 +129,9 @@ class Results:
             return [_RowGroup(len(batch), partial(pa.table, batch)) for batch in self._source.to_batches()]
         groups = []
         for path in self._source:
-            try:
-                metadata = pq.read_metadata(path)
-            except pa.ArrowInvalid:
-                raise SteerlineError(f"{path} is damaged; delete it and run the same command again") from None
-            for index in range(metadata.num_row_groups):
-                groups.append(_RowGroup(metadata.row_group(index).num_rows, partial(_read_group, path, index)))
+            with open_shard(path, self.manifest) as file:
+                sizes = [file.metadata.row_group(index).num_rows for index in range(file.num_row_groups)]
+            groups += [_RowGroup(size, partial(_read_group, path, self.manifest, at)) for at, size in enumerate(sizes)]
         return groups
 
 
@@ -135,6 +140,6 @@ class _RowGroup(NamedTuple):
     read: Callable[[], pa.Table]
 
 
-def _read_group(path: Path, index: int) -> pa.Table:
-    with pq.ParquetFile(path) as file:
+def _read_group(path: Path, manifest: Manifest, index: int) -> pa.Table:
+    with open_shard(path, manifest) as file:
         return file.read_row_group(index)

@@ -73,7 +73,7 @@ def steer_from_fields(given: object) -> Steer:
 
 
 def check_number(given: object, name: str) -> float:
-    if isinstance(given, bool) or not isinstance(given, Real) or not (given <= _FLOAT32_MAX and -given <= _FLOAT32_MAX):
+    if isinstance(given, bool) or not isinstance(given, Real) or not abs(given) <= _FLOAT32_MAX:
         raise SteerlineError(f"{name} must be a finite number that fits float32, not {given!r:.40}")
     return float(given)
 

@@ -20,9 +20,9 @@ def main() -> None:
         os._exit(0)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
-    settings = Settings(**json.loads(sys.argv[1]), port=0)
+    settings = Settings(**json.loads(sys.argv[1]), port=0, log_calls=False)
     try:
-        asyncio.run(serve(settings, lambda address, _: print(json.dumps({"address": address}), file=report)))
+        asyncio.run(serve(settings, lambda address, *_: print(json.dumps({"address": address}), file=report)))
     except SteerlineError as error:
         print(json.dumps({"error": str(error)}), file=report)
 

@@ -1,11 +1,12 @@
 """Puts a model, its scheduler and its vectors together."""
 
 import os
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from steerline_data.errors import SteerlineError
 from steerline_data.extras import require_extra
-from steerline_server.calls.common import Backend, Limits
+from steerline_server.calls.common import Backend
 from steerline_server.calls.tokens import Tokenizer
 from steerline_server.calls.vector_sets import VectorSets
 from steerline_server.engines.base import Engine
@@ -28,16 +29,14 @@ def load_backend(settings: Settings) -> Backend:
     # This takes seconds to import, which should not delay the errors above.
     from steerline_server.engines.checkpoint import find_checkpoint
 
-    checkpoint = find_checkpoint(settings.model)
+    checkpoint = find_checkpoint(settings.model, settings.trust_remote_code)
     engine = _ENGINES[settings.engine](checkpoint, settings)
-    limits = Limits(steers_per_layer=settings.max_steers)
+    limits = replace(settings.limits, prompt_tokens=min(settings.limits.prompt_tokens, engine.info.max_tokens))
     # An engine either generates in a loop of its own, or has a decoder for the scheduler to step.
     scheduler = Scheduler(engine, settings.batch_tokens, getattr(engine, "decoder", None))
     return Backend(
         model=engine.info,
-        tokenizer=Tokenizer(
-            checkpoint.tokenizer, engine.info.vocabulary, engine.info.max_tokens, checkpoint.stop_tokens
-        ),
+        tokenizer=Tokenizer(checkpoint.tokenizer, engine.info.vocabulary, limits.prompt_tokens, checkpoint.stop_tokens),
         vector_sets=VectorSets(engine.info, settings.vectors, limits.vector_bytes),
         scheduler=scheduler,
         generate=getattr(engine, "generate", scheduler.generate),
@@ -59,7 +58,7 @@ def _vllm_engine(checkpoint: "Checkpoint", settings: Settings) -> Engine:
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     from steerline_server.engines.vllm.engine import VllmEngine
 
-    return VllmEngine(checkpoint, settings.dtype, settings.max_steers, settings.vllm_flags)
+    return VllmEngine(checkpoint, settings.dtype, settings.limits.steers_per_layer, settings.vllm_flags)
 
 
 _ENGINES = {"torch": _torch_engine, "vllm": _vllm_engine}

@@ -41,7 +41,8 @@ class Decoding:
         finally:
             running.over = True
 
-    def step(self) -> None:
+    def step(self) -> Exception | None:
+        """Returns the first failure, if any."""
         for ended in [one for one in self.running if one.over]:
             self.running.remove(ended)
         active = self.running[:_SLOTS]
@@ -59,3 +60,4 @@ class Decoding:
                 if one.made == one.generation.max_tokens or token.id in one.generation.stop_tokens or not token.finite:
                     one.over = True
                     one.emit(None)
+        return next((token for token in tokens if isinstance(token, Exception)), None)

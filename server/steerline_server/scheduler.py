@@ -14,6 +14,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 
+from steerline_data.errors import SteerlineError
+from steerline_server import metrics
+from steerline_server.batch import compute, is_alive
 from steerline_server.decoding import Decoding
 from steerline_server.engines.base import Decoder, Engine, Generation, Item, Output, Token, Variant
 from steerline_server.engines.choices import choice_tree, common_prefix
@@ -37,12 +40,17 @@ class _Chunk:
     usage: Usage
     items: list[Item] = field(default_factory=list)
     cost: float = 0.0
+    tokens: int = 0  # without any sharing
     queued_at: float = 0.0
     result: "Future[list[Output]]" = field(default_factory=Future)
 
 
 class _Abandoned(Exception):
     """Every caller of the running batch has gone."""
+
+
+class _Dead(BaseException):
+    """Passes the handlers that keep a failure to its own caller."""
 
 
 class Scheduler:
@@ -55,6 +63,8 @@ class Scheduler:
         self._decoding = Decoding(decoder, lambda: self._submit(self._small, ())) if decoder else None
         self._closed = False
         self._bulk_until = 0.0  # bulk work is owed the time that small calls last took from it
+        self.died: Future[BaseException] = Future()  # gets the cause, if the engine can run nothing more
+        metrics.QUEUED.set_function(self._queued)
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
         self._thread.start()
 
@@ -95,6 +105,9 @@ class Scheduler:
             self._wake.notify()
         self._thread.join()
 
+    def _queued(self) -> float:
+        return sum(chunk.cost for chunk in (*self._small.copy(), *self._bulk.copy()) if not chunk.result.cancelled())
+
     def _submit(self, lane: deque[_Chunk], chunks: Iterable[_Chunk]) -> None:
         with self._wake:
             for chunk in chunks:
@@ -105,7 +118,6 @@ class Scheduler:
     def _chunks(self, items: Iterable[Item], usage: Usage) -> Iterator[_Chunk]:
         chunk, read_bytes = _Chunk(usage), 0
         for item in items:
-            usage.tokens += len(item.variants) * (sum(len(item.context) + len(c) - 1 for c in item.choices or [(0,)]))
             alone = len(item.context) + len(choice_tree(item.choices).paths) - 1 + sum(self._fork_costs(item))
             shared = common_prefix(item.context, chunk.items[-1].context) if chunk.items else 0
             cost, size = max(alone - shared, 1), self._read_bytes(item)
@@ -114,6 +126,7 @@ class Scheduler:
                 chunk, read_bytes, cost = _Chunk(usage), 0, alone
             chunk.items.append(item)
             chunk.cost += cost
+            chunk.tokens += len(item.variants) * sum(len(item.context) + len(c) - 1 for c in item.choices or [(0,)])
             read_bytes += size
         if chunk.items:
             yield chunk
@@ -140,15 +153,18 @@ class Scheduler:
         )
 
     def _serve(self) -> None:
-        while True:
-            with self._wake:
-                self._wake.wait_for(lambda: self._urgent() or self._bulk or self._closed)
-            if self._closed:
-                return
-            if self._urgent() and (not self._bulk or time.monotonic() >= self._bulk_until):
-                self._run_urgent()
-            else:
-                self._run(self._take(self._bulk), interruptible=True)
+        try:
+            while True:
+                with self._wake:
+                    self._wake.wait_for(lambda: self._urgent() or self._bulk or self._closed)
+                if self._closed:
+                    return
+                if self._urgent() and (not self._bulk or time.monotonic() >= self._bulk_until):
+                    self._run_urgent()
+                else:
+                    self._run(self._take(self._bulk), interruptible=True)
+        except BaseException as error:
+            self.died.set_result(error.__cause__ or error)
 
     def _urgent(self) -> bool:
         return bool(self._small or (self._decoding and self._decoding.running))
@@ -156,9 +172,14 @@ class Scheduler:
     def _run_urgent(self) -> None:
         start = time.monotonic()
         self._run(self._take(self._small), interruptible=False)
-        if self._decoding and self._decoding.running:
-            self._decoding.step()
+        if self._decoding and self._decoding.running and (error := self._decoding.step()):
+            self._check_engine(error)
         self._bulk_until = 2 * time.monotonic() - start
+
+    def _check_engine(self, error: Exception) -> None:
+        """After some faults, such as CUDA's, everything fails until the process ends."""
+        if not isinstance(error, SteerlineError) and not is_alive(self._engine):
+            raise _Dead from error
 
     def _take(self, lane: deque[_Chunk]) -> list[_Chunk]:
         batch: list[_Chunk] = []
@@ -185,24 +206,23 @@ class Scheduler:
         if not batch:
             return
         start = time.monotonic()
-        items = [item for chunk in batch for item in chunk.items]
         try:
-            outputs, work = self._engine.run(items, pause)
-            for index, output in enumerate(outputs):
-                # Attention multiplies a neighbour's values by zero, and zero times NaN is NaN. Alone, only the
-                # item that is at fault stays non-finite.
-                if len(items) > 1 and not output.finite():
-                    outputs[index] = self._engine.run([items[index]], pause)[0][0]
+            outputs, work = compute(self._engine, [item for chunk in batch for item in chunk.items], pause)
         except _Abandoned:
             return
         except Exception as error:
             if len(batch) == 1:
+                self._check_engine(error)
                 with suppress(InvalidStateError):  # cancelled meanwhile
                     batch[0].result.set_exception(error)
                 return
         else:
             remaining, cost = iter(outputs), sum(chunk.cost for chunk in batch)
+            metrics.BATCH.observe(work)
+            metrics.COMPUTED.inc(work)
+            metrics.SAVED.inc(max(sum(chunk.tokens for chunk in batch) - work, 0))
             for chunk in batch:
+                chunk.usage.tokens += chunk.tokens
                 chunk.usage.compute_seconds += time.monotonic() - start - lent
                 chunk.usage.served_until = time.monotonic()
                 chunk.usage.computed_tokens += work * chunk.cost / cost

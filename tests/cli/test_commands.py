@@ -9,6 +9,7 @@ import pytest
 import steerline as sl
 from conformance import TEXTS
 from reference import assert_scores_equal, assert_states_equal
+from serving import metric
 
 
 @pytest.fixture
@@ -179,3 +180,13 @@ def test_calibrate_prints_a_monitor_that_generate_accepts(run, tmp_path):
     result = run("calibrate", tmp_path / "texts.csv", "--monitor", '{"vector": "held", "layer": 1}', *flags)
     assert "AUROC" in result.stderr
     assert sl.Monitor.from_json(result.stdout).above is not None
+
+
+@pytest.mark.parametrize(("call", "flags"), [("Score", ["--concurrency", 4]), ("Generate", ["--rate", 20])])
+def test_bench_reports_the_calls_that_the_server_counted(run, server, call, flags):
+    before = metric(server, "requests_total", method=call, outcome="OK")
+    figures = json.loads(
+        run("bench", "--call", call.lower(), *flags, "--seconds", 1, "--max-tokens", 2, "--json").stdout
+    )
+    assert figures["calls"] == metric(server, "requests_total", method=call, outcome="OK") - before - 1  # the warm-up
+    assert 0 < figures["p50"] <= figures["p95"] <= figures["p99"] <= figures["seconds"]

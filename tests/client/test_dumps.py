@@ -77,7 +77,7 @@ def test_a_different_request_is_refused_and_changes_nothing(client, vectors, tmp
 
 
 def test_a_refused_request_does_not_claim_its_folder_and_a_strangers_folder_is_left_alone(client, tmp_path):
-    with pytest.raises(sl.SteerlineError, match=r"prompt 600 .*the limit is 1024"):
+    with pytest.raises(sl.SteerlineError, match="over the limit of 1024 tokens: id 'long';"):
         client.dump([*MANY, sl.Prompt("~" * 2000, id="long")], tmp_path / "out")
     assert not list(tmp_path.glob("out/*.parquet"))
     assert client.dump(TEXTS, tmp_path / "out").manifest.rows == 3
@@ -115,6 +115,57 @@ def test_the_server_writes_only_under_its_data_dir(client, server, tmp_path, nam
     with pytest.raises(sl.SteerlineError, match=r"must be letters|is a link"):
         client.dump_on_server(TEXTS, name.format(tmp=tmp_path))
     assert not list(tmp_path.iterdir())
+
+
+def test_the_server_follows_no_link_inside_a_folder(client, server, tmp_path):
+    (tmp_path / "precious").write_text("kept")
+    for name in (".lock", "_manifest.json", "part-000000000000.parquet"):
+        (server.data_dir / f"holds{name}").mkdir(parents=True)
+        (server.data_dir / f"holds{name}" / name).symlink_to(tmp_path / "precious")
+        with pytest.raises(sl.SteerlineError, match="is a link, or holds one"):
+            client.dump_on_server(TEXTS, f"holds{name}")
+    assert (tmp_path / "precious").read_text() == "kept"
+
+
+def test_over_long_rows_are_named_early_or_skipped_and_recorded_here_and_on_the_server(client, server, tmp_path):
+    long = {0, 7, 8, *range(256, 512), 599}  # the middle shard has no other rows
+    prompts = [sl.Prompt("~" * 1100 if row in long else text, id=f"p{row}") for row, text in enumerate(MANY)]
+    prompts[7] = sl.Prompt("~" * 5_000_000, id="p7")  # over a message's size
+    asked = {"layers": [1], "labels": {"number": range(600)}}
+    with pytest.raises(sl.SteerlineError, match=r"id 'p0', 'p7', 'p8', .* and 250 more; .*--skip-too-long"):
+        client.dump(prompts, tmp_path / "out", **asked)
+    assert not (tmp_path / "out").exists()
+    with pytest.warns(match="skipping them"):
+        client.dump(prompts, tmp_path / "out", **asked, skip_too_long=True)
+        client.dump_on_server(prompts, "skips", **asked, skip_too_long=True)
+        swept = client.dump_sweep(prompts[:9], ["1", "2"], ["held"], tmp_path / "s", alphas=[1], skip_too_long=True)
+    kept = sorted(set(range(600)) - long)
+    assert swept.scan().collect()["row"].to_list() == np.repeat(kept[:6], 3).tolist()
+    for results in (sl.load(tmp_path / "out"), sl.load(server.data_dir / "skips")):
+        assert results.manifest.skipped == {row: f"p{row}" for row in long}
+        assert results.scan().select("row", "id", "number").collect().rows() == [(r, f"p{r}", r) for r in kept]
+        with pytest.warns(match="does not line up with the input"):
+            assert_states_equal(results.to_numpy(), client.capture([MANY[r] for r in kept], layers=[1]).to_numpy())
+
+
+@pytest.mark.parametrize("harm", ["cut short", "a flipped bit", "another shard's copy", "another job's"])
+def test_a_damaged_shard_is_named_and_only_it_is_redone(client, tmp_path, harm):
+    out = tmp_path / "out"
+    states = client.dump(MANY, out, layers=[0]).to_numpy()
+    first, second, _ = sorted(out.glob("*.parquet"))
+    written, data = first.stat().st_mtime_ns, bytearray(second.read_bytes())
+    if harm == "another job's":
+        client.dump(MANY, tmp_path / "other", layers=[1])
+        data = (tmp_path / "other" / second.name).read_bytes()
+    else:
+        data[len(data) // 2] ^= 1
+    second.write_bytes({"cut short": data[:-100], "another shard's copy": first.read_bytes()}.get(harm, data))
+    for reading in (lambda: client.dump(MANY, out, layers=[0]), lambda: sl.load(out).to_numpy()):
+        with pytest.raises(sl.SteerlineError, match=f"{second.name} is damaged .*delete it"):
+            reading()
+    second.unlink()
+    assert_states_equal(client.dump(MANY, out, layers=[0]).to_numpy(), states)
+    assert first.stat().st_mtime_ns == written
 
 
 def test_a_dump_can_keep_the_scores_of_the_same_pass(client, reference, tmp_path):

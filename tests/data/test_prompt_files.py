@@ -1,16 +1,18 @@
+import datetime
+
+import openpyxl
 import pytest
 
 from steerline import SteerlineError
 from steerline_data.prompt_files import PromptFormat, read_labels, read_prompts
-from steerline_data.user_tables import read_table
 
 CLEAN = 'id,text,label\n007, café; au lait ,1\nNA,"null, or\n""so""",0\n'
 EXPECTED = [("007", " café; au lait "), ("NA", 'null, or\n"so"')]
 
 
-def table(tmp_path, content, name="p.csv"):
+def table(tmp_path, content, name="p.csv", encoding=None):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_table(tmp_path / name)
+    return PromptFormat(encoding=encoding).read([tmp_path / name])
 
 
 @pytest.mark.parametrize(
@@ -18,6 +20,9 @@ def table(tmp_path, content, name="p.csv"):
     [
         CLEAN,
         CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        ("\ufeff" + CLEAN).encode("utf-16-be"),
+        CLEAN.replace("\n", "\r"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("id,text,label", "\n ID ,Text, Label") + ",,\n\n",
         'id;text;label\n007;" café; au lait ";1\nNA;"null, or\n""so""";0',
@@ -28,6 +33,60 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
     read = table(tmp_path, content)
     assert [(prompt.id, prompt.text) for prompt in read_prompts(read, PromptFormat())] == EXPECTED
     assert read_labels(read, ["label", "id"]) == {"label": [1, 0], "id": ["007", "NA"]}
+
+
+def test_windows_1252_is_read_with_a_warning_and_another_encoding_can_be_named(tmp_path):
+    with pytest.warns(match=r"read as Windows-1252; if .*café.* is wrong"):
+        assert table(tmp_path, (CLEAN + "x,5 €,1").encode("cp1252")).rows == table(tmp_path, CLEAN + "x,5 €,1").rows
+    assert table(tmp_path, "text\nжди".encode("cp1251"), encoding="cp1251").rows == [{"text": "жди"}]
+    with pytest.raises(SteerlineError, match="cannot be decoded"):
+        table(tmp_path, CLEAN.encode("cp1252"), encoding="utf-8")
+
+
+@pytest.mark.parametrize("title", ["My prompts\n", "My prompts, all of them;;\n\nMay;2026;\n", "sep=,\n"])
+def test_a_title_above_the_header_is_skipped_with_a_warning(tmp_path, title):
+    with pytest.warns(match="the header is row"):
+        read = table(tmp_path, title + CLEAN)
+    assert read.rows == table(tmp_path, CLEAN).rows
+    assert read.where(0).endswith(f"line {title.count(chr(10)) + 2}")
+
+
+def workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+        sheet["A4"].number_format = "000"
+    book.save(path)
+    return PromptFormat().read([path])
+
+
+def test_a_workbook_reads_as_it_is_shown(tmp_path):
+    rows = [["Prompts"], [], ["ID", "Text ", "label"], [7, EXPECTED[0][1], 1.0], [], ["NA", 'null, or_x000D_\n"so"', 0]]
+    with pytest.warns(match="the header is row 3"):
+        assert workbook(tmp_path / "p.xlsx", notes=[["about"]], data=rows).rows == table(tmp_path, CLEAN).rows
+    odd = workbook(tmp_path / "p.xlsx", data=[["text", "kind"], [0.25, True], [datetime.date(2026, 3, 1)]])
+    assert odd.rows == [{"text": "0.25", "kind": "TRUE"}, {"text": "2026-03-01", "kind": ""}]
+    with pytest.raises(SteerlineError, match="the sheets 'a' and 'b' both hold such a table"):
+        workbook(tmp_path / "p.xlsx", a=[["text"], ["x"]], b=[["text"], ["y"]])
+    with pytest.raises(SteerlineError, match=r"row 2: its 'text' is the error #NAME\?"):
+        read_prompts(workbook(tmp_path / "p.xlsx", a=[["text"], ["#NAME?"]]), PromptFormat())
+
+
+def test_several_files_and_globs_are_one_table(tmp_path):
+    for name, content in {
+        "b.csv": "label;Text\n2;two",
+        "a.csv": "text,label\none,1",
+        "c[1].tsv": "text\nthree",
+    }.items():
+        (tmp_path / name).write_text(content)
+    read = PromptFormat().read([tmp_path / "*.csv", tmp_path / "c[1].tsv"])
+    assert [(p.id, p.text) for p in read_prompts(read, PromptFormat())] == [("0", "one"), ("1", "two"), ("2", "three")]
+    assert read_labels(read, ["label"]) == {"label": [1, 2, None]}
+    for names, message in [(["a.csv", "*.csv"], r"a\.csv is given twice"), (["*.json"], "no such file")]:
+        with pytest.raises(SteerlineError, match=message):
+            PromptFormat().read([tmp_path / name for name in names])
 
 
 def test_distinct_labels_stay_distinct_and_columns_that_are_not_used_are_not_parsed(tmp_path):
@@ -46,7 +105,7 @@ def test_lists_in_csv_cells_are_read(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("p.csv", "id,text\na,x\nb,y\na,z", "line 4: id 'a' is also used at line 2"),
+        ("p.csv", "id,text\na,x\nb,y\na,z", "line 4: id 'a' is also used at .*line 2"),
         ("p.csv", "id,text\na,x\nb,", "line 3: the prompt is empty"),
         ("p.csv", "id,text\na,x\n,y", "line 3: its 'id' is empty"),
         ("p.csv", "text\nwell, well", "line 2 has 2 cells"),
@@ -56,6 +115,11 @@ def test_lists_in_csv_cells_are_read(tmp_path):
         ("p.jsonl", '{"text": "a"}\n{text}', "line 2 is not valid JSON"),
         ("p.jsonl", '{"text": 5}', "must be strings"),
         ("p.parquet", "text", "not a Parquet file"),
+        ("p.csv", b"text\n\x81\x8d\xff", "cannot be decoded.*--encoding"),
+        ("p.csv", b"\xef\xbb\xbftext\ncaf\xe9", "cannot be decoded.*--encoding"),
+        ("p.csv", CLEAN.encode("utf-16-le"), "cannot be decoded.*--encoding"),
+        ("p.csv", "id,text\na,x\nid,text\nb,y", "line 3 repeats the header"),
+        ("p.xlsx", "text", "not an Excel workbook"),
         ("p.docx", "text", "cannot read .docx"),
     ],
 )

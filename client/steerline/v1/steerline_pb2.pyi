@@ -82,7 +82,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("model", "revision", "layers", "hidden", "dtype", "engine", "path", "device", "limits", "vectors", "vectors_hash")
+    __slots__ = ("model", "revision", "layers", "hidden", "dtype", "engine", "path", "device", "limits", "vectors", "vectors_hash", "fingerprint")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
@@ -94,6 +94,7 @@ class InfoResponse(_message.Message):
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     VECTORS_FIELD_NUMBER: _ClassVar[int]
     VECTORS_HASH_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     model: str
     revision: str
     layers: int
@@ -105,19 +106,30 @@ class InfoResponse(_message.Message):
     limits: Limits
     vectors: _containers.RepeatedCompositeFieldContainer[VectorInfo]
     vectors_hash: str
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., layers: _Optional[int] = ..., hidden: _Optional[int] = ..., dtype: _Optional[str] = ..., engine: _Optional[str] = ..., path: _Optional[str] = ..., device: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., vectors: _Optional[_Iterable[_Union[VectorInfo, _Mapping]]] = ..., vectors_hash: _Optional[str] = ...) -> None: ...
+    fingerprint: str
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., layers: _Optional[int] = ..., hidden: _Optional[int] = ..., dtype: _Optional[str] = ..., engine: _Optional[str] = ..., path: _Optional[str] = ..., device: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., vectors: _Optional[_Iterable[_Union[VectorInfo, _Mapping]]] = ..., vectors_hash: _Optional[str] = ..., fingerprint: _Optional[str] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("prompt_tokens", "steers_per_layer", "sweep_grid", "vector_bytes")
+    __slots__ = ("prompt_tokens", "steers_per_layer", "sweep_grid", "vector_bytes", "prompts", "choices", "capture_bytes", "dump_prompts", "queued_calls")
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     STEERS_PER_LAYER_FIELD_NUMBER: _ClassVar[int]
     SWEEP_GRID_FIELD_NUMBER: _ClassVar[int]
     VECTOR_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    CAPTURE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DUMP_PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_CALLS_FIELD_NUMBER: _ClassVar[int]
     prompt_tokens: int
     steers_per_layer: int
     sweep_grid: int
     vector_bytes: int
-    def __init__(self, prompt_tokens: _Optional[int] = ..., steers_per_layer: _Optional[int] = ..., sweep_grid: _Optional[int] = ..., vector_bytes: _Optional[int] = ...) -> None: ...
+    prompts: int
+    choices: int
+    capture_bytes: int
+    dump_prompts: int
+    queued_calls: int
+    def __init__(self, prompt_tokens: _Optional[int] = ..., steers_per_layer: _Optional[int] = ..., sweep_grid: _Optional[int] = ..., vector_bytes: _Optional[int] = ..., prompts: _Optional[int] = ..., choices: _Optional[int] = ..., capture_bytes: _Optional[int] = ..., dump_prompts: _Optional[int] = ..., queued_calls: _Optional[int] = ...) -> None: ...
 
 class VectorInfo(_message.Message):
     __slots__ = ("name", "layers")
@@ -160,16 +172,18 @@ class TokenizeResponse(_message.Message):
     def __init__(self, results: _Optional[_Iterable[_Union[Tokens, _Mapping]]] = ...) -> None: ...
 
 class Tokens(_message.Message):
-    __slots__ = ("count", "choice_tokens", "token_ids", "pieces")
+    __slots__ = ("count", "choice_tokens", "token_ids", "pieces", "too_long")
     COUNT_FIELD_NUMBER: _ClassVar[int]
     CHOICE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PIECES_FIELD_NUMBER: _ClassVar[int]
+    TOO_LONG_FIELD_NUMBER: _ClassVar[int]
     count: int
     choice_tokens: _containers.RepeatedScalarFieldContainer[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     pieces: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, count: _Optional[int] = ..., choice_tokens: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., pieces: _Optional[_Iterable[str]] = ...) -> None: ...
+    too_long: bool
+    def __init__(self, count: _Optional[int] = ..., choice_tokens: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., pieces: _Optional[_Iterable[str]] = ..., too_long: bool = ...) -> None: ...
 
 class ScoreRequest(_message.Message):
     __slots__ = ("prompts", "choices", "values", "steers", "vector_sets", "first_row")
@@ -304,16 +318,25 @@ class DumpRequest(_message.Message):
     def __init__(self, header: _Optional[_Union[DumpHeader, _Mapping]] = ..., prompts: _Optional[_Union[DumpPrompts, _Mapping]] = ...) -> None: ...
 
 class DumpHeader(_message.Message):
-    __slots__ = ("name", "capture", "rows", "input_hash")
+    __slots__ = ("name", "capture", "rows", "input_hash", "skipped")
+    class SkippedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: str
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[str] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     CAPTURE_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     INPUT_HASH_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_FIELD_NUMBER: _ClassVar[int]
     name: str
     capture: CaptureRequest
     rows: int
     input_hash: str
-    def __init__(self, name: _Optional[str] = ..., capture: _Optional[_Union[CaptureRequest, _Mapping]] = ..., rows: _Optional[int] = ..., input_hash: _Optional[str] = ...) -> None: ...
+    skipped: _containers.ScalarMap[int, str]
+    def __init__(self, name: _Optional[str] = ..., capture: _Optional[_Union[CaptureRequest, _Mapping]] = ..., rows: _Optional[int] = ..., input_hash: _Optional[str] = ..., skipped: _Optional[_Mapping[int, str]] = ...) -> None: ...
 
 class DumpPrompts(_message.Message):
     __slots__ = ("prompts", "labels")

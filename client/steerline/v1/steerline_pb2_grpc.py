@@ -32,6 +32,10 @@ class SteerlineServiceStub(object):
     No message is over gRPC's default 4 MB, and no request may be. A field that the server does not know is an error.
     Errors are INVALID_ARGUMENT unless said otherwise, and name the prompt, the field and the remedy.
     A result that holds NaN or infinity fails its call with OUT_OF_RANGE.
+    A request past a limit fails with RESOURCE_EXHAUSTED. With a google.rpc.ErrorInfo whose reason is SERVER_BUSY, the same
+    request may succeed later. A server that is stopping answers UNAVAILABLE.
+    Metadata: "authorization: Bearer TOKEN" where the server has a token, else UNAUTHENTICATED; and optionally
+    "steerline-fingerprint" from InfoResponse, so that a server with another model answers FAILED_PRECONDITION.
     """
 
     def __init__(self, channel):
@@ -89,6 +93,10 @@ class SteerlineServiceServicer(object):
     No message is over gRPC's default 4 MB, and no request may be. A field that the server does not know is an error.
     Errors are INVALID_ARGUMENT unless said otherwise, and name the prompt, the field and the remedy.
     A result that holds NaN or infinity fails its call with OUT_OF_RANGE.
+    A request past a limit fails with RESOURCE_EXHAUSTED. With a google.rpc.ErrorInfo whose reason is SERVER_BUSY, the same
+    request may succeed later. A server that is stopping answers UNAVAILABLE.
+    Metadata: "authorization: Bearer TOKEN" where the server has a token, else UNAUTHENTICATED; and optionally
+    "steerline-fingerprint" from InfoResponse, so that a server with another model answers FAILED_PRECONDITION.
     """
 
     def Info(self, request, context):
@@ -206,6 +214,10 @@ class SteerlineService(object):
     No message is over gRPC's default 4 MB, and no request may be. A field that the server does not know is an error.
     Errors are INVALID_ARGUMENT unless said otherwise, and name the prompt, the field and the remedy.
     A result that holds NaN or infinity fails its call with OUT_OF_RANGE.
+    A request past a limit fails with RESOURCE_EXHAUSTED. With a google.rpc.ErrorInfo whose reason is SERVER_BUSY, the same
+    request may succeed later. A server that is stopping answers UNAVAILABLE.
+    Metadata: "authorization: Bearer TOKEN" where the server has a token, else UNAUTHENTICATED; and optionally
+    "steerline-fingerprint" from InfoResponse, so that a server with another model answers FAILED_PRECONDITION.
     """
 
     @staticmethod

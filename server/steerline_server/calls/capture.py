@@ -43,6 +43,12 @@ async def capture(backend: Backend, request: Request, reading: Reading, usage: U
             )
     parts = await asyncio.to_thread(list, _parts(backend, request, reading))
     pooled = reading.pool is not None
+    largest = max(parts, key=lambda part: len(part.positions))
+    with about(str(largest.row)):
+        size = (
+            4 * len(layers) * (1 if pooled else len(largest.positions)) * (len(reading.project) or backend.model.hidden)
+        )
+        backend.limits.check("capture_bytes", size, "bytes of states", "read fewer layers or use a window")
     items = (
         Item(part.piece.ids, [part.row.variant], part.row.choices, Read(layers, part.positions, pooled, directions))
         for part in parts

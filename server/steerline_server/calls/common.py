@@ -1,5 +1,7 @@
 """What all calls have in common: the served model, a request's prompts, and their checks."""
 
+import hashlib
+import json
 import math
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,14 +17,8 @@ from steerline_server.calls.steers import make_variant
 from steerline_server.calls.tokens import Ids, Tokenizer
 from steerline_server.calls.vector_sets import Scope, VectorSets
 from steerline_server.engines.base import Generation, ModelInfo, Output, Token, Variant
+from steerline_server.limits import Limits
 from steerline_server.scheduler import Scheduler
-
-
-@dataclass(frozen=True)
-class Limits:
-    steers_per_layer: int = 4
-    sweep_grid: int = 1 << 18
-    vector_bytes: int = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -35,15 +31,21 @@ class Backend:
     limits: Limits
     data_dir: Path | None
 
+    @property
+    def fingerprint(self) -> str:
+        model, held = self.model, self.vector_sets.preloaded
+        described = json.dumps([model.model, model.revision, model.dtype, held.hash if held else ""])
+        return hashlib.sha256(described.encode()).hexdigest()[:16]
+
 
 @dataclass(frozen=True)
 class Request:
     prompts: Sequence[Prompt]
+    rows: Sequence[int]  # each prompt's number in the caller's input
     scope: Scope = field(default_factory=lambda: Scope([]))
     choices: Sequence[str] = ()
     values: Sequence[float] = ()
     steers: Sequence[Steer] = ()
-    first_row: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +82,9 @@ def row_name(number: int, identifier: str | None) -> str:
     return f"prompt {number}" if identifier in (None, str(number)) else f"prompt {number} (id {identifier!r})"
 
 
-def prepare(backend: Backend, request: Request, need_choices: bool, windowed: bool = False) -> Iterator[Row]:
+def prepare(
+    backend: Backend, request: Request, need_choices: bool, windowed: bool = False, any_length: bool = False
+) -> Iterator[Row]:
     """Checks each prompt. Callers use it up before any work is queued, so a bad request never reaches a batch."""
     if not request.prompts:
         raise SteerlineError("prompts is empty")
@@ -93,16 +97,17 @@ def prepare(backend: Backend, request: Request, need_choices: bool, windowed: bo
         return variants[steers]
 
     variant_of(tuple(request.steers))
-    for number, prompt in enumerate(request.prompts, request.first_row):
+    for number, prompt in zip(request.rows, request.prompts, strict=True):
         with about(row_name(number, prompt.id)):
             choices = prompt.choices or request.choices
             if need_choices and not choices:
                 raise SteerlineError("it has no choices; give some for the call, or for each prompt")
             if windowed and choices:
                 raise SteerlineError("a prompt that is cut into windows cannot be scored; leave the choices out")
+            backend.limits.check("choices", len(choices), "choices", "score them in parts")
             context, endings = backend.tokenizer.encode(prompt, choices)
             variant = variant_of((*request.steers, *prompt.steers))
-            if not windowed:
+            if not windowed and not any_length:
                 backend.tokenizer.check_length(context, endings)
                 check_positions(variant, len(context))
             if request.values and request.choices and not prompt.values and list(choices) != list(request.choices):

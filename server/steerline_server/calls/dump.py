@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import ExitStack, aclosing, closing
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from steerline_data.errors import SteerlineError
+from steerline_data.errors import CannotWrite, SteerlineError
 from steerline_data.files import in_thread
 from steerline_data.labels import with_labels
 from steerline_data.prompt import Prompt
@@ -17,7 +18,6 @@ from steerline_data.reading import Reading
 from steerline_data.store import Manifest, Store
 from steerline_server.calls.capture import capture
 from steerline_server.calls.common import Backend, Request
-from steerline_server.calls.errors import CannotWrite
 from steerline_server.scheduler import Usage
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
@@ -30,6 +30,7 @@ class Destination:
     rows: int
     input_hash: str
     vectors_hash: str
+    skipped: dict[int, str]
 
 
 async def dump(
@@ -40,13 +41,13 @@ async def dump(
         missing = set(store.missing())
         async for rows, (prompts, labels) in _by_shard(batches, store.manifest):
             if rows in missing:
-                part = replace(request, prompts=prompts, first_row=rows.start)
+                part = replace(request, prompts=prompts, rows=store.manifest.kept(rows))
                 with ExitStack() as stack:
                     file = stack.enter_context(store.shard(rows))
                     async with aclosing(capture(backend, part, reading, usage)) as stream:
                         async for progress in stream:
                             if progress.table is not None:
-                                await in_thread(file.write, with_labels(progress.table, labels, rows.start))
+                                await in_thread(file.write, with_labels(progress.table, labels, part.rows))
                             yield min(rows.start + progress.prompts_done, rows.stop - 1)
                     await in_thread(stack.pop_all().close)
             yield rows.stop
@@ -58,11 +59,12 @@ def _open(backend: Backend, to: Destination, request: Request, reading: Reading)
         raise CannotWrite("this server has no --data-dir; start it with one, or write to your own disk with --out")
     if not _NAME.fullmatch(to.name):
         raise SteerlineError(f"name {to.name!r} must be letters, digits, '.', '_' and '-', from a letter or digit")
-    if to.rows < 1:
-        raise SteerlineError("rows must say how many prompts will follow")
+    if to.rows <= len(to.skipped) or not all(0 <= row < to.rows for row in to.skipped):
+        raise SteerlineError("rows must say how many rows the input has, and skipped may list only some of them")
+    backend.limits.check("dump_prompts", to.rows, "prompts", "dump them in parts")
     folder: Path = backend.data_dir / to.name
-    if folder.is_symlink():
-        raise CannotWrite(f"{to.name!r} is a link; choose another name")
+    if any(path.is_symlink() for path in (folder, *folder.glob("*"))):
+        raise CannotWrite(f"{to.name!r} is a link, or holds one; choose another name")
     if not to.input_hash and any(folder.glob("*.parquet")):
         raise CannotWrite(f"{to.name!r} exists, and without an input_hash it cannot be resumed; choose another name")
     model = backend.model
@@ -76,6 +78,7 @@ def _open(backend: Backend, to: Destination, request: Request, reading: Reading)
         input_hash=to.input_hash,
         vectors_hash=to.vectors_hash,
         rows=to.rows,
+        skipped=to.skipped,
     )
     try:
         return Store(folder, manifest)
@@ -84,23 +87,24 @@ def _open(backend: Backend, to: Destination, request: Request, reading: Reading)
 
 
 async def _by_shard(batches: AsyncIterator[Batch], manifest: Manifest) -> AsyncIterator[tuple[range, Batch]]:
+    shards, expected = deque(manifest.shards()), manifest.rows - len(manifest.skipped)
     held: list[Prompt] = []
     held_labels = None
-    start = 0
+    came = 0
     async for prompts, labels in batches:
         if any(prompt.choices for prompt in prompts):
             raise SteerlineError("a dump's prompts cannot have choices")
-        if start + len(held) + len(prompts) > manifest.rows:
-            raise SteerlineError(f"the header announced {manifest.rows} prompts, and more came")
+        if came + len(prompts) > expected:
+            raise SteerlineError(f"the header announced {expected} prompts, and more came")
         if labels is not None and len(labels) != len(prompts):
             raise SteerlineError(f"labels has {len(labels)} rows for {len(prompts)} prompts")
-        if (start or held) and getattr(labels, "schema", None) != getattr(held_labels, "schema", None):
+        if came and getattr(labels, "schema", None) != getattr(held_labels, "schema", None):
             raise SteerlineError("labels must have the same columns in every message")
+        came += len(prompts)
         held += prompts
         held_labels = labels if held_labels is None else pa.concat_tables([held_labels, labels])
-        while held and len(held) >= (size := min(manifest.shard_rows, manifest.rows - start)):
-            yield range(start, start + size), (held[:size], held_labels)
+        while shards and len(held) >= (size := len(manifest.kept(shards[0]))):
+            yield shards.popleft(), (held[:size], held_labels)
             held, held_labels = held[size:], None if held_labels is None else held_labels.slice(size)
-            start += size
-    if start < manifest.rows:
-        raise SteerlineError(f"the header announced {manifest.rows} prompts, and only {start + len(held)} came")
+    if came < expected:
+        raise SteerlineError(f"the header announced {expected} prompts, and only {came} came")

@@ -9,11 +9,3 @@ class VectorSetNotFound(SteerlineError):
 
 class NotFinite(SteerlineError):
     """The model's result holds NaN or infinity."""
-
-
-class OverLimit(SteerlineError):
-    """The request is past one of the server's stated limits."""
-
-
-class CannotWrite(SteerlineError):
-    """The server has nowhere to put this dump."""

@@ -9,11 +9,15 @@ from dataclasses import replace
 from steerline_data.errors import SteerlineError, about
 from steerline_data.generating import Monitor, Sampling, Token
 from steerline_data.layers import model_layers
+from steerline_server import metrics
 from steerline_server.calls.common import Backend, Request, prepare
 from steerline_server.calls.errors import NotFinite
 from steerline_server.calls.text_stream import TextStream
 from steerline_server.engines.base import Generation
+from steerline_server.limits import OverLimit
 from steerline_server.scheduler import Usage
+
+_MOST_MONITORS = 4096
 
 
 async def generate(
@@ -29,6 +33,8 @@ async def generate(
             f"the prompt's {len(row.context)} tokens and max_tokens {sampling.max_tokens} are over the limit of "
             f"{tokenizer.max_tokens}; lower max_tokens"
         )
+    if len(monitors) > _MOST_MONITORS:
+        raise OverLimit(f"{len(monitors)} monitors are over the limit of {_MOST_MONITORS}; capture projections instead")
     probes = []
     for index, monitor in enumerate(monitors):
         with about(f"monitor {index}"):
@@ -51,6 +57,7 @@ async def generate(
         async for made in stream:
             if not made.finite:
                 raise NotFinite(f"token {count} comes from a state that holds NaN or infinity; lower alpha")
+            metrics.COMPUTED.inc(1 if count else len(row.context))
             count += 1
             usage.computed_tokens = usage.tokens = len(row.context) + count - 1
             if count == 1:

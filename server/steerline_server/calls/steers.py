@@ -20,7 +20,7 @@ def make_variant(steers: Sequence[Steer], scope: Scope, layers: int, per_layer: 
         if count > per_layer:
             raise SteerlineError(
                 f"layer {layer} has {count} steers and the limit is {per_layer}; "
-                "add their vectors together, or raise the server's --max-steers (in a vLLM plugin, max_steers)"
+                "add their vectors together, or serve with --limit steers_per_layer=N (in a vLLM plugin, max_steers)"
             )
     return tuple(sorted(edits, key=lambda edit: edit.effect.layer))
 

@@ -15,7 +15,6 @@ from steerline_data.errors import SteerlineError, about
 from steerline_data.layers import model_layers
 from steerline_data.steer import Steer
 from steerline_server.calls.common import Backend, Progress, Request, Row, check_positions, prepare
-from steerline_server.calls.errors import OverLimit
 from steerline_server.calls.score import Scores, low_mass_warning
 from steerline_server.calls.steers import make_edit
 from steerline_server.engines.base import Item, Variant
@@ -74,8 +73,7 @@ def _variants(backend: Backend, request: Request, grid: Grid) -> tuple[list[Vari
     if empty := [name for name in layers if not layers[name]]:
         raise SteerlineError(f"vector {empty[0]!r} is zero at every layer")
     size = sum(map(len, layers.values())) * len(grid.alphas)
-    if size > backend.limits.sweep_grid:
-        raise OverLimit(f"the grid has {size} steers and the limit is {backend.limits.sweep_grid}; split it")
+    backend.limits.check("sweep_grid", size, "steers in the grid", "split it")
     variants: list[Variant] = [()]
     labels: list[dict[str, object]] = [{}]
     for name in grid.vectors:

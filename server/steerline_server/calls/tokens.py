@@ -15,6 +15,7 @@ from steerline_server.engines.choices import common_prefix
 Ids = tuple[int, ...]
 # For templates that print the date, so that a prompt is the same when a dump resumes tomorrow.
 _TODAY = datetime(2024, 7, 26)
+_MOST_MERGED = 64  # of a prompt's last tokens with a choice
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,16 @@ class Tokenizer:
         self._encode([""], special=False)
 
     def encode(self, prompt: Prompt, choices: Sequence[str] = ()) -> tuple[Ids, tuple[Ids, ...]]:
-        """The context, and each choice's tokens after it."""
+        """The context, and each choice's tokens after it. A prompt that is far too long is not joined to them."""
         if prompt.token_ids:
             context, endings = tuple(prompt.token_ids), self._encode(choices, special=False)
         else:
             # A chat template writes its own BOS.
             text, special = (prompt.text, True) if prompt.text else (self._render(prompt), False)
-            alone, *joined = self._encode([text, *(text + choice for choice in choices)], special)
+            [alone] = self._encode([text], special)
+            if choices and len(alone) > self.max_tokens + _MOST_MERGED:
+                return alone, ()
+            joined = self._encode([text + choice for choice in choices], special)
             context = alone[: min((common_prefix(alone, ids) for ids in joined), default=len(alone))]
             endings = [ids[len(context) :] for ids in joined]
         if not context:
@@ -57,11 +61,14 @@ class Tokenizer:
         _check_distinct(choices, endings)
         return context, tuple(endings)
 
-    def check_length(self, context: Ids, choices: Sequence[Ids] = ()) -> None:
-        length = len(context) + max(map(len, choices), default=1) - 1  # a choice's last token is never run
-        if length > self.max_tokens:
+    def too_long(self, context: Ids, choices: Sequence[Ids]) -> bool:
+        return _length(context, choices) > self.max_tokens
+
+    def check_length(self, context: Ids, choices: Sequence[Ids]) -> None:
+        if self.too_long(context, choices):
             raise SteerlineError(
-                f"it has {length} tokens and the limit is {self.max_tokens}; shorten it or, in a dump, use --window"
+                f"it has {_length(context, choices)} tokens and the limit is {self.max_tokens}; "
+                "shorten it or, in a dump, use --window"
             )
 
     def pieces(self, ids: Ids, window: int) -> list[Piece]:
@@ -84,10 +91,10 @@ class Tokenizer:
         return str(self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
     def _encode(self, texts: Sequence[str], special: bool) -> list[Ids]:
-        if not texts:
-            return []
-        encoded = self._tokenizer(list(texts), add_special_tokens=special, return_attention_mask=False, verbose=False)
-        return [tuple(ids) for ids in encoded["input_ids"]]
+        asked = {"add_special_tokens": special, "return_attention_mask": False, "verbose": False}
+        # A few at a time: the tokenizer's own records take hundreds of bytes a token.
+        batches = (self._tokenizer(list(texts[at : at + 32]), **asked) for at in range(0, len(texts), 32))
+        return [tuple(ids) for batch in batches for ids in batch["input_ids"]]
 
     def _render(self, prompt: Prompt) -> str:
         if not self._tokenizer.chat_template:
@@ -100,6 +107,10 @@ class Tokenizer:
         except jinja2.TemplateError as error:
             raise SteerlineError(f"the model's chat template refuses these messages: {error}") from None
         return rendered + prompt.prefill
+
+
+def _length(context: Ids, choices: Sequence[Ids]) -> int:
+    return len(context) + max(map(len, choices), default=1) - 1  # a choice's last token is never run
 
 
 def _check_distinct(choices: Sequence[str], endings: list[Ids]) -> None:

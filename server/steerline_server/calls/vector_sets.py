@@ -1,8 +1,9 @@
 """The vector sets that a server holds, and the names that one request can use."""
 
+import asyncio
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +11,9 @@ from numpy.typing import NDArray
 from steerline_data.errors import SteerlineError
 from steerline_data.layers import format_layers
 from steerline_data.vectors import Vectors
-from steerline_server.calls.errors import OverLimit, VectorSetNotFound
+from steerline_server.calls.errors import VectorSetNotFound
 from steerline_server.engines.base import ModelInfo
+from steerline_server.limits import Busy, OverLimit
 
 
 class Scope:
@@ -53,13 +55,24 @@ class VectorSets:
         self.capacity = capacity
         self._uploaded: OrderedDict[str, Vectors] = OrderedDict()
         self._lock = threading.Lock()
+        self._arriving = 0  # bytes, over all uploads that are under way
         self.preloaded = preloaded and self.fitting(preloaded)
 
-    def check_size(self, size: int) -> None:
-        if size > self.capacity:
-            raise OverLimit(f"the vector set is over this server's limit of {self.capacity} bytes; split it")
+    async def upload(self, chunks: AsyncIterator[bytes]) -> str:
+        data = bytearray()
+        try:
+            async for chunk in chunks:
+                data += chunk
+                self._arriving += len(chunk)
+                if len(data) > self.capacity:
+                    raise OverLimit(f"the vector set is over this server's limit of {self.capacity} bytes; split it")
+                if self._arriving > 2 * self.capacity:
+                    raise Busy("too many vector sets are being uploaded at once")
+            return await asyncio.to_thread(lambda: self._put(Vectors._from_bytes(bytes(data))))
+        finally:
+            self._arriving -= len(data)
 
-    def put(self, vectors: Vectors) -> str:
+    def _put(self, vectors: Vectors) -> str:
         key = self.fitting(vectors).hash
         with self._lock:
             self._uploaded[key] = vectors

@@ -117,6 +117,10 @@ class ModelInfo:
     device: str
 
 
+class OutOfMemory(Exception):
+    """The device cannot hold this batch. A smaller one may fit."""
+
+
 class Engine(Protocol):
     info: ModelInfo
     batch_tokens: int  # the budget that suits the device

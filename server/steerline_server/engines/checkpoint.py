@@ -22,6 +22,7 @@ class Checkpoint:
     config: Any
     tokenizer: Any
     stop_tokens: frozenset[int]
+    trust_remote_code: bool
 
     @property
     def max_tokens(self) -> int:
@@ -29,18 +30,18 @@ class Checkpoint:
         return int(getattr(self.config.get_text_config(), "max_position_embeddings", None) or 1 << 15)
 
 
-def find_checkpoint(model: str) -> Checkpoint:
+def find_checkpoint(model: str, trust_remote_code: bool = False) -> Checkpoint:
     if not sys.stderr.isatty():
         transformers.utils.logging.disable_progress_bar()
     folder = Path(model).expanduser()
     name = str(folder.resolve()) if folder.is_dir() else model
     with loading(model):
         config_file = Path(cached_file(name, "config.json") or "")
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     # The hub's cache keeps each file under snapshots/<commit>/.
     revision = _fingerprint(folder) if folder.is_dir() else config_file.parent.name
-    return Checkpoint(name, revision, config, tokenizer, _stop_tokens(name, config, tokenizer))
+    return Checkpoint(name, revision, config, tokenizer, _stop_tokens(name, config, tokenizer), trust_remote_code)
 
 
 @contextmanager
@@ -50,6 +51,8 @@ def loading(model: str) -> Iterator[None]:
     except (OSError, ValueError) as error:
         if isinstance(error.__cause__, GatedRepoError):
             advice = "it is gated: accept its terms on huggingface.co, then run `hf auth login` or set HF_TOKEN"
+        elif "trust_remote_code" in str(error):
+            advice = "it has code of its own; read that, and if you trust it, use `steerline serve --trust-remote-code`"
         else:
             advice = "give the hub name, or the folder, of a causal language model with safetensors weights"
         raise SteerlineError(f"cannot load {model!r}; {advice}. ({str(error).strip().splitlines()[0]})") from None
@@ -66,6 +69,8 @@ def _stop_tokens(name: str, config: Any, tokenizer: Any) -> frozenset[int]:
 
 def _fingerprint(folder: Path) -> str:
     """Changes when a folder is trained over, so that a dump is not resumed with other weights."""
-    files = sorted(path for path in folder.iterdir() if path.suffix in {".safetensors", ".json", ".jinja", ".model"})
+    files = sorted(
+        path for path in folder.iterdir() if path.suffix in {".safetensors", ".json", ".jinja", ".model", ".py"}
+    )
     listing = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     return "local-" + hashlib.sha256(repr(listing).encode()).hexdigest()[:16]

@@ -1,8 +1,8 @@
 """The server's side of the conversion: checked requests in, replies that fit a message out."""
 
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from contextlib import aclosing
-from typing import Any, TypeVar
+from typing import Any
 
 import pyarrow as pa
 
@@ -11,10 +11,8 @@ from steerline.v1 import steerline_pb2 as pb
 from steerline_data.errors import SteerlineError, about
 from steerline_data.prompt import Prompt, check_values
 from steerline_server.calls.common import Backend, Progress, Request, row_name
-from steerline_server.calls.errors import OverLimit
+from steerline_server.limits import OverLimit
 from steerline_server.scheduler import Usage
-
-M = TypeVar("M")
 
 
 def refuse_unknown_fields(message: Any) -> None:
@@ -27,11 +25,10 @@ def refuse_unknown_fields(message: Any) -> None:
         )
 
 
-def read_prompts(messages: Sequence[pb.Prompt], first_row: int) -> list[Prompt]:
-    if not 0 <= first_row < 2**62:
-        raise SteerlineError(f"first_row must be 0 or more, not {first_row}")
+def read_prompts(backend: Backend, messages: Sequence[pb.Prompt], rows: Iterable[int]) -> list[Prompt]:
+    backend.limits.check("prompts", len(messages), "prompts", "send fewer at a time")
     prompts = []
-    for row, message in enumerate(messages, first_row):
+    for message, row in zip(messages, rows, strict=False):
         with about(row_name(row, message.id or None)):
             prompts.append(wire.prompt_from_wire(message))
     return prompts
@@ -41,13 +38,17 @@ def read_request(backend: Backend, message: Any) -> Request:
     """The fields that the calls share, as far as this message has them."""
     refuse_unknown_fields(message)
     first_row = getattr(message, "first_row", 0)
+    if not 0 <= first_row < 2**62:
+        raise SteerlineError(f"first_row must be 0 or more, not {first_row}")
+    prompts = message.prompts if hasattr(message, "prompts") else [message.prompt]
+    rows = range(first_row, first_row + len(prompts))
     return Request(
         scope=backend.vector_sets.scope(getattr(message, "vector_sets", ())),
-        prompts=read_prompts(message.prompts if hasattr(message, "prompts") else [message.prompt], first_row),
+        prompts=read_prompts(backend, prompts, rows),
+        rows=rows,
         choices=list(getattr(message, "choices", ())),
         values=check_values(getattr(message, "values", ())),
         steers=wire.steers_from_wire(getattr(message, "steers", ())),
-        first_row=first_row,
     )
 
 
@@ -63,20 +64,19 @@ def read_labels(data: bytes) -> pa.Table | None:
 
 
 def usage_message(usage: Usage) -> pb.Usage:
-    return pb.Usage(**{field.name: getattr(usage, field.name) for field in pb.Usage.DESCRIPTOR.fields})
+    return pb.Usage(**{name: getattr(usage, name) for name in wire.USAGE_FIELDS})
 
 
-def fitting(reply: M) -> M:
-    if (size := reply.ByteSize()) > 4 << 20:  # type: ignore[attr-defined]
+def check_reply(size: int) -> None:
+    if size > 4 << 20:
         raise OverLimit(f"the reply would take {size} bytes, more than a message holds; send fewer prompts at a time")
-    return reply
 
 
 class Replies:
     """Cuts one stream's tables into messages."""
 
-    def __init__(self, kind: type[pb.SweepResponse] | type[pb.CaptureResponse]) -> None:
-        self.usage = Usage()
+    def __init__(self, kind: type[pb.SweepResponse] | type[pb.CaptureResponse], usage: Usage) -> None:
+        self._usage = usage
         self._kind = kind
         self._done = 0
         self._warned = False
@@ -92,9 +92,9 @@ class Replies:
         for name, table in (("arrow", progress.table), ("scores", progress.scores)):
             for data in () if table is None else wire.table_to_wire(table):
                 if held:
-                    yield self._kind(**held, prompts_done=self._done, usage=usage_message(self.usage))
+                    yield self._kind(**held, prompts_done=self._done, usage=usage_message(self._usage))
                 held = {name: data}
         warning = "" if self._warned else progress.warning
         self._warned |= bool(warning)
         self._done = progress.prompts_done
-        yield self._kind(**held, prompts_done=self._done, usage=usage_message(self.usage), warning=warning)
+        yield self._kind(**held, prompts_done=self._done, usage=usage_message(self._usage), warning=warning)

@@ -11,24 +11,24 @@ from grpc_reflection.v1alpha import reflection
 from steerline.v1 import steerline_pb2, steerline_pb2_grpc
 from steerline_data.errors import SteerlineError
 from steerline_server.backend import load_backend
-from steerline_server.calls.common import Backend
 from steerline_server.engines.base import ModelInfo
+from steerline_server.rpc.door import Door, where_it_failed
+from steerline_server.rpc.listening import listen, serve_metrics
 from steerline_server.rpc.service import Service
 from steerline_server.settings import Settings
 
 _SERVICE = steerline_pb2.DESCRIPTOR.services_by_name["SteerlineService"].full_name
-_GRACE_SECONDS = 10
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-async def serve(settings: Settings, on_ready: Callable[[str, ModelInfo], None]) -> None:
-    """Runs until SIGINT or SIGTERM. While the model loads, health says NOT_SERVING and calls wait."""
+async def serve(settings: Settings, on_ready: Callable[[str, ModelInfo, str | None], None]) -> None:
+    """Runs until SIGINT or SIGTERM. `on_ready` gets the address, the model and the metrics' URL."""
     loop = asyncio.get_running_loop()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # loading cannot be interrupted more gently
     # gRPC would otherwise share a taken port, and calls would reach two models at random.
     server = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
-    loaded: asyncio.Future[Backend] = loop.create_future()
-    steerline_pb2_grpc.add_SteerlineServiceServicer_to_server(Service(loaded), server)
-    status = health.aio.HealthServicer()
+    door, status = Door(settings), health.aio.HealthServicer()
+    steerline_pb2_grpc.add_SteerlineServiceServicer_to_server(Service(door), server)
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
     reflection.enable_server_reflection([_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 
@@ -36,13 +36,7 @@ async def serve(settings: Settings, on_ready: Callable[[str, ModelInfo], None]) 
         for name in ("", _SERVICE):
             await status.set(name, value)
 
-    host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    try:
-        port = server.add_insecure_port(f"{host}:{settings.port}")
-    except RuntimeError:
-        raise SteerlineError(
-            f"cannot listen on {host}:{settings.port}; if it is taken, choose another --port"
-        ) from None
+    metrics_url, address = serve_metrics(settings), listen(server, settings)
     await set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
     await server.start()
     try:
@@ -50,13 +44,21 @@ async def serve(settings: Settings, on_ready: Callable[[str, ModelInfo], None]) 
     except BaseException:
         await server.stop(None)
         raise
-    loaded.set_result(backend)
-    stopping = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
+    door.backend.set_result(backend)
+    stopping, died = asyncio.Event(), asyncio.wrap_future(backend.scheduler.died)
+    for number in _SIGNALS:
         signal.signal(number, lambda *_: loop.call_soon_threadsafe(stopping.set))
+    died.add_done_callback(lambda _: stopping.set())
     await set_health(health_pb2.HealthCheckResponse.SERVING)
-    on_ready(f"{host}:{port}", backend.model)
+    on_ready(address, backend.model, metrics_url)
+
     await stopping.wait()
+    for number in _SIGNALS:  # a second one ends us at once
+        signal.signal(number, signal.SIG_DFL)
     await status.enter_graceful_shutdown()
-    await server.stop(_GRACE_SECONDS)
+    drained = asyncio.create_task(door.drain())
+    await asyncio.wait([drained, died], timeout=settings.grace_seconds, return_when=asyncio.FIRST_COMPLETED)
+    await server.stop(2 if drained.done() else None)  # the last replies may still be on their way
     backend.scheduler.close()
+    if died.done():
+        raise SteerlineError(f"the engine can run nothing more, after {where_it_failed(died.result())}")

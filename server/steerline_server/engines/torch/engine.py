@@ -7,10 +7,11 @@ import torch
 import transformers
 
 from steerline_data.errors import SteerlineError
-from steerline_server.engines.base import Item, ModelInfo, Output
+from steerline_server.engines.base import Item, ModelInfo, OutOfMemory, Output
 from steerline_server.engines.checkpoint import Checkpoint, loading
 from steerline_server.engines.torch.allocator import reuse_freed_memory
 from steerline_server.engines.torch.decoder import TorchDecoder
+from steerline_server.engines.torch.memory import REMEDY, batch_budget, check_fit, memory_errors
 from steerline_server.engines.torch.plain import PlainPath
 from steerline_server.engines.torch.shared import SharedPath, can_share
 
@@ -23,8 +24,14 @@ class TorchEngine:
         dtype = dtype or native_dtype(checkpoint.config.dtype, place)
         if dtype not in DTYPES:
             raise SteerlineError(f"dtype {dtype!r} is unknown; use one of {', '.join(DTYPES)}")
-        model = _load(checkpoint, DTYPES[dtype]).to(place)
-        shared = can_share(model)
+        check_fit(checkpoint, DTYPES[dtype], place)
+        try:
+            with memory_errors():
+                model = _load(checkpoint, DTYPES[dtype]).to(place)
+                shared = can_share(model)
+                self._path = SharedPath(model) if shared else PlainPath(model)
+        except OutOfMemory:
+            raise SteerlineError(f"{place} ran out of memory while loading {checkpoint.name}; {REMEDY}") from None
         config = model.config.get_text_config()
         self.info = ModelInfo(
             model=checkpoint.name,
@@ -38,13 +45,12 @@ class TorchEngine:
             path="shared" if shared else "plain",
             device=str(model.device),
         )
-        self.batch_tokens = 2048 if place.type == "cpu" else 8192
-        self._path = SharedPath(model) if shared else PlainPath(model)
+        self.batch_tokens = batch_budget(model, place)
         self.decoder = TorchDecoder(model, self.info.vocabulary)
         reuse_freed_memory()
 
     def run(self, items: Sequence[Item], pause: Callable[[], None]) -> tuple[list[Output], float]:
-        with torch.inference_mode():
+        with torch.inference_mode(), memory_errors():
             return self._path.run(items, pause)
 
 
@@ -54,7 +60,7 @@ def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
             checkpoint.name,
             dtype=dtype,
             use_safetensors=True,
-            trust_remote_code=False,
+            trust_remote_code=checkpoint.trust_remote_code,
             output_loading_info=True,
             # transformers' default attention drops Gemma-2's soft cap; only its eager one applies it.
             attn_implementation="eager" if _soft_capped(checkpoint.config) else None,

@@ -17,6 +17,7 @@ from steerline_server.engines.vllm.options import KEY
 _OURS = {
     "model": "give MODEL before the --",
     "dtype": "give it before the --",
+    "trust_remote_code": "give it before the --",
     "revision": "download that revision, and serve its folder",
     "tokenizer": "Steerline tokenises with the model's own",
     "logprobs_mode": "logprobs are always the model's own",
@@ -39,6 +40,7 @@ def engine_config(checkpoint: Checkpoint, dtype: str | None, max_steers: int, fl
     args.model, args.dtype = checkpoint.name, dtype or _default_dtype(checkpoint.config.dtype)
     if args.dtype not in DTYPES:
         raise SteerlineError(f"dtype {dtype!r} is unknown; use one of {', '.join(DTYPES)}")
+    args.trust_remote_code = checkpoint.trust_remote_code
     args.language_model_only = args.disable_log_stats = True
     args.max_logprobs = -1  # the service has a limit of its own
     ours = args.additional_config.get(KEY, {}) | {"max_steers": max_steers, "_reads": True}

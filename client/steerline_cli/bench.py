@@ -1,0 +1,43 @@
+"""`steerline bench`"""
+
+import json
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from steerline_data.errors import SteerlineError
+
+
+def bench(
+    server: Annotated[str, Option(metavar="HOST:PORT", help="A running `steerline serve`; tls://HOST:PORT for TLS.")],
+    call: Annotated[str, Option(help="score, capture or generate.")] = "score",
+    concurrency: Annotated[int | None, Option(min=1, help="Callers that each wait for a reply. Default: 8.")] = None,
+    rate: Annotated[
+        float | None, Option(min=0.001, help="Calls a second, at random times, in place of callers.")
+    ] = None,
+    seconds: Annotated[float, Option(min=0.1, help="How long to start calls for.")] = 30,
+    prompt_tokens: Annotated[int, Option(min=1, help="The length of each call's prompt.")] = 64,
+    max_tokens: Annotated[int, Option(min=1, help="The tokens that each generation adds.")] = 32,
+    as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Load-test a server. Each call has a new random prompt, and a steer of its own."""
+    import asyncio
+
+    from steerline_cli.load import Load, measure
+
+    if call not in ("score", "capture", "generate"):
+        raise SteerlineError(f"--call must be score, capture or generate, not {call!r}")
+    if rate and concurrency:
+        raise SteerlineError("give either --concurrency or --rate")
+    figures = asyncio.run(measure(server, Load(call, concurrency or 8, rate, seconds, prompt_tokens, max_tokens)))
+    if as_json:
+        typer.echo(json.dumps(figures))
+        return
+    typer.echo(
+        "{model} ({engine}, {dtype}, {device}): {calls} calls in {seconds:.1f} s\n"
+        "{calls_per_second:.1f} calls/s, {tokens_per_second:.0f} tokens/s\n"
+        "latency p50 {p50:.3f} s, p95 {p95:.3f} s, p99 {p99:.3f} s".format(**figures)
+    )
+    for message, count in figures["errors"].items():
+        typer.echo(f"{count} more failed: {message}")
