@@ -1,5 +1,6 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
+DTYPE ?= bfloat16
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 # The oldest generator that we support: its stubs load under every later protobuf. See the floors in pyproject.toml.
@@ -48,8 +49,8 @@ proto: $(INSTALLED) $(PROTOC)
 	$(call GENERATE,client)
 
 bench: $(INSTALLED)
-	$(BIN)/python benchmarks/sweep.py
-	$(BIN)/python benchmarks/generate.py
+	$(BIN)/python benchmarks/sweep.py --dtype $(DTYPE)
+	$(BIN)/python benchmarks/generate.py --dtype $(DTYPE)
 
 install: $(INSTALLED)
 

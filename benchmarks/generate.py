@@ -45,12 +45,13 @@ async def served_rate(client, prompts, steers, vectors, monitors):
 async def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float32"])
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
+    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype)
     rates = {"hooks": [], "steerline": [], "monitored": []}
-    async with await sl.AsyncClient.launch(args.model, dtype="bfloat16", device="cpu") as client:
+    async with await sl.AsyncClient.launch(args.model, dtype=args.dtype, device="cpu") as client:
         info = await client.info()
         vectors = sl.Vectors(directions(info.layers, info.hidden, REQUESTS))
         steers = [sl.Steer(name, [4 + index], alpha=ALPHA, scale="relative") for index, name in enumerate(vectors)]

@@ -47,11 +47,11 @@ engine = None  # in each engine's own process
 
 
 class Stock:
-    def __init__(self, model: str, eager: bool, plugin: dict | None) -> None:
+    def __init__(self, model: str, dtype: str, eager: bool, plugin: dict | None) -> None:
         from vllm import LLM
 
         ours = {} if plugin is None else {"steerline": plugin}
-        self.llm = LLM(model, dtype="bfloat16", enforce_eager=eager, additional_config=ours, **LIMITS)
+        self.llm = LLM(model, dtype=dtype, enforce_eager=eager, additional_config=ours, **LIMITS)
         config = self.llm.llm_engine.model_config
         self.layers = config.get_total_num_hidden_layers()
         rows = directions(self.layers, config.get_hidden_size(), REQUESTS).values()
@@ -76,12 +76,12 @@ class Stock:
 class Service:
     """The engine behind `steerline serve --engine vllm`, without gRPC, whose cost would dilute that of monitors."""
 
-    def __init__(self, model: str, eager: bool) -> None:
+    def __init__(self, model: str, dtype: str, eager: bool) -> None:
         from steerline_server.engines.checkpoint import find_checkpoint
         from steerline_server.engines.vllm.engine import VllmEngine
 
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in LIMITS.items()] + ["--enforce-eager"] * eager
-        self.engine = VllmEngine(find_checkpoint(model), "bfloat16", 4, flags)
+        self.engine = VllmEngine(find_checkpoint(model), dtype, 4, flags)
         self.rows = directions(self.engine.info.layers, self.engine.info.hidden, 1)["v0"].astype(np.float32)
 
     def run(self, prompts: list[list[int]], monitors: int = 0) -> list[int]:
@@ -99,10 +99,10 @@ class Service:
         return asyncio.run(together())
 
 
-def start(kind: str, model: str, eager: bool, max_steers: int) -> None:
+def start(kind: str, model: str, dtype: str, eager: bool, max_steers: int) -> None:
     global engine
     plugin = {"max_steers": max_steers} if kind == "plugin" else None
-    engine = Service(model, eager) if kind == "service" else Stock(model, eager, plugin)
+    engine = Service(model, dtype, eager) if kind == "service" else Stock(model, dtype, eager, plugin)
 
 
 def timed(seed: list[int], asked: dict) -> float:
@@ -117,6 +117,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=CASES)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float32"])
     parser.add_argument("--eager", action="store_true")
     parser.add_argument("--max-steers", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=7)
@@ -129,12 +130,14 @@ def main() -> None:
         pools = {}
         for kind in dict.fromkeys(kind for kind, _ in cases.values()):
             pools[kind] = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
-            pools[kind].submit(start, kind, args.model, args.eager, args.max_steers).result()
+            pools[kind].submit(start, kind, args.model, args.dtype, args.eager, args.max_steers).result()
         for turn in range(args.rounds + 1):  # the first round warms up
             for name in list(cases)[:: (-1) ** turn]:
                 kind, asked = cases[name]
                 seconds[name].append(pools[kind].submit(timed, [turn, len(name)], asked).result())
-    print(f"{args.model}, bfloat16, {'eager' if args.eager else 'compiled'}, {REQUESTS} x ({PROMPT} + {NEW}) tokens")
+    print(
+        f"{args.model}, {args.dtype}, {'eager' if args.eager else 'compiled'}, {REQUESTS} x ({PROMPT} + {NEW}) tokens"
+    )
     baseline = np.array(next(iter(seconds.values()))[1:])
     for name, times in seconds.items():
         cost = 100 * (times[1:] / baseline - 1)

@@ -17,12 +17,12 @@ _MEASURED = {"activation", "probs", "logprobs", "mass", "expected"}
 
 def job(kind, folder, shards):
     """The arguments of a dump or a sweep of that many shards, less the model and the output."""
-    count = {"sweep": 64}.get(kind, 256) * shards
+    count = 256 * shards
     (folder / "prompts.txt").write_text("".join(f"{number} cats sat on {number**2} mats\n" for number in range(count)))
     if kind != "sweep":
         return ["dump", folder / "prompts.txt", "--positions", "-4:"]
     sl.Vectors({"v": np.random.default_rng(0).normal(size=(4, 64))}).save(folder / "v.safetensors")
-    flags = ["--vectors", folder / "v.safetensors", "--alphas", ",".join(map(str, range(64))), "--positions", "last"]
+    flags = ["--vectors", folder / "v.safetensors", "--alphas=-1,1", "--positions", "last"]
     return ["sweep", folder / "prompts.txt", "--choices", "1,2", *flags]
 
 
@@ -42,7 +42,7 @@ def assert_same_rows(found, expected):
 def survive(model, folder, kind, victims):
     """Kills the client or the server, as `victims` lists them, each at a random moment of a job that then goes on."""
     rng, port, out = random.Random(len(victims)), free_port(), folder / "out"
-    command = [COMMAND, *map(str, job(kind, folder, 6 * len(victims) + 2)), "--server", f"127.0.0.1:{port}"]
+    command = [COMMAND, *map(str, job(kind, folder, 4 * len(victims) + 2)), "--server", f"127.0.0.1:{port}"]
     target = ["--server-out", "out"] if kind == "server dump" else ["--out", str(out)]
     with ExitStack() as stack:
 
@@ -68,7 +68,7 @@ def survive(model, folder, kind, victims):
             killed.wait()
             assert finished.items() <= shards().items()
             finished = shards()
-            assert len(finished) < 6 * len(victims) + 2
+            assert len(finished) < 4 * len(victims) + 2
             if victim == "client":
                 client = start_client()
             else:

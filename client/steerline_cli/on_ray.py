@@ -80,7 +80,7 @@ class _Cluster(Connection):
         shared = {kind: (folder.resolve(), manifest) for kind, (folder, manifest) in targets.items()}
         shards = [{"start": rows.start, "stop": rows.stop} for rows in missing]
         written = ray.data.from_items(shards, override_num_blocks=len(shards)).map(
-            _Worker,  # type: ignore[arg-type]
+            _Worker,
             fn_constructor_args=(self._launch, portable, shared),
             compute=ray.data.ActorPoolStrategy(size=min(self._workers, len(shards)), max_tasks_in_flight_per_actor=1),
             **self._resources,

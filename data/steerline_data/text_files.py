@@ -30,7 +30,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 def _decoded(data: bytes, path: Path) -> str:
     found = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
     text, encoding = found.unicode_markup or "", found.original_encoding or "utf-8"
-    if encoding == "windows-1252" and not found.detector.sniffed_encoding:
+    if encoding == "windows-1252" and not found.detector.sniffed_encoding and "\0" not in text:
         sample = re.findall(r".{0,15}[^\0-\x7f].{0,15}", text)[0]
         warnings.warn(
             f"{path} is not UTF-8, and was read as Windows-1252; if {sample!r} is wrong, give --encoding", stacklevel=1

@@ -31,7 +31,7 @@ _CODES = (
     (OtherModel, code_pb2.FAILED_PRECONDITION),
     (SteerlineError, code_pb2.INVALID_ARGUMENT),
 )
-_REASONS = {VectorSetNotFound: wire.VECTOR_SET_NOT_FOUND, Busy: wire.SERVER_BUSY}
+_REASONS: dict[type, str] = {VectorSetNotFound: wire.VECTOR_SET_NOT_FOUND, Busy: wire.SERVER_BUSY}
 _MESSAGE_BYTES = 1500  # it travels twice in the trailers, escaped, and clients drop those over 8 KB
 
 

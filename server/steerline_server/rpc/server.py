@@ -3,6 +3,7 @@
 import asyncio
 import signal
 from collections.abc import Callable
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -57,7 +58,8 @@ async def serve(settings: Settings, on_ready: Callable[[str, ModelInfo, str | No
         signal.signal(number, signal.SIG_DFL)
     await status.enter_graceful_shutdown()
     drained = asyncio.create_task(door.drain())
-    await asyncio.wait([drained, died], timeout=settings.grace_seconds, return_when=asyncio.FIRST_COMPLETED)
+    endings: list[asyncio.Future[Any]] = [drained, died]
+    await asyncio.wait(endings, timeout=settings.grace_seconds, return_when=asyncio.FIRST_COMPLETED)
     await server.stop(2 if drained.done() else None)  # the last replies may still be on their way
     backend.scheduler.close()
     if died.done():
