@@ -24,11 +24,13 @@ def _background() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
     return loop, thread
 
 
-def wait(work: Awaitable[T]) -> T:
+def wait(work: Coroutine[Any, Any, T]) -> T:
     loop, thread = _background()
     if thread is threading.current_thread():
+        work.close()
         raise SteerlineError("the client cannot be called from a progress callback or a lazy argument; pass a list")
     if not thread.is_alive():
+        work.close()
         raise SteerlineError("a client does not survive a fork; use threads, or multiprocessing's spawn method")
     ended = threading.Event()
 

@@ -1,5 +1,6 @@
 """From a user's file to text."""
 
+import codecs
 import io
 import re
 import warnings
@@ -28,6 +29,8 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 
 def _decoded(data: bytes, path: Path) -> str:
+    if data in (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        return ""  # which the decoder would take for a failure
     found = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
     text, encoding = found.unicode_markup or "", found.original_encoding or "utf-8"
     if encoding == "windows-1252" and not found.detector.sniffed_encoding and "\0" not in text:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -69,7 +70,8 @@ def read_npy(path: Path) -> NDArray[Any]:
     try:
         with path.open("rb") as file:
             array: NDArray[Any] = np.lib.format.read_array(file, allow_pickle=False)
-    except (ValueError, EOFError) as error:
+    # NumPy parses the header as Python, and allocates what it says.
+    except (ValueError, EOFError, SyntaxError, TokenError, TypeError, MemoryError) as error:
         raise SteerlineError(f"not a .npy file of numbers ({error})") from None
     if array.dtype.kind not in "fiu":
         raise SteerlineError(f"it holds {array.dtype}, not real numbers")

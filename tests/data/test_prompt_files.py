@@ -5,6 +5,7 @@ import pytest
 
 from steerline import SteerlineError
 from steerline_data.prompt_files import PromptFormat, read_labels, read_prompts
+from steerline_data.text_files import read_text
 
 CLEAN = 'id,text,label\n007, café; au lait ,1\nNA,"null, or\n""so""",0\n'
 EXPECTED = [("007", " café; au lait "), ("NA", 'null, or\n"so"')]
@@ -126,3 +127,9 @@ def test_lists_in_csv_cells_are_read(tmp_path):
 def test_a_bad_file_is_told_where_and_why(tmp_path, name, content, message):
     with pytest.raises(SteerlineError, match=message):
         read_prompts(table(tmp_path, content, name), PromptFormat())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_empty_file_is_empty_whatever_its_encoding(tmp_path, encoding):
+    (tmp_path / "p.txt").write_bytes("".encode(encoding))
+    assert read_text(tmp_path / "p.txt") == ""

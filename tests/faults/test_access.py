@@ -14,6 +14,7 @@ from steerline.v1.steerline_pb2_grpc import SteerlineServiceStub
 from steerline_server.engines.checkpoint import find_checkpoint
 
 TOKEN = "open-sesame"
+METHODS = list(pb.DESCRIPTOR.services_by_name["SteerlineService"].methods)
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +54,7 @@ def test_a_caller_that_lacks_one_is_told_which(guarded):
     assert TOKEN[:-1] not in (guarded.folder / "log").read_text()
 
 
-@pytest.mark.parametrize("method", pb.DESCRIPTOR.services_by_name["SteerlineService"].methods, ids=lambda m: m.name)
+@pytest.mark.parametrize("method", METHODS, ids=lambda method: method.name)
 def test_every_call_needs_the_token(guarded, method):
     credentials = grpc.ssl_channel_credentials((guarded.folder / "ca").read_bytes())
     request = getattr(pb, method.input_type.name)()

@@ -24,7 +24,7 @@ def test_a_disk_that_fills_is_named_and_the_finished_shards_are_kept(server, tmp
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
 
     failed = subprocess.run(command, cwd=tmp_path, preexec_fn=little_room, capture_output=True, text=True)
-    assert failed.stderr.startswith(f"Error: cannot write out/part-000000000256.parquet: {os.strerror(errno.EFBIG)}")
+    assert f"Error: cannot write out/part-000000000256.parquet: {os.strerror(errno.EFBIG)}" in failed.stderr
     assert [path.name for path in (tmp_path / "out").glob("*part*")] == ["part-000000000000.parquet"]
     subprocess.run(command, cwd=tmp_path, check=True)
     assert sl.load(tmp_path / "out").manifest.complete

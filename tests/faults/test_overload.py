@@ -33,17 +33,23 @@ def wide_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def capped(wide_model, tmp_path_factory):
+def limited(wide_model, tmp_path_factory):
     limits = [f"--limit={name}={value}" for name, value in LIMITS.items()]
     flags = ["--device", "cpu", "--metrics-port", 0, "--data-dir", tmp_path_factory.mktemp("data"), *limits]
     with serve(wide_model, *flags, stderr=subprocess.DEVNULL) as server, sl.connect(server.address) as client:
         asyncio.run(together(server.address, 8))  # so that its threads have their stacks
         client.capture(["a"])
-        process = psutil.Process(server.pid)
-        process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data + (200 << 20),) * 2)
         with grpc.insecure_channel(server.address) as channel:
             server.client, server.stub = client, SteerlineServiceStub(channel)
             yield server
+
+
+@pytest.fixture
+def capped(limited):
+    """With 200 MB to spare."""
+    process = psutil.Process(limited.pid)
+    process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data + (200 << 20), resource.RLIM_INFINITY))
+    return limited
 
 
 async def together(address, count):
@@ -60,7 +66,7 @@ def refusal(call, request):
 
 def test_a_request_past_a_limit_is_refused_before_any_compute(capped):
     assert capped.client.info().limits == LIMITS | {"steers_per_layer": 4}
-    stub, one, many = capped.stub, [{"text": "a"}], list(map(str, range(301)))
+    stub, one, many = capped.stub, [{"text": "a"}], [f"{number}." for number in range(301)]
     key = stub.PutVectors(iter([pb.PutVectorsRequest(chunk=sl.Vectors({"v": np.ones((2, 64))})._to_bytes())]))
     grid = {"vector_sets": [key.vector_set], "vectors": ["v"], "alphas": range(400_000)}
     endless = (pb.PutVectorsRequest(chunk=bytes(1 << 20)) for _ in range(10_000))

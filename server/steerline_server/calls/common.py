@@ -105,7 +105,7 @@ def prepare(
             if windowed and choices:
                 raise SteerlineError("a prompt that is cut into windows cannot be scored; leave the choices out")
             backend.limits.check("choices", len(choices), "choices", "score them in parts")
-            context, endings = backend.tokenizer.encode(prompt, choices)
+            context, endings = backend.tokenizer.encode(prompt, choices, windowed or any_length)
             variant = variant_of((*request.steers, *prompt.steers))
             if not windowed and not any_length:
                 backend.tokenizer.check_length(context, endings)

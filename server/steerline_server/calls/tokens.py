@@ -16,6 +16,7 @@ Ids = tuple[int, ...]
 # For templates that print the date, so that a prompt is the same when a dump resumes tomorrow.
 _TODAY = datetime(2024, 7, 26)
 _MOST_MERGED = 64  # of a prompt's last tokens with a choice
+_CHARACTERS_AT_ONCE = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,15 @@ class Tokenizer:
         # so threads can share it.
         self._encode([""], special=False)
 
-    def encode(self, prompt: Prompt, choices: Sequence[str] = ()) -> tuple[Ids, tuple[Ids, ...]]:
+    def encode(self, prompt: Prompt, choices: Sequence[str], any_length: bool) -> tuple[Ids, tuple[Ids, ...]]:
         """The context, and each choice's tokens after it. A prompt that is far too long is not joined to them."""
         if prompt.token_ids:
             context, endings = tuple(prompt.token_ids), self._encode(choices, special=False)
         else:
             # A chat template writes its own BOS.
             text, special = (prompt.text, True) if prompt.text else (self._render(prompt), False)
+            if not any_length and len(text) > _CHARACTERS_AT_ONCE:
+                self._refuse_far_too_long(text)
             [alone] = self._encode([text], special)
             if choices and len(alone) > self.max_tokens + _MOST_MERGED:
                 return alone, ()
@@ -66,10 +69,20 @@ class Tokenizer:
 
     def check_length(self, context: Ids, choices: Sequence[Ids]) -> None:
         if self.too_long(context, choices):
-            raise SteerlineError(
-                f"it has {_length(context, choices)} tokens and the limit is {self.max_tokens}; "
-                "shorten it or, in a dump, use --window"
-            )
+            raise self._over_the_limit(str(_length(context, choices)))
+
+    def _refuse_far_too_long(self, text: str) -> None:
+        """Counts part by part and stops early: 3 MB of text at once would take seconds, and 500 MB."""
+        at_least = 0
+        for at in range(0, len(text), _CHARACTERS_AT_ONCE):
+            [ids] = self._encode([text[at : at + _CHARACTERS_AT_ONCE]], special=False)
+            at_least += len(ids) - 2 * _MOST_MERGED
+            if at_least > self.max_tokens:
+                raise self._over_the_limit(f"over {at_least}")
+
+    def _over_the_limit(self, count: str) -> SteerlineError:
+        remedy = "shorten it or, in a dump, use --window"
+        return SteerlineError(f"it has {count} tokens and the limit is {self.max_tokens}; {remedy}")
 
     def pieces(self, ids: Ids, window: int) -> list[Piece]:
         """Cuts a prompt into windows.

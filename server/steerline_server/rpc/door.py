@@ -46,18 +46,22 @@ class Door:
         began, usage = time.monotonic(), Usage()
         record = {"method": method, "peer": context.peer(), "outcome": "OK"}
         deadline = began + (context.time_remaining() or float("inf"))
+
+        def left() -> str:
+            # The caller's own timer may fire a moment before ours.
+            return "DEADLINE_EXCEEDED" if time.monotonic() > deadline - 0.05 else "CANCELLED"
+
         self._active += 1
         self._queued += method in _QUEUED
         self._idle.clear()
         try:
             yield await self._admit(method, dict(context.invocation_metadata())), usage
         except asyncio.CancelledError:
-            # The caller's own timer may fire a moment before ours.
-            record["outcome"] = "DEADLINE_EXCEEDED" if time.monotonic() > deadline - 0.05 else "CANCELLED"
+            record["outcome"] = left()
             raise
         except Exception as error:
             status = status_of(error)
-            record["outcome"] = "CANCELLED" if context.done() else code_pb2.Code.Name(status.code)
+            record["outcome"] = left() if context.done() else code_pb2.Code.Name(status.code)
             if record["outcome"] == "INTERNAL":
                 record["error"] = where_it_failed(error)
             await context.abort_with_status(rpc_status.to_status(status))
