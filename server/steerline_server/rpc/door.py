@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any
 
+import grpc
 from google.rpc import code_pb2
 from grpc_status import rpc_status
 
@@ -45,11 +46,11 @@ class Door:
         """Waits for the model to load."""
         began, usage = time.monotonic(), Usage()
         record = {"method": method, "peer": context.peer(), "outcome": "OK"}
-        deadline = began + (context.time_remaining() or float("inf"))
+        # A timeout is rounded up on the wire, so the caller's own timer fires a moment before ours.
+        deadline = began + 0.98 * (context.time_remaining() or float("inf")) - 0.1
 
         def left() -> str:
-            # The caller's own timer may fire a moment before ours.
-            return "DEADLINE_EXCEEDED" if time.monotonic() > deadline - 0.05 else "CANCELLED"
+            return "DEADLINE_EXCEEDED" if time.monotonic() > deadline else "CANCELLED"
 
         self._active += 1
         self._queued += method in _QUEUED
@@ -61,7 +62,8 @@ class Door:
             raise
         except Exception as error:
             status = status_of(error)
-            record["outcome"] = left() if context.done() else code_pb2.Code.Name(status.code)
+            gone = context.done() or isinstance(error, grpc.aio.InternalError)  # as a write to such a caller raises
+            record["outcome"] = left() if gone else code_pb2.Code.Name(status.code)
             if record["outcome"] == "INTERNAL":
                 record["error"] = where_it_failed(error)
             await context.abort_with_status(rpc_status.to_status(status))
