@@ -34,7 +34,8 @@ async def measure(address: str, load: Load) -> dict[str, Any]:
 
         async def call() -> None:
             prompt = rng.integers(10, 256, load.prompt_tokens).tolist()  # ids that every vocabulary has
-            steer = sl.Steer(next(iter(vectors)), [rng.integers(info.layers)], alpha=rng.random() / 5, scale="relative")
+            layer = int(rng.integers(info.layers))
+            steer = sl.Steer(next(iter(vectors)), [layer], alpha=rng.random() / 5, scale="relative")
             steered: dict[str, Any] = {"steers": [steer], "vectors": vectors}
             if load.call == "score":
                 await client.score([prompt], ["A", "B"], **steered)

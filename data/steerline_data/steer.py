@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 from steerline_data.errors import SteerlineError, about
 from steerline_data.layers import LayerSpec, model_layers, parse_layers
@@ -73,7 +73,7 @@ def steer_from_fields(given: object) -> Steer:
 
 
 def check_number(given: object, name: str) -> float:
-    if isinstance(given, bool) or not isinstance(given, Real) or not abs(given) <= _FLOAT32_MAX:
+    if isinstance(given, bool) or not isinstance(given, Real) or not abs(cast(float, given)) <= _FLOAT32_MAX:
         raise SteerlineError(f"{name} must be a finite number that fits float32, not {given!r:.40}")
     return float(given)
 

@@ -122,7 +122,7 @@ def test_held_out_accuracy_finds_a_planted_direction_and_is_chance_on_noise_even
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        (["score", "missing.csv"], "missing.csv: No such file"),
+        (["score", "missing.csv"], "missing.csv: no such file"),
         (["score", "{csv}"], "name the one that holds the prompts with --text-column"),
         (["score", "{txt}"], "give either --model MODEL or --server"),
         (["score", "{txt}", "--steer", '{"vector": "v", "layers": [1], "aplha": 2}'], "no field 'aplha'"),

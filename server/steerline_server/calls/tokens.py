@@ -38,7 +38,9 @@ class Tokenizer:
         # so threads can share it.
         self._encode([""], special=False)
 
-    def encode(self, prompt: Prompt, choices: Sequence[str] = (), any_length: bool = False) -> tuple[Ids, tuple[Ids, ...]]:
+    def encode(
+        self, prompt: Prompt, choices: Sequence[str] = (), any_length: bool = False
+    ) -> tuple[Ids, tuple[Ids, ...]]:
         """The context, and each choice's tokens after it. A prompt that is far too long is not joined to them."""
         if prompt.token_ids:
             context, endings = tuple(prompt.token_ids), self._encode(choices, special=False)
