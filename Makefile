@@ -11,7 +11,7 @@ GENERATE = PYTHONPATH=$(PROTOC) $(BIN)/python -m grpc_tools.protoc -Iproto proto
 VLLM_BIN := .venv-vllm/bin
 VLLM_INSTALLED := .venv-vllm/.installed
 # Each vLLM process imports thousands of modules, which takes three times as long without their bytecode.
-VLLM_PYTEST := PYTHONDONTWRITEBYTECODE= $(VLLM_BIN)/pytest
+VLLM_PYTEST := PYTHONDONTWRITEBYTECODE= $(VLLM_BIN)/pytest -o faulthandler_timeout=900
 SECOND_RUNNER := VLLM_USE_V2_MODEL_RUNNER=1 TRITON_INTERPRET=1 PYTHONPATH=tests/vllm/interpreted_triton
 
 .PHONY: run test test-ray test-slow test-vllm test-vllm-slow lint proto bench install

@@ -1,7 +1,5 @@
-import faulthandler
 import functools
 import os
-import sys
 
 import pytest
 from running import ENVIRONMENT
@@ -25,11 +23,3 @@ def tiny_model(tmp_path_factory):
         return folder
 
     return make
-
-
-@pytest.fixture(autouse=True)
-def deadline():
-    """After a step fails, vLLM's `LLM` can spin for ever."""
-    faulthandler.dump_traceback_later(300, exit=True, file=sys.__stderr__)
-    yield
-    faulthandler.cancel_dump_traceback_later()

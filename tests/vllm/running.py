@@ -54,7 +54,7 @@ def service(model, *more, environment=None, ending=signal.SIGTERM):
     options = ["--engine", "vllm", "--", *flags(CRAMPED), ours, *more]
     with serve(model, *options, env=os.environ | (environment or {})) as process:
         family = psutil.Process(process.pid).children(recursive=True)
-        with sl.connect(process.address) as client:
+        with sl.connect(process.address, retry_seconds=0) as client:
             yield client
         process.send_signal(ending)
         process.wait(60)
