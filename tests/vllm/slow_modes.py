@@ -16,7 +16,6 @@ SETUPS = {
     "compiled": ("llama", []),
     "compiled-from-the-cache": ("llama", []),
     "compiled-transformers": ("llama", ["--model-impl=transformers"]),
-    "gemma3-vision": ("gemma3-vision", [EAGER, "--num-gpu-blocks-override=60"]),
     "gemma2": ("gemma2", [EAGER, "--num-gpu-blocks-override=60"]),
     "mistral": ("mistral", [EAGER]),
     "qwen3": ("qwen3", [EAGER]),

@@ -74,7 +74,7 @@ def test_repeng_reads_our_gguf_and_we_read_its(steerline, vectors, tmp_path):
     assert not steerline(
         "vectors", "convert", tmp_path / "set.safetensors", files[0], "--name=a", "--model-hint=llama"
     ).returncode
-    packages = ["repeng==0.4.0", "scikit-learn", "joblib", "threadpoolctl"]
+    packages = ["repeng==0.4.0", "scikit-learn==1.7.2", "joblib==1.5.2", "threadpoolctl==3.6.0"]
     # repeng asks for NumPy 1, for the sake of one name.
     run_with(packages, tmp_path, "import numpy; numpy.float_ = numpy.float64" + WITH_REPENG, *files)
     read = np.load(files[1])
