@@ -1,7 +1,7 @@
 """Batches concurrent calls by token budget, for the one thread that owns the model. No tensors and no timers.
 
-A call is cut into chunks that each fit the budget. A call of one chunk is small, and goes in a lane of its own. Small
-calls and generation steps go first, and cut into a bulk batch between its layers, for up to half of the time.
+A call is cut into chunks that each fit the budget. One within half of it is small, and has a lane of its own. Small
+calls and generation steps go first, and cut into a bulk batch wherever the engine pauses, for up to half of the time.
 """
 
 import asyncio
@@ -72,7 +72,7 @@ class Scheduler:
         """The items' outputs in order, some at a time. Closing the generator withdraws what is left."""
         chunks = self._chunks(items, usage)
         waiting = deque(islice(chunks, _CHUNKS_AHEAD))
-        lane = self._small if len(waiting) == 1 else self._bulk
+        lane = self._small if len(waiting) == 1 and waiting[0].cost <= self._budget / 2 else self._bulk
         try:
             self._submit(lane, waiting)
             while waiting:

@@ -9,6 +9,9 @@ import tiny
 from conformance import CHOICES, TEXTS, Conformance, Served
 from conformance_generate import GenerationConformance
 from reference import Reference, assert_scores_equal, assert_states_equal
+from steerline_server.engines.base import Item, Read
+from steerline_server.engines.checkpoint import find_checkpoint
+from steerline_server.engines.torch.engine import TorchEngine
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
@@ -70,3 +73,21 @@ def test_bfloat16_is_no_further_from_float32_than_transformers_own(smollm):
         ours, last_tokens(Reference(SMOLLM, torch.bfloat16)), last_tokens(smollm.reference), strict=True
     ):
         assert 0 < np.sqrt(np.mean((mine - exact) ** 2)) <= 1.5 * np.sqrt(np.mean((theirs - exact) ** 2))
+
+
+@pytest.mark.parametrize("architecture", tiny.SHARED)
+def test_a_batch_of_several_slabs_keeps_to_the_rule_in_both_dtypes(architecture, tiny_model):
+    prompts = np.random.default_rng(0).integers(2, tiny.VOCABULARY, (12, 150))
+    prompts[:, :20] = prompts[0, :20]
+    checkpoint, read = find_checkpoint(str(tiny_model(architecture))), Read((2,), range(150))
+    ours, theirs = {}, {}
+    for dtype in ("float32", "bfloat16"):
+        items = [Item(tuple(ids), [()], (), read) for ids in prompts.tolist()]
+        outputs, _ = TorchEngine(checkpoint, dtype, "cpu").run(items, lambda: None)
+        ours[dtype] = np.array([output.states[:, 0] for output in outputs])
+        with torch.no_grad():
+            model = Reference(tiny_model(architecture), getattr(torch, dtype)).model
+            theirs[dtype] = model(torch.tensor(prompts), output_hidden_states=True).hidden_states[3].float().numpy()
+    assert_states_equal(ours["float32"], theirs["float32"])
+    mine, own = (np.linalg.norm(states["bfloat16"] - theirs["float32"]) for states in (ours, theirs))
+    assert 0 < mine <= 1.5 * own

@@ -52,9 +52,9 @@ def check_fit(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) 
 
 
 def batch_budget(model: Any, device: torch.device) -> int:
-    """Tokens in a batch. A CPU gains nothing past what its caches hold; a GPU gets half of its free memory."""
+    """Tokens in a batch. A CPU gains little from more; a GPU gets half of its free memory."""
     if device.type != "cuda":
-        return 2048
+        return 4096
     config = model.config.get_text_config()
     widths = 12 * config.hidden_size + 3 * (getattr(config, "intermediate_size", None) or 4 * config.hidden_size)
     # A sweep's batch holds up to four rows for each token of the budget.

@@ -27,6 +27,7 @@ _VERIFIED = {
 # "dynamic" and "longrope" change with the longest prompt in the batch.
 _FIXED_ROPES = {"default", "linear", "llama3", "yarn"}
 _LOGITS_AT_ONCE = 1 << 24
+_SLAB_ROWS_PER_THREAD = 512
 
 
 def can_share(model: Any) -> bool:
@@ -49,6 +50,8 @@ class SharedPath:
         config = self._decoder.config
         config._attn_implementation = attention.NAME
         self._hidden = config.hidden_size
+        # On a CPU, a slab's intermediate results stay in cache. Elsewhere a layer's rows go all at once.
+        self._slab_rows = _SLAB_ROWS_PER_THREAD * torch.get_num_threads() if self._device.type == "cpu" else 1 << 30
         # Gemma-3 has one rotary embedding for its sliding layers and another for the rest.
         by_type = isinstance(self._decoder.rotary_emb.rope_type, dict)
         self._rope_kinds = [(config.layer_types[i],) if by_type else () for i in range(config.num_hidden_layers)]
@@ -57,7 +60,7 @@ class SharedPath:
 
     def run(self, items: Sequence[Item], pause: Callable[[], None]) -> tuple[list[Output], float]:
         plan = make_plan(items, len(self._rope_kinds))
-        embedded, steps, effects = make_steps(plan, self._device)
+        embedded, steps, effects = make_steps(plan, self._slab_rows, self._device)
         directions, terms = effect_tables(effects, self._hidden, self._device)
         readers = {i: StateReader(item.read, self._hidden, self._device) for i, item in enumerate(items) if item.read}
         reads = defaultdict(list)  # layer -> (reader, slot, places among the rows at hand)
@@ -71,11 +74,9 @@ class SharedPath:
         positions = torch.arange(plan.position.max() + 1, device=self._device)[None]
         ropes = {kind: self._decoder.rotary_emb(h, positions, *kind) for kind in set(self._rope_kinds)}
         for layer, step in enumerate(steps):
-            pause()
             if step.keep is not None:
                 h = h.index_select(0, step.keep)
-            rope = tuple(table.index_select(1, step.tiles.position) for table in ropes[self._rope_kinds[layer]])
-            h = _run_block(self._decoder.layers[layer], h, rope, step)
+            h = _run_block(self._decoder.layers[layer], h, ropes[self._rope_kinds[layer]], step, pause)
             if step.fork is not None:
                 h = h.index_select(0, step.fork)
             for places, effect in step.edits:
@@ -86,7 +87,7 @@ class SharedPath:
         outputs = [Output(states=readers[i].result() if i in readers else None) for i in range(len(items))]
         if any(item.choices for item in items):
             self._score(items, plan, h, steps[-1].rows, outputs)
-        return outputs, sum(len(step.tiles.position) for step in steps) / len(self._rope_kinds)
+        return outputs, sum(step.slabs[-1].rows.stop for step in steps) / len(self._rope_kinds)
 
     def _score(self, items: Sequence[Item], plan: Plan, h: torch.Tensor, at_hand: Index, outputs: list[Output]) -> None:
         scored = [(i, rows) for i, rows in enumerate(plan.scored) if rows is not None]
@@ -119,14 +120,24 @@ class SharedPath:
         return torch.from_numpy(index).to(self._device)
 
 
-def _run_block(block: Any, h: torch.Tensor, rope: tuple[torch.Tensor, ...], step: Step) -> Any:
-    """The block's own `forward`, but that rows whose output nobody reads leave before the MLP."""
-    attended, _ = block.self_attn(block.input_layernorm(h)[None], rope, attention_mask=None, tiles=step.tiles)
-    attended = attended[0]
+def _run_block(
+    block: Any, h: torch.Tensor, rope: tuple[torch.Tensor, ...], step: Step, pause: Callable[[], None]
+) -> torch.Tensor:
+    """The block's own `forward`, in place and a slab at a time. Rows whose output nobody reads leave before the MLP."""
+    gemma = hasattr(block, "post_feedforward_layernorm")  # which also normalises what each half adds
+    attend = block.self_attn
+    seen = h.new_empty(2, len(h), attend.config.num_key_value_heads, attend.head_dim)
+    for slab in step.slabs:
+        pause()
+        x, angles = h[slab.rows], tuple(table.index_select(1, slab.position[slab.rows]) for table in rope)
+        added = attend(block.input_layernorm(x)[None], angles, attention_mask=None, slab=slab, seen=seen)[0][0]
+        x += block.post_attention_layernorm(added) if gemma else added
     if step.finish is not None:
-        h, attended = h.index_select(0, step.finish), attended.index_select(0, step.finish)
-    if hasattr(block, "post_feedforward_layernorm"):  # Gemma-3 also normalises what each half adds
-        h = h + block.post_attention_layernorm(attended)
-        return h.add_(block.post_feedforward_layernorm(block.mlp(block.pre_feedforward_layernorm(h))))
-    h = h + attended
-    return h.add_(block.mlp(block.post_attention_layernorm(h)))
+        h = h.index_select(0, step.finish)
+    for x in h.split(step.slabs[0].rows.stop):
+        pause()
+        if gemma:
+            x += block.post_feedforward_layernorm(block.mlp(block.pre_feedforward_layernorm(x)))
+        else:
+            x += block.mlp(block.post_attention_layernorm(x))
+    return h

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from steerline_server.engines.base import Effect
-from steerline_server.engines.torch.attention import Tiles
+from steerline_server.engines.torch.attention import Slab, make_slabs
 from steerline_server.engines.torch.plan import NONE, Index, Plan
 
 
@@ -16,14 +16,14 @@ class Step:
     """One layer."""
 
     keep: torch.Tensor | None  # its input, among the rows at hand
-    tiles: Tiles
+    slabs: list[Slab]
     finish: torch.Tensor | None  # the rows that go on after attention; the others only lent their keys and values
     fork: torch.Tensor | None  # its output, with a copy for each row that is born here
     edits: list[tuple[torch.Tensor, torch.Tensor]]  # in order: places among `rows`, and an effect for each
     rows: Index  # the plan's rows that are at hand afterwards
 
 
-def make_steps(plan: Plan, device: torch.device) -> tuple[Index, list[Step], list[Effect]]:
+def make_steps(plan: Plan, slab_rows: int, device: torch.device) -> tuple[Index, list[Step], list[Effect]]:
     """The rows to embed, a step for each layer up to the deepest needed, and the effects that the steps index."""
 
     def on_device(index: Index) -> torch.Tensor:
@@ -46,9 +46,9 @@ def make_steps(plan: Plan, device: torch.device) -> tuple[Index, list[Step], lis
         running = at_hand[plan.attended[at_hand] >= layer]
         keep = on_device(at_hand.searchsorted(running)) if len(running) < len(at_hand) else None
         if steps and keep is None and steps[-1].finish is None and steps[-1].fork is None:
-            tiles = steps[-1].tiles
+            slabs = steps[-1].slabs
         else:
-            tiles = Tiles(running.searchsorted(plan.end[running]), plan.position[running], device)
+            slabs = make_slabs(running.searchsorted(plan.end[running]), plan.position[running], slab_rows, device)
         finished = running[plan.needed[running] >= layer]
         finish = on_device(running.searchsorted(finished)) if len(finished) < len(running) else None
         at_hand = np.flatnonzero((plan.born <= layer) & (plan.needed >= layer))
@@ -59,5 +59,5 @@ def make_steps(plan: Plan, device: torch.device) -> tuple[Index, list[Step], lis
             chosen = turn[plan.steering[at_hand]]
             places = np.flatnonzero(chosen != NONE)
             edits.append((on_device(places), on_device(chosen[places])))
-        steps.append(Step(keep, tiles, finish, fork, edits, at_hand))
+        steps.append(Step(keep, slabs, finish, fork, edits, at_hand))
     return embedded, steps, list(effects)
