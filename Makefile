@@ -1,6 +1,5 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
-DTYPE ?= bfloat16
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 # The oldest generator that we support: its stubs load under every later protobuf. See the floors in pyproject.toml.
@@ -14,7 +13,11 @@ VLLM_INSTALLED := .venv-vllm/.installed
 VLLM_PYTEST := PYTHONDONTWRITEBYTECODE= $(VLLM_BIN)/pytest -o faulthandler_timeout=900
 SECOND_RUNNER := VLLM_USE_V2_MODEL_RUNNER=1 TRITON_INTERPRET=1 PYTHONPATH=tests/vllm/interpreted_triton
 
-.PHONY: run test test-ray test-slow test-vllm test-vllm-slow lint proto bench install
+# The benchmark's peers stay off the tests' path: vllm-lens loads itself into any vLLM that can import it.
+LENS := .tools/vllm-lens-1.3.0
+NNSIGHT := .tools/nnsight-0.8.1
+
+.PHONY: run test test-ray test-slow test-vllm test-vllm-slow lint proto bench bench-gpu install
 
 run: $(INSTALLED)
 	$(BIN)/steerline study run jealousy --quick --model $(MODEL) --out runs/jealousy-quick-$(notdir $(MODEL))
@@ -48,9 +51,13 @@ lint: $(INSTALLED) $(PROTOC)
 proto: $(INSTALLED) $(PROTOC)
 	$(call GENERATE,client)
 
-bench: $(INSTALLED)
-	$(BIN)/python benchmarks/sweep.py --dtype $(DTYPE)
-	$(BIN)/python benchmarks/generate.py --dtype $(DTYPE)
+bench: $(INSTALLED) $(VLLM_INSTALLED) $(LENS) $(NNSIGHT)
+	HF_HUB_DISABLE_TELEMETRY=1 PYTHONPATH=$(NNSIGHT) \
+		$(BIN)/python benchmarks/run.py --nnsight --lens $(VLLM_BIN)/python $(LENS) $(BENCH)
+
+bench-gpu: $(INSTALLED)
+	$(BIN)/python benchmarks/random_model.py build/random-llama-8b
+	$(BIN)/python benchmarks/run.py --model build/random-llama-8b --device cuda $(BENCH)
 
 install: $(INSTALLED)
 
@@ -68,3 +75,10 @@ $(VLLM_INSTALLED): pyproject.toml requirements-vllm.txt
 # Only its compiled protoc is used, so it goes beside the environment, without the old protobuf that it asks for.
 $(PROTOC): | $(INSTALLED)
 	$(BIN)/pip install --quiet --no-deps --target $@ grpcio-tools==1.71.2
+
+$(LENS): | $(VLLM_INSTALLED)
+	$(VLLM_BIN)/pip install --quiet --no-deps --ignore-requires-python --target $@ vllm-lens==1.3.0 zstandard==0.26.0
+
+$(NNSIGHT): | $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --target $@ nnsight==0.8.1 cloudpickle==3.1.3 greenlet==3.5.6 httpcore==1.0.9 \
+		httpx==0.29.0 websocket-client==1.9.2 zstandard==0.26.0

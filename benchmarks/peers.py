@@ -1,23 +1,26 @@
-"""What people write by hand with transformers. A cell is a steer of the last token: (unit vector, layer, alpha)."""
+"""What people write by hand with transformers, and with nnsight."""
 
 from contextlib import ExitStack
 
+import numpy as np
 import torch
 import transformers
 
 from workloads import CHOICES
 
+_PADDED_TOKENS = 1024  # in a batch of a dump: more was no faster on a CPU
+
 
 class Hooks:
     """All prompts in one left-padded batch for each steer, with logits for the last token only."""
 
-    def __init__(self, name, dtype):
+    def __init__(self, name, dtype, device):
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
         self.choices = self.tokenizer.convert_tokens_to_ids(CHOICES)
 
     def encode(self, prompts):
-        batch = self.tokenizer(prompts, padding=True, return_tensors="pt")
+        batch = self.tokenizer(prompts, padding=True, return_tensors="pt").to(self.model.device)
         return batch["input_ids"], batch["attention_mask"], (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
 
     @torch.inference_mode()
@@ -25,16 +28,41 @@ class Hooks:
         ids, mask, positions = self.encode(prompts)
         with self.steering(cell, slice(None)):
             output = self.model(ids, mask, positions, use_cache=False, logits_to_keep=1)
-        return output.logits[:, -1, self.choices].float().softmax(-1).numpy()
+        return output.logits[:, -1, self.choices].float().softmax(-1).cpu().numpy()
+
+    @torch.inference_mode()
+    def states(self, prompts, layers, positions):
+        """[positions of every prompt, layers, hidden]. Batches hold prompts of like length, and skip the head."""
+        lengths = [len(ids) for ids in self.tokenizer(prompts)["input_ids"]]
+        waiting, found, seen = list(np.argsort(lengths)), {}, []
+        room, start = _PADDED_TOKENS * (16 if self.model.device.type == "cuda" else 1), -1 if positions == "last" else 0
+        with ExitStack() as stack:
+            for layer in layers:
+                block = self.model.model.layers[layer]
+                stack.enter_context(block.register_forward_hook(lambda _, args, h: seen.append(h[:, start:].clone())))
+            while waiting:
+                batch = [waiting.pop() for _ in range(min(max(room // lengths[waiting[-1]], 1), len(waiting)))]
+                self.model.model(*self.encode([prompts[index] for index in batch]), use_cache=False)
+                for index, states in zip(batch, torch.stack(seen, 2).cpu(), strict=True):
+                    found[index] = states[-lengths[index] :]
+                seen.clear()
+        return torch.cat([found[index] for index in range(len(prompts))]).float().numpy()
+
+    @torch.inference_mode()
+    def generate(self, prompt, cell, tokens):
+        inputs = self.tokenizer(prompt, return_tensors="pt").to(self.model.device)
+        with self.steering(cell, slice(None)):
+            self.model.generate(**inputs, do_sample=False, max_new_tokens=tokens, min_new_tokens=tokens)
 
     def steering(self, cell, rows):
-        unit, layer, alpha = cell
+        unit = torch.tensor(cell.unit, device=self.model.device)
+        where = (rows, -1 if cell.positions == "last" else slice(None))
 
         def hook(module, args, h):
-            last = h[rows, -1].float()
-            h[rows, -1] = last + alpha * last.norm(dim=-1, keepdim=True) * torch.tensor(unit)
+            chosen = h[where].float()
+            h[where] = chosen + cell.alpha * chosen.norm(dim=-1, keepdim=True) * unit
 
-        return self.model.model.layers[layer].register_forward_hook(hook)
+        return self.model.model.layers[cell.layer].register_forward_hook(hook)
 
 
 class Cached:
@@ -60,4 +88,22 @@ class Cached:
             h = model.model(*self.inputs, past_key_values=self.cache).last_hidden_state[:, -1]
         self.cache.crop(-1)
         logits = h.float() @ model.lm_head.weight[self.hooks.choices].float().T
-        return logits.softmax(-1).unflatten(0, (-1, len(cells))).numpy()
+        return logits.softmax(-1).unflatten(0, (-1, len(cells))).cpu().numpy()
+
+
+class Nnsight:
+    """One trace over all prompts for each steer of the last token."""
+
+    def __init__(self, name, dtype):
+        import nnsight
+
+        self.model = nnsight.TransformersModel(name, task="text-generation", dispatch=True, dtype=dtype, device="cpu")
+        self.choices = self.model.tokenizer.convert_tokens_to_ids(CHOICES)
+
+    def score(self, prompts, cell):
+        with torch.no_grad(), self.model.trace(prompts, logits_to_keep=1, use_cache=False):
+            h = self.model.model.layers[cell.layer].output
+            last = h[:, -1].float()
+            h[:, -1] = last + cell.alpha * last.norm(dim=-1, keepdim=True) * torch.tensor(cell.unit)
+            logits = self.model.output.logits[:, -1].save()
+        return logits[:, self.choices].float().softmax(-1).numpy()

@@ -15,23 +15,11 @@ from contextlib import ExitStack
 import numpy as np
 
 import steerline as sl
+from lens import ENVIRONMENT
 from workloads import directions
 
 REQUESTS, PROMPT, NEW = 64, 32, 32
 LIMITS = {"max_model_len": 256, "max_num_seqs": REQUESTS, "max_num_batched_tokens": 2048}
-# The first five keep vLLM on loopback.
-ENVIRONMENT = {
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_LOOPBACK_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-    "VLLM_LOGGING_LEVEL": "ERROR",
-}
 # name -> the engine, and what it is asked for. The first is the baseline.
 CASES = {
     "steering": {

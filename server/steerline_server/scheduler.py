@@ -8,7 +8,7 @@ import asyncio
 import threading
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,13 +17,12 @@ from itertools import islice
 from steerline_data.errors import SteerlineError
 from steerline_server import metrics
 from steerline_server.batch import compute, is_alive
+from steerline_server.costs import item_cost
 from steerline_server.decoding import Decoding
-from steerline_server.engines.base import Decoder, Engine, Generation, Item, Output, Token, Variant
-from steerline_server.engines.choices import choice_tree, common_prefix
+from steerline_server.engines.base import Decoder, Engine, Generation, Item, Output, Token
 
 _CHUNKS_AHEAD = 2  # of a reader: enough to keep the model busy, and all that a slow reader can make us hold
 _READ_BYTES = 256 << 20  # of states in one batch
-_LEAST_DEPTH = 1 / 4  # what a row costs at least, however late it forks, because it still takes memory
 
 
 @dataclass
@@ -56,7 +55,7 @@ class _Dead(BaseException):
 class Scheduler:
     def __init__(self, engine: Engine, batch_tokens: int | None = None, decoder: Decoder | None = None) -> None:
         self._engine = engine
-        self._budget = batch_tokens or engine.batch_tokens
+        self.budget = batch_tokens or engine.batch_tokens
         self._small: deque[_Chunk] = deque()
         self._bulk: deque[_Chunk] = deque()
         self._wake = threading.Condition()
@@ -72,7 +71,7 @@ class Scheduler:
         """The items' outputs in order, some at a time. Closing the generator withdraws what is left."""
         chunks = self._chunks(items, usage)
         waiting = deque(islice(chunks, _CHUNKS_AHEAD))
-        lane = self._small if len(waiting) == 1 and waiting[0].cost <= self._budget / 2 else self._bulk
+        lane = self._small if len(waiting) == 1 and waiting[0].cost <= self.budget / 2 else self._bulk
         try:
             self._submit(lane, waiting)
             while waiting:
@@ -87,17 +86,6 @@ class Scheduler:
     def generate(self, generation: Generation) -> AsyncGenerator[Token]:
         assert self._decoding is not None
         return self._decoding.generate(generation)
-
-    def split(self, item: Item) -> Iterator[Sequence[Variant]]:
-        """The item's variants, in runs that fit a batch or, for a long prompt, that are worth repeating it for."""
-        room = max(self._budget - len(item.context), self._budget / 2, 4 * len(item.context))
-        start, used = 0, 0.0
-        for index, cost in enumerate(self._fork_costs(item)):
-            if used + cost > room:
-                yield item.variants[start:index]
-                start, used = index, 0.0
-            used += cost
-        yield item.variants[start:]
 
     def close(self) -> None:
         with self._wake:
@@ -116,34 +104,18 @@ class Scheduler:
             self._wake.notify()
 
     def _chunks(self, items: Iterable[Item], usage: Usage) -> Iterator[_Chunk]:
-        chunk, read_bytes = _Chunk(usage), 0
+        chunk, read_bytes, layers = _Chunk(usage), 0, self._engine.info.layers
         for item in items:
-            alone = len(item.context) + len(choice_tree(item.choices).paths) - 1 + sum(self._fork_costs(item))
-            shared = common_prefix(item.context, chunk.items[-1].context) if chunk.items else 0
-            cost, size = max(alone - shared, 1), self._read_bytes(item)
-            if chunk.items and (chunk.cost + cost > self._budget or read_bytes + size > _READ_BYTES):
+            cost, size = item_cost(item, layers, chunk.items[-1] if chunk.items else None), self._read_bytes(item)
+            if chunk.items and (chunk.cost + cost > self.budget or read_bytes + size > _READ_BYTES):
                 yield chunk
-                chunk, read_bytes, cost = _Chunk(usage), 0, alone
+                chunk, read_bytes, cost = _Chunk(usage), 0, item_cost(item, layers)
             chunk.items.append(item)
             chunk.cost += cost
             chunk.tokens += len(item.variants) * sum(len(item.context) + len(c) - 1 for c in item.choices or [(0,)])
             read_bytes += size
         if chunk.items:
             yield chunk
-
-    def _fork_costs(self, item: Item) -> Iterator[float]:
-        """For each variant, its steered rows times the share of the layers that they pass through."""
-        length, layers = len(item.context), self._engine.info.layers
-        rows = length + len(choice_tree(item.choices).paths) - 1
-        first: dict[str, int] = {}
-        for variant in item.variants:
-            cost = 0.0
-            for edit in variant:
-                if edit.positions.text not in first:
-                    first[edit.positions.text] = edit.positions.resolve(length)[0]
-                depth = max(1 - (edit.effect.layer + 1) / layers, _LEAST_DEPTH)
-                cost = max(cost, (rows - first[edit.positions.text]) * depth)
-            yield cost
 
     def _read_bytes(self, item: Item) -> int:
         if item.read is None or item.read.directions is not None:
@@ -184,7 +156,7 @@ class Scheduler:
     def _take(self, lane: deque[_Chunk]) -> list[_Chunk]:
         batch: list[_Chunk] = []
         cost = 0.0
-        while lane and (not batch or cost + lane[0].cost <= self._budget):
+        while lane and (not batch or cost + lane[0].cost <= self.budget):
             chunk = lane.popleft()
             if not chunk.result.cancelled():
                 batch.append(chunk)

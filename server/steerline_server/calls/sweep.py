@@ -1,10 +1,10 @@
 """Sweep: every prompt under every single steer of a grid, and unsteered."""
 
 import asyncio
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,7 @@ from steerline_data.steer import Steer
 from steerline_server.calls.common import Backend, Progress, Request, Row, check_positions, prepare
 from steerline_server.calls.score import Scores, low_mass_warning
 from steerline_server.calls.steers import make_edit
+from steerline_server.costs import sweep_groups, variant_runs
 from steerline_server.engines.base import Item, Variant
 from steerline_server.scheduler import Usage
 
@@ -35,30 +36,37 @@ class Grid:
 async def sweep(backend: Backend, request: Request, grid: Grid, usage: Usage) -> AsyncGenerator[Progress]:
     variants, labels = await asyncio.to_thread(_variants, backend, request, grid)
     rows = await asyncio.to_thread(_rows, backend, request, variants[-1])
-    sent: deque[tuple[Row, int]] = deque()  # each item's prompt and first variant
+    whole = [Item(row.context, variants, row.choices, logits_suffice=not grid.logprobs) for row in rows]
+    budget = backend.scheduler.budget
+    sent: deque[tuple[int, slice]] = deque()  # each item's prompt and variants
 
     def items() -> Iterator[Item]:
-        for row in rows:
-            start = 0
-            for some in backend.scheduler.split(Item(row.context, variants, row.choices)):
-                sent.append((row, start))
-                yield Item(row.context, some, row.choices, logits_suffice=not grid.logprobs)
-                start += len(some)
+        for group in sweep_groups(whole, budget):
+            for run in variant_runs(whole[group.start : group.stop], backend.model.layers, budget):
+                for index in group:
+                    sent.append((index, run))
+                    yield replace(whole[index], variants=variants[run])
 
     done = 0
+    held: dict[int, list[pa.Table]] = defaultdict(list)  # until the prompts before theirs are done
+    finished: set[int] = set()
     async with aclosing(backend.scheduler.run(items(), usage)) as stream:
         async for outputs in stream:
-            tables, warning = [], ""
+            warning = ""
             for output in outputs:
-                row, start = sent.popleft()
-                scores = Scores.of(row, output)
-                count = len(scores.probs)
-                hidden = np.arange(start, start + count) > 0 if not grid.logprobs else np.zeros(count, bool)
-                tables.append(_table(row, labels.slice(start, count), scores, hidden))
-                if start == 0:
+                index, run = sent.popleft()
+                row, scores = rows[index], Scores.of(rows[index], output)
+                hidden = (np.arange(run.start, run.stop) > 0) & (not grid.logprobs)
+                held[index].append(_table(row, labels[run], scores, hidden))
+                if run.start == 0:
                     warning = warning or low_mass_warning(backend, row, output, scores)
-                done += start + count == len(variants)
-            yield Progress(pa.concat_tables(tables).combine_chunks(), done, warning)
+                if run.stop == len(variants):
+                    finished.add(index)
+            tables = held.pop(done, [])
+            while done in finished:
+                done += 1
+                tables += held.pop(done, [])
+            yield Progress(pa.concat_tables(tables).combine_chunks() if tables else None, done, warning)
 
 
 def _variants(backend: Backend, request: Request, grid: Grid) -> tuple[list[Variant], pa.Table]:

@@ -1,0 +1,32 @@
+"""The limit: the matrix products that a job cannot avoid, over the best rate that this device gives."""
+
+import time
+
+import torch
+
+
+def best_rate(model):
+    """FLOP/s of PyTorch's plain and, on a CPU, packed products on the model's widest layer: the best of many tries."""
+    weight = model.model.layers[0].mlp.up_proj.weight.detach()
+    products, sizes = [lambda x: torch.nn.functional.linear(x, weight)], (4096, 16384)
+    if weight.device.type == "cpu":
+        packed, sizes = torch.ops.mkldnn._reorder_linear_weight(weight, 256), (256, 512, 2048)
+        products.append(lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], ""))
+    best = 0
+    for rows in sizes * 8:
+        x = torch.randn(rows, weight.shape[1]).to(weight)
+        for product in products:
+            began = time.perf_counter()
+            product(x)[0, 0].item()  # which waits for a GPU
+            best = max(best, 2 * rows * weight.numel() / (time.perf_counter() - began))
+    return best
+
+
+def distinct_tokens(ids):
+    """Tokens with the same history count once."""
+    return len({tuple(one[: end + 1]) for one in ids for end in range(len(one))})
+
+
+def seconds(model, passes):
+    """For so many passes of one token through one layer. Attention's own arithmetic is left out."""
+    return 2 * passes * sum(weight.numel() for weight in model.model.layers[0].parameters()) / best_rate(model)
