@@ -8,7 +8,7 @@ import transformers
 
 from workloads import CHOICES
 
-_PADDED_TOKENS = 1024  # in a batch of a dump: more was no faster on a CPU
+_PADDED_TOKENS = 1024  # in a batch of a dump on a CPU
 
 
 class Hooks:

@@ -190,6 +190,28 @@ def test_usage_counts_the_work_that_was_saved(stub):
     assert reply.usage.compute_seconds > 0
 
 
+@pytest.mark.parametrize("positions", ["all", "-9:"])
+def test_a_grid_of_several_batches_keeps_its_order_and_steers_a_common_prefix_once(
+    stub, client, reference, vectors, positions
+):
+    common = list(range(2, 42))
+    prompts = [[*common, 50], [*common, 51], [*common, 52, 53], [99, 98] * 6, [*common, 54], [*common, 55]]
+    alphas = np.linspace(0.1, 2, 400).tolist()
+    table = client.sweep(prompts, YES_NO, vectors, alphas=alphas, layers=[0, 2], positions=positions)
+    grid = [(None, None)] + [(name, layer) for name in vectors for layer in (0, 2) for _ in alphas]
+    assert table.select("row", "vector", "layer").rows() == [(row, *cell) for row in range(6) for cell in grid]
+    for row in table[1::67].to_dicts():
+        steer = sl.Steer(row["vector"], [row["layer"]], alpha=row["alpha"], positions=positions)
+        assert_scores_equal(row, reference.logprobs(prompts[row["row"]], YES_NO, [steer], vectors))
+
+    def computed(count):
+        asked = {"choices": YES_NO, "vectors": ["held"], "alphas": alphas, "positions": positions}
+        replies = stub.Sweep(pb.SweepRequest(prompts=[{"token_ids": ids} for ids in prompts[:count]], **asked))
+        return list(replies)[-1].usage.computed_tokens
+
+    assert computed(2) < 1.2 * computed(1)
+
+
 def test_health_says_serving(server):
     with grpc.insecure_channel(server.address) as channel:
         for name in ("", "steerline.v1.SteerlineService"):
