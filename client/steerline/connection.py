@@ -114,6 +114,7 @@ class Connection:
             else:
                 await asyncio.sleep(pause * random.uniform(0.5, 1.5))
                 pause, waited = min(2 * pause, 2), waited + pause
+                uploads = 0  # a busy server may well forget the set while we wait
 
     async def _reply(self, method: str, request: Callable[[], Any], fingerprint: str = "") -> Any:
         async with aclosing(self.stream(method, request, (), fingerprint)) as replies:

@@ -49,6 +49,7 @@ def test_a_wheel_without_extras_drives_a_server_and_analyses_without_torch(run, 
 
 def test_an_install_from_git_runs_the_study(run, tmp_path):
     [torch] = [line for line in (ROOT / "requirements.txt").read_text().splitlines() if line.startswith("torch==")]
-    run("pip", "install", "--no-compile", torch, f"steerline[server] @ git+file://{ROOT}")
+    # pip 23, which comes with Python 3.11, wants a host in the URL.
+    run("pip", "install", "--no-compile", torch, f"steerline[server] @ git+file://localhost{ROOT}")
     assert "Phase IV" in run("steerline", *STUDY, "--model", MODEL)
     assert findings(tmp_path)["weights"]
