@@ -3,6 +3,8 @@
 import asyncio
 import resource
 import subprocess
+import sys
+from contextlib import contextmanager
 
 import grpc
 import numpy as np
@@ -32,11 +34,11 @@ def wide_model(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def limited(wide_model, tmp_path_factory):
+@contextmanager
+def warm_server(model, data_dir):
     limits = [f"--limit={name}={value}" for name, value in LIMITS.items()]
-    flags = ["--device", "cpu", "--metrics-port", 0, "--data-dir", tmp_path_factory.mktemp("data"), *limits]
-    with serve(wide_model, *flags, stderr=subprocess.DEVNULL) as server, sl.connect(server.address) as client:
+    flags = ["--device", "cpu", "--metrics-port", 0, "--data-dir", data_dir, *limits]
+    with serve(model, *flags, stderr=subprocess.DEVNULL) as server, sl.connect(server.address) as client:
         asyncio.run(together(server.address, 8))  # so that its threads have their stacks
         client.capture(["a"])
         with grpc.insecure_channel(server.address) as channel:
@@ -44,12 +46,29 @@ def limited(wide_model, tmp_path_factory):
             yield server
 
 
+def cap(server):
+    """Leaves 200 MB to spare: well clear of a multiple of the 128 MB that the largest tensors take."""
+    process = psutil.Process(server.pid)
+    process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data + (200 << 20), resource.RLIM_INFINITY))
+    return server
+
+
+@pytest.fixture(scope="module")
+def limited(wide_model, tmp_path_factory):
+    with warm_server(wide_model, tmp_path_factory.mktemp("data")) as server:
+        yield server
+
+
 @pytest.fixture
 def capped(limited):
-    """With 200 MB to spare."""
-    process = psutil.Process(limited.pid)
-    process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data + (200 << 20), resource.RLIM_INFINITY))
-    return limited
+    return cap(limited)
+
+
+@pytest.fixture
+def starved(wide_model, tmp_path):
+    """A server of its own: a used one keeps freed memory, which it could spend on top of what the cap spares."""
+    with warm_server(wide_model, tmp_path) as server:
+        yield cap(server)
 
 
 async def together(address, count):
@@ -105,18 +124,33 @@ def test_the_sdk_splits_a_job_to_fit_the_servers_limit(capped):
     assert capped.client.score(ids(100, 2), CHOICES)["row"].to_list() == list(range(100))
 
 
-def test_a_batch_that_does_not_fit_in_memory_is_split_by_prompts_or_by_steers(capped, wide_model):
+def test_a_batch_that_does_not_fit_in_memory_is_split_by_prompts_or_by_steers(starved, wide_model):
     reference, prompts, vectors = Reference(wide_model), ids(20, 100), sl.Vectors({"v": np.ones((2, 64))})
-    rows = capped.client.score(prompts, CHOICES).to_dicts()
+    rows = starved.client.score(prompts, CHOICES).to_dicts()
     for at in (0, 9, 19):
         assert_scores_equal(rows[at], reference.logprobs(prompts[at], CHOICES))
-    swept = capped.client.sweep([prompts[0][:20]], CHOICES, vectors, alphas=range(-60, 60), layers=[0])
+    swept = starved.client.sweep([prompts[0][:20]], CHOICES, vectors, alphas=range(-60, 60), layers=[0])
     for row in swept.to_dicts()[1::17]:
         steers = [sl.Steer("v", [0], alpha=row["alpha"])]
         assert_scores_equal(row, reference.logprobs(prompts[0][:20], CHOICES, steers, vectors))
     with pytest.raises(sl.SteerlineError, match="too little memory for one prompt of 1000 tokens"):
-        capped.client.score(ids(1, 1000), CHOICES)
-    assert len(capped.client.score(prompts[:1], CHOICES)) == 1
+        starved.client.score(ids(1, 1000), CHOICES)
+    assert len(starved.client.score(prompts[:1], CHOICES)) == 1
+
+
+def test_running_out_of_memory_gives_freed_memory_back():
+    program = """
+import contextlib, psutil, torch
+from steerline_server.engines.base import OutOfMemory
+from steerline_server.engines.torch import allocator, memory
+allocator.reuse_freed_memory()
+torch.ones(100 << 20, dtype=torch.uint8)
+before = psutil.Process().memory_info().rss
+with contextlib.suppress(OutOfMemory), memory.memory_errors():
+    torch.empty(1 << 50)
+print(before - psutil.Process().memory_info().rss)
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", program])) > 90 << 20
 
 
 def steady(server):

@@ -1,4 +1,4 @@
-"""Two hints to glibc about the host's memory. Elsewhere they do nothing."""
+"""Hints to glibc about the host's memory. Elsewhere they do nothing."""
 
 import ctypes
 import mmap
@@ -16,6 +16,14 @@ def reuse_freed_memory() -> None:
         _GLIBC.mallopt(_M_MMAP_THRESHOLD, 256 << 20)
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
         _GLIBC.mallopt(_M_ARENA_MAX, 1)  # a thread's own arena unmaps its empty parts whatever the thresholds say
+
+
+def return_freed_memory() -> None:
+    """Back to glibc's defaults. Under a cap, a full heap starves whatever maps its own pages, such as oneDNN."""
+    if _GLIBC:
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 128 << 10)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 128 << 10)
+        _GLIBC.malloc_trim(0)
 
 
 def release_pages(tensor: torch.Tensor) -> None:

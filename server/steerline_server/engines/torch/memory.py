@@ -12,6 +12,7 @@ import transformers
 from steerline_data.errors import SteerlineError
 from steerline_server.engines.base import OutOfMemory
 from steerline_server.engines.checkpoint import Checkpoint, loading
+from steerline_server.engines.torch.allocator import return_freed_memory
 
 REMEDY = "free some, or use a narrower --dtype, a smaller model, or several GPUs with --engine vllm"
 # Only CUDA has an exception class for it. These are the words of the CPU's allocator, oneDNN, MPS and the system.
@@ -30,6 +31,7 @@ def memory_errors() -> Iterator[None]:
         yield
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(p in str(error).lower() for p in _PHRASES):
+            return_freed_memory()
             raise OutOfMemory from None
         raise
 
