@@ -20,7 +20,8 @@ def concurrent_scores(on, seed):
     steered, others = (_steered(on, rating_prompts(count, base + seed)) for base in (400, 500))
 
     async def caller(client, prompts):
-        return [(await client.score([prompt], CHOICES, vectors=on.vectors))["probs"][0] for prompt in prompts]
+        for prompt in prompts:
+            await client.score([prompt], CHOICES, vectors=on.vectors)
 
     async def callers():
         clients = [sl.AsyncClient(on.client.address) for _ in range(CLIENTS)]

@@ -5,7 +5,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cached_property
 
 import numpy as np
 
@@ -18,7 +18,7 @@ PROMPTS, ALPHAS = 24, (-0.5, 0.5)
 CELLS_AT_ONCE = (2, 4, 8, 16)  # the cached peer gets the best of these, times 24 prompts
 
 
-@dataclass(eq=False)
+@dataclass
 class Field:
     """The contenders, and what they have in common."""
 
@@ -31,6 +31,14 @@ class Field:
     @property
     def layers(self):
         return len(self.hooks.model.model.layers)
+
+    @cached_property
+    def cached_batch(self):
+        cached, each = Cached(self.hooks), {}
+        for count in CELLS_AT_ONCE:
+            cached.prefill(rating_prompts(PROMPTS, 1000), count)
+            each[count] = min(timed(cached.score, [self.cell(0, "last")] * count)[1] for _ in range(2)) / count
+        return min(each, key=each.get)
 
     def peers(self, *names):
         return {"hooks": self.hooks} | {name: self.others[name] for name in names if name in self.others}
@@ -59,7 +67,7 @@ def timed(work, *args, **kwargs):
 def last_token_sweep(on, seed):
     prompts, cell = rating_prompts(PROMPTS, seed), on.cell((seed * 11 + 3) % on.layers, "last")
     done, cells = _sweep(on, prompts, cell, on.peers("vllm-lens", "nnsight"))
-    cached, at_once = Cached(on.hooks), cached_batch(on)
+    cached, at_once = Cached(on.hooks), on.cached_batch
     _, prefill = timed(cached.prefill, prompts, at_once)
     answers, seconds = zip(*(timed(cached.score, [cell] * at_once) for _ in range(3)), strict=True)
     done.answers["cached"] = answers[-1][:, -1]
@@ -118,12 +126,3 @@ def _dump(on, prompts, layers, positions, sample):
         done.rates[name], done.answers[name] = sum(read[:sample]) / seconds, states[checked].copy()
     done.rates["limit"] = sum(read) / limit.seconds(on.hooks.model, limit.distinct_tokens(ids) * on.layers)
     return done
-
-
-@cache
-def cached_batch(on):
-    cached, each = Cached(on.hooks), {}
-    for count in CELLS_AT_ONCE:
-        cached.prefill(rating_prompts(PROMPTS, 1000), count)
-        each[count] = min(timed(cached.score, [on.cell(0, "last")] * count)[1] for _ in range(2)) / count
-    return min(each, key=each.get)

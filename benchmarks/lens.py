@@ -8,26 +8,14 @@ from functools import partial
 
 import numpy as np
 
-# The first five keep vLLM on loopback.
-ENVIRONMENT = {
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_LOOPBACK_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-    "VLLM_LOGGING_LEVEL": "ERROR",
-}
+from vllm_environment import BENCHMARK
 
 
 class Lens:
     """Has the methods of `_Worker`."""
 
     def __init__(self, python, packages, *args):
-        environment = os.environ | ENVIRONMENT | {"PYTHONPATH": packages, "OMP_NUM_THREADS": str(os.cpu_count())}
+        environment = os.environ | BENCHMARK | {"PYTHONPATH": packages, "OMP_NUM_THREADS": str(os.cpu_count())}
         self._process = subprocess.Popen(
             [python, __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
         )

@@ -64,8 +64,7 @@ def measure(args, figures):
             rounds[name] = [CONTESTS[name][0](on, seed) for seed in range(args.rounds)]
         figures["weights_gb"], figures["peak_gb"] = hooks.model.get_memory_footprint() / 1e9, peak_gigabytes()
         if "last-token-sweep" in rounds:
-            figures["cached_batch"] = contests.cached_batch(on) * contests.PROMPTS
-            contests.cached_batch.cache_clear()  # which would keep the models
+            figures["cached_batch"] = on.cached_batch * contests.PROMPTS
         for name in (name for name in CHECKS if name in args.only):
             print(f"Measuring {name}", flush=True)
             figures[name] = CHECKS[name](on)

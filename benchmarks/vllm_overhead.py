@@ -15,7 +15,7 @@ from contextlib import ExitStack
 import numpy as np
 
 import steerline as sl
-from lens import ENVIRONMENT
+from vllm_environment import BENCHMARK
 from workloads import directions
 
 REQUESTS, PROMPT, NEW = 64, 32, 32
@@ -110,7 +110,7 @@ def main() -> None:
     parser.add_argument("--max-steers", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
-    os.environ.update(ENVIRONMENT)
+    os.environ.update(BENCHMARK)
     os.environ.setdefault("OMP_NUM_THREADS", str(os.cpu_count()))
     cases = CASES[args.what]
     seconds: dict[str, list[float]] = {name: [] for name in cases}

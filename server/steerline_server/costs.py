@@ -14,14 +14,13 @@ _GROUP_SCORES = 1 << 16  # which are held until their group is done
 
 def item_cost(item: Item, layers: int, after: Item | None = None) -> float:
     """What it adds to a batch in which it follows `after`."""
-    shared = common_prefix(item.context, after.context) if after else 0
-    return max(_rows(item) - shared + sum(_fork_costs(item, layers, after)), 1)
+    return max(_new_rows(item, after) + sum(_fork_costs(item, layers, after)), 1)
 
 
 def sweep_groups(items: Sequence[Item], budget: int) -> Iterator[range]:
     """Runs of items, all with the same variants, whose steered rows have enough in common to be computed together."""
     start, tokens = 0, _rows(items[0])
-    steered = {edit.positions for variant in items[0].variants for edit in variant}
+    steered = _steered_positions(items[0])
     for index, (before, item) in enumerate(pairwise(items), 1):
         first = min(positions.resolve(len(item.context))[0] for positions in steered)
         alike = _steered_alike(item, before, steered)
@@ -37,9 +36,7 @@ def sweep_groups(items: Sequence[Item], budget: int) -> Iterator[range]:
 def variant_runs(group: Sequence[Item], layers: int, budget: int) -> Iterator[slice]:
     """The group's variants, in runs that fit a batch or, for a long prompt, that are worth repeating it for."""
     following = list(zip(group, [None, *group], strict=False))
-    tokens = sum(
-        _rows(item) - (common_prefix(item.context, after.context) if after else 0) for item, after in following
-    )
+    tokens = sum(_new_rows(item, after) for item, after in following)
     room = max(budget - tokens, budget / 2, 4 * tokens)
     start, used = 0, 0.0
     for index, costs in enumerate(zip(*(_fork_costs(item, layers, after) for item, after in following), strict=True)):
@@ -54,9 +51,17 @@ def _rows(item: Item) -> int:
     return len(item.context) + len(choice_tree(item.choices).paths) - 1
 
 
+def _new_rows(item: Item, after: Item | None) -> int:
+    return _rows(item) - (common_prefix(item.context, after.context) if after else 0)
+
+
+def _steered_positions(item: Item) -> set[Positions]:
+    return {edit.positions for variant in item.variants for edit in variant}
+
+
 def _fork_costs(item: Item, layers: int, after: Item | None) -> Iterator[float]:
     """For each variant, its own steered rows times the share of the layers that they pass through."""
-    steered = {edit.positions for variant in item.variants for edit in variant}
+    steered = _steered_positions(item)
     alike = _steered_alike(item, after, steered) if after and after.variants == item.variants else 0
     own = {positions: _rows(item) - max(positions.resolve(len(item.context))[0], alike) for positions in steered}
     for variant in item.variants:

@@ -10,18 +10,10 @@ import psutil
 
 import steerline as sl
 from serving import serve
+from vllm_environment import LOCAL
 
-# Without the first five, vLLM probes an outside address to learn its own, and reports usage.
-ENVIRONMENT = {
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_LOOPBACK_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+ENVIRONMENT = LOCAL | {
     "OMP_NUM_THREADS": "1",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # LLM stays in this process, and a lone worker in its engine's
     "TORCHDYNAMO_DISABLE": "1",  # even in eager mode, the sampler would compile a kernel
 }
 COMPILED = {"TORCHDYNAMO_DISABLE": "0"}
