@@ -1,4 +1,4 @@
-"""A server with low limits and a cap on its memory, whose model needs about 300 KB for each token in a batch."""
+"""Servers with low limits or a cap on their memory, whose models are wide enough for batches to take time and room."""
 
 import asyncio
 import resource
@@ -35,10 +35,18 @@ def wide_model(tmp_path_factory):
 
 
 @contextmanager
-def warm_server(model, data_dir):
+def cap(server, spare):
+    process = psutil.Process(server.pid)
+    process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data + spare, resource.RLIM_INFINITY))
+    yield server
+    process.rlimit(resource.RLIMIT_DATA, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+
+
+@pytest.fixture(scope="module")
+def limited(wide_model, tmp_path_factory):
     limits = [f"--limit={name}={value}" for name, value in LIMITS.items()]
-    flags = ["--device", "cpu", "--metrics-port", 0, "--data-dir", data_dir, *limits]
-    with serve(model, *flags, stderr=subprocess.DEVNULL) as server, sl.connect(server.address) as client:
+    flags = ["--device", "cpu", "--metrics-port", 0, "--data-dir", tmp_path_factory.mktemp("data"), *limits]
+    with serve(wide_model, *flags, stderr=subprocess.DEVNULL) as server, sl.connect(server.address) as client:
         asyncio.run(together(server.address, 8))  # so that its threads have their stacks
         client.capture(["a"])
         with grpc.insecure_channel(server.address) as channel:
@@ -46,29 +54,10 @@ def warm_server(model, data_dir):
             yield server
 
 
-def cap(server):
-    """Leaves 200 MB to spare: well clear of a multiple of the 128 MB that the largest tensors take."""
-    process = psutil.Process(server.pid)
-    process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data + (200 << 20), resource.RLIM_INFINITY))
-    return server
-
-
-@pytest.fixture(scope="module")
-def limited(wide_model, tmp_path_factory):
-    with warm_server(wide_model, tmp_path_factory.mktemp("data")) as server:
-        yield server
-
-
 @pytest.fixture
 def capped(limited):
-    return cap(limited)
-
-
-@pytest.fixture
-def starved(wide_model, tmp_path):
-    """A server of its own: a used one keeps freed memory, which it could spend on top of what the cap spares."""
-    with warm_server(wide_model, tmp_path) as server:
-        yield cap(server)
+    with cap(limited, 200 << 20):
+        yield limited
 
 
 async def together(address, count):
@@ -106,36 +95,42 @@ def test_a_request_past_a_limit_is_refused_before_any_compute(capped):
     assert metric(capped, "tokens_computed_total") == before
 
 
-def test_a_full_queue_refuses_unary_calls_while_streams_wait_and_the_sdk_backs_off(capped, wide_model):
+def test_a_full_queue_refuses_unary_calls_while_streams_wait_and_the_sdk_backs_off(limited, wide_model):
     request = {"prompts": [{"token_ids": ids(1, 200)[0]}], "choices": CHOICES}
-    calls = [capped.stub.Score.future(pb.ScoreRequest(**request)) for _ in range(12)]
-    streams = [capped.stub.Capture(pb.CaptureRequest(**request)) for _ in range(6)]
+    calls = [limited.stub.Score.future(pb.ScoreRequest(**request)) for _ in range(12)]
+    streams = [limited.stub.Capture(pb.CaptureRequest(**request)) for _ in range(6)]
     assert {call.code() for call in calls} == {grpc.StatusCode.OK, grpc.StatusCode.RESOURCE_EXHAUSTED}
     assert all(b"SERVER_BUSY" in rpc_status.from_call(c).details[0].value for c in calls if c.exception())
     assert [list(stream)[-1].prompts_done for stream in streams] == [1] * 6
 
-    refused, reference = metric(capped, "requests_total", outcome="RESOURCE_EXHAUSTED"), Reference(wide_model)
-    for prompt, table in zip(ids(12, 20), asyncio.run(together(capped.address, 12)), strict=True):
+    refused, reference = metric(limited, "requests_total", outcome="RESOURCE_EXHAUSTED"), Reference(wide_model)
+    for prompt, table in zip(ids(12, 20), asyncio.run(together(limited.address, 12)), strict=True):
         assert_scores_equal(table.row(0, named=True), reference.logprobs(prompt, CHOICES))
-    assert metric(capped, "requests_total", outcome="RESOURCE_EXHAUSTED") > refused
+    assert metric(limited, "requests_total", outcome="RESOURCE_EXHAUSTED") > refused
 
 
-def test_the_sdk_splits_a_job_to_fit_the_servers_limit(capped):
-    assert capped.client.score(ids(100, 2), CHOICES)["row"].to_list() == list(range(100))
+def test_the_sdk_splits_a_job_to_fit_the_servers_limit(limited):
+    assert limited.client.score(ids(100, 2), CHOICES)["row"].to_list() == list(range(100))
 
 
-def test_a_batch_that_does_not_fit_in_memory_is_split_by_prompts_or_by_steers(starved, wide_model):
-    reference, prompts, vectors = Reference(wide_model), ids(20, 100), sl.Vectors({"v": np.ones((2, 64))})
-    rows = starved.client.score(prompts, CHOICES).to_dicts()
-    for at in (0, 9, 19):
+def test_a_batch_that_does_not_fit_in_memory_is_split_by_prompts_or_by_steers(tmp_path):
+    """A token takes 1 MB in one tensor here, and the plain path has no slabs. Eight prompts of 20 tokens need
+    320 MB and four need 160, so that no size comes near the cap, whatever freed memory the server still holds."""
+    tiny.save("gpt2", tmp_path, n_inner=1 << 18, n_embd=8, n_layer=2, activation_function="relu")
+    reference, prompts, vectors = Reference(tmp_path), ids(32, 20), sl.Vectors({"v": np.eye(2, 8)})
+    with serve(tmp_path, "--device", "cpu") as server, sl.connect(server.address) as client:
+        client.score(prompts[:1], CHOICES)  # so that its threads have their stacks
+        with cap(server, 200 << 20):
+            rows = client.score(prompts, CHOICES).to_dicts()
+            swept = client.sweep(prompts[:1], CHOICES, vectors, alphas=range(1, 32), layers=[0])
+            with pytest.raises(sl.SteerlineError, match="too little memory for one prompt of 1000 tokens"):
+                client.score(ids(1, 1000), CHOICES)
+            assert len(client.score(prompts[:1], CHOICES)) == 1
+    for at in (0, 15, 31):
         assert_scores_equal(rows[at], reference.logprobs(prompts[at], CHOICES))
-    swept = starved.client.sweep([prompts[0][:20]], CHOICES, vectors, alphas=range(-60, 60), layers=[0])
-    for row in swept.to_dicts()[1::17]:
+    for row in swept.to_dicts()[1::7]:
         steers = [sl.Steer("v", [0], alpha=row["alpha"])]
-        assert_scores_equal(row, reference.logprobs(prompts[0][:20], CHOICES, steers, vectors))
-    with pytest.raises(sl.SteerlineError, match="too little memory for one prompt of 1000 tokens"):
-        starved.client.score(ids(1, 1000), CHOICES)
-    assert len(starved.client.score(prompts[:1], CHOICES)) == 1
+        assert_scores_equal(row, reference.logprobs(prompts[0], CHOICES, steers, vectors))
 
 
 def test_running_out_of_memory_gives_freed_memory_back():
