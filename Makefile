@@ -7,17 +7,20 @@ PROTOC := .tools/grpcio-tools-1.71.2
 GENERATE = PYTHONPATH=$(PROTOC) $(BIN)/python -m grpc_tools.protoc -Iproto proto/steerline/v1/steerline.proto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1)
 
+# Each server imports thousands of modules, which takes three times as long without their bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+
 VLLM_BIN := .venv-vllm/bin
 VLLM_INSTALLED := .venv-vllm/.installed
-# Each vLLM process imports thousands of modules, which takes three times as long without their bytecode.
-VLLM_PYTEST := PYTHONDONTWRITEBYTECODE= $(VLLM_BIN)/pytest -o faulthandler_timeout=900
+VLLM_PYTEST := $(VLLM_BIN)/pytest -o faulthandler_timeout=900
 SECOND_RUNNER := VLLM_USE_V2_MODEL_RUNNER=1 TRITON_INTERPRET=1 PYTHONPATH=tests/vllm/interpreted_triton
 
 # The benchmark's peers stay off the tests' path: vllm-lens loads itself into any vLLM that can import it.
 LENS := .tools/vllm-lens-1.3.0
 NNSIGHT := .tools/nnsight-0.8.1
 
-.PHONY: run test test-ray test-slow test-vllm test-vllm-slow lint proto bench bench-gpu install
+.PHONY: run test test-ray test-slow test-vllm test-vllm-default test-vllm-second-runner test-vllm-slow
+.PHONY: lint proto bench bench-gpu install
 
 run: $(INSTALLED)
 	$(BIN)/steerline study run jealousy --quick --model $(MODEL) --out runs/jealousy-quick-$(notdir $(MODEL))
@@ -31,8 +34,12 @@ test-ray: $(INSTALLED)
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -o faulthandler_timeout=1800 -rP tests/slow/slow_*.py
 
-test-vllm: $(VLLM_INSTALLED)
+test-vllm: test-vllm-default test-vllm-second-runner
+
+test-vllm-default: $(VLLM_INSTALLED)
 	$(VLLM_PYTEST) tests/vllm/test_*.py
+
+test-vllm-second-runner: $(VLLM_INSTALLED)
 	$(SECOND_RUNNER) $(VLLM_PYTEST) tests/vllm/test_plugin.py tests/vllm/test_readings.py
 
 test-vllm-slow: $(VLLM_INSTALLED)

@@ -1,6 +1,9 @@
 """Puts a model, its scheduler and its vectors together."""
 
+import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -17,6 +20,20 @@ if TYPE_CHECKING:
     from steerline_server.engines.checkpoint import Checkpoint
 
 
+@contextmanager
+def _for_good() -> Iterator[None]:
+    """Loading makes a million objects that never die. Each full collection would walk them, and stall every call."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+    gc.collect()
+    gc.freeze()
+
+
+@_for_good()
 def load_backend(settings: Settings) -> Backend:
     if settings.engine not in _ENGINES:
         raise SteerlineError(f"engine {settings.engine!r} is not available; use torch or vllm")
