@@ -1,4 +1,4 @@
-"""Batches concurrent calls by token budget, for the one thread that owns the model. No tensors and no timers.
+"""Batches concurrent calls by token budget, for the one thread that owns the model. No tensors.
 
 A call is cut into chunks that each fit the budget. One within half of it is small, and has a lane of its own. Small
 calls and generation steps go first, and cut into a bulk batch wherever the engine pauses, for up to half of the time.
@@ -23,6 +23,7 @@ from steerline_server.engines.base import Decoder, Engine, Generation, Item, Out
 
 _CHUNKS_AHEAD = 2  # of a reader: enough to keep the model busy, and all that a slow reader can make us hold
 _READ_BYTES = 256 << 20  # of states in one batch
+_PATIENCE = 0.1  # how long to wait for a small batch's callers to call again, as a share of the time that it took
 
 
 @dataclass
@@ -62,6 +63,7 @@ class Scheduler:
         self._decoding = Decoding(decoder, lambda: self._submit(self._small, ())) if decoder else None
         self._closed = False
         self._bulk_until = 0.0  # bulk work is owed the time that small calls last took from it
+        self._awaited, self._awaited_until = 0, 0.0  # small calls
         self.died: Future[BaseException] = Future()  # gets the cause, if the engine can run nothing more
         metrics.QUEUED.set_function(self._queued)
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
@@ -129,6 +131,7 @@ class Scheduler:
             while True:
                 with self._wake:
                     self._wake.wait_for(lambda: self._urgent() or self._bulk or self._closed)
+                    self._wake.wait_for(self._all_here, self._awaited_until - time.monotonic())
                 if self._closed:
                     return
                 if self._urgent() and (not self._bulk or time.monotonic() >= self._bulk_until):
@@ -141,9 +144,16 @@ class Scheduler:
     def _urgent(self) -> bool:
         return bool(self._small or (self._decoding and self._decoding.running))
 
+    def _all_here(self) -> bool:
+        """Callers in a loop come back together. Without a short wait, the first of them would get a pass to itself."""
+        other_work = self._bulk or (self._decoding and self._decoding.running) or self._closed
+        return bool(other_work) or len(self._small) >= self._awaited or self._queued() >= self.budget
+
     def _run_urgent(self) -> None:
         start = time.monotonic()
-        self._run(self._take(self._small), interruptible=False)
+        self._run(batch := self._take(self._small), interruptible=False)
+        self._awaited = len(batch) + len(self._small)
+        self._awaited_until = time.monotonic() + _PATIENCE * (time.monotonic() - start)
         if self._decoding and self._decoding.running and (error := self._decoding.step()):
             self._check_engine(error)
         self._bulk_until = 2 * time.monotonic() - start

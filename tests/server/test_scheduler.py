@@ -67,6 +67,29 @@ def test_waiting_callers_share_batches_up_to_the_token_budget(engine):
     assert watched.started == [[1], [10, 11, 12, 13, 14], [15, 16]]
 
 
+def test_callers_that_call_again_at_once_stay_in_one_batch(engine, monkeypatch):
+    monkeypatch.setattr("steerline_server.scheduler._PATIENCE", 1e4)  # so that no slow machine runs out of it
+    watched = Watched(engine)
+    scheduler = Scheduler(watched)
+
+    async def caller(*firsts):
+        for first in firsts:
+            assert len([some async for some in scheduler.run([item(first)], Usage())]) == 1
+            await asyncio.sleep(first / 1000)
+
+    async def main():
+        early = asyncio.create_task(caller(1, 10, 11))
+        await asyncio.to_thread(watched.entered.wait)
+        late = asyncio.gather(caller(20, 21), caller(30, 31))
+        await asyncio.sleep(0.05)
+        watched.go.set()
+        await asyncio.gather(early, late)
+
+    asyncio.run(main())
+    scheduler.close()
+    assert [sorted(batch) for batch in watched.started] == [[1], [10, 20, 30], [11, 21, 31]]
+
+
 def test_a_small_call_overtakes_a_bulk_batch_that_has_begun(engine):
     watched, (bulk, _) = play(engine, [item(first) for first in range(100, 120)], [[item(1)]])
     assert watched.finished[:2] == [[1], [100, 101, 102, 103, 104]]
