@@ -14,6 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from steerline_server.engines.torch.copies import upload
 from steerline_server.engines.torch.packed import runs_on_onednn
 from steerline_server.engines.torch.plan import Index
 
@@ -67,7 +68,7 @@ def make_slabs(end: Index, position: Index, slab_rows: int, device: torch.device
     padding, keys = keys > queries[:, -1:], np.minimum(keys, queries[:, -1:])
     key_ends = np.where(padding, 0, end[keys])
 
-    slabs, positions = [], torch.from_numpy(position).to(device)
+    slabs, positions = [], upload(position, device)
     length_class, per_slab = np.ceil(2 * np.log2(history + size)), max(1, slab_rows // size)
     for first in range(0, len(firsts), per_slab):
         classes, buckets = length_class[first : first + per_slab], []
@@ -78,7 +79,7 @@ def make_slabs(end: Index, position: Index, slab_rows: int, device: torch.device
             for at in range(0, len(alike), step):
                 chosen = alike[at : at + step]
                 parts = (queries[chosen], keys[chosen, :width], key_ends[chosen, :width])
-                buckets.append(_Bucket(*(torch.from_numpy(part).to(device) for part in parts)))
+                buckets.append(_Bucket(*(upload(part, device) for part in parts)))
         slabs.append(Slab(slice(first * size, min((first + per_slab) * size, count)), buckets, positions))
     return slabs
 

@@ -47,7 +47,7 @@ class PlainPath:
         self._rope_switch = rope_switch(config)
 
     def run(self, items: Sequence[Item], pause: Callable[[], None]) -> tuple[list[Output], float]:
-        readers = [StateReader(item.read, self._hidden, self._device) if item.read else None for item in items]
+        readers = [StateReader([item.read], self._hidden, self._device) if item.read else None for item in items]
         sequences: list[_Sequence] = []
         item_rows, count = [], 0
         for item, reader in zip(items, readers, strict=True):
@@ -77,7 +77,7 @@ class PlainPath:
                 table[scored] = logits.log_softmax(-1)[:, tokens].cpu().numpy()
                 likeliest[scored] = logits.argmax(-1).cpu().numpy()
 
-        outputs = [Output(states=reader.result() if reader else None) for reader in readers]
+        outputs = [Output(states=reader.results()[0] if reader else None) for reader in readers]
         for item, rows, output in zip(items, item_rows, outputs, strict=True):
             if item.choices:
                 output.logprobs = choice_logprobs(item, rows, table, tokens)

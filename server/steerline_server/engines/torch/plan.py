@@ -35,7 +35,7 @@ class Plan:
     steering: Index  # the row's entry in `steerings`
     steerings: list[tuple[Effect, ...]]
     scored: list[Index | None]  # for each item, [variants, nodes of its choice tree]
-    read: list[Index | None]  # for each item, [layers, positions]
+    read: dict[int, Index]  # by item, [layers, positions]
 
 
 def make_plan(items: Sequence[Item], layers: int) -> Plan:
@@ -195,5 +195,5 @@ class _Tree:
             steering=steering,
             steerings=steerings,
             scored=[None if rows is None else numbers[np.array(rows)] for rows in scored],
-            read=[None if rows is None else numbers[np.array(rows)] for rows in read],
+            read={index: numbers[np.array(rows)] for index, rows in enumerate(read) if rows is not None},
         )

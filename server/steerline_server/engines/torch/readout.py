@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from steerline_server.engines.base import Item, Read
 from steerline_server.engines.choices import choice_tree
+from steerline_server.engines.torch.copies import Download, upload
 from steerline_server.engines.torch.plan import Index
 
 
@@ -31,21 +32,25 @@ def choice_logprobs(item: Item, rows: Index, table: NDArray[np.float32], tokens:
 
 
 class StateReader:
-    """Gathers one item's states layer by layer, pooled and projected on the device."""
+    """Gathers states layer by layer, pooled and projected on the device, for reads that differ only in positions."""
 
-    def __init__(self, read: Read, hidden: int, device: torch.device) -> None:
+    def __init__(self, reads: Sequence[Read], hidden: int, device: torch.device) -> None:
+        read = reads[0]
         self._pooled = read.pooled
-        self._directions = None if read.directions is None else torch.from_numpy(read.directions).to(device)
+        self._counts = [len(one.positions) for one in reads]
+        self._directions = None if read.directions is None else upload(read.directions, device)
         width = hidden if read.directions is None else read.directions.shape[1]
-        self._states = torch.empty(1 if read.pooled else len(read.positions), len(read.layers), width, device=device)
+        self._states = Download((len(read.layers), len(reads) if read.pooled else sum(self._counts), width), device)
 
     def put(self, slot: int, states: torch.Tensor) -> None:
-        """Takes [positions, hidden] for the read's `slot`-th layer."""
+        """Takes [each read's positions in turn, hidden] for their `slot`-th layer."""
         if self._pooled:
-            states = states.float().mean(0, keepdim=True)
+            states = torch.stack([part.mean(0) for part in states.float().split(self._counts)])
         if self._directions is not None:
             states = states.float() @ self._directions[slot].T
-        self._states[:, slot] = states
+        self._states.put(slot, states)
 
-    def result(self) -> NDArray[np.float32]:
-        return self._states.cpu().numpy()
+    def results(self) -> list[NDArray[np.float32]]:
+        """[positions, layers, width] for each read."""
+        ends = np.arange(1, len(self._counts)) if self._pooled else np.cumsum(self._counts[:-1], dtype=int)
+        return np.split(self._states.result().swapaxes(0, 1), ends)

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from steerline_server.engines.base import Item, Output
+from steerline_server.engines.base import Item, Output, Read
 from steerline_server.engines.operator import effect_tables, steer
 from steerline_server.engines.torch import attention
+from steerline_server.engines.torch.copies import upload
 from steerline_server.engines.torch.packed import pack
 from steerline_server.engines.torch.plan import Index, Plan, make_plan
 from steerline_server.engines.torch.readout import StateReader, choice_logprobs, choice_tokens, exact_logits
@@ -62,12 +63,13 @@ class SharedPath:
         plan = make_plan(items, len(self._rope_kinds))
         embedded, steps, effects = make_steps(plan, self._slab_rows, self._device)
         directions, terms = effect_tables(effects, self._hidden, self._device)
-        readers = {i: StateReader(item.read, self._hidden, self._device) for i, item in enumerate(items) if item.read}
+        readers = []
         reads = defaultdict(list)  # layer -> (reader, slot, places among the rows at hand)
-        for index, reader in readers.items():
-            read, rows = items[index].read, plan.read[index]
-            assert read is not None and rows is not None
-            for slot, layer in enumerate(read.layers):
+        for alike in _alike_reads(items):
+            wanted = list(alike.values())
+            readers.append((alike, reader := StateReader(wanted, self._hidden, self._device)))
+            rows = np.concatenate([plan.read[index] for index in alike], axis=1)
+            for slot, layer in enumerate(wanted[0].layers):
                 reads[layer].append((reader, slot, self._on_device(steps[layer].rows.searchsorted(rows[slot]))))
 
         h = self._decoder.embed_tokens(self._on_device(plan.token[embedded]))  # [rows, hidden]
@@ -84,7 +86,8 @@ class SharedPath:
             for reader, slot, places in reads[layer]:
                 reader.put(slot, h.index_select(0, places))
 
-        outputs = [Output(states=readers[i].result() if i in readers else None) for i in range(len(items))]
+        found = {i: states for alike, reader in readers for i, states in zip(alike, reader.results(), strict=True)}
+        outputs = [Output(states=found.get(index)) for index in range(len(items))]
         if any(item.choices for item in items):
             self._score(items, plan, h, steps[-1].rows, outputs)
         return outputs, sum(step.slabs[-1].rows.stop for step in steps) / len(self._rope_kinds)
@@ -117,7 +120,16 @@ class SharedPath:
             outputs[index].likeliest = best[places[0, 0]] if whole[places[0, 0]] else None
 
     def _on_device(self, index: Index) -> torch.Tensor:
-        return torch.from_numpy(index).to(self._device)
+        return upload(index, self._device)
+
+
+def _alike_reads(items: Sequence[Item]) -> list[dict[int, Read]]:
+    """The reads by item, in groups that differ only in positions."""
+    groups: dict[object, dict[int, Read]] = defaultdict(dict)
+    for index, item in enumerate(items):
+        if read := item.read:
+            groups[read.layers, read.pooled, id(read.directions)][index] = read
+    return list(groups.values())
 
 
 def _run_block(

@@ -8,6 +8,7 @@ import torch
 
 from steerline_server.engines.base import Effect
 from steerline_server.engines.torch.attention import Slab, make_slabs
+from steerline_server.engines.torch.copies import upload
 from steerline_server.engines.torch.plan import NONE, Index, Plan
 
 
@@ -27,7 +28,7 @@ def make_steps(plan: Plan, slab_rows: int, device: torch.device) -> tuple[Index,
     """The rows to embed, a step for each layer up to the deepest needed, and the effects that the steps index."""
 
     def on_device(index: Index) -> torch.Tensor:
-        return torch.from_numpy(index).to(device)
+        return upload(index, device)
 
     effects: dict[Effect, int] = {}
     # layer -> for its first, second, ... steer: the effect that each steering has there

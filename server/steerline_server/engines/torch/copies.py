@@ -1,0 +1,36 @@
+"""Copies between the host and the device. With CUDA they go through pinned memory, and the host does not wait."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+
+def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+class Download:
+    """A float32 array that is filled part by part. With CUDA, a part travels while the next is being computed."""
+
+    def __init__(self, shape: tuple[int, ...], device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._host = torch.empty(shape, dtype=torch.float32, pin_memory=self._stream is not None)
+
+    def put(self, index: int, part: torch.Tensor) -> None:
+        """Nothing may write to `part` afterwards."""
+        if self._stream is None:
+            self._host[index] = part
+            return
+        part = part.float()
+        self._stream.wait_stream(torch.cuda.current_stream(part.device))
+        with torch.cuda.stream(self._stream):
+            self._host[index].copy_(part, non_blocking=True)
+        part.record_stream(self._stream)
+
+    def result(self) -> NDArray[np.float32]:
+        if self._stream is not None:
+            self._stream.synchronize()
+        return self._host.numpy()
