@@ -56,6 +56,7 @@ class Round:
     rates: dict[str, float] = field(default_factory=dict)
     answers: dict[str, np.ndarray] = field(default_factory=dict)
     truth: Callable[[Hooks], np.ndarray] | None = None  # what the answers should be, given a float32 model
+    own_truths: dict[str, Callable[[Hooks], np.ndarray]] = field(default_factory=dict)  # for those asked other things
 
 
 def timed(work, *args, **kwargs):

@@ -1,6 +1,6 @@
 """What people write by hand with transformers, and with nnsight."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
@@ -23,12 +23,23 @@ class Hooks:
         batch = self.tokenizer(prompts, padding=True, return_tensors="pt").to(self.model.device)
         return batch["input_ids"], batch["attention_mask"], (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
 
-    @torch.inference_mode()
     def score(self, prompts, cell):
-        ids, mask, positions = self.encode(prompts)
-        with self.steering(cell, slice(None)):
-            output = self.model(ids, mask, positions, use_cache=False, logits_to_keep=1)
+        return self.score_each(prompts, [cell])
+
+    @torch.inference_mode()
+    def score_each(self, prompts, cells):
+        """One batch, whose prompts take the cells in turn."""
+        with self.steering_each(cells):
+            output = self.model(*self.encode(prompts), use_cache=False, logits_to_keep=1)
         return output.logits[:, -1, self.choices].float().softmax(-1).cpu().numpy()
+
+    @torch.inference_mode()
+    def logprobs(self, prompt, cell, tokens):
+        """Of each of the tokens that were generated after a prompt."""
+        ids = torch.tensor([self.tokenizer(prompt)["input_ids"] + tokens[:-1]], device=self.model.device)
+        with self.steering(cell, slice(None)):
+            logits = self.model(ids, use_cache=False, logits_to_keep=len(tokens)).logits[0]
+        return logits.float().log_softmax(-1)[range(len(tokens)), tokens].cpu().numpy()
 
     @torch.inference_mode()
     def states(self, prompts, layers, positions):
@@ -53,6 +64,14 @@ class Hooks:
         inputs = self.tokenizer(prompt, return_tensors="pt").to(self.model.device)
         with self.steering(cell, slice(None)):
             self.model.generate(**inputs, do_sample=False, max_new_tokens=tokens, min_new_tokens=tokens)
+
+    @contextmanager
+    def steering_each(self, cells):
+        """The batch's rows take the cells in turn."""
+        with ExitStack() as stack:
+            for index, cell in enumerate(cells):
+                stack.enter_context(self.steering(cell, slice(index, None, len(cells))))
+            yield
 
     def steering(self, cell, rows):
         unit = torch.tensor(cell.unit, device=self.model.device)
@@ -82,9 +101,7 @@ class Cached:
     def score(self, cells):
         """[prompts, cells, choices]"""
         model = self.hooks.model
-        with ExitStack() as stack:
-            for index, cell in enumerate(cells):
-                stack.enter_context(self.hooks.steering(cell, slice(index, None, len(cells))))
+        with self.hooks.steering_each(cells):
             h = model.model(*self.inputs, past_key_values=self.cache).last_hidden_state[:, -1]
         self.cache.crop(-1)
         logits = h.float() @ model.lm_head.weight[self.hooks.choices].float().T

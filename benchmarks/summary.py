@@ -1,5 +1,7 @@
 """From rounds to figures: medians, ratios, the check of the answers, and the chart."""
 
+import functools
+
 import numpy as np
 from matplotlib.figure import Figure
 
@@ -8,13 +10,13 @@ _OURS, _PEER, _LIMIT = "#0072b2", "#999999", "#e69f00"
 
 def summarise(rounds, unit, exact):
     """A ratio is the median of each round's own, so that a slow spell of the machine falls on both of its sides."""
-    truths = [done.truth(exact) for done in rounds if done.truth]
-    contenders = {}
+    contenders, worked_out = {}, functools.cache(lambda truth: truth(exact))
     for name in rounds[0].rates:
         rates = np.array([done.rates[name] for done in rounds])
         ratios = [done.rates["steerline"] for done in rounds] / rates
         contenders[name] = {"rates": rates.tolist(), "median": np.median(rates), "steerline_over": np.median(ratios)}
         if name in rounds[0].answers:
+            truths = [worked_out(done.own_truths.get(name, done.truth)) for done in rounds]
             errors = np.concatenate([done.answers[name] - truth for done, truth in zip(rounds, truths, strict=True)])
             contenders[name]["error"] = float(np.linalg.norm(errors) / np.linalg.norm(np.concatenate(truths)))
     return {"unit": unit, "contenders": contenders}
