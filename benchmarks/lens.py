@@ -35,8 +35,10 @@ class Lens:
 
 class _Worker:
     def start(self, model, dtype, choices):
+        from steerline_server.engines.torch.allocator import reuse_freed_memory
         from vllm import LLM
 
+        reuse_freed_memory()  # in place of the tcmalloc that vLLM's docs advise on a CPU
         self.llm, self.choices = LLM(model, dtype=dtype, max_model_len=1024), choices
 
     def score(self, prompts, cell):

@@ -16,6 +16,7 @@ import summary
 from growth import growth, peak_gigabytes
 from lens import Lens
 from peers import Hooks, Nnsight
+from steerline_server.engines.torch.allocator import reuse_freed_memory
 from workloads import CHOICES, directions, rating_prompts
 
 CONTESTS = {
@@ -75,6 +76,7 @@ def main():
     args = arguments()
     warnings.simplefilter("ignore", sl.LowMassWarning)
     transformers.logging.disable_progress_bar()
+    reuse_freed_memory()  # as the server does: without it, page faults halve the cached peer's rate
     cpu = f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads"
     device = cpu if args.device == "cpu" else torch.cuda.get_device_name(args.device)
     figures = {"model": args.model, "dtype": args.dtype, "device": device, "torch": torch.__version__}
