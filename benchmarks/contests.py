@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
+import psutil
 
 import limit
 import steerline as sl
@@ -15,7 +16,7 @@ from peers import Cached, Hooks
 from workloads import CHOICES, Cell, documents, rating_prompts
 
 PROMPTS, ALPHAS = 24, (-0.5, 0.5)
-CELLS_AT_ONCE = (2, 4, 8, 16)  # the cached peer gets the best of these, times 24 prompts
+CELLS_AT_ONCE = (2, 4, 8, 16)  # the cached peer gets the best of these that fits in memory, times 24 prompts
 
 
 @dataclass
@@ -38,6 +39,9 @@ class Field:
         for count in CELLS_AT_ONCE:
             cached.prefill(rating_prompts(PROMPTS, 1000), count)
             each[count] = min(timed(cached.score, [self.cell(0, "last")] * count)[1] for _ in range(2)) / count
+            held = sum(layer.keys.nbytes + layer.values.nbytes for layer in cached.cache.layers)
+            if 2 * held > psutil.virtual_memory().available:
+                break
         return min(each, key=each.get)
 
     def peers(self, *names):
