@@ -151,9 +151,7 @@ class Scheduler:
 
     def _run_urgent(self) -> None:
         start = time.monotonic()
-        self._run(batch := self._take(self._small), interruptible=False)
-        self._awaited = len(batch) + len(self._small)
-        self._awaited_until = time.monotonic() + _PATIENCE * (time.monotonic() - start)
+        self._run(self._take(self._small), interruptible=False)
         if self._decoding and self._decoding.running and (error := self._decoding.step()):
             self._check_engine(error)
         self._bulk_until = 2 * time.monotonic() - start
@@ -199,6 +197,9 @@ class Scheduler:
                     batch[0].result.set_exception(error)
                 return
         else:
+            if not interruptible:  # counted before the answers go out, or a quick caller would count twice
+                self._awaited = len(batch) + len(self._small)
+                self._awaited_until = time.monotonic() + _PATIENCE * (time.monotonic() - start)
             remaining, cost = iter(outputs), sum(chunk.cost for chunk in batch)
             metrics.BATCH.observe(work)
             metrics.COMPUTED.inc(work)

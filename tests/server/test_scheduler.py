@@ -2,6 +2,8 @@
 
 import asyncio
 import threading
+import time
+from concurrent.futures import Future
 
 import numpy as np
 import pytest
@@ -67,8 +69,11 @@ def test_waiting_callers_share_batches_up_to_the_token_budget(engine):
     assert watched.started == [[1], [10, 11, 12, 13, 14], [15, 16]]
 
 
-def test_callers_that_call_again_at_once_stay_in_one_batch(engine, monkeypatch):
+@pytest.mark.parametrize("lag", [0, 0.1])  # with a lag, callers are back before the engine's thread goes on
+def test_callers_that_call_again_at_once_stay_in_one_batch(engine, monkeypatch, lag):
     monkeypatch.setattr("steerline_server.scheduler._PATIENCE", 1e4)  # so that no slow machine runs out of it
+    answer = Future.set_result
+    monkeypatch.setattr(Future, "set_result", lambda future, result: (answer(future, result), time.sleep(lag)))
     watched = Watched(engine)
     scheduler = Scheduler(watched)
 
@@ -85,8 +90,10 @@ def test_callers_that_call_again_at_once_stay_in_one_batch(engine, monkeypatch):
         watched.go.set()
         await asyncio.gather(early, late)
 
-    asyncio.run(main())
-    scheduler.close()
+    try:
+        asyncio.run(asyncio.wait_for(main(), 60))
+    finally:
+        scheduler.close()
     assert [sorted(batch) for batch in watched.started] == [[1], [10, 20, 30], [11, 21, 31]]
 
 
