@@ -4,6 +4,8 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 # The oldest generator that we support: its stubs load under every later protobuf. See the floors in pyproject.toml.
 PROTOC := .tools/grpcio-tools-1.71.2
+# Tests call the server with grpcurl: the one on the path, or else conda-forge's.
+GRPCURL := $(or $(shell command -v grpcurl),$(CURDIR)/.tools/grpcurl/bin/grpcurl)
 GENERATE = PYTHONPATH=$(PROTOC) $(BIN)/python -m grpc_tools.protoc -Iproto proto/steerline/v1/steerline.proto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1)
 
@@ -25,8 +27,8 @@ NNSIGHT := .tools/nnsight-0.8.1
 run: $(INSTALLED)
 	$(BIN)/steerline study run jealousy --quick --model $(MODEL) --out runs/jealousy-quick-$(notdir $(MODEL))
 
-test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadscope
+test: $(INSTALLED) $(GRPCURL)
+	PATH="$$PATH:$(dir $(GRPCURL))" OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadscope
 
 test-ray: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/cli/test_on_ray.py
@@ -82,6 +84,9 @@ $(VLLM_INSTALLED): pyproject.toml requirements-vllm.txt
 # Only its compiled protoc is used, so it goes beside the environment, without the old protobuf that it asks for.
 $(PROTOC): | $(INSTALLED)
 	$(BIN)/pip install --quiet --no-deps --target $@ grpcio-tools==1.71.2
+
+$(GRPCURL):
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/grpcurl -c conda-forge grpcurl
 
 $(LENS): | $(VLLM_INSTALLED)
 	$(VLLM_BIN)/pip install --quiet --no-deps --ignore-requires-python --target $@ vllm-lens==1.3.0 zstandard==0.26.0

@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -219,7 +218,6 @@ def test_health_says_serving(server):
             assert reply.status == health_pb2.HealthCheckResponse.SERVING
 
 
-@pytest.mark.skipif(not shutil.which("grpcurl"), reason="grpcurl is not installed; .ci/run installs it")
 def test_grpcurl_calls_score_by_reflection(server, reference):
     body = json.dumps({"prompts": [{"text": TEXTS[0]}], "choices": YES_NO})
     command = ["grpcurl", "-plaintext", "-d", body, server.address, "steerline.v1.SteerlineService/Score"]
