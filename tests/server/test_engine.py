@@ -76,7 +76,9 @@ def test_bfloat16_is_no_further_from_float32_than_transformers_own(smollm):
 
 
 @pytest.mark.parametrize("architecture", tiny.SHARED)
-def test_a_batch_of_several_slabs_keeps_to_the_rule_in_both_dtypes(architecture, tiny_model):
+@pytest.mark.parametrize("compiler", ["cc", "no-such-compiler"])
+def test_a_batch_of_several_slabs_keeps_to_the_rule_in_both_dtypes(architecture, compiler, tiny_model, monkeypatch):
+    monkeypatch.setenv("CC", compiler)
     prompts = np.random.default_rng(0).integers(2, tiny.VOCABULARY, (12, 150))
     prompts[:, :20] = prompts[0, :20]
     checkpoint, read = find_checkpoint(str(tiny_model(architecture))), Read((2,), range(150))

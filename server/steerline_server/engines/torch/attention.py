@@ -6,6 +6,7 @@ take its rows a slab of tiles at a time, keeping only the earlier slabs' keys an
 """
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,11 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from steerline_server.engines.torch.copies import upload
-from steerline_server.engines.torch.packed import runs_on_onednn
 from steerline_server.engines.torch.plan import Index
 
 NAME = "steerline_tree"
 _KEYS_PER_CALL = 1 << 15  # bounds the gathered keys and values
-_KEY_STEP = 16  # oneDNN compiles a kernel for each shape, and CUDA wants aligned masks
-_SCORES_AT_ONCE = 1 << 25
+_KEY_STEP = 16  # CUDA wants aligned masks
 
 
 @dataclass(frozen=True)
@@ -104,40 +103,20 @@ def tree_attention(
     # The query heads that share a key head are laid along the tile, so keys are never repeated.
     heads, dim = k.shape[1:]
     q = query[0].transpose(0, 1).reshape(query.shape[2] * heads, -1, dim)  # [rows * kv heads, groups, dim]
-    own = None
-    if q.dtype == torch.bfloat16 and runs_on_onednn(q):
-        own = torch.linalg.vecdot(q, k[slab.rows].view(-1, 1, dim)).mul_(scaling)
     k, v, out = k.flatten(0, 1), v.flatten(0, 1), torch.empty_like(q)
     each_head = torch.arange(heads, device=q.device)[:, None]
     for bucket in slab.buckets:
         queries, keys = (rows[:, None] * heads + each_head for rows in (bucket.queries - slab.rows.start, bucket.keys))
         parts = _gather(q, queries), _gather(k, keys), _gather(v, keys), bucket.mask(slab.position, sliding_window)
-        if own is not None and queries.numel() * q.shape[1] * keys.shape[2] <= _SCORES_AT_ONCE:
-            attended = _by_products(*parts, scaling, _gather(own, queries))
-        else:
-            attended = _by_kernel(*parts, scaling)
+        attended = _attend(*parts, scaling)
         out.index_copy_(0, queries.flatten(), attended.reshape(-1, *q.shape[1:]))
     return out.view(1, -1, *query.shape[1::2]), None
 
 
-def _by_kernel(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: torch.Tensor, scale: float) -> torch.Tensor:
+def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: torch.Tensor, scale: float) -> torch.Tensor:
     """q: [tiles, kv heads, size, groups, dim]; k and v: [tiles, kv heads, keys, dim]"""
     mask = visible.expand(-1, -1, -1, q.shape[3], -1).flatten(2, 3)
     return torch.nn.functional.scaled_dot_product_attention(q.flatten(2, 3), k, v, mask, scale=scale)
-
-
-def _by_products(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: torch.Tensor, scale: float, own: torch.Tensor
-) -> torch.Tensor:
-    """The same from two oneDNN products, which in bfloat16 take half the time of PyTorch's kernel for the CPU.
-
-    Their results are rounded to bfloat16, which ruins large scores such as Qwen2's. A softmax ignores a constant, so
-    each query's score for its `own` key is taken off first, inside the product, where sums are still in float32.
-    """
-    hidden = torch.where(visible, q.new_zeros(()), -torch.inf)
-    scores = (hidden - own[..., None]).view(-1, q.shape[2] * q.shape[3], k.shape[2])
-    scores.baddbmm_(q.view(len(scores), -1, q.shape[4]), k.flatten(0, 1).mT, alpha=scale)
-    return torch.softmax(scores, -1, out=scores) @ v.flatten(0, 1)
 
 
 def _gather(rows: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
@@ -145,9 +124,45 @@ def _gather(rows: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
     return rows.index_select(0, index.flatten()).view(*index.shape, *rows.shape[1:])
 
 
-def _attention(*args: Any, **kwargs: Any) -> Any:
-    """Generation calls the same model in the ordinary way, without slabs."""
-    return (tree_attention if "slab" in kwargs else sdpa_attention_forward)(*args, **kwargs)
+class TorchAttention:
+    """A block's own attention module, on any device."""
+
+    def __init__(self, slab_rows: int, device: torch.device) -> None:
+        self._slab_rows, self._device = slab_rows, device
+
+    def slabs(self, end: Index, position: Index) -> list[Slab]:
+        return make_slabs(end, position, self._slab_rows, self._device)
+
+    def angles(self, cos: torch.Tensor, sin: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return cos, sin
+
+    def memory(self, module: Any, h: torch.Tensor) -> torch.Tensor:
+        """For the keys and values of a layer's rows."""
+        return h.new_empty(2, len(h), module.config.num_key_value_heads, module.head_dim)
+
+    def attend(self, module: Any, x: torch.Tensor, angles: Any, slab: Slab, seen: Any) -> Any:
+        own = tuple(table.index_select(1, slab.position[slab.rows]) for table in angles)
+        return module(x[None], own, attention_mask=None, instead=partial(tree_attention, slab=slab, seen=seen))[0][0]
+
+
+def attention_settings(module: Any, dtype: torch.dtype) -> tuple[float, int | None]:
+    """The scaling and the sliding window that a module asks of its attention function. Any other wish is refused."""
+    asked = []
+
+    def listen(
+        _: Any, q: Any, k: Any, v: Any, mask: None, *, scaling: float, dropout: float, sliding_window: Any = None
+    ) -> Any:
+        asked.append((float(scaling), sliding_window))
+        return q, None
+
+    x, angle = (torch.zeros(1, 1, width, dtype=dtype) for width in (module.config.hidden_size, module.head_dim))
+    module(x, (angle, angle), attention_mask=None, instead=listen)
+    return asked[0]
+
+
+def _attention(*args: Any, instead: Any = sdpa_attention_forward, **kwargs: Any) -> Any:
+    """Generation calls the same model in the ordinary way."""
+    return instead(*args, **kwargs)
 
 
 AttentionInterface.register(NAME, _attention)

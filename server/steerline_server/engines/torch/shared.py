@@ -9,9 +9,11 @@ import torch
 
 from steerline_server.engines.base import Item, Output, Read
 from steerline_server.engines.operator import effect_tables, steer
-from steerline_server.engines.torch import attention
+from steerline_server.engines.torch.attention import NAME, TorchAttention
 from steerline_server.engines.torch.copies import upload
-from steerline_server.engines.torch.packed import pack
+from steerline_server.engines.torch.cpu.attention import DIM_STEP, CompiledAttention
+from steerline_server.engines.torch.cpu.kernels import find_kernels
+from steerline_server.engines.torch.cpu.modules import speed_up
 from steerline_server.engines.torch.plan import Index, Plan, make_plan
 from steerline_server.engines.torch.readout import StateReader, choice_logprobs, choice_tokens, exact_logits
 from steerline_server.engines.torch.steps import Step, make_steps
@@ -28,7 +30,7 @@ _VERIFIED = {
 # "dynamic" and "longrope" change with the longest prompt in the batch.
 _FIXED_ROPES = {"default", "linear", "llama3", "yarn"}
 _LOGITS_AT_ONCE = 1 << 24
-_SLAB_ROWS_PER_THREAD = 512
+_SLAB_ROWS_PER_THREAD = 384
 
 
 def can_share(model: Any) -> bool:
@@ -49,19 +51,24 @@ class SharedPath:
         self._head = model.get_output_embeddings()
         self._device = self._head.weight.device
         config = self._decoder.config
-        config._attn_implementation = attention.NAME
+        config._attn_implementation = NAME
         self._hidden = config.hidden_size
         # On a CPU, a slab's intermediate results stay in cache. Elsewhere a layer's rows go all at once.
-        self._slab_rows = _SLAB_ROWS_PER_THREAD * torch.get_num_threads() if self._device.type == "cpu" else 1 << 30
+        slab_rows = _SLAB_ROWS_PER_THREAD * torch.get_num_threads() if self._device.type == "cpu" else 1 << 30
         # Gemma-3 has one rotary embedding for its sliding layers and another for the rest.
         by_type = isinstance(self._decoder.rotary_emb.rope_type, dict)
         self._rope_kinds = [(config.layer_types[i],) if by_type else () for i in range(config.num_hidden_layers)]
+        kernels = find_kernels(self._head.weight.dtype, self._device)
         for block in self._decoder.layers:
-            pack(block, getattr(config, "hidden_act", None))
+            speed_up(block, getattr(config, "hidden_act", None), kernels)
+        modules = [block.self_attn for block in self._decoder.layers]
+        self._attention: Any = TorchAttention(slab_rows, self._device)
+        if kernels and modules[0].head_dim % DIM_STEP == 0:
+            self._attention = CompiledAttention(kernels, modules, slab_rows)
 
     def run(self, items: Sequence[Item], pause: Callable[[], None]) -> tuple[list[Output], float]:
         plan = make_plan(items, len(self._rope_kinds))
-        embedded, steps, effects = make_steps(plan, self._slab_rows, self._device)
+        embedded, steps, effects = make_steps(plan, self._attention.slabs, self._device)
         directions, terms = effect_tables(effects, self._hidden, self._device)
         readers = []
         reads = defaultdict(list)  # layer -> (reader, slot, places among the rows at hand)
@@ -74,11 +81,14 @@ class SharedPath:
 
         h = self._decoder.embed_tokens(self._on_device(plan.token[embedded]))  # [rows, hidden]
         positions = torch.arange(plan.position.max() + 1, device=self._device)[None]
-        ropes = {kind: self._decoder.rotary_emb(h, positions, *kind) for kind in set(self._rope_kinds)}
+        ropes = {
+            kind: self._attention.angles(*self._decoder.rotary_emb(h, positions, *kind))
+            for kind in set(self._rope_kinds)
+        }
         for layer, step in enumerate(steps):
             if step.keep is not None:
                 h = h.index_select(0, step.keep)
-            h = _run_block(self._decoder.layers[layer], h, ropes[self._rope_kinds[layer]], step, pause)
+            h = _run_block(self._decoder.layers[layer], self._attention, h, ropes[self._rope_kinds[layer]], step, pause)
             if step.fork is not None:
                 h = h.index_select(0, step.fork)
             for places, effect in step.edits:
@@ -133,16 +143,15 @@ def _alike_reads(items: Sequence[Item]) -> list[dict[int, Read]]:
 
 
 def _run_block(
-    block: Any, h: torch.Tensor, rope: tuple[torch.Tensor, ...], step: Step, pause: Callable[[], None]
+    block: Any, attention: Any, h: torch.Tensor, angles: Any, step: Step, pause: Callable[[], None]
 ) -> torch.Tensor:
     """The block's own `forward`, in place and a slab at a time. Rows whose output nobody reads leave before the MLP."""
     gemma = hasattr(block, "post_feedforward_layernorm")  # which also normalises what each half adds
-    attend = block.self_attn
-    seen = h.new_empty(2, len(h), attend.config.num_key_value_heads, attend.head_dim)
+    seen = attention.memory(block.self_attn, h)
     for slab in step.slabs:
         pause()
-        x, angles = h[slab.rows], tuple(table.index_select(1, slab.position[slab.rows]) for table in rope)
-        added = attend(block.input_layernorm(x)[None], angles, attention_mask=None, slab=slab, seen=seen)[0][0]
+        x = h[slab.rows]
+        added = attention.attend(block.self_attn, block.input_layernorm(x), angles, slab, seen)
         x += block.post_attention_layernorm(added) if gemma else added
     if step.finish is not None:
         h = h.index_select(0, step.finish)

@@ -1,13 +1,14 @@
 """A plan, layer by layer, as index tensors. All are made before the model starts, so its loop never waits on us."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from steerline_server.engines.base import Effect
-from steerline_server.engines.torch.attention import Slab, make_slabs
 from steerline_server.engines.torch.copies import upload
 from steerline_server.engines.torch.plan import NONE, Index, Plan
 
@@ -17,14 +18,16 @@ class Step:
     """One layer."""
 
     keep: torch.Tensor | None  # its input, among the rows at hand
-    slabs: list[Slab]
+    slabs: list[Any]  # runs of its `rows`, each with its layout for attention
     finish: torch.Tensor | None  # the rows that go on after attention; the others only lent their keys and values
     fork: torch.Tensor | None  # its output, with a copy for each row that is born here
     edits: list[tuple[torch.Tensor, torch.Tensor]]  # in order: places among `rows`, and an effect for each
     rows: Index  # the plan's rows that are at hand afterwards
 
 
-def make_steps(plan: Plan, slab_rows: int, device: torch.device) -> tuple[Index, list[Step], list[Effect]]:
+def make_steps(
+    plan: Plan, make_slabs: Callable[[Index, Index], list[Any]], device: torch.device
+) -> tuple[Index, list[Step], list[Effect]]:
     """The rows to embed, a step for each layer up to the deepest needed, and the effects that the steps index."""
 
     def on_device(index: Index) -> torch.Tensor:
@@ -49,7 +52,7 @@ def make_steps(plan: Plan, slab_rows: int, device: torch.device) -> tuple[Index,
         if steps and keep is None and steps[-1].finish is None and steps[-1].fork is None:
             slabs = steps[-1].slabs
         else:
-            slabs = make_slabs(running.searchsorted(plan.end[running]), plan.position[running], slab_rows, device)
+            slabs = make_slabs(running.searchsorted(plan.end[running]), plan.position[running])
         finished = running[plan.needed[running] >= layer]
         finish = on_device(running.searchsorted(finished)) if len(finished) < len(running) else None
         at_hand = np.flatnonzero((plan.born <= layer) & (plan.needed >= layer))
