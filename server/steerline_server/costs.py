@@ -1,20 +1,34 @@
-"""What items cost against a batch's budget, in tokens through the whole model, and how to cut a sweep to fit it."""
+"""What items take of a batch's budget, and how to cut a sweep to fit it."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 from steerline_data.positions import Positions
 from steerline_server.engines.base import Item
 from steerline_server.engines.choices import choice_tree, common_prefix
 
-_LEAST_DEPTH = 1 / 4  # what a row costs at least, however late it forks, because it still takes memory
-_STEERS_PER_BATCH = 8  # at least, for a group, since each batch repeats the group's unsteered pass
+_STEERED_SIZE = 1 / 4  # of a token: each batch of a sweep repeats the unsteered pass, so they are made large
+_GROUP_SHARE = 1 / 4  # of the budget: a larger group repeats its prefix less often, and its unsteered pass more
 _GROUP_SCORES = 1 << 16  # which are held until their group is done
 
 
-def item_cost(item: Item, layers: int, after: Item | None = None) -> float:
-    """What it adds to a batch in which it follows `after`."""
-    return max(_new_rows(item, after) + sum(_fork_costs(item, layers, after)), 1)
+class Cost(NamedTuple):
+    size: float  # rows, which take memory
+    work: float  # tokens through the whole model, and never less than the size
+
+
+def cost_of(items: Sequence[Item], layers: int, after: Item | None = None) -> Cost:
+    """What they add to a batch in which they follow `after`."""
+    following = list(zip(items, [after, *items], strict=False))
+    new = sum(_new_rows(*pair) for pair in following)
+    forks = [fork for item, before in following for fork in _fork_costs(item, layers, before)]
+    return Cost(max(new + sum(fork.size for fork in forks), 1), max(new + sum(fork.work for fork in forks), 1))
+
+
+def unshared_tokens(item: Item) -> int:
+    """The work of running each variant and choice alone."""
+    return len(item.variants) * sum(len(item.context) + len(choice) - 1 for choice in item.choices or [(0,)])
 
 
 def sweep_groups(items: Sequence[Item], budget: int) -> Iterator[range]:
@@ -26,7 +40,7 @@ def sweep_groups(items: Sequence[Item], budget: int) -> Iterator[range]:
         alike = _steered_alike(item, before, steered)
         tokens += _rows(item) - alike
         worthwhile = alike - first > (len(item.context) - first) / 4
-        fits = tokens <= budget / _STEERS_PER_BATCH and (index + 1 - start) * len(item.variants) <= _GROUP_SCORES
+        fits = tokens <= budget * _GROUP_SHARE and (index + 1 - start) * len(item.variants) <= _GROUP_SCORES
         if not (worthwhile and fits):
             yield range(start, index)
             start, tokens = index, _rows(item)
@@ -37,13 +51,14 @@ def variant_runs(group: Sequence[Item], layers: int, budget: int) -> Iterator[sl
     """The group's variants, in runs that fit a batch or, for a long prompt, that are worth repeating it for."""
     following = list(zip(group, [None, *group], strict=False))
     tokens = sum(_new_rows(item, after) for item, after in following)
-    room = max(budget - tokens, budget / 2, 4 * tokens)
+    room = max(budget - tokens, budget / 2, 2 * tokens)
     start, used = 0, 0.0
     for index, costs in enumerate(zip(*(_fork_costs(item, layers, after) for item, after in following), strict=True)):
-        if used + sum(costs) > room:
+        size = sum(cost.size for cost in costs)
+        if used + size > room:
             yield slice(start, index)
             start, used = index, 0.0
-        used += sum(costs)
+        used += size
     yield slice(start, len(group[0].variants))
 
 
@@ -59,14 +74,14 @@ def _steered_positions(item: Item) -> set[Positions]:
     return {edit.positions for variant in item.variants for edit in variant}
 
 
-def _fork_costs(item: Item, layers: int, after: Item | None) -> Iterator[float]:
-    """For each variant, its own steered rows times the share of the layers that they pass through."""
+def _fork_costs(item: Item, layers: int, after: Item | None) -> Iterator[Cost]:
+    """For each variant, its own steered rows, which pass through only the layers above their steer."""
     steered = _steered_positions(item)
     alike = _steered_alike(item, after, steered) if after and after.variants == item.variants else 0
     own = {positions: _rows(item) - max(positions.resolve(len(item.context))[0], alike) for positions in steered}
     for variant in item.variants:
-        costs = (own[edit.positions] * max(1 - (edit.effect.layer + 1) / layers, _LEAST_DEPTH) for edit in variant)
-        yield max(costs, default=0.0)
+        size = max((own[edit.positions] for edit in variant), default=0) * _STEERED_SIZE
+        yield Cost(size, max([size, *(own[e.positions] * (1 - (e.effect.layer + 1) / layers) for e in variant)]))
 
 
 def _steered_alike(item: Item, other: Item, steered: set[Positions]) -> int:

@@ -17,7 +17,7 @@ from itertools import islice
 from steerline_data.errors import SteerlineError
 from steerline_server import metrics
 from steerline_server.batch import compute, is_alive
-from steerline_server.costs import item_cost
+from steerline_server.costs import cost_of, unshared_tokens
 from steerline_server.decoding import Decoding
 from steerline_server.engines.base import Decoder, Engine, Generation, Item, Output, Token
 
@@ -39,7 +39,7 @@ class Usage:
 class _Chunk:
     usage: Usage
     items: list[Item] = field(default_factory=list)
-    cost: float = 0.0
+    work: float = 0.0  # as estimated
     tokens: int = 0  # without any sharing
     queued_at: float = 0.0
     result: "Future[list[Output]]" = field(default_factory=Future)
@@ -69,11 +69,14 @@ class Scheduler:
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
         self._thread.start()
 
-    async def run(self, items: Iterable[Item], usage: Usage) -> AsyncGenerator[list[Output]]:
-        """The items' outputs in order, some at a time. Closing the generator withdraws what is left."""
+    async def run(self, items: Iterable[Item | list[Item]], usage: Usage) -> AsyncGenerator[list[Output]]:
+        """The items' outputs in order, some at a time. Those in a list stay in one batch.
+
+        Closing the generator withdraws what is left.
+        """
         chunks = self._chunks(items, usage)
         waiting = deque(islice(chunks, _CHUNKS_AHEAD))
-        lane = self._small if len(waiting) == 1 and waiting[0].cost <= self.budget / 2 else self._bulk
+        lane = self._small if len(waiting) == 1 and waiting[0].work <= self.budget / 2 else self._bulk
         try:
             self._submit(lane, waiting)
             while waiting:
@@ -96,7 +99,7 @@ class Scheduler:
         self._thread.join()
 
     def _queued(self) -> float:
-        return sum(chunk.cost for chunk in (*self._small.copy(), *self._bulk.copy()) if not chunk.result.cancelled())
+        return sum(chunk.work for chunk in (*self._small.copy(), *self._bulk.copy()) if not chunk.result.cancelled())
 
     def _submit(self, lane: deque[_Chunk], chunks: Iterable[_Chunk]) -> None:
         with self._wake:
@@ -105,17 +108,18 @@ class Scheduler:
                 lane.append(chunk)
             self._wake.notify()
 
-    def _chunks(self, items: Iterable[Item], usage: Usage) -> Iterator[_Chunk]:
-        chunk, read_bytes, layers = _Chunk(usage), 0, self._engine.info.layers
-        for item in items:
-            cost, size = item_cost(item, layers, chunk.items[-1] if chunk.items else None), self._read_bytes(item)
-            if chunk.items and (chunk.cost + cost > self.budget or read_bytes + size > _READ_BYTES):
+    def _chunks(self, items: Iterable[Item | list[Item]], usage: Usage) -> Iterator[_Chunk]:
+        chunk, size, read_bytes, layers = _Chunk(usage), 0.0, 0, self._engine.info.layers
+        for some in (one if isinstance(one, list) else [one] for one in items):
+            cost, reads = cost_of(some, layers, *chunk.items[-1:]), sum(map(self._read_bytes, some))
+            if chunk.items and (size + cost.size > self.budget or read_bytes + reads > _READ_BYTES):
                 yield chunk
-                chunk, read_bytes, cost = _Chunk(usage), 0, item_cost(item, layers)
-            chunk.items.append(item)
-            chunk.cost += cost
-            chunk.tokens += len(item.variants) * sum(len(item.context) + len(c) - 1 for c in item.choices or [(0,)])
-            read_bytes += size
+                chunk, size, read_bytes, cost = _Chunk(usage), 0.0, 0, cost_of(some, layers)
+            chunk.items += some
+            chunk.work += cost.work
+            chunk.tokens += sum(map(unshared_tokens, some))
+            size += cost.size
+            read_bytes += reads
         if chunk.items:
             yield chunk
 
@@ -164,11 +168,11 @@ class Scheduler:
     def _take(self, lane: deque[_Chunk]) -> list[_Chunk]:
         batch: list[_Chunk] = []
         cost = 0.0
-        while lane and (not batch or cost + lane[0].cost <= self.budget):
+        while lane and (not batch or cost + lane[0].work <= self.budget):
             chunk = lane.popleft()
             if not chunk.result.cancelled():
                 batch.append(chunk)
-                cost += chunk.cost
+                cost += chunk.work
                 chunk.usage.queue_seconds += time.monotonic() - max(chunk.queued_at, chunk.usage.served_until)
         return batch
 
@@ -200,7 +204,7 @@ class Scheduler:
             if not interruptible:  # counted before the answers go out, or a quick caller would count twice
                 self._awaited = len(batch) + len(self._small)
                 self._awaited_until = time.monotonic() + _PATIENCE * (time.monotonic() - start)
-            remaining, cost = iter(outputs), sum(chunk.cost for chunk in batch)
+            remaining, cost = iter(outputs), sum(chunk.work for chunk in batch)
             metrics.BATCH.observe(work)
             metrics.COMPUTED.inc(work)
             metrics.SAVED.inc(max(sum(chunk.tokens for chunk in batch) - work, 0))
@@ -208,7 +212,7 @@ class Scheduler:
                 chunk.usage.tokens += chunk.tokens
                 chunk.usage.compute_seconds += time.monotonic() - start - lent
                 chunk.usage.served_until = time.monotonic()
-                chunk.usage.computed_tokens += work * chunk.cost / cost
+                chunk.usage.computed_tokens += work * chunk.work / cost
                 own = list(islice(remaining, len(chunk.items)))
                 with suppress(InvalidStateError):
                     chunk.result.set_result(own)

@@ -40,12 +40,11 @@ async def sweep(backend: Backend, request: Request, grid: Grid, usage: Usage) ->
     budget = backend.scheduler.budget
     sent: deque[tuple[int, slice]] = deque()  # each item's prompt and variants
 
-    def items() -> Iterator[Item]:
+    def items() -> Iterator[list[Item]]:
         for group in sweep_groups(whole, budget):
             for run in variant_runs(whole[group.start : group.stop], backend.model.layers, budget):
-                for index in group:
-                    sent.append((index, run))
-                    yield replace(whole[index], variants=variants[run])
+                sent.extend((index, run) for index in group)
+                yield [replace(whole[index], variants=variants[run]) for index in group]
 
     done = 0
     held: dict[int, list[pa.Table]] = defaultdict(list)  # until the prompts before theirs are done
