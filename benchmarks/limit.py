@@ -1,17 +1,24 @@
 """The limit: the matrix products that a job cannot avoid, over the best rate that this device gives."""
 
+import copy
 import time
 
 import torch
 
+from steerline_server.engines.torch.cpu.kernels import find_kernels
+from steerline_server.engines.torch.cpu.modules import Linear
+
 
 def best_rate(model):
-    """FLOP/s of PyTorch's plain and, on a CPU, packed products on the model's widest layer: the best of many tries."""
-    weight = model.model.layers[0].mlp.up_proj.weight.detach()
+    """FLOP/s on the model's widest layer: the best of many tries, by PyTorch's product, oneDNN's and our own."""
+    linear = model.model.layers[0].mlp.up_proj
+    weight = linear.weight.detach()
     products, sizes = [lambda x: torch.nn.functional.linear(x, weight)], (4096, 16384)
     if weight.device.type == "cpu":
         packed, sizes = torch.ops.mkldnn._reorder_linear_weight(weight, 256), (256, 512, 2048)
         products.append(lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], ""))
+    if kernels := find_kernels(weight.dtype, weight.device):
+        products.append(Linear(kernels, copy.deepcopy(linear)))
     best = 0
     for rows in sizes * 8:
         x = torch.randn(rows, weight.shape[1]).to(weight)

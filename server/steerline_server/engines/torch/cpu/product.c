@@ -3,7 +3,9 @@
 
 #include "arithmetic.h"
 
-enum { ROWS = 6, BAND = 8 * ROWS, VECTORS = REGISTERS / 8, PANEL = VECTORS * LANES, BLOCK = 512 };
+enum { ROWS = 6, BAND = 8 * ROWS, VECTORS = REGISTERS / 8, PANEL = VECTORS * LANES };
+// A narrow panel's block stays in the first cache. A wide one's comes from the second, and has to be asked for early.
+enum { WIDE = LANES == 16, BLOCK = WIDE ? 512 : 256, AT_ONCE = WIDE ? 1 : 4 };
 
 int panel_width(void) { return PANEL; }
 
@@ -16,9 +18,10 @@ INLINE void multiply(float (*tile)[PANEL], const word *x, int64_t rows, int64_t 
         row[r] = x + least(r, rows - 1) * stride;
         UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = ((floats *)tile[r])[v];
     }
+#pragma GCC unroll AT_ONCE
     for (int64_t i = 0; i < depth; i++, block += VECTORS, ahead += pace) {
         __builtin_prefetch(ahead, 0, 2);
-        UNROLLED for (int v = 0; v < VECTORS; v += 16 / LANES) __builtin_prefetch(block + 8 * VECTORS + v);
+        UNROLLED for (int v = 0; WIDE && v < VECTORS; v++) __builtin_prefetch(block + 8 * VECTORS + v);
         UNROLLED for (int r = 0; r < ROWS; r++)
             UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = add_dot(sums[r][v], block[v], row[r][i]);
     }
