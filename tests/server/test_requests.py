@@ -211,6 +211,14 @@ def test_a_grid_of_several_batches_keeps_its_order_and_steers_a_common_prefix_on
     assert computed(2) < 1.2 * computed(1)
 
 
+def test_a_sweep_of_every_position_repeats_little_work(stub):
+    prompts = [{"token_ids": [*range(2, 42), *[own] * 20]} for own in range(50, 74)]
+    asked = {"choices": YES_NO, "vectors": ["held"], "alphas": range(1, 41), "positions": "all"}
+    usage = list(stub.Sweep(pb.SweepRequest(prompts=prompts, **asked)))[-1].usage
+    least = (40 + 24 * 20) * (1 + 40 * (2 / 4 + 1 / 4))
+    assert least <= usage.computed_tokens < 1.15 * least
+
+
 def test_health_says_serving(server):
     with grpc.insecure_channel(server.address) as channel:
         for name in ("", "steerline.v1.SteerlineService"):

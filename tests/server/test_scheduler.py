@@ -69,6 +69,12 @@ def test_waiting_callers_share_batches_up_to_the_token_budget(engine):
     assert watched.started == [[1], [10, 11, 12, 13, 14], [15, 16]]
 
 
+def test_items_in_a_list_stay_in_one_batch(engine):
+    watched, [outputs] = play(engine, [[item(first + at) for at in range(3)] for first in (10, 20)], [])
+    assert watched.started == [[10, 11, 12], [20, 21, 22]]
+    assert len(outputs) == 6
+
+
 @pytest.mark.parametrize("lag", [0, 0.1])  # with a lag, callers are back before the engine's thread goes on
 def test_callers_that_call_again_at_once_stay_in_one_batch(engine, monkeypatch, lag):
     monkeypatch.setattr("steerline_server.scheduler._PATIENCE", 1e4)  # so that no slow machine runs out of it
