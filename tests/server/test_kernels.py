@@ -41,12 +41,12 @@ def assert_rounded_once(ours, exact):
     torch.testing.assert_close(ours.double(), exact, rtol=ROUNDING[ours.dtype] + 2e-6, atol=1e-5, equal_nan=True)
 
 
-@pytest.mark.parametrize(("inputs", "outputs", "bias"), [(2, 1, True), (64, 96, False), (2090, 131, True)])
+@pytest.mark.parametrize(("inputs", "outputs", "bias"), [(2, 1, True), (64, 96, False), (2090, 131, True), (8194, 70, False)])
 def test_a_product_is_exact_for_any_shape_and_a_nan_stays_in_its_row(kernels, inputs, outputs, bias):
     gate, up = (torch.nn.Linear(inputs, outputs, bias, dtype=kernels.dtype) for _ in range(2))
     exact_gate, exact_up = copy.deepcopy(gate).double(), copy.deepcopy(up).double()
     plain, gated = modules.Linear(kernels, copy.deepcopy(up)), modules.Linear(kernels, gate, up)
-    for rows in (0, 1, 5, 6, 7, 48, 49, 103):
+    for rows in (0, 1, 5, 6, 7, 48, 49, 96, 97, 295):
         x = torch.randn(inputs, rows, dtype=kernels.dtype).T
         x[3:4, -1] = torch.nan
         assert_rounded_once(plain(x), exact_up(x.double()))

@@ -1,27 +1,30 @@
 // A linear layer whose weights lie in panels: [panels, words of the input, PANEL outputs].
-// A thread keeps a block of one panel in its cache while a band of rows passes by, and meanwhile fetches the next.
+// A thread keeps a band of rows in its second cache while the panels pass by. It keeps a block of one panel in its
+// first cache while the band passes by, and meanwhile fetches the next block.
 
 #include "arithmetic.h"
 
-enum { ROWS = 6, BAND = 8 * ROWS, VECTORS = REGISTERS / 8, PANEL = VECTORS * LANES };
-// A narrow panel's block stays in the first cache. A wide one's comes from the second, and has to be asked for early.
-enum { WIDE = LANES == 16, BLOCK = WIDE ? 512 : 256, AT_ONCE = WIDE ? 1 : 4 };
+enum { ROWS = 6, VECTORS = REGISTERS / 8, PANEL = VECTORS * LANES };
+enum { WIDE = LANES == 16, BLOCK = WIDE ? 96 : 256, BAND = 16 * ROWS, LONG_ROW = 4096 };
 
 int panel_width(void) { return PANEL; }
 
+INLINE int64_t parts(int64_t whole, int64_t size) { return (whole + size - 1) / size; }
+
 // Adds the product of ROWS rows and `depth` words of a panel. Rows past the last repeat it.
+// A wide block that is not in the first cache yet (`cold`) has to be asked for early.
 INLINE void multiply(float (*tile)[PANEL], const word *x, int64_t rows, int64_t stride, const words *block,
-                     int64_t depth, const char *ahead, int64_t pace) {
+                     int64_t depth, const char *ahead, int64_t pace, int cold) {
     floats sums[ROWS][VECTORS];
     const word *row[ROWS];
     UNROLLED for (int r = 0; r < ROWS; r++) {
         row[r] = x + least(r, rows - 1) * stride;
         UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = ((floats *)tile[r])[v];
     }
-#pragma GCC unroll AT_ONCE
+#pragma GCC unroll 4
     for (int64_t i = 0; i < depth; i++, block += VECTORS, ahead += pace) {
         __builtin_prefetch(ahead, 0, 2);
-        UNROLLED for (int v = 0; WIDE && v < VECTORS; v++) __builtin_prefetch(block + 8 * VECTORS + v);
+        UNROLLED for (int v = 0; cold && v < VECTORS; v++) __builtin_prefetch(block + 8 * VECTORS + v);
         UNROLLED for (int r = 0; r < ROWS; r++)
             UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = add_dot(sums[r][v], block[v], row[r][i]);
     }
@@ -33,11 +36,12 @@ INLINE void multiply(float (*tile)[PANEL], const word *x, int64_t rows, int64_t 
 void product(real *out, const real *x, const words *panels, const float *bias, int64_t rows, int64_t inputs,
              int64_t outputs, int64_t gated) {
     int64_t stride = inputs / PER_WORD, width = gated ? PANEL / 2 : PANEL;
-    int64_t bands = (rows + BAND - 1) / BAND, tasks = bands * ((outputs + width - 1) / width);
+    int64_t most = stride < LONG_ROW ? BAND : BAND / 2, bands = parts(rows, most), each_band = parts(outputs, width);
 #pragma omp parallel for schedule(guided)
-    for (int64_t task = 0; task < tasks; task++) {
-        int64_t panel = task / bands, first = task % bands * BAND, count = least(BAND, rows - first);
-        int64_t tiles = (count + ROWS - 1) / ROWS, pace = least(PANEL * sizeof(word) / tiles, 64);
+    for (int64_t task = 0; task < bands * each_band; task++) {
+        int64_t height = parts(rows, bands * ROWS) * ROWS;  // even, since a short band would wait for its weights
+        int64_t panel = task % each_band, first = task / each_band * height, count = least(height, rows - first);
+        int64_t tiles = parts(count, ROWS), pace = least(parts(PANEL * sizeof(word), tiles), 64);
         float band[BAND][PANEL] __attribute__((aligned(64)));
         for (int64_t r = 0; r < tiles * ROWS; r++) {
             VECTORISED for (int i = 0; i < PANEL; i++) band[r][i] = bias[panel * PANEL + i];
@@ -47,7 +51,9 @@ void product(real *out, const real *x, const words *panels, const float *bias, i
             const words *block = panels + (panel * stride + at) * VECTORS;
             for (int64_t r = 0; r < count; r += ROWS) {
                 const char *ahead = (const char *)(block + depth * VECTORS) + r / ROWS * depth * pace;
-                multiply(band + r, (const word *)x + (first + r) * stride + at, count - r, stride, block, depth, ahead, pace);
+                const word *from = (const word *)x + (first + r) * stride + at;
+                if (WIDE && r == 0) multiply(band, from, count, stride, block, depth, ahead, pace, 1);
+                else multiply(band + r, from, count - r, stride, block, depth, ahead, pace, 0);
             }
         }
         for (int64_t r = 0; r < count; r++) {
