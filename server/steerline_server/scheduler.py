@@ -1,7 +1,7 @@
 """Batches concurrent calls by token budget, for the one thread that owns the model. No tensors.
 
 A call is cut into chunks that each fit the budget. One within half of it is small, and has a lane of its own. Small
-calls and generation steps go first, and cut into a bulk batch wherever the engine pauses, for up to half of the time.
+calls and generation steps go first, and cut into a bulk batch wherever the engine pauses, within their share of time.
 """
 
 import asyncio
@@ -20,6 +20,7 @@ from steerline_server.batch import compute, is_alive
 from steerline_server.costs import cost_of, unshared_tokens
 from steerline_server.decoding import Decoding
 from steerline_server.engines.base import Decoder, Engine, Generation, Item, Output, Token
+from steerline_server.time_share import TimeShare
 
 _CHUNKS_AHEAD = 2  # of a reader: enough to keep the model busy, and all that a slow reader can make us hold
 _READ_BYTES = 256 << 20  # of states in one batch
@@ -62,7 +63,7 @@ class Scheduler:
         self._wake = threading.Condition()
         self._decoding = Decoding(decoder, lambda: self._submit(self._small, ())) if decoder else None
         self._closed = False
-        self._bulk_until = 0.0  # bulk work is owed the time that small calls last took from it
+        self._share = TimeShare()
         self._awaited, self._awaited_until = 0, 0.0  # small calls
         self.died: Future[BaseException] = Future()  # gets the cause, if the engine can run nothing more
         metrics.QUEUED.set_function(self._queued)
@@ -138,7 +139,7 @@ class Scheduler:
                     self._wake.wait_for(self._all_here, self._awaited_until - time.monotonic())
                 if self._closed:
                     return
-                if self._urgent() and (not self._bulk or time.monotonic() >= self._bulk_until):
+                if self._urgent() and (not self._bulk or self._share.may_cut_in(time.monotonic())):
                     self._run_urgent()
                 else:
                     self._run(self._take(self._bulk), interruptible=True)
@@ -158,7 +159,7 @@ class Scheduler:
         self._run(self._take(self._small), interruptible=False)
         if self._decoding and self._decoding.running and (error := self._decoding.step()):
             self._check_engine(error)
-        self._bulk_until = 2 * time.monotonic() - start
+        self._share.count_urgent(start, time.monotonic())
 
     def _check_engine(self, error: Exception) -> None:
         """After some faults, such as CUDA's, everything fails until the process ends."""
@@ -183,7 +184,7 @@ class Scheduler:
             nonlocal lent
             if self._closed or all(chunk.result.cancelled() for chunk in batch):
                 raise _Abandoned
-            if interruptible and self._urgent() and (now := time.monotonic()) >= self._bulk_until:
+            if interruptible and self._urgent() and self._share.may_cut_in(now := time.monotonic()):
                 self._run_urgent()
                 lent += time.monotonic() - now
 

@@ -1,0 +1,19 @@
+"""When urgent work may cut into bulk work: for two thirds of the time, and a little more after a rest."""
+
+import math
+
+BURST_SECONDS = 2.0  # of urgent work that need not wait at all
+_OWED = 0.5  # seconds of bulk work, for each second of urgent work
+
+
+class TimeShare:
+    def __init__(self) -> None:
+        self._paid_at = -math.inf  # when bulk work will have had what it is owed
+
+    def may_cut_in(self, now: float) -> bool:
+        return now >= self._paid_at
+
+    def count_urgent(self, start: float, end: float) -> None:
+        before = max(self._paid_at - start, -_OWED * BURST_SECONDS)
+        # Urgent work also runs when no bulk work waits, so it never owes for more than its last turn.
+        self._paid_at = end + min(before, 0) + _OWED * (end - start)
