@@ -61,6 +61,8 @@ class Round:
     answers: dict[str, np.ndarray] = field(default_factory=dict)
     truth: Callable[[Hooks], np.ndarray] | None = None  # what the answers should be, given a float32 model
     own_truths: dict[str, Callable[[Hooks], np.ndarray]] = field(default_factory=dict)  # for those asked other things
+    flop_each: float = 0  # unavoidable, for each unit of the rates
+    product_rate: float = 0  # the best, at the time
 
 
 def timed(work, *args, **kwargs):
@@ -112,7 +114,7 @@ def _sweep(on, prompts, cell, peers, vectors=4):
     tokens = limit.distinct_tokens(on.ids(prompts))
     steered = len(prompts) if cell.positions == "last" else tokens
     passes = tokens * on.layers + steered * steers * sum(range(on.layers))
-    done.rates["limit"] = scores / limit.seconds(on.hooks.model, passes)
+    done.flop_each, done.product_rate = limit.flop(on.hooks.model, passes) / scores, limit.best_rate(on.hooks.model)
     return done, on.layers * steers
 
 
@@ -129,5 +131,6 @@ def _dump(on, prompts, layers, positions, sample):
     for name, peer in on.peers("vllm-lens").items():
         states, seconds = timed(peer.states, prompts[:sample], layers, positions)
         done.rates[name], done.answers[name] = sum(read[:sample]) / seconds, states[checked].copy()
-    done.rates["limit"] = sum(read) / limit.seconds(on.hooks.model, limit.distinct_tokens(ids) * on.layers)
+    done.flop_each = limit.flop(on.hooks.model, limit.distinct_tokens(ids) * on.layers) / sum(read)
+    done.product_rate = limit.best_rate(on.hooks.model)
     return done

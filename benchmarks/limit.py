@@ -34,6 +34,14 @@ def distinct_tokens(ids):
     return len({tuple(one[: end + 1]) for one in ids for end in range(len(one))})
 
 
-def seconds(model, passes):
+def flop(model, passes):
     """For so many passes of one token through one layer. Attention's own arithmetic is left out."""
-    return 2 * passes * sum(weight.numel() for weight in model.model.layers[0].parameters()) / best_rate(model)
+    return 2 * passes * sum(weight.numel() for weight in model.model.layers[0].parameters())
+
+
+def add_limits(rounds):
+    """Each gets the best rate of them all, since one round's may have been measured in a slow spell."""
+    best = max((done.product_rate for done in rounds), default=0)
+    for done in rounds:
+        if done.flop_each:
+            done.rates["limit"] = best / done.flop_each

@@ -11,6 +11,7 @@ import transformers
 
 import callers
 import contests
+import limit
 import steerline as sl
 import summary
 from growth import growth, peak_gigabytes
@@ -63,6 +64,7 @@ def measure(args, figures):
         for name in (name for name in CONTESTS if name in args.only):
             print(f"Measuring {name}", flush=True)
             rounds[name] = [CONTESTS[name][0](on, seed) for seed in range(args.rounds)]
+        limit.add_limits([done for each in rounds.values() for done in each])
         figures["weights_gb"], figures["peak_gb"] = hooks.model.get_memory_footprint() / 1e9, peak_gigabytes()
         if "last-token-sweep" in rounds:
             figures["cached_batch"] = on.cached_batch * contests.PROMPTS
