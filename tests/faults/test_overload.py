@@ -167,7 +167,8 @@ def test_a_caller_that_stalls_cancels_or_expires_stops_costing_compute_and_block
     request = pb.CaptureRequest(prompts=[{"token_ids": one} for one in ids(2000, 250)], positions="all")  # 512 MB
     before, ended = metric(server, "tokens_computed_total"), metric(server, "requests_total", outcome=ending)
     resident = psutil.Process(server.pid).memory_info().rss
-    with grpc.insecure_channel(server.address) as channel:
+    # Otherwise the client widens its window by the link's timing, and takes in tens of megabytes that nobody reads.
+    with grpc.insecure_channel(server.address, [("grpc.http2.bdp_probe", 0)]) as channel:
         stream = SteerlineServiceStub(channel).Capture(request, timeout=2 if ending == "DEADLINE_EXCEEDED" else None)
         if ending != "DEADLINE_EXCEEDED":
             next(stream)
