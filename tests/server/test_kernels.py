@@ -41,7 +41,9 @@ def assert_rounded_once(ours, exact):
     torch.testing.assert_close(ours.double(), exact, rtol=ROUNDING[ours.dtype] + 2e-6, atol=1e-5, equal_nan=True)
 
 
-@pytest.mark.parametrize(("inputs", "outputs", "bias"), [(2, 1, True), (64, 96, False), (2090, 131, True), (8194, 70, False)])
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "bias"), [(2, 1, True), (64, 96, False), (2090, 131, True), (8194, 70, False)]
+)
 def test_a_product_is_exact_for_any_shape_and_a_nan_stays_in_its_row(kernels, inputs, outputs, bias):
     gate, up = (torch.nn.Linear(inputs, outputs, bias, dtype=kernels.dtype) for _ in range(2))
     exact_gate, exact_up = copy.deepcopy(gate).double(), copy.deepcopy(up).double()
