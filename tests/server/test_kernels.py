@@ -1,4 +1,4 @@
-"""Attention, products and norms against float64, with each width of vector that this CPU can run."""
+"""Attention, products, norms and softmax against float64, with each width of vector that this CPU can run."""
 
 import copy
 import platform
@@ -15,6 +15,7 @@ from steerline_server.engines.torch.attention import NAME, AttentionContext, For
 from steerline_server.engines.torch.kernels import library, modules, onednn
 from steerline_server.engines.torch.kernels.attention import CompiledAttention
 from steerline_server.engines.torch.kernels.library import find_kernels
+from steerline_server.engines.torch.kernels.softmax import CompiledSoftmax
 from steerline_server.engines.torch.plan import Past, make_plan
 from steerline_server.engines.torch.tiled_attention import TiledAttention
 
@@ -54,7 +55,7 @@ def test_a_product_is_exact_for_any_shape_and_a_nan_stays_in_its_row(kernels, in
     exact_gate, exact_up = copy.deepcopy(gate).double(), copy.deepcopy(up).double()
     plain, gated = modules.Linear(kernels, weights(up)), modules.Linear(kernels, weights(gate), weights(up))
     unrounded = modules.Linear(kernels, weights(up), unrounded=True)
-    for rows in (0, 1, 5, 6, 7, 48, 49, 96, 97, 295):
+    for rows in (0, 1, 5, 6, 7, 48, 49, 72, 73, 96, 97, 295):
         x = torch.randn(inputs, rows, dtype=kernels.dtype).T
         x[3:4, -1] = torch.nan
         assert_rounded_once(plain(x), exact_up(x.double()))
@@ -101,6 +102,22 @@ def test_a_norm_is_exact(kernels, kind, offset, width):
     x[1, 2, 3] = torch.nan
     exact = torch.nn.functional.rms_norm(x.double(), [width], norm.weight.double() + offset, 0.01)
     assert_rounded_once(modules.Norm(kernels, norm)(x), exact)
+
+
+@pytest.mark.parametrize("width", [1, 7, 129, 50257])
+def test_logprobs_top_tokens_and_divergences_are_exact_and_a_nan_stays_in_its_row(kernels, width):
+    softmax = CompiledSoftmax(kernels)
+    logits = torch.randn(width, 9).T * torch.tensor([0, 1, 1, 3, 10, 100, 1, 1, 1])[:, None] - 100
+    logits[2] = logits[1] + torch.randn(width) / 100
+    logits[6, [width // 2, -1]], logits[7, -1], logits[8, width // 2] = 20, 20, torch.nan
+    exact, top = logits.double().log_softmax(-1), logits.argmax(-1)
+    logprobs, our_top = softmax.logprobs(logits)
+    assert_rounded_once(logprobs, exact)
+    assert our_top[:8].tolist() == top[:8].tolist()
+    bases, rows = torch.cartesian_prod(torch.arange(9), torch.arange(9)).T
+    kls = softmax.divergences(logprobs, bases, rows)
+    assert_rounded_once(kls, (exact[bases].exp() * (exact[bases] - exact[rows])).sum(-1))
+    assert not kls[bases == rows][:8].any()
 
 
 def forest():

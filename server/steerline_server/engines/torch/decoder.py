@@ -14,6 +14,7 @@ from steerline_server.engines.torch.attention import NAME, AttentionBackend, Att
 from steerline_server.engines.torch.head import exact_logits
 from steerline_server.engines.torch.kernels.attention import DIM_STEP, CompiledAttention
 from steerline_server.engines.torch.kernels.library import find_kernels
+from steerline_server.engines.torch.kernels.softmax import CompiledSoftmax, Softmax
 from steerline_server.engines.torch.kernels.swap import Swapper
 from steerline_server.engines.torch.site_hooks import ModelSites
 from steerline_server.engines.torch.tiled_attention import TiledAttention
@@ -43,7 +44,9 @@ class Decoder:
             activation = getattr(config, "hidden_act", None)
             self._fused.append(family.llama_parts and swapper.llama_parts(block, activation, self.attention))
             swapper.linears(block)
-        self.kernels = (swapper.products, self.attention.name, *["norm.c"] * bool(kernels and family.llama_parts))
+        self.softmax = CompiledSoftmax(kernels) if kernels else Softmax()
+        others = [*["norm.c"] * family.llama_parts, "softmax.c"] if kernels else []
+        self.kernels = (swapper.products, self.attention.name, *others)
         after = (getattr(self._decoder, name) for name in family.after_blocks)
         self._after_blocks = copy.deepcopy(torch.nn.Sequential(*filter(None, after))).float()
         self._exact_head = model.get_output_embeddings()

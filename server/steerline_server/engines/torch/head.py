@@ -11,7 +11,7 @@ from steerline_server.engines.choices import choice_tree
 from steerline_server.engines.items import Item, Output, Promoted
 from steerline_server.engines.torch.allocator import in_parts
 from steerline_server.engines.torch.copies import upload
-from steerline_server.engines.torch.sampling import top_tokens
+from steerline_server.engines.torch.kernels.softmax import Softmax
 from steerline_server.engines.torch.trees import NONE, Index
 
 _LOGITS_AT_ONCE = 1 << 24
@@ -22,6 +22,7 @@ class Head(Protocol):
 
     device: torch.device
     logit_count: int
+    softmax: Softmax
 
     def logits(self, h: torch.Tensor, exact: torch.Tensor | None = None) -> torch.Tensor:
         """Float32 [rows, vocabulary], from a product in the model's dtype but for the tokens in `exact`."""
@@ -111,15 +112,14 @@ def _over_the_vocabulary(
         needed, places = np.unique(np.concatenate([rows, bases[compared] - 1]), return_inverse=True)
         own, against = (upload(one, head.device) for one in np.split(places, [len(rows)]))
         logits = head.logits(h[upload(needed, head.device)], upload(np.unique(token[asked]), head.device))
-        log_p = logits.log_softmax(-1)
-        tops[part] = (top_tokens(logits)[:, None] if count == 1 else logits.topk(count).indices)[own]
+        ranked = logits.topk(count).indices if count > 1 else None
+        log_p, best = head.softmax.logprobs(logits)
+        tops[part] = (best[:, None] if ranked is None else ranked)[own]
         top_logprobs[part] = log_p[own[:, None], tops[part]]
         at_row, at_token = (upload(one, head.device) for one in (pair[asked] - part.start, token[asked]))
         logprobs[questions] = log_p[own[at_row], at_token]
         if len(compared):
-            log_base = log_p.index_select(0, against)
-            difference = log_p.index_select(0, own[compared[0] :]).neg_().add_(log_base)
-            kls[part][compared[0] :] = torch.linalg.vecdot(log_base.exp_(), difference).clamp_min(0)
+            kls[part][compared[0] :] = head.softmax.divergences(log_p, against, own[compared[0] :]).clamp_min(0)
 
     for index, start in enumerate(range(0, len(pairs), step)):
         fill(slice(start, start + step), slice(*bounds[index : index + 2].tolist()))

@@ -8,12 +8,13 @@ from steerline_data.errors import SteerlineError
 from steerline_server.engines.torch.allocator import in_parts
 from steerline_server.engines.torch.architectures import decoder_blocks
 from steerline_server.engines.torch.head import exact_logits
+from steerline_server.engines.torch.kernels.softmax import Softmax
 
 
 class PlainHead:
     def __init__(self, model: Any) -> None:
         self._model, self._last, self.device = model, decoder_blocks(model)[-1], model.device
-        self.logit_count = model.get_output_embeddings().out_features
+        self.logit_count, self.softmax = model.get_output_embeddings().out_features, Softmax()
         seen = []
         with self._last.register_forward_hook(lambda _, args, output: seen.append(_first(output).clone())):
             own = model(input_ids=torch.arange(4, device=self.device)[None], use_cache=False).logits[0].float()

@@ -2,10 +2,13 @@
 // A thread keeps a band of rows in its second cache while the panels pass by. It keeps a block of one panel in its
 // first cache while the band passes by, and meanwhile fetches the next block.
 
+#include <omp.h>
+
 #include "arithmetic.h"
 
 enum { ROWS = 6, FEWER_ROWS = 4, VECTORS = REGISTERS / 8, PANEL = VECTORS * LANES };
-enum { WIDE = LANES == 16, BLOCK = WIDE ? 96 : 256, BAND = 16 * ROWS, LONG_ROW = 4096 };
+enum { WIDE = LANES == 16, BLOCK = WIDE ? 96 : 256, BAND = (WIDE ? 16 : 12) * ROWS };
+enum { LONG_ROW = 4096, LONG_BAND = 8 * ROWS, TASKS_AT_ONCE = 8 };
 
 int panel_width(void) { return PANEL; }
 
@@ -37,8 +40,11 @@ INLINE void multiply(float (*tile)[PANEL], const word *x, int64_t rows, int64_t 
 void gemm(void *out, const real *x, const words *panels, const float *bias, int64_t rows, int64_t inputs,
           int64_t outputs, int64_t gated, int64_t unrounded) {
     int64_t stride = inputs / PER_WORD, width = gated ? PANEL / 2 : PANEL;
-    int64_t most = stride < LONG_ROW ? BAND : BAND / 2, bands = parts(rows, most), each_band = parts(outputs, width);
-#pragma omp parallel for schedule(guided)
+    int64_t most = stride < LONG_ROW ? BAND : LONG_BAND, bands = parts(rows, most), each_band = parts(outputs, width);
+    int64_t size = unrounded ? sizeof(float) : sizeof(real);
+    // Short turns, since cores that are shared run at different speeds.
+    int64_t turn = least(bands * each_band / (4 * omp_get_max_threads()) + 1, TASKS_AT_ONCE);
+#pragma omp parallel for schedule(dynamic, turn)
     for (int64_t task = 0; task < bands * each_band; task++) {
         int64_t height = parts(rows, bands * ROWS) * ROWS;  // even, since a short band would wait for its weights
         int64_t panel = task % each_band, first = task / each_band * height, count = least(height, rows - first);
@@ -53,6 +59,8 @@ void gemm(void *out, const real *x, const words *panels, const float *bias, int6
             for (int64_t tile = 0, r = 0; tile < tiles; tile++) {
                 const char *ahead = (const char *)(block + depth * VECTORS) + tile * depth * pace;
                 const word *from = (const word *)x + (first + r) * stride + at;
+                for (int i = 0; at + depth == stride && i < ROWS; i++)  // each row's output lies on a page of its own
+                    __builtin_prefetch((char *)out + ((first + r + i) * outputs + panel * width) * size, 1, 2);
                 int fewer = count - r <= (tiles - tile) * FEWER_ROWS;  // 32 rows are 4 x 6 + 2 x 4, and none is wasted
                 if (WIDE && r == 0) multiply(band, from, count, stride, block, depth, ahead, pace, 1, ROWS), fewer = 0;
                 else if (fewer) multiply(band + r, from, count - r, stride, block, depth, ahead, pace, 0, FEWER_ROWS);

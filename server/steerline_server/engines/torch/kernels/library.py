@@ -27,10 +27,14 @@ class Kernels:
         self.dtype = dtype
         self.panel_width: int = library.panel_width()
         self.gemm, self.norm, self.attend = library.gemm, library.norm, library.attend
+        self.log_softmax, self.divergences = library.log_softmax, library.divergences
         self.gemm.argtypes = [_POINTER] * 4 + [_INT] * 5
         self.norm.argtypes = [_POINTER] * 3 + [_INT] * 2 + [_DOUBLE]
         self.attend.argtypes = [_POINTER] * 11 + [_INT] * 9 + [_DOUBLE] * 2
-        self.gemm.restype = self.norm.restype = self.attend.restype = None
+        self.log_softmax.argtypes = [_POINTER] * 2 + [_INT] * 2
+        self.divergences.argtypes = [_POINTER] * 4 + [_INT] * 2
+        for function in (self.gemm, self.norm, self.attend, self.log_softmax, self.divergences):
+            function.restype = None
 
     def checked(self, x: torch.Tensor, width: int) -> torch.Tensor:
         """C would read any other tensor as nonsense."""
