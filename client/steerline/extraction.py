@@ -1,7 +1,7 @@
 """The two sides that `extract` compares: their mean difference, and how well it parts them."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,6 +24,7 @@ class Contrast:
     positive: NDArray[np.bool_]
     paired: bool  # then each positive is followed by its negative
     skipped: Sequence[str] = ()  # the ids of empty rows
+    groups: Sequence[Hashable] | None = None  # prompts that share one stay in one fold
 
     @classmethod
     def of(cls, positive: Any, negative: Any | None) -> "Contrast":
@@ -81,8 +82,11 @@ class Contrast:
         """For each layer, by cross-validation; None when there are too few prompts for it. A tie counts half."""
         texts = [prompt.content() for prompt in self.prompts]
         step = 2 if self.paired else 1
+        keys: list[Sequence[Hashable]] = [texts[at : at + step] for at in range(0, len(texts), step)]
+        if self.groups:
+            keys = [(text, (group,)) for text, group in zip(texts, self.groups, strict=True)]
         try:
-            folds = assign_folds([texts[at : at + step] for at in range(0, len(texts), step)], _FOLDS, 0).repeat(step)
+            folds = assign_folds(keys, _FOLDS, 0).repeat(step)
         except SteerlineError:
             return None
         margin = np.empty(states.shape[:2])

@@ -1,7 +1,6 @@
 """`steerline calibrate`"""
 
 import json
-from collections.abc import Hashable
 from typing import Annotated
 
 from typer import Option
@@ -10,7 +9,6 @@ from steerline_cli import options, prompts
 from steerline_cli.flag_groups import with_flag_groups
 from steerline_cli.progress import progress
 from steerline_cli.terminal import echo
-from steerline_data.errors import SteerlineError
 
 
 @with_flag_groups
@@ -32,13 +30,11 @@ def calibrate(
     """Set a monitor's threshold on half of some labelled texts, and test it on the other half."""
     from steerline_data.generating import Monitor
     from steerline_data.positions import parse_positions
-    from steerline_data.readers.labels import read_labelled, read_labels
+    from steerline_data.readers.labels import read_labelled
 
     texts = read_labelled(files, source.format(), label_column, positive)
     watched, held = Monitor.from_json(monitor), options.load_vectors(vectors)
-    groups = read_labels(texts.table, [group_column]).popitem()[1] if group_column else None
-    if groups and not all(isinstance(group, Hashable) for group in groups):
-        raise SteerlineError(f"column {group_column!r} holds lists or objects; name a part of it with a dotted path")
+    groups = texts.groups(group_column)
     prompts.report_skipped(texts.skipped)
     with served.open() as client:
         if show_tokens:

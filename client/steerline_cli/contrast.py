@@ -20,6 +20,7 @@ def read_contrast(
     *,
     label_column: str | None = None,
     positive_label: str | None = None,
+    group_column: str | None = None,
     positive_column: str | None = None,
     negative_column: str | None = None,
 ) -> Contrast:
@@ -27,9 +28,12 @@ def read_contrast(
         raise SteerlineError("give only one of a second file, --label-column, and the two sides' columns")
     if positive_label is not None and not label_column:
         raise SteerlineError("--positive goes with --label-column; --positive-column names a column")
+    if group_column and not label_column:
+        raise SteerlineError("--group-column goes with --label-column; a pair stays in one fold as it is")
     if label_column:
         labelled = read_labelled([path], form, label_column, positive_label)
-        return Contrast(labelled.prompts, np.array(labelled.positive), False, labelled.skipped)
+        groups = labelled.groups(group_column)
+        return Contrast(labelled.prompts, np.array(labelled.positive), False, labelled.skipped, groups)
     if negatives:
         files = [(file, read_prompts(form.read([file]), form)) for file in (path, negatives)]
         high, low = ([replace(row, id=None) for row in rows if isinstance(row, Prompt)] for _, rows in files)

@@ -21,6 +21,7 @@ def extract(
     negatives: Annotated[Path | None, Argument(metavar="[NEGATIVES]", help="The negative prompts.")] = None,
     label_column: Annotated[str | None, Option(help="A column with two values, which gives each row's side.")] = None,
     positive: Annotated[str | None, Option(help="The positive label. Default: 1, true, yes or positive.")] = None,
+    group_column: Annotated[str | None, Option(help="Rows that share this column's value stay in one fold.")] = None,
     positive_column: Annotated[
         str | None, Option(help="Each pair's positive prompt, or answer to its text. Default: positive.")
     ] = None,
@@ -49,6 +50,7 @@ def extract(
         source.format(),
         label_column=label_column,
         positive_label=positive,
+        group_column=group_column,
         positive_column=positive_column,
         negative_column=negative_column,
     )

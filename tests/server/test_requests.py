@@ -118,6 +118,12 @@ def test_a_forgotten_set_has_its_own_reason_and_a_clash_of_names_is_an_error(stu
         client.score(TEXTS, YES_NO, vectors=sl.Vectors({"held": np.ones((4, 64))}))
 
 
+def test_a_set_that_the_server_started_with_does_not_clash_with_itself(client):
+    same, steers = sl.Vectors({"held": {1: np.arange(64), 2: np.ones(64)}}), [sl.Steer("held", [1], alpha=2)]
+    given, left_out = (client.score(TEXTS, YES_NO, steers=steers, vectors=one)["probs"] for one in (same, None))
+    np.testing.assert_allclose(np.stack(given), np.stack(left_out), atol=1e-6)
+
+
 def test_a_token_that_merges_with_a_choice_leaves_the_context(stub, client, reference, vectors):
     text, choices = "the cat sat on ", ["the", "mat"]
     context, _ = reference.split(text, choices)

@@ -167,7 +167,7 @@ class Task(Generic[S]):
         assert isinstance(self.spec, GenerateSpec)
         steers = [*(self.spec.cases.background if self.spec.cases else ()), *case.steers]
         async with self._generating:
-            with error_context(self.source.name(row) + f", case {case.name!r}" * (len(self._cases) > 1)):
+            with error_context(self.source.name(row) + (f", case {case.name!r}" if case.name else "")):
                 tokens = [token async for token in self.generate(row, steers)]
         return row, case, generations.generation_table(self.spec, row, self.source.id(row), case, tokens)
 

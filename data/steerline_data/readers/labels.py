@@ -3,7 +3,7 @@
 import json
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -69,6 +69,14 @@ class Labelled:
     prompts: list[Prompt]
     positive: list[bool]
     skipped: list[str]  # the ids of the empty rows
+
+    def groups(self, column: str | None) -> list[Hashable] | None:
+        if not column:
+            return None
+        [groups] = read_labels(self.table, [column]).values()
+        if not all(isinstance(group, Hashable) for group in groups):
+            raise SteerlineError(f"column {column!r} holds lists or objects; name a part of it with a dotted path")
+        return groups
 
 
 def read_labelled(paths: Sequence[Path], form: PromptFormat, column: str, positive_label: str | None) -> Labelled:

@@ -56,9 +56,9 @@ class VectorSets:
         return key
 
     def resolver(self, keys: Sequence[str]) -> VectorResolver:
-        sets = list(self.preloaded)
+        sets, known = list(self.preloaded), {held.hash for held in self.preloaded}
         with self._lock:
-            for key in dict.fromkeys(keys):
+            for key in dict.fromkeys(key for key in keys if key not in known):
                 if key not in self._uploaded:
                     raise VectorSetNotFound(f"VECTOR_SET_NOT_FOUND: vector set {key!r}; upload it with PutVectors")
                 self._uploaded.move_to_end(key)
