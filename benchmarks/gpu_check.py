@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 _TESTS = ["engine.py::TestTinyModels", "families.py", "sites.py", "patch.py", "experiments.py", "no_read_back.py"]
 _TESTS += ["sliding_windows.py"]
 _REHEARSED = "gemma2 and (its_peculiarity or two_sums or a_sweep_equals or seeded)"
-_WORKLOADS = ["last-token-sweep", "all-position-sweep", "last-token-dump", "every-token-dump", "64-steers"]
+_WORKLOADS = ["last-token-sweep", "kl-sweep", "all-position-sweep", "last-token-dump", "every-token-dump", "64-steers"]
 _STEP_SECONDS = 900
 _REPORTED_CHARACTERS = 20_000  # of a step's output, from its end
 

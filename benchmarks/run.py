@@ -29,6 +29,7 @@ GPT2 = "openai-community/gpt2"
 # name -> one round, the unit of its rates, and its model
 WORKLOADS = {
     "last-token-sweep": (workloads.last_token_sweep, "scores", MEDIUM),
+    "kl-sweep": (workloads.kl_sweep, "scores", MEDIUM),
     "all-position-sweep": (workloads.all_position_sweep, "scores", MEDIUM),
     "last-token-dump": (workloads.last_token_dump, "prompts", MEDIUM),
     "every-token-dump": (workloads.every_token_dump, "tokens", MEDIUM),

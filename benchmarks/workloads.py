@@ -17,11 +17,12 @@ _CALLS_EACH, _CHECKED = 6, 128
 
 
 def last_token_sweep(on, seed):
-    count = on.sized(24)
-    done = _last_token_sweep(on, seed, count, on.versions(seed), _PROBS_ONLY, on.peers("vllm-lens", "nnsight"))
-    _, seconds = on.ours.sweep(rating_prompts(count, 50 + seed), 4, _ALPHAS, on.cell(0, "last"), {})
-    done.rates["steerline, all columns"] = count * on.layers * 4 * len(_ALPHAS) / seconds
-    return done
+    return _last_token_sweep(on, seed, on.sized(24), on.versions(seed), _PROBS_ONLY, on.peers("vllm-lens", "nnsight"))
+
+
+def kl_sweep(on, seed):
+    """With the default columns, of which the peers compute only `probs`."""
+    return _last_token_sweep(on, 50 + seed, on.sized(24), [("steerline", on.ours)], {}, on.peers())
 
 
 def small_sweep(on, seed):

@@ -111,4 +111,4 @@ control_questions:
 theory: {trigger: superiority, amplifier: relevance}
 giveaways: [jealous, envy, envies, envied, envious]
 published_alphas: {llama: 15, qwen: 15, gemma: 3000}
-quick: {pairs: 20, families: 8}
+quick: {pairs: 16, families: 8}

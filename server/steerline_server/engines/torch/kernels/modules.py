@@ -24,7 +24,9 @@ class Linear(torch.nn.Module):
 
         def in_panels(parts: Sequence[torch.Tensor]) -> torch.Tensor:
             """[outputs, depth] each, to [panels, depth, panel width]"""
-            return torch.cat([pad(p, (0, 0, 0, -len(p) % width)).unflatten(0, (-1, width)).mT for p in parts], 2)
+            spare = -self._outputs % width
+            whole = [pad(part, (0, 0, 0, spare)) for part in parts] if spare else parts  # `pad` always copies
+            return torch.cat([part.unflatten(0, (-1, width)).mT for part in whole], 2)
 
         biases = [torch.zeros(self._outputs) if bias is None else bias.detach().float() for _, bias in layers]
         self._panels = in_panels([weight.detach().contiguous().view(torch.int32) for weight, _ in layers]).contiguous()
