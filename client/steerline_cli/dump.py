@@ -50,7 +50,7 @@ def dump(
     ray: options.Ray = None,
     ray_workers: options.RayWorkers = None,
     source: prompts.PromptFlags,
-    keep: prompts.Keep = "",
+    keep: prompts.Keep = None,
     show_tokens: prompts.ShowTokens = False,
 ) -> None:
     """Write hidden states to Parquet."""

@@ -53,7 +53,7 @@ def generate(
     ray: options.Ray = None,
     ray_workers: options.RayWorkers = None,
     source: prompts.PromptFlags,
-    keep: prompts.Keep = "",
+    keep: prompts.Keep = None,
     show_tokens: prompts.ShowTokens = False,
 ) -> None:
     """Continue each prompt under steers or cases, watched by monitors."""
@@ -86,7 +86,7 @@ def generate(
     sampling = Sampling(max_tokens, temperature, top_p, top_k, seed, stop or ())
     tabled = cases if folder or cases.steers else None
     spec = GenerateSpec(sampling, steers, monitors, tabled, template_options=source.template_options)
-    corpus = source.stream(files, keep if out else "", folder)
+    corpus = source.stream(files, keep if out else None, folder)
     given, rows = corpus.first, corpus.first.listed()
     with served.resuming_folder(work_folder(file) if file else folder).open(ray, ray_workers) as client:
         spec = replace(spec, cases=tabled and experiment.read(held, client.info()))

@@ -31,7 +31,7 @@ def loss(
     ray: options.Ray = None,
     ray_workers: options.RayWorkers = None,
     source: prompts.PromptFlags,
-    keep: prompts.Keep = "",
+    keep: prompts.Keep = None,
     show_tokens: prompts.ShowTokens = False,
 ) -> None:
     """Give each text's likelihood, and its KL from the baseline, under a steer, cases or a grid."""

@@ -38,7 +38,7 @@ def patch(
     ray: options.Ray = None,
     ray_workers: options.RayWorkers = None,
     source: prompts.PromptFlags,
-    keep: prompts.Keep = "",
+    keep: prompts.Keep = None,
     show_tokens: prompts.ShowTokens = False,
 ) -> None:
     """Put each source's states into its prompt's run, one cell at a time, and score the choices."""
@@ -67,7 +67,7 @@ def patch(
     check_choices_used(rows, spec.choices, spec.values)
     if (held := options.load_vectors(vectors, sae)) and not spec.steers:
         raise SteerlineError("--vectors or --sae alone steers nothing; add a --steer")
-    pairs = Source.of(rows, read_labels(table, split_row(keep))).with_sources(sources, reverse)
+    pairs = Source.of(rows, read_labels(table, prompts.kept_columns(keep))).with_sources(sources, reverse)
     with served.resuming_folder(out).open(ray, ray_workers) as client:
         if show_tokens:
             show_first(client, list(pairs.prompts.values()), spec)

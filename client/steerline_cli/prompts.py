@@ -29,7 +29,10 @@ PromptFiles = Annotated[
 Encoding = Annotated[
     str | None, Option("--encoding", help="Of files with no byte-order mark, such as windows-1252. Default: UTF-8.")
 ]
-Keep = Annotated[str, Option("--keep", metavar="COLS", help="Columns to carry into the output, with commas between.")]
+Keep = Annotated[
+    list[str] | None,
+    Option("--keep", metavar="COLS", help="Columns to carry into the output, with commas between. May be repeated."),
+]
 ShowTokens = Annotated[bool, Option("--show-tokens", help="Print the first prompt's tokens, positions marked.")]
 Layers = Annotated[str, Option("--layers", help="all, or a list such as 3,5-9.")]
 ReadPositions = Annotated[
@@ -89,26 +92,24 @@ class PromptFlags:
         return PromptFormat(**given, scored=scored)
 
     def read(
-        self, paths: list[Path], keep: str, scored: bool = False
+        self, paths: list[Path], keep: list[str] | None, scored: bool = False
     ) -> tuple[list["sl.Prompt | EmptyRow"], dict[str, list[Any]]]:
         """The file's prompts, and the columns to keep."""
-        from steerline_data.readers.cells import split_row
         from steerline_data.readers.labels import read_labels
         from steerline_data.readers.prompts import read_prompts
 
         form = self.format(scored)
         table = form.read(paths)
-        return read_prompts(table, form), read_labels(table, split_row(keep))
+        return read_prompts(table, form), read_labels(table, kept_columns(keep))
 
-    def stream(self, paths: list[Path], keep: str, folder: Path | None, scored: bool = False) -> "Corpus":
+    def stream(self, paths: list[Path], keep: list[str] | None, folder: Path | None, scored: bool = False) -> "Corpus":
         """As `read`, for a job that goes on reading as it fills `folder`."""
         from steerline.runner import corpus
-        from steerline_data.readers.cells import split_row
 
-        return corpus.Corpus(corpus.PromptFiles(paths, self.format(scored), split_row(keep)), folder)
+        return corpus.Corpus(corpus.PromptFiles(paths, self.format(scored), kept_columns(keep)), folder)
 
     def read_scored(
-        self, paths: list[Path], keep: str, choices: str, values: str
+        self, paths: list[Path], keep: list[str] | None, choices: str, values: str
     ) -> tuple[list["sl.Prompt | EmptyRow"], dict[str, list[Any]]]:
         """As `read`, with the rows' own choices and values, which must leave a use for those of the flags."""
         from steerline_data.readers.cells import split_row
@@ -117,6 +118,12 @@ class PromptFlags:
         rows, labels = self.read(paths, keep, scored=True)
         check_choices_used(rows, split_row(choices), parse_numbers(values, "--values"))
         return rows, labels
+
+
+def kept_columns(keep: Sequence[str] | None) -> list[str]:
+    from steerline_data.readers.cells import split_row
+
+    return [column for given in keep or () for column in split_row(given)]
 
 
 def report_skipped(ids: Sequence[str]) -> None:

@@ -29,7 +29,7 @@ def score(
     *,
     served: options.ModelFlags,
     source: prompts.PromptFlags,
-    keep: prompts.Keep = "",
+    keep: prompts.Keep = None,
     show_tokens: prompts.ShowTokens = False,
 ) -> None:
     """Give the probability of each choice after each prompt, steered or not."""

@@ -31,7 +31,7 @@ def sweep(
     ray: options.Ray = None,
     ray_workers: options.RayWorkers = None,
     source: prompts.PromptFlags,
-    keep: prompts.Keep = "",
+    keep: prompts.Keep = None,
     show_tokens: prompts.ShowTokens = False,
 ) -> None:
     """Score every prompt under each case, or each vector, layer and alpha, and under the baseline."""

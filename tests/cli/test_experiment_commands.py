@@ -94,7 +94,7 @@ def test_a_dump_is_fitted_and_its_directions_read_through_the_lens(run, client):
         fails=True,
     )
     assert "2 folds need 2 or more groups of distinct prompts" in printed  # every cat has the same state there
-    run("dump rows.csv --site mlp_out --keep pet,pair --out last")
+    run("dump rows.csv --site mlp_out --keep pet --keep pair --out last")
     run(
         "vectors fit last --target pet --positive cat --group-column pair --out v.safetensors --plot v.svg",
         served=False,
