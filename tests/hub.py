@@ -12,6 +12,8 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.commits, self.folders, self.after_download = {}, {}, lambda name: None
+        self.is_mirror = False  # which may drop the header that says what a 404 means
+        self.forbidden = ()  # files' names
 
     def push(self, repository, folder, branch="main"):
         commit = hashlib.sha1(f"{repository} {folder}".encode()).hexdigest()
@@ -35,7 +37,9 @@ class _Handler(BaseHTTPRequestHandler):
             files = [{"type": "file", "path": one.name, "size": 1, "oid": "0"} for one in folder.iterdir()]
             return self.reply(200, json.dumps(files).encode(), headers)
         if api or not (folder / name).is_file():
-            return self.reply(404, b"", headers | {"X-Error-Code": "EntryNotFound"})
+            return self.reply(404, b"", {} if self.server.is_mirror else headers | {"X-Error-Code": "EntryNotFound"})
+        if name in self.server.forbidden:
+            return self.reply(403, b"", {})
         content = (folder / name).read_bytes()
         self.reply(200, content, headers | {"ETag": hashlib.sha1(content).hexdigest()})
         self.server.after_download(name)

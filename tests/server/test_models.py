@@ -94,6 +94,18 @@ def test_a_hub_model_loads_from_one_commit_while_its_branch_moves(hub, tiny_mode
         assert served_logprob(client, other) == pytest.approx(logprob(plain(tiny_model())), **CLOSE)
 
 
+def test_a_first_download_from_a_mirror_tells_a_missing_file_from_one_out_of_reach(hub, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model(), tmp_path / "tuned")
+    save_adapter(tiny_model(), folder)
+    hub.push("us/tuned", folder)
+    hub.push("us/model", as_bin(tiny_model(), tmp_path / "bin"))
+    hub.is_mirror, hub.forbidden = True, ["adapter_config.json"]
+    with sl.launch("us/model") as client:
+        assert served_logprob(client, tiny_model()) == pytest.approx(logprob(plain(tiny_model())), **CLOSE)
+    with pytest.raises(sl.SteerlineError, match="hub cannot be reached"):
+        sl.launch("us/tuned").close()
+
+
 def test_a_dump_resumes_on_the_commits_of_the_adapter_and_base_that_it_began_with(hub, steerline, tiny_model, tmp_path):
     save_adapter(tiny_model(), adapter := tmp_path / "adapter")
     edit_json(adapter / "adapter_config.json", base_model_name_or_path="us/base")

@@ -6,7 +6,12 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError, RevisionResolutionError
+from huggingface_hub.errors import (
+    HfHubHTTPError,
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+    RevisionResolutionError,
+)
 from transformers.utils.hub import has_file
 
 from steerline_server.engines.checkpoint.digests import Stamp, file_digest, wait_for_next_tick
@@ -96,7 +101,10 @@ class HubRepository(Source):
             return Path(huggingface_hub.hf_hub_download(self.name, name, revision=self.commit))
         except RemoteEntryNotFoundError:
             return None
-        except LocalEntryNotFoundError:
+        except LocalEntryNotFoundError as error:
+            # A mirror's 404 may lack the header by which the library knows a missing file.
+            if isinstance(cause := error.__cause__, HfHubHTTPError) and cause.response.status_code == 404:
+                return None
             # Without the hub, an earlier download is taken to be whole. A first one must not pass over an adapter.
             if self._downloaded_before:
                 return None
