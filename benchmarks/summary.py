@@ -60,6 +60,6 @@ def draw(workloads, heading, path):
             spread = [[one["median"] - min(one["rates"])], [max(one["rates"]) - one["median"]]]
             bars = axes.barh(name, one["median"], color=colour, xerr=spread)
             axes.bar_label(bars, [f"{one['median']:,.{int(one['median'] < 100)}f}"], padding=3)
-        axes.set(title=f"{title}, {workload['model']}", xlabel=f"{workload['unit']} a second", xmargin=0.15)
+        axes.set(title=f"{title}\n{workload['model']}", xlabel=f"{workload['unit']} a second", xmargin=0.15)
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
