@@ -25,7 +25,7 @@ LENS := .tools/vllm-lens-1.3.0
 NNSIGHT := .tools/nnsight-0.8.1
 TRANSFORMER_LENS := .tools/transformer-lens-4.5.0
 LM_EVAL := .tools/lm-eval-0.4.13
-RELEASE := .tools/release-16145fc
+RELEASE := .tools/release-098b7c4
 
 .PHONY: run test test-ray test-install test-slow test-vllm test-vllm-default test-vllm-second-runner test-vllm-slow
 .PHONY: lint proto proto-released bench bench-http bench-gpu gpu-check install install-all

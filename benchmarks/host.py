@@ -30,6 +30,5 @@ def dump(on, seed):
 
 
 def generate(on, seed):
-    """The release cannot generate under today's transformers."""
     cells = [(f"v{at % 8}", at % on.layers, "all") for at in range(64)]
     return generation.generate(on, story_prompts(64, 1600 + seed), cells, 48, {})
