@@ -68,7 +68,7 @@ class Connection:
         (first, info), *others = (await self.retry(ask_all)).items()
         for address, other in others:
             if other.fingerprint != info.fingerprint:
-                names = ("model", "revision", "dtype", "vectors_hash", "results_format")
+                names = ("model", "revision", "dtype", "engine", "vectors_hash", "results_format")
                 name = next((name for name in names if getattr(info, name) != getattr(other, name)), "fingerprint")
                 raise SteerlineError(
                     f"the servers at {first} and {address} are not replicas of one another: their {name} is "

@@ -9,6 +9,7 @@ class Info:
 
     model: str
     revision: str
+    architecture: str
     layers: int
     hidden: int
     dtype: str

@@ -10,20 +10,16 @@ from typing import Any
 import polars as pl
 
 import steerline as sl
-from steerline.client import wait
 from steerline.runner.checks import too_long
 from steerline_analysis.report.outputs import write_findings
-from steerline_analysis.run.folder import ModelIdentity, RunFolder, earlier_run
+from steerline_analysis.run.folder import ModelIdentity, RunFolder
 from steerline_analysis.run.jobs import CasesJob, Job, LensJob, RateJob, ReadJob, StatesJob, SweepJob
 from steerline_analysis.run.pipeline import Pipeline
 from steerline_analysis.run.sweep_plan import most_steered_scores
-from steerline_analysis.study.data import STUDY_FILE, Study
+from steerline_analysis.study.data import Study
 from steerline_analysis.study.prompts import spellings
 from steerline_cli.progress import progress
 from steerline_data.errors import SteerlineError, error_context
-from steerline_data.store.format_1 import ChangedSinceFormat1
-
-_STILL_READ = "`study analyze` still reads a finished run"
 
 
 def run_study(
@@ -34,41 +30,17 @@ def run_study(
     model = ModelIdentity(
         name=info.model, revision=info.revision, dtype=info.dtype, layers=info.layers, hidden=info.hidden
     )
-    if (earlier := earlier_run(out)) and earlier.format_version == 1 and earlier.model.name == model.name:
-        _check_format_1(client, out, study)
     run = RunFolder.begin(out, study, model, info.engine, template_options)
     pipeline = Pipeline(run)
     for title, stage in pipeline.stages():
         for job in stage:
             run.prepare(job)
-        _check_tables(client, out, stage)  # those of an older version of the study may have come back
         if jobs := [job for job in stage if not run.holds(job)]:
             reused = f" {len(stage) - len(jobs)} of its {len(stage)} jobs are already done." * (len(jobs) < len(stage))
             say(f"{title}: {_size(client, run, jobs)}.{reused}")
             _do_all(client, run, jobs, title)
     say("Analysing and drawing.")
     return write_findings(pipeline)
-
-
-def _check_format_1(client: sl.Client, out: Path, study: Study) -> None:
-    """Refuses a run whose rows are not today's, before anything in its folder changes."""
-    if (out / STUDY_FILE).is_file():
-        _check_tables(client, out, next(Pipeline(RunFolder(out)).stages())[1])
-    if (dose := study.spec.settings.dose).changed_since_format_1:
-        raise SteerlineError(
-            f"{out} was written by an earlier Steerline, in which a relative dose at {dose.positions!r} acted on "
-            f"position 0, which it now leaves out. Choose another --out, or set the dose's positions to "
-            f"'0,{dose.positions}' to go on as it began. {_STILL_READ}"
-        )
-
-
-def _check_tables(client: sl.Client, out: Path, jobs: Sequence[Job]) -> None:
-    try:
-        for job in jobs:
-            for folder in job.folders:
-                wait(client.runner.check_unchanged(out / folder, job.prompts))
-    except ChangedSinceFormat1 as error:
-        raise SteerlineError(f"{error}. {_STILL_READ}") from None
 
 
 def label_choices(client: sl.Client, job: ReadJob, template_options: dict[str, Any] | None = None) -> list[str]:

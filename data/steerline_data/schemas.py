@@ -40,8 +40,6 @@ VECTOR_LENS = pa.schema([*_GRID[:2], *_LENS, ("top_logits", pa.list_(pa.float32(
 FEATURES = pa.schema(
     [*_KEY, *_PLACE, ("features", pa.list_(pa.int32())), ("activations", pa.list_(pa.float32())), _SITE]
 )
-# What a folder of format 1 lacks. Shards that finish one leave these out, so that all of its shards are alike.
-NEWER_THAN_FORMAT_1 = {"sweep": ("case", "site", "kl"), "dump": ("site",)}
 
 
 def generations(monitored: bool, cases: bool = False) -> pa.Schema:

@@ -50,7 +50,6 @@ class TokenizeSpec(Spec):
     choices: Sequence[str] = ()
     window: int | None = None
     pieces: bool = False
-    compare_with_format_1: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -40,7 +40,7 @@ def test_a_dump_opens_in_polars_pandas_and_duckdb_with_its_labels(client, refere
         assert np.array_equal(np.stack(frame["activation"]), states.reshape(-1, 64))
     shard = pq.ParquetFile(next(tmp_path.glob("part-*.parquet")))
     recorded = json.loads(shard.schema_arrow.metadata[b"steerline"])
-    assert (recorded["format_version"], recorded["dtype"], recorded["request"]["layers"]) == (2, "float32", [3, 0])
+    assert (recorded["format_version"], recorded["dtype"], recorded["request"]["layers"]) == (3, "float32", [3, 0])
     assert "BYTE_STREAM_SPLIT" in shard.metadata.row_group(0).column(5).encodings
 
 

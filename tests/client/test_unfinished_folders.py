@@ -100,6 +100,14 @@ def test_scan_answers_as_polars_does_and_notices_a_flipped_bit(client, tmp_path)
         sl.load(tmp_path).scan().collect()
 
 
+def test_a_folder_records_its_engine_and_no_other_resumes_it(client, tmp_path):
+    assert client.dump(["a cat"], tmp_path).manifest.engine == "torch"
+    manifest = tmp_path / "_manifest.json"
+    manifest.write_text(manifest.read_text().replace('"torch"', '"vllm"'))
+    with pytest.raises(sl.SteerlineError, match="engine 'vllm', not 'torch'"):
+        client.dump(["a cat"], tmp_path)
+
+
 def test_a_server_whose_rows_have_the_older_meanings_is_refused(stub, tmp_path):
     info = stub.Info(pb.InfoRequest())
     info.ClearField("results_format")

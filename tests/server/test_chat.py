@@ -199,21 +199,6 @@ def test_tensors_and_arrays_hold_token_ids(client):
             client.tokenize(wrong)
 
 
-def test_a_prompt_says_why_its_tokens_differ_from_format_1(tuned_stub, stub):
-    def cause(stub, options="", **prompt):
-        request = pb.TokenizeRequest(
-            prompts=[pb.Prompt(**prompt)], choices=YES_NO, template_options=options, compare_with_format_1=True
-        )
-        return stub.Tokenize(request).results[0].changed_since_format_1
-
-    assert cause(stub, text="the cat") == cause(stub, messages=ASKED) == cause(tuned_stub, token_ids=[0, 5]) == ""
-    assert cause(tuned_stub, '{"enable_thinking": true}', messages=ASKED) == ""
-    assert "end-of-text token" in cause(tuned_stub, text="the cat")
-    assert "BOS" in cause(stub, text="<s>the cat")
-    assert "special token" in cause(stub, messages=[{"role": "user", "content": "</s>"}])
-    assert "thinking" in cause(tuned_stub, messages=ASKED)
-
-
 def test_a_stop_string_may_spell_a_special_token(client, reference):
     head = (reference.model.lm_head.weight[0] / reference.model.model.norm.weight).detach().numpy()
     to_bos = {"steers": [sl.Steer("bos", [3], alpha=1e3)], "vectors": sl.Vectors({"bos": {3: head}}), "temperature": 0}

@@ -19,12 +19,12 @@ from steerline_analysis.study.data import STUDY_FILE, Study, load_study
 from steerline_data.errors import SteerlineError, check_format
 from steerline_data.files import atomic_write
 from steerline_data.store import results
+from steerline_data.store.earlier_formats import check_rows_are_todays
 from steerline_data.store.manifest import MANIFEST as TABLE_MANIFEST
-from steerline_data.store.manifest import read_manifest, shard_path
+from steerline_data.store.manifest import begun_manifest, read_manifest, shard_path
 from steerline_data.vectors import Vectors
 
 FORMAT = 2
-"""A run of format 1 keeps that version when it is continued, which it is only where both give the same rows."""
 MANIFEST = "manifest.json"
 SUMMARY, REPORT, DIRECTIONS, TABLES, FIGURES = (
     "summary.json",
@@ -60,10 +60,12 @@ class RunManifest(pydantic.BaseModel):
     requests: dict[str, str] = {}
     """For each table with a fixed path, the hash of the job that it holds."""
 
-    def check_same(self, path: Path, model: ModelIdentity, template_options: Mapping[str, Any]) -> None:
+    def check_same(self, path: Path, model: ModelIdentity, engine: str, template_options: Mapping[str, Any]) -> None:
         """These decide every row, so no job's hash holds them."""
         if self.model != model:
             raise SteerlineError(f"{path} holds a run of {self.model}, not of {model}; choose another --out")
+        if self.engine != engine:
+            raise SteerlineError(f"{path} holds a run on the {self.engine} engine; use that, or choose another --out")
         # As text, since a template tells 1 from true, and writes a tool's keys in their own order.
         old, new = (json.dumps(dict(sorted(one.items()))) for one in (self.template_options, template_options))
         if old != new:
@@ -84,10 +86,10 @@ class RunFolder:
     ) -> "RunFolder":
         """Starts a run, or continues one. An earlier study's files and findings are moved aside, not overwritten."""
         if earlier := earlier_run(path):
-            earlier.check_same(path, model, template_options)
+            _check_tables_are_todays(path)
+            earlier.check_same(path, model, engine, template_options)
         files = {name: text.encode() for name, text in study.files().items()}
         manifest = RunManifest(
-            format_version=earlier.format_version if earlier else FORMAT,
             model=model,
             engine=engine,
             template_options=dict(template_options),
@@ -138,6 +140,8 @@ class RunFolder:
             model = self.manifest.model
             command = ["steerline", "study", "run", str(self.path / STUDY_FILE), "--model", model.name]
             command += ["--dtype", model.dtype, "--out", str(self.path)]
+            if self.manifest.engine != "torch":
+                command += ["--engine", self.manifest.engine]
             for key, value in self.manifest.template_options.items():
                 command += ["--template-option", f"{key}={json.dumps(value)}"]
             raise SteerlineError(
@@ -188,6 +192,13 @@ def earlier_run(path: Path) -> RunManifest | None:
     if path.is_file() or any(not entry.name.startswith(".") for entry in path.glob("*")):
         raise SteerlineError(f"{path} exists and is not a study's run; choose a new or empty folder for --out")
     return None
+
+
+def _check_tables_are_todays(run: Path) -> None:
+    """Those that were moved aside count too, since they return when they are asked for."""
+    for path in sorted(run.rglob(TABLE_MANIFEST)):
+        if stored := begun_manifest(path.parent):
+            check_rows_are_todays(run, stored)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -2,10 +2,8 @@
 
 import re
 import warnings
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 from steerline.records import Info, Tokens
 from steerline.runner.task import Task
@@ -30,7 +28,6 @@ from steerline_data.specs import (
     choices_of,
     steers_of,
 )
-from steerline_data.store import format_1
 from steerline_data.store.manifest import FORMAT
 from steerline_data.vectors import Vectors
 
@@ -98,15 +95,6 @@ async def check_rows(task: Task[RunSpec], skip_too_long: bool) -> Task[RunSpec]:
         )
     warnings.warn(f"{problem}; skipping them", stacklevel=1)
     return replace(task, too_long=found)
-
-
-async def check_format_1_prompts(task: Task[Spec], folder: Path, request: Mapping[str, Any]) -> None:
-    """Refuses a folder of format 1 if any of the task's prompts has other numbers today."""
-    counting = _counting(task)
-    async for row, tokens in _tokens(replace(counting, spec=replace(counting.spec, compare_with_format_1=True))):
-        format_1.check_prompt(
-            folder, request, row, task.source.prompts[row], tokens.count, tokens.changed_since_format_1
-        )
 
 
 def too_long(info: Info, ids: Sequence[str]) -> str:

@@ -1,7 +1,7 @@
 """The runner: what the SDK's methods and the commands have in common."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -11,15 +11,14 @@ from steerline.connection import Connection
 from steerline.records import Info
 from steerline.runner import checks, sinks
 from steerline.runner.corpus import Corpus
-from steerline.runner.source import Prompts, Source
+from steerline.runner.source import Source
 from steerline.runner.streaming import FillStreamed, fill_by_blocks, stream_to_folders
 from steerline.runner.task import OnProgress, Task
 from steerline_data.prompt import listed
 from steerline_data.sae import Sae
-from steerline_data.specs import CaptureSpec, RunSpec, Spec, TokenizeSpec, steers_of
+from steerline_data.specs import CaptureSpec, RunSpec, Spec, steers_of
 from steerline_data.steer import saes_of
-from steerline_data.store import format_1
-from steerline_data.store.manifest import Kind, Manifest, begun_manifest, read_manifest
+from steerline_data.store.manifest import Kind, Manifest, read_manifest
 from steerline_data.vectors import Vectors
 
 S = TypeVar("S", bound=Spec)
@@ -75,16 +74,3 @@ class Runner:
             return await stream_to_folders(task, corpus, folders, fill, skip_too_long)
         await sinks.to_folders(await checks.check_rows(task, skip_too_long), folders, self.fill)
         return read_manifest(next(iter(folders.values())))
-
-    async def check_unchanged(self, folder: Path, prompts: Prompts) -> None:
-        """Raises `ChangedSinceFormat1` unless the folder's own request, on these prompts, gives its rows today.
-
-        For a caller that reuses a finished folder without asking for it again. It writes nothing. With a
-        blocking client: `steerline.client.wait(client.runner.check_unchanged(folder, prompts))`.
-        """
-        stored = begun_manifest(folder)
-        if stored and stored.format_version == 1:
-            format_1.in_todays_terms(folder, stored, stored)
-            spec = TokenizeSpec(choices=stored.request["choices"], window=stored.request.get("window"))
-            task = replace(await self.task(spec, Source.of(prompts)), too_long=stored.skipped)
-            await checks.check_format_1_prompts(task, folder, stored.request)

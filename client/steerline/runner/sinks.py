@@ -13,7 +13,6 @@ from pathlib import Path
 import pyarrow as pa
 
 from steerline import wire
-from steerline.runner.checks import check_format_1_prompts
 from steerline.runner.generations import AT_ONCE
 from steerline.runner.in_flight import Advance, run_pieces
 from steerline.runner.task import Task
@@ -45,16 +44,14 @@ async def to_memory(task: Task[RunSpec]) -> dict[Kind, pa.Table]:
 
 async def to_folders(task: Task[RunSpec], folders: Mapping[Kind, Path], fill: Fill) -> None:
     """Has `fill` write the shards that the folders lack. If any folder is refused, none is touched."""
-    found = {folder: check_folder(folder, task.manifest(kind)) for kind, folder in folders.items()}
-    of_format_1 = [folder for folder, stored in found.items() if stored and stored.format_version == 1]
-    if of_format_1:
-        await check_format_1_prompts(task, of_format_1[0], task.spec.describe(task.info.layers))
+    for kind, folder in folders.items():
+        check_folder(folder, task.manifest(kind))
     with ExitStack() as opened:
         stores: dict[Kind, Store] = {}
 
         def open_stores() -> None:  # which reads the finished shards through
             for kind, folder in folders.items():
-                store = Store(folder, task.manifest(kind), prompts_unchanged=bool(of_format_1))
+                store = Store(folder, task.manifest(kind))
                 stores[kind] = opened.enter_context(closing(store))
 
         await in_thread(open_stores)

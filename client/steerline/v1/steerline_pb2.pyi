@@ -118,7 +118,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("model", "revision", "layers", "hidden", "dtype", "engine", "path", "device", "limits", "vectors", "vectors_hash", "fingerprint", "results_format", "path_reason", "kernels", "sites", "operators", "readouts", "cache", "site_widths", "heads", "saes")
+    __slots__ = ("model", "revision", "layers", "hidden", "dtype", "engine", "path", "device", "limits", "vectors", "vectors_hash", "fingerprint", "results_format", "path_reason", "kernels", "sites", "operators", "readouts", "cache", "site_widths", "heads", "saes", "architecture")
     class SiteWidthsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -148,6 +148,7 @@ class InfoResponse(_message.Message):
     SITE_WIDTHS_FIELD_NUMBER: _ClassVar[int]
     HEADS_FIELD_NUMBER: _ClassVar[int]
     SAES_FIELD_NUMBER: _ClassVar[int]
+    ARCHITECTURE_FIELD_NUMBER: _ClassVar[int]
     model: str
     revision: str
     layers: int
@@ -170,7 +171,8 @@ class InfoResponse(_message.Message):
     site_widths: _containers.ScalarMap[str, int]
     heads: int
     saes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., layers: _Optional[int] = ..., hidden: _Optional[int] = ..., dtype: _Optional[str] = ..., engine: _Optional[str] = ..., path: _Optional[str] = ..., device: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., vectors: _Optional[_Iterable[_Union[VectorInfo, _Mapping]]] = ..., vectors_hash: _Optional[str] = ..., fingerprint: _Optional[str] = ..., results_format: _Optional[int] = ..., path_reason: _Optional[str] = ..., kernels: _Optional[_Iterable[str]] = ..., sites: _Optional[_Iterable[str]] = ..., operators: _Optional[_Iterable[str]] = ..., readouts: _Optional[_Iterable[str]] = ..., cache: _Optional[_Union[CacheInfo, _Mapping]] = ..., site_widths: _Optional[_Mapping[str, int]] = ..., heads: _Optional[int] = ..., saes: _Optional[_Iterable[str]] = ...) -> None: ...
+    architecture: str
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., layers: _Optional[int] = ..., hidden: _Optional[int] = ..., dtype: _Optional[str] = ..., engine: _Optional[str] = ..., path: _Optional[str] = ..., device: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., vectors: _Optional[_Iterable[_Union[VectorInfo, _Mapping]]] = ..., vectors_hash: _Optional[str] = ..., fingerprint: _Optional[str] = ..., results_format: _Optional[int] = ..., path_reason: _Optional[str] = ..., kernels: _Optional[_Iterable[str]] = ..., sites: _Optional[_Iterable[str]] = ..., operators: _Optional[_Iterable[str]] = ..., readouts: _Optional[_Iterable[str]] = ..., cache: _Optional[_Union[CacheInfo, _Mapping]] = ..., site_widths: _Optional[_Mapping[str, int]] = ..., heads: _Optional[int] = ..., saes: _Optional[_Iterable[str]] = ..., architecture: _Optional[str] = ...) -> None: ...
 
 class CacheInfo(_message.Message):
     __slots__ = ("kv_cache_bytes", "prefix_cache_bytes", "used_bytes", "queried_tokens", "hit_tokens")
@@ -237,22 +239,20 @@ class PutVectorsResponse(_message.Message):
     def __init__(self, vector_set: _Optional[str] = ...) -> None: ...
 
 class TokenizeRequest(_message.Message):
-    __slots__ = ("prompts", "choices", "window", "pieces", "first_row", "template_options", "compare_with_format_1")
+    __slots__ = ("prompts", "choices", "window", "pieces", "first_row", "template_options")
     PROMPTS_FIELD_NUMBER: _ClassVar[int]
     CHOICES_FIELD_NUMBER: _ClassVar[int]
     WINDOW_FIELD_NUMBER: _ClassVar[int]
     PIECES_FIELD_NUMBER: _ClassVar[int]
     FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
     TEMPLATE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
-    COMPARE_WITH_FORMAT_1_FIELD_NUMBER: _ClassVar[int]
     prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
     choices: _containers.RepeatedScalarFieldContainer[str]
     window: int
     pieces: bool
     first_row: int
     template_options: str
-    compare_with_format_1: bool
-    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., choices: _Optional[_Iterable[str]] = ..., window: _Optional[int] = ..., pieces: bool = ..., first_row: _Optional[int] = ..., template_options: _Optional[str] = ..., compare_with_format_1: bool = ...) -> None: ...
+    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., choices: _Optional[_Iterable[str]] = ..., window: _Optional[int] = ..., pieces: bool = ..., first_row: _Optional[int] = ..., template_options: _Optional[str] = ...) -> None: ...
 
 class TokenizeResponse(_message.Message):
     __slots__ = ("results",)
@@ -261,13 +261,12 @@ class TokenizeResponse(_message.Message):
     def __init__(self, results: _Optional[_Iterable[_Union[Tokens, _Mapping]]] = ...) -> None: ...
 
 class Tokens(_message.Message):
-    __slots__ = ("count", "choice_tokens", "token_ids", "pieces", "too_long", "changed_since_format_1", "spans", "source")
+    __slots__ = ("count", "choice_tokens", "token_ids", "pieces", "too_long", "spans", "source")
     COUNT_FIELD_NUMBER: _ClassVar[int]
     CHOICE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PIECES_FIELD_NUMBER: _ClassVar[int]
     TOO_LONG_FIELD_NUMBER: _ClassVar[int]
-    CHANGED_SINCE_FORMAT_1_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     count: int
@@ -275,10 +274,9 @@ class Tokens(_message.Message):
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     pieces: _containers.RepeatedScalarFieldContainer[str]
     too_long: bool
-    changed_since_format_1: str
     spans: _containers.RepeatedCompositeFieldContainer[Span]
     source: Tokens
-    def __init__(self, count: _Optional[int] = ..., choice_tokens: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., pieces: _Optional[_Iterable[str]] = ..., too_long: bool = ..., changed_since_format_1: _Optional[str] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., source: _Optional[_Union[Tokens, _Mapping]] = ...) -> None: ...
+    def __init__(self, count: _Optional[int] = ..., choice_tokens: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., pieces: _Optional[_Iterable[str]] = ..., too_long: bool = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., source: _Optional[_Union[Tokens, _Mapping]] = ...) -> None: ...
 
 class ScoreRequest(_message.Message):
     __slots__ = ("prompts", "choices", "values", "steers", "vector_sets", "first_row", "template_options")

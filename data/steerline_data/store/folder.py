@@ -9,7 +9,7 @@ import filelock
 
 from steerline_data.errors import CannotWrite, SteerlineError
 from steerline_data.files import PARTIAL, atomic_write, writing
-from steerline_data.store import format_1
+from steerline_data.store.earlier_formats import check_rows_are_todays, engine_of
 from steerline_data.store.manifest import MANIFEST, Manifest, begun_manifest, shard_path, write_manifest
 from steerline_data.store.shards import TableWriter, open_shard, write_shard
 
@@ -24,19 +24,16 @@ _UNFINISHED_TEXT = (
 class Store:
     """A folder that is being filled: `with store.shard(rows) as file` for each of `missing()`, then `finish()`.
 
-    It has one writer at a time, until `finish()` or `close()`. A folder of format 1 is taken only with
-    `prompts_unchanged`, which says that the caller has put its prompts through `format_1.check_prompt`.
+    It has one writer at a time, until `finish()` or `close()`.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], manifest: Manifest, prompts_unchanged: bool = False) -> None:
+    def __init__(self, folder: str | os.PathLike[str], manifest: Manifest) -> None:
         self.folder = Path(folder)
         self.manifest = Manifest.model_validate_json(manifest.model_dump_json())
         check_folder(self.folder, self.manifest)  # before a lock file is left in a stranger's folder
         with ExitStack() as stack:
             stack.enter_context(locked(self.folder))
             if stored := check_folder(self.folder, self.manifest):
-                if stored.format_version == 1 and not prompts_unchanged:
-                    raise CannotWrite(f"an earlier Steerline has just written to {self.folder}; stop it, and run again")
                 self.manifest = stored
             self._tidy()
             if self.missing() or (self.manifest.streamed and not self.manifest.complete):
@@ -97,7 +94,8 @@ def check_folder(folder: Path, wanted: Manifest) -> Manifest | None:
     if folder.is_file() or (visible and MANIFEST not in visible):
         raise SteerlineError(f"{folder} exists and holds something else; choose a new or empty folder")
     if stored := begun_manifest(folder):
-        described = format_1.in_todays_terms(folder, stored, wanted) if stored.format_version == 1 else stored
+        check_rows_are_todays(folder, stored)
+        described = stored.model_copy(update={"engine": engine_of(folder, stored) or wanted.engine})
         if differences := described.differences(wanted):
             revision = f" (--revision {stored.revision} loads that commit)" * (
                 stored.model == wanted.model

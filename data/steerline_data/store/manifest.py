@@ -9,7 +9,7 @@ import pydantic
 from steerline_data.errors import SteerlineError, check_format
 from steerline_data.files import atomic_write
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "_manifest.json"
 SHARD_ROWS = 256
 Kind = Literal["score", "sweep", "dump", "generate", "loss", "patch"]
@@ -24,6 +24,9 @@ class Manifest(pydantic.BaseModel, frozen=True):
     model: str
     revision: str
     dtype: str
+    engine: str = ""  # this and the next two are recorded from format 3 on
+    architecture: str = ""
+    model_layers: int = 0
     request: dict[str, Any]
     input_hash: str
     vectors_hash: str = ""
@@ -55,8 +58,10 @@ class Manifest(pydantic.BaseModel, frozen=True):
         ]
 
     def _asked(self) -> dict[str, Any]:
-        unknown = ("rows", "skipped") if self.streamed else ()
-        asked = self.model_dump(mode="json", exclude={"format_version", "complete", "shard_rows", "streamed", *unknown})
+        not_asked = {"format_version", "complete", "shard_rows", "streamed", "architecture", "model_layers"}
+        if self.streamed:
+            not_asked |= {"rows", "skipped"}  # which are known only when the input ends
+        asked = self.model_dump(mode="json", exclude=not_asked)
         request: dict[str, Any] = asked.pop("request")
         # As text, since a template writes a tool's keys in their own order.
         options = json.dumps(dict(sorted(request.get("template_options", {}).items())))

@@ -1,6 +1,6 @@
 """Writing and reading one Parquet file, with checksums."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
@@ -9,7 +9,6 @@ import pyarrow.parquet as pq
 
 from steerline_data.errors import SteerlineError
 from steerline_data.files import atomic_write
-from steerline_data.schemas import NEWER_THAN_FORMAT_1
 from steerline_data.store.manifest import Manifest, shard_path
 
 _ROW_GROUP_BYTES = 16 << 20
@@ -45,15 +44,16 @@ def input_hash_of(path: Path, manifest: Manifest) -> str:
 class TableWriter:
     """Gathers the small tables of a stream into row groups of one Parquet file."""
 
-    def __init__(self, path: Path, metadata: Mapping[str, str], stack: ExitStack, without: Sequence[str]) -> None:
-        self._path, self._stack, self._without = path, stack, without
+    def __init__(self, path: Path, metadata: Mapping[str, str], stack: ExitStack) -> None:
+        self._path = path
+        self._stack = stack
         self._metadata = metadata
         self._file: pq.ParquetWriter | None = None
         self._held: list[pa.Table] = []
         self._held_bytes = 0
 
     def write(self, table: pa.Table) -> None:
-        self._held.append(table.drop_columns(list(self._without)))
+        self._held.append(table)
         self._held_bytes += table.nbytes
         if self._held_bytes >= _ROW_GROUP_BYTES:
             self.flush()
@@ -80,14 +80,10 @@ class TableWriter:
 
 
 @contextmanager
-def table_file(
-    path: Path, description: str, without: Sequence[str] = (), input_hash: str = ""
-) -> Iterator[TableWriter]:
+def table_file(path: Path, description: str, input_hash: str = "") -> Iterator[TableWriter]:
     """One Parquet file, with a manifest's JSON in its metadata, which appears when the block ends well."""
     with atomic_write(path) as partial, ExitStack() as stack:
-        writer = TableWriter(
-            partial, {"steerline": description} | ({_INPUT: input_hash} if input_hash else {}), stack, without
-        )
+        writer = TableWriter(partial, {"steerline": description} | ({_INPUT: input_hash} if input_hash else {}), stack)
         yield writer
         writer.flush()
 
@@ -95,5 +91,4 @@ def table_file(
 def write_shard(
     folder: Path, rows: range, manifest: Manifest, input_hash: str = ""
 ) -> AbstractContextManager[TableWriter]:
-    without = NEWER_THAN_FORMAT_1.get(manifest.kind, ()) if manifest.format_version == 1 else ()
-    return table_file(shard_path(folder, rows), manifest.for_shard(), without, input_hash)
+    return table_file(shard_path(folder, rows), manifest.for_shard(), input_hash)

@@ -52,7 +52,8 @@ class Backend:
     @property
     def fingerprint(self) -> str:
         model = self.model
-        described = json.dumps([FORMAT, model.model, model.revision, model.dtype, self.vector_sets.preloaded_hash])
+        vectors = self.vector_sets.preloaded_hash
+        described = json.dumps([FORMAT, model.model, model.revision, model.dtype, model.engine, vectors])
         return hashlib.sha256(described.encode()).hexdigest()[:16]
 
 

@@ -1,29 +1,24 @@
 """Dump: a capture that the server writes to its own disk."""
 
 import asyncio
-import pickle
 import re
-import tempfile
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import ExitStack, aclosing, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO
 
 import pyarrow as pa
 
 from steerline_data.errors import CannotWrite, SteerlineError
-from steerline_data.files import in_thread, writing
+from steerline_data.files import in_thread
 from steerline_data.labels import with_labels
 from steerline_data.prompt import Prompt
 from steerline_data.specs import CaptureSpec
-from steerline_data.store import format_1
-from steerline_data.store.folder import Store, check_folder
+from steerline_data.store.folder import Store
 from steerline_data.store.manifest import Manifest, has_shards
 from steerline_server.calls.capture import capture
-from steerline_server.calls.common import Backend, Request, prepare
-from steerline_server.calls.format_1 import changed_since_format_1
+from steerline_server.calls.common import Backend, Request
 from steerline_server.scheduling.chunks import Usage
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
@@ -50,25 +45,17 @@ async def dump(
 ) -> AsyncGenerator[int]:
     """Writes the shards that the folder lacks, and yields the number of prompts done."""
     with ExitStack() as opened:
-        folder, manifest, stored = await asyncio.to_thread(_find, backend, to, request, reading)
-        shards = _by_shard(batches, stored or manifest)
-        if of_format_1 := stored is not None and stored.format_version == 1:
-            # Every prompt must be seen before a row is written, and the caller sends them only once.
-            spool = opened.enter_context(tempfile.TemporaryFile(dir=backend.data_dir))
-            async for shard in shards:
-                await in_thread(_check_format_1, backend, request, folder, manifest, shard, spool)
-            shards = _unspooled(spool)
-
+        folder, manifest = await asyncio.to_thread(_find, backend, to, request, reading)
         stores: list[Store] = []
 
         def open_store() -> None:  # which reads the finished shards through
             with _refusal():
-                stores.append(opened.enter_context(closing(Store(folder, manifest, prompts_unchanged=of_format_1))))
+                stores.append(opened.enter_context(closing(Store(folder, manifest))))
 
         await in_thread(open_store)
         [store] = stores
         missing = set(store.missing())
-        async for rows, (prompts, labels) in shards:
+        async for rows, (prompts, labels) in _by_shard(batches, store.manifest):
             if rows in missing:
                 part = replace(request, prompts=prompts, rows=store.manifest.kept(rows))
                 with ExitStack() as stack:
@@ -83,10 +70,8 @@ async def dump(
         store.finish()
 
 
-def _find(
-    backend: Backend, to: Destination, request: Request, reading: CaptureSpec
-) -> tuple[Path, Manifest, Manifest | None]:
-    """The folder, the manifest that the call asks for, and that of the rows which the folder already holds."""
+def _find(backend: Backend, to: Destination, request: Request, reading: CaptureSpec) -> tuple[Path, Manifest]:
+    """The folder, and the manifest that the call asks for."""
     if backend.data_dir is None:
         raise CannotWrite("this server has no --data-dir; start it with one, or write to your own disk with --out")
     if not _NAME.fullmatch(to.name):
@@ -105,6 +90,9 @@ def _find(
         model=model.model,
         revision=model.revision,
         dtype=model.dtype,
+        engine=model.engine,
+        architecture=model.architecture,
+        model_layers=model.layers,
         request=replace(reading, steers=request.steers, template_options=request.template_options).describe(
             model.layers
         ),
@@ -114,8 +102,7 @@ def _find(
         rows=to.rows,
         skipped=to.skipped,
     )
-    with _refusal():
-        return folder, manifest, check_folder(folder, manifest)
+    return folder, manifest
 
 
 @contextmanager
@@ -125,26 +112,6 @@ def _refusal() -> Iterator[None]:
         yield
     except SteerlineError as error:
         raise CannotWrite(str(error)) from None
-
-
-def _check_format_1(
-    backend: Backend, request: Request, folder: Path, manifest: Manifest, shard: tuple[range, Batch], spool: IO[bytes]
-) -> None:
-    rows, (prompts, _) = shard
-    part = replace(request, prompts=prompts, rows=manifest.kept(rows))
-    for row, prompt in zip(prepare(backend, part, need_choices=False, any_length=True), prompts, strict=True):
-        change = changed_since_format_1(backend, prompt, row, request.template_options)
-        with _refusal():
-            format_1.check_prompt(folder, manifest.request, row.number, prompt, len(row.context), change)
-    with writing(folder):
-        pickle.dump(shard, spool)
-
-
-async def _unspooled(spool: IO[bytes]) -> Shards:
-    end = spool.tell()
-    spool.seek(0)
-    while spool.tell() < end:
-        yield await asyncio.to_thread(pickle.load, spool)
 
 
 async def _by_shard(batches: AsyncIterator[Batch], manifest: Manifest) -> Shards:

@@ -20,6 +20,7 @@ class ModelInfo:
 
     model: str
     revision: str
+    architecture: str
     layers: int
     hidden: int
     vocabulary: int

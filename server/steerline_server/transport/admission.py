@@ -93,8 +93,8 @@ class Admission:
         backend = await asyncio.shield(self.backend)
         if fingerprint not in (None, backend.fingerprint):
             raise OtherModel(
-                f"the server's model, revision, dtype or vectors changed during the job: it now has "
-                f"{backend.model.model} in {backend.model.dtype}. Finished shards are kept"
+                f"the server's model, revision, dtype, engine or vectors changed during the job: it now has "
+                f"{backend.model.model} in {backend.model.dtype} on {backend.model.engine}. Finished shards are kept"
             )
         return backend
 

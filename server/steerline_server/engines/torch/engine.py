@@ -45,6 +45,7 @@ class TorchEngine(SteppedEngine):
         self.info = ModelInfo(
             model=checkpoint.name,
             revision=checkpoint.revision,
+            architecture=config.model_type,
             layers=config.num_hidden_layers,
             hidden=config.hidden_size,
             vocabulary=min(model.get_input_embeddings().num_embeddings, model.get_output_embeddings().out_features),

@@ -31,6 +31,7 @@ def model_info(config: Any) -> ModelInfo:
     return ModelInfo(
         model=model.model,
         revision=model.revision or "",
+        architecture=model.hf_text_config.model_type,
         layers=model.get_total_num_hidden_layers(),
         hidden=model.get_hidden_size(),
         vocabulary=model.get_vocab_size(),

@@ -6,7 +6,6 @@ from functools import cache
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.errors import error_context
 from steerline_server.calls.common import Backend, Request, prepare
-from steerline_server.calls.format_1 import changed_since_format_1
 from steerline_server.transport.grpc.messages import check_reply
 
 
@@ -40,6 +39,4 @@ def _results(backend: Backend, checked: Request, asked: pb.TokenizeRequest) -> l
         if asked.pieces:
             tokens.token_ids.extend(row.context)
             tokens.pieces.extend(map(cache(tokenizer.text), row.context))
-        if asked.compare_with_format_1:
-            tokens.changed_since_format_1 = changed_since_format_1(backend, prompt, row, checked.template_options)
     return results

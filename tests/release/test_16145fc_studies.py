@@ -1,4 +1,4 @@
-"""A vector set, a study and two runs that release 0.1.0 wrote, in `studies/`. They are never written again.
+"""A vector set, a study and two runs that release 16145fc wrote, in `studies/`. They are never written again.
 
 The runs are of `studies/model`, loaded as the hub model tests/tiny. The finished one has a relative dose at `all`, and
 lacks its figures and report. The unfinished one has the default dose, and was stopped in its second sweep.
@@ -13,26 +13,17 @@ import numpy as np
 import polars as pl
 import pytest
 import yaml
-from polars.testing import assert_frame_equal
-from typer.testing import CliRunner
 
 import steerline as sl
+from release.jobs import fill_hub_cache
+from release.stored import assert_same_tables, contents, study_command
 from serving import serve
 from steerline_analysis import analyze
 from steerline_analysis.study.data import load_study
-from steerline_cli.main import app
 
 STORED = Path(__file__).parent / "studies"
 COMMIT, THINKING_COMMIT = "1" * 40, "2" * 40
 THINKING = "{% if enable_thinking is not defined or enable_thinking %}<think>{% endif %}"
-
-
-def study_command(*args):
-    return CliRunner().invoke(app, ["study", *map(str, args)], catch_exceptions=False)
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def edit(path, old, new):
@@ -40,26 +31,12 @@ def edit(path, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
-def assert_same_tables(run, other):
-    names = sorted(path.name for path in (other / "tables").iterdir())
-    assert len(names) > 10
-    for name in names:
-        then = pl.read_parquet(other / "tables" / name)
-        assert_frame_equal(pl.read_parquet(run / "tables" / name).select(then.columns), then, abs_tol=1e-3)
-
-
 @pytest.fixture(scope="module")
 def hub(tmp_path_factory):
     """A hub's cache in which tests/tiny has moved on from the runs' commit, to one with a thinking mode."""
     cache = tmp_path_factory.mktemp("hub")
-    repository = cache / "models--tests--tiny"
-    for commit in (COMMIT, THINKING_COMMIT):
-        shutil.copytree(STORED / "model", repository / "snapshots" / commit)
-    edit(
-        repository / "snapshots" / THINKING_COMMIT / "chat_template.jinja", "[assistant]\n", f"[assistant]\n{THINKING}"
-    )
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text(THINKING_COMMIT)
+    snapshots = fill_hub_cache(cache, [COMMIT, THINKING_COMMIT])
+    edit(snapshots / THINKING_COMMIT / "chat_template.jinja", "[assistant]\n", f"[assistant]\n{THINKING}")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HUB_CACHE", str(cache))
         patch.setenv("HF_HUB_OFFLINE", "1")
@@ -124,47 +101,21 @@ def test_the_finished_run_is_analysed_to_the_same_numbers_and_says_what_its_dose
     assert all(np.allclose(directions[name], stored[name], atol=1e-5) for name in stored)
 
 
-def test_the_unfinished_run_goes_on_at_its_own_commit_and_keeps_its_rows(hub, unfinished):
+def test_no_run_goes_on_and_each_is_left_as_it_is(thinking, finished, unfinished):
     with pytest.raises(sl.SteerlineError, match=r"lacks model work.*scan-suppress"):
         analyze(unfinished)
-    shards = {path: path.stat().st_mtime_ns for path in unfinished.rglob("part-*")}
-    result = study_command("run", unfinished, "--model", "tests/tiny", "--dtype", "float32", "--out", unfinished)
-    assert "1 of its 5 jobs are already done" in result.stderr
-    assert len(shards) == 10
-    assert shards == {path: path.stat().st_mtime_ns for path in shards}
-    assert json.loads((unfinished / "summary.json").read_bytes())["model"]["revision"] == COMMIT
-    runs = (unfinished, STORED / "finished-run")  # which differ in their dose alone
-    assert_frame_equal(*(pl.read_parquet(run / "tables/regression.parquet") for run in runs), abs_tol=1e-3)
+    for run in (finished, unfinished):
+        before = contents(run)
+        with pytest.raises(sl.SteerlineError, match=r"earlier Steerline.*choose another --out"):
+            study_command("run", STORED / "study", "--server", thinking, "--out", run)
+        assert contents(run) == before
 
 
-def test_a_relative_dose_at_all_is_refused_and_naming_position_0_gives_the_release_s_numbers(hub, finished, tmp_path):
-    before = contents(finished)
-    with serve("tests/tiny", "--dtype", "float32", "--revision", COMMIT, stderr=subprocess.DEVNULL) as server:
-        flags = ["--server", server.address, "--out", finished]
-        with pytest.raises(sl.SteerlineError, match=r"acted on position 0.*'0,all'"):
-            study_command("run", STORED / "study", *flags)
-        assert contents(finished) == before
-
-        study = shutil.copytree(STORED / "study", tmp_path / "study")
-        edit(study / "study.yaml", "positions: all", 'positions: "0,all"')
-        assert "Reading pairs" not in study_command("run", study, *flags).stderr
-        assert_same_tables(finished, STORED / "finished-run")
-
-        edit(finished / "data/pairs/harm.jsonl", '"positive": "', '"positive": "</s>')
-        with pytest.raises(sl.SteerlineError, match="special token"):
-            study_command("run", finished, *flags)
-
-
-@pytest.mark.parametrize(
-    ("revision", "reason"), [(THINKING_COMMIT, "thinking mode"), ("local-0123", "sizes and times")]
-)
-def test_a_run_with_other_rows_than_today_s_is_refused_and_left_whole(thinking, unfinished, revision, reason):
-    for manifest in unfinished.rglob("*manifest.json"):
-        edit(manifest, COMMIT, revision)
-    before = contents(unfinished)
-    with pytest.raises(sl.SteerlineError, match=reason):
-        study_command("run", STORED / "study", "--server", thinking, "--out", unfinished)
-    assert contents(unfinished) == before
+def test_naming_position_0_gives_the_release_s_numbers_in_a_new_run(hub, tmp_path):
+    study = shutil.copytree(STORED / "study", tmp_path / "study")
+    edit(study / "study.yaml", "positions: all", 'positions: "0,all"')
+    study_command("run", study, "--model", "tests/tiny", "--revision", COMMIT, "--out", tmp_path / "run")
+    assert_same_tables(tmp_path / "run", STORED / "finished-run")
 
 
 def test_template_options_reach_every_table_and_another_run_s_are_refused(thinking, tmp_path):
