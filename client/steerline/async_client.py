@@ -81,7 +81,8 @@ class AsyncClient(ScoreMethods, StateMethods, GenerationMethods):
         window: int | None = None,
         pieces: bool = False,
         template_options: TemplateOptions = None,
+        bos: bool = False,
     ) -> list[Tokens]:
         """Checks the prompts and counts their tokens. With `pieces`, returns the tokens too."""
-        spec = TokenizeSpec(choices=choices, window=window, pieces=pieces, template_options=template_options)
+        spec = TokenizeSpec(choices=choices, window=window, pieces=pieces, template_options=template_options, bos=bos)
         return await checks.tokenize(await self.runner.task(spec, Source.of(prompts)))

@@ -43,7 +43,8 @@ def prompt_to_wire(prompt: Prompt, layers: int) -> pb.Prompt:
             token_ids=prompt.token_ids,
             messages=map(_message_to_wire, prompt.messages),
             prefill=prompt.prefill,
-            choices=prompt.choices,
+            choices=prompt.choice_texts,
+            choice_ids=[pb.TokenIds(ids=ids) for ids in prompt.choice_ids],
             values=prompt.values,
             steers=[steer.describe(layers) for steer in prompt.steers],
             spans=[
@@ -65,6 +66,10 @@ def prompt_from_wire(message: pb.Prompt) -> Prompt:
             messages.append(_message_from_wire(turn))
     fields = _set_fields(message)
     fields.update(messages=messages, steers=steers_from_wire(message.steers))
+    if "choice_ids" in fields:
+        if message.choices:
+            raise SteerlineError("give either choices or choice_ids")
+        fields["choices"] = [list(choice.ids) for choice in fields.pop("choice_ids")]
     if message.spans:
         fields["spans"] = {span.name: span.text or (span.start, span.stop) for span in message.spans}
         if len(fields["spans"]) < len(message.spans) or any(span.text and span.stop for span in message.spans):

@@ -39,9 +39,13 @@ def calibrate(
     with served.open() as client:
         if show_tokens:
             prompts.show(
-                client, texts.prompts[0], [parse_positions(positions)], template_options=source.template_options
+                client,
+                texts.prompts[0],
+                [parse_positions(positions)],
+                template_options=source.template_options,
+                bos=source.bos,
             )
-        prompts.refuse_too_long(client, texts.prompts, source.template_options)
+        prompts.refuse_too_long(client, texts.prompts, source.template_options, source.bos)
         with progress("Reading texts") as report:
             found = client.calibrate(
                 texts.prompts,
@@ -53,6 +57,7 @@ def calibrate(
                 groups=groups,
                 seed=seed,
                 template_options=source.template_options,
+                bos=source.bos,
                 progress=report,
             )
     echo(

@@ -76,6 +76,7 @@ def dump(
         encode=encode,
         steers=steers,
         template_options=source.template_options,
+        bos=source.bos,
     )
     if held and not steers and not project and not encode:
         raise SteerlineError("--vectors or --sae alone does nothing; add a --steer, --project or --encode")

@@ -43,7 +43,7 @@ def extract(
     from steerline_data.specs import CaptureSpec
 
     check_out(out, ".safetensors")
-    reading = CaptureSpec(layers, positions, pool, site=site, template_options=source.template_options)
+    reading = CaptureSpec(layers, positions, pool, site=site, template_options=source.template_options, bos=source.bos)
     contrast = read_contrast(
         file,
         negatives,

@@ -1,8 +1,10 @@
 """`steerline generate`"""
 
+import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,6 +16,7 @@ from steerline_cli.flag_groups import with_flag_groups
 from steerline_cli.jobs import write_folder
 from steerline_cli.progress import progress
 from steerline_cli.rows import say_written, show_first
+from steerline_cli.sampling_flags import SamplingFlags
 from steerline_data.errors import SteerlineError, error_context
 
 if TYPE_CHECKING:
@@ -36,18 +39,13 @@ def generate(
         ),
     ] = None,
     compare: Annotated[bool, Option("--compare", help="Show plain and steered output side by side.")] = False,
-    max_tokens: Annotated[int, Option(help="The most tokens to add to each prompt.")] = 16,
-    temperature: Annotated[float, Option(help="0 is greedy.")] = 1.0,
-    top_p: Annotated[float, Option(help="Sample from the likeliest tokens that hold this much.")] = 1.0,
-    top_k: Annotated[int, Option(help="Sample from this many of the likeliest tokens. 0 means all.")] = 0,
-    seed: Annotated[int | None, Option(help="Row N is sampled with this seed plus N.")] = None,
-    stop: Annotated[list[str] | None, Option(help="A string that ends the text. May be repeated.")] = None,
     out: Annotated[
         Path | None,
         Option(metavar="DIR", help="Write the texts to a folder, or to one .parquet file. The same command resumes."),
     ] = None,
     skip_too_long: options.SkipTooLong = False,
     *,
+    sampled: SamplingFlags,
     experiment: CaseFlags,
     served: options.ModelFlags,
     ray: options.Ray = None,
@@ -64,7 +62,7 @@ def generate(
     from steerline.runner.generations import cases_of
     from steerline_cli.single_file import check_out
     from steerline_cli.token_view import show_streams
-    from steerline_data.generating import Monitor, Sampling
+    from steerline_data.generating import Monitor
     from steerline_data.specs import GenerateSpec
     from steerline_data.store.single_file import work_folder
 
@@ -76,16 +74,16 @@ def generate(
         raise SteerlineError("--vectors or --sae alone does nothing; add a --steer, --cases, --alphas or a --monitor")
     if compare and (out or not steers):
         raise SteerlineError("--compare needs a --steer, and prints: leave --out out")
-    if (compare or (cases.steers and not out)) and seed is None:  # else the sides would differ by chance
-        seed = random.getrandbits(32)
+    sampling = sampled.read()
+    if (compare or (cases.steers and not out)) and sampling.seed is None:  # else the sides would differ by chance
+        sampling = replace(sampling, seed=random.getrandbits(32))
     file, folder = (out, None) if out and out.suffix == ".parquet" else (None, out)
     if ray and not folder:
         raise SteerlineError("--ray goes with --out DIR")
     if file or (folder and folder.suffix.lower() in _FILE_ENDINGS):
         check_out(file or folder or Path(), ".parquet", *files)
-    sampling = Sampling(max_tokens, temperature, top_p, top_k, seed, stop or ())
     tabled = cases if folder or cases.steers else None
-    spec = GenerateSpec(sampling, steers, monitors, tabled, template_options=source.template_options)
+    spec = GenerateSpec(sampling, steers, monitors, tabled, template_options=source.template_options, bos=source.bos)
     corpus = source.stream(files, keep if out else None, folder)
     given, rows = corpus.first, corpus.first.listed()
     with served.resuming_folder(work_folder(file) if file else folder).open(ray, ray_workers) as client:
@@ -95,24 +93,27 @@ def generate(
             show_first(client, rows, spec)
         if folder:
             ran, skipped = write_folder(client, spec, corpus, held, ("generate", folder), "Generating", skip_too_long)
-            say_written(f"{ran * len(each):,} texts", folder, skipped)
+            say_written(f"{ran * len(each) * sampling.n:,} texts", folder, skipped)
             return
         task = wait(client.runner.checked_task(spec, given, held, None, skip_too_long))
         if file:
             with progress("Generating") as report:
                 wait(sinks.to_file(replace(task, progress=report), "generate", file))
-            say_written(f"{(len(rows) - len(task.skipped)) * len(each):,} texts", file, len(task.skipped))
+            say_written(f"{(len(rows) - len(task.skipped)) * len(each) * sampling.n:,} texts", file, len(task.skipped))
             return
 
-        def stream(row: int, applied: Sequence["sl.Steer"]) -> Iterator["sl.Token"]:
-            asked: dict[str, Any] = vars(sampling) | {"seed": spec.seed(row), "template_options": spec.template_options}
+        def stream(row: int, sample: int, applied: Sequence["sl.Steer"]) -> Iterator["sl.Token"]:
+            seed = replace(sampling, seed=spec.seed(row)).seed_of("sample", sample)
+            asked: dict[str, Any] = vars(sampling) | {"n": 1, "seed": seed}
+            asked |= {"template_options": spec.template_options, "bos": task.spec.bos}
             with error_context(f"id {given.id(row)!r}"):
                 yield from client.generate(given.prompts[row], steers=applied, monitors=monitors, vectors=held, **asked)
 
-        shown = [("plain", list["sl.Steer"]())] * compare + [
-            (c.name or "baseline", [*cases.background, *c.steers]) for c in each
-        ]
-        parts = np.array_split(range(len(shown)), -(-len(shown) // _SIDE_BY_SIDE))
+        sides: list[tuple[str, list[sl.Steer]]] = [("plain", [])] if compare else []
+        sides += [(case.name or "baseline", [*cases.background, *case.steers]) for case in each]
+        screens = np.array_split(range(len(sides)), math.ceil(len(sides) / _SIDE_BY_SIDE))
         for row in (row for row in task.rows if row not in task.skipped):
-            for part in parts:
-                show_streams(given.prompts[row], [(*shown[at], stream(row, shown[at][1])) for at in part], monitors)
+            for sample, screen in product(range(sampling.n), screens):
+                shown = [sides[at] for at in screen]
+                streams = [(name, applied, stream(row, sample, applied)) for name, applied in shown]
+                show_streams(given.prompts[row], streams, monitors)

@@ -40,7 +40,7 @@ def loss(
     corpus = source.stream(files, keep, out)
     held, steers = options.load_vectors(vectors, sae), options.parse_steers(steer)
     cases = experiment.read(held).with_steers(steers)
-    spec = LossSpec(cases, on=on, per_token=per_token, template_options=source.template_options)
+    spec = LossSpec(cases, on=on, per_token=per_token, template_options=source.template_options, bos=source.bos)
     if held and not spec.steers:
         raise SteerlineError("--vectors or --sae alone steers nothing; add a --steer, --cases or --alphas")
     with served.resuming_folder(out).open(ray, ray_workers) as client:

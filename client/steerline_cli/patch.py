@@ -63,6 +63,7 @@ def patch(
         positions=positions,
         steers=options.parse_steers(steer),
         template_options=source.template_options,
+        bos=source.bos,
     )
     check_choices_used(rows, spec.choices, spec.values)
     if (held := options.load_vectors(vectors, sae)) and not spec.steers:

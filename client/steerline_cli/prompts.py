@@ -79,6 +79,9 @@ class PromptFlags:
         list[str] | None,
         Option(metavar="KEY=JSON", help="For the chat template, such as enable_thinking=true. May be repeated."),
     ] = None
+    bos: Annotated[bool, Option("--bos", help="Lead each text with the model's start token, unless it has one.")] = (
+        False
+    )
 
     @property
     def template_options(self) -> dict[str, Any]:
@@ -145,12 +148,15 @@ def parse_template_options(texts: Sequence[str] | None) -> dict[str, Any]:
 
 
 def refuse_too_long(
-    client: "sl.Client", prompts: Sequence["sl.Prompt"], template_options: dict[str, Any] | None = None
+    client: "sl.Client",
+    prompts: Sequence["sl.Prompt"],
+    template_options: dict[str, Any] | None = None,
+    bos: bool = False,
 ) -> int:
     """Before any work. Returns their tokens in all."""
     from steerline.runner.checks import too_long
 
-    tokens = client.tokenize(prompts, template_options=template_options)
+    tokens = client.tokenize(prompts, template_options=template_options, bos=bos)
     if ids := [str(prompt.id) for prompt, found in zip(prompts, tokens, strict=True) if found.too_long]:
         raise SteerlineError(f"{too_long(client.info(), ids)}; shorten them")
     return sum(found.count for found in tokens)
@@ -163,9 +169,12 @@ def show(
     choices: Sequence[str] = (),
     window: int | None = None,
     template_options: dict[str, Any] | None = None,
+    bos: bool = False,
 ) -> None:
     """Prints the prompt's tokens (of its first window), with a star at the positions that are read or steered."""
-    [tokens] = client.tokenize([prompt], choices, window=window, pieces=True, template_options=template_options)
+    [tokens] = client.tokenize(
+        [prompt], choices, window=window, pieces=True, template_options=template_options, bos=bos
+    )
     count = min(tokens.count, window or tokens.count)
     marked = {at for one in positions for chosen in one.bound(tokens.spans).ranges(count) for at in chosen}
     for at in range(count):

@@ -24,7 +24,9 @@ def usable_rows(client: "sl.Client", rows: Rows, spec: "RunSpec") -> Iterator[tu
     filled = [(row, one) for row, one in enumerate(rows) if isinstance(one, Prompt)]
     for start in range(0, len(filled), _AT_ONCE):
         numbers, part = zip(*filled[start : start + _AT_ONCE], strict=True)
-        found = client.tokenize(part, asked.choices, window=asked.window, template_options=asked.template_options)
+        found = client.tokenize(
+            part, asked.choices, window=asked.window, template_options=asked.template_options, bos=asked.bos
+        )
         yield from ((row, one.count) for row, one in zip(numbers, found, strict=True) if not one.too_long)
 
 
@@ -40,7 +42,9 @@ def show_first(client: "sl.Client", rows: Rows, spec: "RunSpec") -> None:
     for row, _ in usable_rows(client, rows, spec):
         prompt = rows[row]
         assert isinstance(prompt, Prompt)
-        prompts.show(client, prompt, positions, asked.choices, asked.window, dict(asked.template_options or {}))
+        prompts.show(
+            client, prompt, positions, asked.choices, asked.window, dict(asked.template_options or {}), asked.bos
+        )
         return
 
 

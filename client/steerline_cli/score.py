@@ -47,7 +47,9 @@ def score(
     steers, held = options.parse_steers(steer), options.load_vectors(vectors, sae)
     if held and not steers:
         raise SteerlineError("--vectors or --sae alone steers nothing; add a --steer")
-    spec = ScoreSpec(choices=listed, values=numbers, steers=steers, template_options=source.template_options)
+    spec = ScoreSpec(
+        choices=listed, values=numbers, steers=steers, template_options=source.template_options, bos=source.bos
+    )
     if out:
         check_out(out, ".parquet", *files)
     with served.resuming_folder(out and work_folder(out)).open() as client:

@@ -48,6 +48,7 @@ def sweep(
         values=options.parse_numbers(values, "--values"),
         logprobs=logprobs,
         template_options=source.template_options,
+        bos=source.bos,
     )
     check_choices_used(rows := corpus.first.listed(), spec.choices, spec.values)
     with served.resuming_folder(out).open(ray, ray_workers) as client:
@@ -56,7 +57,7 @@ def sweep(
         if show_tokens:
             show_first(client, rows, spec)
         count = cases.count(info.layers, vector_layers(held, info).__getitem__)
-        found = client.tokenize(rows, spec.choices, template_options=spec.template_options)
+        found = client.tokenize(rows, spec.choices, template_options=spec.template_options, bos=spec.bos)
         counts = [one.count for one in found if one.count and not one.too_long]
         what = f"steers at {cases.positions!r}" if cases.is_grid else "cases"
         echo(

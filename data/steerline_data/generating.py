@@ -1,10 +1,11 @@
 """How a generation samples, and what watches it."""
 
+import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal
 
 from steerline_data.errors import SteerlineError
 from steerline_data.layers import parse_layers
@@ -13,6 +14,12 @@ from steerline_data.sites import DEFAULT_SITE, HeadSpec, check_heads, check_site
 from steerline_data.steer import check_number
 
 MAX_LOGPROBS = 20
+_PENALTY_BOUNDS = {
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
 
 
 @dataclass(frozen=True)
@@ -65,10 +72,17 @@ class Sampling:
     stop: str | Sequence[str] = ()
     logprobs: int | None = None
     ignore_eos: bool = False
+    _: KW_ONLY
+    n: int = 1
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
 
     def __post_init__(self) -> None:
         bounds = {
             "max_tokens": (1, 2**31 - 1),
+            "n": (1, 2**31 - 1),
             "top_k": (-1, 2**31 - 1),
             "seed": (0, 2**63 - 1),
             "logprobs": (0, MAX_LOGPROBS),
@@ -85,10 +99,31 @@ class Sampling:
             raise SteerlineError(f"temperature must be 0, for greedy, or at least 0.01; not {self.temperature}")
         if not 0 < check_number(self.top_p, "top_p") <= 1:
             raise SteerlineError(f"top_p must be over 0 and at most 1, not {self.top_p}")
+        for name, (lowest, highest) in _PENALTY_BOUNDS.items():
+            if not lowest <= check_number(getattr(self, name), name) <= highest:
+                raise SteerlineError(f"{name} must be from {lowest} to {highest}, not {getattr(self, name)}")
         stop = listed([self.stop] if isinstance(self.stop, str) else self.stop, str, "stop", "strings")
         if "" in stop:
             raise SteerlineError("stop cannot hold an empty string")
         object.__setattr__(self, "stop", stop)
+
+    def describe(self) -> dict[str, Any]:
+        """The proto's fields. `n` and the penalties are among them only where they do something."""
+        described = dict(vars(self))
+        for name in ("n", *_PENALTY_BOUNDS):
+            if described[name] == getattr(Sampling, name):
+                del described[name]
+        return described
+
+    def seed_of(self, unit: Literal["row", "sample"], number: int) -> int | None:
+        """The seed of one of a job's rows, or of one of a prompt's `n` samples.
+
+        The first has the seed itself. The others' are hashed from it, so that no two seeds share a stream.
+        """
+        if self.seed is None or number == 0:
+            return self.seed
+        digest = hashlib.sha256(f"{self.seed} {unit} {number}".encode()).digest()
+        return int.from_bytes(digest[:8], "big") % 2**63
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,3 +138,4 @@ class Token:
     top_logprobs: dict[int, float] = field(default_factory=dict)
     finish_reason: str | None = None  # on the last: "stop", "length" or "monitor"
     monitor: int | None = None  # the index of the one that tripped
+    sample: int = 0  # which of the prompt's `n` samples it belongs to

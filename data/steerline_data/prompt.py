@@ -15,6 +15,7 @@ from steerline_data.steer import Steer
 
 Message = Mapping[str, Any]  # as `apply_chat_template` takes it
 Span = str | tuple[int, int]  # its text, or where it starts and stops
+Choice = str | int | Sequence[int]  # a text, or token ids, which a Prompt holds as a tuple
 _MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
 _MOST_NESTED = 64
 
@@ -23,6 +24,7 @@ _MOST_NESTED = 64
 class Prompt:
     """Text, token ids or chat messages. Its `choices` and `values` replace the call's; its `steers` follow them.
 
+    The choices are all texts, or all token ids: for each choice one id, or a list of them.
     A span's offsets count the characters of the text or of the last message from the user, or else the token ids.
     """
 
@@ -32,7 +34,7 @@ class Prompt:
     messages: Sequence[Message] = ()
     prefill: str = ""
     id: str | None = None
-    choices: Sequence[str] = ()
+    choices: Sequence[Choice] = ()
     values: Sequence[float] = ()
     steers: Sequence[Steer] = ()
     spans: Mapping[str, Span] = field(default_factory=dict, hash=False)
@@ -41,9 +43,7 @@ class Prompt:
     def __post_init__(self) -> None:
         if not isinstance(self.text, str | None) or not isinstance(self.prefill, str):
             raise SteerlineError("text and prefill must be strings")
-        token_ids = listed(self.token_ids, Integral, "token_ids", "whole numbers")
-        if not all(0 <= token < 2**31 and type(token) is not bool for token in token_ids):
-            raise SteerlineError("token_ids must be from 0 up to the size of the vocabulary")
+        token_ids = _check_token_ids(self.token_ids, "token_ids")
         messages = []
         for index, message in enumerate(
             listed(self.messages, Mapping, "messages", "objects with a role and a content")
@@ -56,10 +56,10 @@ class Prompt:
             raise SteerlineError(f"{problem}; give one of text, token_ids and messages")
         if self.prefill and not messages:
             raise SteerlineError("a prefill starts the assistant's answer, so it needs messages (or --chat)")
-        object.__setattr__(self, "token_ids", tuple(map(int, token_ids)))
+        object.__setattr__(self, "token_ids", token_ids)
         object.__setattr__(self, "messages", tuple(messages))
         object.__setattr__(self, "id", None if self.id is None else str(self.id))
-        object.__setattr__(self, "choices", check_choices(self.choices))
+        object.__setattr__(self, "choices", _own_choices(self.choices))
         object.__setattr__(self, "values", check_values(self.values))
         object.__setattr__(self, "steers", check_steers(self.steers))
         if self.spans != {}:
@@ -93,6 +93,16 @@ class Prompt:
             raise SteerlineError(f"span {name!r}: the prompt has {span!r:.60} {problem}")
         [(index, at)] = found
         return index, range(at, at + len(span))
+
+    @property
+    def choice_texts(self) -> list[str]:
+        """Its choices, if they are texts."""
+        return [choice for choice in self.choices if isinstance(choice, str)]
+
+    @property
+    def choice_ids(self) -> list[tuple[int, ...]]:
+        """Its choices, if they are token ids."""
+        return [choice for choice in self.choices if isinstance(choice, tuple)]
 
     @property
     def texts(self) -> list[str]:
@@ -186,6 +196,24 @@ def _check_message(given: Message) -> Message:
     if content is None and not message.get("tool_calls"):
         raise SteerlineError(f"it needs a content, or tool_calls; its keys are {list(given)!r:.100}")
     return message
+
+
+def _check_token_ids(given: object, name: str) -> tuple[int, ...]:
+    ids = listed(given, Integral, name, "whole numbers")
+    if not all(0 <= token < 2**31 and type(token) is not bool for token in ids):
+        raise SteerlineError(f"{name} must be from 0 up to the size of the vocabulary")
+    return tuple(map(int, ids))
+
+
+def _own_choices(given: object) -> tuple[Choice, ...]:
+    choices = [_unwrapped(choice) for choice in listed(given, object, "choices", "strings or token ids")]
+    texts = [choice for choice in choices if isinstance(choice, str)]
+    if len(texts) == len(choices):
+        return tuple(texts)
+    if texts:
+        raise SteerlineError(f"choices must be all strings or all token ids, not {given!r:.60}")
+    as_lists = ([choice] if isinstance(choice, Integral) else choice for choice in choices)
+    return tuple(_check_token_ids(ids, "a choice's token ids") for ids in as_lists)
 
 
 def check_choices(choices: Iterable[str]) -> tuple[str, ...]:

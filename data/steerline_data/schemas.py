@@ -42,10 +42,17 @@ FEATURES = pa.schema(
 )
 
 
-def generations(monitored: bool, cases: bool = False) -> pa.Schema:
-    columns = [("text", pa.string()), ("token_ids", pa.list_(pa.int32())), ("finish_reason", pa.string())]
-    readings = ("readings", pa.list_(pa.list_(pa.float64())))  # [tokens, monitors]
-    return pa.schema([*_KEY, *(CASE if cases else ()), *columns, *[readings] * monitored])
+def generations(monitored: bool, cases: bool, sampled: bool) -> pa.Schema:
+    """With `sampled`, a prompt has several samples."""
+    columns = [*_KEY]
+    if cases:
+        columns += CASE
+    if sampled:
+        columns.append(("sample", pa.int32()))
+    columns += [("text", pa.string()), ("token_ids", pa.list_(pa.int32())), ("finish_reason", pa.string())]
+    if monitored:
+        columns.append(("readings", pa.list_(pa.list_(pa.float64()))))  # [tokens, monitors]
+    return pa.schema(columns)
 
 
 def activations(width: int) -> pa.Schema:

@@ -24,6 +24,7 @@ _MOST_LENS_TOKENS = 100
 @dataclass(frozen=True, kw_only=True)
 class Spec:
     template_options: TemplateOptions = field(default=None, hash=False)
+    bos: bool = False  # each text is led by the model's start token
 
     def __post_init__(self) -> None:
         if not isinstance(self.template_options, Mapping | None):
@@ -34,11 +35,14 @@ class Spec:
                 json.dumps(options, allow_nan=False, ensure_ascii=False).encode()
             except ValueError as error:
                 raise SteerlineError(f"it is not valid JSON ({error})") from None
-        self._set(template_options=options)
+        self._set(template_options=options, bos=bool(self.bos))
 
     def describe(self, layers: int) -> dict[str, Any]:
         """The fields, fit to store as JSON, with their defaults spelled out for a model of so many layers."""
-        return {"template_options": self.template_options}
+        described: dict[str, Any] = {"template_options": self.template_options}
+        if self.bos:
+            described["bos"] = True
+        return described
 
     def _set(self, **checked: object) -> None:
         for name, value in checked.items():
@@ -219,12 +223,13 @@ class PatchSpec(Spec):
 
     def describe(self, layers: int) -> dict[str, Any]:
         steers = [steer.describe(layers) for steer in self.steers]
-        return vars(self) | {"layers": model_layers(self.layers, layers), "steers": steers}
+        own = {name: getattr(self, name) for name in ("choices", "values", "site", "by", "heads", "positions")}
+        return own | {"layers": model_layers(self.layers, layers), "steers": steers} | super().describe(layers)
 
 
 @dataclass(frozen=True)
 class GenerateSpec(Spec):
-    """Over several prompts, row N is sampled with the seed plus N, under every case."""
+    """Over several prompts, each row has a seed of its own, which its cases share."""
 
     sampling: Sampling
     steers: Sequence[Steer] = ()
@@ -240,11 +245,11 @@ class GenerateSpec(Spec):
             raise SteerlineError("give either steers, or cases or a grid; a steer for every case is their background")
 
     def seed(self, row: int) -> int | None:
-        return None if self.sampling.seed is None else (self.sampling.seed + row) % 2**63
+        return self.sampling.seed_of("row", row)
 
     def describe(self, layers: int) -> dict[str, Any]:
         return (
-            vars(self.sampling)
+            self.sampling.describe()
             | {"steers": [steer.describe(layers) for steer in self.steers]}
             | {"monitors": [monitor.describe() for monitor in self.monitors]}
             | (self.cases.describe(layers) if self.cases else {})

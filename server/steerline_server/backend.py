@@ -54,9 +54,12 @@ def load_backend(settings: Settings) -> Backend:
     asked = settings.limits.prompt_tokens
     longest = engine.default_prompt_tokens if asked == Limits.prompt_tokens else min(asked, engine.info.max_tokens)
     limits = replace(settings.limits, prompt_tokens=longest)
+    start_token = getattr(checkpoint.config.get_text_config(), "bos_token_id", None)
     return Backend(
         model=engine.info,
-        tokenizer=Tokenizer(checkpoint.tokenizer, engine.info.vocabulary, limits.prompt_tokens, checkpoint.stop_tokens),
+        tokenizer=Tokenizer(
+            checkpoint.tokenizer, engine.info.vocabulary, limits.prompt_tokens, checkpoint.stop_tokens, start_token
+        ),
         vector_sets=VectorSets(engine.info, settings.vectors, limits.vector_bytes),
         scheduler=Scheduler(engine, limits, settings.batch_tokens),
         limits=limits,

@@ -10,6 +10,7 @@ import steerline as sl
 from conformance import TEXTS
 from reference import assert_scores_equal, assert_states_equal
 from serving import metric
+from steerline_data.generating import Sampling
 
 
 @pytest.fixture
@@ -184,7 +185,8 @@ def test_generate_writes_prints_and_compares(run, client, prompts, tmp_path):
     run("generate", *prompts, *flags, "--keep", "label", "--out", tmp_path / "g.parquet")
     table = pl.read_parquet(tmp_path / "g.parquet")
     assert table.columns == ["row", "id", "text", "token_ids", "finish_reason", "readings", "label"]
-    tokens = list(client.generate(TEXTS[1], steers=[sl.Steer(**steer)], seed=6, max_tokens=8))
+    seed = Sampling(seed=5).seed_of("row", 1)
+    tokens = list(client.generate(TEXTS[1], steers=[sl.Steer(**steer)], seed=seed, max_tokens=8))
     assert table["token_ids"][1].to_list() == [token.token_id for token in tokens]
     assert table["text"][1] == "".join(token.text for token in tokens)
     printed = run("generate", *prompts, *flags, "--compare").stdout

@@ -14,6 +14,7 @@ import pytest
 
 import steerline as sl
 from serving import COMMAND, metric, until
+from steerline_data.generating import Sampling
 
 
 @pytest.fixture
@@ -76,7 +77,8 @@ def test_generate_keeps_its_rows_through_a_kill_and_an_interrupt(command, run, c
     table = pl.read_parquet("g.parquet")
     assert table["row"].to_list() == list(range(320))
     assert table[kept["row"]].equals(kept)
-    assert table["token_ids"][319].to_list() == [token.token_id for token in client.generate("319 cats", seed=322)]
+    alone = client.generate("319 cats", seed=Sampling(seed=3).seed_of("row", 319))
+    assert table["token_ids"][319].to_list() == [token.token_id for token in alone]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["g.parquet", "p.jsonl"]
 
 

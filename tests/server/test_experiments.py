@@ -13,6 +13,7 @@ from conformance import TEXTS
 from random_saes import KINDS, random_sae
 from reference import Reference, assert_scores_equal, assert_states_equal, encoded
 from steerline.v1 import steerline_pb2 as pb
+from steerline_data.generating import Sampling
 
 YES_NO = [" Yes", " No"]
 HEADS = sl.Vectors({"h": np.random.default_rng(3).normal(size=(4, 64))}, site="heads")
@@ -122,7 +123,9 @@ def test_complete_gives_each_case_the_text_that_generate_does(client, server, ve
         steers = background + [
             sl.Steer(row["vector"], [1], alpha=row["alpha"] or 0) for _ in filter(None, [row["case"]])
         ]
-        tokens = client.generate(TEXTS[row["row"] % 3], steers=steers, seed=5 + row["row"], **asked)
+        tokens = client.generate(
+            TEXTS[row["row"] % 3], steers=steers, seed=Sampling(seed=5).seed_of("row", row["row"]), **asked
+        )
         assert row["token_ids"] == [token.token_id for token in tokens]
 
     async def in_memory():

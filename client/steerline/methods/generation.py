@@ -34,11 +34,34 @@ class GenerationMethods(Methods):
         stop: str | Sequence[str] = (),
         logprobs: int | None = None,
         ignore_eos: bool = False,
+        n: int = 1,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
         template_options: TemplateOptions = None,
+        bos: bool = False,
     ) -> AsyncGenerator[Token]:
-        """Streams the prompt's continuation. The last token has a `finish_reason`; closing early cancels the rest."""
-        sampling = Sampling(max_tokens, temperature, top_p, top_k, seed, stop, logprobs, ignore_eos)
-        spec = GenerateSpec(sampling, steers, monitors, template_options=template_options)
+        """Streams the prompt's continuation. The last token has a `finish_reason`; closing early cancels the rest.
+
+        With `n`, the tokens of several samples come mixed, and each says which `sample` it belongs to.
+        """
+        sampling = Sampling(
+            max_tokens,
+            temperature,
+            top_p,
+            top_k,
+            seed,
+            stop,
+            logprobs,
+            ignore_eos,
+            n=n,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+        )
+        spec = GenerateSpec(sampling, steers, monitors, template_options=template_options, bos=bos)
         task = await self.runner.task(spec, Source.of([prompt]).without_choices(), vectors)
         async with aclosing(task.generate(0, spec.steers)) as tokens:
             async for token in tokens:
@@ -58,16 +81,36 @@ class GenerationMethods(Methods):
         seed: int | None = None,
         stop: str | Sequence[str] = (),
         ignore_eos: bool = False,
+        n: int = 1,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
         out: Folder | None = None,
         skip_too_long: bool = False,
         template_options: TemplateOptions = None,
+        bos: bool = False,
         labels: Labels | None = None,
         progress: OnProgress | None = None,
         **cases: Unpack[CaseOptions],
     ) -> "pl.DataFrame":
         """Each prompt's continuation: under `steers`, or else under the baseline and each of the cases."""
         made, sets = make_cases(vectors, cases)
-        sampling = Sampling(max_tokens, temperature, top_p, top_k, seed, stop, None, ignore_eos)
-        spec = GenerateSpec(sampling, steers, monitors, made, template_options=template_options)
+        sampling = Sampling(
+            max_tokens,
+            temperature,
+            top_p,
+            top_k,
+            seed,
+            stop,
+            None,
+            ignore_eos,
+            n=n,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+        )
+        spec = GenerateSpec(sampling, steers, monitors, made, template_options=template_options, bos=bos)
         corpus = await corpus_of(prompts, labels, out, scored=False)
         return await self._frame("generate", spec, corpus, sets, progress, out, skip_too_long)

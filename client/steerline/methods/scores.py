@@ -32,11 +32,12 @@ class ScoreMethods(Methods):
         steers: Sequence[Steer] = (),
         vectors: VectorSets = None,
         template_options: TemplateOptions = None,
+        bos: bool = False,
         labels: Labels | None = None,
         progress: OnProgress | None = None,
     ) -> "pl.DataFrame":
         """The probability of each choice after each prompt."""
-        spec = ScoreSpec(choices=choices, values=values, steers=steers, template_options=template_options)
+        spec = ScoreSpec(choices=choices, values=values, steers=steers, template_options=template_options, bos=bos)
         task = await self.runner.task(spec, (await corpus_of(prompts, labels)).first, vectors, progress)
         return to_frame((await sinks.to_memory(task))["score"])
 
@@ -51,11 +52,12 @@ class ScoreMethods(Methods):
         vectors: VectorSets = None,
         skip_too_long: bool = False,
         template_options: TemplateOptions = None,
+        bos: bool = False,
         labels: Labels | None = None,
         progress: OnProgress | None = None,
     ) -> Results:
         """`score` into a folder, resuming if it was interrupted."""
-        spec = ScoreSpec(choices=choices, values=values, steers=steers, template_options=template_options)
+        spec = ScoreSpec(choices=choices, values=values, steers=steers, template_options=template_options, bos=bos)
         corpus = await corpus_of(prompts, labels, out)
         await self.runner.to_folders(spec, corpus, {"score": Path(out)}, vectors, progress, skip_too_long)
         return load(out)
@@ -69,13 +71,16 @@ class ScoreMethods(Methods):
         values: Sequence[float] = (),
         logprobs: bool = True,
         template_options: TemplateOptions = None,
+        bos: bool = False,
         labels: Labels | None = None,
         progress: OnProgress | None = None,
         **cases: Unpack[CaseOptions],
     ) -> "pl.DataFrame":
         """Scores under the baseline and under each of `cases`, or each of the vectors x `layers` x `alphas`."""
         made, sets = make_cases(vectors, cases)
-        spec = SweepSpec(made, choices=choices, values=values, logprobs=logprobs, template_options=template_options)
+        spec = SweepSpec(
+            made, choices=choices, values=values, logprobs=logprobs, template_options=template_options, bos=bos
+        )
         task = await self.runner.task(spec, (await corpus_of(prompts, labels)).first, sets, progress)
         return to_frame((await sinks.to_memory(task))["sweep"])
 
@@ -90,6 +95,7 @@ class ScoreMethods(Methods):
         logprobs: bool = True,
         skip_too_long: bool = False,
         template_options: TemplateOptions = None,
+        bos: bool = False,
         labels: Labels | None = None,
         progress: OnProgress | None = None,
         **cases: Unpack[CaseOptions],
@@ -98,7 +104,9 @@ class ScoreMethods(Methods):
         if out is None:
             raise SteerlineError("dump_sweep needs out, a folder")
         made, sets = make_cases(vectors, cases)
-        spec = SweepSpec(made, choices=choices, values=values, logprobs=logprobs, template_options=template_options)
+        spec = SweepSpec(
+            made, choices=choices, values=values, logprobs=logprobs, template_options=template_options, bos=bos
+        )
         corpus = await corpus_of(prompts, labels, out)
         await self.runner.to_folders(spec, corpus, {"sweep": Path(out)}, sets, progress, skip_too_long)
         return load(out)
@@ -114,13 +122,16 @@ class ScoreMethods(Methods):
         out: Folder | None = None,
         skip_too_long: bool = False,
         template_options: TemplateOptions = None,
+        bos: bool = False,
         labels: Labels | None = None,
         progress: OnProgress | None = None,
         **cases: Unpack[CaseOptions],
     ) -> "pl.DataFrame":
         """Each text's mean nll and KL from the baseline, over the tokens `on`. `steers` are one case, "steered"."""
         made, sets = make_cases(vectors, cases)
-        spec = LossSpec(made.with_steers(steers), on=on, per_token=per_token, template_options=template_options)
+        spec = LossSpec(
+            made.with_steers(steers), on=on, per_token=per_token, template_options=template_options, bos=bos
+        )
         corpus = await corpus_of(texts, labels, out, scored=False)
         return await self._frame("loss", spec, corpus, sets, progress, out, skip_too_long)
 
@@ -142,6 +153,7 @@ class ScoreMethods(Methods):
         out: Folder | None = None,
         skip_too_long: bool = False,
         template_options: TemplateOptions = None,
+        bos: bool = False,
         labels: Labels | None = None,
         progress: OnProgress | None = None,
     ) -> "pl.DataFrame":
@@ -156,6 +168,7 @@ class ScoreMethods(Methods):
             positions=positions,
             steers=steers,
             template_options=template_options,
+            bos=bos,
         )
         pairs = (await corpus_of(prompts, labels)).first.with_sources(sources, reverse)
         return await self._frame("patch", spec, Corpus(lambda _: [pairs], None), vectors, progress, out, skip_too_long)

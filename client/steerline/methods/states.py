@@ -57,6 +57,7 @@ class StateMethods(Methods):
         choices: Sequence[str] = (),
         values: Sequence[float] = (),
         template_options: TemplateOptions = None,
+        bos: bool = False,
         labels: Labels | None = None,
         progress: OnProgress | None = None,
     ) -> Results:
@@ -75,6 +76,7 @@ class StateMethods(Methods):
             choices=choices,
             values=values,
             template_options=template_options,
+            bos=bos,
         )
         task = await self.runner.task(spec, (await corpus_of(prompts, labels)).first, vectors, progress)
         tables = await sinks.to_memory(task)
@@ -102,6 +104,7 @@ class StateMethods(Methods):
         scores_out: Folder | None = None,
         skip_too_long: bool = False,
         template_options: TemplateOptions = None,
+        bos: bool = False,
         labels: Labels | None = None,
         progress: OnProgress | None = None,
     ) -> Results:
@@ -120,6 +123,7 @@ class StateMethods(Methods):
             choices=choices,
             values=values,
             template_options=template_options,
+            bos=bos,
         )
         corpus = await corpus_of(prompts, labels, out, scored=scores_out is not None)
         folders: dict[Kind, Path] = {"dump": Path(out)}
@@ -152,6 +156,7 @@ class StateMethods(Methods):
         vectors: VectorSets = None,
         skip_too_long: bool = False,
         template_options: TemplateOptions = None,
+        bos: bool = False,
         labels: Labels | None = None,
         progress: OnProgress | None = None,
     ) -> None:
@@ -168,6 +173,7 @@ class StateMethods(Methods):
             encode=encode,
             steers=steers,
             template_options=template_options,
+            bos=bos,
         )
         source = (await corpus_of(prompts, labels, scored=False)).first
         await sinks.to_server(await self.runner.checked_task(spec, source, vectors, progress, skip_too_long), name)
@@ -184,12 +190,15 @@ class StateMethods(Methods):
         pool: str | None = None,
         site: str = DEFAULT_SITE,
         template_options: TemplateOptions = None,
+        bos: bool = False,
         progress: OnProgress | None = None,
     ) -> Fitted:
         """The mean difference between two sides' states, with its held-out accuracy. Give both sides, or pairs."""
         contrast = extraction.Contrast.of(positive, negative)
         asked: dict[str, Any] = {"layers": layers, "positions": positions, "pool": pool, "site": site}
-        results = await self.capture(contrast.prompts, **asked, template_options=template_options, progress=progress)
+        results = await self.capture(
+            contrast.prompts, **asked, template_options=template_options, bos=bos, progress=progress
+        )
         return await asyncio.to_thread(contrast.fitted, results, name, unit)
 
     async def lens(
@@ -222,6 +231,7 @@ class StateMethods(Methods):
         groups: Iterable[Hashable] | None = None,
         seed: int = 0,
         template_options: TemplateOptions = None,
+        bos: bool = False,
         progress: OnProgress | None = None,
     ) -> Calibration:
         """Sets the monitor's `above` so that at most `false_alarm_rate` of negative texts trip it, at any position.
@@ -236,7 +246,7 @@ class StateMethods(Methods):
         asked: dict[str, Any] = {"layers": monitor.layer, "positions": positions, "project": [monitor.vector]}
         asked |= {"site": monitor.site, "heads": monitor.heads}
         readings = await self.capture(
-            checked, **asked, vectors=vectors, template_options=template_options, progress=progress
+            checked, **asked, vectors=vectors, template_options=template_options, bos=bos, progress=progress
         )
         texts = readings.scan().select("row", "projection").sort("row").collect().group_by("row", maintain_order=True)
         lowest, highest = (ends["projection"].to_numpy() for ends in (texts.min(), texts.max()))

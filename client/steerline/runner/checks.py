@@ -6,9 +6,9 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
 
 from steerline.records import Info, Tokens
+from steerline.runner.generations import generation_schema
 from steerline.runner.task import Task
 from steerline.v1 import steerline_pb2 as pb
-from steerline_data import schemas
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.labels import with_labels
 from steerline_data.patching import Tokenised, align
@@ -74,7 +74,7 @@ async def check_rows(task: Task[RunSpec], skip_too_long: bool) -> Task[RunSpec]:
     if room < 1:
         raise SteerlineError(f"max_tokens leaves no room for a prompt in the model's {limit} tokens; lower it")
     if isinstance(spec, GenerateSpec):
-        with_labels(schemas.generations(bool(spec.monitors), spec.cases is not None).empty_table(), task.source.labels)
+        with_labels(generation_schema(spec).empty_table(), task.source.labels)
     found, steered = task.over_a_message(), {steer.parsed_positions() for steer in steers_of(spec)}
     async for row, tokens in _tokens(_counting(replace(task, too_long=dict(found)))):
         if tokens.too_long or (isinstance(spec, GenerateSpec) and tokens.count > room):
@@ -111,6 +111,7 @@ def counting_spec(spec: Spec) -> TokenizeSpec:
         choices=choices_of(spec),
         window=spec.window if isinstance(spec, CaptureSpec | TokenizeSpec) else None,
         template_options=spec.template_options,
+        bos=spec.bos,
     )
 
 

@@ -47,13 +47,26 @@ async def in_order(works: Iterable[Coroutine[Any, Any, T]]) -> AsyncGenerator[T]
         await asyncio.gather(*ahead, return_exceptions=True)
 
 
-def generation_table(spec: GenerateSpec, row: int, id: str, case: NamedCase, tokens: Sequence[Token]) -> pa.Table:
-    record = case.columns() | {
-        "row": row,
-        "id": id,
-        "text": "".join(token.text for token in tokens),
-        "token_ids": [token.token_id for token in tokens if token.token_id is not None],
-        "finish_reason": tokens[-1].finish_reason,
-        "readings": [token.readings for token in tokens],
-    }
-    return pa.Table.from_pylist([record], schemas.generations(bool(spec.monitors), spec.cases is not None))
+def generation_schema(spec: GenerateSpec) -> pa.Schema:
+    return schemas.generations(bool(spec.monitors), spec.cases is not None, sampled=spec.sampling.n > 1)
+
+
+def generation_table(spec: GenerateSpec, row: int, id: str, case: NamedCase, mixed: Sequence[Token]) -> pa.Table:
+    """A row for each sample of one prompt under one case, from the tokens of all of them."""
+    samples: list[list[Token]] = [[] for _ in range(spec.sampling.n)]
+    for token in mixed:
+        samples[token.sample].append(token)
+    records = [
+        case.columns()
+        | {
+            "row": row,
+            "id": id,
+            "sample": number,
+            "text": "".join(token.text for token in tokens),
+            "token_ids": [token.token_id for token in tokens if token.token_id is not None],
+            "finish_reason": tokens[-1].finish_reason,
+            "readings": [token.readings for token in tokens],
+        }
+        for number, tokens in enumerate(samples)
+    ]
+    return pa.Table.from_pylist(records, generation_schema(spec))

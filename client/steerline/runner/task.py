@@ -193,7 +193,9 @@ class Task(Generic[S]):
         """The prompt, and the bytes that it takes in a request and its reply."""
         with error_context(f"prompt {row}"):
             message = wire.prompt_to_wire(self.source.prompts[row], self.info.layers)
-        return message, message.ByteSize() + 64 + _BYTES_PER_CHOICE * len(message.choices or choices_of(self.spec))
+        return message, message.ByteSize() + 64 + _BYTES_PER_CHOICE * len(
+            self.source.prompts[row].choices or choices_of(self.spec)
+        )
 
     def _shard_rows(self) -> int:
         """Fewer prompts to a shard where each is slow, so that an interruption costs little."""

@@ -78,7 +78,7 @@ class ChatMessage(_message.Message):
     def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., json: _Optional[str] = ...) -> None: ...
 
 class Prompt(_message.Message):
-    __slots__ = ("id", "text", "token_ids", "messages", "prefill", "choices", "values", "steers", "spans", "source")
+    __slots__ = ("id", "text", "token_ids", "messages", "prefill", "choices", "values", "steers", "spans", "source", "choice_ids")
     ID_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -89,6 +89,7 @@ class Prompt(_message.Message):
     STEERS_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
+    CHOICE_IDS_FIELD_NUMBER: _ClassVar[int]
     id: str
     text: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -99,7 +100,14 @@ class Prompt(_message.Message):
     steers: _containers.RepeatedCompositeFieldContainer[Steer]
     spans: _containers.RepeatedCompositeFieldContainer[Span]
     source: Prompt
-    def __init__(self, id: _Optional[str] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., prefill: _Optional[str] = ..., choices: _Optional[_Iterable[str]] = ..., values: _Optional[_Iterable[float]] = ..., steers: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., source: _Optional[_Union[Prompt, _Mapping]] = ...) -> None: ...
+    choice_ids: _containers.RepeatedCompositeFieldContainer[TokenIds]
+    def __init__(self, id: _Optional[str] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., prefill: _Optional[str] = ..., choices: _Optional[_Iterable[str]] = ..., values: _Optional[_Iterable[float]] = ..., steers: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., source: _Optional[_Union[Prompt, _Mapping]] = ..., choice_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ...) -> None: ...
+
+class TokenIds(_message.Message):
+    __slots__ = ("ids",)
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Usage(_message.Message):
     __slots__ = ("tokens", "computed_tokens", "queue_seconds", "compute_seconds")
@@ -239,20 +247,22 @@ class PutVectorsResponse(_message.Message):
     def __init__(self, vector_set: _Optional[str] = ...) -> None: ...
 
 class TokenizeRequest(_message.Message):
-    __slots__ = ("prompts", "choices", "window", "pieces", "first_row", "template_options")
+    __slots__ = ("prompts", "choices", "window", "pieces", "first_row", "template_options", "bos")
     PROMPTS_FIELD_NUMBER: _ClassVar[int]
     CHOICES_FIELD_NUMBER: _ClassVar[int]
     WINDOW_FIELD_NUMBER: _ClassVar[int]
     PIECES_FIELD_NUMBER: _ClassVar[int]
     FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
     TEMPLATE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    BOS_FIELD_NUMBER: _ClassVar[int]
     prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
     choices: _containers.RepeatedScalarFieldContainer[str]
     window: int
     pieces: bool
     first_row: int
     template_options: str
-    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., choices: _Optional[_Iterable[str]] = ..., window: _Optional[int] = ..., pieces: bool = ..., first_row: _Optional[int] = ..., template_options: _Optional[str] = ...) -> None: ...
+    bos: bool
+    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., choices: _Optional[_Iterable[str]] = ..., window: _Optional[int] = ..., pieces: bool = ..., first_row: _Optional[int] = ..., template_options: _Optional[str] = ..., bos: bool = ...) -> None: ...
 
 class TokenizeResponse(_message.Message):
     __slots__ = ("results",)
@@ -279,7 +289,7 @@ class Tokens(_message.Message):
     def __init__(self, count: _Optional[int] = ..., choice_tokens: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., pieces: _Optional[_Iterable[str]] = ..., too_long: bool = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., source: _Optional[_Union[Tokens, _Mapping]] = ...) -> None: ...
 
 class ScoreRequest(_message.Message):
-    __slots__ = ("prompts", "choices", "values", "steers", "vector_sets", "first_row", "template_options")
+    __slots__ = ("prompts", "choices", "values", "steers", "vector_sets", "first_row", "template_options", "bos")
     PROMPTS_FIELD_NUMBER: _ClassVar[int]
     CHOICES_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
@@ -287,6 +297,7 @@ class ScoreRequest(_message.Message):
     VECTOR_SETS_FIELD_NUMBER: _ClassVar[int]
     FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
     TEMPLATE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    BOS_FIELD_NUMBER: _ClassVar[int]
     prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
     choices: _containers.RepeatedScalarFieldContainer[str]
     values: _containers.RepeatedScalarFieldContainer[float]
@@ -294,7 +305,8 @@ class ScoreRequest(_message.Message):
     vector_sets: _containers.RepeatedScalarFieldContainer[str]
     first_row: int
     template_options: str
-    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., choices: _Optional[_Iterable[str]] = ..., values: _Optional[_Iterable[float]] = ..., steers: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., vector_sets: _Optional[_Iterable[str]] = ..., first_row: _Optional[int] = ..., template_options: _Optional[str] = ...) -> None: ...
+    bos: bool
+    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., choices: _Optional[_Iterable[str]] = ..., values: _Optional[_Iterable[float]] = ..., steers: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., vector_sets: _Optional[_Iterable[str]] = ..., first_row: _Optional[int] = ..., template_options: _Optional[str] = ..., bos: bool = ...) -> None: ...
 
 class ScoreResponse(_message.Message):
     __slots__ = ("results", "usage", "warning", "dtype")
@@ -325,7 +337,7 @@ class ScoreResult(_message.Message):
     def __init__(self, id: _Optional[str] = ..., probs: _Optional[_Iterable[float]] = ..., logprobs: _Optional[_Iterable[float]] = ..., mass: _Optional[float] = ..., expected: _Optional[float] = ..., context_tokens: _Optional[int] = ...) -> None: ...
 
 class SweepRequest(_message.Message):
-    __slots__ = ("prompts", "choices", "values", "vectors", "layers", "alphas", "op", "scale", "positions", "logprobs", "vector_sets", "first_row", "no_logprobs", "template_options", "site", "heads", "cases", "background")
+    __slots__ = ("prompts", "choices", "values", "vectors", "layers", "alphas", "op", "scale", "positions", "logprobs", "vector_sets", "first_row", "no_logprobs", "template_options", "site", "heads", "cases", "background", "bos")
     PROMPTS_FIELD_NUMBER: _ClassVar[int]
     CHOICES_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
@@ -344,6 +356,7 @@ class SweepRequest(_message.Message):
     HEADS_FIELD_NUMBER: _ClassVar[int]
     CASES_FIELD_NUMBER: _ClassVar[int]
     BACKGROUND_FIELD_NUMBER: _ClassVar[int]
+    BOS_FIELD_NUMBER: _ClassVar[int]
     prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
     choices: _containers.RepeatedScalarFieldContainer[str]
     values: _containers.RepeatedScalarFieldContainer[float]
@@ -362,7 +375,8 @@ class SweepRequest(_message.Message):
     heads: _containers.RepeatedScalarFieldContainer[int]
     cases: _containers.RepeatedCompositeFieldContainer[Case]
     background: _containers.RepeatedCompositeFieldContainer[Steer]
-    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., choices: _Optional[_Iterable[str]] = ..., values: _Optional[_Iterable[float]] = ..., vectors: _Optional[_Iterable[str]] = ..., layers: _Optional[_Iterable[int]] = ..., alphas: _Optional[_Iterable[float]] = ..., op: _Optional[str] = ..., scale: _Optional[str] = ..., positions: _Optional[str] = ..., logprobs: bool = ..., vector_sets: _Optional[_Iterable[str]] = ..., first_row: _Optional[int] = ..., no_logprobs: bool = ..., template_options: _Optional[str] = ..., site: _Optional[str] = ..., heads: _Optional[_Iterable[int]] = ..., cases: _Optional[_Iterable[_Union[Case, _Mapping]]] = ..., background: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ...) -> None: ...
+    bos: bool
+    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., choices: _Optional[_Iterable[str]] = ..., values: _Optional[_Iterable[float]] = ..., vectors: _Optional[_Iterable[str]] = ..., layers: _Optional[_Iterable[int]] = ..., alphas: _Optional[_Iterable[float]] = ..., op: _Optional[str] = ..., scale: _Optional[str] = ..., positions: _Optional[str] = ..., logprobs: bool = ..., vector_sets: _Optional[_Iterable[str]] = ..., first_row: _Optional[int] = ..., no_logprobs: bool = ..., template_options: _Optional[str] = ..., site: _Optional[str] = ..., heads: _Optional[_Iterable[int]] = ..., cases: _Optional[_Iterable[_Union[Case, _Mapping]]] = ..., background: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., bos: bool = ...) -> None: ...
 
 class SweepResponse(_message.Message):
     __slots__ = ("arrow", "usage", "warning", "prompts_done")
@@ -377,7 +391,7 @@ class SweepResponse(_message.Message):
     def __init__(self, arrow: _Optional[bytes] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., warning: _Optional[str] = ..., prompts_done: _Optional[int] = ...) -> None: ...
 
 class LossRequest(_message.Message):
-    __slots__ = ("prompts", "on", "per_token", "vectors", "layers", "alphas", "op", "scale", "positions", "site", "heads", "cases", "background", "vector_sets", "first_row", "template_options")
+    __slots__ = ("prompts", "on", "per_token", "vectors", "layers", "alphas", "op", "scale", "positions", "site", "heads", "cases", "background", "vector_sets", "first_row", "template_options", "bos")
     PROMPTS_FIELD_NUMBER: _ClassVar[int]
     ON_FIELD_NUMBER: _ClassVar[int]
     PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
@@ -394,6 +408,7 @@ class LossRequest(_message.Message):
     VECTOR_SETS_FIELD_NUMBER: _ClassVar[int]
     FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
     TEMPLATE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    BOS_FIELD_NUMBER: _ClassVar[int]
     prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
     on: str
     per_token: bool
@@ -410,7 +425,8 @@ class LossRequest(_message.Message):
     vector_sets: _containers.RepeatedScalarFieldContainer[str]
     first_row: int
     template_options: str
-    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., on: _Optional[str] = ..., per_token: bool = ..., vectors: _Optional[_Iterable[str]] = ..., layers: _Optional[_Iterable[int]] = ..., alphas: _Optional[_Iterable[float]] = ..., op: _Optional[str] = ..., scale: _Optional[str] = ..., positions: _Optional[str] = ..., site: _Optional[str] = ..., heads: _Optional[_Iterable[int]] = ..., cases: _Optional[_Iterable[_Union[Case, _Mapping]]] = ..., background: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., vector_sets: _Optional[_Iterable[str]] = ..., first_row: _Optional[int] = ..., template_options: _Optional[str] = ...) -> None: ...
+    bos: bool
+    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., on: _Optional[str] = ..., per_token: bool = ..., vectors: _Optional[_Iterable[str]] = ..., layers: _Optional[_Iterable[int]] = ..., alphas: _Optional[_Iterable[float]] = ..., op: _Optional[str] = ..., scale: _Optional[str] = ..., positions: _Optional[str] = ..., site: _Optional[str] = ..., heads: _Optional[_Iterable[int]] = ..., cases: _Optional[_Iterable[_Union[Case, _Mapping]]] = ..., background: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., vector_sets: _Optional[_Iterable[str]] = ..., first_row: _Optional[int] = ..., template_options: _Optional[str] = ..., bos: bool = ...) -> None: ...
 
 class LossResponse(_message.Message):
     __slots__ = ("arrow", "usage", "warning", "prompts_done")
@@ -425,7 +441,7 @@ class LossResponse(_message.Message):
     def __init__(self, arrow: _Optional[bytes] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., warning: _Optional[str] = ..., prompts_done: _Optional[int] = ...) -> None: ...
 
 class PatchRequest(_message.Message):
-    __slots__ = ("prompts", "choices", "values", "site", "by", "layers", "heads", "positions", "steers", "vector_sets", "first_row", "template_options")
+    __slots__ = ("prompts", "choices", "values", "site", "by", "layers", "heads", "positions", "steers", "vector_sets", "first_row", "template_options", "bos")
     PROMPTS_FIELD_NUMBER: _ClassVar[int]
     CHOICES_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
@@ -438,6 +454,7 @@ class PatchRequest(_message.Message):
     VECTOR_SETS_FIELD_NUMBER: _ClassVar[int]
     FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
     TEMPLATE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    BOS_FIELD_NUMBER: _ClassVar[int]
     prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
     choices: _containers.RepeatedScalarFieldContainer[str]
     values: _containers.RepeatedScalarFieldContainer[float]
@@ -450,7 +467,8 @@ class PatchRequest(_message.Message):
     vector_sets: _containers.RepeatedScalarFieldContainer[str]
     first_row: int
     template_options: str
-    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., choices: _Optional[_Iterable[str]] = ..., values: _Optional[_Iterable[float]] = ..., site: _Optional[str] = ..., by: _Optional[_Iterable[str]] = ..., layers: _Optional[_Iterable[int]] = ..., heads: _Optional[_Iterable[int]] = ..., positions: _Optional[str] = ..., steers: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., vector_sets: _Optional[_Iterable[str]] = ..., first_row: _Optional[int] = ..., template_options: _Optional[str] = ...) -> None: ...
+    bos: bool
+    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., choices: _Optional[_Iterable[str]] = ..., values: _Optional[_Iterable[float]] = ..., site: _Optional[str] = ..., by: _Optional[_Iterable[str]] = ..., layers: _Optional[_Iterable[int]] = ..., heads: _Optional[_Iterable[int]] = ..., positions: _Optional[str] = ..., steers: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., vector_sets: _Optional[_Iterable[str]] = ..., first_row: _Optional[int] = ..., template_options: _Optional[str] = ..., bos: bool = ...) -> None: ...
 
 class PatchResponse(_message.Message):
     __slots__ = ("arrow", "usage", "warning", "prompts_done")
@@ -489,7 +507,7 @@ class LensResponse(_message.Message):
     def __init__(self, arrow: _Optional[bytes] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., warning: _Optional[str] = ..., prompts_done: _Optional[int] = ...) -> None: ...
 
 class CaptureRequest(_message.Message):
-    __slots__ = ("prompts", "layers", "positions", "pool", "steers", "project", "choices", "values", "window", "vector_sets", "first_row", "template_options", "site", "heads", "lens", "encode")
+    __slots__ = ("prompts", "layers", "positions", "pool", "steers", "project", "choices", "values", "window", "vector_sets", "first_row", "template_options", "site", "heads", "lens", "encode", "bos")
     PROMPTS_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
@@ -506,6 +524,7 @@ class CaptureRequest(_message.Message):
     HEADS_FIELD_NUMBER: _ClassVar[int]
     LENS_FIELD_NUMBER: _ClassVar[int]
     ENCODE_FIELD_NUMBER: _ClassVar[int]
+    BOS_FIELD_NUMBER: _ClassVar[int]
     prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
     layers: _containers.RepeatedScalarFieldContainer[int]
     positions: str
@@ -522,7 +541,8 @@ class CaptureRequest(_message.Message):
     heads: _containers.RepeatedScalarFieldContainer[int]
     lens: int
     encode: str
-    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., layers: _Optional[_Iterable[int]] = ..., positions: _Optional[str] = ..., pool: _Optional[str] = ..., steers: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., project: _Optional[_Iterable[str]] = ..., choices: _Optional[_Iterable[str]] = ..., values: _Optional[_Iterable[float]] = ..., window: _Optional[int] = ..., vector_sets: _Optional[_Iterable[str]] = ..., first_row: _Optional[int] = ..., template_options: _Optional[str] = ..., site: _Optional[str] = ..., heads: _Optional[_Iterable[int]] = ..., lens: _Optional[int] = ..., encode: _Optional[str] = ...) -> None: ...
+    bos: bool
+    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., layers: _Optional[_Iterable[int]] = ..., positions: _Optional[str] = ..., pool: _Optional[str] = ..., steers: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., project: _Optional[_Iterable[str]] = ..., choices: _Optional[_Iterable[str]] = ..., values: _Optional[_Iterable[float]] = ..., window: _Optional[int] = ..., vector_sets: _Optional[_Iterable[str]] = ..., first_row: _Optional[int] = ..., template_options: _Optional[str] = ..., site: _Optional[str] = ..., heads: _Optional[_Iterable[int]] = ..., lens: _Optional[int] = ..., encode: _Optional[str] = ..., bos: bool = ...) -> None: ...
 
 class CaptureResponse(_message.Message):
     __slots__ = ("arrow", "scores", "usage", "warning", "prompts_done")
@@ -604,7 +624,7 @@ class Monitor(_message.Message):
     def __init__(self, vector: _Optional[str] = ..., layer: _Optional[int] = ..., above: _Optional[float] = ..., below: _Optional[float] = ..., site: _Optional[str] = ..., heads: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompt", "steers", "monitors", "vector_sets", "max_tokens", "temperature", "top_p", "top_k", "seed", "stop", "logprobs", "ignore_eos", "template_options")
+    __slots__ = ("prompt", "steers", "monitors", "vector_sets", "max_tokens", "temperature", "top_p", "top_k", "seed", "stop", "logprobs", "ignore_eos", "template_options", "n", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "bos")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     STEERS_FIELD_NUMBER: _ClassVar[int]
     MONITORS_FIELD_NUMBER: _ClassVar[int]
@@ -618,6 +638,12 @@ class GenerateRequest(_message.Message):
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     IGNORE_EOS_FIELD_NUMBER: _ClassVar[int]
     TEMPLATE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    N_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
+    REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    BOS_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     steers: _containers.RepeatedCompositeFieldContainer[Steer]
     monitors: _containers.RepeatedCompositeFieldContainer[Monitor]
@@ -631,10 +657,16 @@ class GenerateRequest(_message.Message):
     logprobs: int
     ignore_eos: bool
     template_options: str
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., steers: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., monitors: _Optional[_Iterable[_Union[Monitor, _Mapping]]] = ..., vector_sets: _Optional[_Iterable[str]] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., logprobs: _Optional[int] = ..., ignore_eos: bool = ..., template_options: _Optional[str] = ...) -> None: ...
+    n: int
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    bos: bool
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., steers: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., monitors: _Optional[_Iterable[_Union[Monitor, _Mapping]]] = ..., vector_sets: _Optional[_Iterable[str]] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., logprobs: _Optional[int] = ..., ignore_eos: bool = ..., template_options: _Optional[str] = ..., n: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., bos: bool = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
-    __slots__ = ("token_id", "text", "readings", "steers", "logprob", "top_logprobs", "finish_reason", "monitor", "usage")
+    __slots__ = ("token_id", "text", "readings", "steers", "logprob", "top_logprobs", "finish_reason", "monitor", "usage", "sample")
     class TopLogprobsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -651,6 +683,7 @@ class GenerateResponse(_message.Message):
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     MONITOR_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_FIELD_NUMBER: _ClassVar[int]
     token_id: int
     text: str
     readings: _containers.RepeatedScalarFieldContainer[float]
@@ -660,4 +693,5 @@ class GenerateResponse(_message.Message):
     finish_reason: str
     monitor: int
     usage: Usage
-    def __init__(self, token_id: _Optional[int] = ..., text: _Optional[str] = ..., readings: _Optional[_Iterable[float]] = ..., steers: _Optional[_Iterable[int]] = ..., logprob: _Optional[float] = ..., top_logprobs: _Optional[_Mapping[int, float]] = ..., finish_reason: _Optional[str] = ..., monitor: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ...) -> None: ...
+    sample: int
+    def __init__(self, token_id: _Optional[int] = ..., text: _Optional[str] = ..., readings: _Optional[_Iterable[float]] = ..., steers: _Optional[_Iterable[int]] = ..., logprob: _Optional[float] = ..., top_logprobs: _Optional[_Mapping[int, float]] = ..., finish_reason: _Optional[str] = ..., monitor: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., sample: _Optional[int] = ...) -> None: ...

@@ -12,6 +12,7 @@ from steerline_data.errors import SteerlineError
 Kind = Literal["patch", "sweep", "score", "loss", "generate", "states", "projections", "lens", "features", "probe"]
 By = str | Sequence[str] | None
 _CASE = ["case", "vector", "site", "layer", "op", "alpha"]
+_ENDINGS = ("stop", "length", "monitor")
 _TOP_FEATURES = 20
 _col = pl.col
 
@@ -87,9 +88,12 @@ def _patch(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
 
 def _generate(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
     keys = [*by, *(_CASE if frame.collect_schema().keys() >= set(_CASE) else ())]
-    rows = frame.with_columns(_x=_col("token_ids").list.len(), _weight=1.0).collect()
-    endings = [(_col("finish_reason") == reason).mean().alias(reason) for reason in ("stop", "length", "monitor")]
-    return _estimate(rows, keys, "tokens", *endings, _col("text").first().alias("first_text"))
+    endings = [(_col("finish_reason") == reason).alias(reason) for reason in _ENDINGS]
+    rows = frame.with_columns(*endings, _x=_col("token_ids").list.len(), _weight=1.0)
+    if frame.collect_schema().keys() >= {"row", "sample"}:  # one prompt's samples are not independent of each other
+        prompts = rows.group_by(*dict.fromkeys(["row", *keys]), maintain_order=True)
+        rows = prompts.agg(_col("_x", "_weight").sum(), _col(*_ENDINGS).mean(), _col("text").first())
+    return _estimate(rows.collect(), keys, "tokens", _col(*_ENDINGS).mean(), _col("text").first().alias("first_text"))
 
 
 def _states(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:

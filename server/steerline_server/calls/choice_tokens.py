@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 
 from steerline_data.errors import SteerlineError
+from steerline_data.prompt import Choice
 from steerline_server.engines.choices import common_prefix
 from steerline_server.engines.items import Ids
 
@@ -48,7 +49,7 @@ def _join(text: str, alone: Ids, choices: Sequence[str], encode: Encode) -> tupl
     return len(alone) - kept, [alone[kept:fork] + rest for fork, rest in forks]
 
 
-def check_distinct(choices: Sequence[str], endings: Sequence[Ids]) -> None:
+def check_distinct(choices: Sequence[Choice], endings: Sequence[Ids]) -> None:
     for choice, ids in zip(choices, endings, strict=True):
         if not ids:
             raise SteerlineError(f"choice {choice!r} has no tokens")

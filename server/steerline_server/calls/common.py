@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.positions import Positions, Spans
-from steerline_data.prompt import Prompt
+from steerline_data.prompt import Choice, Prompt
 from steerline_data.steer import Steer
 from steerline_data.store.manifest import FORMAT
 from steerline_server import metrics
@@ -66,6 +66,7 @@ class Request:
     values: Sequence[float] = ()
     steers: Sequence[Steer] = ()
     template_options: Options = field(default_factory=dict)
+    bos: bool = False  # each text is led by the model's start token
     ended: threading.Event = field(default_factory=threading.Event)  # the call is over, for whatever reason
 
     def check_cancelled(self) -> None:
@@ -150,12 +151,19 @@ def prepare(
             if windowed and choices:
                 raise SteerlineError("a prompt that is cut into windows cannot be scored; leave the choices out")
             backend.limits.check("choices", len(choices), "choices", "score them in parts")
+            steers = (*request.steers, *prompt.steers)
+            case = case_of(steers)
+            bos = request.bos
             with metrics.stage("tokenise"):
                 context, endings = backend.tokenizer.encode(
-                    prompt, choices, windowed or any_length, request.template_options, request.check_cancelled
+                    prompt,
+                    prompt.choice_texts if prompt.choices else request.choices,
+                    any_length=windowed or any_length,
+                    options=request.template_options,
+                    bos=bos,
+                    check_cancelled=request.check_cancelled,
                 )
-            case = case_of((*request.steers, *prompt.steers))
-            spans = cache(partial(find_spans, backend.tokenizer, prompt, request.template_options, len(context)))
+            spans = cache(partial(find_spans, backend.tokenizer, prompt, request.template_options, bos, len(context)))
             if not windowed and any(edit.positions.spans for edit in case):
                 case = tuple(replace(edit, positions=edit.positions.bound(spans())) for edit in case)
             if not windowed and not any_length:
@@ -167,13 +175,13 @@ def prepare(
         yield Row(number, str(number) if prompt.id is None else prompt.id, context, endings, values, case, spans)
 
 
-def _values(choices: Sequence[str], given: Sequence[float]) -> Sequence[float] | None:
+def _values(choices: Sequence[Choice], given: Sequence[float]) -> Sequence[float] | None:
     if given:
         if len(given) != len(choices):
             raise SteerlineError(f"there are {len(given)} values for {len(choices)} choices; give one for each")
         return given
     try:
-        numbers = [float(choice) for choice in choices]
+        numbers = [float(choice) for choice in choices if isinstance(choice, str)]
     except ValueError:
         return None
-    return numbers if all(map(math.isfinite, numbers)) else None
+    return numbers if numbers and all(map(math.isfinite, numbers)) else None

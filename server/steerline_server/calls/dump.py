@@ -93,9 +93,9 @@ def _find(backend: Backend, to: Destination, request: Request, reading: CaptureS
         engine=model.engine,
         architecture=model.architecture,
         model_layers=model.layers,
-        request=replace(reading, steers=request.steers, template_options=request.template_options).describe(
-            model.layers
-        ),
+        request=replace(
+            reading, steers=request.steers, template_options=request.template_options, bos=request.bos
+        ).describe(model.layers),
         input_hash=to.input_hash,
         vectors_hash=to.vectors_hash,
         model_heads=model.heads * (reading.site == "heads"),

@@ -12,6 +12,7 @@ from steerline_data.layers import model_layers
 from steerline_server.calls.chat import opens_answer
 from steerline_server.calls.common import Backend, Request, Row, prepare
 from steerline_server.calls.errors import NotFinite
+from steerline_server.calls.interleaving import interleaved
 from steerline_server.calls.text_stream import TextStream
 from steerline_server.engines.items import Generation, Sample, Shaping
 from steerline_server.limits import OverLimit
@@ -24,7 +25,7 @@ _LONGEST_STOP = 256  # characters
 async def generate(
     backend: Backend, request: Request, sampling: Sampling, monitors: Sequence[Monitor], usage: Usage
 ) -> AsyncGenerator[Token]:
-    """The last token has a `finish_reason`."""
+    """Yields the tokens of the prompt's samples as they come. Each sample's last has a `finish_reason`."""
     [prompt] = request.prompts
     if prompt.choices:
         raise SteerlineError("a prompt to continue cannot have choices")
@@ -37,12 +38,13 @@ async def generate(
         list, prepare(backend, request, need_choices=False, continued=sampling.max_tokens > 1)
     )
     check_room(backend, row, sampling)
-    async with aclosing(continue_row(backend, request, row, sampling, monitors, usage, Shaping())) as tokens:
+    async with aclosing(continue_row(backend, request, row, sampling, monitors, usage)) as tokens:
         async for token in tokens:
             yield token
 
 
 def check_room(backend: Backend, row: Row, sampling: Sampling) -> None:
+    backend.limits.check("streams", sampling.n, "samples", "lower n")
     backend.limits.check("stop_strings", len(sampling.stop), "stop strings", "give fewer")
     if (longest := max(map(len, sampling.stop), default=0)) > _LONGEST_STOP:
         raise OverLimit(f"a stop string of {longest} characters is over the limit of {_LONGEST_STOP}; give its start")
@@ -53,14 +55,39 @@ def check_room(backend: Backend, row: Row, sampling: Sampling) -> None:
         )
 
 
-async def continue_row(
-    backend: Backend,
-    request: Request,
-    row: Row,
-    sampling: Sampling,
-    monitors: Sequence[Monitor],
-    usage: Usage,
-    shaping: Shaping,
+def continue_row(
+    backend: Backend, request: Request, row: Row, sampling: Sampling, monitors: Sequence[Monitor], usage: Usage
+) -> AsyncGenerator[Token]:
+    """The tokens of the row's `n` samples, mixed. `usage` is whole by the time that the last token comes."""
+    stream = _one_sample if sampling.n == 1 else _several_samples
+    return stream(backend, request, row, sampling, monitors, usage)
+
+
+async def _several_samples(
+    backend: Backend, request: Request, row: Row, sampling: Sampling, monitors: Sequence[Monitor], usage: Usage
+) -> AsyncGenerator[Token]:
+    usages = [Usage() for _ in range(sampling.n)]
+    streams = []
+    for number, own_usage in enumerate(usages):
+        seeded = replace(sampling, seed=sampling.seed_of("sample", number))
+        streams.append(_one_sample(backend, request, row, seeded, monitors, own_usage))
+    unfinished = sampling.n
+    try:
+        async with aclosing(interleaved(streams)) as tokens:
+            async for number, token in tokens:
+                numbered = replace(token, sample=number)
+                if token.finish_reason:
+                    unfinished -= 1
+                if not unfinished:
+                    break
+                yield numbered
+    finally:
+        usage.add_concurrent(usages)
+    yield numbered
+
+
+async def _one_sample(
+    backend: Backend, request: Request, row: Row, sampling: Sampling, monitors: Sequence[Monitor], usage: Usage
 ) -> AsyncGenerator[Token]:
     tokenizer = backend.tokenizer
     if len(monitors) > _MOST_MONITORS:
@@ -71,6 +98,9 @@ async def continue_row(
             [layer] = model_layers(monitor.layer, backend.model.layers)
             site = backend.model.site(layer, monitor.site, monitor.heads)
             probes.append((site.whole, request.resolver.probe(monitor.vector, site)))
+    shaping = Shaping(
+        sampling.min_p, sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
+    )
     sample = Sample(
         sampling.temperature, sampling.top_p, max(sampling.top_k, 0), sampling.seed, sampling.logprobs, probes, shaping
     )

@@ -13,18 +13,20 @@ from steerline_server.calls.tokens import Tokenizer
 _TRACER = f"#{secrets.randbits(64)}#"  # put around a span in a copy of a chat, to see where the template writes it
 
 
-def find_spans(tokenizer: Tokenizer, prompt: Prompt, options: Options, length: int) -> Spans:
+def find_spans(tokenizer: Tokenizer, prompt: Prompt, options: Options, bos: bool, length: int) -> Spans:
     """`length` is the context's, which lacks any last tokens that a choice merges with."""
     if prompt.token_ids or not (prompt.spans or prompt.prefill):
         return {name: prompt.locate(name)[1] for name in prompt.spans}
     text = tokenizer.chat.render(prompt, options) if prompt.messages else prompt.text or ""
     places = {name: _characters(tokenizer, prompt, options, text, name) for name in prompt.spans}
-    spans = dict(zip(places, tokenizer.covering(prompt, text, list(places.values())), strict=True)) if places else {}
+    spans = (
+        dict(zip(places, tokenizer.covering(prompt, text, list(places.values()), bos), strict=True)) if places else {}
+    )
     for name, tokens in spans.items():
         if tokens.stop > length:
             raise SteerlineError(f"the end of span {name!r} merges with a choice; start the choices with a space")
     if prompt.prefill:
-        [tokens] = tokenizer.covering(prompt, text, [range(len(text) - len(prompt.prefill), len(text) + 1)])
+        [tokens] = tokenizer.covering(prompt, text, [range(len(text) - len(prompt.prefill), len(text) + 1)], bos)
         spans["prefill"] = range(tokens.start, length) if tokens else tokens
     return spans
 

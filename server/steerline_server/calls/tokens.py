@@ -27,7 +27,15 @@ class Piece:
 
 
 class Tokenizer:
-    def __init__(self, tokenizer: Any, vocabulary: int, max_tokens: int, stop_tokens: frozenset[int]) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        vocabulary: int,
+        max_tokens: int,
+        stop_tokens: frozenset[int],
+        start_token: int | None = None,
+    ) -> None:
+        """`start_token` is what the model's config calls its BOS, for a tokenizer that has none."""
         self.pretrained = tokenizer
         self.chat = ChatTemplate(tokenizer, stop_tokens)
         self._vocabulary = vocabulary
@@ -38,6 +46,14 @@ class Tokenizer:
         sample = tokenizer("a", return_special_tokens_mask=True)
         # What the tokenizer puts before a text. What it puts after one, an end token, is never wanted in a prompt.
         self._bos: Ids = tuple(sample["input_ids"][: [*sample["special_tokens_mask"], 0].index(0)])
+        named = (tokenizer.bos_token_id, start_token, tokenizer.eos_token_id)
+        # What `bos` leads a text with. In a model without a BOS, the end token is what came before a document.
+        self._start: Ids = self._bos or tuple(token for token in named if token is not None)[:1]
+
+    @property
+    def adds_bos(self) -> bool:
+        """Whether a text gets a start token without being asked for one."""
+        return bool(self._bos)
 
     def encode(
         self,
@@ -45,9 +61,13 @@ class Tokenizer:
         choices: Sequence[str] = (),
         any_length: bool = False,
         options: Options | None = None,
+        bos: bool = False,
         check_cancelled: Callable[[], None] = lambda: None,
     ) -> tuple[Ids, tuple[Ids, ...]]:
-        """The context, and each choice's tokens after it. A prompt that is far too long is not joined to them."""
+        """The context, and the tokens after it of each of `choices`, or of the prompt's own `choice_ids`.
+
+        A prompt that is far too long is not joined to its choices.
+        """
         encode = partial(self._encode, check_cancelled=check_cancelled)
         text = self.chat.render(prompt, {} if options is None else options) if prompt.messages else prompt.text or ""
         if not any_length:
@@ -56,12 +76,13 @@ class Tokenizer:
             context, endings = tuple(prompt.token_ids), list(encode(choices))
         else:
             [context], endings = encode([text]), []
-            bos = self._bos_for(prompt, context)
+            lead = self._lead_for(prompt, context, bos)
             if choices and len(context) > self.max_tokens + _MOST_MERGED:
-                return bos + context, ()
+                return lead + context, ()
             if choices:
                 context, endings = join_choices(text, context, choices, encode, self.spell)
-            context = bos + context
+            context = lead + context
+        endings = endings or prompt.choice_ids
         if not context:
             raise SteerlineError(
                 "no token of the prompt is left once a choice is joined to it; start the choices with a space"
@@ -70,7 +91,7 @@ class Tokenizer:
             )
         if (largest := max(max(ids, default=0) for ids in (context, *endings))) >= self._vocabulary:
             raise SteerlineError(f"token id {largest} is outside the model's vocabulary of {self._vocabulary}")
-        check_distinct(choices, endings)
+        check_distinct(choices or prompt.choice_ids, endings)
         return context, tuple(endings)
 
     def encode_text(self, text: str, with_bos: bool, any_length: bool = False) -> Ids:
@@ -80,16 +101,18 @@ class Tokenizer:
         [ids] = encode([text])
         return self._bos + ids if with_bos and ids[: len(self._bos)] != self._bos else ids
 
-    def covering(self, prompt: Prompt, text: str, places: Sequence[range]) -> list[range]:
+    def covering(self, prompt: Prompt, text: str, places: Sequence[range], bos: bool) -> list[range]:
         """For each range of the characters of the prompt's text, the prompt's tokens that hold any of them."""
         if not self.pretrained.is_fast:
             raise SteerlineError("spans need a tokenizer with a tokenizer.json; give positions as indices")
-        shift = 0
         if MARK in text:
             offsets, places = self.chat.special_tokens.offsets(text, places)
+            [ids] = self.chat.special_tokens.encode([text])
         else:
             found = self.pretrained(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-            offsets, shift = found["offset_mapping"], len(self._bos_for(prompt, tuple(found["input_ids"])))
+            offsets = found["offset_mapping"]
+            ids = found["input_ids"]
+        shift = len(self._lead_for(prompt, tuple(ids), bos))
         ranges = []
         for place in places:
             # A token of spaces alone may have its offsets trimmed to nothing, at its end.
@@ -99,9 +122,14 @@ class Tokenizer:
             ranges.append(range(held[0] + shift, held[-1] + shift + 1) if held else range(0))
         return ranges
 
-    def _bos_for(self, prompt: Prompt, tokens: Ids) -> Ids:
-        """A chat template writes its own BOS, and so has a text that went through one."""
-        return () if prompt.messages or tokens[: len(self._bos)] == self._bos else self._bos
+    def _lead_for(self, prompt: Prompt, tokens: Ids, bos: bool) -> Ids:
+        """What goes before a text's own tokens. Unless `bos` asks for one, a chat's BOS is left to its template."""
+        if bos and not self._start:
+            raise SteerlineError("this model names no start token; leave bos out, and write one in the text")
+        if prompt.messages and not bos:
+            return ()
+        lead = self._start if bos else self._bos
+        return () if tokens[: len(lead)] == lead else lead
 
     def too_long(self, context: Ids, choices: Sequence[Ids]) -> bool:
         return _length(context, choices) > self.max_tokens
@@ -133,7 +161,7 @@ class Tokenizer:
         """
         if not 2 <= window <= self.max_tokens:
             raise SteerlineError(f"window must be from 2 to {self.max_tokens} tokens, not {window}")
-        bos = ids[0] == self.pretrained.bos_token_id
+        bos = ids[:1] == self._start[:1]
         starts = range(window, len(ids), window - 1)
         later = [Piece((ids[0 if bos else at - 1], *ids[at : at + window - 1]), at - 1, 1) for at in starts]
         return [Piece(ids[:window]), *later]

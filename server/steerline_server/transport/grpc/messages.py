@@ -52,6 +52,7 @@ def read_request(backend: Backend, message: Any, context: Any) -> Request:
     context.add_done_callback(lambda _: ended.set())
     return Request(
         template_options=options,
+        bos=message.bos,
         ended=ended,
         resolver=backend.vector_sets.resolver(getattr(message, "vector_sets", ())),
         prompts=read_prompts(backend, prompts, rows),

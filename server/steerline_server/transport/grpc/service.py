@@ -147,8 +147,11 @@ class Service:
             checked = messages.read_request(backend, request, context)
             sampling, monitors = wire.sampling_from_wire(request), wire.monitors_from_wire(request.monitors)
             async with aclosing(generate(backend, checked, sampling, monitors, usage)) as stream:
+                unfinished = sampling.n
                 async for token in stream:
-                    spent = messages.usage_message(usage) if token.finish_reason else None
+                    if token.finish_reason:
+                        unfinished -= 1
+                    spent = None if unfinished else messages.usage_message(usage)
                     await context.write(
                         pb.GenerateResponse(**{name: getattr(token, name) for name in _TOKEN_FIELDS}, usage=spent)
                     )
