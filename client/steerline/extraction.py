@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from steerline.chance import balanced_count
 from steerline.fitted import Fitted
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.folds import assign_folds
@@ -59,20 +60,23 @@ class Contrast:
             raise SteerlineError(f"the two sides have the same states at positions {where!r}")
         rows = difference / np.where(norms > 0, norms, 1)[:, None] if unit else difference
         method = f"{'unit ' if unit else ''}mean difference, {pool + ' of ' if pool else ''}{where}"
-        metadata = {"model": manifest.model, "revision": manifest.revision, "dtype": manifest.dtype, "method": method}
+        metadata = manifest.model_record() | {"method": method}
         recorded = {"template_options": manifest.request["template_options"], "skipped": self.skipped}
         metadata |= {key: json.dumps(value, ensure_ascii=False) for key, value in recorded.items() if value}
         metric = "paired accuracy" if self.paired else "balanced accuracy"
         scores = pl.DataFrame({"layer": layers, "metric": metric, "score": accuracy, "norm": norms})
         site = manifest.request.get("site", "resid_post")
-        return Fitted({name: dict(zip(layers, rows, strict=True))}, metadata, site, scores.cast({"score": pl.Float64}))
+        examples = len(self.prompts) // 2 if self.paired else balanced_count(self.positive)
+        vectors = {name: dict(zip(layers, rows, strict=True))}
+        return Fitted(vectors, metadata, site, scores.cast({"score": pl.Float64}), examples)
 
     def __str__(self) -> str:
         if self.paired:
-            return f"{self.positive.sum()} pairs. Accuracy: held-out pairs whose positive projects higher."
+            meaning = "The score is the paired accuracy: held-out pairs whose positive projects higher."
+            return f"{self.positive.sum()} pairs. {meaning}"
         return (
             f"{self.positive.sum()} positive and {(~self.positive).sum()} negative prompts. "
-            "Accuracy: held-out prompts on their own side of the midpoint, the two sides weighted equally."
+            "The score is the balanced accuracy: held-out prompts on their own side of the midpoint."
         )
 
     def mean_difference(self, states: States) -> NDArray[np.float64]:

@@ -1,9 +1,11 @@
 """Directions that were fitted to states."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from steerline.chance import chance_warning
 from steerline_data.errors import SteerlineError
 from steerline_data.vectors import Vectors
 
@@ -13,11 +15,21 @@ if TYPE_CHECKING:
 
 
 class Fitted(Vectors):
-    """A vector set, with its held-out `scores`: a row for each layer, or for each head of each."""
+    """A vector set, with its held-out `scores`: a row for each layer, or for each head of each.
 
-    def __init__(self, vectors: Mapping[str, Any], metadata: Mapping[str, str], site: str, scores: "pl.DataFrame"):
+    `doubt` says so where those scores cannot be told from chance, and is '' otherwise.
+    """
+
+    def __init__(
+        self, vectors: Mapping[str, Any], metadata: Mapping[str, str], site: str, scores: "pl.DataFrame", examples: int
+    ) -> None:
         super().__init__(vectors, metadata, site=site)
         self.scores = scores
+        self.doubt = chance_warning(scores, examples)
+
+    def warn_of_chance(self) -> None:
+        if self.doubt:
+            warnings.warn(self.doubt, stacklevel=1)
 
     def summary(self) -> "pl.DataFrame":
         return self.scores

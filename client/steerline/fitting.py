@@ -1,12 +1,14 @@
 """`fit`: a direction for each layer or head of a dump, and how well it predicts the target on rows held out."""
 
 import hashlib
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from steerline.chance import balanced_count
 from steerline.fitted import Fitted
 from steerline_data.errors import SteerlineError
 from steerline_data.folds import linked_groups
@@ -39,21 +41,25 @@ def fit(
         raise SteerlineError(f"method {method!r:.40} is unknown; use one of {', '.join(probes.METHODS)}")
     if manifest.kind != "dump" or any(request.get(reading) for reading in ("project", "lens", "encode")):
         raise SteerlineError("fit needs a dump of states, without project, lens or encode")
-    keys = results.scan().filter(pl.col("layer") == request["layers"][0]).drop("activation").collect()
+    every_key = results.scan().filter(pl.col("layer") == request["layers"][0]).drop("activation").collect()
+    usable = _clear_of_the_sink(every_key)
+    keys = every_key.filter(usable)
     y = _target(_column(keys, target, manifest.rows), positive, numeric=method == "ridge")
     own = keys["row"] if groups is None else _column(keys, groups, manifest.rows)
     # A prompt that is in the dump twice would be on both sides of a fold.
     once = keys["row"].is_unique().all()
     twins = (
-        [hashlib.sha256(row.data).digest() for row in results.states(request["layers"][-1:])] if once else keys["row"]
+        [hashlib.sha256(row.data).digest() for row in results.states(request["layers"][-1:])[usable]]
+        if once
+        else keys["row"]
     )
     linked = linked_groups([(("group", group), twin) for group, twin in zip(own, twins, strict=True)])
     splits, pairs = probes.split(y, linked, folds, seed), None if groups is None else linked
 
     site, heads = request.get("site", "resid_post"), request.get("heads") or range(manifest.model_heads)
     rows, records = {}, []
-    for layer, states in _layers(results, len(keys)):
-        parts = states.reshape(len(states), max(len(heads), 1), -1)
+    for layer, states in _layers(results, len(every_key)):
+        parts = states[usable].reshape(len(keys), max(len(heads), 1), -1)
         whole = np.zeros((max(manifest.model_heads, 1), parts.shape[2]), np.float32)
         for slot, head in enumerate(heads or [0]):
             whole[head], scores = probes.cross_validated(method, parts[:, slot], y, pairs, splits)
@@ -61,9 +67,32 @@ def fit(
         rows[layer] = whole.ravel()
     if not any(row.any() for row in rows.values()):
         raise SteerlineError("the states are the same whatever the target is")
-    metadata = {"model": manifest.model, "revision": manifest.revision, "dtype": manifest.dtype, "method": method}
+    metadata = manifest.model_record() | {"method": method}
+    if not usable.all():
+        metadata["left_out_at_position_0"] = str((~usable).sum())
     name = name or (target if isinstance(target, str) else "direction")
-    return Fitted({name: rows}, metadata, site, pl.DataFrame(records, schema_overrides={"auroc": pl.Float64}))
+    # One prompt's positions are not independent examples, so each prompt counts once.
+    of_prompts = y[keys["row"].is_first_distinct().to_numpy()]
+    examples = balanced_count(of_prompts) if y.dtype == bool else len(of_prompts)
+    held_out = pl.DataFrame(records, schema_overrides={"auroc": pl.Float64})
+    fitted = Fitted({name: rows}, metadata, site, held_out, examples)
+    fitted.warn_of_chance()
+    return fitted
+
+
+def _clear_of_the_sink(keys: "pl.DataFrame") -> NDArray[np.bool_]:
+    """Which states are not at position 0. That one is a hundred times as long as the others, and would be the fit."""
+    usable: NDArray[np.bool_] = keys["position"].ne_missing(0).to_numpy()
+    remedy = "dump with bos=True (--bos) to put a start token there"
+    if not usable.any():
+        raise SteerlineError(f"every state is at position 0, the attention sink; {remedy}, or read later positions")
+    if not usable.all():
+        warnings.warn(
+            f"{(~usable).sum():,} of {len(usable):,} states are at position 0, the attention sink, and are left out; "
+            f"to keep those tokens, {remedy}",
+            stacklevel=1,
+        )
+    return usable
 
 
 def _layers(results: Results, count: int) -> Iterator[tuple[int, NDArray[np.float32]]]:

@@ -29,6 +29,8 @@ class Info:
     site_widths: dict[str, int]
     heads: int
     saes: list[str]
+    saes_with_bos: list[str]
+    adds_bos: bool
     cache: dict[str, int] = field(compare=False)
 
 

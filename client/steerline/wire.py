@@ -118,7 +118,7 @@ def sweep_from_wire(message: pb.SweepRequest) -> SweepSpec:
 
 
 def loss_from_wire(message: pb.LossRequest) -> LossSpec:
-    return LossSpec(_cases_from_wire(message), **_set_fields(message, "on", "per_token"))
+    return LossSpec(_cases_from_wire(message), **_set_fields(message, "on", "per_token", "window"))
 
 
 def patch_from_wire(message: pb.PatchRequest) -> PatchSpec:
@@ -162,7 +162,9 @@ def info_from_wire(message: pb.InfoResponse) -> Info:
     plain = {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
     vectors = {vector.name: list(vector.layers) for vector in message.vectors}
     plain.update(limits=_set_fields(message.limits), vectors=vectors)
-    plain.update({name: list(plain[name]) for name in ("kernels", "sites", "operators", "readouts", "saes")})
+    plain.update(
+        {name: list(plain[name]) for name in ("kernels", "sites", "operators", "readouts", "saes", "saes_with_bos")}
+    )
     plain["site_widths"] = {site: message.site_widths[site] for site in message.sites}
     plain["cache"] = {field.name: getattr(message.cache, field.name) for field in pb.CacheInfo.DESCRIPTOR.fields}
     return Info(**plain)

@@ -20,6 +20,9 @@ def convert(
     drop_embeddings: Annotated[
         bool, Option("--drop-embeddings", help="Row 0 is the embeddings, as in hidden_states: move each row down one.")
     ] = False,
+    any_model: Annotated[
+        bool, Option("--any-model", help="Leave out the record of its model, so that it steers any that it fits.")
+    ] = False,
 ) -> None:
     """Convert vectors from other tools' formats, or to GGUF for llama.cpp and repeng."""
     from steerline_data.readers.vectors.gguf_files import MODEL_HINT, write_gguf
@@ -38,6 +41,8 @@ def convert(
         vectors = Vectors({name: vectors.get(name, next(iter(vectors.values())))}, vectors.metadata, site=vectors.site)
     if drop_embeddings:
         vectors = vectors.drop_embeddings()
+    if any_model:
+        vectors = vectors.for_any_model()
     written = {one: vectors.layers(one) for one in vectors}
     if target.suffix == ".gguf":
         if vectors.space != STREAM:

@@ -32,7 +32,7 @@ def dump(
     heads: options.Heads = "",
     positions: prompts.ReadPositions = None,
     pool: prompts.Pool = None,
-    window: Annotated[int | None, Option(help="Cut long documents into pieces of this many tokens.")] = None,
+    window: prompts.Window = None,
     limit_tokens: Annotated[
         int | None, Option(min=1, help="Stop after the prompt that brings the total to this many tokens.")
     ] = None,

@@ -38,6 +38,8 @@ def extract(
     show_tokens: prompts.ShowTokens = False,
 ) -> None:
     """Write the mean difference between positive and negative prompts, and print its held-out accuracy."""
+    from steerline.client import wait
+    from steerline.runner.start_token import clear_of_the_sink
     from steerline_cli.contrast import read_contrast
     from steerline_cli.single_file import check_out
     from steerline_data.specs import CaptureSpec
@@ -56,15 +58,20 @@ def extract(
     )
     prompts.report_skipped(contrast.skipped)
     with served.open() as client:
+        reading = wait(clear_of_the_sink(client.runner, reading, contrast.prompts))
+        if reading.bos and not source.bos:
+            echo("Leading each text with the model's start token, since some would be read at position 0.", err=True)
         if show_tokens:
             show_first(client, contrast.prompts, reading)
         with progress("Reading states") as report:
             results = client.capture(contrast.prompts, **vars(reading), progress=report)
     fitted = contrast.fitted(results, name or out.stem, unit)
     fitted.save(out)
-    echo(f"{contrast}\n{'layer':>5} {'accuracy':>9} {'norm':>10}")
+    echo(f"{contrast}\n{'layer':>5} {'score':>9} {'norm':>10}")
     for layer, accuracy, norm in fitted.scores.select("layer", "score", "norm").rows():
         echo(f"{layer:5} {'-' if accuracy is None else f'{accuracy:.3f}':>9} {norm:10.4g}")
     if fitted.scores["score"].is_null().any():
         echo("An accuracy needs five or more examples that share no prompt, and both sides in several of them.")
     echo(f"Wrote {name or out.stem!r} to {out}")
+    if fitted.doubt:
+        echo(f"Warning: {fitted.doubt}")

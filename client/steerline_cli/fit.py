@@ -1,5 +1,6 @@
 """`steerline vectors fit`"""
 
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -30,9 +31,11 @@ def fit(
     if plot:
         check_picture_path(plot)
     name = name or (out.stem if out else target)
-    fitted = sl.fit(
-        sl.load(dump), target, method, groups=group_column, positive=positive, folds=folds, seed=seed, name=name
-    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* cannot be told from chance")  # it is said last
+        fitted = sl.fit(
+            sl.load(dump), target, method, groups=group_column, positive=positive, folds=folds, seed=seed, name=name
+        )
     echo_table(fitted.scores.drop(column.name for column in fitted.scores if column.is_null().all()))
     if out:
         fitted.save(out)
@@ -40,3 +43,5 @@ def fit(
     if plot:
         fitted.plot(plot)
         echo(f"Wrote {plot}")
+    if fitted.doubt:
+        echo(f"Warning: {fitted.doubt}")

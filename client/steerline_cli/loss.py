@@ -21,6 +21,7 @@ def loss(
         str, Option(metavar="POSITIONS", help="The tokens whose prediction counts, such as @prefill.")
     ] = "1:",
     per_token: Annotated[bool, Option("--per-token", help="A row for each token, in place of their means.")] = False,
+    window: prompts.Window = None,
     vectors: options.VectorFiles = None,
     sae: options.Saes = None,
     steer: options.Steers = None,
@@ -40,7 +41,9 @@ def loss(
     corpus = source.stream(files, keep, out)
     held, steers = options.load_vectors(vectors, sae), options.parse_steers(steer)
     cases = experiment.read(held).with_steers(steers)
-    spec = LossSpec(cases, on=on, per_token=per_token, template_options=source.template_options, bos=source.bos)
+    spec = LossSpec(
+        cases, on=on, per_token=per_token, window=window, template_options=source.template_options, bos=source.bos
+    )
     if held and not spec.steers:
         raise SteerlineError("--vectors or --sae alone steers nothing; add a --steer, --cases or --alphas")
     with served.resuming_folder(out).open(ray, ray_workers) as client:

@@ -38,6 +38,7 @@ Layers = Annotated[str, Option("--layers", help="all, or a list such as 3,5-9.")
 ReadPositions = Annotated[
     str | None, Option("--positions", help="last, all, @span, or indices such as -2. Default: last; with --pool, all.")
 ]
+Window = Annotated[int | None, Option("--window", help="Cut long documents into pieces of this many tokens.")]
 Pool = Annotated[str | None, Option("--pool", help="mean: over the positions, without position 0 unless it is named.")]
 
 

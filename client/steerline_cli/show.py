@@ -8,6 +8,7 @@ from typer import Argument, Option
 from steerline_cli.terminal import echo, echo_table
 
 _MOST_ROWS = 40
+_POOR_FIT = 0.5
 
 
 def show(
@@ -36,6 +37,9 @@ def show(
     )
     if "measure" in table.columns:
         echo(f"The measure is the {table['measure'][0].replace('expected', 'expected value')}.")
+    if "variance_explained" in table.columns and not summary.by:
+        _say_variance_explained(table["variance_explained"][0])
+        table = table.drop("variance_explained")
     table = table.drop("measure", *(column.name for column in table if column.is_null().all()), strict=False)
     if "case" in table.columns:  # which says all that the others do
         table = table.drop({"vector", "site", "layer", "op", "alpha"} - set(summary.by), strict=False)
@@ -49,3 +53,11 @@ def show(
 
         plot_summary(summary, plot)
         echo(f"Wrote {plot}")
+
+
+def _say_variance_explained(share: float | None) -> None:
+    if share is None:
+        return
+    echo(f"The SAE explains {share:.1%} of the states' variance.")
+    if share < _POOR_FIT:
+        echo("That is little: was it trained on another model, site or layer, or on very different text?")

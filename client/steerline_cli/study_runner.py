@@ -30,7 +30,7 @@ def run_study(
     model = ModelIdentity(
         name=info.model, revision=info.revision, dtype=info.dtype, layers=info.layers, hidden=info.hidden
     )
-    run = RunFolder.begin(out, study, model, info.engine, template_options)
+    run = RunFolder.begin(out, study, model, info.engine, template_options, info.architecture)
     pipeline = Pipeline(run)
     for title, stage in pipeline.stages():
         for job in stage:

@@ -67,6 +67,6 @@ def sweep(
         )
         if cases.vectors and not cases.background:  # so that the files' other vectors may change, and it still resumes
             kept = [(one, [name for name in cases.vectors if name in one]) for one in held if isinstance(one, Vectors)]
-            held = [Vectors({name: one[name] for name in its}, site=one.site) for one, its in kept if its]
+            held = [one.only(names) for one, names in kept if names]
         ran, skipped = write_folder(client, spec, corpus, held, ("sweep", out), "Sweeping", skip_too_long)
     say_written(f"{ran * (count + 1):,} scores", out, skipped)

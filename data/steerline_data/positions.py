@@ -33,6 +33,11 @@ class Positions:
         open_ended = any(stop is None for _, stop in self.slices) and not self.after_prompt
         return "all" not in parts and (open_ended or "-" in self.text or bool(parts & {"last", "answer"}))
 
+    @property
+    def names_position_0(self) -> bool:
+        """Whether it takes position 0 of every prompt, by an index or by a slice that is written from 0."""
+        return 0 in self.indices or any(start == 0 for start, _ in self.slices)
+
     def bound(self, spans: Spans) -> "Positions":
         """For one prompt: the same positions, with its spans written as slices."""
         if not self.spans:
@@ -62,7 +67,10 @@ class Positions:
     def check(self, length: int, continued: bool = False) -> None:
         """Refuses positions that select nothing. With `continued`, tokens run through the model after the prompt."""
         if not self.ranges(length) and not (continued and self.after_prompt):
-            hint = f"; a mean or a relative steer takes position 0 only by name, as in '0,{self.text}'"
+            hint = (
+                f"; a mean or a relative steer takes position 0 only by name, as in '0,{self.text}', and bos=True "
+                "(--bos) puts a start token there"
+            )
             raise SteerlineError(
                 f"positions {self.text!r} select nothing in a prompt of {length} tokens{hint * self.skip_sink}"
             )

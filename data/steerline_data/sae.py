@@ -1,5 +1,6 @@
 """A sparse autoencoder, in the one form that every supported kind reduces to."""
 
+import copy
 import hashlib
 import os
 from collections.abc import Mapping
@@ -21,7 +22,9 @@ KEY = "steerline_sae"  # in the metadata of its safetensors, which only ever tra
 class SaeSettings(pydantic.BaseModel, frozen=True, extra="forbid"):
     site: Component
     layer: pydantic.NonNegativeInt
-    center: bool = False  # subtracts each state's mean over its width first
+    # Whether to subtract each state's mean over its width first. With None, a server finds out: see `Sae.on_model`.
+    center: bool | None = False
+    bos: bool = False  # it was trained on texts that are led by the model's start token
     normalize: Literal["none", "constant_norm_rescale", "layer_norm"] = "none"
     k: pydantic.PositiveInt | None = None  # only the k largest features are active
     groupmax: bool = False  # those are the largest of each of k equal, consecutive groups
@@ -29,13 +32,21 @@ class SaeSettings(pydantic.BaseModel, frozen=True, extra="forbid"):
 
 
 class Sae:
-    """With `p = (x - b_in) @ w_enc + b_enc`, a feature's activation is `p` where that is over 0 and its threshold."""
+    """With `p = (x - b_in) @ w_enc + b_enc`, a feature's activation is `p` where that is over 0 and its threshold.
+
+    It reconstructs `x` as `activations @ w_dec + b_dec`. Without a `b_dec`, that is `b_in`.
+    """
+
+    mean_state: NDArray[np.float32] | None = None  # of the model that it runs on, once a server has measured that
 
     def __init__(self, weights: Mapping[str, NDArray[Any]], settings: SaeSettings, name: str | None = None) -> None:
+        if "b_in" in weights:
+            weights = {"b_dec": weights["b_in"], **weights}
         shapes = {key: array.shape for key, array in weights.items()}
         self.width, self.features = (*shapes.get("w_enc", ()), 0, 0)[:2]
         d, f = self.width, self.features
-        if not d * f or shapes != {"w_enc": (d, f), "w_dec": (f, d), "b_in": (d,), "b_enc": (f,), "threshold": (f,)}:
+        fitting = {"w_enc": (d, f), "w_dec": (f, d), "b_in": (d,), "b_dec": (d,), "b_enc": (f,), "threshold": (f,)}
+        if not d * f or shapes != fitting:
             raise SteerlineError(f"its tensors' shapes do not fit together: {shapes}")
         self.weights = {key: np.ascontiguousarray(weights[key], np.float32) for key in sorted(weights)}
         if not all(np.isfinite(array).all() for array in self.weights.values()):
@@ -57,15 +68,27 @@ class Sae:
         site: str | None = None,
         layer: int | None = None,
         center: bool | None = None,
+        bos: bool | None = None,
     ) -> "Sae":
-        """Reads the files of SAELens, sparsify or Gemma Scope. `site`, `layer` and `center` supply what those lack."""
+        """Reads the files of SAELens, sparsify or Gemma Scope.
+
+        `site`, `layer` and `center` supply what those lack. `bos` overrides whether its texts get a start token.
+        """
         from steerline_data.readers.saes import read_sae
 
         try:
             with error_context(str(path)):
-                return cls(*read_sae(Path(path).absolute(), site, layer, center), name)
+                return cls(*read_sae(Path(path).absolute(), site, layer, center, bos), name)
         except OSError as error:
             raise SteerlineError(f"cannot read {error.filename or path}: {error.strerror}") from None
+
+    def on_model(self, mean_state: NDArray[np.float32], center: bool) -> "Sae":
+        """A copy that shares its weights and its `hash`, with what a server has found out by running its model."""
+        settled = copy.copy(self)
+        settled.content = self.content
+        settled.mean_state = mean_state
+        settled.settings = self.settings.model_copy(update={"center": center})
+        return settled
 
     @property
     def nbytes(self) -> int:
@@ -73,7 +96,7 @@ class Sae:
 
     @cached_property
     def content(self) -> str:
-        """SHA-256 over its settings and weights."""
+        """SHA-256 over its weights and the settings that it came with."""
         digest = hashlib.sha256(f"{self.settings.model_dump_json()} {self.width}".encode())
         for array in self.weights.values():
             digest.update(array.data)

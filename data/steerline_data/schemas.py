@@ -33,12 +33,23 @@ CELL = pa.schema(
     ]
 )
 PATCH = pa.schema([*_KEY, *CELL, *_SCORE])
+# In half precision, these follow the columns of a sweep and a loss, and the first those of a patch.
+NOISE = pa.field("noise", pa.float64())
+KL_NOISE = pa.field("kl_noise", pa.float64())
 _LENS = [("top_ids", pa.list_(pa.int32())), ("top_tokens", pa.list_(pa.string()))]
 PROJECTIONS = pa.schema([*_KEY, *_PLACE, ("vector", pa.string()), ("projection", pa.float32()), _SITE])
 STATE_LENS = pa.schema([*_KEY, *_PLACE, *_LENS, ("top_logprobs", pa.list_(pa.float32())), _SITE])
 VECTOR_LENS = pa.schema([*_GRID[:2], *_LENS, ("top_logits", pa.list_(pa.float32()))])
 FEATURES = pa.schema(
-    [*_KEY, *_PLACE, ("features", pa.list_(pa.int32())), ("activations", pa.list_(pa.float32())), _SITE]
+    [
+        *_KEY,
+        *_PLACE,
+        ("features", pa.list_(pa.int32())),
+        ("activations", pa.list_(pa.float32())),
+        _SITE,
+        ("squared_error", pa.float32()),
+        ("squared_deviation", pa.float32()),
+    ]
 )
 
 

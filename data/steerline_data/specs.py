@@ -99,13 +99,9 @@ class CaptureSpec(ScoreSpec):
         super().__post_init__()
         self._set(layers=parse_layers(self.layers), project=listed(self.project, str, "project", "vectors' names"))
         self._set(heads=check_heads(self.heads, check_site(self.site)))
-        spans = self.parsed_positions().spans
+        _check_window(self.window, self.parsed_positions(), self.steers)
         if self.pool not in (None, "mean"):
             raise SteerlineError(f"pool {self.pool!r} is unknown; use mean")
-        if self.window is not None and not 2 <= self.window < 2**31:
-            raise SteerlineError(f"window must be 2 or more tokens, not {self.window}")
-        if self.window and (spans or any(steer.parsed_positions().spans for steer in self.steers)):
-            raise SteerlineError("positions count in each window, so they cannot name a span; leave the window out")
         if bool(self.project) + (self.lens is not None) + (self.encode is not None) > 1:
             raise SteerlineError("give only one of project, lens and encode")
         if self.lens is not None:
@@ -176,20 +172,25 @@ class SweepSpec(CasesSpec):
 class LossSpec(CasesSpec):
     on: str = "1:"
     per_token: bool = False
+    window: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        parse_positions(self.on)
+        _check_window(self.window, parse_positions(self.on), self.steers)
         self._set(per_token=bool(self.per_token))
 
     def predicted(self, length: int, spans: Spans) -> list[int]:
-        """The positions whose tokens count. Nothing predicts the first."""
-        if not (positions := [at for at in parse_positions(self.on).bound(spans).resolve(length) if at]):
+        """The positions whose tokens count. Nothing predicts the first, so a short text may have none."""
+        chosen = set().union(*parse_positions(self.on).bound(spans).ranges(length))
+        if chosen == {0} and length > 1 and "@" not in self.on:
             raise SteerlineError(f"on={self.on!r} selects only the first token, which nothing predicts")
-        return positions
+        return sorted(chosen - {0})
 
     def describe(self, layers: int) -> dict[str, Any]:
-        return {"on": self.on, "per_token": self.per_token} | super().describe(layers)
+        described: dict[str, Any] = {"on": self.on, "per_token": self.per_token}
+        if self.window:
+            described["window"] = self.window
+        return described | super().describe(layers)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -268,6 +269,19 @@ def steers_of(spec: Spec) -> list[Steer]:
     """As in `Cases.steers`."""
     of_cases = spec.cases.steers if isinstance(spec, GenerateSpec) and spec.cases else []
     return [*spec.steers, *of_cases] if isinstance(spec, RunSpec) else []
+
+
+def window_of(spec: Spec) -> int | None:
+    return spec.window if isinstance(spec, CaptureSpec | LossSpec | TokenizeSpec) else None
+
+
+def _check_window(window: int | None, read: Positions, steers: Sequence[Steer]) -> None:
+    if window is None:
+        return
+    if not 2 <= window < 2**31:
+        raise SteerlineError(f"window must be 2 or more tokens, not {window}")
+    if read.spans or any(steer.parsed_positions().spans for steer in steers):
+        raise SteerlineError("positions count in each window, so they cannot name a span; leave the window out")
 
 
 def check_acts_before(positions: Positions, length: int, end: int) -> None:

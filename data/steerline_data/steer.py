@@ -64,6 +64,11 @@ class Steer:
     def sae_name(self) -> str | None:
         return self.sae if isinstance(self.sae, str | None) else self.sae.name
 
+    @property
+    def encoder(self) -> str | None:
+        """The name of the SAE whose encoder it runs, if any. Adding a feature takes only its decoder row."""
+        return self.sae_name if self.op == "clamp" else None
+
     def parsed_positions(self) -> Positions:
         return parse_positions(self.positions, skip_sink=self.scale == "relative")
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from steerline_data.sites import STREAM, check_site, space_of
 
 FORMAT = 2  # a set of heads or neurons has it, since a reader of version 1 would put those into the stream
 _SITE = "steerline_site"  # in a file's metadata
+_MODEL_RECORD = ("model", "architecture", "model_layers")  # the metadata that says which model a set was made on
 _MOST_LAYERS = 10_000
 Rows = NDArray[np.float32]  # [layers, hidden]
 
@@ -115,6 +116,27 @@ class Vectors(Mapping[str, Rows]):
             raise SteerlineError(f"vector {empty[0]!r} has no row but the embeddings'")
         return Vectors({name: rows[1:] for name, rows in self.items()}, self.metadata, site=self.site)
 
+    def only(self, names: Iterable[str]) -> "Vectors":
+        """The set less its other vectors."""
+        return Vectors({name: self[name] for name in names}, self.metadata, site=self.site)
+
+    def for_any_model(self) -> "Vectors":
+        """The same vectors without the record of their model, so that they steer any model that they fit."""
+        metadata = {key: value for key, value in self.metadata.items() if key not in (*_MODEL_RECORD, "revision")}
+        return Vectors(self, metadata, site=self.site)
+
+    def check_made_for(self, model: str, architecture: str, layers: int) -> None:
+        """Refuses a model of another architecture or depth than the one recorded. A fine-tune has the same."""
+        if "architecture" not in self.metadata:
+            return
+        recorded = self.metadata["architecture"], self.metadata.get("model_layers", str(layers))
+        if recorded != (architecture, str(layers)):
+            raise SteerlineError(
+                f"vector {next(iter(self))!r} was made on {self.metadata.get('model', 'a model')} ({recorded[0]}, "
+                f"{recorded[1]} layers), and would mean nothing in {model} ({architecture}, {layers} layers); to use "
+                "it anyway, take `vectors.for_any_model()`, or run `steerline vectors convert FROM TO --any-model`"
+            )
+
     def _to_bytes(self) -> bytes:
         ours = {"format_version": "1" if self.space == STREAM else str(FORMAT)}
         return safetensors.numpy.save(self._rows, self.metadata | ours | ({_SITE: self.site} if self.site else {}))
@@ -129,7 +151,7 @@ class Vectors(Mapping[str, Rows]):
     def __or__(self, other: "Vectors") -> "Vectors":
         if clash := sorted(self.keys() & other.keys()):
             raise SteerlineError(f"both sets have a vector named {clash[0]!r}; rename one")
-        return Vectors({**self, **other}, site=self._site_with(other))
+        return Vectors({**self, **other}, self._model_with(other), site=self._site_with(other))
 
     def __add__(self, other: "Vectors") -> "Vectors":
         if self.keys() != other.keys() or self.hidden != other.hidden:
@@ -139,7 +161,7 @@ class Vectors(Mapping[str, Rows]):
             shorter, longer = sorted((self[name], other[name]), key=len)
             sums[name] = longer.copy()
             sums[name][: len(shorter)] += shorter
-        return Vectors(sums, site=self._site_with(other))
+        return Vectors(sums, self._model_with(other), site=self._site_with(other))
 
     def __sub__(self, other: "Vectors") -> "Vectors":
         return self + -other
@@ -156,7 +178,21 @@ class Vectors(Mapping[str, Rows]):
         return self._each(lambda rows: rows / divisor)
 
     def _each(self, change: Callable[[Rows], Any]) -> "Vectors":
-        return Vectors({name: change(rows) for name, rows in self.items()}, site=self.site)
+        return Vectors({name: change(rows) for name, rows in self.items()}, self._model(), site=self.site)
+
+    def _model(self) -> dict[str, str]:
+        return {key: self.metadata[key] for key in _MODEL_RECORD if key in self.metadata}
+
+    def _model_with(self, other: "Vectors") -> dict[str, str]:
+        """What is made of two sets is held to the model of either."""
+        own = self._model()
+        if "architecture" not in own:
+            return other._model() or own
+        if "model_layers" in own:
+            other.check_made_for(
+                own.get("model", "the other set's model"), own["architecture"], int(own["model_layers"])
+            )
+        return own
 
     def _site_with(self, other: "Vectors") -> str | None:
         if self.site and other.site and self.space != other.space:

@@ -7,6 +7,7 @@ import sys
 import threading
 
 from steerline_data.errors import SteerlineError
+from steerline_server.limits import Limits
 from steerline_server.settings import Settings
 from steerline_server.transport.server import serve
 
@@ -20,7 +21,9 @@ def main() -> None:
         os._exit(0)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
-    settings = Settings(**json.loads(sys.argv[1]), token=os.environ.pop("STEERLINE_TOKEN"), port=0, log_calls=False)
+    given = json.loads(sys.argv[1])
+    limits = Limits.of({}, given.get("engine", Settings.engine))
+    settings = Settings(**given, limits=limits, token=os.environ.pop("STEERLINE_TOKEN"), port=0, log_calls=False)
     try:
         asyncio.run(serve(settings, lambda address, *_: print(json.dumps({"address": address}), file=report)))
     except SteerlineError as error:

@@ -5,11 +5,13 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from steerline_data.errors import SteerlineError
 from steerline_data.extras import require_extra
 from steerline_server.calls.common import Backend
+from steerline_server.calls.sae_fit import fit_to_model
 from steerline_server.calls.tokens import Tokenizer
 from steerline_server.calls.vector_sets import VectorSets
 from steerline_server.engines.base import Engine
@@ -55,13 +57,16 @@ def load_backend(settings: Settings) -> Backend:
     longest = engine.default_prompt_tokens if asked == Limits.prompt_tokens else min(asked, engine.info.max_tokens)
     limits = replace(settings.limits, prompt_tokens=longest)
     start_token = getattr(checkpoint.config.get_text_config(), "bos_token_id", None)
+    tokenizer = Tokenizer(
+        checkpoint.tokenizer, engine.info.vocabulary, limits.prompt_tokens, checkpoint.stop_tokens, start_token
+    )
+    scheduler = Scheduler(engine, limits, settings.batch_tokens)
+    fit_sae = partial(fit_to_model, scheduler=scheduler, tokenizer=tokenizer)
     return Backend(
         model=engine.info,
-        tokenizer=Tokenizer(
-            checkpoint.tokenizer, engine.info.vocabulary, limits.prompt_tokens, checkpoint.stop_tokens, start_token
-        ),
-        vector_sets=VectorSets(engine.info, settings.vectors, limits.vector_bytes),
-        scheduler=Scheduler(engine, limits, settings.batch_tokens),
+        tokenizer=tokenizer,
+        vector_sets=VectorSets(engine.info, settings.vectors, limits.vector_bytes, fit_sae),
+        scheduler=scheduler,
         limits=limits,
         data_dir=settings.data_dir,
         generation_config=checkpoint.generation_config,

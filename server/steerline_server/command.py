@@ -11,8 +11,8 @@ from steerline_server.settings import Settings
 from steerline_server.transport import server
 
 
-def serve(limits: Mapping[str, str], **settings: Any) -> None:
-    asyncio.run(server.serve(Settings(limits=Limits.of(limits), **settings), _announce))
+def serve(limits: Mapping[str, str], engine: str, **settings: Any) -> None:
+    asyncio.run(server.serve(Settings(limits=Limits.of(limits, engine), engine=engine, **settings), _announce))
 
 
 def _announce(address: str, info: ModelInfo, urls: Mapping[str, str]) -> None:

@@ -307,7 +307,7 @@ def findings_of(world, study):
 
     run = SimpleNamespace(
         study=load_study(study) if isinstance(study, Path) else study,
-        manifest=SimpleNamespace(model=world.identity, template_options={}, format_version=2),
+        manifest=SimpleNamespace(model=world.identity, architecture="", template_options={}, format_version=2),
         open=open_job,
         read_lens=world.lens,
         require=lambda jobs: None,

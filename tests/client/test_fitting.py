@@ -17,7 +17,7 @@ def dump_of(states, **labels):
     count, layers, width = states.shape
     rows = np.arange(count).repeat(layers)
     activations = pa.FixedSizeListArray.from_arrays(states.astype(np.float32).ravel(), width)
-    columns = [rows, rows.astype(str), np.tile(np.arange(layers), count), rows * 0, rows * 0, activations]
+    columns = [rows, rows.astype(str), np.tile(np.arange(layers), count), rows * 0 + 3, rows * 0, activations]
     table = pa.table([*columns, ["resid_post"] * len(rows)], schema=schemas.activations(width))
     for name, values in labels.items():
         table = table.append_column(name, pa.array(np.array(values)[rows]))

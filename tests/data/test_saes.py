@@ -118,3 +118,25 @@ def test_an_sae_of_a_model_with_centred_weights_centres_its_input(tmp_path):
         *(Encoder(s, torch.device("cpu")) for s in (sae, sl.Sae.load(SAES / "old_topk"))),
     )
     np.testing.assert_allclose(centred.encode(x + 5), plain.encode(x - x.mean(1, keepdim=True)), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "given", "bos"),
+    [
+        ("old_topk", {"prepend_bos": True}, None, True),
+        ("old_topk", {}, None, True),  # SAELens's own default
+        ("old_topk", {"prepend_bos": False}, None, False),
+        ("old_topk", {"prepend_bos": True}, False, False),
+        ("layers.1", {}, None, False),
+    ],
+)
+def test_an_sae_knows_whether_its_texts_had_a_start_token(name, config, given, bos, tmp_path):
+    assert sl.Sae.load(changed(tmp_path, name, config), bos=given).settings.bos is bos
+
+
+def test_centring_is_left_open_only_where_transformer_lens_may_have_done_it(tmp_path):
+    assert sl.Sae.load(SAES / "standard").settings.center is None
+    assert sl.Sae.load(SAES / "standard", center=False).settings.center is False
+    assert sl.Sae.load(SAES / "layers.1").settings.center is False
+    of_heads = changed(tmp_path, "standard", {"metadata": {"hook_name": "blocks.2.attn.hook_z"}})
+    assert sl.Sae.load(of_heads).settings.center is False

@@ -57,7 +57,7 @@ def test_a_steer_under_which_the_choices_lose_their_mass_is_named(client, refere
 @pytest.mark.parametrize(("op", "sums"), [("add", True), ("project_out", False), ("clamp", False)])
 def test_only_additions_are_told_to_add_their_vectors(client, vectors, op, sums):
     with pytest.raises(sl.SteerlineError, match="--limit steers_per_layer") as refusal:
-        client.score(TEXTS, ["1", "2"], steers=[sl.Steer("a", [1], op=op)] * 5, vectors=vectors)
+        client.score(TEXTS, ["1", "2"], steers=[sl.Steer("a", [1], op=op)] * 257, vectors=vectors)
     assert ("add their vectors together" in str(refusal.value)) == sums
 
 

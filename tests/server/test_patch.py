@@ -108,3 +108,32 @@ def test_a_pair_of_unequal_lengths_is_matched_by_its_spans(client, reference):
 def test_a_pair_that_cannot_be_patched_is_refused(client, source, options, cause):
     with pytest.raises(sl.SteerlineError, match=cause):
         client.patch([sl.Prompt(token_ids=STEM, spans={"x": (1, 3)})], [source], YES_NO, **options)
+
+
+def assert_spans_equal_hooks(pair, prompt, source, places, site, by):
+    """`places` maps each one-token span's position in the prompt to its position in the source."""
+    client, reference = pair
+    spans = [{f"s{name}": (at, at + 1) for name, at in enumerate(side)} for side in (places, places.values())]
+    texts = [[sl.Prompt(token_ids=ids, spans=own)] for ids, own in zip((prompt, source), spans, strict=True)]
+    table = client.patch(*texts, YES_NO, site=site, by=by, positions=",".join(f"@{name}" for name in spans[0]))
+    for row in table.filter(run="patched").to_dicts():
+        layers = [row["layer"]] if "layer" in by else range(4)
+        heads = [row["head"]] if "head" in by else range(4)
+        own = {row["position"]: places[row["position"]]} if "position" in by else places
+        assert_scores_equal(row, patched_logprobs(reference, prompt, source, YES_NO, site, layers, heads, own))
+
+
+def test_a_span_in_the_shared_prefix_is_patched_after_one_that_lies_elsewhere_in_the_source(pair):
+    assert_spans_equal_hooks(pair, [0, 10, 11, 12, 13], [0, 10, 11, 12, 23], {1: 2, 3: 3}, "heads", ["head"])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_spans_and_shifts_equal_the_reference(pair, seed):
+    rng = np.random.default_rng(seed)
+    source = [*STEM[: rng.integers(5, 9)], *rng.integers(300, 340, rng.integers(1, 4)).tolist()]
+    here = sorted(rng.choice(len(STEM), 4, replace=False).tolist())
+    stays = [at < len(source) and rng.random() < 0.6 for at in here]
+    places = {at: at if stay else int(rng.integers(len(source))) for at, stay in zip(here, stays, strict=True)}
+    site = ["heads", "resid_pre", "attn_out", "resid_post"][seed % 4]
+    by = [axis for axis in ("layer", "position") if rng.random() < 0.3] + (["head"] if site == "heads" else [])
+    assert_spans_equal_hooks(pair, STEM, source, places, site, by)

@@ -50,7 +50,7 @@ BAD_SCORES = {
     "select nothing": score(steers=[HELD | {"positions": "99:"}]),
     "when must be": score(steers=[HELD | {"when": {"vector": "held"}}]),
     "when: vector 'nope' is unknown": score(steers=[HELD | {"when": {"vector": "nope", "above": 0}}]),
-    "has 5 steers and the limit is 4": score(steers=[HELD] * 5),
+    "has 257 steers and the limit is 256": score(steers=[HELD] * 257),
     "(id 'mine'): the prompt is empty": score(""),
     "and the limit is 1024": score("~" * 2000),
     "prompts is empty": score(prompts=[]),

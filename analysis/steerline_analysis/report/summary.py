@@ -93,9 +93,12 @@ def gather(pipeline: Pipeline) -> Findings:
     if len(lens):
         tables["lens"] = lens
     method = f"unit mean difference; {PURE}: the other factors projected out; {STORY}: on the story's own tokens"
+    metadata = {"model": manifest.model.name, "method": method}
+    if manifest.architecture:
+        metadata |= {"architecture": manifest.architecture, "model_layers": str(manifest.model.layers)}
     directions = Vectors(
         pipeline.directions | {name + STORY: rows for name, rows in pipeline.story_directions.items()},
-        {"model": manifest.model.name, "method": method},
+        metadata,
     )
     return Findings(summary, tables | check_tables | weighing.tables | steering_tables, directions)
 

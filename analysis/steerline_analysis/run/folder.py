@@ -53,6 +53,7 @@ class RunManifest(pydantic.BaseModel):
     format_version: int = FORMAT
     model: ModelIdentity
     engine: str
+    architecture: str = ""  # of the model, for its directions to record. Earlier runs lack it.
     template_options: dict[str, Any] = {}
     seed: int
     versions: dict[str, str]
@@ -82,7 +83,13 @@ class RunFolder:
 
     @classmethod
     def begin(
-        cls, path: Path, study: Study, model: ModelIdentity, engine: str, template_options: Mapping[str, Any]
+        cls,
+        path: Path,
+        study: Study,
+        model: ModelIdentity,
+        engine: str,
+        template_options: Mapping[str, Any],
+        architecture: str = "",
     ) -> "RunFolder":
         """Starts a run, or continues one. An earlier study's files and findings are moved aside, not overwritten."""
         if earlier := earlier_run(path):
@@ -92,6 +99,7 @@ class RunFolder:
         manifest = RunManifest(
             model=model,
             engine=engine,
+            architecture=architecture,
             template_options=dict(template_options),
             seed=study.spec.settings.seed,
             versions={name: metadata.version(name) for name in ("steerline", "numpy", "polars", "statsmodels")},

@@ -117,6 +117,7 @@ class ScoreMethods(Methods):
         *,
         on: str = "1:",
         per_token: bool = False,
+        window: int | None = None,
         steers: Sequence[Steer] = (),
         vectors: GridVectors = None,
         out: Folder | None = None,
@@ -130,7 +131,12 @@ class ScoreMethods(Methods):
         """Each text's mean nll and KL from the baseline, over the tokens `on`. `steers` are one case, "steered"."""
         made, sets = make_cases(vectors, cases)
         spec = LossSpec(
-            made.with_steers(steers), on=on, per_token=per_token, template_options=template_options, bos=bos
+            made.with_steers(steers),
+            on=on,
+            per_token=per_token,
+            window=window,
+            template_options=template_options,
+            bos=bos,
         )
         corpus = await corpus_of(texts, labels, out, scored=False)
         return await self._frame("loss", spec, corpus, sets, progress, out, skip_too_long)

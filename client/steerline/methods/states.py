@@ -12,9 +12,10 @@ from steerline import calibration, extraction, wire
 from steerline.calibration import Calibration
 from steerline.fitted import Fitted
 from steerline.methods.common import Folder, Methods, corpus_of
-from steerline.runner import sinks
+from steerline.runner import checks, sinks
 from steerline.runner.runner import VectorSets
 from steerline.runner.source import Prompts, Source
+from steerline.runner.start_token import clear_of_the_sink
 from steerline.runner.task import OnProgress
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.errors import SteerlineError
@@ -193,19 +194,25 @@ class StateMethods(Methods):
         bos: bool = False,
         progress: OnProgress | None = None,
     ) -> Fitted:
-        """The mean difference between two sides' states, with its held-out accuracy. Give both sides, or pairs."""
+        """The mean difference between two sides' states, with its held-out accuracy. Give both sides, or pairs.
+
+        If any text would be read at position 0, all of them are led by the model's start token.
+        """
         contrast = extraction.Contrast.of(positive, negative)
-        asked: dict[str, Any] = {"layers": layers, "positions": positions, "pool": pool, "site": site}
-        results = await self.capture(
-            contrast.prompts, **asked, template_options=template_options, bos=bos, progress=progress
-        )
-        return await asyncio.to_thread(contrast.fitted, results, name, unit)
+        asked = CaptureSpec(layers, positions, pool, site=site, template_options=template_options, bos=bos)
+        reading = await clear_of_the_sink(self.runner, asked, contrast.prompts)
+        results = await self.capture(contrast.prompts, **vars(reading), progress=progress)
+        fitted = await asyncio.to_thread(contrast.fitted, results, name, unit)
+        fitted.warn_of_chance()
+        return fitted
 
     async def lens(
         self, vectors: Vectors | Sequence[str], tokens: int = 10, *, layers: LayerSpec = "all"
     ) -> "pl.DataFrame":
         """The tokens that each vector promotes, at each layer. `vectors` is a set, or names that the server knows."""
         sets, chosen = [vectors] if isinstance(vectors, Vectors) else [], parse_layers(layers)
+        for one in sets:
+            checks.check_model(await self.runner.info(), one)
         request = pb.LensRequest(
             vectors=list(vectors) if sets else listed(vectors, str, "vectors", "names, or a Vectors"),
             layers=() if chosen == "all" else chosen,

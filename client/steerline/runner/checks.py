@@ -27,6 +27,7 @@ from steerline_data.specs import (
     check_acts_before,
     choices_of,
     steers_of,
+    window_of,
 )
 from steerline_data.store.manifest import FORMAT
 from steerline_data.vectors import Vectors
@@ -46,13 +47,28 @@ def check_sets(info: Info, sets: Sequence[Vectors | Sae]) -> None:
             f"the vectors take {size} bytes, and the server holds {info.limits['vector_bytes']}; "
             "serve with --limit vector_bytes=N"
         )
-    for name, rows in (item for one in sets if isinstance(one, Vectors) for item in one.items()):
+    vector_sets = [one for one in sets if isinstance(one, Vectors)]
+    for vectors in vector_sets:
+        check_model(info, vectors)
+    for name, rows in (item for one in vector_sets for item in one.items()):
         if len(rows) < info.layers and rows.any(axis=1).all():
             warnings.warn(
                 f"vector {name!r} has only {len(rows)} rows, which are taken for layers 0-{len(rows) - 1}; if they "
                 "were captured at other layers, give it as {layer: row}",
                 stacklevel=1,
             )
+
+
+def check_model(info: Info, vectors: Vectors) -> None:
+    """A server checks this too, but not for a set that it already holds under other metadata."""
+    vectors.check_made_for(info.model, info.architecture, info.layers)
+    made_on = vectors.metadata.get("model", info.model)
+    if made_on != info.model and "architecture" not in vectors.metadata:
+        warnings.warn(
+            f"vector {next(iter(vectors))!r} was made on {made_on}, and its set does not say whether {info.model} is "
+            "of the same kind; unless one is a fine-tune of the other, it means nothing here",
+            stacklevel=1,
+        )
 
 
 async def tokenize(task: Task[TokenizeSpec]) -> list[Tokens]:
@@ -84,10 +100,13 @@ async def check_rows(task: Task[RunSpec], skip_too_long: bool) -> Task[RunSpec]:
                 _check_row(spec, steered, task.source.prompts[row], tokens)
     if not found:
         return task
-    problem, remedy = too_long(task.info, [found[row] for row in sorted(found)]), "cut them with --window in a dump"
+    problem, remedy = (
+        too_long(task.info, [found[row] for row in sorted(found)]),
+        "cut them with --window in a dump or a loss",
+    )
     if isinstance(spec, GenerateSpec):
         problem, remedy = f"with max_tokens {spec.sampling.max_tokens}, {problem}", "lower max_tokens"
-    elif isinstance(spec, CaptureSpec) and spec.window:
+    elif window_of(spec):
         problem, remedy = f"prompts over the 4 MB that a request holds: {_named(list(found.values()))}", "split them"
     if not skip_too_long or (len(found) == len(task.source.prompts) and not task.source.streamed):
         raise SteerlineError(
@@ -109,7 +128,7 @@ def counting_spec(spec: Spec) -> TokenizeSpec:
     """Asks for the tokens that `spec` runs."""
     return TokenizeSpec(
         choices=choices_of(spec),
-        window=spec.window if isinstance(spec, CaptureSpec | TokenizeSpec) else None,
+        window=window_of(spec),
         template_options=spec.template_options,
         bos=spec.bos,
     )
@@ -138,9 +157,10 @@ def _check_row(spec: RunSpec, steered: set[Positions], prompt: Prompt, tokens: p
     if isinstance(spec, CasesSpec) and prompt.steers:
         raise SteerlineError("prompts cannot have steers of their own here; give cases, or a background")
     if isinstance(spec, LossSpec):
-        end = spec.predicted(length, spans)[-1]
-        for positions in steered:
-            check_acts_before(positions.bound(spans), length, end)
+        length = min(length, spec.window or length)  # of its first window
+        if predicted := spec.predicted(length, spans):
+            for positions in steered:
+                check_acts_before(positions.bound(spans), length, predicted[-1])
         return
     if isinstance(spec, CaptureSpec):
         if spec.window:

@@ -1,7 +1,7 @@
 """The runner: what the SDK's methods and the commands have in common."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -12,6 +12,7 @@ from steerline.records import Info
 from steerline.runner import checks, sinks
 from steerline.runner.corpus import Corpus
 from steerline.runner.source import Source
+from steerline.runner.start_token import an_sae_needs_bos
 from steerline.runner.streaming import FillStreamed, fill_by_blocks, stream_to_folders
 from steerline.runner.task import OnProgress, Task
 from steerline_data.prompt import listed
@@ -50,6 +51,8 @@ class Runner:
         info = await self.info()
         checks.check_server(info)
         checks.check_sets(info, sets)
+        if an_sae_needs_bos(spec, steers, sets, info):
+            spec = replace(spec, bos=True)
         return Task(self.connection, info, spec, source, sets, progress)
 
     async def checked_task(

@@ -126,7 +126,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("model", "revision", "layers", "hidden", "dtype", "engine", "path", "device", "limits", "vectors", "vectors_hash", "fingerprint", "results_format", "path_reason", "kernels", "sites", "operators", "readouts", "cache", "site_widths", "heads", "saes", "architecture")
+    __slots__ = ("model", "revision", "layers", "hidden", "dtype", "engine", "path", "device", "limits", "vectors", "vectors_hash", "fingerprint", "results_format", "path_reason", "kernels", "sites", "operators", "readouts", "cache", "site_widths", "heads", "saes", "architecture", "adds_bos", "saes_with_bos")
     class SiteWidthsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -157,6 +157,8 @@ class InfoResponse(_message.Message):
     HEADS_FIELD_NUMBER: _ClassVar[int]
     SAES_FIELD_NUMBER: _ClassVar[int]
     ARCHITECTURE_FIELD_NUMBER: _ClassVar[int]
+    ADDS_BOS_FIELD_NUMBER: _ClassVar[int]
+    SAES_WITH_BOS_FIELD_NUMBER: _ClassVar[int]
     model: str
     revision: str
     layers: int
@@ -180,7 +182,9 @@ class InfoResponse(_message.Message):
     heads: int
     saes: _containers.RepeatedScalarFieldContainer[str]
     architecture: str
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., layers: _Optional[int] = ..., hidden: _Optional[int] = ..., dtype: _Optional[str] = ..., engine: _Optional[str] = ..., path: _Optional[str] = ..., device: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., vectors: _Optional[_Iterable[_Union[VectorInfo, _Mapping]]] = ..., vectors_hash: _Optional[str] = ..., fingerprint: _Optional[str] = ..., results_format: _Optional[int] = ..., path_reason: _Optional[str] = ..., kernels: _Optional[_Iterable[str]] = ..., sites: _Optional[_Iterable[str]] = ..., operators: _Optional[_Iterable[str]] = ..., readouts: _Optional[_Iterable[str]] = ..., cache: _Optional[_Union[CacheInfo, _Mapping]] = ..., site_widths: _Optional[_Mapping[str, int]] = ..., heads: _Optional[int] = ..., saes: _Optional[_Iterable[str]] = ..., architecture: _Optional[str] = ...) -> None: ...
+    adds_bos: bool
+    saes_with_bos: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., layers: _Optional[int] = ..., hidden: _Optional[int] = ..., dtype: _Optional[str] = ..., engine: _Optional[str] = ..., path: _Optional[str] = ..., device: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., vectors: _Optional[_Iterable[_Union[VectorInfo, _Mapping]]] = ..., vectors_hash: _Optional[str] = ..., fingerprint: _Optional[str] = ..., results_format: _Optional[int] = ..., path_reason: _Optional[str] = ..., kernels: _Optional[_Iterable[str]] = ..., sites: _Optional[_Iterable[str]] = ..., operators: _Optional[_Iterable[str]] = ..., readouts: _Optional[_Iterable[str]] = ..., cache: _Optional[_Union[CacheInfo, _Mapping]] = ..., site_widths: _Optional[_Mapping[str, int]] = ..., heads: _Optional[int] = ..., saes: _Optional[_Iterable[str]] = ..., architecture: _Optional[str] = ..., adds_bos: bool = ..., saes_with_bos: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class CacheInfo(_message.Message):
     __slots__ = ("kv_cache_bytes", "prefix_cache_bytes", "used_bytes", "queried_tokens", "hit_tokens")
@@ -391,7 +395,7 @@ class SweepResponse(_message.Message):
     def __init__(self, arrow: _Optional[bytes] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., warning: _Optional[str] = ..., prompts_done: _Optional[int] = ...) -> None: ...
 
 class LossRequest(_message.Message):
-    __slots__ = ("prompts", "on", "per_token", "vectors", "layers", "alphas", "op", "scale", "positions", "site", "heads", "cases", "background", "vector_sets", "first_row", "template_options", "bos")
+    __slots__ = ("prompts", "on", "per_token", "vectors", "layers", "alphas", "op", "scale", "positions", "site", "heads", "cases", "background", "vector_sets", "first_row", "template_options", "bos", "window")
     PROMPTS_FIELD_NUMBER: _ClassVar[int]
     ON_FIELD_NUMBER: _ClassVar[int]
     PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
@@ -409,6 +413,7 @@ class LossRequest(_message.Message):
     FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
     TEMPLATE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     BOS_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
     prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
     on: str
     per_token: bool
@@ -426,7 +431,8 @@ class LossRequest(_message.Message):
     first_row: int
     template_options: str
     bos: bool
-    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., on: _Optional[str] = ..., per_token: bool = ..., vectors: _Optional[_Iterable[str]] = ..., layers: _Optional[_Iterable[int]] = ..., alphas: _Optional[_Iterable[float]] = ..., op: _Optional[str] = ..., scale: _Optional[str] = ..., positions: _Optional[str] = ..., site: _Optional[str] = ..., heads: _Optional[_Iterable[int]] = ..., cases: _Optional[_Iterable[_Union[Case, _Mapping]]] = ..., background: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., vector_sets: _Optional[_Iterable[str]] = ..., first_row: _Optional[int] = ..., template_options: _Optional[str] = ..., bos: bool = ...) -> None: ...
+    window: int
+    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., on: _Optional[str] = ..., per_token: bool = ..., vectors: _Optional[_Iterable[str]] = ..., layers: _Optional[_Iterable[int]] = ..., alphas: _Optional[_Iterable[float]] = ..., op: _Optional[str] = ..., scale: _Optional[str] = ..., positions: _Optional[str] = ..., site: _Optional[str] = ..., heads: _Optional[_Iterable[int]] = ..., cases: _Optional[_Iterable[_Union[Case, _Mapping]]] = ..., background: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., vector_sets: _Optional[_Iterable[str]] = ..., first_row: _Optional[int] = ..., template_options: _Optional[str] = ..., bos: bool = ..., window: _Optional[int] = ...) -> None: ...
 
 class LossResponse(_message.Message):
     __slots__ = ("arrow", "usage", "warning", "prompts_done")

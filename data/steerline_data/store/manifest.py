@@ -45,6 +45,15 @@ class Manifest(pydantic.BaseModel, frozen=True):
     def kept(self, rows: range) -> list[int]:
         return [row for row in rows if row not in self.skipped]
 
+    def model_record(self) -> dict[str, str]:
+        """The metadata of a vector set that is made from these rows."""
+        record = {"model": self.model, "revision": self.revision, "dtype": self.dtype}
+        if self.architecture:
+            record |= {"architecture": self.architecture, "model_layers": str(self.model_layers)}
+        if self.request.get("bos"):
+            record["bos"] = "true"
+        return record
+
     def for_shard(self) -> str:
         return self.model_dump_json(exclude={"skipped", "complete", *["rows"] * self.streamed})
 

@@ -61,7 +61,9 @@ def _sweep(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
 
 def _loss(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
     keys = list(dict.fromkeys([*by, *_CASE]))
-    if "greedy" in frame.collect_schema():
+    per_token = "greedy" in frame.collect_schema()
+    frame = frame.drop_nulls("logprob" if per_token else "nll")  # of a text that has no token to predict
+    if per_token:
         texts = frame.group_by(*dict.fromkeys(["row", *keys]), maintain_order=True)
         frame = texts.agg(tokens=pl.len(), nll=-_col("logprob").mean(), kl=_col("kl").mean())
     on = ["row", *(name for name in by if name in ("position", "token_id"))]
@@ -128,10 +130,14 @@ def _features(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
     keys = ["_group", *by]
     active = later.select(*keys, feature="features", _x="activations").explode("feature", "_x").drop_nulls("feature")
     each = active.group_by(*keys, "feature").agg(_count=pl.len(), _sum=_col("_x").sum(), max=_col("_x").max())
-    each = each.join(later.group_by(keys).len("_states"), keys, nulls_equal=True)
+    explained = pl.lit(None, pl.Float64)  # before format 3, a dump did not measure it
+    if "squared_error" in frame.collect_schema():
+        explained = 1 - _col("squared_error").cast(pl.Float64).sum() / _col("squared_deviation").cast(pl.Float64).sum()
+    totals = later.group_by(keys).agg(_states=pl.len(), variance_explained=explained)
+    each = each.join(totals, keys, nulls_equal=True)
     each = each.with_columns(mean=_col("_sum") / _col("_states"), share=_col("_count") / _col("_states"))
     ranked = each.sort(*keys, -_col("mean"), "feature").filter(pl.int_range(pl.len()).over(keys) < _TOP_FEATURES)
-    return ranked.select(*by, "feature", "mean", "max", "share").collect()
+    return ranked.select(*by, "feature", "mean", "max", "share", "variance_explained").collect()
 
 
 def _measured(frame: pl.LazyFrame, columns: list[str]) -> pl.DataFrame:

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from steerline_data import schemas
 from steerline_data.errors import error_context
 from steerline_data.layers import model_layers
-from steerline_data.positions import Positions
 from steerline_data.sites import Site
 from steerline_data.specs import CaptureSpec
 from steerline_server import metrics
@@ -20,6 +19,7 @@ from steerline_server.calls.common import Backend, Progress, Request, Row, prepa
 from steerline_server.calls.lens import check_count, lens_columns
 from steerline_server.calls.score import score_table
 from steerline_server.calls.tokens import Piece
+from steerline_server.calls.windows import positions_in
 from steerline_server.engines.edits import check_positions
 from steerline_server.engines.items import CaseList, Choices, Item, States
 from steerline_server.scheduling.chunks import Usage
@@ -39,6 +39,8 @@ class _Part:
 
 async def capture(backend: Backend, request: Request, spec: CaptureSpec, usage: Usage) -> AsyncGenerator[Progress]:
     wanted = await asyncio.to_thread(_wanted, backend, request, spec)
+    if wanted.sae and wanted.sae.settings.bos:
+        request = replace(request, bos=True)
     pooled, position_bytes = wanted.pooled, 4 * len(wanted.sites) * backend.model.state_width(wanted)
     parts = await asyncio.to_thread(list, _parts(backend, request, spec, position_bytes))
     items = (
@@ -104,7 +106,7 @@ def _parts(backend: Backend, request: Request, spec: CaptureSpec, position_bytes
         with error_context(str(row)):
             pieces = [Piece(row.context)] if spec.window is None else backend.tokenizer.pieces(row.context, spec.window)
             where = row.bound(spec.parsed_positions())
-            chosen = [(piece, positions) for piece in pieces if (positions := _positions(piece, where))]
+            chosen = [(piece, positions) for piece in pieces if (positions := positions_in(piece, where))]
             for piece, positions in chosen:
                 if spec.window is not None:
                     check_positions(row.case, len(piece.ids), continued=False)
@@ -112,14 +114,6 @@ def _parts(backend: Backend, request: Request, spec: CaptureSpec, position_bytes
                 backend.limits.check("capture_bytes", size, "bytes of states", "read fewer layers or use a window")
         cut = [(piece, its[at : at + most]) for piece, its in chosen for at in range(0, len(its), most)]
         yield from (_Part(row, *one, last=one is cut[-1]) for one in cut)
-
-
-def _positions(piece: Piece, positions: Positions) -> Sequence[int]:
-    length = len(piece.ids)
-    if piece.start:  # the prompt's last piece may be too short for some of the positions, or for all
-        positions = replace(positions, indices=(0, *(at for at in positions.indices if -length <= at < length)))
-    chosen = positions.resolve(length)[piece.start :]
-    return range(chosen[0], chosen[-1] + 1) if chosen and len(chosen) == chosen[-1] + 1 - chosen[0] else chosen
 
 
 def _table(backend: Backend, ready: list[tuple[_Part, Values]], wanted: States, spec: CaptureSpec) -> pa.Table:
@@ -132,6 +126,10 @@ def _table(backend: Backend, ready: list[tuple[_Part, Values]], wanted: States, 
     if not spec.pool:
         places = [(part.piece.offset + at, part.piece.ids[at]) for part, _ in ready for at in part.positions]
         position, token_id = np.array(places, np.int32).T.repeat(per_token, axis=1)
+    elif not spec.parsed_positions().names_position_0:
+        # A mean that took the attention sink in by a span is mostly the sink. Position 0 marks it, for `fit`.
+        with_sink = np.array([part.piece.offset + part.positions[0] == 0 for part, _ in ready])
+        position = pa.array(np.zeros(len(owner), np.int32), mask=~with_sink[owner])
     columns = [
         np.array([part.row.number for part, _ in ready])[owner],
         pa.array([part.row.id for part, _ in ready]).take(owner),
@@ -146,12 +144,16 @@ def _table(backend: Backend, ready: list[tuple[_Part, Values]], wanted: States, 
     if wanted.lens:
         return pa.table([*columns, *lens_columns(backend, flat), site], schema=schemas.STATE_LENS)
     if wanted.sae:
-        rows, features = np.nonzero(flat)
-        order = np.lexsort((-flat[rows, features], rows))  # the strongest first
-        offsets = rows.searchsorted(np.arange(len(flat) + 1)).astype(np.int32)
-        active = features[order].astype(np.int32), flat[rows, features][order]
-        return pa.table(
-            [*columns, *(pa.ListArray.from_arrays(offsets, one) for one in active), site], schema=schemas.FEATURES
-        )
+        active = _active_features(flat[:, :-2])
+        return pa.table([*columns, *active, site, flat[:, -2], flat[:, -1]], schema=schemas.FEATURES)
     activation = pa.FixedSizeListArray.from_arrays(flat.ravel(), flat.shape[1])
     return pa.table([*columns, activation, site], schema=schemas.activations(flat.shape[1]))
+
+
+def _active_features(activations: NDArray[np.float32]) -> list[pa.ListArray]:
+    """From [states, features] to each state's active features and their activations, the strongest first."""
+    states, features = np.nonzero(activations)
+    strengths = activations[states, features]
+    order = np.lexsort((-strengths, states))
+    offsets = states.searchsorted(np.arange(len(activations) + 1)).astype(np.int32)
+    return [pa.ListArray.from_arrays(offsets, values[order]) for values in (features.astype(np.int32), strengths)]

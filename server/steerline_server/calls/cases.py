@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -11,16 +12,29 @@ from steerline_data import schemas
 from steerline_data.cases import Cases
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.positions import Positions
-from steerline_server import metrics
-from steerline_server.calls.common import Backend, Progress, Request, Row
+from steerline_server.calls.common import Backend, Request, Row
+from steerline_server.calls.noise import Noise, Pushes, pushes_for
 from steerline_server.engines.edits import make_case
 from steerline_server.engines.items import Case, CaseList, Item, Output
 from steerline_server.limits import OverLimit
 from steerline_server.scheduling.chunks import Usage
 from steerline_server.scheduling.sweeps import case_runs, sweep_groups
 
-Piece = tuple[int, slice, Output]  # a prompt, some of its cases, and their output
 _MOST_BOUND_CASES = 1 << 20
+
+
+class CaseRun(NamedTuple):
+    """The results of some consecutive cases of one item."""
+
+    item: int
+    cases: slice
+    output: Output
+    noise: Noise | None = None  # in half precision
+
+    def part(self, start: int, stop: int) -> "CaseRun":
+        own = slice(start - self.cases.start, stop - self.cases.start)
+        noise = None if self.noise is None else self.noise.of_cases(own)
+        return CaseRun(self.item, slice(start, stop), self.output.of_cases(own), noise)
 
 
 class Experiment:
@@ -46,6 +60,9 @@ class Experiment:
                 alone = len(saes) == len(case.steers) and len({(sae.site, sae.layer) for sae in saes}) == 1
                 labels[-1] |= {"site": saes[0].site, "layer": saes[0].layer} if alone else {}
         self.labels = pa.Table.from_pylist(labels, schemas.CASE)
+        self.pushes = pushes_for(backend.model, self._cases)
+        if self.pushes:
+            self._cases = self.pushes.among(self._cases)
         self._bound: dict[tuple[Positions, ...], CaseList] = {tuple(self._users): CaseList(self._cases)}
 
     def for_row(self, row: Row, check: Callable[[Positions], None]) -> CaseList:
@@ -65,7 +82,36 @@ class Experiment:
         return self._bound[key]
 
 
-async def run_cases(backend: Backend, whole: Sequence[Item], usage: Usage) -> AsyncGenerator[list[Piece]]:
+async def run_cases(
+    backend: Backend, items: Sequence[Item], pushes: Sequence[Pushes | None], usage: Usage
+) -> AsyncGenerator[list[CaseRun]]:
+    """Yields the items' results in order. An item's `pushes` are among its cases, and come back as their noise."""
+    arrived: list[Output] = []  # the first runs of the item at hand, until all of its pushes are in
+    leading = Output()  # of its baseline and its pushes
+    async with aclosing(_in_order(backend, items, usage)) as stream:
+        async for runs in stream:
+            ready = []
+            for run in runs:
+                own = pushes[run.item]
+                if own is None:
+                    ready.append(run)
+                    continue
+                count = len(own.cases)
+                cases = slice(max(run.cases.start - count, 0), run.cases.stop - count)
+                output = run.output
+                if run.cases.start <= count:
+                    arrived.append(output)
+                    if run.cases.stop <= count:
+                        continue
+                    so_far = Output.joined(arrived)
+                    arrived = []
+                    leading = so_far.of_cases(slice(count + 1))
+                    output = Output.joined([so_far.of_cases(slice(1)), so_far.of_cases(slice(count + 1, None))])
+                ready.append(CaseRun(run.item, cases, output, own.noise(leading, cases)))
+            yield ready
+
+
+async def _in_order(backend: Backend, whole: Sequence[Item], usage: Usage) -> AsyncGenerator[list[CaseRun]]:
     """Prompt after prompt, though a group of prompts is computed some cases at a time."""
     scheduler = backend.scheduler
     sent: deque[tuple[int, slice]] = deque()
@@ -77,43 +123,41 @@ async def run_cases(backend: Backend, whole: Sequence[Item], usage: Usage) -> As
                 sent.extend((index, run) for index in group)
                 yield [whole[index].with_cases(run) for index in group]
 
-    held: dict[int, list[Piece]] = defaultdict(list)  # until the prompts before theirs are done
+    held: dict[int, list[CaseRun]] = defaultdict(list)  # until the prompts before theirs are done
     done = 0
     async with aclosing(scheduler.run(items(), usage)) as stream:
         async for outputs in stream:
             for output in outputs:
                 index, run = sent.popleft()
-                held[index].append((index, run, output.of_cases(slice(run.start - run.stop, None))))
+                held[index].append(CaseRun(index, run, output.of_cases(slice(run.start - run.stop, None))))
             ready = held.pop(done, [])
-            while ready and ready[-1][0] == done and ready[-1][1].stop == len(whole[done].cases):
+            while ready and ready[-1].item == done and ready[-1].cases.stop == len(whole[done].cases):
                 done += 1
                 ready += held.pop(done, [])
             yield ready
 
 
-async def case_tables(
-    backend: Backend,
-    whole: Sequence[Item],
-    case_bytes: Callable[[int], int],
-    table: Callable[[list[Piece]], tuple[pa.Table, list[str]]],
-    usage: Usage,
-) -> AsyncGenerator[Progress]:
-    """Streams the tables and warnings that `table` makes of pieces. A case of a prompt takes `case_bytes` in one."""
-    held, size, done, results = list[Piece](), 0, 0, backend.scheduler.results
-    sent = 0
-    async with aclosing(run_cases(backend, whole, usage)) as stream:
-        async for pieces in stream:
-            for index, run, output in pieces:
-                start, each = run.start, case_bytes(index)
-                while start < run.stop:
-                    stop = min(start + max((results.message_bytes() - size) // each, 1), run.stop)
-                    held.append(
-                        (index, slice(start, stop), output.of_cases(slice(start - run.start, stop - run.start)))
-                    )
-                    size, done, start = size + each * (stop - start), done + (stop == len(whole[index].cases)), stop
-                    if size + each > results.message_bytes() or (start == run.stop and output is pieces[-1][2]):
-                        with metrics.stage("table"):
-                            (joined, warnings), held, size = table(held), [], 0
-                        for warning in warnings:
-                            yield Progress(None, sent, warning)
-                        yield Progress(joined, sent := done)
+async def in_messages(
+    backend: Backend, stream: AsyncGenerator[list[CaseRun]], case_bytes: Callable[[int], int]
+) -> AsyncGenerator[list[CaseRun]]:
+    """Cuts and joins the runs into lists whose table fits a message. A case of an item takes `case_bytes` there."""
+    results = backend.scheduler.results
+    async with aclosing(stream):
+        async for runs in stream:
+            held: list[CaseRun] = []
+            size = 0
+            for run in runs:
+                each = case_bytes(run.item)
+                start = run.cases.start
+                while start < run.cases.stop:
+                    fitting = max((results.message_bytes() - size) // each, 1)
+                    stop = min(start + fitting, run.cases.stop)
+                    held.append(run.part(start, stop))
+                    size += each * (stop - start)
+                    start = stop
+                    if size + each > results.message_bytes():
+                        yield held
+                        held = []
+                        size = 0
+            if held:
+                yield held

@@ -69,6 +69,10 @@ class Request:
     bos: bool = False  # each text is led by the model's start token
     ended: threading.Event = field(default_factory=threading.Event)  # the call is over, for whatever reason
 
+    def for_saes_of(self, steers: Sequence[Steer]) -> "Request":
+        """The request, with `bos` if any of these steers runs an SAE that wants it. The baseline then has it too."""
+        return replace(self, bos=self.bos or self.resolver.wants_bos(steers))
+
     def check_cancelled(self) -> None:
         """For work in a thread, which asyncio cannot cancel, to call between its steps."""
         if self.ended.is_set():
@@ -153,7 +157,7 @@ def prepare(
             backend.limits.check("choices", len(choices), "choices", "score them in parts")
             steers = (*request.steers, *prompt.steers)
             case = case_of(steers)
-            bos = request.bos
+            bos = request.bos or request.resolver.wants_bos(steers)
             with metrics.stage("tokenise"):
                 context, endings = backend.tokenizer.encode(
                     prompt,

@@ -1,62 +1,80 @@
 """Loss: each text's likelihood under every case, and its KL from the baseline."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from functools import partial
 
-import numpy as np
-import pyarrow as pa
-
-from steerline_data import schemas
 from steerline_data.errors import SteerlineError, error_context
+from steerline_data.positions import Positions, parse_positions
 from steerline_data.specs import LossSpec, check_acts_before
-from steerline_server.calls.cases import Experiment, Piece, case_tables
-from steerline_server.calls.common import Backend, Progress, Request, Row, key_columns, prepare
-from steerline_server.engines.items import Item, Output, TokenLogprobs
+from steerline_server import metrics
+from steerline_server.calls.cases import Experiment, in_messages, run_cases
+from steerline_server.calls.common import Backend, Progress, Request, Row, prepare
+from steerline_server.calls.loss_tables import LossTables, Window
+from steerline_server.calls.tokens import Piece
+from steerline_server.calls.windows import positions_in
+from steerline_server.engines.items import Item, TokenLogprobs
 from steerline_server.scheduling.chunks import Usage
 
-_ROW_BYTES = 64  # of the table, less its names
+_ROW_BYTES = 80  # of the table, less its names
 
 
 async def loss(backend: Backend, request: Request, spec: LossSpec, usage: Usage) -> AsyncGenerator[Progress]:
     experiment = await asyncio.to_thread(Experiment, backend, request, spec.cases)
-    rows, items = await asyncio.to_thread(_items, backend, request, experiment, spec)
+    rows, windows = await asyncio.to_thread(_checked, backend, request.for_saes_of(spec.steers), experiment, spec)
     labels = experiment.labels
-
-    def table(pieces: list[Piece]) -> tuple[pa.Table, list[str]]:
-        return pa.concat_tables(part(*piece) for piece in pieces).combine_chunks(), []
-
-    def part(index: int, run: slice, output: Output) -> pa.Table:
-        row, item, logprobs, kl = rows[index], items[index], rows[index].checked(output).logprobs, output.kl
-        assert logprobs is not None and output.greedy is not None
-        cases, tokens = logprobs.shape
-        own = labels.take(np.arange(run.start, run.stop).repeat(tokens if spec.per_token else 1))
-        figures = [np.full(cases, tokens), -logprobs.mean(1)]
-        if spec.per_token:
-            places = np.add(item.read_positions, 1), item.predicted
-            figures = [*(np.tile(one, cases) for one in places), logprobs.ravel(), output.greedy.ravel()]
-        last = pa.nulls(len(own), pa.float64()) if kl is None else kl.ravel() if spec.per_token else kl.mean(1)
-        columns = [*key_columns([row], len(own)).values(), *own.columns, *figures, last]
-        return pa.table(columns, schema=schemas.TOKEN_LOSS if spec.per_token else schemas.LOSS)
+    tables = LossTables(rows, windows, labels, spec.per_token, noisy=experiment.pushes is not None)
 
     def case_bytes(index: int) -> int:
-        each = int(_ROW_BYTES + labels.nbytes // len(labels) + len(rows[index].id))
-        return each * len(items[index].read_positions) if spec.per_token else each
+        window = windows[index]
+        each = int(_ROW_BYTES + labels.nbytes // len(labels) + len(rows[window.text].id))
+        return each * len(window.places) if spec.per_token else each
 
-    async with aclosing(case_tables(backend, items, case_bytes, table, usage)) as stream:
-        async for progress in stream:
-            yield progress
+    if windows:
+        results = run_cases(backend, [window.item for window in windows], [experiment.pushes] * len(windows), usage)
+        async with aclosing(in_messages(backend, results, case_bytes)) as stream:
+            async for runs in stream:
+                with metrics.stage("table"):
+                    table = tables.add(runs)
+                yield Progress(table, tables.texts_done)
+    if tables.texts_done < len(rows):
+        yield Progress(tables.finish(), len(rows))
 
 
-def _items(backend: Backend, request: Request, experiment: Experiment, spec: LossSpec) -> tuple[list[Row], list[Item]]:
-    rows, items = list(prepare(backend, request, need_choices=False)), []
-    for row in rows:
+def _checked(
+    backend: Backend, request: Request, experiment: Experiment, spec: LossSpec
+) -> tuple[list[Row], list[Window]]:
+    """The texts, and the windows of them that have a token to predict. Without `spec.window`, a text is one window."""
+    rows = list(prepare(backend, request, need_choices=False, windowed=spec.window is not None))
+    reads_kl = "kl" in backend.model.readouts
+    windows = []
+    for text, row in enumerate(rows):
         with error_context(str(row)):
             if row.choices:
                 raise SteerlineError("a text for its loss cannot have choices")
-            predicted = spec.predicted(len(row.context), row.spans() if "@" in spec.on else {})
-            cases = experiment.for_row(row, partial(check_acts_before, length=len(row.context), end=predicted[-1]))
-            scored = TokenLogprobs(predicted, kl="kl" in backend.model.readouts)
-            items.append(Item(row.context, cases, tokens_scored=scored))
-    return rows, items
+            chosen = list(_predicted(backend, row, spec))
+            for number, (piece, predicted) in enumerate(chosen, 1):
+                cases = experiment.for_row(row, partial(_check_steer, piece=piece, end=predicted[-1]))
+                item = Item(piece.ids, cases, tokens_scored=TokenLogprobs(predicted, kl=reads_kl))
+                places = [piece.offset + at for at in predicted]
+                windows.append(Window(text, item, places, is_last=number == len(chosen)))
+    return rows, windows
+
+
+def _predicted(backend: Backend, row: Row, spec: LossSpec) -> Iterator[tuple[Piece, list[int]]]:
+    """Each window that has tokens whose prediction counts, with their positions in it."""
+    first, *later = [Piece(row.context)] if spec.window is None else backend.tokenizer.pieces(row.context, spec.window)
+    if predicted := spec.predicted(len(first.ids), row.spans() if "@" in spec.on else {}):
+        yield first, predicted
+    for piece in later:
+        if predicted := list(positions_in(piece, parse_positions(spec.on))):
+            yield piece, predicted
+
+
+def _check_steer(positions: Positions, piece: Piece, end: int) -> None:
+    """A text's last window may be too short for a steer to act in, and is then as the baseline."""
+    if piece.start:
+        positions.ranges(len(piece.ids))  # which refuses an index that the window lacks
+    else:
+        check_acts_before(positions, len(piece.ids), end)

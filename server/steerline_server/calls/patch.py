@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,14 +12,22 @@ import pyarrow as pa
 from steerline_data import schemas
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.specs import PatchSpec
-from steerline_server.calls.cases import run_cases
+from steerline_server.calls.cases import CaseRun, run_cases
 from steerline_server.calls.common import Backend, Progress, Request, key_columns, prepare, row_name
+from steerline_server.calls.noise import Noise
 from steerline_server.calls.patch_grid import PatchGrid
 from steerline_server.calls.score import Scores, low_mass_warning, score_columns
 from steerline_server.engines.items import Output
 from steerline_server.scheduling.chunks import Usage
 
 _ROW_BYTES = 128  # of the table, less its id and what it has for each choice
+
+
+class _Patched(NamedTuple):
+    """For one pair: its prompt, its source, and then each cell."""
+
+    output: Output
+    noise: Noise | None
 
 
 async def patch(backend: Backend, request: Request, spec: PatchSpec, usage: Usage) -> AsyncGenerator[Progress]:
@@ -28,22 +37,24 @@ async def patch(backend: Backend, request: Request, spec: PatchSpec, usage: Usag
     for group in _groups(grids, results.chunk_bytes()):
         # The sources' states are gone before any row is sent, so a caller that stalls holds none.
         async with backend.patching:
-            outputs = await _run(backend, group, usage)
-        for grid, output in zip(group, outputs, strict=True):
+            patched = await _run(backend, group, usage)
+        for grid, (output, noise) in zip(group, patched, strict=True):
             row, scores, cells = grid.row, Scores.of(grid.row, output), grid.columns(backend.tokenizer.text)
             if not warned and (warning := low_mass_warning(backend, row, output, scores)):
                 warned = True
                 yield Progress(None, done, warning)
             columns = key_columns([row], len(cells)) | dict(zip(cells.column_names, cells.columns, strict=True))
             table = pa.table(columns | score_columns([scores]), schemas.PATCH)
+            if noise is not None:
+                pushed = Scores.from_logprobs(scores.logprobs + noise.logprobs, None)
+                table = table.append_column(schemas.NOISE, pa.array(pushed.log_odds - scores.log_odds))
             step = max(results.message_bytes() // (_ROW_BYTES + len(row.id) + 16 * len(row.choices)), 1)
             for start in range(0, len(table), step):
                 done += start + step >= len(table)
                 yield Progress(table.slice(start, step), done)
 
 
-async def _run(backend: Backend, grids: Sequence[PatchGrid], usage: Usage) -> list[Output]:
-    """For each, the logprobs of its prompt, its source and its cells."""
+async def _run(backend: Backend, grids: Sequence[PatchGrid], usage: Usage) -> list[_Patched]:
     sources: list[Output] = []
     parts = []
     async with aclosing(backend.scheduler.run((grid.source_item() for grid in grids), usage)) as stream:
@@ -56,17 +67,24 @@ async def _run(backend: Backend, grids: Sequence[PatchGrid], usage: Usage) -> li
                         sources.append(grids[len(sources)].row.checked(whole))
                     parts = []
     made = await asyncio.to_thread(list, (g.item(one.states) for g, one in zip(grids, sources, strict=True)))
-    runs: list[list[Output]] = [[] for _ in grids]
-    async with aclosing(run_cases(backend, [item for item, _ in made], usage)) as patched:
-        async for pieces in patched:
-            for index, _, output in pieces:
-                runs[index].append(output)
-    found = []
-    for own, source, (_, case_of_cell) in zip(runs, sources, made, strict=True):
-        logprobs = np.concatenate([output.by_case["logprobs"] for output in own])
-        rows = [logprobs[:1], source.by_case["logprobs"], logprobs[case_of_cell]]
-        found.append(Output(np.concatenate(rows), top_token=own[0].top_token))
-    return found
+    items = [work.item for work in made]
+    pushes = [work.pushes for work in made]
+    runs: list[list[CaseRun]] = [[] for _ in grids]
+    async with aclosing(run_cases(backend, items, pushes, usage)) as patched:
+        async for ready in patched:
+            for run in ready:
+                runs[run.item].append(run)
+    return [_in_rows(own, source, work.case_of_cell) for own, source, work in zip(runs, sources, made, strict=True)]
+
+
+def _in_rows(runs: Sequence[CaseRun], source: Output, case_of_cell: list[int]) -> _Patched:
+    case_of_row = [0, 0, *case_of_cell]  # the source's row starts as a copy of the prompt's
+    own = Output.joined([run.output for run in runs])
+    logprobs = own.by_case["logprobs"][case_of_row]
+    logprobs[1] = source.by_case["logprobs"][0]
+    noises = [run.noise.logprobs for run in runs if run.noise is not None]
+    noise = Noise(np.concatenate(noises)[case_of_row], kl=None) if noises else None
+    return _Patched(Output(logprobs, top_token=own.top_token), noise)
 
 
 def _grids(backend: Backend, request: Request, spec: PatchSpec) -> list[PatchGrid]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import groupby, product
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,7 @@ from steerline_data.positions import Positions, parse_positions
 from steerline_data.sites import Site
 from steerline_data.specs import PatchSpec
 from steerline_server.calls.common import Row
+from steerline_server.calls.noise import Pushes, pushes_for
 from steerline_server.engines.base import ModelInfo
 from steerline_server.engines.choices import common_prefix
 from steerline_server.engines.coverage import cover
@@ -25,15 +27,26 @@ from steerline_server.engines.operators import Patch
 _Cell = tuple[Sequence[int], Sequence[tuple[int, ...]], Sequence[Match]]  # its layers, heads and positions
 
 
+class PatchWork(NamedTuple):
+    item: Item
+    pushes: Pushes | None
+    case_of_cell: list[int]  # the first case, which is the prompt's own run, where the cell changes nothing
+
+
 class PatchGrid:
     def __init__(self, model: ModelInfo, spec: PatchSpec, row: Row, source: Row) -> None:
         self.row, self._source, self._by = row, source, spec.by
+        self._model = model
         self._site = site = model.site(0, spec.site, spec.heads)
         self._layers = model_layers(spec.layers, model.layers)
         heads = site.heads or range(model.heads * ("head" in spec.by))
         self._heads: list[tuple[int, ...]] = [(head,) for head in heads] or [()]
         self._matches = align(spec.positions, *(Tokenised(len(one.context), one.spans()) for one in (row, source)))
         self._alike = _alike(model, row, source)
+        if "position" not in spec.by:
+            # A state from another position changes those after it, which are then no longer the source's.
+            moved = (match.position for match in self._matches if match.position != match.source)
+            self._alike = min([self._alike, *moved])
         self._read = sorted({match.source for match in self._matches if not self._is_own(match, None)})
         sizes = {"layer": len(self._layers), "head": len(self._heads), "position": len(self._matches)}
         self.count = int(np.prod([sizes[axis] for axis in spec.by]))
@@ -47,8 +60,8 @@ class PatchGrid:
         )
         return Item(self._source.context, CaseList([self._source.case]), Choices(self._source.choices), states)
 
-    def item(self, states: NDArray[np.float32] | None) -> tuple[Item, list[int]]:
-        """From the source's states. Also gives each cell's case: the first, where the cell changes nothing."""
+    def item(self, states: NDArray[np.float32] | None) -> PatchWork:
+        """The prompt under each cell, from the source's states."""
         rows = np.zeros(len(self.row.context), np.int64)
         rows[[match.position for match in self._matches]] = np.searchsorted(
             self._read, [m.source for m in self._matches]
@@ -64,7 +77,9 @@ class PatchGrid:
             ]
             case_of_cell.append(len(cases) if edits else 0)
             cases += [in_order([*self.row.case, *edits])] if edits else []
-        return Item(self.row.context, CaseList(cases), Choices(self.row.choices)), case_of_cell
+        if pushes := pushes_for(self._model, cases):
+            cases = pushes.among(cases)
+        return PatchWork(Item(self.row.context, CaseList(cases), Choices(self.row.choices)), pushes, case_of_cell)
 
     def columns(self, spell: Callable[[int], str]) -> pa.Table:
         """For the prompt, the source, and each cell."""

@@ -30,10 +30,28 @@ class Scores:
     def of(cls, row: Row, output: Output) -> "Scores":
         logprobs = row.checked(output).logprobs
         assert logprobs is not None
+        return cls.from_logprobs(logprobs, row.values)
+
+    @classmethod
+    def from_logprobs(cls, logprobs: NDArray[np.float64], values: Sequence[float] | None) -> "Scores":
         total = np.logaddexp.reduce(logprobs, axis=1)
         probs = np.exp(logprobs - total[:, None])
-        expected = None if row.values is None else probs @ np.array(row.values)
+        expected = None if values is None else probs @ np.array(values)
         return cls(probs, logprobs, np.exp(np.minimum(total, 0)), expected)
+
+    @property
+    def measure(self) -> NDArray[np.float64]:
+        """What the summary of a sweep compares: see docs/summaries.md."""
+        if self.probs.shape[1] == 1:
+            return self.mass
+        return self.probs[:, 0] if self.expected is None else self.expected
+
+    @property
+    def log_odds(self) -> NDArray[np.float64]:
+        """What the summary of a patch compares: the first choice against the others or, if it is alone, its logprob."""
+        first, others = self.logprobs[:, 0], self.logprobs[:, 1:]
+        odds: NDArray[np.float64] = first - np.logaddexp.reduce(others, axis=1) if others.size else first
+        return odds
 
 
 def score_columns(parts: Sequence[Scores], hidden: NDArray[np.bool_] | None = None) -> dict[str, pa.Array]:

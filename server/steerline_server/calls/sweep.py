@@ -13,7 +13,8 @@ from steerline_data import schemas
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.positions import Positions
 from steerline_data.specs import SweepSpec
-from steerline_server.calls.cases import Experiment, Piece, case_tables
+from steerline_server import metrics
+from steerline_server.calls.cases import CaseRun, Experiment, in_messages, run_cases
 from steerline_server.calls.common import Backend, Progress, Request, Row, key_columns, prepare
 from steerline_server.calls.score import LOW_MASS, Scores, low_mass_warning, score_columns
 from steerline_server.engines.items import Choices, Item, Output
@@ -24,34 +25,57 @@ _ROW_BYTES = 128  # of the table, less its names and what it has for each choice
 
 async def sweep(backend: Backend, request: Request, spec: SweepSpec, usage: Usage) -> AsyncGenerator[Progress]:
     experiment = await asyncio.to_thread(Experiment, backend, request, spec.cases)
-    rows, items = await asyncio.to_thread(_items, backend, request, experiment, spec)
+    rows, items = await asyncio.to_thread(_items, backend, request.for_saes_of(spec.steers), experiment, spec)
     labels = experiment.labels
-    warn, label_bytes = _Warnings(backend, labels), labels.nbytes // len(labels)
-
-    def table(pieces: list[Piece]) -> tuple[pa.Table, list[str]]:
-        scores, warnings = [Scores.of(rows[index], output) for index, _, output in pieces], list[str]()
-        cases = [np.arange(run.start, run.stop) for _, run, _ in pieces]
-        hidden = [(own > 0) & (not spec.logprobs) for own in cases]
-        for (index, run, output), its, own in zip(pieces, scores, hidden, strict=True):
-            warnings += warn(rows[index], output, its, run.start, own)
-        kl, named = (
-            [output.kl[:, 0] for *_, output in pieces if output.kl is not None],
-            labels.take(np.concatenate(cases)),
-        )
-        columns = {
-            **key_columns([rows[index] for index, *_ in pieces], list(map(len, cases))),
-            **dict(zip(named.column_names, named.columns, strict=True)),
-            **score_columns(scores, np.concatenate(hidden)),
-            "kl": np.concatenate(kl) if kl else pa.nulls(len(named), pa.float64()),
-        }
-        return pa.table(columns, schemas.SWEEP), warnings
+    label_bytes = labels.nbytes // len(labels)
+    warn = _Warnings(backend, labels)
 
     def case_bytes(index: int) -> int:
         return int(_ROW_BYTES + label_bytes + len(rows[index].id) + 16 * len(rows[index].choices))
 
-    async with aclosing(case_tables(backend, items, case_bytes, table, usage)) as stream:
-        async for progress in stream:
-            yield progress
+    done = 0
+    results = run_cases(backend, items, [experiment.pushes] * len(items), usage)
+    async with aclosing(in_messages(backend, results, case_bytes)) as stream:
+        async for runs in stream:
+            with metrics.stage("table"):
+                table, warnings = _table(runs, rows, labels, spec, warn)
+            for warning in warnings:
+                yield Progress(None, done, warning)
+            done += sum(run.cases.stop == len(labels) for run in runs)
+            yield Progress(table, done)
+
+
+def _table(
+    runs: list[CaseRun], rows: list[Row], labels: pa.Table, spec: SweepSpec, warn: "_Warnings"
+) -> tuple[pa.Table, list[str]]:
+    scores = [Scores.of(rows[run.item], run.output) for run in runs]
+    cases = [np.arange(run.cases.start, run.cases.stop) for run in runs]
+    hidden = [(own > 0) & (not spec.logprobs) for own in cases]  # the rows that have no logprobs
+    warnings: list[str] = []
+    for run, its_scores, its_hidden in zip(runs, scores, hidden, strict=True):
+        warnings += warn(rows[run.item], run.output, its_scores, run.cases.start, its_hidden)
+    named = labels.take(np.concatenate(cases))
+    columns = {
+        **key_columns([rows[run.item] for run in runs], list(map(len, cases))),
+        **dict(zip(named.column_names, named.columns, strict=True)),
+        **score_columns(scores, np.concatenate(hidden)),
+        "kl": _kl_column([run.output.kl for run in runs], len(named)),
+    }
+    table = pa.table(columns, schemas.SWEEP)
+    if noises := [run.noise for run in runs if run.noise is not None]:
+        changes = [
+            Scores.from_logprobs(own.logprobs + noise.logprobs, rows[run.item].values).measure - own.measure
+            for run, own, noise in zip(runs, scores, noises, strict=True)
+        ]
+        table = table.append_column(schemas.NOISE, pa.array(np.concatenate(changes)))
+        table = table.append_column(schemas.KL_NOISE, _kl_column([noise.kl for noise in noises], len(named)))
+    return table, warnings
+
+
+def _kl_column(kls: list[NDArray[np.float64] | None], length: int) -> pa.Array:
+    """From each run's [cases, 1]. Either all of them have a KL or none has."""
+    known = [kl[:, 0] for kl in kls if kl is not None]
+    return pa.array(np.concatenate(known)) if known else pa.nulls(length, pa.float64())
 
 
 class _Warnings:

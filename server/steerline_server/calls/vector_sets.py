@@ -1,9 +1,10 @@
 """The vector sets and SAEs that a server holds."""
 
 import asyncio
+import io
 import threading
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 from steerline_data import sae
 from steerline_data.readers.vectors.safetensors_files import parse_safetensors
@@ -18,8 +19,15 @@ from steerline_server.limits import Busy, OverLimit
 class VectorSets:
     """Those given at start-up, for good, and uploaded ones until the least recently used must make room."""
 
-    def __init__(self, model: ModelInfo, preloaded: Sequence[Vectors | Sae], capacity: int) -> None:
+    def __init__(
+        self,
+        model: ModelInfo,
+        preloaded: Sequence[Vectors | Sae],
+        capacity: int,
+        fit_sae: Callable[[Sae], Awaitable[Sae]],
+    ) -> None:
         self._model = model
+        self._fit_sae = fit_sae
         self.capacity = capacity
         self._uploaded: OrderedDict[str, Vectors | Sae] = OrderedDict()
         self._lock = threading.Lock()
@@ -28,32 +36,41 @@ class VectorSets:
         self.preloaded_hash = combined_hash(*(held.hash for held in preloaded))
         self.resolver(())  # refuses two of one name
 
+    async def fit_preloaded(self) -> None:
+        """Must end before any call is taken."""
+        self.preloaded = [await self._fitted(held) for held in self.preloaded]
+
     async def upload(self, chunks: AsyncIterator[bytes]) -> str:
-        data = bytearray()
+        data = io.BytesIO()  # whose value can be had without a copy
         try:
             async for chunk in chunks:
-                data += chunk
+                data.write(chunk)
                 self._arriving += len(chunk)
-                if len(data) > self.capacity:
+                if data.tell() > self.capacity:
                     raise OverLimit(f"the vector set is over this server's limit of {self.capacity} bytes; split it")
                 if self._arriving > 2 * self.capacity:
                     raise Busy("too many vector sets are being uploaded at once")
-            return await asyncio.to_thread(self._put, data)
+            key, held = await asyncio.to_thread(self._read, data.getvalue())
+            self._put(key, await self._fitted(held))
+            return key
         finally:
-            self._arriving -= len(data)
+            self._arriving -= data.tell()
 
-    def _put(self, data: bytearray) -> str:
-        tensors, metadata = parse_safetensors(bytes(data))
-        vectors = (
-            Sae._from_stored(tensors, metadata) if sae.KEY in metadata else Vectors._from_stored(tensors, metadata)
-        )
-        key = check_fits(vectors, self._model).hash
+    def _read(self, data: bytes) -> tuple[str, Vectors | Sae]:
+        """The set with its hash, which takes seconds for a large one."""
+        tensors, metadata = parse_safetensors(data)
+        held = Sae._from_stored(tensors, metadata) if sae.KEY in metadata else Vectors._from_stored(tensors, metadata)
+        return check_fits(held, self._model).hash, held
+
+    async def _fitted(self, held: Vectors | Sae) -> Vectors | Sae:
+        return await self._fit_sae(held) if isinstance(held, Sae) else held
+
+    def _put(self, key: str, vectors: Vectors | Sae) -> None:
         with self._lock:
             self._uploaded[key] = vectors
             self._uploaded.move_to_end(key)
             while sum(held.nbytes for held in self._uploaded.values()) > self.capacity:
                 self._uploaded.popitem(last=False)
-        return key
 
     def resolver(self, keys: Sequence[str]) -> VectorResolver:
         sets, known = list(self.preloaded), {held.hash for held in self.preloaded}

@@ -61,7 +61,9 @@ class ModelInfo:
         """The floats that are read for each position and site."""
         if states.directions is not None:
             return int(states.directions.shape[1])
-        return states.sae.features if states.sae else 2 * states.lens or self.width(states.sites[0])
+        if states.sae:
+            return states.sae.features + 2
+        return 2 * states.lens or self.width(states.sites[0])
 
 
 @dataclass(frozen=True)

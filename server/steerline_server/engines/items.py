@@ -93,7 +93,7 @@ class States:
     pooled: bool = False
     directions: NDArray[np.float32] | None = None  # [sites, vectors, width], to read projections in place of states
     lens: int = 0  # or so many of the top tokens
-    sae: Sae | None = None  # or its features
+    sae: Sae | None = None  # or its features, and then the squared error and the squared deviation of the state
 
 
 @dataclass(frozen=True, slots=True)
@@ -251,6 +251,14 @@ class Output:
         parts: dict[str, NDArray[Any] | None] = {"logprobs": self.logprobs, "kl": self.kl, "greedy": self.greedy}
         parts |= {"top_ids": self.top_ids, "top_logprobs": self.top_logprobs}
         return {name: part for name, part in parts.items() if part is not None}
+
+    @classmethod
+    def joined(cls, outputs: Sequence["Output"]) -> "Output":
+        """One output with the cases of all of these, in turn."""
+        parts: dict[str, Any] = {
+            name: np.concatenate([output.by_case[name] for output in outputs]) for name in outputs[0].by_case
+        }
+        return replace(outputs[0], **parts)
 
     def of_cases(self, run: slice) -> "Output":
         parts: dict[str, Any] = {name: part[run] for name, part in self.by_case.items()}

@@ -1,7 +1,7 @@
 """The vectors and SAEs that one request can name."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,6 +11,7 @@ from steerline_data.errors import SteerlineError, error_context
 from steerline_data.layers import format_layers
 from steerline_data.sae import Sae
 from steerline_data.sites import Site, space_of
+from steerline_data.steer import Steer
 from steerline_data.vectors import Vectors
 from steerline_server.engines.base import ModelInfo
 from steerline_server.engines.operators import Direction
@@ -50,6 +51,10 @@ class VectorResolver:
             known = ", ".join(map(repr, list(self._saes)[:20])) or "none (give --sae NAME=PATH, or pass an Sae)"
             raise SteerlineError(f"SAE {name!r} is unknown; known SAEs: {known}")
         return self._saes[name]
+
+    def wants_bos(self, steers: Iterable[Steer]) -> bool:
+        """Whether any of them runs an SAE that was trained on texts with a start token."""
+        return any(self.sae(steer.encoder).settings.bos for steer in steers if steer.encoder)
 
     def direction(self, name: str, site: Site) -> tuple[Direction, float]:
         """The row's direction and its norm. At a site with heads, those of its parts for them, side by side."""
@@ -106,6 +111,7 @@ def check_fits(held: Held, model: ModelInfo) -> Held:
         with error_context(f"SAE {held.name!r}"):
             _check_sae(held, model)
         return held
+    held.check_made_for(model.model, model.architecture, model.layers)
     width = model.hidden
     if held.site in ("heads", "neurons"):
         with error_context(f"vector {next(iter(held))!r}"):

@@ -57,6 +57,7 @@ async def serve(settings: Settings, on_ready: Callable[[str, ModelInfo, dict[str
         urls["OpenAI's API"] = http.url
     try:
         backend = await asyncio.to_thread(load_backend, settings)
+        await backend.vector_sets.fit_preloaded()
         if http:
             http.models.check(backend)
     except BaseException:

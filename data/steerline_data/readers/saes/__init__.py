@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from steerline_data.errors import SteerlineError
-from steerline_data.readers.saes.files import Weights, as_settings
+from steerline_data.readers.saes.files import Found, Weights, as_settings
 from steerline_data.readers.saes.gemma_scope import read_gemma_scope
 from steerline_data.readers.saes.saelens import read_saelens
 from steerline_data.readers.saes.sparsify import read_sparsify
@@ -18,7 +18,9 @@ _READERS = {
 }
 
 
-def read_sae(path: Path, site: str | None, layer: int | None, center: bool | None) -> tuple[Weights, SaeSettings]:
+def read_sae(
+    path: Path, site: str | None, layer: int | None, center: bool | None, bos: bool | None
+) -> tuple[Weights, SaeSettings]:
     """`path` is the SAE's folder, or a file in it."""
     path.stat()
     folder = path if path.is_dir() else path.parent
@@ -29,12 +31,25 @@ def read_sae(path: Path, site: str | None, layer: int | None, center: bool | Non
         weights, found = _READERS[file.name](file)
     else:
         raise SteerlineError(f"it is no SAE; give the folder of one, which holds one of {', '.join(_READERS)}")
-    for name, given in (("site", site and check_site(site)), ("layer", layer), ("center", center)):
-        if given is not None and found.setdefault(name, given) != given:
-            raise SteerlineError(f"its {name} is {found[name]!r}, not {given!r}")
+    _supply(found, "site", site and check_site(site))
+    _supply(found, "layer", layer)
+    if found.get("site") in ("heads", "neurons"):  # TransformerLens centres only what is written to the stream
+        found.pop("center", None)
+    _supply(found, "center", center)
+    if bos is not None:
+        found["bos"] = bos
     if not found.keys() >= {"site", "layer"}:
         raise SteerlineError(
             "neither its files nor their path say where it reads; give its site and layer, "
             "as in --sae NAME=PATH@resid_post:12"
         )
     return weights, as_settings(found)
+
+
+def _supply(found: Found, name: str, given: object) -> None:
+    """Takes a setting from the user where the files lack it, and refuses one that contradicts them."""
+    if given is None:
+        return
+    if found.get(name) not in (None, given):
+        raise SteerlineError(f"its {name} is {found[name]!r}, not {given!r}")
+    found[name] = given

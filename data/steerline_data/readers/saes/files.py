@@ -81,7 +81,7 @@ def refuse_settings(config: Mapping[str, Any], supported: Mapping[str, Collectio
 
 
 def common_form(weights: Weights, subtracts_b_dec: bool) -> Weights:
-    return {name: weights[name] for name in ("w_enc", "b_enc", "w_dec")} | {
+    return {name: weights[name] for name in ("w_enc", "b_enc", "w_dec", "b_dec")} | {
         "b_in": weights["b_dec"] * subtracts_b_dec,
         "threshold": weights.get("threshold", np.zeros_like(weights["b_enc"])),
     }

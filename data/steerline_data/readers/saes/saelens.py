@@ -55,8 +55,9 @@ def read_saelens(path: Path) -> tuple[Weights, Found]:
     found = place_of(config.get("hook_name")) | {"normalize": config.get("normalize_activations") or "none"}
     if config.get("hook_name") and "site" not in found:
         raise SteerlineError(f"it reads {config['hook_name']!r:.80}, which is not among Steerline's sites")
-    if config.get("center_writing_weights") is not None and found.get("site") not in ("heads", "neurons"):
-        found["center"] = config["center_writing_weights"]
+    # SAELens takes a config that does not mention the start token to want one.
+    found["bos"] = config.get("prepend_bos") is not False
+    found["center"] = config.get("center_writing_weights")
     if "topk" in (architecture, config.get("activation_fn")):
         found["k"] = config.get("k") or 0
     if architecture == "gated":  # the gate is open just where the magnitude is over a threshold

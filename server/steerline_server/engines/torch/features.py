@@ -11,10 +11,28 @@ from steerline_server.engines.torch.allocator import in_parts
 class Encoder:
     def __init__(self, sae: Sae, device: torch.device) -> None:
         self._settings = sae.settings
-        self._w_enc, self._b_enc, self._b_in, self._w_dec, threshold = (
-            torch.from_numpy(sae.weights[name]).to(device) for name in ("w_enc", "b_enc", "b_in", "w_dec", "threshold")
-        )
-        self._threshold = threshold.clamp_min(0)
+        weights = {name: torch.from_numpy(array).to(device) for name, array in sae.weights.items()}
+        self._w_enc = weights["w_enc"]
+        self._b_enc = weights["b_enc"]
+        self._b_in = weights["b_in"]
+        self._w_dec = weights["w_dec"]
+        self._b_dec = weights["b_dec"]
+        self._threshold = weights["threshold"].clamp_min(0)
+        self._mean_state = self._b_dec if sae.mean_state is None else torch.from_numpy(sae.mean_state).to(device)
+
+    def read(self, states: torch.Tensor) -> torch.Tensor:
+        """From [rows, width] to [rows, features + 2]: each state's activations, and then two squared distances.
+
+        The first is to its reconstruction, and the second to the model's mean state. Summed over states, their ratio
+        is the share of variance that the SAE does not explain.
+        """
+        activations = self.encode(states)
+        _, scale = self._input(states)
+        x = self._centred(states.float())
+        reconstruction = torch.addmm(self._b_dec, activations, self._w_dec) * scale
+        error = (x - reconstruction).square().sum(1, keepdim=True)
+        deviation = (x - self._centred(self._mean_state)).square().sum(1, keepdim=True)
+        return torch.cat([activations, error, deviation], 1)
 
     def encode(self, states: torch.Tensor) -> torch.Tensor:
         """From [rows, width] to [rows, features]."""
@@ -41,11 +59,14 @@ class Encoder:
     def rows_at_once(self) -> int:
         return max((1 << 24) // len(self._b_enc), 1)
 
+    def _centred(self, x: torch.Tensor) -> torch.Tensor:
+        if self._settings.center or self._settings.normalize == "layer_norm":
+            return x - x.mean(-1, keepdim=True)
+        return x
+
     def _input(self, states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | float]:
         """What the encoder reads, and the factor that undoes its normalisation."""
-        x, normalize = states.float(), self._settings.normalize
-        if self._settings.center or normalize == "layer_norm":
-            x = x - x.mean(-1, keepdim=True)
+        x, normalize = self._centred(states.float()), self._settings.normalize
         if normalize == "layer_norm":
             scale = x.std(-1, keepdim=True)
             return x / (scale + 1e-5) - self._b_in, scale

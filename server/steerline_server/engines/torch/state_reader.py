@@ -34,7 +34,7 @@ class StateReader:
         if self._wanted.pooled:
             states = torch.stack([self._total(part) / len(part) for part in states.split(self._counts)])
         elif self._encoder:
-            states = self._encoder.encode(states)
+            states = self._encoder.read(states)
         if self._directions is not None:
             states = states.float() @ self._directions[slot].T
         if self._wanted.lens:
@@ -49,5 +49,5 @@ class StateReader:
     def _total(self, states: torch.Tensor) -> torch.Tensor:
         if not self._encoder:
             return states.float().sum(0)
-        sums = (self._encoder.encode(part).sum(0) for part in states.split(self._encoder.rows_at_once))
+        sums = (self._encoder.read(part).sum(0) for part in states.split(self._encoder.rows_at_once))
         return reduce(torch.Tensor.add_, sums)

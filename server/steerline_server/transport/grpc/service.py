@@ -49,6 +49,8 @@ class Service:
                     for name in one
                 ],
                 saes=[one.name for one in held if not isinstance(one, Vectors)],
+                saes_with_bos=[one.name for one in held if not isinstance(one, Vectors) and one.settings.bos],
+                adds_bos=backend.tokenizer.adds_bos,
                 vectors_hash=backend.vector_sets.preloaded_hash,
                 fingerprint=backend.fingerprint,
                 results_format=FORMAT,

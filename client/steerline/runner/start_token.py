@@ -1,0 +1,64 @@
+"""When a call's texts are led by the model's start token, though the caller did not ask for one."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from steerline.records import Info, Tokens
+from steerline.runner.checks import counting_spec, tokenize
+from steerline.runner.source import Source
+from steerline_data.errors import SteerlineError, error_context
+from steerline_data.prompt import Prompt
+from steerline_data.sae import Sae
+from steerline_data.specs import CaptureSpec, CasesSpec, GenerateSpec, Spec
+from steerline_data.steer import Steer
+from steerline_data.vectors import Vectors
+
+if TYPE_CHECKING:
+    from steerline.runner.runner import Runner
+
+
+async def clear_of_the_sink(runner: "Runner", spec: CaptureSpec, prompts: Sequence[Prompt]) -> CaptureSpec:
+    """The spec, with `bos` if any prompt would otherwise be read at position 0.
+
+    That state is the attention sink, which is a hundred times as long as the others and says nothing of the text.
+    """
+    if spec.parsed_positions().names_position_0:
+        return spec
+    for attempt in (spec, replace(spec, bos=True)):
+        tokens = await tokenize(await runner.task(counting_spec(attempt), Source.of(prompts)))
+        at_the_sink = [row for row, one in enumerate(tokens) if _is_read_at_the_sink(attempt, one, row)]
+        if not at_the_sink:
+            return attempt
+    raise SteerlineError(
+        f"prompt {at_the_sink[0]} would be read at position 0, whose state says nothing of the text; lead token ids "
+        "with the model's start token, or read later positions"
+    )
+
+
+def _is_read_at_the_sink(spec: CaptureSpec, tokens: Tokens, row: int) -> bool:
+    """A mean over a text of one token counts, since it would have nothing else to read."""
+    if tokens.too_long or not tokens.count:
+        return False  # the capture says what is wrong
+    with error_context(f"prompt {row}"):
+        read = spec.parsed_positions().bound(tokens.spans).ranges(tokens.count)
+    return tokens.count == 1 or any(0 in positions for positions in read)
+
+
+def an_sae_needs_bos(spec: Spec, steers: Sequence[Steer], sets: Sequence[Vectors | Sae], info: Info) -> bool:
+    """Whether the call runs an SAE that was trained on texts with a start token, which its texts would lack."""
+    if spec.bos or info.adds_bos:
+        return False
+    trained_with_bos = {*info.saes_with_bos, *(one.name for one in sets if isinstance(one, Sae) and one.settings.bos)}
+    if isinstance(spec, CaptureSpec) and spec.sae_name in trained_with_bos:
+        return True
+    clamped = [steer.encoder for steer in steers if steer.encoder in trained_with_bos]
+    has_baseline = isinstance(spec, CasesSpec) or (isinstance(spec, GenerateSpec) and not spec.steers)
+    if clamped and not has_baseline:
+        warnings.warn(
+            f"SAE {clamped[0]!r} was trained on texts with a start token, so these get one; give bos=True (--bos) "
+            "to any unsteered call that you compare with this one",
+            stacklevel=1,
+        )
+    return bool(clamped)

@@ -1,0 +1,107 @@
+"""The table of a loss: a row for each text and case, or for each of their tokens."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from steerline_data import schemas
+from steerline_server.calls.cases import CaseRun
+from steerline_server.calls.common import Row, key_columns
+from steerline_server.engines.items import Item
+
+Columns = Mapping[str, NDArray[Any]]
+
+
+class Window(NamedTuple):
+    """A text, or one window of a long one."""
+
+    text: int  # its place among the request's texts
+    item: Item
+    places: Sequence[int]  # of its predicted tokens, in the whole text
+    is_last: bool  # of its text
+
+
+class LossTables:
+    """Takes the windows' results in order. A text without a window gets rows that have no figures."""
+
+    def __init__(
+        self, rows: Sequence[Row], windows: Sequence[Window], labels: pa.Table, per_token: bool, noisy: bool
+    ) -> None:
+        self._rows = rows
+        self._windows = windows
+        self._labels = labels
+        self._per_token = per_token
+        self._schema = schemas.TOKEN_LOSS if per_token else schemas.LOSS
+        if noisy:
+            self._schema = self._schema.append(schemas.NOISE).append(schemas.KL_NOISE)
+        # For the text at hand: each figure's sum over its windows so far, [cases].
+        self._sums: dict[str, NDArray[np.float64]] = defaultdict(lambda: np.zeros(len(labels)))
+        self.texts_done = 0
+
+    def add(self, runs: Sequence[CaseRun]) -> pa.Table | None:
+        """The rows that these results complete, if any."""
+        tables = []
+        for run in runs:
+            window = self._windows[run.item]
+            tables += self._without_tokens(until=window.text)
+            figures = _figures(self._rows[window.text], run)
+            if self._per_token:
+                tables.append(self._token_rows(window, run, figures))
+            else:
+                for name, values in figures.items():
+                    self._sums[name][run.cases] += values.sum(axis=1)
+                self._sums["tokens"][run.cases] += len(window.places)
+                if window.is_last:
+                    tables.append(self._mean_rows(window.text, run.cases))
+            if window.is_last and run.cases.stop == len(self._labels):
+                self.texts_done += 1
+                self._sums.clear()
+        return pa.concat_tables(tables).combine_chunks() if tables else None
+
+    def finish(self) -> pa.Table:
+        """The rows of the texts after the last window."""
+        return pa.concat_tables(self._without_tokens(until=len(self._rows)))
+
+    def _without_tokens(self, until: int) -> list[pa.Table]:
+        cases = np.arange(len(self._labels))
+        columns = {} if self._per_token else {"tokens": np.zeros(len(cases), np.int32)}
+        tables = [self._table(text, cases, columns) for text in range(self.texts_done, until)]
+        self.texts_done = until
+        return tables
+
+    def _mean_rows(self, text: int, cases: slice) -> pa.Table:
+        tokens = self._sums["tokens"][cases]
+        means = {name: sums[cases] / tokens for name, sums in self._sums.items()}
+        return self._table(text, np.arange(cases.start, cases.stop), means | {"tokens": tokens.astype(np.int32)})
+
+    def _token_rows(self, window: Window, run: CaseRun, figures: Columns) -> pa.Table:
+        assert run.output.greedy is not None
+        cases = np.arange(run.cases.start, run.cases.stop)
+        columns = {name: values.ravel() for name, values in figures.items()}
+        columns["logprob"] = -columns.pop("nll")
+        columns["greedy"] = run.output.greedy.ravel()
+        columns["position"] = np.tile(window.places, len(cases))
+        columns["token_id"] = np.tile(window.item.predicted, len(cases))
+        return self._table(window.text, cases.repeat(len(window.places)), columns)
+
+    def _table(self, text: int, cases: NDArray[np.int64], figures: Columns) -> pa.Table:
+        """A row for each of `cases`. A column that `figures` lacks is null."""
+        named = self._labels.take(cases)
+        columns: dict[str, Any] = {field.name: pa.nulls(len(cases), field.type) for field in self._schema}
+        columns |= key_columns([self._rows[text]], len(cases))
+        columns |= dict(zip(named.column_names, named.columns, strict=True))
+        return pa.table(columns | dict(figures), self._schema)
+
+
+def _figures(row: Row, run: CaseRun) -> dict[str, NDArray[np.float64]]:
+    """Each that was measured, by its column's name, as [cases, tokens]."""
+    output = row.checked(run.output)
+    assert output.logprobs is not None
+    figures = {"nll": -output.logprobs, "kl": output.kl}
+    if run.noise is not None:
+        figures |= {"noise": -run.noise.logprobs, "kl_noise": run.noise.kl}
+    return {name: values for name, values in figures.items() if values is not None}
