@@ -147,7 +147,7 @@ class RunFolder:
         if lacking := [job.name for job in jobs if not self.holds(job)]:
             model = self.manifest.model
             command = ["steerline", "study", "run", str(self.path / STUDY_FILE), "--model", model.name]
-            command += ["--dtype", model.dtype, "--out", str(self.path)]
+            command += ["--dtype", model.dtype.partition("+")[0], "--out", str(self.path)]
             if self.manifest.engine != "torch":
                 command += ["--engine", self.manifest.engine]
             for key, value in self.manifest.template_options.items():

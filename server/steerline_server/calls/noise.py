@@ -20,7 +20,8 @@ from steerline_server.engines.items import Case, Edit, Output
 from steerline_server.engines.operators import Direction, RankOne
 
 # As a share of the state's norm: 1/32 of the dtype's step. That is enough to change a few roundings, and they the rest.
-_PUSH = {"bfloat16": 2.0**-12, "float16": 2.0**-15}
+# A quantised model may round its products' inputs about as coarsely as bfloat16 does.
+_PUSH, _FLOAT16_PUSH = 2.0**-12, 2.0**-15
 _BANDS = 8  # of layers. Noise falls slowly with depth, so the cases that start in one band share a push.
 
 
@@ -54,13 +55,9 @@ class Pushes:
         return Noise(leading.logprobs[places] - leading.logprobs[0], kl)
 
 
-def is_noisy(model: ModelInfo) -> bool:
-    return _arithmetic(model) in _PUSH
-
-
 def pushes_for(model: ModelInfo, cases: Sequence[Case]) -> Pushes | None:
-    """None in float32, whose rounding is below any effect of interest."""
-    if not is_noisy(model):
+    """None for an unquantised model in float32, whose rounding is below any effect of interest."""
+    if model.dtype == "float32":
         return None
     baseline = cases[0]
     background = {id(edit) for edit in baseline}
@@ -88,13 +85,11 @@ def _pushes_like(edits: Sequence[Edit], model: ModelInfo) -> list[Edit]:
     for edit in edits:
         if edit.positions not in pushes:
             site = edit.site.whole
-            operator = RankOne(_direction(model.width(site)), per_norm=_PUSH[_arithmetic(model)])
+            operator = RankOne(
+                _direction(model.width(site)), per_norm=_FLOAT16_PUSH if model.dtype == "float16" else _PUSH
+            )
             pushes[edit.positions] = Edit(site, edit.positions, operator)
     return list(pushes.values())
-
-
-def _arithmetic(model: ModelInfo) -> str:
-    return model.dtype.partition("+")[0]  # vLLM's dtype is followed by any quantisation
 
 
 @cache

@@ -10,6 +10,8 @@ from steerline_server.engines.operators import Patch, RankOne
 from steerline_server.engines.torch.copies import upload
 
 TERMS = 7
+_DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of a float32
+_GOLDEN_STRIDE = 40503  # 2**16 over the golden ratio, whose multiples spread evenly
 
 
 def steer(
@@ -44,6 +46,22 @@ def add(h: torch.Tensor, directions: torch.Tensor, terms: torch.Tensor) -> torch
     length = terms[:, :1] + terms[:, 1:2] * torch.linalg.vector_norm(h, dim=-1, keepdim=True)
     moved = h + length * directions[:, 0]
     return _unless_overflowed(moved, torch.linalg.vector_norm(moved, dim=-1, keepdim=True))
+
+
+def rounded(states: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Takes edited float32 states [rows, width] back to `dtype`, so that a small edit is not lost.
+
+    Rounding to the nearest value would undo any change of less than half a step. Here each column rounds up past a
+    threshold of its own, and those are spread evenly over the step, so that the row keeps the edit on average.
+    A value that `dtype` can hold stays as it is.
+    """
+    if dtype == torch.float32:
+        return states
+    dropped = (1 << _DROPPED_BITS[dtype]) - 1
+    columns = torch.arange(states.shape[-1], dtype=torch.int64, device=states.device)
+    offsets = (columns * _GOLDEN_STRIDE & 0xFFFF) >> (16 - _DROPPED_BITS[dtype])
+    bits = (states.view(torch.int32) + offsets.int()) & ~dropped
+    return torch.where(states.isnan(), states, bits.view(torch.float32)).to(dtype)
 
 
 def _unless_overflowed(states: torch.Tensor, norms: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,5 @@
 """A model taken apart for the shared path: its embedding, each block's own `forward` on our attention, and its head."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
@@ -9,9 +8,11 @@ from typing import Any
 import torch
 
 from steerline_data.sites import Component
+from steerline_server.engines.torch.allocator import in_parts
 from steerline_server.engines.torch.architectures import CannotShare, Family, decoder_blocks, kv_shape
 from steerline_server.engines.torch.attention import NAME, AttentionBackend, AttentionContext, Chunk, KeysStored, Layout
-from steerline_server.engines.torch.head import exact_logits
+from steerline_server.engines.torch.float32_stream import cast_inputs_of_parts, in_dtype
+from steerline_server.engines.torch.head import exact_logits, is_plain_linear
 from steerline_server.engines.torch.kernels.attention import DIM_STEP, CompiledAttention
 from steerline_server.engines.torch.kernels.library import find_kernels
 from steerline_server.engines.torch.kernels.softmax import CompiledSoftmax, Softmax
@@ -39,22 +40,33 @@ class Decoder:
         kernels = find_kernels(self.dtype, self.device)
         compiled = kernels and self.kv_shape[1] % DIM_STEP == 0 and CompiledAttention(kernels, rows)
         self.attention: AttentionBackend = compiled or TiledAttention(rows, self.device)
-        swapper, self._fused = Swapper(kernels, self.dtype, self.device), []
-        for block in self._blocks:
-            activation = getattr(config, "hidden_act", None)
-            self._fused.append(family.llama_parts and swapper.llama_parts(block, activation, self.attention))
-            swapper.linears(block)
+        self._swapper = Swapper(kernels, self.dtype, self.device)
+        self._fused = [False] * self.layers  # whether a block's attention is ours, with the rotary embedding inside
         self.softmax = CompiledSoftmax(kernels) if kernels else Softmax()
         others = [*["norm.c"] * family.llama_parts, "softmax.c"] if kernels else []
-        self.kernels = (swapper.products, self.attention.name, *others)
+        self.kernels = (self._swapper.products, self.attention.name, *others)
         after = (getattr(self._decoder, name) for name in family.after_blocks)
-        self._after_blocks = copy.deepcopy(torch.nn.Sequential(*filter(None, after))).float()
-        self._exact_head = model.get_output_embeddings()
-        self._head, self.logit_count = swapper.head(self._exact_head), self._exact_head.out_features
+        self._after_blocks = in_dtype(torch.nn.Sequential(*filter(None, after)), torch.float32)
+        own_head = model.get_output_embeddings()
+        self._head = self._swapper.head(own_head)
+        self._plain_head = own_head if is_plain_linear(own_head) else None
+        self.logit_count = own_head.out_features
+
+    def use_kernels(self, layer: int) -> None:
+        """Swaps the block's modules for faster ones. The originals' weights go when nothing else holds them."""
+        block = self._blocks[layer]
+        if self._family.llama_parts:
+            activation = getattr(self._config, "hidden_act", None)
+            self._fused[layer] = self._swapper.llama_parts(block, activation, self.attention)
+        self._swapper.linears(block)
+        if self.dtype != torch.float32:
+            cast_inputs_of_parts(block, self.dtype)
+        self._positions = 0  # a fused block needs rotary tables of another form
 
     def embed(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        """The stream starts in float32, and stays so."""
         embedded: torch.Tensor = self._family.embed(self._decoder, tokens[None], positions[None])[0]
-        return embedded
+        return embedded.float()
 
     def reach(self, positions: int) -> None:
         """Makes the rotary tables cover so many positions."""
@@ -82,7 +94,7 @@ class Decoder:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The output for the attending rows `h`, which it may overwrite, and the KV buffer of those and of `lent`."""
         gathered = 0 if layout.gathered is None else len(layout.gathered)
-        buffer = h.new_empty(layout.rows + gathered, 2, *self.kv_shape)
+        buffer = h.new_empty(layout.rows + gathered, 2, *self.kv_shape, dtype=self.dtype)
         if layout.gathered is not None:
             # A packed token lies past the end of a sliding layer, which masks it: any filled cell will do.
             cells = layout.gathered % len(pool) if self.windows[layer] else layout.gathered
@@ -106,12 +118,14 @@ class Decoder:
     def logits(self, h: torch.Tensor, exact: torch.Tensor | None = None) -> torch.Tensor:
         states = self._after_blocks(h.float())
         logits = self._head(states.to(self.dtype)).float()
-        if exact is not None:
-            logits.index_copy_(1, exact, exact_logits(self._exact_head, states, exact))
+        if exact is not None and self._plain_head is not None:
+            logits.index_copy_(1, exact, exact_logits(self._plain_head, states, exact))
         return self._family.logits(self._config, logits)
 
     def exact_logits(self, h: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-        return self._family.logits(self._config, exact_logits(self._exact_head, self._after_blocks(h.float()), tokens))
+        if self._plain_head is None:  # a quantised one gives all of its logits or none
+            return in_parts(lambda part: self.logits(part)[:, tokens], 128, h)
+        return self._family.logits(self._config, exact_logits(self._plain_head, self._after_blocks(h.float()), tokens))
 
     def _forward(self, layer: int, x: torch.Tensor, chunk: Chunk, buffer: torch.Tensor, pool: torch.Tensor) -> Any:
         context = AttentionContext(self.attention, chunk, buffer, pool, self.windows[layer])

@@ -4,6 +4,7 @@ import gc
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,16 +14,19 @@ from steerline_server.engines.base import CacheInfo, Following, ModelInfo, OutOf
 from steerline_server.engines.checkpoint import Checkpoint
 from steerline_server.engines.checkpoint.errors import cannot_load
 from steerline_server.engines.costs import SharedCosts, UnsharedCosts
-from steerline_server.engines.items import CaseList, Choices, Generation, Item, Output, Stream
+from steerline_server.engines.items import Generation, Item, Output, Stream
 from steerline_server.engines.torch.allocator import reuse_freed_memory
-from steerline_server.engines.torch.architectures import CannotShare, family_of, rope_switch, site_candidates
+from steerline_server.engines.torch.answer_check import wrong_answer
+from steerline_server.engines.torch.architectures import CannotShare, Family, family_of, rope_switch, site_candidates
+from steerline_server.engines.torch.block_check import checked_decoder
 from steerline_server.engines.torch.decoder import Decoder
+from steerline_server.engines.torch.float32_stream import keep_stream_in_float32
 from steerline_server.engines.torch.head import promoted
 from steerline_server.engines.torch.kv_pool import cell_bytes
 from steerline_server.engines.torch.loading import load_model, memory_errors_while_loading
-from steerline_server.engines.torch.memory import batch_budget, kv_budgets, memory_errors
+from steerline_server.engines.torch.memory import batch_budget, is_out_of_memory, kv_budgets, memory_errors
+from steerline_server.engines.torch.own_pass import own_pass
 from steerline_server.engines.torch.plain import PlainPath, token_bytes
-from steerline_server.engines.torch.self_check import checked_decoder
 from steerline_server.engines.torch.shared import SharedPath
 from steerline_server.engines.torch.site_hooks import ModelSites, find_sites
 from steerline_server.limits import OverLimit
@@ -42,22 +46,9 @@ class TorchEngine(SteppedEngine):
     ) -> None:
         model, sites, decoder, reason = _load(checkpoint, dtype, device)
         config = model.config.get_text_config()
-        self.info = ModelInfo(
-            model=checkpoint.name,
-            revision=checkpoint.revision,
-            architecture=config.model_type,
-            layers=config.num_hidden_layers,
-            hidden=config.hidden_size,
-            vocabulary=min(model.get_input_embeddings().num_embeddings, model.get_output_embeddings().out_features),
-            max_tokens=checkpoint.max_tokens,
-            dtype=str(model.dtype).removeprefix("torch."),
-            engine="torch",
+        self.info = replace(
+            _describe(checkpoint, model, sites),
             path="shared" if decoder else "plain",
-            device=str(model.device),
-            site_widths=sites.widths,
-            heads=sites.heads,
-            module_outputs=sites.block.module_outputs,
-            rope_switch=rope_switch(config),
             path_reason=reason,
             kernels=decoder.kernels if decoder else (),
         )
@@ -115,9 +106,33 @@ def _passes(items: Sequence[Item]) -> list[Item]:
     return [item for item in items if not item.promoted]
 
 
+def _describe(checkpoint: Checkpoint, model: Any, sites: ModelSites) -> ModelInfo:
+    config = model.config.get_text_config()
+    dtype = str(model.dtype).removeprefix("torch.")
+    if checkpoint.quantization:
+        dtype += f"+{checkpoint.quantization.get('quant_method', 'bitsandbytes')}"
+    return ModelInfo(
+        model=checkpoint.name,
+        revision=checkpoint.revision,
+        architecture=config.model_type,
+        layers=config.num_hidden_layers,
+        hidden=config.hidden_size,
+        vocabulary=min(model.get_input_embeddings().num_embeddings, model.get_output_embeddings().out_features),
+        max_tokens=checkpoint.max_tokens,
+        dtype=dtype,
+        engine="torch",
+        path="",
+        device=str(model.device),
+        site_widths=sites.widths,
+        heads=sites.heads,
+        module_outputs=sites.block.module_outputs,
+        rope_switch=rope_switch(config),
+    )
+
+
 def _load(checkpoint: Checkpoint, dtype: str | None, device: str | None) -> tuple[Any, ModelSites, Decoder | None, str]:
     """The model and its sites; and either its decoder for the shared path, or the reason for the plain one."""
-    model = load_model(checkpoint, dtype, device)
+    model = _load_with_float32_stream(checkpoint, dtype, device)
     with memory_errors_while_loading(checkpoint.name, model.device), _readable(checkpoint.name):
         sites = find_sites(model, site_candidates(model))
     try:
@@ -126,18 +141,47 @@ def _load(checkpoint: Checkpoint, dtype: str | None, device: str | None) -> tupl
         return model, sites, None, str(error)
     try:
         with memory_errors_while_loading(checkpoint.name, model.device):
-            return model, sites, checked_decoder(model, family, sites), ""
+            return model, sites, _decoder(model, family, sites, _describe(checkpoint, model, sites)), ""
     except CannotShare as error:
         reason = str(error)
     del model  # which has been taken apart
     gc.collect()
-    return load_model(checkpoint, dtype, device), sites, None, reason
+    return _load_with_float32_stream(checkpoint, dtype, device), sites, None, reason
+
+
+def _load_with_float32_stream(checkpoint: Checkpoint, dtype: str | None, device: str | None) -> Any:
+    """A model whose code cannot take a float32 stream keeps its own. Its noise is then larger, and is measured too."""
+    model = load_model(checkpoint, dtype, device)
+    if model.dtype == torch.float32:
+        return model
+    with memory_errors_while_loading(checkpoint.name, model.device), _readable(checkpoint.name):
+        keep_stream_in_float32(model)
+        try:
+            own_pass(model)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+        else:
+            return model
+    del model
+    gc.collect()
+    return load_model(checkpoint, dtype, device)
+
+
+def _decoder(model: Any, family: Family, sites: ModelSites, info: ModelInfo) -> Decoder:
+    """Uses the model up, even if it raises CannotShare."""
+    decoder, own = checked_decoder(model, family, sites)
+    trial = SharedPath(decoder, info, kv_cache_bytes=cell_bytes(decoder), prefix_cache_bytes=0)
+    if fault := wrong_answer(lambda items: trial.run(items, lambda: None, tuple)[0], own, info):
+        raise CannotShare(fault)
+    return decoder
 
 
 def _plain_path(model: Any, info: ModelInfo, sites: ModelSites, kv_cache_bytes: int) -> PlainPath:
     with _readable(info.model), torch.inference_mode():
         path = PlainPath(model, info, sites, kv_cache_bytes)
-        path.run([Item((0, 1), CaseList([()]), Choices(((0,),)))], lambda: None)
+        if fault := wrong_answer(lambda items: path.run(items, lambda: None)[0], own_pass(model), info):
+            raise SteerlineError(fault)
     return path
 
 

@@ -25,14 +25,25 @@ class Head(Protocol):
     softmax: Softmax
 
     def logits(self, h: torch.Tensor, exact: torch.Tensor | None = None) -> torch.Tensor:
-        """Float32 [rows, vocabulary], from a product in the model's dtype but for the tokens in `exact`."""
+        """Float32 [rows, vocabulary]. The product is in the model's dtype, but for a plain head's `exact` tokens."""
         ...
 
     def exact_logits(self, h: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor: ...
 
 
+def is_plain_linear(module: torch.nn.Module) -> bool:
+    """Whether its `weight` is all that it multiplies by. That of a quantised layer lacks its scales, or is packed."""
+    if type(module) is not torch.nn.Linear or module.state_dict().keys() - {"weight", "bias"}:
+        return False
+    weight = module.weight.data
+    return type(weight) is torch.Tensor and weight.dtype in (torch.float32, torch.bfloat16, torch.float16)
+
+
 def exact_logits(head: torch.nn.Linear, states: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-    """The logits of `tokens` in float32: in bfloat16, a logit near 20 is rounded to a multiple of 1/8."""
+    """The logits of `tokens` in float32: in bfloat16, a logit near 20 is rounded to a multiple of 1/8.
+
+    The head must pass `is_plain_linear`.
+    """
     bias = None if head.bias is None else head.bias[tokens].float()
     return torch.nn.functional.linear(states.float(), head.weight[tokens].float(), bias)
 

@@ -1,5 +1,6 @@
 """The tensor behind the KV cache's cells."""
 
+import math
 from collections import defaultdict
 
 import numpy as np
@@ -25,7 +26,9 @@ class KVPool:
         self._hidden, self._width = decoder.hidden, 2 * decoder.kv_shape[0] * decoder.kv_shape[1]
         self._cell_bytes, self._budgets = cell_bytes(decoder), (budget, min(prefix_budget, budget))
         self.cache = KVCache(*(size // self._cell_bytes for size in self._budgets))
-        self.state_cells = -(-self._hidden // self._width)  # for one token's hidden states
+        # A token's hidden state is float32 whatever the keys are, and lies in its cells byte for byte.
+        self._floats_per_cell = self._width * decoder.dtype.itemsize // 4
+        self.state_cells = math.ceil(self._hidden / self._floats_per_cell)
         shape = decoder.layers, self.cache.capacity, self._width
         self._cells = torch.empty(shape, dtype=decoder.dtype, device=decoder.device)
         # In memory, each layer of full attention is followed by as many sliding ones. Their part of a cell is its to
@@ -49,11 +52,12 @@ class KVPool:
         self.layers[layer].index_copy_(0, moves.cells, buffer.index_select(0, moves.places).flatten(1))
 
     def store_states(self, layer: int, h: torch.Tensor, moves: Moves) -> None:
-        padded = torch.nn.functional.pad(h.index_select(0, moves.places), (0, -self._hidden % self._width))
-        self.layers[layer].index_copy_(0, moves.cells, padded.view(-1, self._width))
+        padded = torch.nn.functional.pad(h.index_select(0, moves.places), (0, -self._hidden % self._floats_per_cell))
+        self.layers[layer].view(torch.float32).index_copy_(0, moves.cells, padded.view(-1, self._floats_per_cell))
 
     def load_states(self, layer: int, cells: torch.Tensor) -> torch.Tensor:
-        return self.layers[layer].index_select(0, cells).view(-1, self.state_cells * self._width)[:, : self._hidden]
+        padded = self.layers[layer].view(torch.float32).index_select(0, cells)
+        return padded.view(-1, self.state_cells * self._floats_per_cell)[:, : self._hidden]
 
     def copy(self, copies: list[tuple[int, int, int]]) -> None:
         """From a cell to a cell, as far as a layer."""

@@ -77,7 +77,8 @@ def batch_budget(model: Any, device: torch.device) -> int:
     if device.type != "cuda":
         return 4096
     config = model.config.get_text_config().per_layer_config[-1]
-    widths = 12 * config.hidden_size + 3 * (getattr(config, "intermediate_size", None) or 4 * config.hidden_size)
+    # The stream and its norms are float32, and count double.
+    widths = 16 * config.hidden_size + 3 * (getattr(config, "intermediate_size", None) or 4 * config.hidden_size)
     # A sweep's batch holds up to four rows for each token of the budget.
     fitting = torch.cuda.mem_get_info(device)[0] // (2 * 4 * widths * model.dtype.itemsize)
     return int(min(max(fitting, 512), 16384))

@@ -7,16 +7,18 @@ import torch
 from steerline_data.errors import SteerlineError
 from steerline_server.engines.torch.allocator import in_parts
 from steerline_server.engines.torch.architectures import decoder_blocks
-from steerline_server.engines.torch.head import exact_logits
+from steerline_server.engines.torch.head import exact_logits, is_plain_linear
 from steerline_server.engines.torch.kernels.softmax import Softmax
+from steerline_server.engines.torch.own_pass import stream_of
 
 
 class PlainHead:
     def __init__(self, model: Any) -> None:
         self._model, self._last, self.device = model, decoder_blocks(model)[-1], model.device
         self.logit_count, self.softmax = model.get_output_embeddings().out_features, Softmax()
+        self._is_plain = is_plain_linear(model.get_output_embeddings())
         seen = []
-        with self._last.register_forward_hook(lambda _, args, output: seen.append(_first(output).clone())):
+        with self._last.register_forward_hook(lambda _, args, output: seen.append(stream_of(output).clone())):
             own = model(input_ids=torch.arange(4, device=self.device)[None], use_cache=False).logits[0].float()
         if seen[0].shape[:-1] != (1, 4):
             raise SteerlineError(f"this model's layers give {list(seen[0].shape)}, which is not one residual stream")
@@ -25,12 +27,14 @@ class PlainHead:
 
     def logits(self, h: torch.Tensor, exact: torch.Tensor | None = None) -> torch.Tensor:
         def swap(module: object, args: object, output: Any) -> Any:
-            states = h[None].to(_first(output).dtype)
+            states = h[None].to(stream_of(output).dtype)
             return states if isinstance(output, torch.Tensor) else (states, *output[1:])
 
         def after_head(module: torch.nn.Linear, args: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
             logits = output.float()
-            return logits if exact is None else logits.index_copy_(-1, exact, exact_logits(module, args[0], exact))
+            if exact is None or not self._is_plain:
+                return logits
+            return logits.index_copy_(-1, exact, exact_logits(module, args[0], exact))
 
         head, token = self._model.get_output_embeddings(), torch.zeros(1, 1, dtype=torch.long, device=self.device)
         with self._last.register_forward_hook(swap), head.register_forward_hook(after_head):
@@ -39,7 +43,3 @@ class PlainHead:
 
     def exact_logits(self, h: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
         return in_parts(lambda part: self.logits(part, tokens)[:, tokens], 128, h)
-
-
-def _first(output: Any) -> torch.Tensor:
-    return output if isinstance(output, torch.Tensor) else output[0]

@@ -10,6 +10,7 @@ import torch
 
 from steerline_data.errors import SteerlineError
 from steerline_data.sites import COMPONENTS, Component
+from steerline_server.engines.arithmetic import rounded
 from steerline_server.engines.torch.architectures import decoder_blocks
 from steerline_server.engines.torch.block_sites import BlockSites
 from steerline_server.engines.torch.memory import is_out_of_memory
@@ -32,7 +33,8 @@ class ModelSites(NamedTuple):
                 module = block.get_submodule(self.block.module(component))
                 if component in _INPUTS:
                     hook = partial(_before, visitor, component == "resid_pre")
-                    hooks.enter_context(module.register_forward_pre_hook(hook))
+                    # It goes before the hook that rounds a module's input, so that it edits the stream itself.
+                    hooks.enter_context(module.register_forward_pre_hook(hook, prepend=True))
                 else:
                     scaled = component != "resid_post" and self.multiplier != 1
                     hook = partial(_after, partial(_scaled, visitor, self.multiplier) if scaled else visitor)
@@ -116,7 +118,7 @@ def _visited(visitor: Visitor, x: torch.Tensor) -> torch.Tensor:
 
 
 def _before(visitor: Visitor, copy: bool, module: object, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return _visited(visitor, args[0].clone() if copy else args[0]), *args[1:]
+    return _visited(visitor, args[0].to(torch.float32, copy=True) if copy else args[0]), *args[1:]
 
 
 def _after(visitor: Visitor, module: object, args: object, output: Any) -> Any:
@@ -128,4 +130,4 @@ def _after(visitor: Visitor, module: object, args: object, output: Any) -> Any:
 def _scaled(visitor: Visitor, multiplier: float, x: torch.Tensor) -> None:
     added = x.float() * multiplier
     visitor(edited := added.clone())
-    x.copy_(torch.where(edited == added, x, edited / multiplier))
+    x.copy_(torch.where(edited == added, x, rounded(edited / multiplier, x.dtype)))

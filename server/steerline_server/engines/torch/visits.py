@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from steerline_server.engines.arithmetic import add, effect_tables, only_adds, steer
+from steerline_server.engines.arithmetic import add, effect_tables, only_adds, rounded, steer
 from steerline_server.engines.items import Edit
 from steerline_server.engines.operators import Feature, Patch, Subspace
 from steerline_server.engines.torch.copies import upload
@@ -62,7 +62,7 @@ class Turn:
             moved, opened = steer(states, *tables, self._shift(states, own) if self._shift else None)
             if self.opened is not None:
                 self.opened[own] = opened
-        x.index_copy_(0, index, moved.to(x.dtype))
+        x.index_copy_(0, index, rounded(moved, x.dtype))
 
     def _shift_of(
         self, edits: Sequence[Edit], which: Index, positions: Index, part: Index, device: torch.device

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from steerline_server.engines.torch.head import is_plain_linear
 from steerline_server.engines.torch.kernels import onednn, torch_ops
 from steerline_server.engines.torch.kernels.attention import CompiledAttention
-from steerline_server.engines.torch.kernels.library import Kernels
+from steerline_server.engines.torch.kernels.library import Kernels, find_kernels
 from steerline_server.engines.torch.kernels.modules import FusedAttention, Linear, Norm
 from steerline_server.engines.torch.kernels.torch_ops import Weights
 
@@ -39,10 +40,12 @@ class Swapper:
 
     def llama_parts(self, block: Any, activation: str | None, attention: object) -> bool:
         """The norms, gated MLP and attention of a block that is built as Llama's is. Says if attention is now fused."""
-        own, mlp, kernels = block.self_attn, block.mlp, self._kernels
+        own, mlp = block.self_attn, block.mlp
         for parent in (block, own):
             for name, child in parent.named_children():
                 if name.endswith("norm"):
+                    # A norm of the stream is float32 in a model of any dtype.
+                    kernels = self._kernels and find_kernels(child.weight.dtype, child.weight.device)
                     setattr(parent, name, Norm(kernels, child) if kernels else torch_ops.Norm(child))
         found = [_weights(linear) for linear in (mlp.gate_proj, mlp.up_proj, own.q_proj, own.k_proj, own.v_proj)]
         if None in found:
@@ -73,7 +76,7 @@ class _GatedMLP(torch.nn.Module):
 
 def _weights(module: Any) -> Weights | None:
     """None for any other module, such as a quantised layer, and for a width that does not fill whole words."""
-    if type(module) not in (torch.nn.Linear, Conv1D):
+    if type(module) is not Conv1D and not is_plain_linear(module):
         return None
     weight = module.weight.T if type(module) is Conv1D else module.weight
     return (weight, module.bias) if weight.shape[1] % 2 == 0 else None

@@ -10,7 +10,7 @@ import torch
 from vllm.model_executor.models.utils import PPMissingLayer
 
 from steerline_data.errors import SteerlineError
-from steerline_server.engines.arithmetic import steer
+from steerline_server.engines.arithmetic import rounded, steer
 
 # vLLM's own layers return (hidden, residual), but only for some is the stream their sum: for Granite, it is `hidden`.
 _SUMMED = {f"{name}DecoderLayer" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma2", "Gemma3")}
@@ -43,7 +43,7 @@ class Hook:
             rows = self.slots[:tokens, turn]
             h, opened = steer(h, self.directions[rows], self.terms[rows])
             acted.append(opened)
-        h = h.to(stream.dtype)
+        h = rounded(h.float(), stream.dtype) if self.turns else h
         idle = torch.zeros(tokens, dtype=torch.bool, device=h.device)
         turns = torch.stack(acted + [idle] * (self.slots.shape[1] - self.turns), dim=1)
         if self.keeps:
