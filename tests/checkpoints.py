@@ -3,11 +3,25 @@
 import json
 import shutil
 
+import pytest
 import torch
 import transformers as tf
 from safetensors.torch import load_file, save_file
 
+from steerline_server.engines.checkpoint import digests, find_checkpoint
+from steerline_server.engines.torch.loading import load_model
+
 IDS, CHOICE = [0, 40, 41, 42], 50
+
+
+@pytest.fixture(autouse=True)
+def short_ticks(monkeypatch):
+    """A module that imports this does not wait a second for each folder that it has just written."""
+    monkeypatch.setattr(digests, "_CLOCK_TICK_NS", 20_000_000)
+
+
+def load(folder, dtype="float32"):
+    return load_model(find_checkpoint(str(folder)), dtype, "cpu")
 
 
 def logprob(model):
@@ -45,16 +59,28 @@ def as_bin(folder, copy):
     return copy
 
 
-def save_adapter(base, folder, vocabulary=None, **options):
-    """A random LoRA adapter of `base`, saved in `folder`. Returns peft's model, unmerged."""
+def in_dtype(folder, copy, dtype):
+    """A copy whose weights, and whose config.json, have another dtype."""
+    shutil.copytree(folder, copy)
+    plain(folder).to(dtype).save_pretrained(copy)
+    return copy
+
+
+def assert_same_logits(model, expected):
+    ids = torch.tensor([IDS])
+    torch.testing.assert_close(model(ids).logits, expected(ids).logits, atol=1e-4, rtol=0)
+
+
+def save_adapter(base, folder, vocabulary=None, spread=0.05, auto=tf.AutoModelForCausalLM, **options):
+    """A random LoRA adapter of `base`, saved in `folder`. Returns peft's model, unmerged and in float32."""
     import peft
 
     torch.manual_seed(1)
-    model = plain(base)
+    model = auto.from_pretrained(base, dtype=torch.float32)
     model.resize_token_embeddings(vocabulary, mean_resizing=False)
     model = peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "target_modules": "all-linear"} | options))
     with torch.no_grad():
         for weight in model.parameters():
-            weight += torch.randn_like(weight) * 0.05 * weight.requires_grad
+            weight += torch.randn_like(weight) * spread * weight.requires_grad
     model.save_pretrained(folder)
     return model.eval()

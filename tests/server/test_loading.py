@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import steerline as sl
-from checkpoints import IDS, as_bin, edit_json, plain, retrained, save_adapter
+import tekken
+from checkpoints import as_bin, assert_same_logits, edit_json, load, plain, retrained, save_adapter, short_ticks  # noqa: F401
 from steerline_server.engines.checkpoint import digests, find_checkpoint
 from steerline_server.engines.torch.loading import load_model
 
@@ -19,46 +20,8 @@ def folder(tiny_model, tmp_path):
     return shutil.copytree(tiny_model(), tmp_path / "model")
 
 
-@pytest.fixture(autouse=True)
-def short_ticks(monkeypatch):
-    monkeypatch.setattr(digests, "_CLOCK_TICK_NS", 20_000_000)
-
-
-def load(folder, **options):
-    return load_model(find_checkpoint(str(folder), **options), "float32", "cpu")
-
-
 def revision(folder):
     return find_checkpoint(str(folder)).revision
-
-
-def assert_same(model, expected):
-    ids = torch.tensor([IDS])
-    torch.testing.assert_close(model(ids).logits, expected(ids).logits, atol=1e-4, rtol=0)
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, as it saves these
-@pytest.mark.parametrize(
-    ("architecture", "options"),
-    [
-        ("llama", {"use_rslora": True, "rank_pattern": {"q_proj": 2}}),
-        ("llama", {"use_dora": True}),
-        ("gpt2", {}),
-        ("gemma3-vision", {"target_modules": ["q_proj", "down_proj"]}),
-        # Gemma's embedding and head are one weight.
-        ("gemma3", {"target_modules": ["lm_head"]}),
-        ("gemma3", {"target_modules": ["embed_tokens"]}),
-        ("gemma3", {"modules_to_save": ["lm_head"]}),
-        ("gemma3", {"trainable_token_indices": [40, 50]}),
-        ("llama", {"vocabulary": 390}),
-        ("gemma3", {"vocabulary": 390}),
-        ("llama", {"vocabulary": 390, "modules_to_save": ["embed_tokens", "lm_head"]}),
-    ],
-    ids=str,
-)
-def test_an_adapter_alone_equals_pefts_model(architecture, options, tiny_model, tmp_path):
-    expected = save_adapter(tiny_model(architecture), tmp_path, **options)
-    assert_same(load(tmp_path), expected)
 
 
 def test_an_adapters_revision_follows_it_and_its_base(folder, tiny_model, tmp_path):
@@ -86,7 +49,7 @@ def test_sharded_weights_load_in_either_format(folder, tmp_path):
     expected = plain(shutil.copytree(folder, tmp_path / "whole"))
     (folder / "model.safetensors").unlink()
     expected.save_pretrained(folder, max_shard_size="200KB")
-    assert_same(load(folder), expected)
+    assert_same_logits(load(folder), expected)
     index = folder / "model.safetensors.index.json"
     (folder / "pytorch_model.bin.index.json").write_text(index.read_text().replace(".safetensors", ".bin"))
     index.unlink()
@@ -97,7 +60,7 @@ def test_sharded_weights_load_in_either_format(folder, tmp_path):
     shards = sorted(folder.glob("*.bin"))
     for shard in shards:
         shard.write_bytes(bytes(shard.stat().st_size))
-    assert_same(model, expected)
+    assert_same_logits(model, expected)
     shards[1].unlink()
     with pytest.raises(sl.SteerlineError, match=f"{shards[1].name} is missing"):
         load(folder)
@@ -140,6 +103,13 @@ def test_no_architecture_makes_up_a_tokenizer(architecture, tiny_model, tmp_path
     shutil.copytree(tiny_model(architecture), tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
     with pytest.raises(sl.SteerlineError, match="tokenizer is missing"):
         find_checkpoint(str(tmp_path / "model"))
+
+
+@pytest.mark.parametrize("with_tokenizer_json", [True, False])
+def test_a_folder_with_tekken_json_gives_mistrals_own_tokens(with_tokenizer_json, tiny_model, tmp_path):
+    """tests/vllm/test_checkpoints.py expects the same ones where mistral_common is installed, and of that library."""
+    folder = tekken.save(tiny_model("mistral"), tmp_path / "model", with_tokenizer_json)
+    assert find_checkpoint(str(folder)).tokenizer.encode(tekken.TEXT) == tekken.IDS
 
 
 @pytest.mark.parametrize("revision", [None, "0" * 40])

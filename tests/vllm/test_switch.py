@@ -4,6 +4,7 @@ import pytest
 from offline import engine, generate, random_ids
 from running import BLOCK
 from vllm.engine.arg_utils import EngineArgs
+from vllm.exceptions import VLLMValidationError
 
 import steerline as sl
 import vllm
@@ -15,18 +16,27 @@ def config(model, **options):
     return EngineArgs(str(model), dtype="float32", **options).create_engine_config()
 
 
-def test_plain_requests_get_the_very_same_numbers_with_the_plugin_on_as_with_it_off(tiny_model, vectors, tmp_path):
+def is_hooked(llm):
+    [worker] = llm.collective_rpc(lambda worker: worker)
+    return any(hasattr(module, "steerline") for module in worker.get_model().modules())
+
+
+def test_left_off_it_refuses_steers_and_plain_requests_get_the_very_same_numbers(tiny_model, vectors, tmp_path):
     vectors.save(tmp_path / "set.safetensors")
-    cases = [(random_ids(BLOCK + 9, 0), []), (random_ids(7, 1), [sl.Steer("a", "all")])]
-    runs = []
-    for ours in ({"vectors": [tmp_path / "set.safetensors"]}, None):
-        with engine(tiny_model(), ours, dtype="bfloat16") as llm:
-            runs.append([output.outputs[0].logprobs for output in generate(llm, cases)])
-            [worker] = llm.collective_rpc(lambda worker: worker)
-            assert any(hasattr(module, "steerline") for module in worker.get_model().modules()) == bool(ours)
-    (plain_on, steered_on), (plain_off, steered_off) = runs
+    plain = (random_ids(BLOCK + 9, 0), [])
+    steered = (random_ids(7, 1), [sl.Steer("a", "all")])
+    unsteered = (random_ids(7, 1), [])
+    # This one comes first, so that the other shows that the refusal does not spread to a process's other engines.
+    with engine(tiny_model(), dtype="bfloat16") as llm:
+        assert not is_hooked(llm)
+        with pytest.raises(VLLMValidationError, match=r'unsteered; add .* additional_config=\{"steerline": \{\}\}'):
+            generate(llm, [plain, steered])
+        plain_off, unsteered_off = (output.outputs[0].logprobs for output in generate(llm, [plain, unsteered]))
+    with engine(tiny_model(), {"vectors": [tmp_path / "set.safetensors"]}, dtype="bfloat16") as llm:
+        assert is_hooked(llm)
+        plain_on, steered_on = (output.outputs[0].logprobs for output in generate(llm, [plain, steered]))
     assert plain_on == plain_off
-    assert steered_on != steered_off
+    assert steered_on != unsteered_off
 
 
 def test_left_off_it_leaves_the_configuration_alone(tiny_model):

@@ -10,6 +10,7 @@ import transformers
 
 from steerline_server.engines.checkpoint.errors import cannot_load, loading
 from steerline_server.engines.checkpoint.sources import ADAPTER_CONFIG, Source, open_source
+from steerline_server.engines.checkpoint.tokenizer import load_tokenizer
 
 # The revision of a model with an adapter is the adapter's, a plus, and its base's, or "lora" if they are together.
 _WITH_ADAPTER = re.compile(r"([0-9a-f]{40}|sha256-[0-9a-f]+)\+(.+)")
@@ -60,7 +61,8 @@ def find_checkpoint(model: str, trust_remote_code: bool = False, revision: str |
             base.name, revision=base.commit, trust_remote_code=trust_remote_code
         )
     # A fine-tune may have brought its own tokens and chat template.
-    tokenizer = _tokenizer(own if adapter and own.has("tokenizer_config.json") else base, config, trust_remote_code)
+    tokenizer_source = own if adapter and own.has("tokenizer_config.json") else base
+    tokenizer = load_tokenizer(tokenizer_source, config, trust_remote_code)
     with loading(model):
         files = filter(None, (source.file("generation_config.json") for source in dict.fromkeys([base, own])))
         generation = [json.loads(file.read_bytes()) for file in files]
@@ -88,18 +90,6 @@ def _base_of(adapter: Source, settings: dict[str, Any], revision: str | None, tr
     if base.file(ADAPTER_CONFIG):
         raise cannot_load(adapter.name, f"its base model {name!r} has an adapter too; merge that one with peft first")
     return base
-
-
-def _tokenizer(source: Source, config: Any, trust_remote_code: bool) -> Any:
-    advice = "its tokenizer is missing or damaged; put tokenizer.json and tokenizer_config.json beside the weights"
-    with loading(source.name, advice):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            source.name, revision=source.commit, config=config, trust_remote_code=trust_remote_code
-        )
-    # Without files, transformers makes up a tokenizer that has special tokens and at most a mark for spaces.
-    if len(tokenizer) - len(tokenizer.added_tokens_decoder) < 2:
-        raise cannot_load(source.name, advice)
-    return tokenizer
 
 
 def _stop_tokens(generation_configs: list[dict[str, Any]], config: Any, tokenizer: Any) -> frozenset[int]:

@@ -1,6 +1,7 @@
 """Starting vLLM for `steerline serve --engine vllm`."""
 
 import gc
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,8 +21,11 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from steerline_data.errors import SteerlineError
 from steerline_server.engines.checkpoint import Checkpoint, find_checkpoint
+from steerline_server.engines.checkpoint.dtypes import stored_dtype
 from steerline_server.engines.checkpoint.errors import cannot_load, loading
-from steerline_server.engines.torch.loading import DTYPES, load_model, native_dtype
+from steerline_server.engines.torch.fit import check_fit
+from steerline_server.engines.torch.loading import default_dtype, dtype_named, load_model
+from steerline_server.engines.torch.model_class import auto_class, outline
 from steerline_server.engines.vllm.options import KEY
 
 # Each would make the server's results differ from what it records or promises.
@@ -36,6 +40,8 @@ _OURS = {
     "tokenizer": "Steerline tokenises with the model's own",
     "logprobs_mode": "logprobs are always the model's own",
 }
+# vLLM reads these for a model with a vision tower, even when it is given only text.
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
 @contextmanager
@@ -46,8 +52,11 @@ def merged(checkpoint: Checkpoint, dtype: str | None) -> Iterator[Checkpoint]:
         return
     with tempfile.TemporaryDirectory(prefix="steerline-merged-") as folder:
         with loading(checkpoint.name, "it could not be saved for vLLM with its adapter merged; set TMPDIR"):
-            load_model(checkpoint, dtype or _default_dtype(checkpoint.config.dtype), "cpu").save_pretrained(folder)
+            load_model(checkpoint, dtype or _default_dtype(checkpoint), "cpu").save_pretrained(folder)
             checkpoint.tokenizer.save_pretrained(folder)
+            for name in _PROCESSOR_FILES:
+                if file := checkpoint.base.file(name):
+                    shutil.copyfile(file, Path(folder, name))
         gc.collect()  # vLLM sizes its cache by the memory that is free
         yield find_checkpoint(folder, checkpoint.trust_remote_code)
 
@@ -65,16 +74,19 @@ def engine_config(checkpoint: Checkpoint, dtype: str | None, max_steers: int, fl
         if getattr(given, name) != parser.get_default(name):
             refuse(f"--{name.replace('_', '-')} cannot be passed on; {advice}")
     args = AsyncEngineArgs.from_cli_args(given)
-    args.model, args.dtype = checkpoint.base.name, dtype or _default_dtype(checkpoint.config.dtype)
+    args.model = checkpoint.base.name
+    args.dtype = dtype or _default_dtype(checkpoint)
+    precision = dtype_named(args.dtype)
     args.revision = args.tokenizer_revision = checkpoint.base.commit
-    # vLLM would prefer Mistral's own files, which the revision of a folder does not cover.
-    args.config_format, args.load_format = (
-        "hf" if one == "auto" else one for one in (args.config_format, args.load_format)
-    )
+    # vLLM would prefer Mistral's own files. The revision of a folder does not cover those weights, and our tokens
+    # come from transformers.
+    for option in ("config_format", "load_format", "tokenizer_mode"):
+        if getattr(args, option) == "auto":
+            setattr(args, option, "hf")
     if checkpoint.base.commit is None:
         _check_no_other_weights(checkpoint)
-    if args.dtype not in DTYPES:
-        raise SteerlineError(f"dtype {dtype!r} is unknown; use one of {', '.join(DTYPES)}")
+    if current_platform.is_cpu() and args.nnodes == 1 and not checkpoint.quantization:
+        _check_fits_in_host_memory(checkpoint, precision)
     args.trust_remote_code = checkpoint.trust_remote_code
     args.language_model_only = args.disable_log_stats = True
     args.max_logprobs = -1  # the service has a limit of its own
@@ -85,7 +97,10 @@ def engine_config(checkpoint: Checkpoint, dtype: str | None, max_steers: int, fl
     except (ValueError, ImportError) as error:
         cause = " ".join(str(error).split())
         if checkpoint.quantization:
-            reason = f"vLLM refuses its options, or its quantisation, for which use the unquantised model. ({cause})"
+            remedy = "the unquantised model"
+            if precision == torch.float32:  # in which many quantised products do not run
+                remedy = f"--dtype bfloat16 or {remedy}"
+            reason = f"vLLM refuses its options, or its quantisation, for which use {remedy}. ({cause})"
             raise cannot_load(checkpoint.name, reason) from None
         refuse(cause)
     if "options" not in config.additional_config[KEY]:
@@ -103,8 +118,18 @@ def _check_no_other_weights(checkpoint: Checkpoint) -> None:
         raise cannot_load(checkpoint.name, f"vLLM would read {others[0].name} as part of it; move that file elsewhere")
 
 
-def _default_dtype(stored: torch.dtype | None) -> str:
-    """vLLM's "auto" would turn a float32 checkpoint into half precision."""
+def _check_fits_in_host_memory(checkpoint: Checkpoint, dtype: torch.dtype) -> None:
+    """Refuses weights for which the system would kill vLLM's worker without a word."""
+    try:
+        parameters = outline(checkpoint, auto_class(checkpoint)).num_parameters()
+    except (ValueError, TypeError, AttributeError, ImportError):  # vLLM runs some models that transformers cannot
+        return
+    check_fit(checkpoint.name, parameters, dtype, torch.device("cpu"))
+
+
+def _default_dtype(checkpoint: Checkpoint) -> str:
+    """Chooses as the torch engine does. vLLM's "auto" would turn a float32 checkpoint into half precision."""
     if current_platform.is_cpu():
-        return native_dtype(stored, torch.device("cpu"))
+        return default_dtype(checkpoint, torch.device("cpu"))
+    stored = stored_dtype(checkpoint)
     return str(stored).removeprefix("torch.") if stored in current_platform.supported_dtypes else "float32"

@@ -1,7 +1,9 @@
-"""vLLM's entry point. It does nothing for an engine whose `additional_config` has no "steerline"."""
+"""vLLM's entry point. An engine whose `additional_config` has no "steerline" only gains a refusal of steers."""
 
 import functools
 from typing import Any
+
+from steerline_server.engines.vllm.plugin import switched_off
 
 
 def register() -> None:
@@ -11,8 +13,11 @@ def register() -> None:
 
     @functools.wraps(create)
     def create_engine_config(args: Any, *rest: Any, **named: Any) -> Any:
-        if not isinstance(args.additional_config, dict) or "steerline" not in args.additional_config:
-            return create(args, *rest, **named)
+        if not switched_off.is_asked_for(getattr(args, "additional_config", None)):
+            config = create(args, *rest, **named)
+            switched_off.guard_engines()
+            switched_off.guard_http()
+            return config
         from steerline_server.engines.vllm.plugin import configuration
 
         configuration.check_version()

@@ -8,6 +8,8 @@ from typing import Any
 
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.entrypoints.speech_to_text.transcription.protocol import TranscriptionRequest
+from vllm.entrypoints.speech_to_text.translation.protocol import TranslationRequest
 from vllm.exceptions import VLLMValidationError
 from vllm.utils import length_from_prompt_token_ids_or_embeds
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -28,6 +30,8 @@ def install() -> None:
         (AsyncLLM, "generate", _check_before_streaming),
         (CompletionRequest, "to_beam_search_params", _refuse_beam_search),
         (ChatCompletionRequest, "to_beam_search_params", _refuse_beam_search),
+        (TranscriptionRequest, "to_beam_search_params", _refuse_beam_search),
+        (TranslationRequest, "to_beam_search_params", _refuse_beam_search),
     ):
         setattr(owner, name, _around(getattr(owner, name), wrapper))
 

@@ -1,0 +1,42 @@
+"""Refuses a model whose weights cannot fit on its device, and says what would help."""
+
+from pathlib import Path
+
+import psutil
+import torch
+
+from steerline_data.errors import SteerlineError
+
+# Where a container sees its own limit, under versions 2 and 1 of Linux's control groups.
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+
+def check_fit(model: str, parameters: int, dtype: torch.dtype, device: torch.device) -> None:
+    """Refuses weights that can never fit, before they are read, and before the system would kill us for them."""
+    if device.type not in ("cpu", "cuda"):
+        return
+    needed = parameters * dtype.itemsize
+    total = _host_memory() if device.type == "cpu" else torch.cuda.mem_get_info(device)[1]
+    if needed > total:
+        raise SteerlineError(
+            f"too little memory: {model} takes {needed / 1e9:.1f} GB in {str(dtype).removeprefix('torch.')}, "
+            f"and {device} has {total / 1e9:.1f} GB; {remedy(dtype)}"
+        )
+
+
+def remedy(dtype: torch.dtype | None) -> str:
+    """Says how to need less memory than in `dtype`, which is None where the caller does not know it."""
+    others = "a smaller model, or several GPUs with --engine vllm"
+    if dtype in (torch.bfloat16, torch.float16):
+        return f"use {others}"
+    return f"use --dtype bfloat16, which takes half as much as float32, {others}"
+
+
+def _host_memory() -> int:
+    limits = [int(psutil.virtual_memory().total)]
+    for file in _CONTAINER_LIMITS:
+        try:
+            limits.append(int(file.read_text()))
+        except (OSError, ValueError):  # there is no such file, or it says "max"
+            continue
+    return min(limits)
