@@ -17,7 +17,7 @@ def extract(
     file: Annotated[
         Path, Argument(metavar="PROMPTS", help="Pairs, labelled prompts, or the positive prompts. Quote a glob.")
     ],
-    out: Annotated[Path, Option(metavar="FILE.safetensors", help="The vector set to write.")],
+    out: Annotated[Path, Option(metavar="FILE", help="The vector set to write: .safetensors or .gguf.")],
     negatives: Annotated[Path | None, Argument(metavar="[NEGATIVES]", help="The negative prompts.")] = None,
     label_column: Annotated[str | None, Option(help="A column with two values, which gives each row's side.")] = None,
     positive: Annotated[str | None, Option(help="The positive label. Default: 1, true, yes or positive.")] = None,
@@ -41,11 +41,11 @@ def extract(
     from steerline.client import wait
     from steerline.runner.start_token import clear_of_the_sink
     from steerline_cli.contrast import read_contrast
-    from steerline_cli.single_file import check_out
+    from steerline_cli.single_file import check_vectors_out
     from steerline_data.specs import CaptureSpec
 
-    check_out(out, ".safetensors")
     reading = CaptureSpec(layers, positions, pool, site=site, template_options=source.template_options, bos=source.bos)
+    check_vectors_out(out, site, layers)
     contrast = read_contrast(
         file,
         negatives,

@@ -12,7 +12,7 @@ from steerline_cli.terminal import echo, echo_table
 def fit(
     dump: Annotated[Path, Argument(metavar="DUMP", help="A folder of states, whose target was kept with --keep.")],
     target: Annotated[str, Option(metavar="COL", help="Two labels or, for ridge, numbers.")],
-    out: Annotated[Path | None, Option(metavar="FILE.safetensors", help="The vector set to write.")] = None,
+    out: Annotated[Path | None, Option(metavar="FILE", help="The vector set to write: .safetensors or .gguf.")] = None,
     method: Annotated[str, Option(help="mean, pca, logistic or ridge.")] = "mean",
     positive: Annotated[str | None, Option(help="The positive label. Default: 1, true, yes or positive.")] = None,
     group_column: Annotated[str | None, Option(help="Rows that share this column's value stay in one fold.")] = None,
@@ -23,18 +23,21 @@ def fit(
 ) -> None:
     """Fit a direction to each layer, or each head, of a dump, and print its held-out score."""
     import steerline as sl
-    from steerline_cli.single_file import check_out
+    from steerline_cli.single_file import check_vectors_out
+    from steerline_data.sites import DEFAULT_SITE
     from steerline_data.summaries.plot import check_picture_path
 
+    states = sl.load(dump)
     if out:
-        check_out(out, ".safetensors")
+        request = states.manifest.request
+        check_vectors_out(out, request.get("site", DEFAULT_SITE), request.get("layers") or "all")
     if plot:
         check_picture_path(plot)
     name = name or (out.stem if out else target)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* cannot be told from chance")  # it is said last
         fitted = sl.fit(
-            sl.load(dump), target, method, groups=group_column, positive=positive, folds=folds, seed=seed, name=name
+            states, target, method, groups=group_column, positive=positive, folds=folds, seed=seed, name=name
         )
     echo_table(fitted.scores.drop(column.name for column in fitted.scores if column.is_null().all()))
     if out:

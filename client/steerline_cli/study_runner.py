@@ -1,6 +1,5 @@
 """Doing the model work that a study's analysis asks for."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import zip_longest
@@ -95,8 +94,7 @@ def _do_all(client: sl.Client, run: RunFolder, jobs: Sequence[Job], title: str) 
             report(before + done, total)
 
         for job in jobs:
-            with error_context(job.name), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "vector .* has only")  # a study's rows are at their own layers
+            with error_context(job.name):
                 _do(client, run, job, advance)
             before += len(job.prompts)
 

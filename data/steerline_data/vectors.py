@@ -3,7 +3,8 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,15 +15,17 @@ from numpy.typing import ArrayLike, NDArray
 
 from steerline_data.errors import SteerlineError, check_format, error_context
 from steerline_data.files import atomic_write
-from steerline_data.layers import LayerSpec, parse_layers
+from steerline_data.layers import LayerSpec, format_layers, parse_layers
 from steerline_data.readers.vectors.arrays import as_float32
 from steerline_data.readers.vectors.formats import read_vector_file
-from steerline_data.readers.vectors.gguf_files import MODEL_HINT
+from steerline_data.readers.vectors.gguf_files import MODEL_HINT, write_gguf
 from steerline_data.readers.vectors.layout import Placed
+from steerline_data.readers.vectors.writable import check_writable, is_gguf
 from steerline_data.sites import STREAM, check_site, space_of
 
 FORMAT = 2  # a set of heads or neurons has it, since a reader of version 1 would put those into the stream
 _SITE = "steerline_site"  # in a file's metadata
+_LAYERS_OF = "steerline_layers_of."  # in a file's metadata, before a vector's name: "stated" or "assumed"
 _MODEL_RECORD = ("model", "architecture", "model_layers")  # the metadata that says which model a set was made on
 _MOST_LAYERS = 10_000
 Rows = NDArray[np.float32]  # [layers, hidden]
@@ -33,6 +36,8 @@ class Vectors(Mapping[str, Rows]):
 
     A vector is given as such an array or torch tensor, or as `{layer: row}`. `a | b` joins two sets; `a + b`,
     `a - b`, `-a`, `a * 2` and `a / 2` work name by name. A set with a `site` is refused at the sites of other spaces.
+
+    `layers_assumed` names the vectors that came as a bare array, in which only a row's place gave its layer.
     """
 
     __array_ufunc__ = None  # so that `np.float32(2) * vectors` comes to __rmul__
@@ -56,6 +61,11 @@ class Vectors(Mapping[str, Rows]):
         if len(widths) != 1:
             raise SteerlineError(f"a vector set needs one or more vectors of one width; found widths {sorted(widths)}")
         self.hidden: int = widths.pop()
+        if isinstance(vectors, Vectors):
+            self.layers_assumed: frozenset[str] = vectors.layers_assumed
+        else:
+            arrays = [name for name, given in vectors.items() if not isinstance(given, Mapping)]
+            self.layers_assumed = frozenset(name for name in arrays if _has_no_gap(self[name]))
 
     def __getitem__(self, name: str) -> Rows:
         return self._rows[name]
@@ -93,20 +103,35 @@ class Vectors(Mapping[str, Rows]):
             digest.update(self[name].data)
         return digest.hexdigest()
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        with atomic_write(Path(path)) as partial:
-            partial.write_bytes(self._to_bytes())
+    def save(self, path: str | os.PathLike[str], *, model_hint: str | None = None) -> None:
+        """Writes the format that the ending names: .safetensors, or .gguf, which records `model_hint`."""
+        path = Path(path)
+        check_writable(path, self.space)
+        if is_gguf(path):
+            self._save_gguf(path, model_hint or self.metadata.get(MODEL_HINT, "unknown"))
+        else:
+            with atomic_write(path) as partial:
+                partial.write_bytes(self._to_bytes())
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], *, layers: LayerSpec | None = None) -> "Vectors":
-        """Reads a vector set, or another tool's file. `layers` is for rows whose layers the file does not give."""
+    def load(
+        cls, path: str | os.PathLike[str], *, layers: LayerSpec | None = None, name: str | None = None
+    ) -> "Vectors":
+        """Reads a vector set, or another tool's file.
+
+        `layers` places rows whose layers the file does not give, and otherwise chooses the layers to keep.
+        `name` picks one vector of several, or renames the only one.
+        """
         path = Path(path)
         chosen = None if layers is None else parse_layers(layers)
         if chosen == "all":
             raise SteerlineError("layers must list them, as in 0-31: the file does not say how many the model has")
         try:
             with error_context(str(path)):
-                return cls._from_stored(*read_vector_file(path, chosen))
+                vectors = cls._from_stored(*read_vector_file(path, chosen))
+                if name is not None:
+                    vectors = vectors._picked(name)
+                return vectors if chosen is None else vectors.only_layers(chosen)
         except OSError as error:
             raise SteerlineError(f"cannot read {path}: {error.strerror}") from None
 
@@ -114,15 +139,45 @@ class Vectors(Mapping[str, Rows]):
         """Moves each row down a layer, for vectors that count the embeddings as row 0, as `hidden_states` does."""
         if empty := [name for name, rows in self.items() if not rows[1:].any()]:
             raise SteerlineError(f"vector {empty[0]!r} has no row but the embeddings'")
-        return Vectors({name: rows[1:] for name, rows in self.items()}, self.metadata, site=self.site)
+        return _derived({name: rows[1:] for name, rows in self.items()}, self.metadata, self.site, self.layers_assumed)
 
     def only(self, names: Iterable[str]) -> "Vectors":
         """The set less its other vectors."""
-        return Vectors({name: self[name] for name in names}, self.metadata, site=self.site)
+        return _derived({name: self[name] for name in names}, self.metadata, self.site, self.layers_assumed)
+
+    def renamed(self, name: str) -> "Vectors":
+        """The set's only vector, under another name."""
+        if len(self) > 1:
+            raise SteerlineError(f"the set has several vectors; pick one with `only` first: {', '.join(self)}")
+        [rows] = self.values()
+        return _derived({name: rows}, self.metadata, self.site, [name] if self.layers_assumed else [])
+
+    def only_layers(self, layers: LayerSpec) -> "Vectors":
+        """The set with its rows at other layers set to zero.
+
+        Each vector keeps its depth, by which a server still knows one that counts the embeddings as a layer.
+        """
+        chosen = parse_layers(layers)
+        if chosen == "all":
+            return self
+        kept = {}
+        for name, rows in self.items():
+            own = self.layers(name)
+            present = [layer for layer in chosen if layer in own]
+            absent = [layer for layer in chosen if layer not in own]
+            problem = f"vector {name!r} has no row at layers {format_layers(absent)}; it has {format_layers(own)}"
+            if not present:
+                raise SteerlineError(f"{problem}, so choose among those")
+            if absent:
+                warnings.warn(problem, stacklevel=1)
+            kept[name] = np.zeros_like(rows)
+            kept[name][present] = rows[present]
+        return _derived(kept, self.metadata, self.site, self.layers_assumed)
 
     def for_any_model(self) -> "Vectors":
         """The same vectors without the record of their model, so that they steer any model that they fit."""
-        metadata = {key: value for key, value in self.metadata.items() if key not in (*_MODEL_RECORD, "revision")}
+        of_the_model = (*_MODEL_RECORD, "revision", MODEL_HINT)
+        metadata = {key: value for key, value in self.metadata.items() if key not in of_the_model}
         return Vectors(self, metadata, site=self.site)
 
     def check_made_for(self, model: str, architecture: str, layers: int) -> None:
@@ -137,21 +192,51 @@ class Vectors(Mapping[str, Rows]):
                 "it anyway, take `vectors.for_any_model()`, or run `steerline vectors convert FROM TO --any-model`"
             )
 
+    def _picked(self, name: str) -> "Vectors":
+        if len(self) == 1:
+            return self.renamed(name)
+        if name not in self:
+            raise SteerlineError(f"it has no vector {name!r}; choose one with --name: {', '.join(self)}")
+        return self.only([name])
+
+    def _save_gguf(self, path: Path, model_hint: str) -> None:
+        if len(self) > 1:
+            raise SteerlineError(
+                "a GGUF file holds one vector; save the set as .safetensors or, with `only([NAME])` in Python, "
+                f"choose one with --name: {', '.join(self)}"
+            )
+        [name] = self
+        check_writable(path, self.space, self.layers(name))
+        if 0 in self.layers(name):
+            warnings.warn("layer 0 is left out, because llama.cpp refuses a file that has it", stacklevel=1)
+        write_gguf(path, self[name], model_hint, self._model())
+
     def _to_bytes(self) -> bytes:
         ours = {"format_version": "1" if self.space == STREAM else str(FORMAT)}
-        return safetensors.numpy.save(self._rows, self.metadata | ours | ({_SITE: self.site} if self.site else {}))
+        if self.site:
+            ours[_SITE] = self.site
+        for name, rows in self.items():
+            assumed = name in self.layers_assumed
+            if assumed != _has_no_gap(rows):  # else a reader tells it from the rows
+                ours[_LAYERS_OF + name] = "assumed" if assumed else "stated"
+        return safetensors.numpy.save(self._rows, self.metadata | ours)
 
     @classmethod
     def _from_stored(cls, vectors: Mapping[str, Placed], metadata: dict[str, str]) -> "Vectors":
         # What `vectors extract` wrote before there were sites, and control vectors, are of a block's output.
         of_blocks = {"format_version", "method"} <= metadata.keys() or MODEL_HINT in metadata
         check_format(metadata.pop("format_version", FORMAT), FORMAT, "the vector set")
-        return Vectors(vectors, metadata, site=metadata.pop(_SITE, "resid_post" if of_blocks else None))
+        site = metadata.pop(_SITE, "resid_post" if of_blocks else None)
+        noted = {name: metadata.pop(f"{_LAYERS_OF}{name}", None) for name in vectors}
+        stored = Vectors(vectors, metadata, site=site)
+        stored.layers_assumed |= {name for name, note in noted.items() if note == "assumed"}
+        stored.layers_assumed -= {name for name, note in noted.items() if note == "stated"}
+        return stored
 
     def __or__(self, other: "Vectors") -> "Vectors":
         if clash := sorted(self.keys() & other.keys()):
             raise SteerlineError(f"both sets have a vector named {clash[0]!r}; rename one")
-        return Vectors({**self, **other}, self._model_with(other), site=self._site_with(other))
+        return self._combined(other, {**self, **other})
 
     def __add__(self, other: "Vectors") -> "Vectors":
         if self.keys() != other.keys() or self.hidden != other.hidden:
@@ -161,7 +246,7 @@ class Vectors(Mapping[str, Rows]):
             shorter, longer = sorted((self[name], other[name]), key=len)
             sums[name] = longer.copy()
             sums[name][: len(shorter)] += shorter
-        return Vectors(sums, self._model_with(other), site=self._site_with(other))
+        return self._combined(other, sums)
 
     def __sub__(self, other: "Vectors") -> "Vectors":
         return self + -other
@@ -178,7 +263,12 @@ class Vectors(Mapping[str, Rows]):
         return self._each(lambda rows: rows / divisor)
 
     def _each(self, change: Callable[[Rows], Any]) -> "Vectors":
-        return Vectors({name: change(rows) for name, rows in self.items()}, self._model(), site=self.site)
+        changed = {name: change(rows) for name, rows in self.items()}
+        return _derived(changed, self._model(), self.site, self.layers_assumed)
+
+    def _combined(self, other: "Vectors", rows: Mapping[str, Rows]) -> "Vectors":
+        assumed = self.layers_assumed | other.layers_assumed
+        return _derived(rows, self._model_with(other), self._site_with(other), assumed)
 
     def _model(self) -> dict[str, str]:
         return {key: self.metadata[key] for key in _MODEL_RECORD if key in self.metadata}
@@ -203,6 +293,20 @@ class Vectors(Mapping[str, Rows]):
 def combined_hash(*hashes: str) -> str:
     """What a manifest records of the sets that a request could draw on."""
     return "+".join(sorted({one for joined in hashes for one in joined.split("+")} - {""}))
+
+
+def _derived(
+    rows: Mapping[str, Rows], metadata: Mapping[str, str], site: str | None, layers_assumed: Collection[str]
+) -> Vectors:
+    """Makes a set from other sets' arrays, whose form no longer shows whether their layers were stated."""
+    derived = Vectors(rows, metadata, site=site)
+    derived.layers_assumed = frozenset(name for name in derived if name in layers_assumed)
+    return derived
+
+
+def _has_no_gap(rows: Rows) -> bool:
+    """Tells whether every row is filled. An all-zero row shows that the others were put at their layers."""
+    return bool(rows.any(axis=1).all())
 
 
 def _as_rows(given: ArrayLike | Mapping[int, ArrayLike]) -> Rows:

@@ -113,12 +113,13 @@ def test_layers_are_never_guessed(tmp_path):
         (ROWS[0], None, "--layers N"),
         (ROWS[:1], None, "--layers N"),
         (ROWS, "1-3", "each of 3 layers"),
-        (ROWS[None], None, "its shape is"),
+        (ROWS, "4", "each of 1 layers"),
+        (ROWS[None, None], None, "its shape is"),
     ]:
         np.save(tmp_path / "v.npy", content)
         with pytest.raises(sl.SteerlineError, match=message):
             convert(tmp_path / "v.npy", out, layers=layers)
-    with pytest.raises(sl.SteerlineError, match="names its own layers"):
+    with pytest.raises(sl.SteerlineError, match="no row at layers 2; it has 1"):
         convert(control_vector(tmp_path / "v.gguf", {"direction.1": ROWS[0]}), out, layers="2")
     assert not out.exists()
 

@@ -88,8 +88,8 @@ def test_layers_that_a_file_names_are_those_of_one_vector(converted, saved, cont
 
 
 def test_layers_in_a_file_are_never_overruled_or_taken_for_names(converted, saved, tmp_path):
-    with pytest.raises(sl.SteerlineError, match="names its own layers"):
-        converted(CASES / "string_layer_keys.pt", "--layers", "10,11")
+    with pytest.raises(sl.SteerlineError, match="no row at layers 1-2; it has 10-11"):
+        converted(CASES / "string_layer_keys.pt", "--layers", "1,2")
     assert converted(saved({"v": ROWS[0], "layer": 3})) == sl.Vectors({"v": {3: ROWS[0]}})
     assert converted(saved({"v": ROWS, "layer": 3})) == sl.Vectors({"v": ROWS})
     safetensors.torch.save_file({"v": ROWS[:1]}, tmp_path / "v.safetensors", {"layer": "3"})
@@ -104,12 +104,54 @@ def test_layers_in_a_file_are_never_overruled_or_taken_for_names(converted, save
             converted(saved(content), "--layers", "10,11")
 
 
+def test_positions_become_vectors_of_their_own(converted, saved, client, tmp_path):
+    stacked = torch.stack([ROWS[:4], ROWS[1:]])
+    expected = sl.Vectors({"v.0": ROWS[:4], "v.1": ROWS[1:]})
+    np.save(tmp_path / "v.npy", stacked.numpy())
+    safetensors.torch.save_file({"v": stacked}, tmp_path / "v.safetensors")
+    for file in (saved(stacked), tmp_path / "v.npy", tmp_path / "v.safetensors"):
+        assert sl.Vectors.load(file) == expected
+    swept = client.sweep(["the cat"], ["1", "2"], expected, alphas=[1], layers=[1])
+    assert swept["vector"].drop_nulls().to_list() == ["v.0", "v.1"]
+
+    placed = sl.Vectors({"v.1": dict(zip(range(10, 14), ROWS[1:], strict=True))})
+    assert converted(saved(stacked), "--name", "v.1", "--layers", "10-13") == placed
+    assert converted(saved({"v": stacked, "layers": [10, 11, 12, 13]}), "--name", "v.1") == placed
+    with pytest.raises(sl.SteerlineError, match="fit the first axis"):
+        converted(saved({"v": stacked, "layers": [10, 11]}))
+    with pytest.raises(sl.SteerlineError, match=r"two vectors would be named 'v\.1'"):
+        converted(saved({"v": stacked, "v.1": ROWS}))
+
+
+@pytest.mark.parametrize("name", ["set.safetensors", "v.gguf", "bare.pt", "dict.pt", "noted.pt"])
+def test_layers_are_kept_from_a_file_that_has_its_own(converted, saved, tmp_path, name):
+    by_layer = {layer: ROWS[layer] for layer in range(1, 5)}
+    others = {"bare.pt": ROWS, "dict.pt": by_layer, "noted.pt": {"v": ROWS[1:], "layers": list(by_layer)}}
+    if name in others:
+        saved(others[name], name)
+    else:
+        sl.Vectors({"v": by_layer}).save(tmp_path / name)
+    kept = converted(tmp_path / name, "--layers", "3,1", "--name", "v")
+    assert kept.layers("v") == [1, 3]
+    np.testing.assert_array_equal(kept["v"][[1, 3]], ROWS[[1, 3]])
+
+
+def test_layers_are_chosen_from_the_vector_that_is_named_and_any_that_it_lacks_are_pointed_out(converted, saved):
+    file = saved({"v": {1: ROWS[0], 2: ROWS[1]}, "w": {3: ROWS[2]}})
+    with pytest.warns(match="'v' has no row at layers 3; it has 1-2"):
+        assert converted(file, "--name", "v", "--layers", "2-3") == sl.Vectors({"v": {2: ROWS[1]}})
+    with pytest.raises(sl.SteerlineError, match="'w' has no row at layers 2"):
+        converted(file, "--name", "w", "--layers", "2")
+
+
 def test_a_set_with_the_embeddings_is_refused_with_advice_that_works(converted, saved, client):
     def score(vectors):
         return client.score(["the cat"], ["1", "2"], steers=[sl.Steer("v", [1])], vectors=vectors)["logprobs"].to_list()
 
     with pytest.raises(sl.SteerlineError, match="--drop-embeddings"):
         score(converted(saved(ROWS)))
+    with pytest.raises(sl.SteerlineError, match="--drop-embeddings"):
+        score(converted(saved(ROWS), "--layers", "1"))
     score(sl.Vectors({"v": {1: ROWS[2]}}))  # so that both below start from the prefix cache, and round alike
     assert score(converted(saved(ROWS), "--drop-embeddings")) == score(sl.Vectors({"v": {1: ROWS[2]}}))
     file = CASES / "with_embedding_row.pt"
@@ -120,8 +162,8 @@ def test_an_unknown_ending_lists_the_known_ones_and_a_set_opens_under_any(tmp_pa
     (tmp_path / "v.h5").write_bytes(b"\x89HDF\r\n\x1a\n")
     with pytest.raises(sl.SteerlineError, match=r"\.safetensors, \.gguf, \.npy, \.npz, \.svec, \.pt"):
         sl.Vectors.load(tmp_path / "v.h5")
-    for name in ("v.h5", "v.bin"):
-        sl.Vectors({"10": ROWS[:1]}).save(tmp_path / name)
+    for name in ("v.h5", "v.bin", "v.gguf", "v"):  # as earlier releases saved a set under such names
+        safetensors.torch.save_file({"10": ROWS[:1]}, tmp_path / name, {"format_version": "1"})
         assert sl.Vectors.load(tmp_path / name) == sl.Vectors({"10": ROWS[:1]})
 
 

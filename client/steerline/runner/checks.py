@@ -14,6 +14,7 @@ from steerline_data.labels import with_labels
 from steerline_data.patching import Tokenised, align
 from steerline_data.positions import Positions
 from steerline_data.prompt import Prompt
+from steerline_data.readers.vectors.gguf_files import MODEL_HINT
 from steerline_data.sae import Sae
 from steerline_data.specs import (
     CaptureSpec,
@@ -47,11 +48,15 @@ def check_sets(info: Info, sets: Sequence[Vectors | Sae]) -> None:
             f"the vectors take {size} bytes, and the server holds {info.limits['vector_bytes']}; "
             "serve with --limit vector_bytes=N"
         )
-    vector_sets = [one for one in sets if isinstance(one, Vectors)]
-    for vectors in vector_sets:
-        check_model(info, vectors)
-    for name, rows in (item for one in vector_sets for item in one.items()):
-        if len(rows) < info.layers and rows.any(axis=1).all():
+    for vectors in sets:
+        if isinstance(vectors, Vectors):
+            check_model(info, vectors)
+            _warn_of_few_rows(info, vectors)
+
+
+def _warn_of_few_rows(info: Info, vectors: Vectors) -> None:
+    for name, rows in vectors.items():
+        if name in vectors.layers_assumed and len(rows) < info.layers:
             warnings.warn(
                 f"vector {name!r} has only {len(rows)} rows, which are taken for layers 0-{len(rows) - 1}; if they "
                 "were captured at other layers, give it as {layer: row}",
@@ -62,13 +67,28 @@ def check_sets(info: Info, sets: Sequence[Vectors | Sae]) -> None:
 def check_model(info: Info, vectors: Vectors) -> None:
     """A server checks this too, but not for a set that it already holds under other metadata."""
     vectors.check_made_for(info.model, info.architecture, info.layers)
+    if "architecture" in vectors.metadata:
+        return
+    name = next(iter(vectors))
     made_on = vectors.metadata.get("model", info.model)
-    if made_on != info.model and "architecture" not in vectors.metadata:
+    hint = vectors.metadata.get(MODEL_HINT, "unknown")
+    if made_on != info.model:
         warnings.warn(
-            f"vector {next(iter(vectors))!r} was made on {made_on}, and its set does not say whether {info.model} is "
+            f"vector {name!r} was made on {made_on}, and its set does not say whether {info.model} is "
             "of the same kind; unless one is a fine-tune of the other, it means nothing here",
             stacklevel=1,
         )
+    elif hint != "unknown" and _family(hint) != _family(info.architecture):
+        warnings.warn(
+            f"the file of vector {name!r} says that it is for {hint}, and {info.model} is {info.architecture}; "
+            "a vector of another model means nothing here",
+            stacklevel=1,
+        )
+
+
+def _family(model_type: str) -> str:
+    """Returns a model type's first word, on which tools agree: `qwen` for both Qwen2.5 and qwen2."""
+    return re.split("[^a-z]", model_type.lower())[0]
 
 
 async def tokenize(task: Task[TokenizeSpec]) -> list[Tokens]:

@@ -14,15 +14,16 @@ ENDINGS = (".safetensors", ".gguf", ".npy", ".npz", ".svec", ".pt", ".pth", ".bi
 
 
 def read_vector_file(path: Path, layers: Sequence[int] | None) -> tuple[Mapping[str, Placed], dict[str, str]]:
-    """The vectors by name, and the metadata, in which only a set of ours has a `format_version`."""
+    """Returns the vectors by name, and the metadata, in which only a set of ours has a `format_version`.
+
+    `layers` places the rows whose layers the file does not give, and leaves any others as they are.
+    """
     content: object
     metadata: dict[str, str] = {}
     match ".safetensors" if is_safetensors(path) else path.suffix.lower():
         case ".safetensors":
             content, metadata = parse_safetensors(path.read_bytes())
             if "format_version" in metadata or (layers is None and is_plain_set(content, metadata)):
-                if layers is not None:
-                    raise SteerlineError("it names its own layers; leave --layers out")
                 return content, metadata
         case ".gguf":
             content, metadata = read_gguf(path)

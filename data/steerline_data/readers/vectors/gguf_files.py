@@ -2,6 +2,7 @@
 
 import re
 import struct
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from steerline_data.files import atomic_write
 MODEL_HINT = "model_hint"  # in a vector set's metadata: the kind of model, such as "llama"
 _ARCHITECTURE = "controlvector"
 _DIRECTION = re.compile(r"direction\.(0|[1-9][0-9]{0,3})")  # added to the output of that block, counted from 0
+_OURS = "steerline."  # before the keys of a set's metadata, which other readers pass over
 _MOST_VALUES = 10_000
 
 
@@ -29,6 +31,9 @@ def read_gguf(path: Path) -> tuple[dict[int, NDArray[Any]], dict[str, str]]:
         )
         kind = architecture.contents() if architecture else None
         metadata = {MODEL_HINT: str(hint.contents())} if hint else {}
+        for key, field in reader.fields.items():
+            if key.startswith(_OURS):
+                metadata[key.removeprefix(_OURS)] = str(field.contents())
     except (ValueError, IndexError, KeyError, OverflowError, RecursionError, OSError, struct.error) as error:
         raise SteerlineError(f"not a whole GGUF file ({error})") from None
     if kind != _ARCHITECTURE:
@@ -47,24 +52,23 @@ def read_gguf(path: Path) -> tuple[dict[int, NDArray[Any]], dict[str, str]]:
     return rows, metadata
 
 
-def write_gguf(path: Path, rows: NDArray[np.float32], hint: str) -> list[int]:
-    """Returns the layers written. llama.cpp refuses a whole file that has layer 0, so that one never is."""
+def write_gguf(path: Path, rows: NDArray[np.float32], hint: str, metadata: Mapping[str, str] | None = None) -> None:
+    """Writes every filled row but that of layer 0, for which llama.cpp would refuse the whole file."""
     import gguf
 
     layers = [layer for layer in range(1, len(rows)) if rows[layer].any()]
-    if not layers:
-        raise SteerlineError("the vector has no row above layer 0, and a GGUF control vector cannot hold layer 0")
     with atomic_write(path) as partial:
         writer = gguf.GGUFWriter(partial, _ARCHITECTURE)
         writer.add_string(f"{_ARCHITECTURE}.{MODEL_HINT}", hint)
         writer.add_uint32(f"{_ARCHITECTURE}.layer_count", len(layers))
+        for key, value in (metadata or {}).items():
+            writer.add_string(_OURS + key, value)
         for layer in layers:
             writer.add_tensor(f"direction.{layer}", rows[layer])
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
-    return layers
 
 
 def _check_header(path: Path) -> None:

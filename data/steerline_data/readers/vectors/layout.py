@@ -1,7 +1,7 @@
 """Finding the vectors in what a file holds, and the layer of each row. A layer is never guessed.
 
 A vector is an array, a list of rows, or `{layer: row}`. A file holds one, or a dict that names several, with notes
-such as the model's name beside them.
+such as the model's name beside them. An array of [positions, layers, hidden] is a vector for each position.
 """
 
 import math
@@ -43,12 +43,17 @@ def find_vectors(
         if not entries:
             raise SteerlineError("it holds no array of numbers")
         named = {path.stem: entries} if _is_by_layer(entries, layers) else entries
-    vectors, budget = {}, MemoryBudget(path)
-    for name, given in named.items():
-        with error_context(f"vector {name!r}"):
-            vectors[name] = placed = _place(given, layers, notes)
-        if isinstance(placed, dict):  # the layers between are filled with zeros
-            budget.spend((max(placed) + 1) * max(row.nbytes for row in placed.values()))
+    vectors: dict[str, Placed] = {}
+    budget = MemoryBudget(path)
+    for entry, content_of_entry in named.items():
+        with error_context(f"vector {entry!r}"):
+            for name, given in _by_position(entry, content_of_entry, notes, budget).items():
+                if name in vectors:
+                    raise SteerlineError(f"two vectors would be named {name!r}; rename one in the file")
+                placed = _place(given, layers, notes)
+                if isinstance(placed, dict):  # the layers between are filled with zeros
+                    budget.spend((max(placed) + 1) * max(row.nbytes for row in placed.values()))
+                vectors[name] = placed
     return vectors, {key: str(value) for key, value in notes.items() if key != "format_version"}
 
 
@@ -120,19 +125,31 @@ def _array(given: object) -> Array:
         raise SteerlineError(f"its rows must be real numbers, of one width ({error})") from None
 
 
-def _place(given: object, layers: Sequence[int] | None, notes: Mapping[str, Any]) -> Placed:
+def _by_position(
+    name: str, given: object, notes: Mapping[str, Any], budget: MemoryBudget
+) -> Mapping[str, Array | Mapping[Any, Any]]:
+    """Returns an entry's vectors: NAME.0, NAME.1 and so on for [positions, layers, hidden], and else just itself."""
     if isinstance(given, Mapping):
-        own = _by_layer(given)
-    else:
-        array = _array(given)
-        array = array[:, 0] if array.ndim == 3 and array.shape[1] == 1 else array  # [layers, 1, hidden]
-        noted = _noted_layers(notes, array)
-        if noted is None:
-            return _at_layers(array, layers)
-        own = _at_layers(array, noted)
-    if layers is not None:
-        raise SteerlineError("it names its own layers; leave --layers out")
-    return own
+        return {name: given}
+    array = _array(given)
+    if array.ndim != 3 or not array.size:
+        return {name: array}
+    if array.shape[1] == 1:  # [layers, 1, hidden]
+        return {name: array[:, 0]}
+    if _noted_layers(notes, array) is not None:
+        raise SteerlineError(
+            f"its shape is {list(array.shape)}, and the layers that the file lists fit the first axis, which would be "
+            "read as positions; save [layers, hidden] for each position, under a name of its own"
+        )
+    budget.spend(len(array) * _BYTES_PER_ENTRY)
+    return {f"{name}.{position}": rows for position, rows in enumerate(array)}
+
+
+def _place(given: Array | Mapping[Any, Any], layers: Sequence[int] | None, notes: Mapping[str, Any]) -> Placed:
+    """Puts each row at its layer. What the file says of the layers comes before `layers`."""
+    if isinstance(given, Mapping):
+        return _by_layer(given)
+    return _at_layers(given, _noted_layers(notes, given) or layers)
 
 
 def _by_layer(rows: Mapping[Any, Any]) -> Placed:
@@ -165,7 +182,7 @@ def _noted_layers(notes: Mapping[str, Any], array: Array) -> Sequence[int] | Non
 
 
 def _at_layers(array: Array, layers: Sequence[int] | None) -> Placed:
-    """Unless `layers` says otherwise, row `l` of [layers, hidden] is for layer `l`."""
+    """Puts row `l` of [layers, hidden] at layer `l`, unless `layers` has a layer for each row."""
     if layers is None:
         if _is_row(array):
             raise SteerlineError(
@@ -175,6 +192,12 @@ def _at_layers(array: Array, layers: Sequence[int] | None) -> Placed:
         return array
     if _is_row(array):
         return dict.fromkeys(layers, array)
-    if array.ndim != 2 or len(array) != len(layers):
-        raise SteerlineError(f"its shape is {list(array.shape)}, which is not one row for each of {len(layers)} layers")
-    return dict(zip(layers, array, strict=True))
+    if array.ndim == 2 and len(array) == len(layers):
+        return dict(zip(layers, array, strict=True))
+    # Fewer layers than rows are a choice among the rows. A list that is one short is more likely a miscount.
+    if array.ndim == 2 and len(layers) < len(array) - 1 and max(layers) < len(array):
+        return array
+    raise SteerlineError(
+        f"its shape is {list(array.shape)}, which is not one row for each of {len(layers)} layers; list a layer for "
+        "each row or, if row 0 is for layer 0 and so on, convert it without --layers and choose from the result"
+    )

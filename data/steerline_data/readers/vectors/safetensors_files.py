@@ -14,7 +14,7 @@ _DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
 def is_safetensors(path: Path) -> bool:
-    """By its content, because a vector set can be saved under any name: a header's length, then the header."""
+    """Goes by the content, a header's length and then the header: earlier releases saved a set under any ending."""
     with path.open("rb") as file:
         start = file.read(9)
     return start[8:] == b"{" and int.from_bytes(start[:8], "little") < path.stat().st_size
