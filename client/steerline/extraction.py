@@ -3,16 +3,17 @@
 import json
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from steerline.chance import balanced_count
 from steerline.fitted import Fitted
-from steerline_data.errors import SteerlineError, error_context
+from steerline.runner.given import is_batch, read_given
+from steerline.runner.padding import UnmaskedIds
+from steerline_data.errors import SteerlineError
 from steerline_data.folds import assign_folds
-from steerline_data.prompt import Prompt, as_prompt, listed
+from steerline_data.prompt import EmptyRow, Prompt, listed
 from steerline_data.store.results import Results
 
 _FOLDS = 5
@@ -26,25 +27,25 @@ class Contrast:
     paired: bool  # then each positive is followed by its negative
     skipped: Sequence[str] = ()  # the ids of empty rows
     groups: Sequence[Hashable] | None = None  # prompts that share one stay in one fold
+    unmasked: Sequence[UnmaskedIds] = ()  # to be checked against the model's pads
 
     @classmethod
-    def of(cls, positive: Any, negative: Any | None) -> "Contrast":
+    def of(cls, positive: object, negative: object | None) -> "Contrast":
         """From the two sides' prompts, or from pairs."""
-        given = listed(positive, object, "positive", "prompts, or of pairs")
-        if negative is None:
-            if not given or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in given):
-                raise SteerlineError("give the positive prompts and the negative ones, or a list of pairs of them")
-            given, sides = tuple(side for pair in given for side in pair), [True, False] * len(given)
+        paired = negative is None
+        if paired:
+            positive, negative = _sides_of_pairs(positive)
+        high = read_given(positive, "positive prompt")
+        low = read_given(negative, "negative prompt")
+        if not high.rows or not low.rows:
+            raise SteerlineError("each side needs at least one prompt")
+        if paired:
+            rows = [side for pair in zip(high.rows, low.rows, strict=True) for side in pair]
+            sides = np.arange(len(rows)) % 2 == 0
         else:
-            others = listed(negative, object, "negative", "prompts")
-            if not given or not others:
-                raise SteerlineError("each side needs at least one prompt")
-            given, sides = given + others, [True] * len(given) + [False] * len(others)
-        prompts = []
-        for index, one in enumerate(given):
-            with error_context(f"prompt {index}"):
-                prompts.append(replace(as_prompt(one), id=None, choices=(), values=()))
-        return cls(prompts, np.array(sides), paired=negative is None)
+            rows = high.rows + low.rows
+            sides = np.arange(len(rows)) < len(high.rows)
+        return cls([_for_reading(row) for row in rows], sides, paired, unmasked=high.unmasked + low.unmasked)
 
     def fitted(self, results: Results, name: str, unit: bool) -> Fitted:
         """From a capture of the prompts."""
@@ -103,6 +104,20 @@ class Contrast:
         sides = [margin[0::2] - margin[1::2]] if self.paired else [margin[self.positive], -margin[~self.positive]]
         accuracy: NDArray[np.float64] = np.mean([(np.sign(side).mean(axis=0) + 1) / 2 for side in sides], axis=0)
         return accuracy
+
+
+def _sides_of_pairs(pairs: object) -> tuple[list[object], list[object]]:
+    given = () if is_batch(pairs) else listed(pairs, object, "positive", "prompts, or of pairs")
+    if not given or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in given):
+        raise SteerlineError("give the positive prompts and the negative ones, or a list of pairs of them")
+    return [pair[0] for pair in given], [pair[1] for pair in given]
+
+
+def _for_reading(row: Prompt | EmptyRow) -> Prompt:
+    """Drops the id, which two sides may share, and the choices, which could take the prompt's last token."""
+    if isinstance(row, EmptyRow):
+        raise SteerlineError(f"row {row.id!r} is empty; leave it out")
+    return replace(row, id=None, choices=(), values=())
 
 
 def _mean(states: States, chosen: NDArray[np.bool_]) -> NDArray[np.float64]:

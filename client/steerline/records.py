@@ -31,6 +31,7 @@ class Info:
     saes: list[str]
     saes_with_bos: list[str]
     adds_bos: bool
+    pad_tokens: list[int]  # those with which a batch may be padded: the pad, end and unknown tokens
     cache: dict[str, int] = field(compare=False)
 
 

@@ -165,6 +165,7 @@ def info_from_wire(message: pb.InfoResponse) -> Info:
     plain.update(
         {name: list(plain[name]) for name in ("kernels", "sites", "operators", "readouts", "saes", "saes_with_bos")}
     )
+    plain["pad_tokens"] = list(message.pad_tokens)
     plain["site_widths"] = {site: message.site_widths[site] for site in message.sites}
     plain["cache"] = {field.name: getattr(message.cache, field.name) for field in pb.CacheInfo.DESCRIPTOR.fields}
     return Info(**plain)

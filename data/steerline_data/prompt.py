@@ -12,6 +12,7 @@ from typing import Any
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.positions import SPAN_NAME
 from steerline_data.steer import Steer
+from steerline_data.tokenized import is_tokenizer_output, unpadded_rows
 
 Message = Mapping[str, Any]  # as `apply_chat_template` takes it
 Span = str | tuple[int, int]  # its text, or where it starts and stops
@@ -123,15 +124,20 @@ class EmptyRow:
     id: str
 
 
-PromptLike = Prompt | str | Sequence[int] | Sequence[Message]
+PromptLike = Prompt | str | Sequence[int] | Sequence[Message] | Mapping[str, object]
 
 
 def as_prompt(given: PromptLike) -> Prompt:
-    """A string is text; a list is messages or token ids, by what it holds."""
+    """A string is text, a list is messages or token ids by what it holds, and a mapping is a tokenizer's output."""
     if isinstance(given, Prompt):
         return given
     if isinstance(given, str):
         return Prompt(given)
+    if is_tokenizer_output(given):
+        rows = unpadded_rows(given)
+        if len(rows) != 1:
+            raise SteerlineError(f"it is a tokenizer's output for {len(rows)} texts; pass it in place of the list")
+        return Prompt(token_ids=rows[0])
     parts = listed(given, object, "a prompt that is not text", "token ids or messages")
     return Prompt(messages=parts) if parts and isinstance(parts[0], Mapping) else Prompt(token_ids=parts)
 

@@ -5,9 +5,11 @@ from contextlib import aclosing
 from typing import TYPE_CHECKING, Unpack
 
 from steerline.methods.common import CaseOptions, Folder, GridVectors, Methods, corpus_of, make_cases
+from steerline.runner.given import is_batch
 from steerline.runner.runner import VectorSets
 from steerline.runner.source import Prompts, Source
 from steerline.runner.task import OnProgress
+from steerline_data.errors import SteerlineError
 from steerline_data.generating import Monitor, Sampling, Token
 from steerline_data.labels import Labels
 from steerline_data.prompt import PromptLike
@@ -62,7 +64,10 @@ class GenerationMethods(Methods):
             frequency_penalty=frequency_penalty,
         )
         spec = GenerateSpec(sampling, steers, monitors, template_options=template_options, bos=bos)
-        task = await self.runner.task(spec, Source.of([prompt]).without_choices(), vectors)
+        source = Source.of(prompt if is_batch(prompt) else [prompt])
+        if len(source) > 1:
+            raise SteerlineError(f"generate continues one prompt, and this is a batch of {len(source)}; use complete")
+        task = await self.runner.task(spec, source.without_choices(), vectors)
         async with aclosing(task.generate(0, spec.steers)) as tokens:
             async for token in tokens:
                 yield token

@@ -199,6 +199,7 @@ class StateMethods(Methods):
         If any text would be read at position 0, all of them are led by the model's start token.
         """
         contrast = extraction.Contrast.of(positive, negative)
+        checks.check_padding(await self.runner.info(), contrast.unmasked)
         asked = CaptureSpec(layers, positions, pool, site=site, template_options=template_options, bos=bos)
         reading = await clear_of_the_sink(self.runner, asked, contrast.prompts)
         results = await self.capture(contrast.prompts, **vars(reading), progress=progress)
@@ -248,6 +249,7 @@ class StateMethods(Methods):
         source = Source.of(prompts)
         if source.empty:
             raise SteerlineError("calibrate needs a text in every row; leave the empty rows out, with their labels")
+        checks.check_padding(await self.runner.info(), source.unmasked)
         checked = list(source.without_choices().prompts.values())
         labels, held_out = calibration.split(checked, positive, groups, false_alarm_rate, seed)
         asked: dict[str, Any] = {"layers": monitor.layer, "positions": positions, "project": [monitor.vector]}

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from steerline.records import Info, Tokens
 from steerline.runner.generations import generation_schema
+from steerline.runner.padding import UnmaskedIds
 from steerline.runner.task import Task
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.errors import SteerlineError, error_context
@@ -40,6 +41,11 @@ def check_server(info: Info) -> None:
             f"the server gives results of format {served} and this client those of format {FORMAT}, and some requests "
             f"mean different things in the two; upgrade the {'server' if served < FORMAT else 'client'}"
         )
+
+
+def check_padding(info: Info, batches: Sequence[UnmaskedIds]) -> None:
+    for batch in batches:
+        batch.check(info.pad_tokens)
 
 
 def check_sets(info: Info, sets: Sequence[Vectors | Sae]) -> None:

@@ -51,6 +51,7 @@ class Runner:
         info = await self.info()
         checks.check_server(info)
         checks.check_sets(info, sets)
+        checks.check_padding(info, source.unmasked)
         if an_sae_needs_bos(spec, steers, sets, info):
             spec = replace(spec, bos=True)
         return Task(self.connection, info, spec, source, sets, progress)

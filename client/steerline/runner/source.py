@@ -10,11 +10,13 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from steerline.runner.given import Batch, read_given
+from steerline.runner.padding import UnmaskedIds
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.labels import Labels, label_table
-from steerline_data.prompt import EmptyRow, Prompt, PromptLike, as_prompt, listed
+from steerline_data.prompt import EmptyRow, Prompt, PromptLike
 
-Prompts = Iterable[PromptLike | EmptyRow]
+Prompts = Iterable[PromptLike | EmptyRow] | Batch
 
 
 @dataclass(frozen=True)
@@ -27,21 +29,16 @@ class Source:
     more: bool = False
     streamed: bool = False
     places: Sequence[tuple[Path, str]] = ()  # of such a block's rows, in their files
+    unmasked: Sequence[UnmaskedIds] = ()  # for a task to check against the model's pads
 
     @classmethod
     def of(cls, given: Prompts, labels: Labels | None = None, first: int = 0, may_be_empty: bool = False) -> "Source":
-        prompts, empty = {}, {}
-        for row, one in enumerate(
-            listed(given, object, "prompts", "texts, token ids, messages or Prompt objects"), first
-        ):
-            if isinstance(one, EmptyRow):
-                empty[row] = one.id
-            else:
-                with error_context(f"prompt {row}"):
-                    prompts[row] = as_prompt(one)
+        rows, unmasked = read_given(given, first=first)
+        prompts = {row: one for row, one in enumerate(rows, first) if isinstance(one, Prompt)}
+        empty = {row: one.id for row, one in enumerate(rows, first) if isinstance(one, EmptyRow)}
         if not prompts and not may_be_empty:
             raise SteerlineError("there are no prompts")
-        source = cls(prompts, empty, label_table(labels, len(prompts) + len(empty)), first)
+        source = cls(prompts, empty, label_table(labels, len(rows)), first, unmasked=unmasked)
         for identifier, uses in Counter(map(source.id, prompts)).most_common(1):
             if uses > 1:
                 raise SteerlineError(f"{uses} prompts have the id {identifier!r}")
@@ -92,21 +89,22 @@ class Source:
 
     def with_sources(self, sources: Prompts, reverse: bool) -> "Source":
         """For a patch. With `reverse` a pair's texts change places, and its id, choices and steers stay."""
-        given = listed(sources, object, "sources", "texts, token ids, messages or Prompt objects")
+        given, unmasked = read_given(sources, "source")
         if len(given) != len(self):
             raise SteerlineError(f"there are {len(given)} sources for {len(self)} prompts; give one for each")
         paired, empty = {}, dict(self.empty)
         for row, prompt in self.prompts.items():
-            if isinstance(given[row], EmptyRow):
+            source = given[row]
+            if isinstance(source, EmptyRow):
                 empty[row] = self.id(row)
                 continue
             with error_context(f"source {row}"):
-                own, other = prompt, replace(prompt, source=as_prompt(given[row])).source_as_run()
+                own, other = prompt, replace(prompt, source=source).source_as_run()
             own, other = (other, own) if reverse else (own, other)
             paired[row] = replace(own, source=replace(other, id=None, choices=(), values=(), steers=()))
         if not paired:
             raise SteerlineError("no prompt has a source")
-        return replace(self, prompts=paired, empty=empty)
+        return replace(self, prompts=paired, empty=empty, unmasked=[*self.unmasked, *unmasked])
 
     def hash(self, layers: int) -> str:
         """A manifest's `input_hash`. Stored folders resume by it, so a prompt's record must keep its form."""

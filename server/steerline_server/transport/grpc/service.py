@@ -25,6 +25,7 @@ from steerline_server.calls.sweep import sweep
 from steerline_server.transport.admission import Admission
 from steerline_server.transport.grpc import messages
 from steerline_server.transport.grpc.calls import admitted
+from steerline_server.calls.tokens import Tokenizer
 from steerline_server.transport.grpc.tokenizing import tokenize
 
 _TOKEN_FIELDS = [field.name for field in fields(Token)]
@@ -51,6 +52,7 @@ class Service:
                 saes=[one.name for one in held if not isinstance(one, Vectors)],
                 saes_with_bos=[one.name for one in held if not isinstance(one, Vectors) and one.settings.bos],
                 adds_bos=backend.tokenizer.adds_bos,
+                pad_tokens=_pad_tokens(backend.tokenizer),
                 vectors_hash=backend.vector_sets.preloaded_hash,
                 fingerprint=backend.fingerprint,
                 results_format=FORMAT,
@@ -157,3 +159,10 @@ class Service:
                     await context.write(
                         pb.GenerateResponse(**{name: getattr(token, name) for name in _TOKEN_FIELDS}, usage=spent)
                     )
+
+
+def _pad_tokens(tokenizer: Tokenizer) -> list[int]:
+    """Returns the tokens that people pad with. Where a tokenizer has no pad, they take an end token or the unknown."""
+    pretrained = tokenizer.pretrained
+    named = (pretrained.pad_token_id, pretrained.eos_token_id, pretrained.unk_token_id)
+    return sorted({token for token in named if token is not None} | tokenizer.stop_tokens)

@@ -1,0 +1,47 @@
+"""From the prompts that a program passes, in any of their forms, to Prompt objects."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeGuard
+
+from steerline.runner.padding import UnmaskedIds
+from steerline_data.errors import error_context
+from steerline_data.prompt import EmptyRow, Prompt, as_prompt, listed
+from steerline_data.tokenized import is_tokenizer_output, unpadded_rows
+
+Batch = Iterable[Sequence[int]] | Mapping[str, object]  # a 2-D array of token ids, or a tokenizer's output
+
+
+class Given(NamedTuple):
+    rows: list[Prompt | EmptyRow]
+    unmasked: list[UnmaskedIds]  # to be checked against the model's pads
+
+
+def read_given(prompts: object, noun: str = "prompt", first: int = 0) -> Given:
+    """Reads a list of prompts, a 2-D array of ids, or a tokenizer's output. Messages count the rows from `first`."""
+    if is_tokenizer_output(prompts):
+        members = tuple(unpadded_rows(prompts))
+        ids = prompts["input_ids"]
+    else:
+        members = listed(prompts, object, f"{noun}s", "texts, token ids, messages or Prompt objects")
+        ids = prompts
+    rows: list[Prompt | EmptyRow] = []
+    bare = {}
+    for row, member in enumerate(members, first):
+        if isinstance(member, EmptyRow | Prompt):
+            rows.append(member)
+            continue
+        with error_context(f"{noun} {row}"):
+            prompt = as_prompt(member)
+        rows.append(prompt)
+        if not _has_mask(prompts) and not _has_mask(member):
+            bare[row] = prompt
+    return Given(rows, UnmaskedIds.among(bare, noun, is_array=getattr(ids, "ndim", None) == 2))
+
+
+def is_batch(given: object) -> TypeGuard[Batch]:
+    """Tells whether this stands for a list of prompts, if perhaps a list of one, as a tokenizer returns it."""
+    return is_tokenizer_output(given) or getattr(given, "ndim", None) == 2
+
+
+def _has_mask(given: object) -> bool:
+    return is_tokenizer_output(given) and given.get("attention_mask") is not None

@@ -1,0 +1,73 @@
+"""Token ids that came without an attention mask, and may be padded.
+
+A pad in a prompt is read like any token, so `last` would be a pad's position. Only the server knows which tokens are
+pads. So the ends of such rows are kept with the prompts until a task asks it.
+"""
+
+import warnings
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from steerline_data.errors import SteerlineError
+from steerline_data.prompt import Prompt
+
+_REMEDY = (
+    "a pad would be read as part of the prompt; pass the tokenizer's whole output, with its attention_mask, or, if "
+    "these tokens are meant, give each row as sl.Prompt(token_ids=row)"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class _Ends:
+    row: int
+    first_two: tuple[int, ...]
+    last_two: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class UnmaskedIds:
+    """Rows of token ids that have one length, as padding would make them."""
+
+    noun: str  # what a message calls a row, such as "prompt" or "source"
+    rows: list[_Ends]
+    is_array: bool  # they came as one 2-D tensor or array, and not as lists
+
+    @classmethod
+    def among(cls, prompts: Mapping[int, Prompt], noun: str, is_array: bool = False) -> list["UnmaskedIds"]:
+        """Returns a batch if these prompts, by row, are all token ids of one length, and otherwise none."""
+        lengths = {len(prompt.token_ids) for prompt in prompts.values()}
+        if len(lengths) != 1 or 0 in lengths:
+            return []
+        rows = [_Ends(row, tuple(one.token_ids[:2]), tuple(one.token_ids[-2:])) for row, one in prompts.items()]
+        return [cls(noun, rows, is_array)]
+
+    def check(self, pads: Collection[int]) -> None:
+        """Refuses an array that looks padded. Lists that do may be pieces of a corpus, so they get a warning."""
+        clear_sign = self._clear_sign(pads)
+        if clear_sign and self.is_array:
+            raise SteerlineError(f"{clear_sign}, and {_REMEDY}")
+        if sign := clear_sign or self._faint_sign(pads):
+            warnings.warn(f"{sign}, and {_REMEDY}", stacklevel=1)
+
+    def _clear_sign(self, pads: Collection[int]) -> str:
+        doubled = {(pad, pad) for pad in pads}
+        for ends in self.rows:
+            if ends.first_two in doubled:
+                return f"{self.noun} {ends.row} begins with two pads (token {ends.first_two[0]})"
+            if ends.last_two in doubled:
+                return f"{self.noun} {ends.row} ends in two pads (token {ends.last_two[0]})"
+        padded = [ends for ends in self.rows if ends.last_two[-1] in pads]
+        if padded and len(padded) < len(self.rows):
+            return f"{self.noun} {padded[0].row} ends in a pad (token {padded[0].last_two[-1]}) where others do not"
+        return ""
+
+    def _faint_sign(self, pads: Collection[int]) -> str:
+        """A lone first pad may be a start token, as in GPT-2. Zero is the default pad of torch and NumPy."""
+        padded = [ends for ends in self.rows if ends.first_two[0] in pads]
+        if padded and len(padded) < len(self.rows):
+            first = padded[0]
+            return f"{self.noun} {first.row} begins with a pad (token {first.first_two[0]}) where others do not"
+        for ends in self.rows:
+            if (0, 0) in (ends.first_two, ends.last_two):
+                return f"{self.noun} {ends.row} begins or ends with zeros, which may be padding"
+        return ""
