@@ -4,6 +4,7 @@ Needs the fixture `http`: an `api` with `write_presets`' flags, the `model`'s na
 """
 
 import json
+from functools import partial
 
 import numpy as np
 import openai
@@ -90,9 +91,71 @@ class HttpConformance:
             assert best == pytest.approx(expected.max(-1), abs=1e-3)
             assert np.equal(ours, best).tolist() == (expected.argmax(-1) == tokens).tolist()
 
-    def test_a_preset_that_needs_the_contexts_end_is_refused_where_that_is_not_known(self, http):
-        with pytest.raises(openai.BadRequestError, match="depend on where the context ends"):
-            http.api.completions.create(model="in the answer", prompt=[[5, 6]], max_tokens=1, logprobs=1, echo=True)
+    @pytest.mark.parametrize("positions", ["last", "answer", "prompt", "-2:", "0,-1"])
+    def test_a_steer_that_needs_the_contexts_end_is_refused_where_that_is_not_known(self, http, positions):
+        own = steered_by([{"vector": "a", "layers": [1], "positions": positions}])
+        complete = partial(http.api.completions.create, prompt=[[5, 6, 7]], max_tokens=1)
+        chat = partial(http.api.chat.completions.create, messages=MESSAGES, max_tokens=1)
+        for model, steering in [("in the answer", {}), (http.model, own), ("everywhere", own)]:
+            for create, asked in [
+                (complete, {"echo": True, "logprobs": 0}),
+                (complete, {"prompt_logprobs": 0}),
+                (chat, {"prompt_logprobs": 1}),
+            ]:
+                with pytest.raises(openai.BadRequestError, match="depend on where the context ends"):
+                    create(model=model, extra_body=steering | asked)
+        assert complete(model=http.model, extra_body=own | {"echo": True}).choices  # which scores nothing
+
+    @pytest.mark.parametrize("count", [0, 2])
+    @pytest.mark.parametrize("route", ["completions", "chat"])
+    def test_prompt_logprobs_list_the_prompts_own_token_and_then_the_likeliest(self, http, route, count):
+        steers = [{"vector": "a", "layers": [2], "alpha": 0.5, "positions": "2:4"}]
+        asked = {"model": "everywhere", "max_tokens": 1, "extra_body": IDS | steered_by(steers)}
+        asked["extra_body"]["prompt_logprobs"] = count
+        steers = PRESETS["everywhere"] + steers
+        if route == "chat":
+            about = http.api.chat.completions.create(messages=MESSAGES, **asked)
+        else:
+            start = http.reference.encode(TEXTS[0])
+            likeliest = int(expected_logprobs(http, start, len(start), steers)[-1].argmax())
+            [about] = http.api.completions.create(prompt=[*start, likeliest], **asked).choices
+            assert about.prompt_logprobs[-1][str(likeliest)]["rank"] == 1
+            assert about.logprobs is None
+        ids = about.prompt_token_ids
+        first, *later = about.prompt_logprobs
+        assert first is None
+        for own, listed, expected in zip(
+            ids[1:], later, expected_logprobs(http, ids, len(ids), steers)[:-1], strict=True
+        ):
+            ranked = np.argsort(-expected).tolist()
+            assert list(map(int, listed)) == list(dict.fromkeys([own, *ranked[:count]]))
+            for id, entry in listed.items():
+                assert entry["logprob"] == pytest.approx(expected[int(id)], abs=1e-3)
+                rank = ranked.index(int(id)) + 1
+                assert entry["rank"] == (rank if rank <= max(count, 1) else None)
+
+    @pytest.mark.parametrize("stream", [False, True])
+    @pytest.mark.parametrize(
+        ("text", "max_tokens"), [("~" * 2000, None), ("~" * 200_000, 1), ("a", 2000)], ids=range(3)
+    )
+    def test_too_long_a_prompt_has_the_code_and_the_words_that_clients_look_for(self, http, text, max_tokens, stream):
+        limit = http.api.models.list().data[0].max_model_len
+        for create in (
+            partial(http.api.completions.create, prompt=text),
+            partial(http.api.chat.completions.create, messages=[{"role": "user", "content": text}]),
+        ):
+            with pytest.raises(openai.BadRequestError) as refusal:
+                create(model=http.model, max_tokens=max_tokens, stream=stream)
+            assert refusal.value.code == "context_length_exceeded"
+            assert refusal.value.body["message"].startswith(f"This model's maximum context length is {limit} tokens.")
+            assert "dump" not in refusal.value.message
+
+    def test_neighbouring_seeds_share_no_sample(self, http):
+        def samples(seed):
+            asked = {"prompt": "the cat", "max_tokens": 6, "n": 8, "seed": seed, "extra_body": IDS}
+            return {tuple(one.token_ids) for one in http.api.completions.create(model=http.model, **asked).choices}
+
+        assert len(samples(0) | samples(1)) == 16
 
     def test_n_samples_of_each_prompt_differ_and_a_seed_repeats_them(self, http):
         def sample(seed):

@@ -10,6 +10,8 @@ import pytest
 import trustme
 
 from serving import metric, serve, until
+from steerline_server.limits import Busy
+from steerline_server.transport.http.reply_memory import ReplyMemory
 
 JSON = {"Content-Type": "application/json"}
 SHORT = {"prompt": "a", "max_tokens": 2}
@@ -68,6 +70,22 @@ def test_a_client_that_goes_away_ends_its_work(open_server, stream):
     assert metric(open_server, "active_calls") == 0
 
 
+def test_the_names_of_unknown_models_make_no_series_in_the_metrics(open_server):
+    for name in ("a", "b/c"):
+        assert send(open_server, None, method="GET", path=f"/v1/models/{name}").getresponse().status == 404
+    until(lambda: metric(open_server, "requests_total", method="/v1/models/{model:path}") == 2)
+
+
+def test_a_reply_that_finds_the_memory_full_may_try_again():
+    memory = ReplyMemory(100)
+    with memory.one_reply() as hold:
+        hold(60)
+        with pytest.raises(Busy), memory.one_reply() as hold_another:
+            hold_another(30)
+            hold_another(30)
+        hold(40)
+
+
 def test_a_stalled_stream_pauses_and_a_drain_lets_it_finish(tiny_model):
     limits = ["--limit", "streams=8", "--limit", "result_bytes=4000000", "--grace-seconds", 200]
     with serve(tiny_model(), "--http-port", 0, "--metrics-port", 0, *limits) as server:
@@ -114,7 +132,7 @@ def test_the_token_and_the_certificate_are_those_of_grpc(tiny_model, tmp_path):
 
         assert [status(token) for token in ("sesame", "sesam", None)] == [200, 401, 401]
         assert [status(None, path=path) for path in ("/v1/chat/completions", "/tokenize", "/detokenize")] == [401] * 3
-        paths = ("/v1/models", "/tokenizer_info", "/health")
-        assert [status(None, method="GET", path=path, body=None) for path in paths] == [401, 401, 200]
+        paths = ("/v1/models", "/v1/models/a", "/tokenizer_info", "/health")
+        assert [status(None, method="GET", path=path, body=None) for path in paths] == [401, 401, 401, 200]
     lines = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines() if line.startswith("{")]
     assert (lines[0]["method"], lines[0]["outcome"]) == ("/v1/completions", "OK") and "sesam" not in str(lines)

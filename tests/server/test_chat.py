@@ -199,14 +199,6 @@ def test_tensors_and_arrays_hold_token_ids(client):
             client.tokenize(wrong)
 
 
-def test_a_stop_string_may_spell_a_special_token(client, reference):
-    head = (reference.model.lm_head.weight[0] / reference.model.model.norm.weight).detach().numpy()
-    to_bos = {"steers": [sl.Steer("bos", [3], alpha=1e3)], "vectors": sl.Vectors({"bos": {3: head}}), "temperature": 0}
-    for stop, count, reason in (("<s>", 1, "stop"), ("<s><s>", 2, "stop"), ("s>", 4, "length"), ("<s>a", 4, "length")):
-        tokens = list(client.generate("a", stop=stop, max_tokens=4, **to_bos))
-        assert ([(t.token_id, t.text) for t in tokens], tokens[-1].finish_reason) == ([(0, "")] * count, reason)
-
-
 def test_a_closed_turn_is_not_continued(client):
     with pytest.raises(sl.SteerlineError, match="prefill"):
         list(client.generate(chats("ends_with_assistant.jsonl")[0]))

@@ -2,13 +2,11 @@
 
 import numpy as np
 import pytest
-import tokenizers
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import steerline as sl
-from conformance import TEXTS
 from steerline.calibration import calibrate
 from steerline_server.calls.text_stream import TextStream
 from steerline_server.engines.items import Sample
@@ -28,27 +26,6 @@ def test_the_text_comes_in_whole_characters_and_ends_before_a_stop_string(text, 
     end = min((whole.find(stop) for stop in stops if stop in whole), default=len(whole))
     assert "".join(pieces) + stream.finish() == whole[:end]
     assert stream.stopped == (end < len(whole))
-
-
-def test_a_context_that_is_cut_inside_a_character_does_not_spoil_the_text():
-    def decode(ids):
-        return tokenizers.decoders.ByteFallback().decode([f"<0x{byte:02X}>" for byte in ids])
-
-    assert TextStream(decode, "a😀\n".encode(), (), {}).add(ord("\n")) == "\n"
-
-
-def test_a_stop_string_and_the_end_of_text_token_end_a_generation(client, reference):
-    free = list(client.generate(TEXTS[0], max_tokens=30, temperature=0))
-    text = "".join(token.text for token in free)
-    assert text == reference.tokenizer.decode([t.token_id for t in free], skip_special_tokens=True).rstrip("\ufffd")
-    stop = next(token.text for token in free[3:] if token.text)
-    stopped = list(client.generate(TEXTS[0], max_tokens=30, temperature=0, stop=stop))
-    assert ("".join(t.text for t in stopped), stopped[-1].finish_reason) == (text.partition(stop)[0], "stop")
-
-    head = (reference.model.lm_head.weight[1] / reference.model.model.norm.weight).detach().numpy()
-    to_eos = {"steers": [sl.Steer("eos", [3], alpha=1e3)], "vectors": sl.Vectors({"eos": {3: head}}), "temperature": 0}
-    assert [(t.token_id, t.text, t.finish_reason) for t in client.generate("a", **to_eos)] == [(1, "", "stop")]
-    assert len(list(client.generate("a", **to_eos, ignore_eos=True))) == 16
 
 
 @pytest.mark.parametrize(

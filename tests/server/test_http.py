@@ -9,6 +9,7 @@ import pytest
 
 from conformance import TEXTS
 from conformance_http import IDS, MESSAGES, PRESETS, HttpConformance, steered_by, write_presets
+from scripted import TOOLS
 from serving import serve
 
 
@@ -29,6 +30,10 @@ def test_the_models_are_the_served_one_and_its_presets(http):
     assert [model.id for model in http.api.models.list()] == [http.model, *PRESETS]
     with pytest.raises(openai.NotFoundError, match="'gpt-4' does not exist"):
         http.api.completions.create(model="gpt-4", prompt="a")
+    for listed in http.api.models.list():  # whose names have slashes and spaces
+        assert http.api.models.retrieve(listed.id) == listed
+    with pytest.raises(openai.NotFoundError, match="'gpt-4' does not exist"):
+        http.api.models.retrieve("gpt-4")
 
 
 @pytest.mark.parametrize(
@@ -44,6 +49,9 @@ def test_the_models_are_the_served_one_and_its_presets(http):
         ({"max_tokens": 0}, "at least 1"),
         ({"n": 10**6}, "over the limit"),
         ({"temperature": "hot"}, "temperature"),
+        ({"prompt_logprobs": -1}, "prompt_logprobs"),
+        ({"prompt_logprobs": 1, "stream": True}, "no place for prompt_logprobs"),
+        ({"functions": [{"name": "weather"}]}, "'functions' is not supported"),
         ({"model": None}, "must name its model"),
     ],
     ids=str,
@@ -55,56 +63,86 @@ def test_what_cannot_be_done_as_asked_is_a_400_in_openais_shape(http, body, mess
     assert refusal.value.type == "invalid_request_error"
 
 
-def test_a_stream_has_the_whole_replys_text_which_a_stop_string_ends(http):
-    asked = {"model": http.model, "messages": MESSAGES, "temperature": 0, "max_tokens": 20, "extra_body": IDS}
-    whole = http.api.chat.completions.create(**asked, logprobs=True, top_logprobs=3, user="someone", logit_bias={})
-    [choice] = whole.choices
-    text = choice.message.content
-    assert text == http.reference.tokenizer.decode(choice.token_ids, skip_special_tokens=True)
-    assert [len(one.top_logprobs) for one in choice.logprobs.content] == [3] * 20
-    *chunks, last = http.api.chat.completions.create(**asked, stream=True, stream_options={"include_usage": True})
-    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == text
-    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * 19 + ["length"]
-    assert (chunks[0].choices[0].delta.role, last.usage) == ("assistant", whole.usage)
-
-    stop = next(one for one in text[len(text) // 2 :] if one.isascii())
-    [stopped] = http.api.chat.completions.create(**asked, stop=stop).choices
-    assert (stopped.message.content, stopped.finish_reason) == (text.partition(stop)[0], "stop")
+def test_fields_that_clients_send_and_that_change_nothing_are_taken(http):
+    asked = {"model": http.model, "messages": MESSAGES, "temperature": 0, "max_tokens": 4}
+    neutral = {"tool_choice": "auto", "functions": [], "tools": [], "prompt_cache_retention": "24h", "user": "someone"}
+    neutral |= {"reasoning_effort": "low", "logit_bias": {}}  # this model has no thinking to set
+    streamed = {"stream": True, "stream_options": {"include_obfuscation": False}}
+    chunks = http.api.chat.completions.create(**asked, **neutral, **streamed)
+    [plain] = http.api.chat.completions.create(**asked).choices
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == plain.message.content
 
 
-def test_an_echo_starts_with_the_prompt(http):
-    asked = {"model": http.model, "prompt": TEXTS[0], "temperature": 0}
-    plain, echoed, alone = (
-        http.api.completions.create(**asked, **more).choices[0].text
-        for more in ({}, {"echo": True}, {"echo": True, "max_tokens": 0})
-    )
-    assert (echoed, alone) == (TEXTS[0] + plain, TEXTS[0])
+def test_a_model_whose_chat_template_has_no_place_for_tools_is_refused_them(http):
+    with pytest.raises(openai.BadRequestError, match="no place for tools; describe them in a message") as refusal:
+        http.api.chat.completions.create(model=http.model, messages=MESSAGES, tools=TOOLS)
+    assert refusal.value.param == "tools"
 
 
-def test_the_tokenizers_routes_are_those_that_lm_eval_probes(http):
-    root, tokenizer = http.url.removesuffix("/v1"), http.reference.tokenizer
-    ids = http.api.post(f"{root}/tokenize", body={"prompt": "the cat", "add_special_tokens": False}, cast_to=object)
-    assert ids["tokens"] == http.reference.encode("the cat", special=False)
-    assert http.api.post(f"{root}/detokenize", body={"tokens": ids["tokens"]}, cast_to=object) == {"prompt": "the cat"}
-    assert http.api.get(f"{root}/tokenizer_info", cast_to=object)["eos_token"] == tokenizer.eos_token
-
-
-def test_the_checkpoints_sampling_and_template_are_the_defaults(tiny_model, reference, tmp_path):
-    folder = shutil.copytree(tiny_model(), tmp_path / "model")
+@pytest.fixture(scope="module")
+def tuned(tiny_model, tmp_path_factory):
+    """A checkpoint with sampling defaults and a chat template of its own, beside a small KV pool."""
+    folder = shutil.copytree(tiny_model(), tmp_path_factory.mktemp("tuned") / "model")
     settings = {"do_sample": True, "top_k": 1, "max_new_tokens": 5, "eos_token_id": 1}
     (folder / "generation_config.json").write_text(json.dumps(settings))
-    thinks = "{% if enable_thinking is not defined or enable_thinking %}<think>{% endif %}"
-    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}" + thinks)
-    with serve(folder, "--http-port", 0) as server, openai.OpenAI(base_url=server.url, api_key="none") as api:
+    (folder / "chat_template.jinja").write_text(
+        "{% for tool in tools or [] %}{{ tool.function.name }}:{% endfor %}{{ reasoning_effort }}"
+        "{% for message in messages %}{{ message.content }}{% endfor %}"
+        "{% if enable_thinking is not defined or enable_thinking %}<think>{% endif %}"
+    )
+    with (
+        serve(folder, "--http-port", 0, "--dtype", "float32", "--kv-cache-bytes", 200 * 1024) as server,
+        openai.OpenAI(base_url=server.url, api_key="none", max_retries=0) as api,
+    ):
 
-        def chat(**body):
-            return api.chat.completions.create(model=str(folder), messages=MESSAGES, extra_body=IDS | body)
+        def chat(messages=MESSAGES, **body):
+            return api.chat.completions.create(model=str(folder), messages=messages, extra_body=IDS | body)
 
-        usual, quiet = chat(), chat(chat_template_kwargs={"enable_thinking": False})
-        assert usual.choices[0].token_ids == chat(temperature=0, max_tokens=5).choices[0].token_ids
-        assert usual.choices[0].token_ids != chat(top_k=-1, seed=0).choices[0].token_ids
-    assert usual.prompt_token_ids == reference.encode(TEXTS[2] + "<think>", special=False)
-    assert quiet.prompt_token_ids == reference.encode(TEXTS[2], special=False)
+        yield chat
+
+
+def test_the_checkpoints_sampling_is_the_default(tuned):
+    usual = tuned().choices[0].token_ids
+    assert usual == tuned(temperature=0, max_tokens=5).choices[0].token_ids
+    assert usual != tuned(top_k=-1, seed=0).choices[0].token_ids
+
+
+@pytest.mark.parametrize(
+    ("body", "text"),
+    [
+        ({}, "{}<think>"),
+        ({"chat_template_kwargs": {"enable_thinking": False}}, "{}"),
+        ({"reasoning_effort": "high"}, "high{}<think>"),
+        ({"reasoning_effort": "none"}, "none{}"),
+        ({"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": False}}, "low{}"),
+        ({"tools": TOOLS, "tool_choice": "none"}, "weather:{}<think>"),
+        ({"chat_template_kwargs": {"tools": TOOLS}}, "weather:{}<think>"),
+    ],
+    ids=lambda value: f"{value!s:.50}",
+)
+def test_thinking_is_as_the_template_has_it_unless_the_request_says(tuned, reference, body, text):
+    assert tuned(**body).prompt_token_ids == reference.encode(text.format(TEXTS[2]), special=False)
+
+
+def test_a_model_whose_calls_cannot_be_parsed_is_refused_tools(tuned):
+    with pytest.raises(openai.BadRequestError, match="cannot parse this model's tool calls; set tool_choice to 'none'"):
+        tuned(tools=TOOLS)
+
+
+def test_a_tool_call_that_the_template_drops_is_refused(tuned):
+    call = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": "a", "content": "rain"}
+    with pytest.raises(openai.BadRequestError, match="leaves out a tool call of message 1"):
+        tuned([*MESSAGES, {"role": "assistant", "tool_calls": [call]}, result])
+    assert tuned([*MESSAGES, {"role": "assistant", "content": "weather()"}, result]).choices
+
+
+def test_a_kv_pool_that_is_too_small_is_a_shorter_context(tuned):
+    with pytest.raises(
+        openai.BadRequestError, match=r"maximum context length is \d{3} tokens.*--kv-cache-bytes"
+    ) as refusal:
+        tuned(max_tokens=300)
+    assert refusal.value.code == "context_length_exceeded"
 
 
 def test_a_preset_that_cannot_run_stops_the_start(steerline, tiny_model, tmp_path):

@@ -1,5 +1,6 @@
 """Tokenising, on tokenizers of each family."""
 
+import copy
 import functools
 import re
 
@@ -7,10 +8,12 @@ import pytest
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, trainers
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from tokenizers import Tokenizer as Backend
 
+import sentence_piece
 import steerline as sl
+from steerline_server.calls.text_offsets import OffsetCounter, text_as_given, text_of_ids
 from steerline_server.calls.text_stream import TextStream
 from steerline_server.calls.tokens import Tokenizer
 
@@ -143,6 +146,85 @@ def test_many_choices_do_not_tokenise_the_prompt_again(family, content, monkeypa
     context, endings = tokenizer.encode(prompt, [f"{n:03}." for n in range(200)])
     assert len(endings) == 200
     assert len(context) < sum(tokens) < 20 * len(context)
+
+
+@functools.cache
+def speller(family):
+    own = sentence_piece.tokenizer() if family == "sentencepiece" else pretrained(family)
+    return Tokenizer(own, 1000, 10**6, frozenset())
+
+
+def streamed(tokenizer, context, ids):
+    stream = TextStream(tokenizer.spelling.continuation, context, (), {})
+    return "".join(map(stream.add, ids)) + stream.finish()
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "unigram", "sentencepiece"])
+@settings(max_examples=25)
+@given(data=st.data())
+def test_the_bytes_of_tokens_join_to_what_the_tokenizer_decodes(family, data):
+    has_bytes = family in ("byte-level", "regex", "sentencepiece")
+    rare = ["😀", "\ufffd", "€"] if has_bytes else []
+    text = "so" + data.draw(texts("the", " cat", " ", "\n", "é", "中", ",", *rare, most=8)) + "."
+    tokenizer = speller(family)
+    ids = tokenizer.encode_text(text, with_bos=False)
+    assert tokenizer.spell(ids).lstrip() == text
+    assert b"".join(map(tokenizer.spelling.bytes_of, ids)).decode().removeprefix(" ") == text
+    assert text_of_ids(tokenizer, ids).text == tokenizer.spell(ids)
+    assert streamed(tokenizer, ids, ids).removeprefix(" ") == text
+
+
+@given(
+    st.lists(st.lists(st.sampled_from(list("aé€😀".encode() + b"\xff\xed\xa0")), min_size=1, max_size=3), max_size=6)
+)
+def test_an_offset_is_that_of_the_character_that_holds_the_tokens_first_byte(tokens):
+    counter = OffsetCounter()
+    before = b""
+    for token in map(bytes, tokens):
+        assert counter.add(token) == len((before + token[:1]).decode(errors="replace")) - 1
+        before += token
+
+
+@pytest.mark.parametrize(
+    ("context", "generated", "text"),
+    [
+        ("a😀\n".encode(), b"\n", "\n"),
+        ("😀".encode(), b"\xff\n" + "é".encode(), "\ufffd\né"),
+        ("é".encode()[:1], "é".encode()[1:] + b"a", "\ufffda"),
+    ],
+)
+def test_a_stray_byte_spoils_no_character_around_it(context, generated, text):
+    tokenizer = speller("sentencepiece")
+
+    def ids(data):
+        return tokenizer.pretrained.convert_tokens_to_ids([f"<0x{byte:02X}>" for byte in data])
+
+    assert streamed(tokenizer, ids(context), ids(generated)) == text
+
+
+def test_a_tokenizer_that_marks_the_ends_of_words_keeps_its_spaces_there():
+    backend = Backend(models.BPE(end_of_word_suffix="</w>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.decoder = decoders.BPEDecoder()
+    trainer = trainers.BpeTrainer(end_of_word_suffix="</w>", initial_alphabet=list("jqxz"), show_progress=False)
+    backend.train_from_iterator(["the cat sat q"], trainer)
+    tokenizer = Tokenizer(transformers.PreTrainedTokenizerFast(tokenizer_object=backend), 1000, 99, frozenset())
+    ids = tokenizer.encode_text("the cat xsat", with_bos=False)
+    assert list(map(tokenizer.text, ids)) == ["the ", "cat ", "x", "sat "]
+    assert streamed(tokenizer, ids[:1], ids[1:]) == " cat xsat"
+
+
+def test_an_offset_includes_a_space_that_the_tokenizer_trims_from_it():
+    own = copy.deepcopy(pretrained("regex"))
+    own.backend_tokenizer.post_processor = processors.ByteLevel(trim_offsets=True)
+    tokenizer = Tokenizer(own, 1000, 99, frozenset())
+    ids = tokenizer.encode_text("the cat  sat", with_bos=False)
+    assert text_as_given(tokenizer, "the cat  sat", ids).offsets == [0, 3, 7, 8]
+
+
+def test_a_tokenizer_written_in_python_has_offsets_too():
+    tokenizer = Tokenizer(transformers.ByT5Tokenizer(), 1000, 99, frozenset())
+    assert text_as_given(tokenizer, "a b", tokenizer.encode_text("a b", with_bos=True)).offsets == [0, 1, 2]
 
 
 def test_a_stop_string_may_mix_text_with_a_special_token():

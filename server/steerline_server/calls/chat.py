@@ -44,7 +44,7 @@ class ChatTemplate:
     def check_options(self, options: Options) -> None:
         if not options:
             return
-        read = _variables(self._source(options))
+        read = _variables(self.source(options))
         arguments = set(inspect.signature(self._tokenizer.apply_chat_template).parameters) - _STANDARD_OPTIONS
         reserved = {*arguments, *_SET_BY_THE_SERVER, *self._tokenizer.special_tokens_map}
         for name in options:
@@ -54,9 +54,38 @@ class ChatTemplate:
                 others = ", ".join(sorted(read - reserved)) or "no options"
                 raise SteerlineError(f"the model's chat template does not read {name!r:.60}; it reads {others}")
 
+    def reads(self, name: str, options: Options) -> bool:
+        """Whether the template that these options choose has an argument of this name."""
+        return name in _variables(self.source(options))
+
+    def check_writes_tool_calls(self, messages: Sequence[Message], options: Options) -> None:
+        """Refuses a chat in which the model would see a tool's result, and not the call that it answers."""
+        traced = []
+        owners = {}  # the index of the message that each traced name is in
+        for index, message in enumerate(messages):
+            if message["role"] != "assistant" or "tool_calls" not in message:
+                traced.append(message)
+                continue
+            calls = []
+            for number, call in enumerate(message["tool_calls"]):
+                name = _traced("", f"{index}.{number}")
+                owners[name] = index
+                calls.append({**call, "function": {**call["function"], "name": name}})
+            traced.append({**message, "tool_calls": calls})
+        if not owners:
+            return
+        apply = partial(self.apply, options=options, opens_answer=True)
+        written = set(re.findall(f"(?:{re.escape(_TRACER)}[^#]+#){{2}}", apply(_join_unread_parts(traced, apply))))
+        for name, index in owners.items():
+            if name not in written:
+                raise SteerlineError(
+                    f"the model's chat template leaves out a tool call of message {index}; take it out of tool_calls, "
+                    "and write it in the message's content as the model does"
+                )
+
     def render(self, prompt: Prompt, options: Options) -> str:
         """The chat and its prefill. Where a message spells a special token, the text is for `special_tokens.encode`."""
-        switch = next((name for name in THINKING_SWITCHES if name in _variables(self._source(options))), None)
+        switch = next((name for name in THINKING_SWITCHES if self.reads(name, options)), None)
         if switch and options.keys().isdisjoint(THINKING_SWITCHES) and not isinstance(options, TemplateDefaults):
             options = {switch: False, **options}
         apply = partial(self.apply, opens_answer=opens_answer(prompt))
@@ -101,7 +130,7 @@ class ChatTemplate:
 
     def apply(self, messages: Sequence[Message], options: Options, opens_answer: bool) -> str:
         """The template's own text, with no defaults and no checks."""
-        template = _with_fixed_date(self._source(options))
+        template = _with_fixed_date(self.source(options))
         try:
             rendered: str = self._tokenizer.apply_chat_template(
                 list(messages), chat_template=template, tokenize=False, add_generation_prompt=opens_answer, **options
@@ -112,7 +141,8 @@ class ChatTemplate:
             raise SteerlineError(f"the model's chat template refuses these messages: {error}{hint}") from None
         return rendered
 
-    def _source(self, options: Options) -> str:
+    def source(self, options: Options) -> str:
+        """Returns the template's Jinja. A model may have one for chats with tools, and another for the rest."""
         if not self._tokenizer.chat_template:
             raise SteerlineError("this model has no chat template; send text, or use an instruction-tuned model")
         try:

@@ -11,7 +11,7 @@ from steerline_data.generating import Monitor, Sampling, Token
 from steerline_data.layers import model_layers
 from steerline_server.calls.chat import opens_answer
 from steerline_server.calls.common import Backend, Request, Row, prepare
-from steerline_server.calls.errors import NotFinite
+from steerline_server.calls.errors import ContextTooLong, NotFinite
 from steerline_server.calls.interleaving import interleaved
 from steerline_server.calls.text_stream import TextStream
 from steerline_server.engines.items import Generation, Sample, Shaping
@@ -49,9 +49,12 @@ def check_room(backend: Backend, row: Row, sampling: Sampling) -> None:
     if (longest := max(map(len, sampling.stop), default=0)) > _LONGEST_STOP:
         raise OverLimit(f"a stop string of {longest} characters is over the limit of {_LONGEST_STOP}; give its start")
     if len(row.context) + sampling.max_tokens > backend.tokenizer.max_tokens:
-        raise SteerlineError(
+        raise ContextTooLong(
             f"the prompt's {len(row.context)} tokens and max_tokens {sampling.max_tokens} are over the limit of "
-            f"{backend.tokenizer.max_tokens}; lower max_tokens"
+            f"{backend.tokenizer.max_tokens}; lower max_tokens",
+            backend.tokenizer.max_tokens,
+            prompt_tokens=str(len(row.context)),
+            max_tokens=sampling.max_tokens,
         )
 
 
@@ -106,7 +109,8 @@ async def _one_sample(
     )
     stop_tokens = frozenset() if sampling.ignore_eos else tokenizer.stop_tokens
     generation = Generation(row.context, row.case, sample, sampling.max_tokens, stop_tokens)
-    text = TextStream(tokenizer.decode, row.context, sampling.stop, tokenizer.special_tokens_in(sampling.stop))
+    special_stops = tokenizer.special_tokens_in(sampling.stop)
+    text = TextStream(tokenizer.spelling.continuation, row.context, sampling.stop, special_stops)
     began, count = time.monotonic(), 0
     async with aclosing(backend.scheduler.generate(generation, usage)) as stream:
         async for made in stream:

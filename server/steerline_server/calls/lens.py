@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from functools import cache
 
 import numpy as np
 import pyarrow as pa
@@ -46,7 +45,8 @@ def check_count(backend: Backend, count: int) -> None:
 
 def lens_columns(backend: Backend, tops: NDArray[np.float32]) -> list[pa.Array]:
     """The ids, texts and scores of the top tokens, from the engine's [rows, their scores and then their ids]."""
-    scores, ids = (part.ravel() for part in np.split(tops, 2, axis=1))
-    offsets, ids = np.arange(len(tops) + 1, dtype=np.int32) * (tops.shape[1] // 2), ids.astype(np.int32)
-    texts = pa.array(map(cache(backend.tokenizer.text), ids.tolist()), pa.string())
+    scores, ids_as_floats = (part.ravel() for part in np.split(tops, 2, axis=1))
+    ids = ids_as_floats.astype(np.int32)
+    texts = pa.array(map(backend.tokenizer.text, ids.tolist()), pa.string())
+    offsets = np.arange(len(tops) + 1, dtype=np.int32) * (tops.shape[1] // 2)
     return [pa.ListArray.from_arrays(offsets, values) for values in (ids, texts, scores)]

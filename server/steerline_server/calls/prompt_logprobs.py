@@ -12,13 +12,16 @@ from steerline_server.scheduling.chunks import Usage
 async def prompt_logprobs(
     backend: Backend, rows: Sequence[Row], top: int | None, usage: Usage
 ) -> AsyncGenerator[tuple[int, list[Token]]]:
-    """Each row's place among `rows`, and its tokens, the first of which has all of its text and no logprob.
+    """Yields each row's place among `rows`, and its tokens. They have no text, and the first has no logprob.
 
     Without `top`, the model does not run.
     """
-    scored = [at for at, row in enumerate(rows) if top is not None and len(row.context) > 1]
-    for at in sorted(set(range(len(rows))) - set(scored)):
-        yield at, _tokens(backend, rows[at], Output())
+    scored = []
+    for at, row in enumerate(rows):
+        if top is None or len(row.context) == 1:
+            yield at, [Token(id) for id in row.context]
+        else:
+            scored.append(at)
     scored.sort(key=lambda at: rows[at].context)  # so that those which start alike are in one batch
     items = (
         Item(row.context, CaseList([row.case]), tokens_scored=TokenLogprobs(range(1, len(row.context)), top=top or 0))
@@ -28,16 +31,14 @@ async def prompt_logprobs(
     async with aclosing(backend.scheduler.run(items, usage)) as stream:
         async for outputs in stream:
             for output, at in zip(outputs, places, strict=False):
-                yield at, _tokens(backend, rows[at], rows[at].checked(output))
+                yield at, _tokens(rows[at], rows[at].checked(output))
 
 
-def _tokens(backend: Backend, row: Row, output: Output) -> list[Token]:
-    first = Token(row.context[0], backend.tokenizer.decode(row.context))
-    if output.logprobs is None:
-        return [first, *map(Token, row.context[1:])]
+def _tokens(row: Row, output: Output) -> list[Token]:
+    assert output.logprobs is not None
     tops: list[dict[int, float]] = [{} for _ in row.context[1:]]
     if output.top_ids is not None and output.top_logprobs is not None:
         each = zip(output.top_ids[0].tolist(), output.top_logprobs[0].tolist(), strict=True)
         tops = [dict(zip(ids, logprobs, strict=True)) for ids, logprobs in each]
     later = zip(row.context[1:], output.logprobs[0].tolist(), tops, strict=True)
-    return [first, *(Token(id, logprob=logprob, top_logprobs=top) for id, logprob, top in later)]
+    return [Token(row.context[0]), *(Token(id, logprob=logprob, top_logprobs=top) for id, logprob, top in later)]

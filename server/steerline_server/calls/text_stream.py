@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-_REPLACEMENT = "\ufffd"  # what a character whose bytes have not all come decodes to
-_CONTEXT_TOKENS = 4  # some tokenizers decode a token differently at the start of a text
+from steerline_server.calls.spelling import REPLACEMENT
+
 _SURROGATES = range(0xD800, 0xE000)  # characters that no text holds
 
 
@@ -24,20 +24,22 @@ class TextStream:
             with_stand_ins = [stop.replace(special_tokens[token], character) for stop in with_stand_ins]
         self._stops = {*stops, *with_stand_ins}
         self._unsent = dict.fromkeys(map(ord, self._stand_ins.values()))
-        # A tokenizer with byte fallback spoils a whole run of bytes that starts inside a character.
-        tails = (list(context[-count:]) for count in range(_CONTEXT_TOKENS, _CONTEXT_TOKENS + 4))
-        self._before = min(tails, key=lambda tail: decode(tail).startswith(_REPLACEMENT))
+        # Some tokenizers mark a space on the token before it. A part of a character has none, and would swallow the
+        # bytes that complete it.
+        self._before = list(context[-1:])
+        if decode(self._before).endswith(REPLACEMENT):
+            self._before = []
         self._undecoded: list[int] = []
         self._held = ""  # it may turn out to begin a stop string
         self.stopped = False
 
     def add(self, token: int) -> str:
         if token in self._stand_ins:
-            text, self._undecoded = self._fresh().rstrip(_REPLACEMENT), []
+            text, self._undecoded = self._fresh().rstrip(REPLACEMENT), []
             return self._release(text + self._stand_ins[token])
         self._undecoded.append(token)
         text = self._fresh()
-        if not text or text.endswith(_REPLACEMENT):
+        if not text or text.endswith(REPLACEMENT):
             return ""
         self._before, self._undecoded = self._undecoded, []
         return self._release(text)
@@ -46,7 +48,7 @@ class TextStream:
         """What was held back, less a last character that never became whole."""
         if self.stopped:
             return ""
-        return self._release(self._fresh().rstrip(_REPLACEMENT)) + self._held.translate(self._unsent)
+        return self._release(self._fresh().rstrip(REPLACEMENT)) + self._held.translate(self._unsent)
 
     def _fresh(self) -> str:
         return self._decode(self._before + self._undecoded)[len(self._decode(self._before)) :]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
@@ -10,7 +10,10 @@ from steerline_data.errors import SteerlineError
 from steerline_data.prompt import Prompt
 from steerline_server.calls.chat import ChatTemplate, Options
 from steerline_server.calls.choice_tokens import Encode, check_distinct, join_choices
+from steerline_server.calls.errors import ContextTooLong
+from steerline_server.calls.response_templates import ResponseTemplate, find_response_template
 from steerline_server.calls.special_tokens import MARK
+from steerline_server.calls.spelling import Spelling
 from steerline_server.engines.items import Ids
 
 _MOST_MERGED = 64  # of a prompt's last tokens with a choice
@@ -49,11 +52,17 @@ class Tokenizer:
         named = (tokenizer.bos_token_id, start_token, tokenizer.eos_token_id)
         # What `bos` leads a text with. In a model without a BOS, the end token is what came before a document.
         self._start: Ids = self._bos or tuple(token for token in named if token is not None)[:1]
+        self.spelling = Spelling(tokenizer)
 
     @property
     def adds_bos(self) -> bool:
         """Whether a text gets a start token without being asked for one."""
         return bool(self._bos)
+
+    @cached_property
+    def response_template(self) -> ResponseTemplate | None:
+        """What takes the model's replies apart, if anything does."""
+        return find_response_template(self.pretrained, self.chat)
 
     def encode(
         self,
@@ -149,9 +158,10 @@ class Tokenizer:
             if at_least > self.max_tokens:
                 raise self._over_the_limit(f"over {at_least}")
 
-    def _over_the_limit(self, count: str) -> SteerlineError:
+    def _over_the_limit(self, count: str) -> ContextTooLong:
         remedy = "shorten it or, in a dump, use --window"
-        return SteerlineError(f"it has {count} tokens and the limit is {self.max_tokens}; {remedy}")
+        message = f"it has {count} tokens and the limit is {self.max_tokens}; {remedy}"
+        return ContextTooLong(message, self.max_tokens, prompt_tokens=count)
 
     def pieces(self, ids: Ids, window: int) -> list[Piece]:
         """Cuts a prompt into windows.
@@ -167,18 +177,17 @@ class Tokenizer:
         return [Piece(ids[:window]), *later]
 
     def text(self, token: int) -> str:
-        return self.spell([token])
-
-    def decode(self, ids: Sequence[int]) -> str:
-        """Leaves special tokens out."""
-        return str(self.pretrained.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        """Returns the token's text, with its leading space, and with U+FFFD for a part of a character."""
+        return self.spelling.bytes_of(token).decode(errors="replace")
 
     def special_tokens_in(self, texts: Sequence[str]) -> dict[int, str]:
-        """The tokens that these texts spell and `decode` leaves out."""
+        """Returns the tokens that these texts spell and a generated text leaves out, with their names."""
         tokens = {token for ids in self._encode(texts, check_cancelled=lambda: None) for token in ids}
-        return {token: name for token in tokens if not self.decode([token]) and (name := self.text(token))}
+        names = {token: self.spell([token]) for token in tokens if not self.spelling.bytes_in_text(token)}
+        return {token: name for token, name in names.items() if name}
 
     def spell(self, ids: Sequence[int]) -> str:
+        """Returns the text that starts with these tokens, special ones included."""
         return str(self.pretrained.decode(ids, clean_up_tokenization_spaces=False))
 
     def _encode(self, texts: Iterable[str], check_cancelled: Callable[[], None]) -> Iterator[Ids]:

@@ -1,7 +1,6 @@
 """The reply to Tokenize."""
 
 from dataclasses import replace
-from functools import cache
 
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.errors import error_context
@@ -38,5 +37,5 @@ def _results(backend: Backend, checked: Request, asked: pb.TokenizeRequest) -> l
                 )
         if asked.pieces:
             tokens.token_ids.extend(row.context)
-            tokens.pieces.extend(map(cache(tokenizer.text), row.context))
+            tokens.pieces.extend(map(tokenizer.text, row.context))
     return results

@@ -1,22 +1,47 @@
 """The bodies of requests. A field that could change the result is implemented, or refused unless it is neutral."""
 
 import json
-from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Annotated, Any, Literal, TypeVar, cast
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictInt,
+    StrictStr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
 
 from steerline_data.errors import SteerlineError
 from steerline_data.generating import MAX_LOGPROBS
+from steerline_server.transport.http.errors import BadField
 
 B = TypeVar("B", bound="Body")
-_LABELS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "request_id"}
+_LABELS = {
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "request_id",
+}
 _NEUTRAL: dict[str, list[Any]] = {  # besides null, which every field may be
     "best_of": [1],
     "logit_bias": [{}],
     "suffix": [""],
     "tools": [[]],
-    "tool_choice": ["none"],
+    "tool_choice": ["none", "auto"],
+    "functions": [[]],
+    "function_call": ["none", "auto"],
+    "include_reasoning": [True],
     "parallel_tool_calls": [True, False],
     "response_format": [{"type": "text"}],
     "modalities": [["text"]],
@@ -29,12 +54,6 @@ _NEUTRAL: dict[str, list[Any]] = {  # besides null, which every field may be
 }
 _Logprobs = Annotated[StrictInt, Field(ge=0, le=MAX_LOGPROBS)]
 _Count = Annotated[StrictInt, Field(ge=0, lt=2**31)]
-
-
-class Unsupported(SteerlineError):
-    def __init__(self, message: str, field: str | None) -> None:
-        super().__init__(message)
-        self.field = field
 
 
 class Body(BaseModel):
@@ -58,6 +77,7 @@ class Body(BaseModel):
 class StreamOptions(BaseModel):
     model_config = ConfigDict(extra="forbid")
     include_usage: bool | None = None
+    include_obfuscation: bool | None = None  # asks for padding, which clients discard; we send none
 
 
 class Generating(Body):
@@ -79,7 +99,37 @@ class Generating(Body):
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    prompt_logprobs: _Logprobs | None = None
     vllm_xargs: dict[str, Any] = {}
+
+    @property
+    @abstractmethod
+    def token_limit(self) -> int | None:
+        """The most tokens that a choice may generate, or None for the rest of the context."""
+
+    @property
+    @abstractmethod
+    def top_count(self) -> int | None:
+        """How many of the likeliest tokens are listed beside each token, or None for no logprobs at all."""
+
+    @property
+    def echoes(self) -> bool:
+        return False
+
+    @property
+    def returns_prompt(self) -> bool:
+        """Whether the reply has the prompt's own tokens."""
+        return self.echoes or self.prompt_logprobs is not None
+
+    @property
+    def prompt_top_count(self) -> int | None:
+        """How many of the likeliest tokens are read at each position of the prompt, or None if it is not scored."""
+        counts = []
+        if self.echoes and self.top_count is not None:
+            counts.append(self.top_count)
+        if self.prompt_logprobs is not None:
+            counts.append(max(self.prompt_logprobs, 1))  # to tell whether a token has rank 1
+        return max(counts, default=None)
 
 
 class Completion(Generating):
@@ -88,21 +138,88 @@ class Completion(Generating):
     logprobs: _Logprobs | None = None
     add_special_tokens: bool = True
 
+    @cached_property
+    def prompts(self) -> Sequence[str | list[int]]:
+        if isinstance(self.prompt, str):
+            return [self.prompt]
+        if not self.prompt or isinstance(self.prompt[0], int):
+            return [cast(list[int], self.prompt)]
+        return self.prompt
 
-class _Messages(Body):
+    @property
+    def token_limit(self) -> int:
+        return 16 if self.max_tokens is None else self.max_tokens
+
+    @property
+    def top_count(self) -> int | None:
+        return self.logprobs
+
+    @property
+    def echoes(self) -> bool:
+        return self.echo
+
+
+class Function(BaseModel):
+    """The fields are in vLLM's order, since a template writes them out as they are."""
+
+    name: StrictStr
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(BaseModel):
+    type: Literal["function"] = "function"
+    function: Function
+
+    def for_the_template(self) -> dict[str, object]:
+        """Returns what vLLM gives a chat template for this tool."""
+        fields = {"name", "description", "parameters"}
+        if self.function.strict is not None:
+            fields.add("strict")
+        return {"type": self.type, "function": self.function.model_dump(include=fields)}
+
+
+class Conversation(Body):
+    """What goes to the chat template."""
+
+    messages: list[dict[str, Any]]
+    tools: list[Tool] = []
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
 
 
-class Chat(Generating, _Messages):
-    messages: list[dict[str, Any]]
+class Chat(Generating, Conversation):
     max_completion_tokens: _Count | None = None
     logprobs: bool = False
     top_logprobs: _Logprobs = 0
+    tool_choice: Literal["auto", "none"] = "auto"
+    parallel_tool_calls: bool = True
+
+    @field_validator("tool_choice", mode="before")
+    @classmethod
+    def _not_forced(cls, given: object) -> object:
+        if given not in ("auto", "none"):
+            raise PydanticCustomError(
+                "forced_tool_choice",
+                "{given} is not supported, since Steerline does not constrain what the model writes; use 'auto' or "
+                "'none', and ask for the call in a message",
+                {"given": f"{given!r:.200}"},
+            )
+        return given
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    @property
+    def top_count(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
 
 
-class Tokenize(_Messages):
+class Tokenize(Conversation):
     prompt: StrictStr | None = None
     messages: list[dict[str, Any]] = []
     add_special_tokens: bool = True
@@ -124,9 +241,9 @@ def parse(kind: type[B], data: bytes) -> B:
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         field = str(first["loc"][0]) if first["loc"] else None
+        path = ".".join(map(str, first["loc"]))
         if first["type"] == "extra_forbidden":
-            named = ".".join(map(str, first["loc"]))
-            raise Unsupported(
-                f"{named!r:.80} is not supported, and could change the result; leave it out", field
-            ) from None
-        raise Unsupported(f"{field or 'the body'}: {first['msg'].lower()}", field) from None
+            raise BadField(f"{path!r:.80} is not supported, and could change the result; leave it out", field) from None
+        subject = path if field == "tools" else field  # another field's path would name the members of its type
+        problem = first["msg"][0].lower() + first["msg"][1:]
+        raise BadField(f"{subject or 'the body'}: {problem}", field) from None

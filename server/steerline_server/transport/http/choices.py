@@ -1,13 +1,13 @@
-"""A request's choices, each a generation and perhaps the echo of its prompt, as one stream of parts."""
+"""A request's choices, each a generation and perhaps its prompt's own tokens, as one stream of parts."""
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
-from typing import Any
 
 from steerline_data.errors import SteerlineError
 from steerline_data.generating import Sampling, Token
 from steerline_server.calls.common import Backend, Request, Row
+from steerline_server.calls.errors import PoolTooSmall
 from steerline_server.calls.generate import check_room, continue_row
 from steerline_server.calls.interleaving import interleaved
 from steerline_server.calls.prompt_logprobs import prompt_logprobs
@@ -18,76 +18,84 @@ _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "pr
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
-    index: int  # of its choice
+class PromptPart:
+    """The tokens of a choice's prompt. They come before any that it generates."""
+
+    index: int  # of the choice
     tokens: Sequence[Token]
-    echoed: bool = False  # they are the prompt's
+
+
+@dataclass(frozen=True, slots=True)
+class GeneratedPart:
+    index: int  # of the choice
+    token: Token
+
+
+Part = PromptPart | GeneratedPart
 
 
 class Choices:
-    """Makes every check, so that a request fails before its reply has begun."""
+    """Makes every check, so that a request fails before its reply has begun. Choice `i` is of row `i // n`."""
 
-    def __init__(
-        self,
-        backend: Backend,
-        request: Request,
-        rows: Sequence[Row],
-        body: Generating,
-        max_tokens: int | None,
-        logprobs: int | None,
-        echo: bool,
-    ) -> None:
-        self._backend, self._request, self.rows, self.n = backend, request, rows, body.n
-        self.logprobs, self._echo = logprobs, echo
-        given: dict[str, Any] = dict(backend.generation_config) | body.model_dump(
-            exclude_none=True, include=set(_SAMPLING)
-        )
-        if 0 < given.get("temperature", 1) < 0.01:
-            given["temperature"] = 0.01  # as vLLM does
-        if max_tokens == 0 and not echo:
+    def __init__(self, backend: Backend, request: Request, rows: Sequence[Row], body: Generating) -> None:
+        self._backend = backend
+        self._request = request
+        self._rows = rows
+        self._body = body
+        if body.token_limit == 0 and not body.echoes:
             raise SteerlineError("max_tokens must be at least 1, or 0 with echo")
-        stop = [one for one in ([body.stop] if isinstance(body.stop, str) else body.stop) if one]
-        sampling = Sampling(
-            1,
-            **{n: given[n] for n in _SAMPLING if n in given},
-            n=body.n,
-            seed=None if body.seed is None or body.seed == -1 else body.seed % 2**63,
-            stop=stop,
-            logprobs=logprobs,
-            ignore_eos=body.ignore_eos,
-        )
-        self._samplings = []
-        for row in rows:
-            room = min(backend.longest_generation - len(row.context), given.get("max_new_tokens") or 2**31 - 1)
-            count = max(room, 1) if max_tokens is None else max_tokens
-            self._samplings.append(replace(sampling, max_tokens=count) if count else None)
-            if own := self._samplings[-1]:
-                check_room(backend, row, own)
-
-    @property
-    def most_tokens(self) -> tuple[int, int]:
-        """That can be echoed, and generated."""
-        echoed = sum(len(row.context) for row in self.rows) * self._echo
-        return echoed * self.n, sum(one.max_tokens for one in self._samplings if one) * self.n
+        sampling = _sampling(backend, body)
+        self._samplings: list[Sampling] = []  # one for each row, or none where nothing is generated
+        if body.token_limit != 0:
+            self._samplings = [_for_row(backend, row, sampling, body.token_limit) for row in rows]
 
     async def parts(self, usage: Usage) -> AsyncGenerator[Part]:
-        """Each choice's last token has a `finish_reason`."""
-        if self._echo:  # first, so that the generations find their prompts in the prefix cache
-            async with aclosing(prompt_logprobs(self._backend, self.rows, self.logprobs, usage)) as prompts:
+        """Yields the parts of all choices, mixed. The last token that each generates has a `finish_reason`."""
+        n = self._body.n
+        if self._body.returns_prompt:  # first, so that the generations find their prompts in the prefix cache
+            scored = prompt_logprobs(self._backend, self._rows, self._body.prompt_top_count, usage)
+            async with aclosing(scored) as prompts:
                 async for at, tokens in prompts:
-                    if self._samplings[at] is None:
-                        tokens[-1] = replace(tokens[-1], finish_reason="length")
-                    for index in range(at * self.n, (at + 1) * self.n):
-                        yield Part(index, tokens, echoed=True)
-        usages = []
-        streams = []
-        for row, sampling in zip(self.rows, self._samplings, strict=True):
-            if sampling:  # for every row or, with max_tokens 0, for none
-                usages.append(Usage())
-                streams.append(continue_row(self._backend, self._request, row, sampling, (), usages[-1]))
+                    for index in range(at * n, (at + 1) * n):
+                        yield PromptPart(index, tokens)
+        usages = [Usage() for _ in self._samplings]
+        streams = [
+            continue_row(self._backend, self._request, row, sampling, (), own_usage)
+            for row, sampling, own_usage in zip(self._rows, self._samplings, usages, strict=False)
+        ]
         try:
             async with aclosing(interleaved(streams)) as generated:
                 async for at, token in generated:
-                    yield Part(at * self.n + token.sample, [token])
+                    yield GeneratedPart(at * n + token.sample, token)
         finally:
             usage.add_concurrent(usages)
+
+
+def _sampling(backend: Backend, body: Generating) -> Sampling:
+    """Returns the request's sampling, over the checkpoint's defaults. `_for_row` sets its `max_tokens`."""
+    fields = {name: value for name, value in backend.generation_config.items() if name in _SAMPLING}
+    fields |= body.model_dump(exclude_none=True, include=set(_SAMPLING))
+    if 0 < fields.get("temperature", 1) < 0.01:
+        fields["temperature"] = 0.01  # as vLLM does
+    stops = [body.stop] if isinstance(body.stop, str) else body.stop
+    return Sampling(
+        **fields,
+        n=body.n,
+        seed=None if body.seed is None or body.seed == -1 else body.seed % 2**63,
+        stop=[stop for stop in stops if stop],
+        logprobs=body.top_count,
+        ignore_eos=body.ignore_eos,
+    )
+
+
+def _for_row(backend: Backend, row: Row, sampling: Sampling, max_tokens: int | None) -> Sampling:
+    """Returns the sampling with the row's `max_tokens`, which by default are the rest of the context."""
+    room = backend.longest_generation - len(row.context)
+    if max_tokens is None:
+        max_tokens = max(min(room, backend.generation_config.get("max_new_tokens") or room), 1)
+    own = replace(sampling, max_tokens=max_tokens)
+    check_room(backend, row, own)
+    if max_tokens > room:  # to a client, a KV pool that is smaller than the context is a shorter context
+        message = "the prompt and max_tokens do not fit in the KV pool"
+        raise PoolTooSmall(message, backend.longest_generation, str(len(row.context)), max_tokens)
+    return own

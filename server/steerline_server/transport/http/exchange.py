@@ -3,25 +3,21 @@
 import asyncio
 import json
 import threading
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from steerline_server.calls.common import Backend
-from steerline_server.limits import Busy
 from steerline_server.scheduling.chunks import Usage
 from steerline_server.settings import Settings
 from steerline_server.transport.admission import Admission, Call, Limit, where_it_failed
-from steerline_server.transport.http.bodies import Unsupported
-from steerline_server.transport.http.guards import Refused, check_host, read_body
-from steerline_server.transport.outcomes import message_of, outcome_of
+from steerline_server.transport.http.errors import body_of, status_of
+from steerline_server.transport.http.guards import check_host, read_body
+from steerline_server.transport.outcomes import outcome_of
 
-_STATUSES = {"UNAUTHENTICATED": 401, "NOT_FOUND": 404, "UNAVAILABLE": 503, "INTERNAL": 500}
-_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error", 500: "server_error"}
 _SENT_AT_ONCE = 1 << 16
 
 
@@ -30,6 +26,7 @@ class Exchange:
     backend: Backend
     usage: Usage
     body: bytes
+    path_params: Mapping[str, str]
     send: Send
     ended: threading.Event = field(default_factory=threading.Event)  # for work in a thread
     streaming: bool = False
@@ -62,18 +59,20 @@ class Endpoint:
 
     admission: Admission
     settings: Settings
+    route: str  # which names the call in the metrics, where each path would be a series of its own
     handle: Callable[[Exchange], Awaitable[None]]
     limit: Limit | None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, exchange = Request(scope, receive), None
-        call = Call(scope["path"], "{}:{}".format(*scope.get("client") or ("", "")), self.limit)
+        call = Call(self.route, "{}:{}".format(*scope.get("client") or ("", "")), self.limit)
         with self.admission.tracking(call):
             try:
                 check_host(request, self.settings)
                 backend = await self.admission.admit(call, request.headers, None)
                 body = await read_body(request) if request.method == "POST" else b""
-                await _while_connected(self.handle, exchange := Exchange(backend, call.usage, body, send), receive)
+                exchange = Exchange(backend, call.usage, body, request.path_params, send)
+                await _while_connected(self.handle, exchange, receive)
             except ClientDisconnect:
                 call.outcome = "CANCELLED"
             except asyncio.CancelledError:
@@ -82,19 +81,11 @@ class Endpoint:
             except Exception as error:
                 call.outcome = outcome_of(error)
                 call.error = where_it_failed(error) if call.outcome == "INTERNAL" else ""
-                status = error.status if isinstance(error, Refused) else _STATUSES.get(call.outcome, 400)
-                status = 429 if isinstance(error, Busy) else status
-                content = error_body(status, message_of(error), error.field if isinstance(error, Unsupported) else None)
                 if exchange and exchange.streaming:
-                    await exchange.event(content)
+                    await exchange.event(body_of(error))
                     await exchange.end()
                 else:
-                    await send_json(send, status, content)
-
-
-def error_body(status: int, message: str, param: str | None = None) -> dict[str, Any]:
-    kind = _TYPES.get(min(status, 500), "invalid_request_error")
-    return {"error": {"message": message[:2000], "type": kind, "param": param, "code": str(status)}}
+                    await send_json(send, status_of(error), body_of(error))
 
 
 async def send_json(send: Send, status: int, content: object) -> None:

@@ -2,10 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
-from dataclasses import replace
-from functools import partial
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -14,109 +12,94 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from steerline_data.errors import SteerlineError
-from steerline_server.calls.common import Request, prepare
-from steerline_server.limits import Busy, OverLimit
+from steerline_server.calls.common import Backend
 from steerline_server.settings import Settings
-from steerline_server.transport.admission import Admission
+from steerline_server.transport.admission import Admission, Limit
 from steerline_server.transport.http import bodies
-from steerline_server.transport.http.choices import Choices
-from steerline_server.transport.http.exchange import Endpoint, Exchange, error_body
-from steerline_server.transport.http.prompts import chat_prompt, completion_prompts
-from steerline_server.transport.http.replies import Reply
+from steerline_server.transport.http.chat_prompts import chat_prompt
+from steerline_server.transport.http.choices import GeneratedPart
+from steerline_server.transport.http.errors import error_body
+from steerline_server.transport.http.exchange import Endpoint, Exchange
+from steerline_server.transport.http.generating import CheckedRequest, checked_chat, checked_completion
+from steerline_server.transport.http.reply_memory import ReplyMemory, token_bytes
 from steerline_server.transport.http.steering import Models
-
-_TOKEN_BYTES, _LOGPROB_BYTES = 400, 400  # that a reply holds for a token, and for each logprob, as objects and as JSON
 
 
 class Routes:
     def __init__(self, admission: Admission, settings: Settings, models: Models) -> None:
-        self._admission, self._models, self._started = admission, models, int(time.time())
-        self._budget, self._held = settings.limits.result_bytes, 0
-        endpoint = partial(Endpoint, admission, settings)
+        self._admission = admission
+        self._models = models
+        self._started = int(time.time())
+        self._memory = ReplyMemory(settings.limits.result_bytes)
+
+        def route(method: str, path: str, handle: Callable[[Exchange], Awaitable[None]], limit: Limit | None) -> Route:
+            return Route(path, Endpoint(admission, settings, path, handle, limit), methods=[method])
+
         self.app = Starlette(
             routes=[
-                Route(
-                    "/v1/completions", endpoint(partial(self._generate, bodies.Completion), "streams"), methods=["POST"]
-                ),
-                Route(
-                    "/v1/chat/completions", endpoint(partial(self._generate, bodies.Chat), "streams"), methods=["POST"]
-                ),
-                Route("/v1/models", endpoint(self._list_models, None), methods=["GET"]),
-                Route("/tokenize", endpoint(self._tokenize, "queued_calls"), methods=["POST"]),
-                Route("/detokenize", endpoint(self._detokenize, "queued_calls"), methods=["POST"]),
-                Route("/tokenizer_info", endpoint(_tokenizer_info, None), methods=["GET"]),
+                route("POST", "/v1/completions", self._complete, "streams"),
+                route("POST", "/v1/chat/completions", self._chat, "streams"),
+                route("GET", "/v1/models", self._list_models, None),
+                route("GET", "/v1/models/{model:path}", self._retrieve_model, None),
+                route("POST", "/tokenize", self._tokenize, "queued_calls"),
+                route("POST", "/detokenize", self._detokenize, "queued_calls"),
+                route("GET", "/tokenizer_info", _tokenizer_info, None),
                 Route("/health", self._health),
             ],
             exception_handlers={HTTPException: _no_route},
         )
         self.app.router.redirect_slashes = False
 
-    async def _generate(self, kind: type[bodies.Completion | bodies.Chat], exchange: Exchange) -> None:
-        body, choices = await asyncio.to_thread(self._checked, kind, exchange)
-        reply = Reply(body, self._models.named(body.model), choices, exchange.backend.tokenizer)
+    async def _complete(self, exchange: Exchange) -> None:
+        body = await asyncio.to_thread(bodies.parse, bodies.Completion, exchange.body)
+        checked = await asyncio.to_thread(checked_completion, exchange.backend, self._models, body, exchange.ended)
+        await self._answer(checked, exchange)
 
-        async def chunks() -> AsyncGenerator[object]:
-            async with aclosing(choices.parts(exchange.usage)) as parts:
-                async for part in parts:
-                    yield reply.chunk(part)
-            if body.stream_options.include_usage:
-                yield reply.usage_chunk()
+    async def _chat(self, exchange: Exchange) -> None:
+        body = await asyncio.to_thread(bodies.parse, bodies.Chat, exchange.body)
+        checked = await asyncio.to_thread(checked_chat, exchange.backend, self._models, body, exchange.ended)
+        await self._answer(checked, exchange)
 
-        echoed, generated = choices.most_tokens
-        each = _TOKEN_BYTES + (0 if choices.logprobs is None else _LOGPROB_BYTES * (choices.logprobs + 1))
-        with self._holding(each * (echoed + generated * (not body.stream))):
+    async def _answer(self, checked: CheckedRequest, exchange: Exchange) -> None:
+        """Sends the reply. What is not streamed stays in memory until its client has taken it."""
+        body = checked.body
+        prompt_bytes = 0
+        if body.returns_prompt:
+            prompt_tokens = sum(len(row.context) for row in checked.rows)
+            prompt_bytes = body.n * prompt_tokens * token_bytes(body.prompt_top_count)
+        named_tokens = 0 if body.stream or body.token_limit is None else body.n * len(checked.rows) * body.token_limit
+        self._memory.check_fits(prompt_bytes + named_tokens * token_bytes(body.top_count))
+
+        with self._memory.one_reply() as hold:
+            hold(prompt_bytes)
             if body.stream:
-                await exchange.stream(chunks())
-            else:
-                async with aclosing(choices.parts(exchange.usage)) as parts:
-                    whole = await asyncio.to_thread(reply.whole, [part async for part in parts])
-                await exchange.reply(whole)
-
-    def _checked(
-        self, kind: type[bodies.Completion | bodies.Chat], exchange: Exchange
-    ) -> tuple[bodies.Generating, Choices]:
-        backend, body = exchange.backend, bodies.parse(kind, exchange.body)
-        steers, resolver = self._models.steering(backend, body)
-        request = Request((), (), resolver, steers=steers, ended=exchange.ended)
-        if isinstance(body, bodies.Chat):
-            backend.limits.check("streams", body.n, "choices", "lower n")
-            if body.top_logprobs and not body.logprobs:
-                raise SteerlineError("top_logprobs needs logprobs to be true")
-            prompts, echo, logprobs = [chat_prompt(backend, body)], False, body.top_logprobs if body.logprobs else None
-            max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-        else:
-            prompts, echo, logprobs = (
-                completion_prompts(backend, body, request.check_cancelled),
-                body.echo,
-                body.logprobs,
-            )
-            max_tokens = 16 if body.max_tokens is None else body.max_tokens
-        if echo and logprobs is not None:
-            self._models.check_scorable(body.model)
-        request = replace(request, prompts=prompts, rows=range(len(prompts)))
-        rows = list(prepare(backend, request, need_choices=False, continued=max_tokens not in (0, 1)))
-        return body, Choices(backend, request, rows, body, max_tokens, logprobs, echo)
-
-    @contextmanager
-    def _holding(self, size: int) -> Iterator[None]:
-        """What is not streamed stays in memory until its client has taken it."""
-        if size > self._budget:
-            raise OverLimit(
-                f"the reply could take {size} bytes, over the limit of {self._budget}; lower max_tokens, "
-                "n or logprobs, send fewer prompts, or stream it"
-            )
-        if self._held + size > self._budget:
-            raise Busy("the replies under way fill the server's result_bytes; try again shortly")
-        self._held += size
-        try:
-            yield
-        finally:
-            self._held -= size
+                await exchange.stream(_chunks(checked, exchange))
+                return
+            gathered = []
+            async with aclosing(checked.choices.parts(exchange.usage)) as parts:
+                async for part in parts:
+                    if isinstance(part, GeneratedPart):
+                        hold(token_bytes(body.top_count))
+                    gathered.append(part)
+            await exchange.reply(await asyncio.to_thread(checked.reply.whole, gathered))
 
     async def _list_models(self, exchange: Exchange) -> None:
-        about = {"object": "model", "created": self._started, "owned_by": "steerline", "root": self._models.name}
-        about["max_model_len"] = exchange.backend.tokenizer.max_tokens
-        await exchange.reply({"object": "list", "data": [{"id": name} | about for name in self._models.steers]})
+        models = [self._described(exchange.backend, name) for name in self._models.steers]
+        await exchange.reply({"object": "list", "data": models})
+
+    async def _retrieve_model(self, exchange: Exchange) -> None:
+        name = self._models.named(exchange.path_params["model"])
+        await exchange.reply(self._described(exchange.backend, name))
+
+    def _described(self, backend: Backend, name: str) -> dict[str, object]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "steerline",
+            "root": self._models.name,
+            "max_model_len": backend.tokenizer.max_tokens,
+        }
 
     async def _tokenize(self, exchange: Exchange) -> None:
         def tokenized() -> dict[str, object]:
@@ -125,7 +108,7 @@ class Routes:
             if (body.prompt is None) == (not body.messages):
                 raise SteerlineError("give either prompt or messages")
             if body.prompt is None:
-                ids = chat_prompt(exchange.backend, body).token_ids
+                ids = chat_prompt(tokenizer.chat, body).tokenised(tokenizer).token_ids
             else:
                 ids = tokenizer.encode_text(body.prompt, body.add_special_tokens, any_length=True)
             names = list(map(tokenizer.text, ids)) if body.return_token_strs else None
@@ -146,6 +129,14 @@ class Routes:
     async def _health(self, request: HttpRequest) -> Response:
         """Needs no token, as with gRPC."""
         return Response(status_code=200 if self._admission.serving else 503)
+
+
+async def _chunks(checked: CheckedRequest, exchange: Exchange) -> AsyncGenerator[object]:
+    async with aclosing(checked.choices.parts(exchange.usage)) as parts:
+        async for part in parts:
+            yield checked.reply.chunk(part)
+    if checked.body.stream_options.include_usage:
+        yield checked.reply.usage_chunk()
 
 
 async def _tokenizer_info(exchange: Exchange) -> None:

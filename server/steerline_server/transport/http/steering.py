@@ -35,21 +35,34 @@ class Models:
         return name or self.name
 
     def steering(self, backend: Backend, body: Generating) -> tuple[list[Steer], VectorResolver]:
-        steers, sets = list(self.steers[self.named(body.model)]), list(backend.vector_sets.preloaded)
+        """Returns the preset's steers and then the request's own, and what finds their vectors."""
+        name = self.named(body.model)
+        steers = list(self.steers[name])
+        sets = list(backend.vector_sets.preloaded)
+        with error_context(f"preset {name!r}"):
+            _check_scorable(steers, body)
         if unknown := sorted(body.vllm_xargs.keys() - {KEY}):
             raise SteerlineError(f"vllm_xargs has {unknown[0]!r:.40}, and only {KEY!r} is understood")
         if KEY in body.vllm_xargs:
             with error_context(f"vllm_xargs.{KEY}"):
                 own, inline = read_spec(body.vllm_xargs[KEY], backend.model)
-            steers, sets = steers + own, sets + inline
+                _check_scorable(own, body)
+            steers += own
+            sets += inline
         return steers, VectorResolver(backend.model, sets)
 
-    def check_scorable(self, name: str | None) -> None:
-        """For a request that asks for its prompt's logprobs, as lm-evaluation-harness does."""
-        for steer in self.steers[self.named(name)]:
-            if steer.parsed_positions().counts_from_the_end:
-                raise SteerlineError(
-                    f"the preset {name!r} steers at positions {steer.positions!r}, which depend on where the context "
-                    "ends, and a request for a prompt's logprobs does not say that; use a preset at 'all', "
-                    "or Steerline's own sweep"
-                )
+
+def _check_scorable(steers: Sequence[Steer], body: Generating) -> None:
+    """Refuses steers that count from the prompt's end, in a request for the prompt's own logprobs.
+
+    A harness sends a context and its continuation as one prompt, so such a steer would miss the tokens that it scores.
+    """
+    if body.prompt_top_count is None:
+        return
+    for index, steer in enumerate(steers):
+        if steer.parsed_positions().counts_from_the_end:
+            raise SteerlineError(
+                f"steer {index} is at positions {steer.positions!r}, which depend on where the context ends, and a "
+                "request for a prompt's logprobs does not say that; steer at 'all' or at positions that count from "
+                "the start, or use Steerline's own sweep"
+            )

@@ -1,0 +1,235 @@
+"""Taking a reply apart, token by token, into its reasoning, its content and its tool calls.
+
+transformers finds the regions. A whole reply is the sum of the deltas of its stream, so the two cannot differ.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel, JsonValue
+
+from steerline_data.generating import Token
+from steerline_server.calls.response_templates import PARSE_ERRORS, TOOL_CALLS, ResponseTemplate
+from steerline_server.calls.text_offsets import TokenPlacer
+from steerline_server.calls.tokens import Tokenizer
+
+if TYPE_CHECKING:
+    from transformers.utils.chat_parsing import ResponseParser
+
+REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")  # the names that templates and clients give it
+Event = dict[str, Any]  # from transformers: a region opens, has more text, or closes
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: str  # a JSON object
+
+
+@dataclass
+class Delta:
+    """What one token adds to the reply."""
+
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+
+class _Function(BaseModel):
+    name: str
+    arguments: dict[str, JsonValue]
+
+
+class _ParsedCall(BaseModel):
+    function: _Function
+
+
+class ReplyParser:
+    """Parses one generation. A tool call that is malformed or cut short is content, and so is all that follows it."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: ResponseTemplate,
+        prompt: str,
+        tools: Sequence[object],
+        bytes_in_text: Callable[[int], bytes],
+    ) -> None:
+        """`prompt` is the templated chat, which may have begun the reply: with `<think>`, or with a prefill.
+
+        `tools` are those that the model may call. Without any, a call is content too.
+        """
+        self._takes_calls = bool(tools)
+        self._tokenizer = tokenizer
+        self._bytes_in_text = bytes_in_text
+        self._placer = TokenPlacer(bytes_in_text)
+        self._text_length = 0
+        self._special_names: set[str] = set()  # of the special tokens that the parser was given
+        self._unread = ""  # what the parser was given, and has not yet returned as text or as a call
+        self._in_call = False
+        self._trimmer = _Trimmer()
+
+        def start(prefix: str) -> "ResponseParser":
+            parser: ResponseParser = tokenizer.pretrained.get_response_parser(template, prefix=prefix, tools=tools)
+            return parser
+
+        try:
+            self._parser = start(prompt)
+            self._prompt_tail = _held_back(start(prompt))
+        except PARSE_ERRORS:  # the prefill has a malformed call
+            self._parser = start("")
+            self._prompt_tail = ""
+        for event in self._parser.initial_events:
+            self._follow_prompt(event)
+        self._given_up = self._in_call and not self._takes_calls
+
+    def add(self, token: Token) -> Delta:
+        delta = Delta()
+        text = self._with_special_tokens(token)
+        self._unread += text
+        if not self._given_up:
+            try:
+                self._parse(text, token.finish_reason, delta)
+            except PARSE_ERRORS:
+                self._given_up = True
+        if self._given_up:
+            self._write("content", self._unread, delta)
+            self._unread = ""
+        if token.finish_reason:
+            delta.content += self._trimmer.finish()
+        return delta
+
+    def _with_special_tokens(self, token: Token) -> str:
+        """Returns the token's new text with the special tokens put back, since many delimiters are such tokens."""
+        start = self._text_length
+        self._text_length += len(token.text)
+        pieces = []
+        copied = 0
+        for placed in self._placer.add(token):
+            id = placed.token.token_id
+            if id is not None and not self._bytes_in_text(id):
+                at = max(placed.offset - start, copied)
+                name = self._tokenizer.text(id)
+                pieces += [token.text[copied:at], name]
+                copied = at
+                self._special_names.add(name)
+        return "".join(pieces) + token.text[copied:]
+
+    def _parse(self, text: str, finish_reason: str | None, delta: Delta) -> None:
+        for event in self._parser.feed(text):
+            self._follow(event, delta)
+        if not finish_reason or self._given_up:
+            return
+        if self._in_call and finish_reason == "length":  # some formats would parse, without their last arguments
+            self._given_up = True
+            return
+        _, last_events = self._parser.finalize()
+        for event in last_events:
+            self._follow(event, delta)
+
+    def _follow_prompt(self, event: Event) -> None:
+        if event["field"] == TOOL_CALLS:
+            self._in_call = event["type"] != "region_close"
+        if event["type"] == "region_chunk":
+            self._trimmer.skip(event["text"])
+        elif _stands_apart(event["field"]):
+            self._trimmer.delimiter()
+
+    def _follow(self, event: Event, delta: Delta) -> None:
+        if self._given_up:
+            return
+        name = event["field"]
+        if event["type"] == "region_chunk":
+            if name != TOOL_CALLS:
+                self._write(name, self._read(event["text"]), delta)
+            return
+        if not _stands_apart(name):
+            return
+        self._prompt_tail = ""
+        if name == TOOL_CALLS:
+            self._in_call = event["type"] == "region_open"
+            if self._in_call:
+                self._given_up = not self._takes_calls
+                return  # whether it is a call shows at its end
+            delta.tool_calls += _tool_calls(event["value"])
+        if event["type"] == "region_close":
+            self._unread = ""
+        self._trimmer.delimiter()
+
+    def _read(self, text: str) -> str:
+        """Notes that the parser has returned this text. Returns the part of it that the model wrote."""
+        from_prompt = len(self._prompt_tail)
+        self._prompt_tail = self._prompt_tail[len(text) :]
+        written = text[from_prompt:]
+        if written:
+            _, _, self._unread = self._unread.partition(written)
+        return written
+
+    def _write(self, region: str, text: str, delta: Delta) -> None:
+        for name in self._special_names:
+            text = text.replace(name, "")
+        if region in REASONING_FIELDS:
+            delta.reasoning += self._trimmer.add("reasoning", text)
+        else:
+            delta.content += self._trimmer.add("content", text)
+
+
+class _Trimmer:
+    """Drops the white space on both sides of the delimiters of reasoning and calls, and keeps all other."""
+
+    def __init__(self) -> None:
+        self._held = ""  # white space, which a delimiter may follow
+        self._after_delimiter = False
+        self._begun: set[str] = set()  # the fields that have text
+
+    def add(self, name: str, text: str) -> str:
+        """Returns what can be sent of a field's new text."""
+        if self._after_delimiter:
+            text = text.lstrip()
+            if not text:
+                return ""
+            self._after_delimiter = False
+            if name in self._begun:
+                text = "\n" + text  # between two regions of one field
+        text = self._held + text
+        sent = text.rstrip()
+        self._held = text[len(sent) :]
+        if sent:
+            self._begun.add(name)
+        return sent
+
+    def skip(self, text: str) -> None:
+        """Notes text that the prompt has, and the reply goes on from."""
+        if text.strip():
+            self._after_delimiter = False
+
+    def delimiter(self) -> None:
+        self._held = ""
+        self._after_delimiter = True
+
+    def finish(self) -> str:
+        return self._held
+
+
+def _stands_apart(name: str) -> bool:
+    return name == TOOL_CALLS or name in REASONING_FIELDS
+
+
+def _held_back(parser: "ResponseParser") -> str:
+    """Returns the end of the prompt that this parser holds as the start of a delimiter, and would return as text."""
+    try:
+        _, events = parser.finalize()
+    except PARSE_ERRORS:
+        return ""
+    return "".join(event["text"] for event in events if event["type"] == "region_chunk")
+
+
+def _tool_calls(value: JsonValue) -> list[ToolCall]:
+    """Returns the calls of one region. Raises ValueError if one lacks a name, or an object of arguments."""
+    calls = []
+    for parsed in value if isinstance(value, list) else [value]:
+        function = _ParsedCall.model_validate(parsed).function
+        calls.append(ToolCall(function.name, json.dumps(function.arguments, ensure_ascii=False, allow_nan=False)))
+    return calls

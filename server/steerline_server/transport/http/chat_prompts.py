@@ -1,0 +1,111 @@
+"""From a chat's messages, tools and reasoning effort to token ids, as `vllm serve` makes them."""
+
+import json
+from dataclasses import dataclass, replace
+
+from pydantic import JsonValue
+
+from steerline_data.errors import SteerlineError, error_context
+from steerline_data.prompt import Message, Prompt, json_copy, message_text
+from steerline_server.calls.chat import THINKING_SWITCHES, ChatTemplate, Options, TemplateDefaults
+from steerline_server.calls.reply_parser import REASONING_FIELDS
+from steerline_server.calls.tokens import Tokenizer
+from steerline_server.transport.http.bodies import Conversation
+from steerline_server.transport.http.errors import BadField
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    """A chat, and the arguments that its template gets."""
+
+    prompt: Prompt
+    options: Options
+
+    def tokenised(self, tokenizer: Tokenizer) -> Prompt:
+        ids, _ = tokenizer.encode(self.prompt, options=self.options)
+        return Prompt(token_ids=ids)
+
+
+def chat_prompt(template: ChatTemplate, body: Conversation) -> ChatPrompt:
+    messages = []
+    for index, given in enumerate(body.messages):
+        with error_context(f"message {index}"):
+            messages.append(_for_the_template(given))
+    prompt = Prompt(messages=messages)
+    if body.add_generation_prompt == body.continue_final_message:
+        raise SteerlineError("give just one of add_generation_prompt and continue_final_message as true")
+    if body.continue_final_message != (prompt.messages[-1]["role"] == "assistant"):
+        raise SteerlineError(
+            "the messages must end with the user's or a tool's turn or, with continue_final_message, "
+            "with the assistant's"
+        )
+    if body.continue_final_message:
+        if "tool_calls" in prompt.messages[-1]:
+            raise SteerlineError("a message with tool_calls cannot be continued; follow it with the tools' results")
+        prompt = replace(prompt, messages=prompt.messages[:-1], prefill=message_text(prompt.messages[-1]))
+    options = _template_options(template, body)
+    template.check_writes_tool_calls(prompt.messages, options)
+    return ChatPrompt(prompt, options)
+
+
+def _for_the_template(given: Message) -> Message:
+    """Returns one of OpenAI's messages in the form that chat templates take."""
+    message = {key: value for key, value in given.items() if value is not None}
+    if message.get("role") != "assistant":
+        return message
+    reasoning = next((message[name] for name in REASONING_FIELDS if name in message), None)
+    if reasoning is not None:
+        message |= dict.fromkeys(REASONING_FIELDS, reasoning)  # each family's template reads another of these
+    calls = message.pop("tool_calls", [])
+    if not isinstance(calls, list):
+        raise SteerlineError("its tool_calls must be a list")
+    if calls:
+        message["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
+    if calls or reasoning is not None:
+        message.setdefault("content", "")
+    return message
+
+
+def _with_parsed_arguments(call: JsonValue) -> JsonValue:
+    """OpenAI's clients send a call's arguments as a JSON string, which a template would quote a second time."""
+    function = call.get("function") if isinstance(call, dict) else None
+    if not isinstance(call, dict) or not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise SteerlineError('a tool call must be {"id": ..., "function": {"name": ..., "arguments": ...}}')
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+            json.dumps(arguments, ensure_ascii=False).encode()  # an escape can spell half of a surrogate pair
+        except (ValueError, RecursionError) as error:
+            raise SteerlineError(f"a tool call's arguments are not valid JSON ({error})") from None
+    if not isinstance(arguments, dict):
+        raise SteerlineError(f"a tool call's arguments must be a JSON object, not {arguments!r:.60}")
+    return call | {"function": function | {"arguments": arguments}}
+
+
+def _template_options(template: ChatTemplate, body: Conversation) -> Options:
+    """Returns the template's arguments. Thinking is as the template has it, unless the request says otherwise."""
+    options = TemplateDefaults(json_copy(body.chat_template_kwargs))
+    for name in ("tools", "reasoning_effort"):
+        if getattr(body, name) and name in options:
+            raise BadField(f"{name} is in chat_template_kwargs too; give it in one place", name)
+    if body.tools:
+        options["tools"] = json_copy([tool.for_the_template() for tool in body.tools])
+        if not template.reads("tools", options):
+            raise BadField(
+                "this model's chat template has no place for tools; describe them in a message, as Inspect does with "
+                "-M emulate_tools=true, or serve a model that was trained to call them",
+                "tools",
+            )
+    if body.reasoning_effort:
+        if template.reads("reasoning_effort", options):
+            options["reasoning_effort"] = body.reasoning_effort
+        if options.keys().isdisjoint(THINKING_SWITCHES):
+            options |= dict.fromkeys(THINKING_SWITCHES, body.reasoning_effort != "none")
+    for switch in THINKING_SWITCHES:
+        # Clients send such a switch to every model, and one without it has no thinking to switch.
+        if not template.reads(switch, options):
+            options.pop(switch, None)
+    with error_context("chat_template_kwargs"):
+        template.check_options(options)
+    return options

@@ -1,0 +1,63 @@
+"""One choice of a reply to /v1/completions."""
+
+from collections.abc import Sequence
+
+from steerline_data.generating import Token
+from steerline_server.calls.text_offsets import PlacedToken, PromptText, TokenPlacer
+from steerline_server.engines.items import Ids
+from steerline_server.transport.http.bodies import Completion
+from steerline_server.transport.http.logprobs import Json, Logprobs, id_of
+
+
+class CompletionChoice:
+    """A `ChoiceWriter`. A token's id and logprob wait until the text has reached it, so that its offset is known."""
+
+    def __init__(self, body: Completion, logprobs: Logprobs, prompt_ids: Ids, echo: PromptText | None) -> None:
+        self._body = body
+        self._logprobs = logprobs
+        self._echo = echo
+        self._echo_length = len(echo.text) if echo else 0
+        self._placer = TokenPlacer(logprobs.bytes_in_text)
+        self._finish_reason: str | None = None
+        # What has been added, and not yet taken:
+        self._texts: list[str] = []
+        self._placed: list[PlacedToken] = []
+        self._generated_ids: list[int] = []
+        self._about_the_prompt: Json = {"prompt_token_ids": prompt_ids} if body.return_token_ids else {}
+
+    def add_prompt(self, tokens: Sequence[Token]) -> None:
+        if self._body.prompt_logprobs is not None:
+            self._about_the_prompt["prompt_logprobs"] = self._logprobs.of_prompt(tokens)
+        if self._echo:
+            self._texts.append(self._echo.text)
+            self._placed += [
+                PlacedToken(token, offset) for token, offset in zip(tokens, self._echo.offsets, strict=True)
+            ]
+        if self._body.token_limit == 0:
+            self._finish_reason = "length"
+
+    def add_generated(self, token: Token) -> None:
+        self._texts.append(token.text)
+        self._finish_reason = token.finish_reason
+        if self._body.logprobs is None:
+            self._generated_ids.append(id_of(token))
+            return
+        for placed in self._placer.add(token):
+            self._generated_ids.append(id_of(placed.token))
+            self._placed.append(PlacedToken(placed.token, self._echo_length + placed.offset))
+
+    def take(self) -> Json:
+        choice: Json = {"text": "".join(self._texts), "finish_reason": self._finish_reason, "logprobs": None}
+        if self._body.logprobs is not None:
+            choice["logprobs"] = self._logprobs.of_completion(self._placed)
+        if self._body.return_token_ids:
+            choice["token_ids"] = self._generated_ids
+        choice |= self._about_the_prompt
+        self._texts = []
+        self._placed = []
+        self._generated_ids = []
+        self._about_the_prompt = {}
+        return choice
+
+    def take_beside_choices(self) -> Json:
+        return {}

@@ -1,0 +1,140 @@
+"""Chats as agents send them, with tools, reasoning and no max_tokens, from the stock `openai` client."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import openai
+import pytest
+import transformers
+from openai.lib.streaming.chat import ChatCompletionStreamState
+
+import scripted
+from scripted import ANSWER, CALLS, REASONING, TOOLS
+from serving import serve
+
+QUESTION = {"role": "user", "content": "Does it rain in Norway?"}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return scripted.save(tmp_path_factory.mktemp("scripted"))
+
+
+@pytest.fixture(scope="module")
+def api(folder):
+    with (
+        serve(folder, "--http-port", 0, "--limit", "result_bytes=1000000") as server,
+        openai.OpenAI(base_url=server.url, api_key="none", max_retries=0) as connected,
+    ):
+        yield connected
+
+
+def chat(api, folder, stream, messages=(QUESTION,), **asked):
+    """Returns the reply. A stream's is as the client's own accumulator puts it together."""
+    reply = api.chat.completions.create(model=str(folder), messages=messages, stream=stream, **asked)
+    if not stream:
+        return reply
+    state = ChatCompletionStreamState()
+    for chunk in reply:
+        state.handle_chunk(chunk)
+    return state.current_completion_snapshot
+
+
+@pytest.fixture(params=[False, True], ids=["whole", "streamed"])
+def ask(request, api, folder):
+    return partial(chat, api, folder, request.param)
+
+
+def calls_of(choice):
+    return [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls or []]
+
+
+def test_an_agent_calls_tools_and_answers_from_their_results(ask, api, folder):
+    [first] = ask(tools=TOOLS, tool_choice="auto").choices
+    assert (calls_of(first), first.finish_reason) == (CALLS, "tool_calls")
+    assert first.message.reasoning == first.message.reasoning_content == REASONING
+    assert not first.message.content
+    ids = [call.id for call in first.message.tool_calls]
+    assert len(set(ids)) == 2
+
+    results = [{"role": "tool", "tool_call_id": id, "content": "rain"} for id in ids]
+    messages = [QUESTION, first.message.model_dump(), *results]
+    second = ask(messages, tools=TOOLS, extra_body={"return_token_ids": True})
+    [choice] = second.choices
+    assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == (ANSWER, None, "stop")
+
+    # The model saw what transformers makes of the same chat in its own form, with the arguments as objects.
+    calls = [{"function": call.function.model_dump()} for call in first.message.tool_calls]
+    for call, (_, arguments) in zip(calls, CALLS, strict=True):
+        call["function"]["arguments"] = arguments
+    own_turn = {"role": "assistant", "content": "", "reasoning_content": REASONING, "tool_calls": calls}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    expected = tokenizer.apply_chat_template([QUESTION, own_turn, *results], tools=TOOLS, add_generation_prompt=True)
+    assert second.prompt_token_ids == expected["input_ids"]
+    counted = api.post(str(api.base_url.join("/tokenize")), body={"messages": messages, "tools": TOOLS}, cast_to=object)
+    assert counted["tokens"] == expected["input_ids"]
+
+
+def test_each_of_several_choices_has_its_own_calls(ask):
+    assert [calls_of(choice) for choice in ask(tools=TOOLS, n=3).choices] == [CALLS] * 3
+
+
+def test_without_parallel_calls_only_the_first_comes(ask):
+    assert calls_of(ask(tools=TOOLS, parallel_tool_calls=False).choices[0]) == CALLS[:1]
+
+
+@pytest.mark.parametrize("asked", [{}, {"tools": TOOLS, "tool_choice": "none"}], ids=["no tools", "none"])
+def test_a_call_that_the_request_does_not_allow_stays_in_the_content(ask, asked):
+    [choice] = ask(**asked).choices
+    assert (choice.message.reasoning, choice.message.tool_calls, choice.finish_reason) == (REASONING, None, "stop")
+    assert choice.message.content.startswith('<tool_call>\n{"name": "weather"')
+    assert choice.message.content.endswith('"Oslo"}}\n</tool_call> ')
+
+
+def test_a_reply_that_is_cut_short_keeps_what_it_has(ask):
+    [thinking] = ask(tools=TOOLS, max_tokens=2).choices
+    assert (thinking.message.reasoning, thinking.message.content, thinking.finish_reason) == ("I should", "", "length")
+    [calling] = ask(tools=TOOLS, max_tokens=7).choices
+    assert (calling.message.content, calls_of(calling)) == ('<tool_call>\n{"name": "weather", ', [])
+    [stopped] = ask(tools=TOOLS, stop="</tool_call>").choices
+    assert (calls_of(stopped), stopped.finish_reason) == (CALLS[:1], "tool_calls")
+
+
+def test_a_reply_holds_only_the_memory_that_it_has_used(api, folder):
+    """With 20 logprobs for each, the server has room for 113 tokens. A reply has 14, and the context 4096."""
+    asked = partial(chat, api, folder, False, logprobs=True, top_logprobs=20)
+    with pytest.raises(openai.BadRequestError, match=r"has grown past the limit.*or stream it"):
+        asked(extra_body={"ignore_eos": True})
+    with ThreadPoolExecutor(8) as pool:
+        replies = [pool.submit(asked, max_tokens=limit) for limit in [None, 100] * 4]
+    assert [reply.result().usage.completion_tokens for reply in replies] == [14] * 8
+
+
+def turn(**call):
+    return [QUESTION, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "rain"}]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"tool_choice": "required"}, "tool_choice: .*required.* is not supported"),
+        (
+            {"tool_choice": {"type": "function", "function": {"name": "weather"}}},
+            "tool_choice: .*weather.* is not supp",
+        ),
+        ({"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "tools.0.type"),
+        ({"tools": [{"type": "function", "function": {}}]}, "tools.0.function.name"),
+        ({"chat_template_kwargs": {"tools": TOOLS}}, "give it in one place"),
+        ({"reasoning_effort": "some"}, "reasoning_effort"),
+        ({"messages": turn(function={"name": "a", "arguments": "{"})}, "message 1: .* not valid JSON"),
+        ({"messages": turn(function={"name": "a", "arguments": '{"a": "\\ud800"}'})}, "message 1: .* not valid JSON"),
+        ({"messages": turn(function={"name": "a", "arguments": "[1]"})}, "message 1: .* must be a JSON object"),
+        ({"messages": turn(name="a")}, "message 1: a tool call must be"),
+        ({"messages": turn(function={"name": "a"})[:2], "continue_final_message": True}, "cannot be continued"),
+    ],
+    ids=lambda value: f"{value!s:.40}",
+)
+def test_what_cannot_be_honoured_is_refused_by_name(api, folder, body, message):
+    with pytest.raises(openai.BadRequestError, match=message):
+        chat(api, folder, False, tools=TOOLS, extra_body=body)

@@ -1,0 +1,168 @@
+"""Replies in the formats of several families, taken apart token by token, on both kinds of tokenizer."""
+
+import functools
+import json
+from typing import NamedTuple
+
+import pytest
+import transformers
+
+import scripted
+import sentence_piece
+from scripted import TOOLS
+from steerline_data.generating import Token
+from steerline_server.calls.reply_parser import ReplyParser
+from steerline_server.calls.text_stream import TextStream
+from steerline_server.calls.tokens import Tokenizer
+
+SPECIAL = ["<|im_start|>", "<|im_end|>", "<|start|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|end|>"]
+ENDS = ["</s>", "<|im_end|>", "<|call|>", "<|return|>"]
+OSLO = ("weather", {"city": "Oslo"})
+JSON_CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+XML_CALL = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+
+
+def chat_template(header, call, end, opening=""):
+    """Returns a chat template that starts a turn, writes a call and ends a turn in these ways."""
+    return (
+        "{{ tools | tojson if tools }}{% for m in messages %}{% set role = m.role %}" + header + "{{ m.content }}"
+        "{% for one in m.tool_calls or [] %}{% set call = one.function %}"
+        + call
+        + "{% endfor %}"
+        + end
+        + "{% endfor %}"
+        "{% if add_generation_prompt %}{% set role = 'assistant' %}" + header + opening + "{% endif %}"
+    )
+
+
+CHATML = "<|im_start|>{{ role }}\n"
+IN_XML = (
+    "<tool_call><function={{ call.name }}>{% for key, value in call.arguments.items() %}"
+    "<parameter={{ key }}>{{ value }}</parameter>{% endfor %}</function></tool_call>"
+)
+TO_RECIPIENT = " to=functions.{{ call.name }}<|channel|>commentary json<|message|>{{ call.arguments | tojson }}<|call|>"
+TEMPLATES = {
+    "json": chat_template(CHATML, "<tool_call>{{ call | tojson }}</tool_call>", "<|im_end|>"),
+    "json under another header": scripted.CHAT_TEMPLATE,
+    "xml": chat_template(CHATML, IN_XML, "<|im_end|>", opening="<think>\n"),
+    "harmony": chat_template("<|start|>{{ role }}", TO_RECIPIENT, ""),
+    "think": chat_template("[{{ role }}]", "", "</s>", opening="<think>"),
+    "unknown": chat_template("[{{ role }}]", "CALL {{ call | tojson }};", "</s>"),
+}
+
+
+class Parsed(NamedTuple):
+    content: str = ""
+    reasoning: str = ""
+    calls: tuple = ()
+
+
+@pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])
+def tokenizer_for(request, tiny_model):
+    @functools.cache
+    def make(family):
+        if request.param == "sentencepiece":
+            own = sentence_piece.tokenizer()
+        else:
+            own = transformers.AutoTokenizer.from_pretrained(tiny_model())
+        own.add_tokens(SPECIAL + ENDS, special_tokens=True)
+        own.chat_template = TEMPLATES[family]
+        return Tokenizer(own, 1000, 1000, frozenset(own.convert_tokens_to_ids(ENDS)))
+
+    return make
+
+
+def parse(tokenizer, reply, prefill="", tools=TOOLS):
+    """Generates the reply. It is cut short unless its last token is one that ends a turn."""
+    question = {"role": "user", "content": "What does <think> or <tool_call> mean?"}
+    prompt = tokenizer.chat.apply([question], {"tools": tools}, opens_answer=True) + prefill
+    parser = ReplyParser(tokenizer, tokenizer.response_template, prompt, tools, tokenizer.spelling.bytes_in_text)
+    start, *ids = tokenizer.encode_text("<s>" + reply, with_bos=False)
+    stream = TextStream(tokenizer.spelling.continuation, [start], (), {})
+    deltas = [parser.add(Token(id, stream.add(id))) for id in ids[:-1]]
+    reason = "stop" if ids[-1] in tokenizer.stop_tokens else "length"
+    deltas.append(parser.add(Token(ids[-1], stream.add(ids[-1]) + stream.finish(), finish_reason=reason)))
+    calls = tuple((call.name, json.loads(call.arguments)) for delta in deltas for call in delta.tool_calls)
+    return Parsed("".join(delta.content for delta in deltas), "".join(delta.reasoning for delta in deltas), calls)
+
+
+@pytest.mark.parametrize(
+    ("family", "reply", "expected"),
+    [
+        ("json", " the 😀\n\ncat < <tool<|im_end|>", Parsed(" the 😀\n\ncat < <tool")),
+        ("json", "the cat \n", Parsed("the cat \n")),
+        ("json", "a<|im_start|>b</s>", Parsed("ab")),
+        ("json", "<think>\nHm.\n</think>\n\nYes<|im_end|>", Parsed("Yes", "Hm.")),
+        ("json", "<think>Hm.<|im_end|>", Parsed("", "Hm.")),
+        ("json", f"So:\n{JSON_CALL}\n{JSON_CALL}\nDone.<|im_end|>", Parsed("So:\nDone.", "", (OSLO, OSLO))),
+        ("json under another header", f"<think>Hm.</think>{JSON_CALL}</s>", Parsed("", "Hm.", (OSLO,))),
+        ("xml", f"Hm.\n</think>\n\n{XML_CALL}<|im_end|>", Parsed("", "Hm.", (OSLO,))),
+        ("harmony", f"{ANALYSIS}<|channel|>final<|message|>Yes<|return|>", Parsed("Yes", "Hm.")),
+        (
+            "harmony",
+            f"{ANALYSIS}<|channel|>commentary to=functions.weather <|constrain|>json"
+            '<|message|>{"city":"Oslo"}<|call|>',
+            Parsed("", "Hm.", (OSLO,)),
+        ),
+        (
+            "harmony",
+            " to=functions.get-time<|channel|>commentary json<|message|>{}<|call|>",
+            Parsed(calls=(("get-time", {}),)),
+        ),
+        ("harmony", "the cat the cat", Parsed("the cat the cat")),
+        ("think", "Hm.</think> Yes</s>", Parsed("Yes", "Hm.")),
+    ],
+)
+def test_a_reply_comes_apart_in_the_way_that_the_chat_template_writes_one(tokenizer_for, family, reply, expected):
+    assert parse(tokenizer_for(family), reply) == expected
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "<tool_call>{oops}</tool_call> and so",
+        '<tool_call>{"name": "weather"}</tool_call>',
+        '<tool_call>{"name": "weather", "arguments": {"city": NaN}}</tool_call>',
+        "<tool_call>[]",
+        '<tool_call>{"name": ',
+    ],
+)
+@pytest.mark.parametrize("end", ["<|im_end|>", ""])
+def test_a_malformed_call_is_content(tokenizer_for, call, end):
+    assert parse(tokenizer_for("json"), f"<think>Hm.</think>So: {call}{end}") == Parsed(f"So: {call}", "Hm.")
+
+
+def test_a_call_that_is_cut_short_is_content_even_where_its_start_would_parse(tokenizer_for):
+    start = XML_CALL.partition("slo")[0]
+    assert parse(tokenizer_for("xml"), f"</think>{start}") == Parsed(start)
+
+
+@pytest.mark.parametrize(
+    ("prefill", "reply", "expected"),
+    [
+        ("Answer:", " Yes", Parsed(" Yes")),
+        ("Answer: ", "Yes", Parsed("Yes")),
+        ("Answer: <", "b>", Parsed("b>")),
+        ("<think>\n\n</think>\n\nAnswer:", " Yes", Parsed(" Yes")),
+        ("<think>Let", " me see.</think>Yes", Parsed("Yes", " me see.")),
+        ("<tool_call>", JSON_CALL.removeprefix("<tool_call>"), Parsed(calls=(OSLO,))),
+        (JSON_CALL.partition("Oslo")[0], 'Oslo"}}</tool_call>', Parsed(calls=(OSLO,))),
+        ("<tool_call>oops</tool_call>", "Yes", Parsed("Yes")),
+    ],
+)
+def test_a_reply_goes_on_from_its_prefill_and_does_not_repeat_it(tokenizer_for, prefill, reply, expected):
+    assert parse(tokenizer_for("json"), f"{reply}<|im_end|>", prefill) == expected
+
+
+def test_a_checkpoints_own_response_template_reads_a_format_that_is_not_known(tokenizer_for, tmp_path):
+    unknown = tokenizer_for("unknown")
+    assert unknown.response_template is None
+    unknown.pretrained.save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "tokenizer_config.json").read_text())
+    calls = {"open": "CALL ", "close": ";", "repeats": True, "content": "json", "transform": {"function": "{content}"}}
+    config["response_template"] = {"start_anchor": "[assistant]", "fields": {"tool_calls": calls, "content": {}}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    tokenizer = Tokenizer(transformers.AutoTokenizer.from_pretrained(tmp_path), 1000, 1000, unknown.stop_tokens)
+    reply = 'So: CALL {"name": "weather", "arguments": {"city": "Oslo"}};</s>'
+    assert parse(tokenizer, reply) == Parsed("So:", calls=(OSLO,))
