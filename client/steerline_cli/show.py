@@ -1,11 +1,14 @@
 """`steerline show`"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from steerline_cli.terminal import echo, echo_table
+
+if TYPE_CHECKING:
+    import polars as pl
 
 _MOST_ROWS = 40
 _POOR_FIT = 0.5
@@ -40,6 +43,10 @@ def show(
     if "variance_explained" in table.columns and not summary.by:
         _say_variance_explained(table["variance_explained"][0])
         table = table.drop("variance_explained")
+    noise_note = None
+    if "within_noise" in table.columns:
+        noise_note = _noise_note(table, manifest.dtype)
+        table = _with_noise_in_words(table)
     table = table.drop("measure", *(column.name for column in table if column.is_null().all()), strict=False)
     if "case" in table.columns:  # which says all that the others do
         table = table.drop({"vector", "site", "layer", "op", "alpha"} - set(summary.by), strict=False)
@@ -48,6 +55,8 @@ def show(
         echo(f"The {_MOST_ROWS} largest effects of {len(table):,}; --all prints every row.")
         table = table.sort(pl.col("effect").abs(), descending=True, nulls_last=True).head(_MOST_ROWS)
     echo_table(table)
+    if noise_note:
+        echo(noise_note)
     if plot:
         from steerline_data.summaries.plot import plot_summary
 
@@ -61,3 +70,24 @@ def _say_variance_explained(share: float | None) -> None:
     echo(f"The SAE explains {share:.1%} of the states' variance.")
     if share < _POOR_FIT:
         echo("That is little: was it trained on another model, site or layer, or on very different text?")
+
+
+def _noise_note(table: "pl.DataFrame", dtype: str) -> str | None:
+    effects = table["within_noise"].sum()
+    kls = table["kl_within_noise"].sum() if "kl_within_noise" in table.columns else 0
+    if not effects and not kls:
+        return None
+    counts = f"{effects} of the effects and {kls} of the KLs" if kls else f"{effects} of the effects"
+    return f"Rounding in {dtype} alone could give {counts}: see within_noise. --dtype float32 tells them apart."
+
+
+def _with_noise_in_words(table: "pl.DataFrame") -> "pl.DataFrame":
+    """Makes `within_noise` name which of a row's figures are, as in "effect, kl"."""
+    import polars as pl
+
+    names = [pl.when("within_noise").then(pl.lit("effect"))]
+    if "kl_within_noise" in table.columns:
+        names.append(pl.when("kl_within_noise").then(pl.lit("kl")))
+    in_words = pl.concat_str(names, separator=", ", ignore_nulls=True)
+    marks = table.select(within_noise=in_words)
+    return table.drop("within_noise", "kl_within_noise", strict=False).hstack(marks)

@@ -33,9 +33,11 @@ CELL = pa.schema(
     ]
 )
 PATCH = pa.schema([*_KEY, *CELL, *_SCORE])
-# In half precision, these follow the columns of a sweep and a loss, and the first those of a patch.
-NOISE = pa.field("noise", pa.float64())
-KL_NOISE = pa.field("kl_noise", pa.float64())
+# What a few pushes too small to matter did, which is rounding alone: the effect of each, and their mean KL. In half
+# precision, these follow the columns of a sweep and of a loss, and the first follows those of a patch.
+PUSHES = 3
+PUSH_EFFECTS = pa.field("push_effects", pa.list_(pa.float64()))
+PUSH_KL = pa.field("push_kl", pa.float64())
 _LENS = [("top_ids", pa.list_(pa.int32())), ("top_tokens", pa.list_(pa.string()))]
 PROJECTIONS = pa.schema([*_KEY, *_PLACE, ("vector", pa.string()), ("projection", pa.float32()), _SITE])
 STATE_LENS = pa.schema([*_KEY, *_PLACE, *_LENS, ("top_logprobs", pa.list_(pa.float32())), _SITE])

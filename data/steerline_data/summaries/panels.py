@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib as mpl
 import numpy as np
 import polars as pl
 from matplotlib.axes import Axes
+from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
 from steerline_data.display import visible
 
 _BLUE = "#0072b2"
+_NOISE: dict[str, Any] = {"color": "grey", "alpha": 0.3, "linewidth": 0, "zorder": 0}  # how it is shaded
 _MOST_NAMED = 60  # rows of a panel that names each
 
 
@@ -115,6 +117,10 @@ def _lines(
         [line] = axes.plot(part[x], _floats(part, y), marker="o", markersize=3, color=colour, label=f" {name}")
         band = _floats(part, "low"), _floats(part, "high")
         axes.fill_between(part[x], *band, color=line.get_color(), alpha=0.18, linewidth=0)
+    if "noise" in table.columns:
+        widest = table.drop_nulls("noise").group_by(x).agg(pl.col("noise").max()).sort(x)
+        axes.fill_between(widest[x], -_floats(widest, "noise"), _floats(widest, "noise"), **_NOISE)
+        _caption(axes, "grey: rounding noise")
     if level is not None:
         axes.axhline(level, color="grey", linewidth=0.6)
     if x == "layer":
@@ -134,6 +140,10 @@ def _dots(table: pl.DataFrame, names: Sequence[str], value: str, measure: str, l
         axes.hlines(places, _floats(table, "low")[shown], _floats(table, "high")[shown], color=_BLUE)
         axes.plot(_floats(table, value)[shown], places, "o", color=_BLUE, markersize=4)
         axes.set_yticks(places, [label(names[at]) for at in shown])
+        if "noise" in table.columns and value == "effect":
+            noise = _floats(table, "noise")[shown]
+            axes.barh(places, 2 * noise, left=-noise, **_NOISE)
+            _caption(axes, "grey: rounding noise")
         if level is not None:
             axes.axvline(level, color="grey", linewidth=0.6)
         axes.set(xlabel=measure + left_out, ylim=(len(shown) - 0.5, -0.5))
@@ -145,6 +155,8 @@ def _against_kl(cases: pl.DataFrame, effect: str, grid: bool, axes: Axes) -> Non
     kl, effects = _floats(cases, "kl"), _floats(cases, "effect")
     colours = _alpha_colours(cases["alpha"], cases["alpha"]) if grid else _BLUE
     axes.scatter(kl, effects, c=colours, s=18, zorder=2)
+    if "noise" in cases.columns:
+        _shade_noise_of_points(cases, axes)
     axes.axhline(0, color="grey", linewidth=0.6)
     if np.nanmax(kl) > 100 * (least := max(np.nanmin(kl), 1e-4)):
         axes.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(least)))
@@ -162,12 +174,24 @@ def _against_kl(cases: pl.DataFrame, effect: str, grid: bool, axes: Axes) -> Non
             axes.annotate(label(names[at], 28), (kl[at], effects[at]), (4, 3), textcoords="offset points", fontsize=7)
 
 
+def _shade_noise_of_points(cases: pl.DataFrame, axes: Axes) -> None:
+    """Each case has a noise of its own. The shade is that of the typical case, and each point is marked by its own."""
+    noise = np.nanmedian(_floats(cases, "noise"))
+    axes.axhspan(-noise, noise, **_NOISE)
+    axes.axvspan(0, np.nanmedian(_floats(cases, "kl_noise")), **_NOISE)
+    unclear = cases.filter(pl.col("within_noise") | pl.col("kl_within_noise"))
+    axes.scatter(_floats(unclear, "kl"), _floats(unclear, "effect"), c="white", s=7, linewidths=0, zorder=3)
+    _caption(axes, "grey: typical noise; hollow: within its own")
+
+
 def _heat_map(table: pl.DataFrame, value: str, across: str, measure: str, centre: float = 0.0) -> Panel:
     layers = table["layer"] if "layer" in table.columns else pl.Series(["all"] * len(table))
     rows = {layer: at for at, layer in enumerate(sorted(set(layers)))}
     columns = {name: at for at, name in enumerate(table["_across"].unique(maintain_order=True))}
     grid = np.full((len(rows), len(columns)), np.nan)
-    grid[[rows[layer] for layer in layers], [columns[name] for name in table["_across"]]] = _floats(table, value)
+    row_of_cell = np.array([rows[layer] for layer in layers])
+    column_of_cell = np.array([columns[name] for name in table["_across"]])
+    grid[row_of_cell, column_of_cell] = _floats(table, value)
     reach, step = float(np.nan_to_num(abs(grid - centre)).max()) or 1.0, -(-len(columns) // 100)
 
     def draw(axes: Axes) -> None:
@@ -175,6 +199,11 @@ def _heat_map(table: pl.DataFrame, value: str, across: str, measure: str, centre
             grid, cmap="RdBu_r", vmin=centre - reach, vmax=centre + reach, aspect="auto", origin="lower"
         )
         axes.figure.colorbar(image, ax=axes, label=measure.replace(": ", ":\n"))
+        if "within_noise" in table.columns:
+            unclear = table["within_noise"].fill_null(False).to_numpy()
+            for row, column in zip(row_of_cell[unclear], column_of_cell[unclear], strict=True):
+                axes.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, color="grey", alpha=0.3, linewidth=0))
+            _caption(axes, "grey: within rounding noise")
         names = [label(name, 28) for name in columns][::step]
         axes.set_xticks(range(0, len(columns), step), names, rotation=0 if across == "head" else 90)
         axes.set_yticks(range(len(rows)), list(map(str, rows)))
@@ -188,6 +217,10 @@ def _token_rows(table: pl.DataFrame, axes: Axes) -> None:
         axes.text(0.01, place, label("  ".join(map(repr, tokens)), 120), va="center")
     axes.set_yticks(range(len(table)), list(map(str, table["layer"])))
     axes.set(xticks=[], xlabel="the tokens that it promotes", ylabel="layer", ylim=(-0.5, len(table) - 0.5))
+
+
+def _caption(axes: Axes, text: str) -> None:
+    axes.set_title(text, loc="right", fontsize=7, color="dimgrey")
 
 
 def _alpha_colours(alphas: pl.Series, every: pl.Series) -> np.ndarray:

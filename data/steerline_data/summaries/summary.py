@@ -8,6 +8,7 @@ import polars as pl
 from scipy import stats
 
 from steerline_data.errors import SteerlineError
+from steerline_data.summaries import noise
 
 Kind = Literal["patch", "sweep", "score", "loss", "generate", "states", "projections", "lens", "features", "probe"]
 By = str | Sequence[str] | None
@@ -34,7 +35,7 @@ def summarise(table: pl.DataFrame | pl.LazyFrame, by: By = None) -> Summary:
     for kind, columns, summary in _KINDS:
         if schema.keys() >= set(columns.split()):
             try:
-                found = summary(frame, groups)
+                found = summary(noise.spread_pushes(frame), groups)
             except (pl.exceptions.DuplicateError, pl.exceptions.ColumnNotFoundError) as error:
                 cause = str(error).partition("\n")[0]
                 raise SteerlineError(f"cannot summarise this {kind} table by {groups}: {cause}") from None
@@ -53,7 +54,8 @@ def _sweep(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
     if "kl" not in frame.collect_schema():  # of format 1
         name = pl.format("{} layer={} alpha={}", "vector", "layer", "alpha")
         frame = frame.with_columns(case=name, site=pl.lit(None, pl.String), kl=pl.lit(None, pl.Float64))
-    rows = _beside(_measured(frame, [*by, *_CASE, "kl"]), _col("case").is_null(), "_baseline")
+    rows = _measured(frame, [*by, *_CASE, "kl", *noise.push_columns(frame)])
+    rows = _beside(rows, _col("case").is_null(), "_baseline")
     rows = rows.with_columns(_x=_col("_value") - _col("_baseline"), _weight=1.0)
     means = _col("_value").mean().alias("mean"), _col("kl", "mass").mean()
     return _estimate(rows, [*by, *_CASE, "measure"], "effect", *means)
@@ -65,10 +67,11 @@ def _loss(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
     frame = frame.drop_nulls("logprob" if per_token else "nll")  # of a text that has no token to predict
     if per_token:
         texts = frame.group_by(*dict.fromkeys(["row", *keys]), maintain_order=True)
-        frame = texts.agg(tokens=pl.len(), nll=-_col("logprob").mean(), kl=_col("kl").mean())
+        frame = texts.agg(_col("kl", *noise.push_columns(frame)).mean(), tokens=pl.len(), nll=-_col("logprob").mean())
     on = ["row", *(name for name in by if name in ("position", "token_id"))]
     rows = _beside(frame.with_columns(_value="nll").collect(), _col("case").is_null(), "_baseline", on)
     rows = rows.with_columns(_x=(_col("nll") - _col("_baseline")) * _col("tokens"), _weight="tokens")
+    rows = noise.scaled(rows, _col("tokens"))
     total = _col("tokens").cast(pl.Int64).sum()
     means = [pl.when(_col(n).is_not_null().all()).then(_col(n).dot("tokens") / total).alias(n) for n in ("nll", "kl")]
     return _estimate(rows, keys, "effect", total, *means)
@@ -82,6 +85,7 @@ def _patch(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
     change, gap = _col("_value") - _col("_prompt"), _col("_source") - _col("_prompt")
     # Each pair is turned to face one way, or pairs whose answers are swapped would cancel.
     rows = rows.filter(_col("run") == "patched").with_columns(_change=change, _x=change * gap.sign(), _weight=gap.abs())
+    rows = noise.scaled(rows, gap.sign())
     rows = rows.with_columns(position=pl.when(_col("span").is_null()).then("position"))
     axes = [name for name in ("layer", "head", "position", "span") if rows[name].is_not_null().any()]
     token = [_col("token").first()] if rows["token"].is_not_null().any() else []
@@ -174,7 +178,8 @@ def _estimate(rows: pl.DataFrame, keys: list[str], name: str, *more: pl.Expr) ->
     ratio = _col("_x").sum() / weight.sum()
     error = ((_col("_x") - ratio * weight).pow(2).sum() * count / (count - 1)).sqrt() / weight.sum()
     groups = rows.with_columns(_group=pl.lit(0)).group_by(*dict.fromkeys(["_group", *keys]), maintain_order=True)
-    found = groups.agg(count.alias("prompts"), ratio.alias(name), error.alias("low"), error.alias("high"), *more)
+    estimate = count.alias("prompts"), ratio.alias(name), error.alias("low"), error.alias("high")
+    found = noise.with_bounds(groups.agg(*estimate, *more, *noise.sums(rows)))
     margin = _col("low") * pl.Series(stats.t.ppf(0.975, found["prompts"].to_numpy() - 1.0))
     found = found.with_columns(low=_col(name) - margin, high=_col(name) + margin).drop("_group")
     return found.with_columns(_col(name, "low", "high").fill_nan(None))

@@ -1,6 +1,5 @@
 """The table of a loss: a row for each text and case, or for each of their tokens."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from steerline_data import schemas
 from steerline_server.calls.cases import CaseRun
 from steerline_server.calls.common import Row, key_columns
+from steerline_server.calls.noise import push_effects_column
 from steerline_server.engines.items import Item
 
 Columns = Mapping[str, NDArray[Any]]
@@ -37,9 +37,9 @@ class LossTables:
         self._per_token = per_token
         self._schema = schemas.TOKEN_LOSS if per_token else schemas.LOSS
         if noisy:
-            self._schema = self._schema.append(schemas.NOISE).append(schemas.KL_NOISE)
-        # For the text at hand: each figure's sum over its windows so far, [cases].
-        self._sums: dict[str, NDArray[np.float64]] = defaultdict(lambda: np.zeros(len(labels)))
+            self._schema = self._schema.append(schemas.PUSH_EFFECTS).append(schemas.PUSH_KL)
+        # For the text at hand: each figure's sum over its windows so far, with a row for each case.
+        self._sums: dict[str, NDArray[np.float64]] = {}
         self.texts_done = 0
 
     def add(self, runs: Sequence[CaseRun]) -> pa.Table | None:
@@ -52,9 +52,7 @@ class LossTables:
             if self._per_token:
                 tables.append(self._token_rows(window, run, figures))
             else:
-                for name, values in figures.items():
-                    self._sums[name][run.cases] += values.sum(axis=1)
-                self._sums["tokens"][run.cases] += len(window.places)
+                self._add_to_sums(run.cases, figures | {"tokens": np.ones_like(figures["nll"])})
                 if window.is_last:
                     tables.append(self._mean_rows(window.text, run.cases))
             if window.is_last and run.cases.stop == len(self._labels):
@@ -73,15 +71,22 @@ class LossTables:
         self.texts_done = until
         return tables
 
+    def _add_to_sums(self, cases: slice, figures: Columns) -> None:
+        for name, values in figures.items():
+            if name not in self._sums:
+                self._sums[name] = np.zeros((len(self._labels), *values.shape[2:]))
+            self._sums[name][cases] += values.sum(axis=1)
+
     def _mean_rows(self, text: int, cases: slice) -> pa.Table:
-        tokens = self._sums["tokens"][cases]
+        places = np.arange(cases.start, cases.stop)
+        tokens = int(self._sums["tokens"][cases.start])  # the same under every case
         means = {name: sums[cases] / tokens for name, sums in self._sums.items()}
-        return self._table(text, np.arange(cases.start, cases.stop), means | {"tokens": tokens.astype(np.int32)})
+        return self._table(text, places, means | {"tokens": np.full(len(places), tokens, np.int32)})
 
     def _token_rows(self, window: Window, run: CaseRun, figures: Columns) -> pa.Table:
         assert run.output.greedy is not None
         cases = np.arange(run.cases.start, run.cases.stop)
-        columns = {name: values.ravel() for name, values in figures.items()}
+        columns = {name: np.concatenate(values) for name, values in figures.items()}
         columns["logprob"] = -columns.pop("nll")
         columns["greedy"] = run.output.greedy.ravel()
         columns["position"] = np.tile(window.places, len(cases))
@@ -94,14 +99,17 @@ class LossTables:
         columns: dict[str, Any] = {field.name: pa.nulls(len(cases), field.type) for field in self._schema}
         columns |= key_columns([self._rows[text]], len(cases))
         columns |= dict(zip(named.column_names, named.columns, strict=True))
-        return pa.table(columns | dict(figures), self._schema)
+        columns |= figures
+        if "push_effects" in figures:
+            columns["push_effects"] = push_effects_column(figures["push_effects"])
+        return pa.table(columns, self._schema)
 
 
 def _figures(row: Row, run: CaseRun) -> dict[str, NDArray[np.float64]]:
-    """Each that was measured, by its column's name, as [cases, tokens]."""
+    """Each that was measured, by its column's name, as [cases, tokens]. `push_effects` adds an axis of pushes."""
     output = row.checked(run.output)
     assert output.logprobs is not None
     figures = {"nll": -output.logprobs, "kl": output.kl}
     if run.noise is not None:
-        figures |= {"noise": -run.noise.logprobs, "kl_noise": run.noise.kl}
+        figures |= {"push_effects": -run.noise.logprobs.swapaxes(1, 2), "push_kl": run.noise.kl}
     return {name: values for name, values in figures.items() if values is not None}

@@ -14,7 +14,7 @@ from steerline_data.errors import SteerlineError, error_context
 from steerline_data.specs import PatchSpec
 from steerline_server.calls.cases import CaseRun, run_cases
 from steerline_server.calls.common import Backend, Progress, Request, key_columns, prepare, row_name
-from steerline_server.calls.noise import Noise
+from steerline_server.calls.noise import Noise, push_effects_column
 from steerline_server.calls.patch_grid import PatchGrid
 from steerline_server.calls.score import Scores, low_mass_warning, score_columns
 from steerline_server.engines.items import Output
@@ -46,8 +46,8 @@ async def patch(backend: Backend, request: Request, spec: PatchSpec, usage: Usag
             columns = key_columns([row], len(cells)) | dict(zip(cells.column_names, cells.columns, strict=True))
             table = pa.table(columns | score_columns([scores]), schemas.PATCH)
             if noise is not None:
-                pushed = Scores.from_logprobs(scores.logprobs + noise.logprobs, None)
-                table = table.append_column(schemas.NOISE, pa.array(pushed.log_odds - scores.log_odds))
+                effects = [one.log_odds - scores.log_odds for one in scores.pushed(noise.logprobs, values=None)]
+                table = table.append_column(schemas.PUSH_EFFECTS, push_effects_column(np.stack(effects, axis=1)))
             step = max(results.message_bytes() // (_ROW_BYTES + len(row.id) + 16 * len(row.choices)), 1)
             for start in range(0, len(table), step):
                 done += start + step >= len(table)

@@ -53,6 +53,10 @@ class Scores:
         odds: NDArray[np.float64] = first - np.logaddexp.reduce(others, axis=1) if others.size else first
         return odds
 
+    def pushed(self, changes: NDArray[np.float64], values: Sequence[float] | None) -> list["Scores"]:
+        """These scores after each push, from the `changes` [cases, pushes, choices] that it made to the logprobs."""
+        return [Scores.from_logprobs(self.logprobs + change, values) for change in changes.swapaxes(0, 1)]
+
 
 def score_columns(parts: Sequence[Scores], hidden: NDArray[np.bool_] | None = None) -> dict[str, pa.Array]:
     """A row for each case of each part. The logprobs and mass of those that are `hidden` are null."""

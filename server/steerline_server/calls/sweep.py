@@ -16,6 +16,7 @@ from steerline_data.specs import SweepSpec
 from steerline_server import metrics
 from steerline_server.calls.cases import CaseRun, Experiment, in_messages, run_cases
 from steerline_server.calls.common import Backend, Progress, Request, Row, key_columns, prepare
+from steerline_server.calls.noise import push_effects_column
 from steerline_server.calls.score import LOW_MASS, Scores, low_mass_warning, score_columns
 from steerline_server.engines.items import Choices, Item, Output
 from steerline_server.scheduling.chunks import Usage
@@ -63,12 +64,12 @@ def _table(
     }
     table = pa.table(columns, schemas.SWEEP)
     if noises := [run.noise for run in runs if run.noise is not None]:
-        changes = [
-            Scores.from_logprobs(own.logprobs + noise.logprobs, rows[run.item].values).measure - own.measure
-            for run, own, noise in zip(runs, scores, noises, strict=True)
-        ]
-        table = table.append_column(schemas.NOISE, pa.array(np.concatenate(changes)))
-        table = table.append_column(schemas.KL_NOISE, _kl_column([noise.kl for noise in noises], len(named)))
+        effects = []
+        for run, own, noise in zip(runs, scores, noises, strict=True):
+            pushed = own.pushed(noise.logprobs, rows[run.item].values)
+            effects.append(np.stack([one.measure - own.measure for one in pushed], axis=1))
+        table = table.append_column(schemas.PUSH_EFFECTS, push_effects_column(np.concatenate(effects)))
+        table = table.append_column(schemas.PUSH_KL, _kl_column([noise.kl for noise in noises], len(named)))
     return table, warnings
 
 

@@ -22,10 +22,10 @@ from steerline_server.calls.loss import loss
 from steerline_server.calls.patch import patch
 from steerline_server.calls.score import score
 from steerline_server.calls.sweep import sweep
+from steerline_server.calls.tokens import Tokenizer
 from steerline_server.transport.admission import Admission
 from steerline_server.transport.grpc import messages
 from steerline_server.transport.grpc.calls import admitted
-from steerline_server.calls.tokens import Tokenizer
 from steerline_server.transport.grpc.tokenizing import tokenize
 
 _TOKEN_FIELDS = [field.name for field in fields(Token)]

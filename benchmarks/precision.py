@@ -1,0 +1,131 @@
+"""How far half precision moves small effects from float32's, and how often `noise` covers that.
+
+The last release can run `write_tables` too, since it uses the public SDK alone. See docs/performance.md.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+import steerline as sl
+from inputs import CHOICES, directions, rating_prompts, story_prompts
+
+DOSES = [0.003, 0.01, 0.03]  # as shares of the state's norm
+PACKAGES = ("data", "client", "server", "analysis")
+NAMES = ["Mary", "John", "Anna", "Paul", "Kate", "Mark", "Lucy", "Tom"]
+PLACES = ["shop", "park", "school", "station", "beach", "office"]
+
+
+def name_pairs(count, seed):
+    """Prompts whose answer is the name that is not repeated, and sources that repeat the other one."""
+    rng = np.random.default_rng(seed)
+    prompts, sources = [], []
+    for _ in range(count):
+        first, second = rng.choice(NAMES, 2, replace=False)
+        start = f"When {first} and {second} went to the {rng.choice(PLACES)},"
+        prompts.append(sl.Prompt(f"{start} {first} gave a book to", choices=[f" {first}", f" {second}"]))
+        sources.append(sl.Prompt(f"{start} {second} gave a book to"))
+    return prompts, sources
+
+
+def write_tables(model, dtype, seed, out):
+    out.mkdir(parents=True, exist_ok=True)
+    with sl.launch(model, dtype=dtype) as client:
+        info = client.info()
+        vectors = sl.Vectors(directions(info.layers, info.hidden, 2))
+        layers = np.linspace(1, info.layers - 1, 8).round().astype(int).tolist()
+        grid = {"vectors": vectors, "layers": layers, "alphas": DOSES, "scale": "relative"}
+        ratings = rating_prompts(16, seed)
+        stories = [f"{story} Was that wise? Answer:" for story in story_prompts(16, seed, sentences=1)]
+        yes_no = [" Yes", " No"]
+        prompts, sources = name_pairs(8, seed)
+        tables = {
+            "sweep, last token, common start": client.sweep(ratings, CHOICES, positions="last", **grid),
+            "sweep, last token, unrelated prompts": client.sweep(stories, yes_no, positions="last", **grid),
+            "sweep, every token, common start": client.sweep(ratings[:6], CHOICES, **grid),
+            "sweep, every token, unrelated prompts": client.sweep(stories, yes_no, **grid),
+            "loss": client.loss(stories[:8], **grid),
+            "patch by position": client.patch(prompts, sources, layers=layers, positions="-5:"),
+            "patch by head": client.patch(prompts, sources, layers=layers, site="heads", by="layer,head"),
+        }
+    for name, table in tables.items():
+        table.write_parquet(out / f"{name}.parquet")
+
+
+def run_apart(args, dtype, name, source=None):
+    """Writes the tables in a process of its own, which imports Steerline from `source` if there is one."""
+    environment = dict(os.environ)
+    if source:
+        environment["PYTHONPATH"] = os.pathsep.join(str(source.resolve() / package) for package in PACKAGES)
+    command = [sys.executable, __file__, "--model", args.model, "--dtype", dtype, "--seed", str(args.seed)]
+    subprocess.run([*command, "--out", args.out / name, "--tables-only"], env=environment, check=True)
+
+
+def summary_of(path):
+    summary = sl.summary(pl.read_parquet(path))
+    return summary.filter(pl.col("case").is_not_null()) if "case" in summary.columns else summary
+
+
+def compare(exact, half):
+    """The figures of one workload, from its summaries in float32 and in half precision."""
+    error = (half["effect"] - exact["effect"]).abs()
+    figures = {
+        "effects": len(exact),
+        "rms_effect": np.sqrt((exact["effect"] ** 2).mean()),
+        "rms_error": np.sqrt((error**2).mean()),
+    }
+    if "noise" in half.columns:
+        figures["median_noise"] = half["noise"].median()
+        figures["covered"] = (error <= half["noise"]).mean()
+        wrong_sign = half["effect"].sign() != exact["effect"].sign()
+        figures["wrong_sign_unmarked"] = (wrong_sign & ~half["within_noise"]).sum()
+    if "kl" in half.columns:
+        ratios = half["kl"] / exact["kl"]
+        for dose in DOSES:
+            figures[f"kl_ratio_{dose}"] = ratios.filter(half["alpha"] == dose).median()
+    if "kl_noise" in half.columns:
+        figures["kl_covered"] = ((half["kl"] - exact["kl"]).abs() <= half["kl_noise"]).mean()
+        figures["kl_doubled_unmarked"] = ((ratios > 2) & ~half["kl_within_noise"]).sum()
+    return figures
+
+
+def report(out, contenders):
+    rows = []
+    for path in sorted((out / "float32").glob("*.parquet")):
+        for contender in contenders:
+            figures = compare(summary_of(path), summary_of(out / contender / path.name))
+            rows.append({"workload": path.stem, "of": contender} | figures)
+    with pl.Config(tbl_rows=-1, tbl_cols=-1, tbl_width_chars=-1, fmt_str_lengths=60, float_precision=5):
+        print(pl.from_dicts(rows))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--seed", type=int, default=0, help="of the prompts")
+    parser.add_argument("--release", type=Path, help="a folder with the last release's source")
+    parser.add_argument("--out", type=Path, default=Path("build/precision"))
+    parser.add_argument("--tables-only", action="store_true", help="write the tables of --dtype, and compare nothing")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore", sl.LowMassWarning)
+    if args.tables_only:
+        write_tables(args.model, args.dtype, args.seed, args.out)
+        return
+    run_apart(args, "float32", "float32")
+    run_apart(args, args.dtype, "steerline")
+    contenders = ["steerline"]
+    if args.release:
+        run_apart(args, args.dtype, "release", args.release)
+        contenders.append("release")
+    report(args.out, contenders)
+
+
+if __name__ == "__main__":
+    main()
