@@ -11,20 +11,23 @@ File = str | os.PathLike[str]
 
 
 def read_prompts(path: File, **options: Any) -> list[Prompt | EmptyRow]:
-    """With the rows' own choices and values, if they have any."""
+    """With the rows' own choices and values, if they have any. With `pairs=True`, those are a pair's two answers."""
     from steerline_data.readers import prompts
+    from steerline_data.readers.prompt_format import PromptFormat
 
-    form = prompts.PromptFormat(scored=True, **options)
-    return prompts.read_prompts(form.read([Path(path)]), form)
+    form = PromptFormat(scored=True, **options)
+    return prompts.read_prompts(prompts.read_prompt_table([Path(path)], form), form)
 
 
 def read_pairs(
     path: File, positive: str = "positive", negative: str = "negative", **options: Any
 ) -> list[tuple[Prompt, Prompt]]:
     """Each side is a whole prompt, or else the answer to the row's prompt."""
-    from steerline_data.readers import pairs, prompts
+    from steerline_data.readers import pairs
+    from steerline_data.readers.prompt_format import PromptFormat
 
-    found = pairs.read_pairs([Path(path)], prompts.PromptFormat(**options), positive, negative)
+    sides: dict[str, Any] = {"positive_column": positive, "negative_column": negative}
+    found = pairs.read_pairs([Path(path)], PromptFormat(**sides | options))
     return [pair for pair in found if not isinstance(pair, EmptyRow)]
 
 

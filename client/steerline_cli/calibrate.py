@@ -9,20 +9,24 @@ from steerline_cli import options, prompts
 from steerline_cli.flag_groups import with_flag_groups
 from steerline_cli.progress import progress
 from steerline_cli.terminal import echo
+from steerline_data.errors import SteerlineError
 
 
 @with_flag_groups
 def calibrate(
-    files: prompts.PromptFiles,
+    files: prompts.PromptFiles = None,
+    *,
     monitor: Annotated[str, Option(metavar="JSON", help='Such as \'{"vector": "v", "layer": 12}\'.')],
-    label_column: Annotated[str, Option(help="A column with two values, which says whether a text should trip it.")],
     positions: Annotated[str, Option(help="Those that will be monitored, such as 1: or 30:.")],
+    label_column: Annotated[
+        str | None, Option(help="A column with two values, which says whether a text should trip it.")
+    ] = None,
+    negative_prompt: prompts.NegativePrompts = None,
     positive: Annotated[str | None, Option(help="The positive label. Default: 1, true, yes or positive.")] = None,
     false_alarm_rate: Annotated[float, Option(help="The share of negative texts that may trip it.")] = 0.05,
     group_column: Annotated[str | None, Option(help="Rows that share this column's value stay in one half.")] = None,
     seed: Annotated[int, Option(min=0, help="For the split into halves.")] = 0,
     vectors: options.VectorFiles = None,
-    *,
     served: options.ModelFlags,
     source: prompts.PromptFlags,
     show_tokens: prompts.ShowTokens = False,
@@ -32,7 +36,10 @@ def calibrate(
     from steerline_data.positions import parse_positions
     from steerline_data.readers.labels import read_labelled
 
-    texts = read_labelled(files, source.format(), label_column, positive)
+    inputs, label_column = source.labelled_inputs(files, label_column, negative_prompt)
+    if not label_column:
+        raise SteerlineError("give --label-column, the column that says whether each text should trip the monitor")
+    texts = read_labelled(inputs, source.format(), label_column, positive)
     watched, held = Monitor.from_json(monitor), options.load_vectors(vectors)
     groups = texts.groups(group_column)
     prompts.report_skipped(texts.skipped)
@@ -45,6 +52,7 @@ def calibrate(
                 template_options=source.template_options,
                 bos=source.bos,
             )
+        prompts.warn_of_padding(client, texts.prompts)
         prompts.refuse_too_long(client, texts.prompts, source.template_options, source.bos)
         with progress("Reading texts") as report:
             found = client.calibrate(

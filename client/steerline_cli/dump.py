@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 
 @with_flag_groups
 def dump(
-    files: prompts.PromptFiles,
+    files: prompts.PromptFiles = None,
+    *,
     out: Annotated[Path | None, Option(metavar="DIR", help="The folder to write. The same command resumes it.")] = None,
     server_out: Annotated[str | None, Option(metavar="NAME", help="Write under the server's --data-dir.")] = None,
     layers: prompts.Layers = "all",
@@ -45,7 +46,6 @@ def dump(
     lens: Annotated[int | None, Option(metavar="N", help="Write the N tokens that each state promotes.")] = None,
     encode: Annotated[str | None, Option(metavar="NAME", help="Write this SAE's active features.")] = None,
     skip_too_long: options.SkipTooLong = False,
-    *,
     served: options.ModelFlags,
     ray: options.Ray = None,
     ray_workers: options.RayWorkers = None,
@@ -62,7 +62,7 @@ def dump(
         raise SteerlineError("give either --out DIR or --server-out NAME")
     if server_out is not None and not served.server:
         raise SteerlineError("--server-out goes with --server")
-    corpus = source.stream(files, keep, out)
+    corpus = prompts.read_corpus(source.inputs(files), source.format(), keep, out)
     steers, held = options.parse_steers(steer), options.load_vectors(vectors, sae)
     spec = CaptureSpec(
         layers,

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from steerline_cli import options, prompts
+from steerline_cli.choice_flags import SideFlags
 from steerline_cli.flag_groups import with_flag_groups
 from steerline_cli.progress import progress
 from steerline_cli.rows import show_first
@@ -15,24 +16,26 @@ from steerline_cli.terminal import echo
 @with_flag_groups
 def extract(
     file: Annotated[
-        Path, Argument(metavar="PROMPTS", help="Pairs, labelled prompts, or the positive prompts. Quote a glob.")
-    ],
-    out: Annotated[Path, Option(metavar="FILE", help="The vector set to write: .safetensors or .gguf.")],
+        Path | None,
+        Argument(
+            metavar="[PROMPTS]",
+            help="Pairs, labelled prompts, or the positive prompts. Quote a glob. - is standard input.",
+        ),
+    ] = None,
     negatives: Annotated[Path | None, Argument(metavar="[NEGATIVES]", help="The negative prompts.")] = None,
+    *,
+    out: Annotated[Path, Option(metavar="FILE", help="The vector set to write: .safetensors or .gguf.")],
+    negative_prompt: prompts.NegativePrompts = None,
     label_column: Annotated[str | None, Option(help="A column with two values, which gives each row's side.")] = None,
     positive: Annotated[str | None, Option(help="The positive label. Default: 1, true, yes or positive.")] = None,
     group_column: Annotated[str | None, Option(help="Rows that share this column's value stay in one fold.")] = None,
-    positive_column: Annotated[
-        str | None, Option(help="Each pair's positive prompt, or answer to its text. Default: positive.")
-    ] = None,
-    negative_column: Annotated[str | None, Option(help="The same for the negative side. Default: negative.")] = None,
+    sides: SideFlags,
     name: Annotated[str | None, Option(help="The vector's name. Default: the name of --out.")] = None,
     unit: Annotated[bool, Option("--unit", help="Scale each layer's row to length 1.")] = False,
     layers: prompts.Layers = "all",
     site: options.Site = "resid_post",
     positions: prompts.ReadPositions = None,
     pool: prompts.Pool = None,
-    *,
     served: options.ModelFlags,
     source: prompts.PromptFlags,
     show_tokens: prompts.ShowTokens = False,
@@ -46,18 +49,14 @@ def extract(
 
     reading = CaptureSpec(layers, positions, pool, site=site, template_options=source.template_options, bos=source.bos)
     check_vectors_out(out, site, layers)
+    [given], label_column = source.labelled_inputs([file] if file else None, label_column, negative_prompt)
+    form = sides.format(source.format())
     contrast = read_contrast(
-        file,
-        negatives,
-        source.format(),
-        label_column=label_column,
-        positive_label=positive,
-        group_column=group_column,
-        positive_column=positive_column,
-        negative_column=negative_column,
+        given, negatives, form, label_column=label_column, positive_label=positive, group_column=group_column
     )
     prompts.report_skipped(contrast.skipped)
     with served.open() as client:
+        prompts.warn_of_padding(client, contrast.prompts)
         reading = wait(clear_of_the_sink(client.runner, reading, contrast.prompts))
         if reading.bos and not source.bos:
             echo("Leading each text with the model's start token, since some would be read at position 0.", err=True)

@@ -28,7 +28,8 @@ _FILE_ENDINGS = (".csv", ".tsv", ".json", ".jsonl", ".txt", ".xlsx", ".arrow")  
 
 @with_flag_groups
 def generate(
-    files: prompts.PromptFiles,
+    files: prompts.PromptFiles = None,
+    *,
     vectors: options.VectorFiles = None,
     sae: options.Saes = None,
     steer: options.Steers = None,
@@ -44,7 +45,6 @@ def generate(
         Option(metavar="DIR", help="Write the texts to a folder, or to one .parquet file. The same command resumes."),
     ] = None,
     skip_too_long: options.SkipTooLong = False,
-    *,
     sampled: SamplingFlags,
     experiment: CaseFlags,
     served: options.ModelFlags,
@@ -66,6 +66,7 @@ def generate(
     from steerline_data.specs import GenerateSpec
     from steerline_data.store.single_file import work_folder
 
+    inputs = source.inputs(files)
     steers, held = options.parse_steers(steer), options.load_vectors(vectors, sae)
     with error_context("--monitor"):
         monitors = [Monitor.from_json(text) for text in monitor or ()]
@@ -81,10 +82,10 @@ def generate(
     if ray and not folder:
         raise SteerlineError("--ray goes with --out DIR")
     if file or (folder and folder.suffix.lower() in _FILE_ENDINGS):
-        check_out(file or folder or Path(), ".parquet", *files)
+        check_out(file or folder or Path(), ".parquet", inputs)
     tabled = cases if folder or cases.steers else None
     spec = GenerateSpec(sampling, steers, monitors, tabled, template_options=source.template_options, bos=source.bos)
-    corpus = source.stream(files, keep if out else None, folder)
+    corpus = prompts.read_corpus(inputs, source.format(), keep if out else None, folder)
     given, rows = corpus.first, corpus.first.listed()
     with served.resuming_folder(work_folder(file) if file else folder).open(ray, ray_workers) as client:
         spec = replace(spec, cases=tabled and experiment.read(held, client.info()))

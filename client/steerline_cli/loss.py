@@ -15,7 +15,8 @@ from steerline_data.errors import SteerlineError
 
 @with_flag_groups
 def loss(
-    files: prompts.PromptFiles,
+    files: prompts.PromptFiles = None,
+    *,
     out: options.OutFolder,
     on: Annotated[
         str, Option(metavar="POSITIONS", help="The tokens whose prediction counts, such as @prefill.")
@@ -25,7 +26,6 @@ def loss(
     vectors: options.VectorFiles = None,
     sae: options.Saes = None,
     steer: options.Steers = None,
-    *,
     experiment: CaseFlags,
     skip_too_long: options.SkipTooLong = False,
     served: options.ModelFlags,
@@ -38,7 +38,7 @@ def loss(
     """Give each text's likelihood, and its KL from the baseline, under a steer, cases or a grid."""
     from steerline_data.specs import LossSpec
 
-    corpus = source.stream(files, keep, out)
+    corpus = prompts.read_corpus(source.inputs(files), source.format(), keep, out)
     held, steers = options.load_vectors(vectors, sae), options.parse_steers(steer)
     cases = experiment.read(held).with_steers(steers)
     spec = LossSpec(

@@ -48,8 +48,6 @@ Steers = Annotated[
     list[str] | None,
     Option("--steer", metavar="JSON", help='Such as \'{"vector": "v", "layers": [12], "alpha": 4}\'. May be repeated.'),
 ]
-Choices = Annotated[str, Option("--choices", help="One CSV row, spaces kept: ' Yes, No'. Rows may have their own.")]
-Values = Annotated[str, Option("--values", help="A number for each choice, for `expected`.")]
 
 
 @dataclass(frozen=True)

@@ -5,19 +5,26 @@ from typing import Annotated
 from typer import Option
 
 from steerline_cli import options, prompts
+from steerline_cli.choice_flags import ChoiceFlags
 from steerline_cli.flag_groups import with_flag_groups
 from steerline_cli.jobs import write_folder
 from steerline_cli.rows import say_written, show_first
 from steerline_data.errors import SteerlineError
+from steerline_data.readers.inputs import Typed
 
 
 @with_flag_groups
 def patch(
-    files: prompts.PromptFiles,
+    files: prompts.PromptFiles = None,
+    *,
     out: options.OutFolder,
-    source_column: Annotated[str, Option(metavar="COL", help="The column of prompts to take states from.")],
-    choices: options.Choices = "",
-    values: options.Values = "",
+    source_column: Annotated[
+        str | None, Option(metavar="COL", help="The column of prompts to take states from.")
+    ] = None,
+    source_prompt: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="The prompt to take states from, for each --prompt.")
+    ] = None,
+    scoring: ChoiceFlags,
     site: options.Site = "resid_post",
     by: Annotated[str, Option(help="Any of layer, position and head. The rest is patched whole.")] = "layer,position",
     layers: prompts.Layers = "all",
@@ -33,7 +40,6 @@ def patch(
     sae: options.Saes = None,
     steer: options.Steers = None,
     skip_too_long: options.SkipTooLong = False,
-    *,
     served: options.ModelFlags,
     ray: options.Ray = None,
     ray_workers: options.RayWorkers = None,
@@ -42,20 +48,25 @@ def patch(
     show_tokens: prompts.ShowTokens = False,
 ) -> None:
     """Put each source's states into its prompt's run, one cell at a time, and score the choices."""
-    from steerline.runner.corpus import Corpus
-    from steerline.runner.source import Source
-    from steerline_data.readers.cells import split_row
-    from steerline_data.readers.labels import read_labels
-    from steerline_data.readers.prompts import check_choices_used, read_prompts
+    from steerline.runner.corpus import Corpus, table_source
+    from steerline_data.readers.labels import LabelReader
+    from steerline_data.readers.prompts import read_prompt_table
     from steerline_data.readers.sources import read_sources
     from steerline_data.specs import PatchSpec
 
-    form = source.format(scored=True)
-    table = form.read(files)
-    rows, sources = read_prompts(table, form), read_sources(table, form, source_column, source_span or ())
+    inputs = source.inputs(files)
+    if source.prompt and source_prompt and len(source_prompt) == len(source.prompt) and not source_column:
+        inputs = [Typed("--prompt and --source-prompt", {"text": source.prompt, "source": source_prompt})]
+        source_column = "source"
+    elif source.prompt or source_prompt or not source_column:
+        raise SteerlineError("give a file and its --source-column, or else one --source-prompt for each --prompt")
+    form = scoring.format(source.format())
+    table = read_prompt_table(inputs, form)
+    given = table_source(table, form, LabelReader(prompts.kept_columns(keep)), 0)
+    sources = read_sources(table, form, source_column, source_span or ())
     spec = PatchSpec(
-        choices=split_row(choices),
-        values=options.parse_numbers(values, "--values"),
+        choices=scoring.texts,
+        values=scoring.numbers,
         site=site,
         by=by,
         layers=layers,
@@ -65,10 +76,10 @@ def patch(
         template_options=source.template_options,
         bos=source.bos,
     )
-    check_choices_used(rows, spec.choices, spec.values)
+    scoring.check_used(given)
     if (held := options.load_vectors(vectors, sae)) and not spec.steers:
         raise SteerlineError("--vectors or --sae alone steers nothing; add a --steer")
-    pairs = Source.of(rows, read_labels(table, prompts.kept_columns(keep))).with_sources(sources, reverse)
+    pairs = given.with_sources(sources, reverse)
     with served.resuming_folder(out).open(ray, ray_workers) as client:
         if show_tokens:
             show_first(client, list(pairs.prompts.values()), spec)

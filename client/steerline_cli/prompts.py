@@ -9,21 +9,29 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from steerline_cli.options import parse_numbers
 from steerline_data.errors import SteerlineError
 from steerline_data.positions import Positions
+from steerline_data.readers.inputs import Input, Typed
 
 if TYPE_CHECKING:
     import steerline as sl
     from steerline.runner.corpus import Corpus
-    from steerline_data.prompt import EmptyRow
-    from steerline_data.readers.prompts import PromptFormat
+    from steerline_data.readers.prompt_format import PromptFormat
 
 PromptFiles = Annotated[
-    list[Path],
+    list[Path] | None,
     Argument(
-        metavar="PROMPTS...",
-        help="Files or globs: CSV, TSV, JSON, JSON Lines or plain lines (also as .gz or .zst), .xlsx, Parquet, Arrow.",
+        metavar="[PROMPTS]...",
+        help="Files or globs: CSV, TSV, JSON, JSON Lines or plain lines (also as .gz or .zst), .xlsx, Parquet, Arrow. "
+        "- is standard input.",
+    ),
+]
+NegativePrompts = Annotated[
+    list[str] | None,
+    Option(
+        "--negative-prompt",
+        metavar="TEXT",
+        help="A negative text, where each --prompt is a positive one. May be repeated.",
     ),
 ]
 Encoding = Annotated[
@@ -44,7 +52,14 @@ Pool = Annotated[str | None, Option("--pool", help="mean: over the positions, wi
 
 @dataclass(frozen=True)
 class PromptFlags:
+    prompt: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="A prompt, in place of a file. May be repeated.")
+    ] = None
     encoding: Encoding = None
+    stdin_format: Annotated[
+        str | None, Option(help="What - holds, where its start does not show it: txt, csv, tsv, json or jsonl.")
+    ] = None
+    escapes: Annotated[bool, Option("--escapes", help="Read \\n in a text as a line break, and \\t as a tab.")] = False
     field: Annotated[str | None, Option(help="The list to read from a JSON object, such as train.")] = None
     text_column: Annotated[
         str | None, Option(help="The column of prompts, or a path into one, such as meta.question. Default: text.")
@@ -88,40 +103,50 @@ class PromptFlags:
     def template_options(self) -> dict[str, Any]:
         return parse_template_options(self.template_option)
 
-    def format(self, scored: bool = False) -> "PromptFormat":
-        from steerline_data.readers.prompts import PromptFormat
+    def format(self) -> "PromptFormat":
+        from steerline_data.readers.prompt_format import PromptFormat
 
-        given = {one.name: getattr(self, one.name) for one in fields(PromptFormat) if one.name != "scored"}
+        given = {one.name: getattr(self, one.name) for one in fields(PromptFormat) if hasattr(self, one.name)}
         given |= {"ignore_column": self.ignore_column or (), "span": self.span or ()}
-        return PromptFormat(**given, scored=scored)
+        return PromptFormat(**given)
 
-    def read(
-        self, paths: list[Path], keep: list[str] | None, scored: bool = False
-    ) -> tuple[list["sl.Prompt | EmptyRow"], dict[str, list[Any]]]:
-        """The file's prompts, and the columns to keep."""
-        from steerline_data.readers.labels import read_labels
-        from steerline_data.readers.prompts import read_prompts
+    def inputs(self, files: Sequence[Path] | None) -> list[Input]:
+        """Returns the files, or else the texts of --prompt as a table."""
+        if bool(files) == bool(self.prompt):
+            raise SteerlineError("give either PROMPTS, which is files or - for standard input, or --prompt TEXT")
+        return [Typed("--prompt", {"text": self.prompt})] if self.prompt else list(files or ())
 
-        form = self.format(scored)
-        table = form.read(paths)
-        return read_prompts(table, form), read_labels(table, kept_columns(keep))
+    def labelled_inputs(
+        self, files: Sequence[Path] | None, label_column: str | None, negative_prompts: list[str] | None
+    ) -> tuple[list[Input], str | None]:
+        """Returns the inputs and their column of labels, in which each --prompt is positive."""
+        inputs = self.inputs(files)
+        if not self.prompt and not negative_prompts:
+            return inputs, label_column
+        if not self.prompt or not negative_prompts or label_column:
+            raise SteerlineError(
+                "give the positive texts with --prompt and the negative ones with --negative-prompt, "
+                "and no file or --label-column"
+            )
+        labels = ["positive"] * len(self.prompt) + ["negative"] * len(negative_prompts)
+        columns = {"text": [*self.prompt, *negative_prompts], "label": labels}
+        return [Typed("--prompt and --negative-prompt", columns)], "label"
 
-    def stream(self, paths: list[Path], keep: list[str] | None, folder: Path | None, scored: bool = False) -> "Corpus":
-        """As `read`, for a job that goes on reading as it fills `folder`."""
-        from steerline.runner import corpus
 
-        return corpus.Corpus(corpus.PromptFiles(paths, self.format(scored), kept_columns(keep)), folder)
+def read_corpus(
+    inputs: Sequence[Input], form: "PromptFormat", keep: list[str] | None, folder: Path | None = None
+) -> "Corpus":
+    """Reads the first block, for a job that goes on reading as it fills `folder`. Without one, that is every row."""
+    from steerline.runner import corpus
 
-    def read_scored(
-        self, paths: list[Path], keep: list[str] | None, choices: str, values: str
-    ) -> tuple[list["sl.Prompt | EmptyRow"], dict[str, list[Any]]]:
-        """As `read`, with the rows' own choices and values, which must leave a use for those of the flags."""
-        from steerline_data.readers.cells import split_row
-        from steerline_data.readers.prompts import check_choices_used
+    return corpus.Corpus(corpus.PromptFiles(inputs, form, kept_columns(keep)), folder)
 
-        rows, labels = self.read(paths, keep, scored=True)
-        check_choices_used(rows, split_row(choices), parse_numbers(values, "--values"))
-        return rows, labels
+
+def warn_of_padding(client: "sl.Client", prompts: Sequence["sl.Prompt"]) -> None:
+    from steerline.runner.checks import check_padding
+    from steerline.runner.padding import UnmaskedIds
+
+    check_padding(client.info(), UnmaskedIds.among(dict(enumerate(prompts)), "prompt"))
 
 
 def kept_columns(keep: Sequence[str] | None) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from steerline_cli import options, prompts
+from steerline_cli.choice_flags import ChoiceFlags, SideFlags
 from steerline_cli.flag_groups import with_flag_groups
 from steerline_cli.progress import progress
 from steerline_cli.rows import say_written, show_first
@@ -15,9 +16,10 @@ from steerline_data.errors import SteerlineError
 
 @with_flag_groups
 def score(
-    files: prompts.PromptFiles,
-    choices: options.Choices = "",
-    values: options.Values = "",
+    files: prompts.PromptFiles = None,
+    *,
+    scoring: ChoiceFlags,
+    sides: SideFlags,
     vectors: options.VectorFiles = None,
     sae: options.Saes = None,
     steer: options.Steers = None,
@@ -26,7 +28,6 @@ def score(
         Option(metavar="FILE.parquet", help="Write the scores instead of printing. The same command resumes."),
     ] = None,
     skip_too_long: options.SkipTooLong = False,
-    *,
     served: options.ModelFlags,
     source: prompts.PromptFlags,
     keep: prompts.Keep = None,
@@ -35,33 +36,36 @@ def score(
     """Give the probability of each choice after each prompt, steered or not."""
     from steerline.client import wait
     from steerline.runner import sinks
-    from steerline.runner.source import Source
     from steerline_cli.single_file import check_out
-    from steerline_data.readers.cells import split_row
     from steerline_data.specs import ScoreSpec
     from steerline_data.store.results import to_frame
     from steerline_data.store.single_file import work_folder
 
-    rows, labels = source.read_scored(files, keep, choices, values)
-    listed, numbers = split_row(choices), options.parse_numbers(values, "--values")
+    inputs = source.inputs(files)
+    given = prompts.read_corpus(inputs, scoring.format(source.format(), sides), keep).first
+    scoring.check_used(given)
     steers, held = options.parse_steers(steer), options.load_vectors(vectors, sae)
     if held and not steers:
         raise SteerlineError("--vectors or --sae alone steers nothing; add a --steer")
     spec = ScoreSpec(
-        choices=listed, values=numbers, steers=steers, template_options=source.template_options, bos=source.bos
+        choices=scoring.texts,
+        values=scoring.numbers,
+        steers=steers,
+        template_options=source.template_options,
+        bos=source.bos,
     )
     if out:
-        check_out(out, ".parquet", *files)
+        check_out(out, ".parquet", inputs)
     with served.resuming_folder(out and work_folder(out)).open() as client:
         if show_tokens:
-            show_first(client, rows, spec)
+            show_first(client, given.listed(), spec)
         with progress("Scoring") as report:
-            task = wait(client.runner.checked_task(spec, Source.of(rows, labels), held, report, skip_too_long))
+            task = wait(client.runner.checked_task(spec, given, held, report, skip_too_long))
             if out:
                 wait(sinks.to_file(task, "score", out))
             else:
                 scores = to_frame(wait(sinks.to_memory(task))["score"])
     if out:
-        say_written(f"{len(rows) - len(task.skipped):,} scores", out, len(task.skipped))
+        say_written(f"{len(given) - len(task.skipped):,} scores", out, len(task.skipped))
     else:
         echo_table(scores.drop("logprobs"))

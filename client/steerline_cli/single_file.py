@@ -1,19 +1,21 @@
 """Checking an `--out` that names one file."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from steerline_data.errors import SteerlineError
 from steerline_data.layers import LayerSpec, parse_layers
+from steerline_data.readers.inputs import Input, files_among
 from steerline_data.readers.tables import expand
 from steerline_data.readers.vectors.writable import check_writable
 from steerline_data.sites import space_of
 
 
-def check_out(out: Path, suffix: str, *sources: Path) -> None:
+def check_out(out: Path, suffix: str, inputs: Sequence[Input]) -> None:
     """Finds out before the work, and not after it, that its result cannot go to `out`."""
     if out.suffix != suffix or out.is_dir():
         raise SteerlineError(f"--out must name a {suffix} file, not {out}")
-    if out.resolve() in [source.resolve() for source in expand(sources)]:
+    if out.resolve() in [file.resolve() for file in expand(files_among(inputs))]:
         raise SteerlineError(f"--out would overwrite the input, {out}")
     out.parent.mkdir(parents=True, exist_ok=True)
 

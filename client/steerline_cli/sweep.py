@@ -7,6 +7,7 @@ from typer import Option
 
 from steerline_cli import options, prompts
 from steerline_cli.case_flags import CaseFlags, vector_layers
+from steerline_cli.choice_flags import ChoiceFlags, SideFlags
 from steerline_cli.flag_groups import with_flag_groups
 from steerline_cli.jobs import write_folder
 from steerline_cli.rows import say_written, show_first
@@ -15,13 +16,13 @@ from steerline_cli.terminal import echo
 
 @with_flag_groups
 def sweep(
-    files: prompts.PromptFiles,
+    files: prompts.PromptFiles = None,
+    *,
     out: options.OutFolder,
-    choices: options.Choices = "",
-    values: options.Values = "",
+    scoring: ChoiceFlags,
+    sides: SideFlags,
     vectors: options.VectorFiles = None,
     sae: options.Saes = None,
-    *,
     experiment: CaseFlags,
     logprobs: Annotated[
         bool, Option(help="--no-logprobs is quicker, and leaves kl null, and logprobs and mass on steered rows.")
@@ -35,22 +36,21 @@ def sweep(
     show_tokens: prompts.ShowTokens = False,
 ) -> None:
     """Score every prompt under each case, or each vector, layer and alpha, and under the baseline."""
-    from steerline_data.readers.cells import split_row
-    from steerline_data.readers.prompts import check_choices_used
     from steerline_data.specs import SweepSpec
     from steerline_data.vectors import Vectors
 
-    corpus = source.stream(files, keep, out, scored=True)
+    corpus = prompts.read_corpus(source.inputs(files), scoring.format(source.format(), sides), keep, out)
     held = options.load_vectors(vectors, sae)
     spec = SweepSpec(
         experiment.read(held),
-        choices=split_row(choices),
-        values=options.parse_numbers(values, "--values"),
+        choices=scoring.texts,
+        values=scoring.numbers,
         logprobs=logprobs,
         template_options=source.template_options,
         bos=source.bos,
     )
-    check_choices_used(rows := corpus.first.listed(), spec.choices, spec.values)
+    scoring.check_used(corpus.first)
+    rows = corpus.first.listed()
     with served.resuming_folder(out).open(ray, ray_workers) as client:
         info = client.info()
         spec = replace(spec, cases=(cases := experiment.read(held, info)))

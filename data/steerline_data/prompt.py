@@ -139,6 +139,8 @@ def as_prompt(given: PromptLike) -> Prompt:
             raise SteerlineError(f"it is a tokenizer's output for {len(rows)} texts; pass it in place of the list")
         return Prompt(token_ids=rows[0])
     parts = listed(given, object, "a prompt that is not text", "token ids or messages")
+    if parts and isinstance(parts[0], Prompt):
+        raise SteerlineError("it is a pair of prompts; to score a file's pairs, use sl.read_prompts(path, pairs=True)")
     return Prompt(messages=parts) if parts and isinstance(parts[0], Mapping) else Prompt(token_ids=parts)
 
 

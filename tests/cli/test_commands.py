@@ -118,7 +118,7 @@ def test_extract_writes_the_mean_difference_from_pairs_labels_or_two_files(run, 
 
 def test_twins_on_opposite_sides_give_chance_accuracy_once_their_group_keeps_them_in_one_fold(tmp_path):
     from steerline_cli.contrast import read_contrast
-    from steerline_data.readers.prompts import PromptFormat
+    from steerline_data.readers.prompt_format import PromptFormat
 
     rows, path = np.arange(200), tmp_path / "twins.csv"
     pl.DataFrame({"text": [f"text {row}" for row in rows], "side": rows % 2, "pair": rows // 2}).write_csv(path)

@@ -130,7 +130,7 @@ def test_a_side_may_be_a_prompt_and_a_response_or_messages(extracts_as, referenc
     rows = map(json.loads, (CASES / "pairs_messages.jsonl").read_text().splitlines())
     pairs = [[chat(reference, row[side]) for side in ("positive", "negative")] for row in rows]
     printed, _ = extracts_as(pairs, CASES / "pairs_messages.jsonl")
-    assert printed.startswith("6 pairs. Accuracy: held-out pairs")
+    assert printed.startswith("6 pairs. The score is the paired accuracy")
 
 
 def test_extract_drops_a_pair_with_an_empty_side_and_records_that(extracts_as):

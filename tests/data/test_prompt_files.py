@@ -5,7 +5,8 @@ import pytest
 
 from steerline import SteerlineError
 from steerline_data.readers.labels import read_labels
-from steerline_data.readers.prompts import PromptFormat, read_prompts
+from steerline_data.readers.prompt_format import PromptFormat
+from steerline_data.readers.prompts import read_prompt_table, read_prompts
 from steerline_data.readers.text import read_text
 
 CLEAN = 'id,text,label\n007, café; au lait ,1\nNA,"null, or\n""so""",0\n'
@@ -15,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*a space at its start or end")
 
 def table(tmp_path, content, name="p.csv", encoding=None):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return PromptFormat(encoding=encoding).read([tmp_path / name])
+    return read_prompt_table([tmp_path / name], PromptFormat(encoding=encoding))
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,7 @@ def workbook(path, **sheets):
             sheet.append(row)
         sheet["A4"].number_format = "000"
     book.save(path)
-    return PromptFormat().read([path])
+    return read_prompt_table([path], PromptFormat())
 
 
 def test_a_workbook_reads_as_it_is_shown(tmp_path):
@@ -90,12 +91,12 @@ def test_several_files_and_globs_are_one_table(tmp_path):
         "c[1].tsv": "text\nthree",
     }.items():
         (tmp_path / name).write_text(content)
-    read = PromptFormat().read([tmp_path / "*.csv", tmp_path / "c[1].tsv"])
+    read = read_prompt_table([tmp_path / "*.csv", tmp_path / "c[1].tsv"], PromptFormat())
     assert [(p.id, p.text) for p in read_prompts(read, PromptFormat())] == [("0", "one"), ("1", "two"), ("2", "three")]
     assert read_labels(read, ["label"]) == {"label": [1, 2, None]}
     for names, message in [(["a.csv", "*.csv"], r"a\.csv is given twice"), (["*.json"], "no such file")]:
         with pytest.raises(SteerlineError, match=message):
-            PromptFormat().read([tmp_path / name for name in names])
+            read_prompt_table([tmp_path / name for name in names], PromptFormat())
 
 
 def test_distinct_labels_stay_distinct_and_columns_that_are_not_used_are_not_parsed(tmp_path):

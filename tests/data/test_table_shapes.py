@@ -8,7 +8,8 @@ from steerline import Prompt, SteerlineError
 from steerline_data.prompt import EmptyRow
 from steerline_data.readers.labels import read_labels
 from steerline_data.readers.pairs import read_pairs
-from steerline_data.readers.prompts import PromptFormat, read_prompts
+from steerline_data.readers.prompt_format import PromptFormat
+from steerline_data.readers.prompts import read_prompt_table, read_prompts
 
 CASES = Path(__file__).parents[1] / "cases"
 ASK, YES, NO = (
@@ -22,12 +23,12 @@ def prompts(path, content=None, **flags):
     if content is not None:
         path.write_text(content if isinstance(content, str) else json.dumps(content))
     form = PromptFormat(**flags)
-    return read_prompts(form.read([path]), form)
+    return read_prompts(read_prompt_table([path], form), form)
 
 
 def pair(tmp_path, row, **flags):
     (tmp_path / "p.json").write_text(json.dumps([row]))
-    [sides] = read_pairs([tmp_path / "p.json"], PromptFormat(**flags), "positive", "negative")
+    [sides] = read_pairs([tmp_path / "p.json"], PromptFormat(**flags))
     return sides
 
 
@@ -54,7 +55,7 @@ def test_a_space_after_each_delimiter_is_not_part_of_the_cell(tmp_path):
 
 def test_numbers_are_numbers_however_they_are_written_and_codes_are_not(tmp_path):
     (tmp_path / "p.csv").write_text(f"text,a,b,c\nx,5.0e-01,12e3,{'[' * 5000}\ny, 2 ,7,1")
-    labels = read_labels(PromptFormat().read([tmp_path / "p.csv"]), ["a", "b", "c"])
+    labels = read_labels(read_prompt_table([tmp_path / "p.csv"], PromptFormat()), ["a", "b", "c"])
     assert labels == {"a": [0.5, 2], "b": ["12e3", "7"], "c": ["[" * 5000, "1"]}
 
 
@@ -62,7 +63,7 @@ def test_numbers_are_numbers_however_they_are_written_and_codes_are_not(tmp_path
 def test_a_column_that_is_nearly_numbers_stays_text_and_says_so(tmp_path, cells):
     (tmp_path / "p.csv").write_text("text;score\n" + "\n".join(f"x;{cell}" for cell in cells))
     with pytest.warns(match=r"line \d: .* is not a plain number"):
-        assert read_labels(PromptFormat().read([tmp_path / "p.csv"]), ["score"]) == {"score": cells}
+        assert read_labels(read_prompt_table([tmp_path / "p.csv"], PromptFormat()), ["score"]) == {"score": cells}
 
 
 @pytest.mark.parametrize(("text", "kind"), [("a\xa0b", "no-break space"), ("cafe\u0301", "separate characters")])
@@ -123,7 +124,7 @@ def test_a_pair_with_an_empty_response_is_skipped_whole(tmp_path):
     side = {"prompt": "Is it?", "response": "Yes"}
     rows = [{"positive": side, "negative": side | {"response": None}}, {"positive": side, "negative": "No"}]
     (tmp_path / "p.json").write_text(json.dumps(rows))
-    pairs = read_pairs([tmp_path / "p.json"], PromptFormat(skip_empty=True), "positive", "negative")
+    pairs = read_pairs([tmp_path / "p.json"], PromptFormat(skip_empty=True))
     assert pairs == [EmptyRow("0"), (Prompt("Is it? Yes"), Prompt("No"))]
 
 
@@ -139,7 +140,7 @@ def test_preference_data_is_read_with_its_question_once(tmp_path):
     assert pair(tmp_path, whole | {"text": "Is it?"}) == expected
     assert pair(tmp_path, answers | {"prompt": [ASK]}, messages_column="prompt") == expected
     pl.DataFrame({side: [json.dumps(cell)] for side, cell in whole.items()}).write_csv(tmp_path / "p.csv")
-    assert read_pairs([tmp_path / "p.csv"], PromptFormat(), "positive", "negative") == [expected]
+    assert read_pairs([tmp_path / "p.csv"], PromptFormat()) == [expected]
     for row, message in (
         (answers | {"prompt": [ASK]}, "--messages-column prompt"),
         (whole | {"text": "Why?"}, "a question of its own"),

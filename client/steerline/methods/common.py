@@ -83,7 +83,9 @@ class Methods:
         return load(out).scan().collect()
 
 
-async def corpus_of(prompts: Prompts, labels: Labels | None, out: Folder | None = None, scored: bool = True) -> Corpus:
+async def corpus_of(
+    prompts: Prompts, labels: Labels | None, out: Folder | None = None, scored: bool = True, pairs: bool = False
+) -> Corpus:
     """Without `out`, its first block is all of it. Without `scored`, its prompts have no choices."""
-    read = partial(Corpus.of, prompts, labels, None if out is None else Path(out), scored)
+    read = partial(Corpus.of, prompts, labels, None if out is None else Path(out), scored, pairs)
     return await asyncio.to_thread(read) if is_frame(prompts) else read()

@@ -38,7 +38,8 @@ class ScoreMethods(Methods):
     ) -> "pl.DataFrame":
         """The probability of each choice after each prompt."""
         spec = ScoreSpec(choices=choices, values=values, steers=steers, template_options=template_options, bos=bos)
-        task = await self.runner.task(spec, (await corpus_of(prompts, labels)).first, vectors, progress)
+        corpus = await corpus_of(prompts, labels, pairs=not spec.choices)
+        task = await self.runner.task(spec, corpus.first, vectors, progress)
         return to_frame((await sinks.to_memory(task))["score"])
 
     async def dump_scores(
@@ -58,7 +59,7 @@ class ScoreMethods(Methods):
     ) -> Results:
         """`score` into a folder, resuming if it was interrupted."""
         spec = ScoreSpec(choices=choices, values=values, steers=steers, template_options=template_options, bos=bos)
-        corpus = await corpus_of(prompts, labels, out)
+        corpus = await corpus_of(prompts, labels, out, pairs=not spec.choices)
         await self.runner.to_folders(spec, corpus, {"score": Path(out)}, vectors, progress, skip_too_long)
         return load(out)
 
@@ -81,7 +82,8 @@ class ScoreMethods(Methods):
         spec = SweepSpec(
             made, choices=choices, values=values, logprobs=logprobs, template_options=template_options, bos=bos
         )
-        task = await self.runner.task(spec, (await corpus_of(prompts, labels)).first, sets, progress)
+        corpus = await corpus_of(prompts, labels, pairs=not spec.choices)
+        task = await self.runner.task(spec, corpus.first, sets, progress)
         return to_frame((await sinks.to_memory(task))["sweep"])
 
     async def dump_sweep(
@@ -107,7 +109,7 @@ class ScoreMethods(Methods):
         spec = SweepSpec(
             made, choices=choices, values=values, logprobs=logprobs, template_options=template_options, bos=bos
         )
-        corpus = await corpus_of(prompts, labels, out)
+        corpus = await corpus_of(prompts, labels, out, pairs=not spec.choices)
         await self.runner.to_folders(spec, corpus, {"sweep": Path(out)}, sets, progress, skip_too_long)
         return load(out)
 

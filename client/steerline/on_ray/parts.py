@@ -10,6 +10,7 @@ from steerline.runner.corpus import BLOCK_ROWS, Corpus, PromptFiles, as_streamed
 from steerline.runner.source import Source
 from steerline_data.errors import SteerlineError
 from steerline_data.readers.columns import UserTable
+from steerline_data.readers.inputs import files_among
 from steerline_data.readers.labels import LabelReader
 from steerline_data.readers.tables import expand
 
@@ -25,13 +26,16 @@ class SharedInput:
         """None where the rows are not just those of the files."""
         if corpus.files is None or corpus.files.form.sample is not None:
             return None
-        paths = [path.absolute() for path in expand(corpus.files.paths)]
+        files = files_among(corpus.files.inputs)
+        if files != list(corpus.files.inputs):
+            return None
+        paths = [path.absolute() for path in expand(files)]
         marks = list(map(_mark, paths))
-        return cls(replace(corpus.files, paths=paths), marks, corpus.label_types) if all(marks) else None
+        return cls(replace(corpus.files, inputs=paths), marks, corpus.label_types) if all(marks) else None
 
     def is_here(self) -> bool:
         """Whether this machine has those very files. A copy, which might differ, is not taken for one."""
-        return list(map(_mark, self.files.paths)) == self.marks
+        return list(map(_mark, files_among(self.files.inputs))) == self.marks
 
 
 class PartReader:
@@ -41,7 +45,7 @@ class PartReader:
         if not shared.is_here():
             raise SteerlineError("the input has changed, or is not on this node; the same command resumes")
         self.shared, self._labels = shared, LabelReader(shared.files.keep)
-        self._tables: Iterator[UserTable] = shared.files.form.read_blocks(shared.files.paths, BLOCK_ROWS)
+        self._tables: Iterator[UserTable] = shared.files.tables(BLOCK_ROWS)
         self._table = next(self._tables)
         self._labels(self._table)  # the first block decides which columns are numbers
 

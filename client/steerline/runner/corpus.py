@@ -1,7 +1,7 @@
 """An input that is read as its job goes, a block of rows at a time."""
 
 import sqlite3
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -10,16 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from steerline.runner.padding import UnmaskedIds
 from steerline.runner.source import Source
 from steerline_data.errors import SteerlineError
 from steerline_data.labels import label_table
 from steerline_data.readers.frames import frame_tables, is_frame
+from steerline_data.readers.inputs import Input
 from steerline_data.store.manifest import begun_manifest
 
 if TYPE_CHECKING:
     from steerline_data.readers.columns import UserTable
     from steerline_data.readers.labels import LabelReader
-    from steerline_data.readers.prompts import PromptFormat
+    from steerline_data.readers.prompt_format import PromptFormat
 
 BLOCK_ROWS = 1 << 14  # a multiple of every streamed job's rows in a shard
 Read = Callable[[int | None], Iterable[Source]]  # gives blocks of so many rows, or for None one block
@@ -27,14 +29,19 @@ Read = Callable[[int | None], Iterable[Source]]  # gives blocks of so many rows,
 
 @dataclass(frozen=True)
 class PromptFiles:
-    """An input that another process can read too."""
+    """What a command was given, and how to read it. Another process can read its files too."""
 
-    paths: list[Path]
+    inputs: Sequence[Input]
     form: "PromptFormat"
     keep: list[str]
 
     def __call__(self, size: int | None) -> Iterator[Source]:
-        return table_sources(self.form.read_blocks(self.paths, size), self.form, self.keep)
+        return table_sources(self.tables(size), self.form, self.keep)
+
+    def tables(self, size: int | None) -> Iterator["UserTable"]:
+        from steerline_data.readers.prompts import read_prompt_blocks
+
+        return read_prompt_blocks(self.inputs, self.form, size)
 
 
 class Corpus:
@@ -52,8 +59,11 @@ class Corpus:
         self.streamed = stored.streamed if stored else self.first.more
 
     @classmethod
-    def of(cls, prompts: Any, labels: Any, folder: Path | None, scored: bool = True) -> "Corpus":
-        """From a list, or from a polars frame or a `datasets` data set, whose `labels` may name its columns."""
+    def of(cls, prompts: Any, labels: Any, folder: Path | None, scored: bool = True, pairs: bool = False) -> "Corpus":
+        """From a list, or from a polars frame or a `datasets` data set, whose `labels` may name its columns.
+
+        With `pairs`, a frame's columns `positive` and `negative` are each row's choices.
+        """
 
         def read(size: int | None) -> Iterable[Source]:
             if not is_frame(prompts):
@@ -61,12 +71,12 @@ class Corpus:
                 # A list is checked whole, unless it is to finish what a file began.
                 resumed = folder and begun_manifest(folder)
                 return (whole if scored else whole.without_choices()).blocks(size if resumed else None)
-            from steerline_data.readers.prompts import PromptFormat
+            from steerline_data.readers.prompt_format import PromptFormat
 
             if isinstance(labels, Mapping):
                 raise SteerlineError("with a frame or a data set, labels is a list of the names of its columns")
             keep = [labels] if isinstance(labels, str) else list(labels or ())
-            return table_sources(frame_tables(prompts, size), PromptFormat(scored=scored), keep)
+            return table_sources(frame_tables(prompts, size), PromptFormat(scored=scored, pairs=pairs), keep)
 
         return cls(read, folder)
 
@@ -131,7 +141,8 @@ def table_source(table: "UserTable", form: "PromptFormat", read_labels: "LabelRe
     rows, whole = read_prompts(table, form), not table.later and not table.more
     labels = label_table(read_labels(table), len(rows))
     source = Source.of(rows, None, first, may_be_empty=not whole)
-    return replace(source, labels=labels, more=table.more, places=() if whole else table.places)
+    unmasked = [] if form.reads(table, "attention_mask") else UnmaskedIds.among(source.prompts, "prompt")
+    return replace(source, labels=labels, more=table.more, places=() if whole else table.places, unmasked=unmasked)
 
 
 def as_streamed(block: Source, label_types: pa.Schema | None) -> Source:

@@ -12,8 +12,8 @@ from steerline_data.errors import SteerlineError
 from steerline_data.prompt import Prompt
 
 _REMEDY = (
-    "a pad would be read as part of the prompt; pass the tokenizer's whole output, with its attention_mask, or, if "
-    "these tokens are meant, give each row as sl.Prompt(token_ids=row)"
+    "a pad would be read as part of the prompt; give the attention_mask with the ids, as the tokenizer's whole output "
+    "or a table's column, or, if these tokens are meant, give each row as sl.Prompt(token_ids=row)"
 )
 
 

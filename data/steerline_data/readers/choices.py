@@ -34,7 +34,7 @@ class ChoiceColumns:
         if not form.scored:
             return
         for name in form.choice_columns:
-            self._named[name] = form.cells(table, name, "; --choice-columns names it")
+            self._named[name] = [form.text(cell) for cell in table.column(name, "; --choice-columns names it")]
         for name in form.choice_id_columns:
             self._named[name] = table.column(name, "; --choice-id-columns names it")
         # A row's values belong to its `choices`, and are passed over with them.

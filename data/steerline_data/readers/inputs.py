@@ -18,13 +18,6 @@ class Typed:
 Input = Path | Typed
 
 
-def name_of(given: Input) -> Path:
-    """Returns what stands for the input in a message, where a file has its path."""
-    if isinstance(given, Typed):
-        return Path(given.name)
-    return Path("standard input") if given == STANDARD_INPUT else given
-
-
 def files_among(inputs: Sequence[Input]) -> list[Path]:
     """Returns those that can be opened again, and by another process."""
     return [given for given in inputs if isinstance(given, Path) and given != STANDARD_INPUT]

@@ -5,14 +5,15 @@ import re
 import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.prompt import EmptyRow, Prompt
 from steerline_data.readers.cells import check_characters
 from steerline_data.readers.columns import UserTable
-from steerline_data.readers.prompts import PromptFormat, read_prompts
+from steerline_data.readers.inputs import Input
+from steerline_data.readers.prompt_format import PromptFormat
+from steerline_data.readers.prompts import read_prompt_table, read_prompts
 
 POSITIVE_LABELS = {"1", "1.0", "true", "yes", "positive", "pos"}
 # An exponent needs a point or a sign: 12e3 may well be a code.
@@ -79,8 +80,8 @@ class Labelled:
         return groups
 
 
-def read_labelled(paths: Sequence[Path], form: PromptFormat, column: str, positive_label: str | None) -> Labelled:
-    table = form.read(paths)
+def read_labelled(inputs: Sequence[Input], form: PromptFormat, column: str, positive_label: str | None) -> Labelled:
+    table = read_prompt_table(inputs, form)
     rows = read_prompts(table, form)
     prompts = {index: row for index, row in enumerate(rows) if isinstance(row, Prompt)}
     table, skipped = table.take(list(prompts)), [row.id for row in rows if isinstance(row, EmptyRow)]

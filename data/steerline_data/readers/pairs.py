@@ -1,87 +1,135 @@
-"""From a table with a positive and a negative column to pairs of prompts."""
+"""From a table with a positive and a negative column to pairs of prompts, or to questions with two choices."""
 
-import re
-import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from steerline_data.errors import SteerlineError, error_context
-from steerline_data.prompt import EmptyRow, Prompt
-from steerline_data.readers.cells import is_blank
+from steerline_data.prompt import EmptyRow, Prompt, message_text
+from steerline_data.readers.cells import check_characters, is_blank
 from steerline_data.readers.columns import UserTable
 from steerline_data.readers.conversations import Message, read_messages, texts_of
 from steerline_data.readers.headers import column_name
-from steerline_data.readers.json_files import LIST_COLUMNS, parse_cell
-from steerline_data.readers.prompts import (
-    EMPTY_ADVICE,
+from steerline_data.readers.inputs import Input
+from steerline_data.readers.json_files import parse_cell
+from steerline_data.readers.prompt_columns import (
+    PROMPT_COLUMNS,
     PromptColumns,
-    PromptFormat,
     check_used,
     read_ids,
     read_prefills,
     read_spans,
 )
-from steerline_data.readers.unseen import warn_of_unseen
+from steerline_data.readers.prompt_format import EMPTY_ADVICE, PromptFormat
+from steerline_data.readers.spacing import space_between
 
 Part = str | list[Message]  # a question or an answer
-Side = tuple[Part, Part]  # its own question, which may be empty, and its answer
 _LIKE_A_QUESTION = ("question", "prompt", "instruction", "query", "input", "context")
-# Thai, Lao, Tibetan and Burmese; Khmer; Chinese and Japanese.
-_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U0003ffff]")
 
 
-def read_pairs(
-    paths: Sequence[Path], form: PromptFormat, positive: str, negative: str
-) -> list[tuple[Prompt, Prompt] | EmptyRow]:
+class Side(NamedTuple):
+    question: Part  # empty where the answer is a whole prompt
+    answer: Part  # empty where the question is a whole conversation
+
+
+class Content(NamedTuple):
+    text: str | None
+    messages: list[Message]
+    prefill: Any
+
+
+def read_pairs(inputs: Sequence[Input], form: PromptFormat) -> list[tuple[Prompt, Prompt] | EmptyRow]:
     """Each side is a whole prompt, or else the answer to the row's prompt."""
-    names = [column_name(positive), column_name(negative)]
-    if len({*names, *map(column_name, form.named_columns)}) < 2 + len(set(map(column_name, form.named_columns))):
-        raise SteerlineError("the question, the positive side and the negative side must be different columns")
-    table = form.read_whole(paths, *names)
+    [table] = replace(form, pairs=True).tables(inputs, None)
     if form.sample is not None:
-        table = form.sampled(table, _PairColumns(table, form, names).empty)
-    columns, prefills = _PairColumns(table, form, names), read_prefills(table, form)
-    pairs: list[tuple[Prompt, Prompt] | EmptyRow] = []
+        table = form.sampled(table, PairColumns(table, form).empty)
+    columns = PairColumns(table, form)
+    prefills = read_prefills(table, form)
     spans = read_spans(table, form)
+    pairs: list[tuple[Prompt, Prompt] | EmptyRow] = []
     conversations = []
     for index, identifier in enumerate(read_ids(table, form)):
         if form.skip_empty and columns.empty[index]:
             pairs.append(EmptyRow(identifier))
             continue
         with error_context(table.where(index)):
-            high, low = (_joined(*side, prefills[index], form.chat) for side in columns.sides(index))
+            high, low = (_joined(side, prefills[index], form.chat) for side in columns.sides(index))
             pairs.append((form.prompt(*high, spans=spans[index]), form.prompt(*low, spans=spans[index])))
-            conversations += [high[1], low[1]]
+            conversations += [high.messages, low.messages]
     check_used(table, form, conversations)
-    for texts in columns.texts:
-        warn_of_unseen(table, texts)
+    columns.warn_of_texts()
     return pairs
 
 
-class _PairColumns:
-    def __init__(self, table: UserTable, form: PromptFormat, names: list[str]) -> None:
-        hint = "; name the sides with --positive-column and --negative-column, or give a --label-column or two files"
+def is_scored_as_pairs(table: UserTable, form: PromptFormat) -> bool:
+    """Tells whether the rows' choices are their two sides. Any other choices that they have come first."""
+    if not form.scored or form.choice_columns or form.choice_id_columns:
+        return False
+    has_sides = all(form.reads(table, name) for name in form.side_columns)
+    return form.names_sides or (form.pairs and has_sides and not form.reads(table, "choices"))
+
+
+def read_questions(table: UserTable, form: PromptFormat) -> list[Prompt | EmptyRow]:
+    """Returns each pair's question, whose choices are the two answers, spaced as `read_pairs` would append them."""
+    columns = PairColumns(table, form)
+    prefills = read_prefills(table, form)
+    spans = read_spans(table, form)
+    prompts: list[Prompt | EmptyRow] = []
+    conversations = []
+    for index, identifier in enumerate(read_ids(table, form)):
+        if form.skip_empty and columns.empty[index]:
+            prompts.append(EmptyRow(identifier))
+            continue
+        with error_context(table.where(index)):
+            question, answers = _question_and_answers(columns.sides(index))
+            text, messages = (question, []) if isinstance(question, str) else (None, question)
+            asked = form.prompt(text, messages, prefills[index], id=identifier, spans=spans[index])
+            check_characters(answers)
+            choices = [space_between(asked.texts[-1], answer) + answer for answer in answers]
+            prompts.append(replace(asked, choices=choices))
+            conversations.append(messages)
+    check_used(table, form, conversations)
+    columns.warn_of_texts()
+    return prompts
+
+
+class PairColumns:
+    """The columns of a table that make up its pairs."""
+
+    def __init__(self, table: UserTable, form: PromptFormat) -> None:
+        self._table = table
+        self._form = form
+        names = form.side_columns
+        if names[0] == names[1] or set(names) & set(map(column_name, form.named_columns)):
+            raise SteerlineError("the question, the positive side and the negative side must be different columns")
+        hint = "; name the sides with --positive-column and --negative-column"
+        if not form.scored:
+            hint += ", or give a --label-column or two files"
         self._sides = {name: table.column(name, hint) for name in names}
-        self._rows, self._untyped = table.rows, table.untyped
         others = [name for name in table.columns if form.reads(table, name) and name not in names]
-        asked = form.named_columns or {"text", *LIST_COLUMNS} & set(others)
+        asked = form.named_columns or set(PROMPT_COLUMNS) & set(others)
         self._questions = PromptColumns(table, form) if asked else None
         self._unnamed = next((name for name in _LIKE_A_QUESTION if name in others), None)
-        self.texts = [*self._sides.values(), self._questions.texts if self._questions else []]
         self.empty = [
             any(_is_empty(cells[index]) for cells in self._sides.values())
             or bool(self._questions and self._questions.is_empty(index))
             for index in range(len(table.rows))
         ]
 
+    def warn_of_texts(self) -> None:
+        if self._questions:
+            self._form.warn_of_texts(self._table, self._questions.texts)
+        for cells in self._sides.values():
+            self._form.warn_of_texts(self._table, cells)
+
     def sides(self, index: int) -> list[Side]:
         """The question and the answer of each side."""
-        sides = [_side(cells[index], name, self._untyped) for name, cells in self._sides.items()]
+        sides = [self._side(cells[index], name) for name, cells in self._sides.items()]
         if self._questions is None:
             if self._unnamed and not all(own for own, _ in sides):
-                flag = "--messages-column" if isinstance(self._rows[index][self._unnamed], list) else "--text-column"
+                is_list = isinstance(self._table.rows[index][self._unnamed], list)
+                flag = "--messages-column" if is_list else "--text-column"
                 raise SteerlineError(
                     f"if the sides answer its {self._unnamed!r}, give {flag} {self._unnamed}; "
                     f"if they are whole prompts, --ignore-column {self._unnamed}"
@@ -99,7 +147,16 @@ class _PairColumns:
                 "both sides begin with the question, which would be read twice; "
                 "to read them as whole prompts, give --ignore-column and the question's column"
             )
-        return [(own or question, answer) for own, answer in sides]
+        return [Side(own or question, answer) for own, answer in sides]
+
+    def _side(self, cell: Any, name: str) -> Side:
+        if self._table.untyped:
+            cell = _structured(cell)
+        if isinstance(cell, dict) and cell.keys() & {"prompt", "response"}:
+            question = _part(self._form.text(cell.get("prompt")), f"{name}.prompt")
+            return Side(question, _part(self._form.text(cell.get("response")), f"{name}.response"))
+        part = _part(self._form.text(cell), name)
+        return Side(part, []) if isinstance(part, list) and texts_of(part, "user") else Side("", part)
 
 
 def _is_empty(side: object) -> bool:
@@ -108,16 +165,15 @@ def _is_empty(side: object) -> bool:
     return is_blank(side)
 
 
-def _side(cell: Any, name: str, untyped: bool) -> Side:
-    if untyped and isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+def _structured(cell: Any) -> Any:
+    """Returns the messages, or the prompt and response, that a CSV cell holds as JSON; and any other cell as it is."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
         with suppress(ValueError):  # then it is text that begins with a bracket
             parsed = parse_cell(cell)
             first = parsed[0] if parsed and isinstance(parsed, list) else parsed
-            cell = parsed if isinstance(first, dict) and first.keys() & {"role", "from", "response"} else cell
-    if isinstance(cell, dict) and cell.keys() & {"prompt", "response"}:
-        return _part(cell.get("prompt"), f"{name}.prompt"), _part(cell.get("response"), f"{name}.response")
-    part = _part(cell, name)
-    return (part, []) if isinstance(part, list) and texts_of(part, "user") else ("", part)
+            if isinstance(first, dict) and first.keys() & {"role", "from", "response"}:
+                return parsed
+    return cell
 
 
 def _part(cell: Any, name: str) -> Part:
@@ -137,23 +193,48 @@ def _asked(question: Part) -> list[str]:
     return [question.strip()] if isinstance(question, str) else texts_of(question, "user")
 
 
-def _joined(question: Part, answer: Part, prefill: Any, chat: bool) -> tuple[str | None, list[Message], Any]:
-    """A side's text, messages and prefill."""
+def _joined(side: Side, prefill: Any, chat: bool) -> Content:
+    """Returns a side's question and answer as one prompt."""
+    question, answer = side
     if isinstance(answer, list):
-        turns = [{"role": "user", "content": question}] if question and isinstance(question, str) else question or []
-        return None, [*turns, *answer], prefill
+        return Content(None, [*_as_turns(question), *answer], prefill)
     if not question:
-        return answer, [], prefill
+        return Content(answer, [], prefill)
     if isinstance(question, str) and not chat:
-        return _append(question, answer), [], prefill
+        return Content(question + space_between(question, answer) + answer, [], prefill)
     # As a prefill, the answer keeps its own spaces and is the last thing read: a template would trim it and close it.
-    prefill = _append(prefill, answer) if isinstance(prefill, str) else prefill
-    return (question, [], prefill) if isinstance(question, str) else (None, question, prefill)
+    if isinstance(prefill, str):
+        prefill += space_between(prefill, answer) + answer
+    return Content(question, [], prefill) if isinstance(question, str) else Content(None, question, prefill)
 
 
-def _append(text: str, answer: str) -> str:
-    """With a space between, where two words would otherwise run together."""
-    ends_a_word = unicodedata.category(text[-1:] or " ")[0] in "LMN" and not _UNSPACED.match(text[-1])
-    closes = any(text.endswith(mark) and text.count(mark) % 2 == 0 for mark in ('"', "**"))
-    ends = ends_a_word or closes or text.endswith(tuple(".,?!:;)]=%\u201d\u2026\u061f\u0964"))
-    return f"{text} {answer}" if ends and not answer[0].isspace() and answer[0] not in ".,?!:;)" else text + answer
+def _as_turns(question: Part) -> list[Message]:
+    if isinstance(question, list):
+        return question
+    return [{"role": "user", "content": question}] if question else []
+
+
+def _question_and_answers(sides: Sequence[Side]) -> tuple[Part, list[str]]:
+    """Returns the question that both sides ask, and the answer of each."""
+    questions, answers = zip(*map(_parted, sides), strict=True)
+    if not all(questions):
+        raise SteerlineError(
+            "its sides are whole prompts, so there is no question to score them after; give the question a column "
+            "named text or, to score one side on --choices, name that side with --text-column"
+        )
+    if questions[0] != questions[1]:
+        raise SteerlineError(
+            "its sides ask different questions, so their answers are not the choices of one; to score one side's "
+            "question on --choices, name it with --text-column or --messages-column"
+        )
+    return questions[0], list(answers)
+
+
+def _parted(side: Side) -> tuple[Part, str]:
+    """Returns a side's question, and its answer as text. A conversation's answer is its last turn."""
+    if isinstance(side.answer, str):
+        return side.question, side.answer
+    *earlier, last = Prompt(messages=[*_as_turns(side.question), *side.answer]).messages
+    if last["role"] != "assistant" or last.get("tool_calls") or not message_text(last):
+        raise SteerlineError("to be scored, each side's conversation must end with an answer in text by the assistant")
+    return [dict(turn) for turn in earlier], message_text(last)

@@ -6,7 +6,8 @@ from dataclasses import replace
 from steerline_data.errors import error_context
 from steerline_data.prompt import EmptyRow, Prompt
 from steerline_data.readers.columns import UserTable
-from steerline_data.readers.prompts import PromptFormat, read_prompts
+from steerline_data.readers.prompt_format import PromptFormat
+from steerline_data.readers.prompts import read_prompts
 
 
 def read_sources(table: UserTable, form: PromptFormat, column: str, spans: Sequence[str]) -> list[Prompt | EmptyRow]:

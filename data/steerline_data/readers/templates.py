@@ -2,6 +2,7 @@
 
 import re
 import string
+from collections.abc import Callable
 
 from steerline_data.errors import SteerlineError
 from steerline_data.readers.cells import is_blank
@@ -24,8 +25,8 @@ class Template:
         if not self.columns or not all(self.columns) or any(spec or conversion for _, _, spec, conversion in parts):
             raise SteerlineError(f"--template {text!r:.80} is not understood; {advice}")
 
-    def fill(self, table: UserTable) -> list[str | None]:
-        """None for a row that lacks one of the cells, or whose cells are all blank."""
+    def fill(self, table: UserTable, as_text: Callable[[str], str]) -> list[str | None]:
+        """None for a row that lacks one of the cells, or whose cells are all blank. `as_text` reads each cell."""
         columns = {name: table.column(name, "; --template names it") for name in self.columns}
         texts: list[str | None] = []
         for index in range(len(table.rows)):
@@ -39,5 +40,7 @@ class Template:
             if any(cell is None for cell in cells.values()) or all(map(is_blank, cells.values())):
                 texts.append(None)
             else:
-                texts.append("".join(literal + (str(cells[name]) if name else "") for literal, name in self._parts))
+                texts.append(
+                    "".join(literal + (as_text(str(cells[name])) if name else "") for literal, name in self._parts)
+                )
         return texts

@@ -1,0 +1,64 @@
+"""The flags that say what to score after each prompt."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from steerline_cli.options import parse_numbers
+from steerline_data.errors import SteerlineError
+
+if TYPE_CHECKING:
+    from steerline.runner.source import Source
+    from steerline_data.readers.prompt_format import PromptFormat
+
+
+@dataclass(frozen=True)
+class SideFlags:
+    positive_column: Annotated[
+        str | None, Option(help="In a file of pairs, the positive answer or prompt. Default: positive.")
+    ] = None
+    negative_column: Annotated[str | None, Option(help="The same for the negative side. Default: negative.")] = None
+
+    def format(self, form: "PromptFormat") -> "PromptFormat":
+        return replace(form, positive_column=self.positive_column, negative_column=self.negative_column)
+
+
+@dataclass(frozen=True)
+class ChoiceFlags:
+    choices: Annotated[str, Option(help="One CSV row, spaces kept: ' Yes, No'. Rows may have their own.")] = ""
+    choice_columns: Annotated[
+        str, Option(metavar="COLS", help="The columns that hold each row's choices, such as right,wrong.")
+    ] = ""
+    choice_id_columns: Annotated[str, Option(metavar="COLS", help="The same, for columns of token ids.")] = ""
+    values: Annotated[str, Option(help="A number for each choice, for `expected`.")] = ""
+
+    @property
+    def texts(self) -> list[str]:
+        from steerline_data.readers.cells import split_row
+
+        return split_row(self.choices)
+
+    @property
+    def numbers(self) -> list[float]:
+        return parse_numbers(self.values, "--values")
+
+    def format(self, form: "PromptFormat", sides: SideFlags | None = None) -> "PromptFormat":
+        """Returns `form`, set to read each row's choices. A command that has `sides` also takes a file of pairs."""
+        from steerline_data.readers.cells import split_row
+
+        if sides:
+            form = replace(sides.format(form), pairs=not self.choices)
+        if self.choices and (self.choice_columns or self.choice_id_columns or form.names_sides):
+            raise SteerlineError("the columns that you name give each row its choices, so leave --choices out")
+        return replace(
+            form,
+            scored=True,
+            choice_columns=split_row(self.choice_columns),
+            choice_id_columns=split_row(self.choice_id_columns),
+        )
+
+    def check_used(self, source: "Source") -> None:
+        from steerline_data.readers.choices import check_choices_used
+
+        check_choices_used(source.listed(), self.texts, self.numbers)

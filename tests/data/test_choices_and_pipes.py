@@ -1,0 +1,154 @@
+"""How choices, escapes and standard input are read."""
+
+import io
+import json
+from pathlib import Path
+
+import pytest
+
+import steerline as sl
+from steerline_data.prompt import EmptyRow
+
+CASES = Path(__file__).parents[1] / "cases"
+ASK = {"role": "user", "content": "Is it?"}
+YES, NO = ({"role": "assistant", "content": answer} for answer in ("Yes", "No"))
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Reads a string as a CSV file, and anything else as JSON."""
+
+    def prompts(content, reader=sl.read_prompts, **options):
+        path = tmp_path / ("p.csv" if isinstance(content, str) else "p.json")
+        path.write_text(content if isinstance(content, str) else json.dumps(content))
+        return reader(path, **options)
+
+    return prompts
+
+
+@pytest.fixture
+def piped(monkeypatch):
+    def texts(content, **options):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content.encode())))
+        return [prompt.text for prompt in sl.read_prompts("-", **options)]
+
+    return texts
+
+
+def test_ids_are_read_as_programs_write_them(read):
+    columns = {"choice_id_columns": ["right_id", "wrong_id"]}
+    [prompt] = sl.read_prompts(CASES / "pairs_answer_ids.csv", text_column="clean", **columns)
+    assert prompt.choices == ((10598,), (14708,))
+    assert read("text,right_id,wrong_id\nx,12.0, 7", **columns)[0].choices == ((12,), (7,))
+    assert read([{"text": "x", "right_id": [0], "wrong_id": 0}], **columns)[0].choices == ((0,), (0,))
+
+
+@pytest.mark.parametrize("cell", ["10,598", "10.598", "12.000", "-1", " Rome", True, 1.5])
+def test_a_cell_that_may_not_be_one_id_is_refused(read, cell):
+    with pytest.raises(sl.SteerlineError, match="item 1: its 'a' must be a token id"):
+        read([{"text": "x", "a": cell, "b": 1}], choice_id_columns=["a", "b"])
+
+
+def test_named_columns_pass_over_a_column_of_choices_and_its_values(read):
+    row = {"text": "x\n", "choices": ["oak", "elm", "ash"], "values": [1, 2, 3]}
+    [prompt] = read([row | {"gold": " A"}], choice_columns=["gold", "choices.1"])
+    assert (prompt.choices, prompt.values) == ((" A", "elm"), ())
+
+
+def test_a_row_that_lacks_a_choice_is_empty_and_does_not_count_in_a_sample(read):
+    table = "text,a,b\n" + "x, A,\n" * 20 + "y, A, B"
+    with pytest.raises(sl.SteerlineError, match=r"line 2: one of its choices \(a, b\) is empty.*--skip-empty"):
+        read(table, choice_columns=["a", "b"])
+    *skipped, kept = read(table, choice_columns=["a", "b"], skip_empty=True, sample=1)
+    assert (kept.id, {type(row) for row in skipped}) == ("20", {EmptyRow})
+
+
+def test_a_choice_keeps_its_text_and_a_word_that_it_joins_is_pointed_out(read):
+    assert read("text,a,b\nFrom 1732 to 17,33,31", choice_columns=["a", "b"])[0].choices == ("33", "31")
+    with pytest.warns(match="line 2: .*'It isRome'"):
+        assert read("text,a,b\nIt is,Rome,Oslo", choice_columns=["a", "b"])[0].choices == ("Rome", "Oslo")
+
+
+@pytest.mark.parametrize("options", [{}, {"chat": True}, {"chat": True, "prefill": "I say", "system": "Choose."}])
+@pytest.mark.parametrize("question", ["Is it?", "Is it?\n", "It is ("])
+def test_a_question_and_its_choice_spell_the_prompt_that_extract_reads(read, question, options):
+    rows = [{"text": question, "positive": "Yes", "negative": " No"}]
+    [asked] = read(rows, pairs=True, **options)
+    [sides] = read(rows, sl.read_pairs, **options)
+    for side, choice in zip(sides, asked.choices, strict=True):
+        assert (asked.messages, asked.texts[-1] + choice) == (side.messages, side.texts[-1])
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"positive": [ASK, YES], "negative": [ASK, NO]},
+        {"messages": [ASK], "positive": [YES], "negative": NO},
+        {"text": "Is it?", "positive": [YES], "negative": [NO]},
+        [[ASK, YES], [ASK, NO]],
+        [{"prompt": [ASK], "response": "Yes"}, {"prompt": [ASK], "response": "No"}],
+    ],
+)
+def test_a_conversation_s_last_turn_is_its_answer(read, row):
+    assert read([row], pairs=True) == [sl.Prompt(messages=[ASK], id="0", choices=["Yes", "No"])]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (["It is warm", "It is cold"], "no question"),
+        ([{"prompt": "Is it?", "response": "Yes"}, {"prompt": "Is it not?", "response": "No"}], "different questions"),
+        ([[ASK, YES], [ASK]], "must end with an answer"),
+        ({"question": "Is it?", "positive": "Yes", "negative": "No"}, "--text-column question"),
+        (["a", "b", "c"], "a pair's two sides"),
+    ],
+)
+def test_pairs_that_share_no_question_are_not_scored(read, row, message):
+    with pytest.raises(sl.SteerlineError, match=f"item 1.*{message}"):
+        read([row], pairs=True)
+
+
+def test_a_row_s_own_choices_come_before_its_sides_and_two_messages_are_a_conversation(read):
+    assert read("text,positive,negative,choices\nx,a,b,c", pairs=True)[0].choices == ("c",)
+    assert read([[ASK, YES]], pairs=True)[0].messages == (ASK, YES)
+
+
+def test_escapes_are_read_once_in_every_text_of_a_row(read):
+    table = "text,prefill,a,b,part\n" + r"x\ny \\n \d,p\tq,\n,\t,x\ny"
+    options = {"escapes": True, "chat": True, "choice_columns": ["a", "b"], "span": ["part"]}
+    [prompt] = read(table, **options)
+    assert (prompt.texts, prompt.choices, prompt.spans) == (["x\ny \\n \\d", "p\tq"], ("\n", "\t"), {"part": "x\ny"})
+    assert read(table, escapes=True, template=r"\\n{text}", ignore_column=["prefill"])[0].text == "\\nx\ny \\n \\d"
+    [sides] = read("text,positive,negative\n" + r"q\n,a\nb,c", sl.read_pairs, escapes=True)
+    assert [side.text for side in sides] == ["q\na\nb", "q\nc"]
+
+
+def test_a_backslash_in_some_texts_or_in_json_gets_no_warning(read):
+    assert read("text\na \\neq b\nplain")[0].text == read(["a \\neq b"])[0].text == "a \\neq b"
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ("one, two\r\n\r\nthree\r\n", {}),
+        ('\ufeffid,text\na,"one, two"\nb,three', {}),
+        ("Text\tn\none, two\t1\nthree\t2", {}),
+        ('{"text": "one, two"}\n{"text": "three"}', {}),
+        ('[\n "one, two",\n "three"\n]', {}),
+        ('{"data": ["one, two", "three"]}', {"field": "data"}),
+        ('q\n"one, two"\nthree', {"text_column": "q"}),
+        ('text\n"one, two"\nthree', {"stdin_format": "csv"}),
+    ],
+)
+def test_standard_input_is_known_by_its_start(piped, content, options):
+    assert piped(content, **options) == ["one, two", "three"]
+
+
+@pytest.mark.parametrize(
+    "content", ["text\nimage", "prompt,n\nIs it?,1", "My prompts\nid,text\n1,x", "Video, text?, id"]
+)
+def test_standard_input_that_may_be_a_table_or_lines_is_refused_until_it_is_named(piped, content):
+    with pytest.raises(sl.SteerlineError, match=r"standard input: .* may be a header or a prompt.*--stdin-format"):
+        piped(content)
+    assert piped(content, stdin_format="txt") == content.splitlines()
