@@ -9,15 +9,13 @@ PROMPTS = ["Yesterday, the", "The first thing that I noticed was", "According to
 
 sae = sl.Sae.load(sys.argv[2])
 with sl.launch(sys.argv[1]) as model:
-    features = model.capture([TEXT], encode=sae, positions="1:")
+    features = model.capture([TEXT], encode=sae, positions="all")
     top = features.summary()
     print(top.head(5))
 
     feature, strongest = top.select("feature", "max").row(0)
     cases = {
-        f"clamped to {times}x": [
-            sl.Steer(sae=sae, feature=feature, op="clamp", alpha=times * strongest, positions="1:,answer")
-        ]
+        f"clamped to {times}x": [sl.Steer(sae=sae, feature=feature, op="clamp", alpha=times * strongest)]
         for times in (1, 2)
     }
     texts = model.complete(PROMPTS, cases=cases, max_tokens=24, temperature=0.7, seed=0)

@@ -118,7 +118,8 @@ def chosen(steer, prompt_length, length):
             bounds = [int(bound) if bound else None for bound in part.split(":")]
             own = prompt[slice(*bounds)] if ":" in part else [prompt[bounds[0]]]
             names_0 = ":" not in part or bounds[0] == 0
-        picked.update(at for at in own if at or names_0 or steer.scale == "absolute")
+        spares_0 = steer.scale == "relative" or (steer.sae and steer.op == "clamp")
+        picked.update(at for at in own if at or names_0 or not spares_0)
     return sorted(picked)
 
 

@@ -22,7 +22,8 @@ class Positions:
     slices: tuple[tuple[int | None, int | None], ...]
     after_prompt: bool
     # Position 0 is an attention sink, with about 100 times the others' norm. It would be the whole of a mean, and
-    # most of a relative steer's dose, so those take it only by an index, a span, or a slice that is written from 0.
+    # most of the dose of a relative steer or an SAE's clamp. So those take it only by an index, a span, or a slice that
+    # is written from 0.
     skip_sink: bool
     spans: tuple[str, ...] = ()  # the names of those that it refers to
 
@@ -68,8 +69,8 @@ class Positions:
         """Refuses positions that select nothing. With `continued`, tokens run through the model after the prompt."""
         if not self.ranges(length) and not (continued and self.after_prompt):
             hint = (
-                f"; a mean or a relative steer takes position 0 only by name, as in '0,{self.text}', and bos=True "
-                "(--bos) puts a start token there"
+                f"; a mean, a relative steer and an SAE's clamp take position 0 only by name, as in '0,{self.text}', "
+                "and bos=True (--bos) puts a start token there"
             )
             raise SteerlineError(
                 f"positions {self.text!r} select nothing in a prompt of {length} tokens{hint * self.skip_sink}"

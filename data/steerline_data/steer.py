@@ -70,7 +70,7 @@ class Steer:
         return self.sae_name if self.op == "clamp" else None
 
     def parsed_positions(self) -> Positions:
-        return parse_positions(self.positions, skip_sink=self.scale == "relative")
+        return parse_positions(self.positions, skip_sink=self.scale == "relative" or self.encoder is not None)
 
     def describe(self, layers: int) -> dict[str, Any]:
         """The proto's fields, with `all` spelled out for a model of so many layers."""

@@ -29,3 +29,15 @@ def test_a_kept_below_counts_in_the_rates(client, vectors, share_below, within_r
     assert found.false_alarm_rate == trips[held_out & ~positive].mean()
     assert found.hit_rate == trips[held_out & positive].mean()
     assert (trips[~held_out & ~positive].mean() <= 0.25) == within_rate
+
+
+def test_position_0_sets_no_threshold_unless_it_is_named(client, vectors):
+    rng = np.random.default_rng(0)
+    prompts = [[int(first), 7] for first in rng.permutation(300)[:40]]
+
+    def above(positions):
+        asked = {"positions": positions, "false_alarm_rate": 0.25, "vectors": vectors}
+        return client.calibrate(prompts, np.arange(40) % 2 == 0, sl.Monitor("a", 2), **asked).monitor.above
+
+    assert above("all") == pytest.approx(above("1:"), abs=1e-4)
+    assert above("0:") > above("1:") + 1e-2

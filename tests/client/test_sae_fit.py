@@ -82,3 +82,17 @@ def test_the_default_limits_take_a_7b_model_s_sae_and_many_ablated_features(clie
     steers = [sl.Steer(sae=sae, feature=feature, op="clamp", alpha=0) for feature in range(24)]
     found = client.score(TEXTS[:1], [" Yes", " No"], steers=steers)["logprobs"][0]
     np.testing.assert_allclose(found, reference.logprobs(TEXTS[0], [" Yes", " No"], steers), atol=1e-3, rtol=0)
+
+
+def test_a_clamp_acts_on_position_0_only_where_that_is_named(client):
+    sae = random_sae("resid_post", 1, 64)
+
+    def states(positions):
+        steers = [sl.Steer(sae=sae, feature=3, op="clamp", alpha=40, positions=positions)] if positions else []
+        return client.capture([[0, 5, 6]], layers=[1], positions="all", steers=steers).to_numpy().reshape(3, -1)
+
+    def moved(positions):
+        return (abs(states(positions) - states(None)).max(axis=1) > 1e-3).tolist()
+
+    assert moved("all") == [False, True, True]
+    assert moved("0,all") == [True, True, True]

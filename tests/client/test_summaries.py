@@ -57,6 +57,14 @@ def test_the_top_features_leave_out_position_0(client):
     )
 
 
+def test_a_dumps_means_leave_out_position_0_unless_it_is_all_there_is(client):
+    def mean(positions, by=None):
+        return client.capture(TEXTS, layers=[1], project=["held"], positions=positions).summary(by)["projection"]
+
+    assert mean("all")[0] == pytest.approx(mean("1:")[0], abs=1e-4)
+    assert mean("all", by="position")[0] == pytest.approx(mean("0")[0], abs=1e-4)
+
+
 def reversed_sources():
     return [ids[::-1] for ids in TEXTS]
 

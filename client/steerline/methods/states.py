@@ -22,8 +22,10 @@ from steerline_data.errors import SteerlineError
 from steerline_data.generating import Monitor
 from steerline_data.labels import Labels
 from steerline_data.layers import LayerSpec, parse_layers
+from steerline_data.positions import parse_positions
 from steerline_data.prompt import PromptLike, listed
 from steerline_data.sae import Sae
+from steerline_data.sink import without_the_sink
 from steerline_data.sites import DEFAULT_SITE, HeadSpec
 from steerline_data.specs import (
     CaptureSpec,
@@ -257,6 +259,9 @@ class StateMethods(Methods):
         readings = await self.capture(
             checked, **asked, vectors=vectors, template_options=template_options, bos=bos, progress=progress
         )
-        texts = readings.scan().select("row", "projection").sort("row").collect().group_by("row", maintain_order=True)
+        rows = readings.scan()
+        if not parse_positions(positions).names_position_0:
+            rows = without_the_sink(rows)
+        texts = rows.select("row", "projection").sort("row").collect().group_by("row", maintain_order=True)
         lowest, highest = (ends["projection"].to_numpy() for ends in (texts.min(), texts.max()))
         return calibration.calibrate(monitor, lowest, highest, labels, held_out, false_alarm_rate)

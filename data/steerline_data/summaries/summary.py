@@ -8,6 +8,7 @@ import polars as pl
 from scipy import stats
 
 from steerline_data.errors import SteerlineError
+from steerline_data.sink import without_the_sink
 from steerline_data.summaries import noise
 
 Kind = Literal["patch", "sweep", "score", "loss", "generate", "states", "projections", "lens", "features", "probe"]
@@ -167,7 +168,10 @@ def _beside(rows: pl.DataFrame, chosen: pl.Expr, name: str, on: Sequence[str] = 
 
 
 def _by_prompt(frame: pl.LazyFrame, keys: list[str], value: pl.Expr, name: str) -> pl.DataFrame:
-    each = frame.select(*dict.fromkeys(["row", *keys]), _x=value.cast(pl.Float64))
+    by_token = ["position"] if "position" in frame.collect_schema() else []
+    each = frame.select(*dict.fromkeys(["row", *keys, *by_token]), _x=value.cast(pl.Float64))
+    if by_token and "position" not in keys:
+        each = without_the_sink(each)
     prompts = each.group_by(*dict.fromkeys(["row", *keys]), maintain_order=True).agg(_col("_x").sum(), _weight=pl.len())
     return _estimate(prompts.collect(engine="streaming"), keys, name)
 
