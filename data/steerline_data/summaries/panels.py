@@ -181,7 +181,7 @@ def _shade_noise_of_points(cases: pl.DataFrame, axes: Axes) -> None:
     axes.axvspan(0, np.nanmedian(_floats(cases, "kl_noise")), **_NOISE)
     unclear = cases.filter(pl.col("within_noise") | pl.col("kl_within_noise"))
     axes.scatter(_floats(unclear, "kl"), _floats(unclear, "effect"), c="white", s=7, linewidths=0, zorder=3)
-    _caption(axes, "grey: typical noise; hollow: within its own")
+    _caption(axes, "grey: typical noise; hollow: effect or KL within its own")
 
 
 def _heat_map(table: pl.DataFrame, value: str, across: str, measure: str, centre: float = 0.0) -> Panel:
