@@ -133,6 +133,7 @@ def test_a_backslash_in_some_texts_or_in_json_gets_no_warning(read):
     [
         ("one, two\r\n\r\nthree\r\n", {}),
         ('\ufeffid,text\na,"one, two"\nb,three', {}),
+        ('id, text\na, "one, two"\nb, three', {}),
         ("Text\tn\none, two\t1\nthree\t2", {}),
         ('{"text": "one, two"}\n{"text": "three"}', {}),
         ('[\n "one, two",\n "three"\n]', {}),
@@ -146,9 +147,18 @@ def test_standard_input_is_known_by_its_start(piped, content, options):
 
 
 @pytest.mark.parametrize(
-    "content", ["text\nimage", "prompt,n\nIs it?,1", "My prompts\nid,text\n1,x", "Video, text?, id"]
+    "content",
+    [
+        "text\nimage",
+        "prompt,n\nIs it?,1",
+        "My prompts\nid,text\n1,x",
+        "Is it a video, text, or both?",
+        '// exported\n{"text": "x"}',
+    ],
 )
 def test_standard_input_that_may_be_a_table_or_lines_is_refused_until_it_is_named(piped, content):
-    with pytest.raises(sl.SteerlineError, match=r"standard input: .* may be a header or a prompt.*--stdin-format"):
+    with pytest.raises(
+        sl.SteerlineError, match=r"standard input: .* may be a prompt or part of a table.*--stdin-format"
+    ):
         piped(content)
     assert piped(content, stdin_format="txt") == content.splitlines()

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 
 from steerline_data.errors import SteerlineError
 from steerline_data.readers.headers import TITLE_ROWS, column_name
@@ -14,6 +14,7 @@ from steerline_data.readers.text import decode
 
 FORMATS = ("txt", "csv", "tsv", "json", "jsonl")
 _START_OF_JSON = re.compile(r'\s*(\{\s*"|\[\s*["{\[])')
+_ONE_WORD = re.compile(r"[\w.-]*")
 _USUAL_COLUMNS = ("id", "prompt", "question", "label", "sentence", "statement", "positive", "negative")
 
 
@@ -28,24 +29,31 @@ def open_standard_input(expected: Collection[str], encoding: str | None, stdin_f
     if stdin_format is not None and stdin_format not in FORMATS:
         raise SteerlineError(f"--stdin-format must be one of {', '.join(FORMATS)}, not {stdin_format!r:.40}")
     pieces = decode(iter(partial(sys.stdin.buffer.read, MIB), b""), encoding)
-    start = next(pieces)
+    start = "".join(islice(pieces, 2))  # a last line without a line feed comes as a piece of its own
     return Piped(f".{stdin_format or _format_of(start, expected)}", chain([start], pieces))
 
 
 def _format_of(start: str, expected: Collection[str]) -> str:
-    """Takes text for one prompt a line only if nothing looks like a header: a table's lines would pass for prompts."""
+    """Takes text for one prompt a line only if nothing looks like a table, whose lines would pass for prompts."""
     if _START_OF_JSON.match(start):
         return "json"
-    if "text" not in expected:  # a flag names a column, which lines do not have
+    first, *others = start.lstrip().split("\n", TITLE_ROWS)[:TITLE_ROWS]
+    names = _names(first)
+    if len(names) > 1 and names & set(expected) and all(map(_ONE_WORD.fullmatch, names)):
         return "csv"
-    lines = start.lstrip().split("\n", TITLE_ROWS)[:TITLE_ROWS]
-    for index, line in enumerate(lines):
-        cells = [cell.strip('"') for cell in re.split("[,;\t]", line.lower())]
-        if index == 0 and len(cells) > 1 and set(cells) & set(expected):
-            return "csv"
-        if (index == 0 or len(cells) > 1) and set(map(column_name, cells)) & {*expected, *_USUAL_COLUMNS}:
-            raise SteerlineError(
-                f"{line!r:.60} may be a header or a prompt; give --stdin-format csv for a table, or "
-                "--stdin-format txt for one prompt a line"
-            )
+    doubtful = [line for line in others if _START_OF_JSON.match(line)]
+    if "text" not in expected and not doubtful:  # a flag names a column, which lines do not have
+        return "csv"
+    headers = [first, *(line for line in others if len(_names(line)) > 1)]
+    doubtful += [line for line in headers if _names(line) & {*expected, *_USUAL_COLUMNS}]
+    if doubtful:
+        raise SteerlineError(
+            f"{doubtful[0]!r:.60} may be a prompt or part of a table; give --stdin-format txt for one prompt a line, "
+            "or else csv, tsv, json or jsonl"
+        )
     return "txt"
+
+
+def _names(line: str) -> set[str]:
+    """Returns the line's cells, as a header would name its columns."""
+    return {column_name(cell).strip('"') for cell in re.split("[,;\t]", line)}
