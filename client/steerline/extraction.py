@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from steerline.chance import balanced_count
 from steerline.fitted import Fitted
+from steerline.near_copies import near_copies_by_text
 from steerline.runner.given import is_batch, read_given
 from steerline.runner.padding import UnmaskedIds
 from steerline_data.errors import SteerlineError
@@ -26,7 +27,7 @@ class Contrast:
     positive: NDArray[np.bool_]
     paired: bool  # then each positive is followed by its negative
     skipped: Sequence[str] = ()  # the ids of empty rows
-    groups: Sequence[Hashable] | None = None  # prompts that share one stay in one fold
+    groups: Sequence[Hashable] | None = None  # prompts that share one stay in one fold; by default, near copies
     unmasked: Sequence[UnmaskedIds] = ()  # to be checked against the model's pads
 
     @classmethod
@@ -88,8 +89,9 @@ class Contrast:
         texts = [prompt.content() for prompt in self.prompts]
         step = 2 if self.paired else 1
         keys: list[Sequence[Hashable]] = [texts[at : at + step] for at in range(0, len(texts), step)]
-        if self.groups:
-            keys = [(text, (group,)) for text, group in zip(texts, self.groups, strict=True)]
+        if not self.paired:
+            groups = self.groups or near_copies_by_text(self.prompts).tolist()
+            keys = [(text, (group,)) for text, group in zip(texts, groups, strict=True)]
         try:
             folds = assign_folds(keys, _FOLDS, 0).repeat(step)
         except SteerlineError:

@@ -3,6 +3,7 @@
 import hashlib
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from steerline.chance import balanced_count
 from steerline.fitted import Fitted
+from steerline.near_copies import near_copies
 from steerline_data.errors import SteerlineError
 from steerline_data.folds import linked_groups
 from steerline_data.store.results import Results
@@ -54,7 +56,18 @@ def fit(
         else keys["row"]
     )
     linked = linked_groups([(("group", group), twin) for group, twin in zip(own, twins, strict=True)])
-    splits, pairs = probes.split(y, linked, folds, seed), None if groups is None else linked
+    splits = probes.split(y, linked, folds, seed)
+    pairs = None if groups is None else linked
+    if groups is None:
+        middle = request["layers"][len(request["layers"]) // 2]
+        copies = _near_copies_of_rows(keys, results.states([middle])[usable, 0])
+        with suppress(SteerlineError):  # too few prompts to fill the folds that way
+            splits = probes.split(
+                y,
+                linked_groups([(group, ("copy", copy)) for group, copy in zip(linked, copies, strict=True)]),
+                folds,
+                seed,
+            )
 
     site, heads = request.get("site", "resid_post"), request.get("heads") or range(manifest.model_heads)
     rows, records = {}, []
@@ -93,6 +106,14 @@ def _clear_of_the_sink(keys: "pl.DataFrame") -> NDArray[np.bool_]:
             stacklevel=1,
         )
     return usable
+
+
+def _near_copies_of_rows(keys: "pl.DataFrame", states: NDArray[np.float32]) -> NDArray[np.int64]:
+    """Returns a group for each state. A dump has no texts, so prompts are compared by the last state of each."""
+    _, prompt_of_state = np.unique(keys["row"].to_numpy(), return_inverse=True)
+    last_state = np.zeros(prompt_of_state.max() + 1, np.int64)
+    np.maximum.at(last_state, prompt_of_state, np.arange(len(keys)))
+    return near_copies(states[last_state])[prompt_of_state]
 
 
 def _layers(results: Results, count: int) -> Iterator[tuple[int, NDArray[np.float32]]]:

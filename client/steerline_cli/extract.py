@@ -70,7 +70,7 @@ def extract(
     for layer, accuracy, norm in fitted.scores.select("layer", "score", "norm").rows():
         echo(f"{layer:5} {'-' if accuracy is None else f'{accuracy:.3f}':>9} {norm:10.4g}")
     if fitted.scores["score"].is_null().any():
-        echo("An accuracy needs five or more examples that share no prompt, and both sides in several of them.")
+        echo("An accuracy needs five or more examples that are no near copies, and both sides in several of them.")
     echo(f"Wrote {name or out.stem!r} to {out}")
     if fitted.doubt:
         echo(f"Warning: {fitted.doubt}")

@@ -116,20 +116,23 @@ def test_extract_writes_the_mean_difference_from_pairs_labels_or_two_files(run, 
     assert "pet: layers 0-3, norm 1 to 1" in steerline("vectors", "show", out).stdout
 
 
-def test_twins_on_opposite_sides_give_chance_accuracy_once_their_group_keeps_them_in_one_fold(tmp_path):
+def test_twins_on_opposite_sides_stay_in_one_fold_by_their_texts_or_by_their_group(tmp_path):
     from steerline_cli.contrast import read_contrast
     from steerline_data.readers.prompt_format import PromptFormat
 
     rows, path = np.arange(200), tmp_path / "twins.csv"
-    pl.DataFrame({"text": [f"text {row}" for row in rows], "side": rows % 2, "pair": rows // 2}).write_csv(path)
     rng = np.random.default_rng(0)
     states = (rng.normal(size=(100, 8, 400)).repeat(2, 0) + rng.normal(size=(200, 8, 400)) / 3).astype(np.float32)
-    apart, together = (
+    subjects = [rng.bytes(8).hex() for _ in range(100)]
+    texts = [f"{subject} is {answer}" for subject in subjects for answer in ("hot", "cold")]
+    pl.DataFrame({"text": texts, "side": rows % 2, "pair": rows // 2, "alone": rows}).write_csv(path)
+    apart, together, by_default = (
         read_contrast(path, None, PromptFormat(), label_column="side", group_column=column).held_out_accuracy(states)
-        for column in (None, "pair")
+        for column in ("alone", "pair", None)
     )
     assert apart.mean() < 0.3
     assert 0.45 < together.mean() < 0.55
+    np.testing.assert_equal(by_default, together)
     with pytest.raises(sl.SteerlineError, match="--group-column goes with --label-column"):
         read_contrast(path, path, PromptFormat(), group_column="pair")
 

@@ -55,6 +55,23 @@ def test_near_copies_leak_unless_their_group_stays_together_and_exact_ones_never
     assert sl.fit(dump_of(exact, side=side), "side", method).scores["score"][0] < 0.65
 
 
+def test_twins_on_opposite_sides_do_not_hide_a_direction_though_no_group_names_them():
+    rng = np.random.default_rng(0)
+    pair = rng.permutation(np.arange(40).repeat(2))
+    side = np.array([one in pair[:row] for row, one in enumerate(pair)])
+    states = rng.normal(size=(40, 1, 200))[pair] + side[:, None, None] * rng.normal(size=200) / 10
+    by_default, by_pair, split_up = (
+        sl.fit(dump_of(states), side, groups=groups).scores["score"][0] for groups in (None, pair, np.arange(80))
+    )
+    assert (split_up < 0.3, by_pair > 0.65, by_default > 0.65) == (True, True, True)
+
+
+def test_prompts_too_few_to_keep_near_copies_together_are_still_fitted():
+    side = np.arange(10) % 2
+    states = np.random.default_rng(0).normal(size=(10, 1, 4)) + side[:, None, None] * 20
+    assert sl.fit(dump_of(states), side).scores["score"][0] == 1
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_nothing_that_is_fitted_sees_a_held_out_row(method, monkeypatch):
     """One held-out row becomes huge, with the other label. A scale or a mean that saw it would move."""

@@ -1,0 +1,32 @@
+"""Finding the prompts that are near copies of each other, so that cross-validation keeps them in one fold.
+
+"Snow is hot" looks most like "Snow is cold". With one of them among the training rows, the other falls on its twin's
+side, and a good direction scores far below chance. The labels play no part here, so they cannot leak into a score.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steerline_data.prompt import Prompt
+
+
+def near_copies_by_text(prompts: Sequence[Prompt]) -> NDArray[np.int64]:
+    """Returns a group for each prompt, by the runs of three characters that it shares with the others."""
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
+    texts = [" ".join([*prompt.texts, *map(str, prompt.token_ids)]) for prompt in prompts]
+    padded = [f"[{text}]" for text in texts]  # so that even the shortest has a run
+    return near_copies(TfidfVectorizer(analyzer="char", ngram_range=(3, 3)).fit_transform(padded))
+
+
+def near_copies(features: Any) -> NDArray[np.int64]:
+    """Returns a group for each row of [prompts, features]. Two rows that are each other's nearest share one."""
+    from sklearn.neighbors import NearestNeighbors
+
+    nearest = NearestNeighbors(n_neighbors=1).fit(features).kneighbors(return_distance=False)[:, 0]
+    rows = np.arange(len(nearest))
+    is_mutual = nearest[nearest] == rows
+    return np.where(is_mutual, np.minimum(rows, nearest), rows)
