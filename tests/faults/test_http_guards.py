@@ -1,5 +1,6 @@
 """The HTTP port against callers who lack a token, go away, stall, or are a web page."""
 
+import asyncio
 import json
 import socket
 import ssl
@@ -76,14 +77,34 @@ def test_the_names_of_unknown_models_make_no_series_in_the_metrics(open_server):
     until(lambda: metric(open_server, "requests_total", method="/v1/models/{model:path}") == 2)
 
 
-def test_a_reply_that_finds_the_memory_full_may_try_again():
+def test_a_request_that_finds_the_memory_full_may_try_again():
     memory = ReplyMemory(100)
-    with memory.one_reply() as hold:
-        hold(60)
-        with pytest.raises(Busy), memory.one_reply() as hold_another:
-            hold_another(30)
-            hold_another(30)
-        hold(40)
+    with memory.one_reply(60), pytest.raises(Busy), memory.one_reply(60):
+        pass
+    with memory.one_reply(100), memory.one_reply(0):  # a stream holds nothing
+        pass
+
+
+def test_replies_that_outgrow_the_memory_together_all_end_within_twice_its_size():
+    memory = ReplyMemory(100)
+    held = {}
+    totals = []
+
+    async def reply(number):
+        with memory.one_reply(0) as share:
+            for _ in range(10):
+                await memory.grow(share, 10)
+                held[number] = share.size
+                totals.append(sum(held.values()))
+                await asyncio.sleep(0)
+            del held[number]
+
+    async def beside_a_stalled_one():
+        with memory.one_reply(5):
+            await asyncio.wait_for(asyncio.gather(*map(reply, range(8))), 60)
+
+    asyncio.run(beside_a_stalled_one())
+    assert len(totals) == 80 and max(totals) <= 200
 
 
 def test_a_stalled_stream_pauses_and_a_drain_lets_it_finish(tiny_model):

@@ -111,6 +111,13 @@ def test_a_reply_holds_only_the_memory_that_it_has_used(api, folder):
     assert [reply.result().usage.completion_tokens for reply in replies] == [14] * 8
 
 
+def test_replies_that_do_not_fit_in_memory_together_wait_for_each_other(api, folder):
+    long = {"max_tokens": 100, "logprobs": True, "top_logprobs": 20, "extra_body": {"ignore_eos": True}}
+    with ThreadPoolExecutor(6) as pool:
+        replies = [pool.submit(chat, api, folder, False, **long) for _ in range(6)]
+    assert [reply.result().usage.completion_tokens for reply in replies] == [100] * 6
+
+
 def turn(**call):
     return [QUESTION, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "rain"}]
 

@@ -95,6 +95,7 @@ def parse(tokenizer, reply, prefill="", tools=TOOLS):
         ("json", "a<|im_start|>b</s>", Parsed("ab")),
         ("json", "<think>\nHm.\n</think>\n\nYes<|im_end|>", Parsed("Yes", "Hm.")),
         ("json", "<think>Hm.<|im_end|>", Parsed("", "Hm.")),
+        ("json", "<think>Hm.\n", Parsed("", "Hm.")),
         ("json", f"So:\n{JSON_CALL}\n{JSON_CALL}\nDone.<|im_end|>", Parsed("So:\nDone.", "", (OSLO, OSLO))),
         ("json under another header", f"<think>Hm.</think>{JSON_CALL}</s>", Parsed("", "Hm.", (OSLO,))),
         ("xml", f"Hm.\n</think>\n\n{XML_CALL}<|im_end|>", Parsed("", "Hm.", (OSLO,))),

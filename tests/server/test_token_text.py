@@ -123,6 +123,10 @@ def test_the_pieces_of_a_chat_spell_it(client, reference):
     test_requests.test_chat_has_the_templates_own_ids_and_an_untrimmed_prefill(client, reference)
 
 
+def test_a_completions_first_word_keeps_its_space(client, says_dog):
+    assert client.complete(["the"], max_tokens=2, temperature=0, **says_dog.sdk)["text"].to_list() == [" dog dog"]
+
+
 def test_a_stop_string_and_the_end_of_text_token_end_a_generation(client, reference):
     free = list(client.generate(TEXTS[0], max_tokens=30, temperature=0))
     text = "".join(token.text for token in free)

@@ -91,6 +91,19 @@ def test_beam_search_which_would_drop_the_steers_is_a_400(api, route):
         ask(api, route, {"steers": [STEER]}, use_beam_search=True)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompts_logprobs_are_steered_or_refused(api, tiny_model, vectors, stream):
+    asked = {"model": "tiny", "prompt": [5, 6, 7], "max_tokens": 1, "echo": True, "logprobs": 0, "stream": stream}
+    with pytest.raises(openai.BadRequestError, match="depend on where the context ends"):
+        api.completions.create(**asked, extra_body=steered_by([STEER]))
+
+    everywhere = STEER | {"positions": "all"}
+    reply = api.completions.create(**asked, extra_body=steered_by([everywhere]))
+    first = next(iter(reply)) if stream else reply
+    expected = Reference(tiny_model()).run([5, 6, 7], 3, [sl.Steer(**everywhere)], vectors)[1]
+    assert first.choices[0].logprobs.token_logprobs[1:3] == pytest.approx(expected[[0, 1], [6, 7]], abs=1e-3)
+
+
 def test_each_of_several_samples_is_steered(api, tiny_model, vectors):
     body = {"return_token_ids": True, "vllm_xargs": {"steerline": json.dumps({"steers": [STEER]})}}
     reply = api.completions.create(model="tiny", prompt=[5, 6], max_tokens=1, n=3, seed=0, logprobs=0, extra_body=body)

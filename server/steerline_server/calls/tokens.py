@@ -110,6 +110,10 @@ class Tokenizer:
         [ids] = encode([text])
         return self._bos + ids if with_bos and ids[: len(self._bos)] != self._bos else ids
 
+    def led_by_start_token(self, ids: Ids) -> Ids:
+        """Returns a text's tokens as `bos` makes them."""
+        return self._start_for(ids) + ids
+
     def covering(self, prompt: Prompt, text: str, places: Sequence[range], bos: bool) -> list[range]:
         """For each range of the characters of the prompt's text, the prompt's tokens that hold any of them."""
         if not self.pretrained.is_fast:
@@ -133,12 +137,17 @@ class Tokenizer:
 
     def _lead_for(self, prompt: Prompt, tokens: Ids, bos: bool) -> Ids:
         """What goes before a text's own tokens. Unless `bos` asks for one, a chat's BOS is left to its template."""
-        if bos and not self._start:
-            raise SteerlineError("this model names no start token; leave bos out, and write one in the text")
-        if prompt.messages and not bos:
+        if bos:
+            return self._start_for(tokens)
+        if prompt.messages or tokens[: len(self._bos)] == self._bos:
             return ()
-        lead = self._start if bos else self._bos
-        return () if tokens[: len(lead)] == lead else lead
+        return self._bos
+
+    def _start_for(self, tokens: Ids) -> Ids:
+        """Returns the start token, unless these tokens begin with it."""
+        if not self._start:
+            raise SteerlineError("this model names no start token; leave bos out, and write one in the text")
+        return () if tokens[: len(self._start)] == self._start else self._start
 
     def too_long(self, context: Ids, choices: Sequence[Ids]) -> bool:
         return _length(context, choices) > self.max_tokens

@@ -1,7 +1,7 @@
 """`extra_args["steerline"]`, or `vllm_xargs.steerline`: how a request is steered in stock vLLM and over our HTTP."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from steerline_data.errors import SteerlineError, error_context
@@ -34,6 +34,20 @@ def read_spec(spec: object, model: ModelInfo) -> tuple[list[Steer], list[Vectors
         return steers, []
     with error_context("vectors"):
         return steers, [check_fits(_inline(spec["vectors"], model), model)]
+
+
+def check_scorable(steers: Sequence[Steer]) -> None:
+    """Refuses steers that count from the prompt's end, for a request that asks for the prompt's own logprobs.
+
+    A harness sends a context and its continuation as one prompt, so such a steer would miss the tokens that it scores.
+    """
+    for index, steer in enumerate(steers):
+        if steer.parsed_positions().counts_from_the_end:
+            raise SteerlineError(
+                f"steer {index} is at positions {steer.positions!r}, which depend on where the context ends, and a "
+                "request for a prompt's logprobs does not say that; steer at 'all' or at positions that count from "
+                "the start, or use Steerline's own sweep"
+            )
 
 
 def _inline(given: object, model: ModelInfo) -> Vectors:

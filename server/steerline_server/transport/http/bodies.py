@@ -131,6 +131,10 @@ class Generating(Body):
             counts.append(max(self.prompt_logprobs, 1))  # to tell whether a token has rank 1
         return max(counts, default=None)
 
+    @property
+    def scores_prompt(self) -> bool:
+        return self.prompt_top_count is not None
+
 
 class Completion(Generating):
     prompt: StrictStr | list[StrictInt] | list[StrictStr] | list[list[StrictInt]]

@@ -21,8 +21,8 @@ class ChatPrompt:
     prompt: Prompt
     options: Options
 
-    def tokenised(self, tokenizer: Tokenizer) -> Prompt:
-        ids, _ = tokenizer.encode(self.prompt, options=self.options)
+    def tokenised(self, tokenizer: Tokenizer, bos: bool) -> Prompt:
+        ids, _ = tokenizer.encode(self.prompt, options=self.options, bos=bos)
         return Prompt(token_ids=ids)
 
 

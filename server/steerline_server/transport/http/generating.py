@@ -32,7 +32,7 @@ class CheckedRequest:
 
 def checked_completion(backend: Backend, models: Models, body: Completion, ended: threading.Event) -> CheckedRequest:
     request = _steered_request(backend, models, body, ended)
-    rows = _rows(backend, request, completion_prompts(backend, body, request.check_cancelled), body)
+    rows = _rows(backend, request, completion_prompts(backend, request, body), body)
     choices = Choices(backend, request, rows, body)
     logprobs = Logprobs(backend.tokenizer, body)
     writers = []
@@ -52,7 +52,7 @@ def checked_chat(backend: Backend, models: Models, body: Chat, ended: threading.
         raise BadField("top_logprobs needs logprobs to be true", "top_logprobs")
     chat = chat_prompt(tokenizer.chat, body)
     tools = _callable_tools(tokenizer, body)
-    [row] = _rows(backend, request, [chat.tokenised(tokenizer)], body)
+    [row] = _rows(backend, request, [chat.tokenised(tokenizer, request.bos)], body)
     choices = Choices(backend, request, [row], body)
     logprobs = Logprobs(tokenizer, body)
     template = tokenizer.response_template
@@ -70,7 +70,7 @@ def _steered_request(backend: Backend, models: Models, body: Generating, ended: 
     if body.stream and body.prompt_logprobs is not None:
         raise BadField("a stream has no place for prompt_logprobs; leave one of the two out", "prompt_logprobs")
     steers, resolver = models.steering(backend, body)
-    return Request((), (), resolver, steers=steers, ended=ended)
+    return Request((), (), resolver, steers=steers, ended=ended).for_saes_of(steers)
 
 
 def _rows(backend: Backend, request: Request, prompts: Sequence[Prompt], body: Generating) -> list[Row]:

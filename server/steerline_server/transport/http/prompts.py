@@ -1,19 +1,30 @@
 """From a completion's prompts to token ids, as `vllm serve` makes them."""
 
-from collections.abc import Callable
-
 from steerline_data.errors import error_context
 from steerline_data.prompt import Prompt
-from steerline_server.calls.common import Backend
+from steerline_server.calls.common import Backend, Request
+from steerline_server.calls.tokens import Tokenizer
+from steerline_server.engines.items import Ids
 from steerline_server.transport.http.bodies import Completion
 
 
-def completion_prompts(backend: Backend, body: Completion, check_cancelled: Callable[[], None]) -> list[Prompt]:
+def completion_prompts(backend: Backend, request: Request, body: Completion) -> list[Prompt]:
     backend.limits.check("streams", len(body.prompts) * body.n, "prompts times n", "send fewer at a time")
     prompts = []
     for index, given in enumerate(body.prompts):
-        check_cancelled()
+        request.check_cancelled()
         with error_context(f"prompt {index}"):
-            ids = backend.tokenizer.encode_text(given, body.add_special_tokens) if isinstance(given, str) else given
+            if isinstance(given, str):
+                ids = text_ids(backend.tokenizer, given, body.add_special_tokens, request.bos)
+            else:
+                ids = tuple(given)
             prompts.append(Prompt(token_ids=ids))
     return prompts
+
+
+def text_ids(tokenizer: Tokenizer, text: str, add_special_tokens: bool, bos: bool, any_length: bool = False) -> Ids:
+    """Returns a text's tokens. With `bos`, its special tokens include a start token that the tokenizer does not add."""
+    ids = tokenizer.encode_text(text, add_special_tokens, any_length)
+    if bos and add_special_tokens:
+        return tokenizer.led_by_start_token(ids)
+    return ids

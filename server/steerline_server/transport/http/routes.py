@@ -21,6 +21,7 @@ from steerline_server.transport.http.choices import GeneratedPart
 from steerline_server.transport.http.errors import error_body
 from steerline_server.transport.http.exchange import Endpoint, Exchange
 from steerline_server.transport.http.generating import CheckedRequest, checked_chat, checked_completion
+from steerline_server.transport.http.prompts import text_ids
 from steerline_server.transport.http.reply_memory import ReplyMemory, token_bytes
 from steerline_server.transport.http.steering import Models
 
@@ -70,8 +71,7 @@ class Routes:
         named_tokens = 0 if body.stream or body.token_limit is None else body.n * len(checked.rows) * body.token_limit
         self._memory.check_fits(prompt_bytes + named_tokens * token_bytes(body.top_count))
 
-        with self._memory.one_reply() as hold:
-            hold(prompt_bytes)
+        with self._memory.one_reply(prompt_bytes) as share:
             if body.stream:
                 await exchange.stream(_chunks(checked, exchange))
                 return
@@ -79,7 +79,7 @@ class Routes:
             async with aclosing(checked.choices.parts(exchange.usage)) as parts:
                 async for part in parts:
                     if isinstance(part, GeneratedPart):
-                        hold(token_bytes(body.top_count))
+                        await self._memory.grow(share, token_bytes(body.top_count))
                     gathered.append(part)
             await exchange.reply(await asyncio.to_thread(checked.reply.whole, gathered))
 
@@ -103,14 +103,15 @@ class Routes:
 
     async def _tokenize(self, exchange: Exchange) -> None:
         def tokenized() -> dict[str, object]:
-            body, tokenizer = bodies.parse(bodies.Tokenize, exchange.body), exchange.backend.tokenizer
-            self._models.named(body.model or self._models.name)
+            body = bodies.parse(bodies.Tokenize, exchange.body)
+            tokenizer = exchange.backend.tokenizer
+            bos = self._models.wants_bos(exchange.backend, body.model)
             if (body.prompt is None) == (not body.messages):
                 raise SteerlineError("give either prompt or messages")
             if body.prompt is None:
-                ids = chat_prompt(tokenizer.chat, body).tokenised(tokenizer).token_ids
+                ids = chat_prompt(tokenizer.chat, body).tokenised(tokenizer, bos).token_ids
             else:
-                ids = tokenizer.encode_text(body.prompt, body.add_special_tokens, any_length=True)
+                ids = text_ids(tokenizer, body.prompt, body.add_special_tokens, bos, any_length=True)
             names = list(map(tokenizer.text, ids)) if body.return_token_strs else None
             return {"count": len(ids), "max_model_len": tokenizer.max_tokens, "tokens": ids, "token_strs": names}
 
@@ -118,7 +119,8 @@ class Routes:
 
     async def _detokenize(self, exchange: Exchange) -> None:
         def spelled() -> str:
-            body, vocabulary = bodies.parse(bodies.Detokenize, exchange.body), exchange.backend.model.vocabulary
+            body = bodies.parse(bodies.Detokenize, exchange.body)
+            vocabulary = exchange.backend.model.vocabulary
             self._models.named(body.model or self._models.name)
             if (largest := max(body.tokens, default=0)) >= vocabulary:
                 raise SteerlineError(f"token id {largest} is outside the model's vocabulary of {vocabulary}")

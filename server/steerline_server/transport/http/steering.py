@@ -7,7 +7,7 @@ from steerline_data.steer import Steer
 from steerline_server.calls.common import Backend
 from steerline_server.calls.errors import NotFound
 from steerline_server.engines.edits import make_case
-from steerline_server.engines.request_spec import KEY, read_spec
+from steerline_server.engines.request_spec import KEY, check_scorable, read_spec
 from steerline_server.engines.vector_resolver import VectorResolver
 from steerline_server.transport.http.bodies import Generating
 
@@ -34,35 +34,26 @@ class Models:
             raise NotFound(f"the model {name!r:.200} does not exist; /v1/models lists those that do")
         return name or self.name
 
+    def wants_bos(self, backend: Backend, name: str | None) -> bool:
+        """Whether the preset runs an SAE that was trained on texts with a start token."""
+        steers = self.steers[self.named(name or self.name)]
+        return backend.vector_sets.resolver(()).wants_bos(steers)
+
     def steering(self, backend: Backend, body: Generating) -> tuple[list[Steer], VectorResolver]:
         """Returns the preset's steers and then the request's own, and what finds their vectors."""
         name = self.named(body.model)
         steers = list(self.steers[name])
         sets = list(backend.vector_sets.preloaded)
-        with error_context(f"preset {name!r}"):
-            _check_scorable(steers, body)
+        if body.scores_prompt:
+            with error_context(f"preset {name!r}"):
+                check_scorable(steers)
         if unknown := sorted(body.vllm_xargs.keys() - {KEY}):
             raise SteerlineError(f"vllm_xargs has {unknown[0]!r:.40}, and only {KEY!r} is understood")
         if KEY in body.vllm_xargs:
             with error_context(f"vllm_xargs.{KEY}"):
                 own, inline = read_spec(body.vllm_xargs[KEY], backend.model)
-                _check_scorable(own, body)
+                if body.scores_prompt:
+                    check_scorable(own)
             steers += own
             sets += inline
         return steers, VectorResolver(backend.model, sets)
-
-
-def _check_scorable(steers: Sequence[Steer], body: Generating) -> None:
-    """Refuses steers that count from the prompt's end, in a request for the prompt's own logprobs.
-
-    A harness sends a context and its continuation as one prompt, so such a steer would miss the tokens that it scores.
-    """
-    if body.prompt_top_count is None:
-        return
-    for index, steer in enumerate(steers):
-        if steer.parsed_positions().counts_from_the_end:
-            raise SteerlineError(
-                f"steer {index} is at positions {steer.positions!r}, which depend on where the context ends, and a "
-                "request for a prompt's logprobs does not say that; steer at 'all' or at positions that count from "
-                "the start, or use Steerline's own sweep"
-            )

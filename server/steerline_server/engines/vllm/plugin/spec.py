@@ -7,7 +7,7 @@ from steerline_data.vectors import Vectors
 from steerline_server.engines.base import ModelInfo
 from steerline_server.engines.edits import make_case
 from steerline_server.engines.items import Case
-from steerline_server.engines.request_spec import read_spec
+from steerline_server.engines.request_spec import check_scorable, read_spec
 from steerline_server.engines.vector_resolver import VectorResolver, check_fits
 from steerline_server.engines.vllm.options import Options
 
@@ -20,7 +20,9 @@ class SpecReader:
         self._preloaded = [check_fits(functools.reduce(operator.or_, files), model)] if options.vectors else []
         self._resolver = VectorResolver(model, self._preloaded)
 
-    def case(self, spec: object) -> Case:
+    def case(self, spec: object, scores_prompt: bool) -> Case:
         steers, inline = read_spec(spec, self.model)
+        if scores_prompt:
+            check_scorable(steers)
         resolver = VectorResolver(self.model, [*self._preloaded, *inline]) if inline else self._resolver
         return make_case(steers, resolver, self._max_steers)

@@ -11,6 +11,7 @@ from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.speech_to_text.transcription.protocol import TranscriptionRequest
 from vllm.entrypoints.speech_to_text.translation.protocol import TranslationRequest
 from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import SamplingParams
 from vllm.utils import length_from_prompt_token_ids_or_embeds
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.input_processor import InputProcessor
@@ -57,7 +58,7 @@ def _admit(process_inputs: Any, processor: Any, *args: Any, **named: Any) -> Any
         with _bad_request():
             if request.resumable:
                 raise SteerlineError("a prompt that arrives as a stream cannot be steered")
-        job = _job(processor.steerline, params.extra_args[KEY], length, params.max_tokens)
+        job = _job(processor.steerline, params.extra_args[KEY], length, params)
         params.extra_args = params.extra_args | {KEY: job.pack()}  # the dict may be the caller's own
         steering = job.salt() if job.edits else None
     if steering or request.cache_salt:
@@ -74,7 +75,7 @@ def _check_before_streaming(
     if reader and KEY in extra and isinstance(prompt, Mapping) and prompt.get("type") in ("token", "multimodal"):
         sampling_params = sampling_params.clone()
         sampling_params.extra_args = extra | {
-            KEY: _job(reader, extra[KEY], len(prompt["prompt_token_ids"]), sampling_params.max_tokens)
+            KEY: _job(reader, extra[KEY], len(prompt["prompt_token_ids"]), sampling_params)
         }
     return generate(llm, prompt, sampling_params, *args, **named)
 
@@ -86,12 +87,12 @@ def _refuse_beam_search(to_params: Any, request: Any, *args: Any, **named: Any) 
     return to_params(request, *args, **named)
 
 
-def _job(reader: SpecReader, spec: object, length: int, max_tokens: int | None) -> Job:
+def _job(reader: SpecReader, spec: object, length: int, params: SamplingParams) -> Job:
     if isinstance(spec, Job):  # made in this process: no request body can hold one
         return spec
     with _bad_request():
-        case = reader.case(spec)
-        check_positions(case, length, continued=max_tokens != 1)
+        case = reader.case(spec, scores_prompt=params.prompt_logprobs is not None)
+        check_positions(case, length, continued=params.max_tokens != 1)
     return Job(length, pack_edits(case, reader.model.hidden))
 
 
