@@ -25,6 +25,8 @@ LENS := .tools/vllm-lens-1.3.0
 NNSIGHT := .tools/nnsight-0.8.1
 TRANSFORMER_LENS := .tools/transformer-lens-4.5.0
 LM_EVAL := .tools/lm-eval-0.4.13
+INSPECT := .tools/inspect-ai-0.3.299
+LITELLM := .tools/litellm-1.115.1
 RELEASE := .tools/release-098b7c4
 
 .PHONY: run test test-ray test-install test-slow test-vllm test-vllm-default test-vllm-second-runner test-vllm-slow
@@ -42,7 +44,7 @@ test-ray: $(INSTALLED)
 test-install: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -o faulthandler_timeout=900 tests/test_install.py
 
-test-slow: $(INSTALLED) $(LM_EVAL)
+test-slow: $(INSTALLED) $(LM_EVAL) $(INSPECT) $(LITELLM)
 	$(BIN)/pytest -o faulthandler_timeout=1800 -rP tests/slow/slow_*.py
 
 test-vllm: test-vllm-default test-vllm-second-runner
@@ -132,3 +134,22 @@ $(LM_EVAL): | $(INSTALLED)
 		propcache==0.5.4 pytablewriter==0.38.0 pytz==2026.6 rouge_score==0.1.2 sacrebleu==2.6.0 six==1.17.0 \
 		sqlitedict==2.1.0 tabledata==0.0.26 tabulate==0.10.0 tenacity==9.2.1 tiktoken==0.14.0 typepy==0.3.1 \
 		word2number==1.1 yarl==1.25.1
+
+$(INSPECT): | $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --target $@ inspect_ai==0.3.299 agent-client-protocol==1.2.0 \
+		aiobotocore==3.11.0 aiohappyeyeballs==2.7.1 aiohttp==3.14.5 aioitertools==0.13.0 aiosignal==1.4.0 \
+		beautifulsoup4==4.15.0 boto3==1.44.23 botocore==1.44.23 debugpy==1.8.23 docstring_parser==0.18.0 \
+		fastapi==0.170.4 frozenlist==1.8.0 fsspec==2026.6.0 httpcore==1.0.9 httpx==0.29.0 ijson==3.6.0 jmespath==1.1.0 \
+		jsonlines==4.0.0 jsonpatch==1.49 jsonpath-ng==1.18.0 jsonpointer==3.13 jsonref==1.1.0 linkify-it-py==2.2.3 \
+		mdit-py-plugins==0.8.0 mmh3==5.3.2 multidict==7.3.0 nest-asyncio2==1.7.4 opentelemetry-api==1.46.2 \
+		pathlib_abc==0.5.2 platformdirs==4.16.0 propcache==0.5.4 python-dateutil==2.9.0.post0 python-dotenv==1.2.5 \
+		s3fs==2026.6.0 s3transfer==0.19.5 semver==3.2.2 shortuuid==1.0.13 six==1.17.0 soupsieve==4.1.6 tenacity==9.2.1 \
+		textual==8.2.8 tiktoken==0.14.0 universal_pathlib==0.3.11 yarl==1.25.1 zipfile-zstd==0.0.4 zipp==4.1.2 \
+		zstandard==0.26.0
+
+$(LITELLM): | $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --target $@ litellm==1.115.1 aiohappyeyeballs==2.7.1 aiohttp==3.14.5 \
+		aiosignal==1.4.0 boto3==1.45.11 botocore==1.45.11 cachetools==7.3.6 fastuuid==0.14.0 frozenlist==1.8.0 \
+		h2==4.4.1 hpack==4.2.0 httpcore==1.0.9 httpx==0.29.0 hyperframe==6.2.1 importlib_metadata==8.9.0 \
+		jmespath==1.1.0 multidict==7.3.0 propcache==0.5.4 pydantic-settings==2.16.4 python-dotenv==1.2.5 \
+		s3transfer==0.19.5 tiktoken==0.14.0 yarl==1.25.1 zipp==4.1.2
