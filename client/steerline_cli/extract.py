@@ -18,11 +18,11 @@ def extract(
     file: Annotated[
         Path | None,
         Argument(
-            metavar="[PROMPTS]",
+            metavar="PROMPTS",
             help="Pairs, labelled prompts, or the positive prompts. Quote a glob. - is standard input.",
         ),
     ] = None,
-    negatives: Annotated[Path | None, Argument(metavar="[NEGATIVES]", help="The negative prompts.")] = None,
+    negatives: Annotated[Path | None, Argument(metavar="NEGATIVES", help="The negative prompts.")] = None,
     *,
     out: Annotated[Path, Option(metavar="FILE", help="The vector set to write: .safetensors or .gguf.")],
     negative_prompt: prompts.NegativePrompts = None,

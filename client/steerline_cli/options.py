@@ -24,7 +24,8 @@ Server = Annotated[
     ),
 ]
 Dtype = Annotated[
-    str | None, Option("--dtype", help="float32, bfloat16 or float16. Default: the checkpoint's, where it is native.")
+    str | None,
+    Option("--dtype", help="float32, bfloat16 or float16. Default: float32 on a CPU, else the checkpoint's."),
 ]
 Engine = Annotated[str | None, Option("--engine", help="torch or vllm.")]
 Device = Annotated[str | None, Option("--device", help="cpu, cuda, cuda:1, mps. Default: an accelerator, if any.")]

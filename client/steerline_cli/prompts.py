@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 PromptFiles = Annotated[
     list[Path] | None,
     Argument(
-        metavar="[PROMPTS]...",
+        metavar="PROMPTS",
         help="Files or globs: CSV, TSV, JSON, JSON Lines or plain lines (also as .gz or .zst), .xlsx, Parquet, Arrow. "
         "- is standard input.",
     ),
