@@ -143,8 +143,8 @@ def test_a_folder_without_a_tokenizer_is_refused(tiny_model, tmp_path):
 
 def test_a_quantised_model_says_what_to_install_in_one_line(steerline, tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model(), tmp_path / "model")
-    edit_json(folder / "config.json", quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    edit_json(folder / "config.json", quantization_config={"quant_method": "awq", "bits": 4})
     (tmp_path / "prompts.txt").write_text("the cat\n")
     [line] = steerline("score", tmp_path / "prompts.txt", "--choices", "a,b", "--model", folder).stderr.splitlines()
-    assert "quantised with bitsandbytes" in line
+    assert "quantised with awq" in line
     assert "pip install" in line

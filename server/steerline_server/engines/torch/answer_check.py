@@ -10,7 +10,8 @@ from steerline_data.sites import Site
 from steerline_server.engines.base import ModelInfo
 from steerline_server.engines.items import CaseList, Choices, Edit, Item, Output
 from steerline_server.engines.operators import Patch
-from steerline_server.engines.torch.own_pass import OwnPass
+from steerline_server.engines.torch.memory import is_out_of_memory
+from steerline_server.engines.torch.own_pass import FAILURES, OwnPass
 
 _CHOICES = 16
 _ROUNDING, _COARSE_ROUNDING = 1e-4, 0.05  # as shares of the largest logit
@@ -28,8 +29,13 @@ def wrong_answer(run: Callable[[Sequence[Item]], list[Output]], own: OwnPass, mo
     cases = [(Edit(last_block, everywhere, Patch(states, np.arange(len(states)))),) for _ in range(2)]
     tokens = np.unique(np.linspace(0, model.vocabulary - 1, _CHOICES).astype(int)).tolist()
     choices = Choices(tuple((token,) for token in tokens), logits_suffice=True)
-    with torch.inference_mode():
-        [output] = run([Item(tuple(own.tokens.tolist()), CaseList(cases), choices)])
+    try:
+        with torch.inference_mode():
+            [output] = run([Item(tuple(own.tokens.tolist()), CaseList(cases), choices)])
+    except FAILURES as failure:
+        if is_out_of_memory(failure):
+            raise
+        return f"our score of it fails ({type(failure).__name__}: {failure})"
     assert output.logprobs is not None
 
     logits = own.logits[-1]

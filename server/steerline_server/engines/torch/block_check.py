@@ -5,7 +5,8 @@ in a later release of transformers.
 """
 
 import copy
-from collections import deque
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,14 +17,15 @@ from steerline_server.engines.torch.attention import Forest
 from steerline_server.engines.torch.decoder import Decoder
 from steerline_server.engines.torch.float32_stream import in_dtype
 from steerline_server.engines.torch.memory import is_out_of_memory
-from steerline_server.engines.torch.own_pass import TOKENS, BlockCall, OwnPass, own_pass, stream_of
+from steerline_server.engines.torch.own_pass import FAILURES, TOKENS, BlockCall, OwnPass, own_pass, stream_of
 from steerline_server.engines.torch.site_hooks import ModelSites
 from steerline_server.engines.torch.trees import NONE
 
 _WINDOW = 4  # a real sliding window is far longer than the prompt, so it is narrowed for the check
 _ROUNDING, _COARSE_ROUNDING = 1e-4, 0.02  # differences that need no explanation, as shares of a state's norm
-_TIMES_ITS_OWN = 4  # how much further than the model's own block ours may lie from the more precise result
-_FAILURES = (AttributeError, TypeError, ValueError, IndexError, RuntimeError)  # of a model's code that we misuse
+# How much further than the model's own block ours may lie from a more precise result. In half precision both round at
+# the same places. In float32 the order of a sum matters: on Pythia-160m our kernels' error is 2 to 5 times PyTorch's.
+_TIMES_ITS_OWN, _COARSE_TIMES_ITS_OWN = 32, 4
 
 
 @torch.inference_mode()
@@ -34,13 +36,14 @@ def checked_decoder(model: Any, family: Family, sites: ModelSites) -> tuple[Deco
     try:
         if window:
             config.sliding_window = _WINDOW
-        model.get_decoder().set_attn_implementation("eager")  # the only one that is always given a mask
         own = own_pass(model)
-        originals = deque(map(_sharing_weights, decoder_blocks(model)))
-        slides = [_slides(call) for call in own.calls]
+        original_block = partial(_copy_of_block, model, copy.deepcopy(config))
+        # Only eager attention is always given a mask. Its numbers are not used, since its scores can overflow float16.
+        model.get_decoder().set_attn_implementation("eager")
+        slides = [_slides(call) for call in own_pass(model).calls]
         decoder = Decoder(model, family, sites, [_WINDOW if one else None for one in slides])
-        compare(decoder, own, originals)
-    except _FAILURES as error:
+        _compare(decoder, own, original_block)
+    except FAILURES as error:
         if is_out_of_memory(error):
             raise
         raise CannotShare(f"its blocks do not run on our attention ({type(error).__name__}: {error})") from None
@@ -48,11 +51,8 @@ def checked_decoder(model: Any, family: Family, sites: ModelSites) -> tuple[Deco
     return decoder, own
 
 
-def compare(decoder: Decoder, own: OwnPass, originals: deque[torch.nn.Module]) -> None:
-    """Each part starts from the model's own input to it, so that rounding does not build up.
-
-    Each of the `originals` is let go once its block is checked, so that the weights are never held twice.
-    """
+def _compare(decoder: Decoder, own: OwnPass, original_block: Callable[[int], torch.nn.Module]) -> None:
+    """Each part starts from the model's own input to it, so that rounding does not build up."""
     rows = np.arange(TOKENS)
     chain = Forest(end=np.full(TOKENS, TOKENS), parent=rows - 1, position=rows, past=np.full(TOKENS, NONE), pasts=[])
     layout = decoder.attention.lay_out(chain, rows[:0], rows)
@@ -60,7 +60,7 @@ def compare(decoder: Decoder, own: OwnPass, originals: deque[torch.nn.Module]) -
     for layer, call in enumerate(own.calls):
         if layer:
             _require_close(own.output(layer - 1), call.input, f"the input of its block {layer}", own)
-        original = originals.popleft()
+        original = original_block(layer)  # one at a time, or the weights would be held twice
         decoder.use_kernels(layer)
         decoder.reach(TOKENS)
         nothing = call.input[:0]
@@ -86,15 +86,18 @@ def _is_rounding(ours: torch.Tensor, original: torch.nn.Module, layer: int, own:
     try:
         named = {name: widened(given) for name, given in call.named.items()}
         exact = stream_of(in_dtype(original, precise)(*widened(call.args), **named))[0]
-    except _FAILURES:  # it has no such precision, or no room for it
+    except FAILURES:  # it has no such precision, or no room for it
         return False
-    return _distance(ours, exact, own) <= _TIMES_ITS_OWN * _distance(own.output(layer), exact, own)
+    times = _COARSE_TIMES_ITS_OWN if own.rounds_coarsely else _TIMES_ITS_OWN
+    return _distance(ours, exact, own) <= times * _distance(own.output(layer), exact, own)
 
 
-def _sharing_weights(block: torch.nn.Module) -> torch.nn.Module:
-    """A copy that keeps the block's modules and settings as they are now, and takes no memory for weights."""
-    tensors = {id(tensor): tensor for tensor in (*block.parameters(), *block.buffers())}
-    return copy.deepcopy(block, tensors)
+def _copy_of_block(model: Any, own_config: Any, layer: int) -> torch.nn.Module:
+    """Returns a copy that shares the block's weights, and runs on the attention that `own_config` names."""
+    block = decoder_blocks(model)[layer]
+    substitutes = {id(tensor): tensor for tensor in (*block.parameters(), *block.buffers())}
+    substitutes[id(model.config.get_text_config())] = own_config
+    return copy.deepcopy(block, substitutes)
 
 
 def _slides(call: BlockCall) -> bool:

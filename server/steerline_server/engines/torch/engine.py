@@ -179,8 +179,12 @@ def _decoder(model: Any, family: Family, sites: ModelSites, info: ModelInfo) -> 
 
 def _plain_path(model: Any, info: ModelInfo, sites: ModelSites, kv_cache_bytes: int) -> PlainPath:
     with _readable(info.model), torch.inference_mode():
+        own = own_pass(model)
+        if not own.logits.isfinite().all():
+            advice = "; use --dtype bfloat16 or float32" if model.dtype == torch.float16 else ""
+            raise SteerlineError(f"its own logits are not finite in {info.dtype}{advice}")
         path = PlainPath(model, info, sites, kv_cache_bytes)
-        if fault := wrong_answer(lambda items: path.run(items, lambda: None)[0], own_pass(model), info):
+        if fault := wrong_answer(lambda items: path.run(items, lambda: None)[0], own, info):
             raise SteerlineError(fault)
     return path
 

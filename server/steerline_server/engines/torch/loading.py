@@ -105,7 +105,7 @@ def _load_quantized(checkpoint: Checkpoint, auto: AutoClass, settings: dict[str,
     ):
         if not AutoHfQuantizer.supports_quant_method(settings):  # transformers would load it without its scales
             raise cannot_load(checkpoint.name, f"transformers cannot read weights quantised with {method}; {otherwise}")
-        return auto.from_pretrained(
+        model, report = auto.from_pretrained(
             checkpoint.base.name,
             revision=checkpoint.base.commit,
             trust_remote_code=checkpoint.trust_remote_code,
@@ -113,6 +113,16 @@ def _load_quantized(checkpoint: Checkpoint, auto: AutoClass, settings: dict[str,
             disable_mmap=True,
             **options,
         )
+        _cast_unquantised_weights(model)
+    return model, report
+
+
+def _cast_unquantised_weights(model: Any) -> None:
+    """Beside bitsandbytes' layers, transformers casts the biases, and leaves every `weight` in the dtype of its file."""
+    stored = model.dtype
+    for name, weight in model.named_parameters():
+        if name.endswith(".weight") and type(weight) is torch.nn.Parameter and weight.dtype == stored:
+            weight.data = weight.data.to(model.config.dtype)
 
 
 def _soft_capped(config: Any) -> bool:

@@ -7,11 +7,9 @@ from typing import Any
 import psutil
 import torch
 
-from steerline_data.errors import SteerlineError
 from steerline_server.engines.base import OutOfMemory
 from steerline_server.engines.torch.allocator import return_freed_memory
 
-REMEDY = "free some, or use a narrower --dtype, a smaller model, or several GPUs with --engine vllm"
 _MOST_TOKENS = 1 << 18  # in the KV pool by default; each is an object for the garbage collector to visit
 # Only CUDA has an exception class for it. These are the words of the CPU's allocator, oneDNN, MPS and the system.
 _PHRASES = (
@@ -38,19 +36,6 @@ def memory_errors() -> Iterator[None]:
             return_freed_memory()
             raise OutOfMemory from None
         raise
-
-
-def check_fit(model: str, parameters: int, dtype: torch.dtype, device: torch.device) -> None:
-    """Refuses weights that can never fit, before they are downloaded, and before the system would kill us for them."""
-    if device.type not in ("cpu", "cuda"):
-        return
-    needed = parameters * dtype.itemsize
-    total = psutil.virtual_memory().total if device.type == "cpu" else torch.cuda.mem_get_info(device)[1]
-    if needed > total:
-        raise SteerlineError(
-            f"too little memory: {model} takes {needed / 1e9:.1f} GB in {str(dtype).removeprefix('torch.')}, "
-            f"and {device} has {total / 1e9:.1f} GB; {REMEDY.removeprefix('free some, or ')}"
-        )
 
 
 def kv_budgets(device: torch.device, token_bytes: int, max_tokens: int) -> tuple[int, int]:

@@ -9,6 +9,7 @@ import torch
 from steerline_server.engines.torch.architectures import decoder_blocks
 
 TOKENS = 10
+FAILURES = (AttributeError, TypeError, ValueError, IndexError, RuntimeError)  # of a model's code that we misuse
 
 
 @dataclass

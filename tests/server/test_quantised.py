@@ -1,0 +1,119 @@
+"""Checkpoints in bitsandbytes' 8 and 4 bits, with the head quantised too, against transformers."""
+
+import functools
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers as tf
+
+import steerline as sl
+import tiny
+from checkpoints import short_ticks  # noqa: F401
+from in_process import InProcess, assert_greedy, reference_logprobs
+from reference import Reference
+from steerline_server.engines.torch import decoder, plain_head
+
+PATHS = {"llama": "shared", "falcon": "plain"}
+PROMPTS = np.random.default_rng(0).integers(2, 300, (12, 8)).tolist()
+CHOICES = [[9], [10, 11], [12]]
+STEERS = [sl.Steer("a", [1], alpha=0.3, scale="relative")]
+
+
+@pytest.fixture(autouse=True)
+def same_product_on_every_cpu(monkeypatch):
+    """Where a CPU has bfloat16 units, bitsandbytes would round a 4-bit product's input to that."""
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    """`checkpoint(name, bits)` is the folder of a tiny model, which is unquantised if `bits` is None."""
+
+    @functools.cache
+    def make(name, bits, dtype=torch.float32):
+        folder = tmp_path_factory.mktemp(name) / "model"
+        if bits is None:
+            tiny.save(name, folder, tie_word_embeddings=False)
+            return folder
+        whole = make(name, None)
+        shutil.copytree(whole, folder)
+        # An empty list of modules to skip replaces the default one, which has the head.
+        settings = tf.BitsAndBytesConfig(load_in_8bit=bits == 8, load_in_4bit=bits == 4, llm_int8_skip_modules=[])
+        model = tf.AutoModelForCausalLM.from_pretrained(
+            whole, dtype=dtype, quantization_config=settings, device_map="cpu"
+        )
+        assert type(model.lm_head).__module__.startswith("bitsandbytes")
+        model.save_pretrained(folder)
+        return folder
+
+    return make
+
+
+def scores(reference, vectors):
+    return np.array([reference_logprobs(reference, prompt, CHOICES, STEERS, vectors) for prompt in PROMPTS])
+
+
+def served_scores(served):
+    outputs = served.run([served.item(prompt, [STEERS], CHOICES) for prompt in PROMPTS])
+    return np.array([output.logprobs[0] for output in outputs])
+
+
+@pytest.mark.parametrize("name", PATHS)
+def test_four_bits_score_and_generate_as_in_transformers(name, checkpoint, vectors):
+    served, reference = InProcess(checkpoint(name, 4), vectors), Reference(checkpoint(name, 4))
+    assert (served.info.path, served.info.dtype) == (PATHS[name], "float32+bitsandbytes")
+    np.testing.assert_allclose(served_scores(served), scores(reference, vectors), atol=1e-3, rtol=0)
+    [tokens] = served.generate([served.generation(PROMPTS[0], STEERS)])
+    assert_greedy(reference, PROMPTS[0], STEERS, vectors, tokens)
+
+
+@pytest.mark.parametrize("name", PATHS)
+def test_eight_bits_score_as_in_transformers_within_their_own_rounding(name, checkpoint, vectors):
+    """Each product rounds its input to 8 bits, and which columns it spares depends on the whole batch."""
+    served = InProcess(checkpoint(name, 8), vectors)
+    assert (served.info.path, served.info.dtype) == (PATHS[name], "float32+bitsandbytes")
+    expected = scores(Reference(checkpoint(name, 8)), vectors)
+    unquantised = scores(Reference(checkpoint(name, None)), vectors)
+    assert np.linalg.norm(served_scores(served) - expected) < np.linalg.norm(unquantised - expected)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_sweep_through_a_server_takes_the_choices_logits_from_the_quantised_head(bits, checkpoint, vectors):
+    """Without `kl`, a sweep asks the head for its choices' logits alone."""
+    folder, choices = checkpoint("llama", bits), [" Yes", " No", " the"]
+    with sl.launch(folder) as client:
+        table = client.sweep(PROMPTS, choices, vectors, alphas=[1], layers=[3]).drop_nulls("case")
+        states = client.capture(PROMPTS, layers=[3]).to_numpy()[:, 0]
+    reference = Reference(folder)
+    tokens = [token for [token] in reference.split(PROMPTS[0], choices)[1]]
+    for row in table.to_dicts():
+        steered = torch.tensor(states[row["row"]] + vectors[row["vector"]][3])
+        with torch.no_grad():
+            logits = reference.model.lm_head(reference.model.model.norm(steered[None]))[0]
+        np.testing.assert_allclose(row["probs"], logits[tokens].softmax(0), atol=1e-2, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("stored", "asked", "computed"), [(torch.bfloat16, None, "float32"), (torch.float32, "bfloat16", "bfloat16")]
+)
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("name", PATHS)
+def test_the_dtype_is_the_one_that_was_chosen_whatever_the_file_has(
+    name, bits, stored, asked, computed, checkpoint, vectors
+):
+    served = InProcess(checkpoint(name, bits, stored), vectors, asked, "cpu")
+    assert (served.info.path, served.info.dtype) == (PATHS[name], f"{computed}+bitsandbytes")
+    own = scores(Reference(checkpoint(name, bits, torch.bfloat16), torch.bfloat16), vectors)
+    exact = scores(Reference(checkpoint(name, None)), vectors)
+    assert np.linalg.norm(served_scores(served) - exact) <= 1.5 * np.linalg.norm(own - exact)
+
+
+@pytest.mark.parametrize(("bits", "fault"), [(8, "our scores differ from its own"), (4, "our score of it fails")])
+def test_the_check_at_the_start_catches_a_head_that_is_read_by_its_raw_weights(bits, fault, checkpoint, monkeypatch):
+    monkeypatch.setattr(decoder, "is_plain_linear", lambda head: True)
+    assert fault in InProcess(checkpoint("llama", bits), None).info.path_reason
+    monkeypatch.setattr(plain_head, "is_plain_linear", lambda head: True)
+    with pytest.raises(sl.SteerlineError, match=f"cannot load .*{fault}"):
+        InProcess(checkpoint("llama", bits), None)
