@@ -17,7 +17,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("reference", "conformance", "conformance_cases", "conformance_generate", "crashes")
-pytest.register_assert_rewrite("conformance_http")
+pytest.register_assert_rewrite("conformance_http", "half_precision")
 os.environ.pop("STEERLINE_TOKEN", None)
 os.environ["USE_HUB_KERNELS"] = "0"  # for the models that tests load themselves
 

@@ -57,9 +57,21 @@ def _partial(share):
     return {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": share}}
 
 
+def _scaled_rope(kind):
+    return {"rope_type": kind, "rope_theta": 1e4, "factor": 8.0}
+
+
 _CONFIGS = {
     "llama": lambda: tf.LlamaConfig(
         **_MODERN, rope_parameters=_LLAMA3_ROPE | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    ),
+    # Its heads together are twice as wide as the stream, as in Qwen3 and Gemma; the next one's half as wide.
+    "llama-wide-heads": lambda: tf.LlamaConfig(**_MODERN | {"head_dim": 32}),
+    "gemma2-narrow-heads": lambda: tf.Gemma2Config(**_GEMMA | {"head_dim": 8}),
+    "llama-linear-rope": lambda: tf.LlamaConfig(**_MODERN, rope_parameters=_scaled_rope("linear")),
+    # Its frequencies change past its length, which the tests' longest generations all but reach.
+    "llama-dynamic-rope": lambda: tf.LlamaConfig(
+        **_MODERN | {"max_position_embeddings": 42}, rope_parameters=_scaled_rope("dynamic")
     ),
     "qwen2": lambda: tf.Qwen2Config(**_SLIDING, use_sliding_window=True, max_window_layers=2),
     "qwen3": lambda: tf.Qwen3Config(**_MODERN),

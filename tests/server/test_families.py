@@ -39,9 +39,29 @@ def no_sinks(model):
         block.self_attn.sinks.data.fill_(-1e4)
 
 
+def heads_as_wide_as_the_stream(model):
+    """Scales attention as if the heads' size were the stream's width over their number."""
+    for block in model.model.layers:
+        block.self_attn.scaling = (tiny.HIDDEN / model.config.num_attention_heads) ** -0.5
+
+
+def reference_that_ignores(folder, ignored, dtype=torch.float32):
+    if isinstance(ignored, dict):
+        return Reference(folder, dtype, **ignored)
+    reference = Reference(folder, dtype)
+    ignored(reference.model)
+    return reference
+
+
 # For each tiny model, the ways in which an engine could ignore what is peculiar to it: as settings, or as changes.
 IGNORED = {
     "llama": [WHOLE_ROPE],
+    "llama-wide-heads": [heads_as_wide_as_the_stream],
+    "gemma2-narrow-heads": [heads_as_wide_as_the_stream],
+    "llama-linear-rope": [WHOLE_ROPE],
+    "llama-dynamic-rope": [
+        {"max_position_embeddings": 8}
+    ],  # as if tables for more positions had changed its frequencies
     "mistral": [WIDE],
     "ministral": [WIDE, {"layer_types": ["sliding_attention"] * 4}],
     "qwen2": [WIDE, zeroed("proj.bias")],
@@ -86,14 +106,21 @@ CASES = [
 ]
 
 
-def assert_scores_and_states_equal(served, reference):
+def scores_and_states(served):
     items = [served.item(prompt, CASES, CHOICES) for prompt in PROMPTS]
     items += [served.item(prompt, CASES[1:2], layers=range(4)) for prompt in PROMPTS]
-    outputs = served.run(items)
+    return served.run(items)
+
+
+def assert_outputs_equal(outputs, reference, vectors):
     for prompt, scored, read in zip(PROMPTS, outputs, outputs[len(PROMPTS) :], strict=False):
-        expected = [reference_logprobs(reference, prompt, CHOICES, steers, served.vectors) for steers in CASES]
+        expected = [reference_logprobs(reference, prompt, CHOICES, steers, vectors) for steers in CASES]
         np.testing.assert_allclose(scored.logprobs, expected, atol=1e-3, rtol=0)
-        assert_states_equal(read.states, reference.states(prompt, CASES[1], served.vectors).swapaxes(0, 1))
+        assert_states_equal(read.states, reference.states(prompt, CASES[1], vectors).swapaxes(0, 1))
+
+
+def assert_scores_and_states_equal(served, reference):
+    assert_outputs_equal(scores_and_states(served), reference, served.vectors)
 
 
 def assert_generations_equal(served, reference):
@@ -117,12 +144,12 @@ def test_a_family_shares_work_and_equals_the_reference_but_not_one_that_ignores_
     assert (served.info.path, served.info.path_reason) == ("shared", "")
     assert_generations_equal(served, reference)
     assert_scores_and_states_equal(served, reference)
+    # The controls are held against a cold engine, whose own attention has computed every state: no cache has.
+    cold = scores_and_states(InProcess(tiny_model(name), vectors))
+    assert_outputs_equal(cold, reference, vectors)
     for ignored in IGNORED[name]:
-        wrong = Reference(tiny_model(name), **ignored if isinstance(ignored, dict) else {})
-        if callable(ignored):
-            ignored(wrong.model)
         with pytest.raises(AssertionError, match="Not equal to tolerance"):
-            assert_scores_and_states_equal(served, wrong)
+            assert_outputs_equal(cold, reference_that_ignores(tiny_model(name), ignored), vectors)
 
 
 @pytest.mark.parametrize("name", IGNORED)

@@ -1,10 +1,13 @@
-"""Real weights of two families that are not Llama, against the reference."""
+"""Real weights of three families that are not Llama, against the reference."""
 
 import numpy as np
+import pytest
+import torch
 
 import steerline as sl
 from conformance import TEXTS, Conformance, Served
 from conformance_generate import assert_greedy, generate
+from half_precision import assert_as_close_as_transformers
 from reference import Reference, assert_scores_equal, assert_states_equal
 
 STEERS = [sl.Steer("a", [3], alpha=0.2, scale="relative"), sl.Steer("b", [7], op="clamp", positions="answer")]
@@ -24,6 +27,27 @@ def test_gpt2():
         Conformance().test_a_sweep_equals_the_reference(served, 0, "all", 1, True)
         prompt = served.reference.encode(TEXTS[0])
         assert_greedy(served, prompt, STEERS, generate(served, prompt, STEERS))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_pythia(dtype):
+    """Its attention scores are huge, and magnify rounding."""
+    name = "EleutherAI/pythia-160m"
+    prompts = [f"{text[:length]}. Answer:" for text in TEXTS[::2] for length in range(4, 20, 2)]
+    with sl.launch(name, dtype=dtype) as client:
+        assert (client.info().path, client.info().path_reason) == ("shared", "")
+        vectors = random_vectors(client.info())
+        ours = client.score(prompts, CHOICES, steers=STEERS, vectors=vectors)["logprobs"].to_list()
+
+    def scores(precision):
+        reference = Reference(name, precision)
+        reference.model.set_attn_implementation("sdpa")  # the eager one overflows float16
+        return [reference.logprobs(prompt, CHOICES, STEERS, vectors) for prompt in prompts]
+
+    if dtype == "float32":
+        np.testing.assert_allclose(ours, scores(torch.float32), atol=1e-3, rtol=0)
+    else:
+        assert_as_close_as_transformers(ours, scores(getattr(torch, dtype)), scores(torch.float32))
 
 
 def test_smollm3():

@@ -1,0 +1,43 @@
+"""The torch engine in bfloat16 and in float16."""
+
+import numpy as np
+import pytest
+import torch
+
+import steerline as sl
+from conformance import Served
+from half_precision import HalfPrecisionConformance
+from in_process import InProcess
+from reference import Reference
+
+PLAIN = ["falcon", "bloom", "phi3-longrope", "llama4", "gemma4", "lfm2", "minimax", "mamba", "jamba", "qwen3_5"]
+PROMPT = list(range(20, 32))
+
+
+class TestBothPaths(HalfPrecisionConformance):
+    @pytest.fixture(
+        scope="class",
+        params=[("llama", "bfloat16"), ("llama", "float16"), ("falcon", "bfloat16"), ("falcon", "float16")],
+        ids="-".join,
+    )
+    @staticmethod
+    def served(request, tiny_model, vectors):
+        name, dtype = request.param
+        with sl.launch(tiny_model(name), dtype=dtype) as client:
+            assert (client.info().path, client.info().dtype) == ("plain" if name in PLAIN else "shared", dtype)
+            yield Served(client, Reference(tiny_model(name)), vectors)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("name", [*PLAIN, "llama", "gpt2", "gpt_oss"])
+def test_the_stream_is_float32_into_and_out_of_every_block(name, dtype, tiny_model, vectors):
+    served = InProcess(tiny_model(name), vectors, dtype)
+    assert served.info.path == ("plain" if name in PLAIN else "shared")
+    steers = [sl.Steer("a", [0], alpha=0.1)]
+    [leaving], [entering] = (
+        served.run([served.item(PROMPT, [steers], layers=range(4), site=site)]) for site in ("resid_post", "resid_pre")
+    )
+    np.testing.assert_array_equal(entering.states[:, 1:], leaving.states[:, :-1])
+    states = torch.tensor(leaving.states)
+    held_by_dtype = states.to(getattr(torch, dtype)).float() == states
+    assert held_by_dtype.float().mean(dim=(0, 2)).max() < 0.1  # at each layer
