@@ -25,7 +25,6 @@ from steerline_data.layers import LayerSpec, parse_layers
 from steerline_data.positions import parse_positions
 from steerline_data.prompt import PromptLike, listed
 from steerline_data.sae import Sae
-from steerline_data.sink import without_the_sink
 from steerline_data.sites import DEFAULT_SITE, HeadSpec
 from steerline_data.specs import (
     CaptureSpec,
@@ -248,6 +247,8 @@ class StateMethods(Methods):
 
         Use the kind of text, and the `positions`, that will be monitored. Texts of one group stay in the same half.
         """
+        from steerline_data.sink import without_the_sink  # which imports polars, as a server never does
+
         source = Source.of(prompts)
         if source.empty:
             raise SteerlineError("calibrate needs a text in every row; leave the empty rows out, with their labels")
