@@ -2,7 +2,7 @@
 
 import asyncio
 import subprocess
-from contextlib import aclosing
+from contextlib import aclosing, closing
 
 import numpy as np
 import pytest
@@ -12,15 +12,31 @@ from in_process import InProcess, assert_greedy
 from reference import assert_scores_equal, assert_states_equal
 from serving import metric, serve
 from steerline_server.limits import Limits
+from steerline_server.scheduling.batch import compute
 from steerline_server.scheduling.chunks import Usage
+from stepping import Stepper
 
 TOKEN_BYTES = 4 * 2 * 2 * 16 * 4 + 512  # of the tiny models: layers, keys and values, heads, width, float32; the trie
 STEMS = np.random.default_rng(0).integers(2, 300, (2, 24)).tolist()
 CHOICES = [[9], [10, 11]]
+OVERFLOW = sl.Steer("a", [0], alpha=1e30)
 
 
 class Cancelled(Exception):
     pass
+
+
+def poison_unused_cells(served, monkeypatch):
+    """Keeps NaN in every cell that is free, so that reading one spoils an answer."""
+    pool = served.engine._path._pool
+    free = pool.cache.free
+
+    def poisoning(cells):
+        pool._cells[:, list(cells)] = np.nan
+        free(cells)
+
+    pool._cells.fill_(np.nan)
+    monkeypatch.setattr(pool.cache, "free", poisoning)
 
 
 def random_steers(rng):
@@ -44,15 +60,18 @@ def random_steers(rng):
     ]
 
 
+def random_prompt(rng):
+    return STEMS[rng.integers(2)][: rng.choice([4, 12, 24])] + [2] * rng.integers(3)
+
+
 def random_call(rng, known):
     """A function of a server. Its steers are often an earlier call's, or those in another order."""
     steers = known[rng.integers(len(known))][:: rng.choice([1, -1])] if rng.random() < 0.6 else random_steers(rng)
     known.append(steers)
-    prompts = [STEMS[rng.integers(2)][: rng.choice([4, 12, 24])] + [2] * rng.integers(3) for _ in range(3)]
-    kind, others, layers = int(rng.integers(5)), random_steers(rng), [int(rng.integers(4))]
+    prompts = [random_prompt(rng) for _ in range(3)]
+    kind, others, layers = int(rng.integers(1, 5)), random_steers(rng), [int(rng.integers(4))]
     site = str(rng.choice(["resid_post", "resid_post", "resid_pre", "mlp_out"]))
-    if kind == 0:
-        return lambda on, _: [t for ts in on.generate([on.generation(p, steers, 4) for p in prompts]) for t in ts]
+    overflows = rng.random() < 0.1
 
     def call(on, pause):
         cases = [[], steers, others] if kind == 1 else [steers]
@@ -60,7 +79,11 @@ def random_call(rng, known):
             on.item(p, cases, CHOICES * (kind < 4), layers * (kind > 2), range(len(p) - 2, len(p)), site)
             for p in prompts
         ]
-        return on.run(items, pause)
+        if overflows:
+            items.append(on.item(prompts[0], [[OVERFLOW]], CHOICES))
+        outputs, _ = compute(on.engine, items, pause, tuple)
+        assert [output.finite() for output in outputs] == [True] * 3 + [False] * overflows
+        return outputs[:3]
 
     return call
 
@@ -92,25 +115,54 @@ def test_every_answer_of_a_random_history_equals_a_cold_servers(
     folder, budget = tiny_model(architecture), tokens * TOKEN_BYTES
     warm = InProcess(folder, vectors, kv_cache_bytes=budget, prefix_cache_bytes=budget * 3 // 4)
     cold = InProcess(folder, vectors, prefix_cache_bytes=0)
+    poison_unused_cells(warm, monkeypatch)
+    cache = warm.engine._path._pool.cache
     rng, known, cancelled = np.random.default_rng(tokens), [[]], 0
+    stepper = Stepper(warm.engine, prefill_tokens=20)
+    generations, overflowing = [], []
+
+    def start_a_generation():
+        if rng.random() < 0.3:
+            overflowing.append(stepper.start(warm.generation(random_prompt(rng), [OVERFLOW], 1)))
+        else:
+            generation = warm.generation(random_prompt(rng), known[-1], int(rng.choice([2, 4, 4, 45])))
+            generations.append((generation, stepper.start(generation)))
 
     def pause():  # as the scheduler does: another batch runs, or the caller has gone
-        if (roll := rng.random()) < 0.03:
+        roll = rng.random()
+        if roll < 0.03:
             raise Cancelled
         if roll < 0.1:
             items = [[on.item(STEMS[0], [known[-1]], CHOICES)] for on in (warm, cold)]
             assert_same(warm.run(items[0]), cold.run(items[1]))
+        elif roll < 0.17:
+            start_a_generation()
+        elif roll < 0.7:
+            stepper.step()
+        assert cache.spare >= 0  # what was promised is there
 
-    for _ in range(250):
-        if rng.random() < 0.04:  # another vector under the same name
-            warm.vectors = cold.vectors = sl.Vectors({"a": rng.normal(size=(4, 64)), "b": vectors["b"]})
-        call = random_call(rng, known := known[-6:])
-        try:
-            assert_same(call(warm, pause), call(cold, lambda: None))
-        except Cancelled:
-            cancelled += 1
-        assert warm.engine.cache_info().used_bytes <= budget * 3 // 4
-        assert cold.engine.cache_info().used_bytes == 0
+    with closing(stepper):
+        for number in range(1, 151):
+            if rng.random() < 0.04:  # another vector under the same name
+                warm.vectors = cold.vectors = sl.Vectors({"a": rng.normal(size=(4, 64)), "b": vectors["b"]})
+            known = known[-6:]
+            call = random_call(rng, known)
+            try:
+                assert_same(call(warm, pause), call(cold, lambda: None))
+            except Cancelled:
+                cancelled += 1
+            assert cold.engine.cache_info().used_bytes == 0
+            if number % 25 == 0:
+                stepper.finish()
+                assert warm.engine.cache_info().used_bytes <= budget * 3 // 4
+                assert cache.spare == cache.capacity
+
+    expected = cold.generate([generation for generation, _ in generations])
+    for (_, caller), made in zip(generations, expected, strict=True):
+        assert_same(caller.tokens, made)
+    assert len(overflowing) > 5
+    assert tokens > 100 or any(caller.was_set_aside for _, caller in generations)
+    assert not any(caller.tokens[0].finite for caller in overflowing)
     info = warm.engine.cache_info()
     assert cancelled > 5
     assert 0.2 < info.hit_tokens / info.queried_tokens < 1

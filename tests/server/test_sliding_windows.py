@@ -41,13 +41,14 @@ def test_a_generation_holds_what_it_was_promised_and_equals_the_reference(
     served, reference = served_and_reference(layer_types, tmp_path, vectors, prefix_cache_bytes=0)
 
     def watched(cache, count):
+        assert cache.promised >= count
         held.append((cache.used + count, cache.used + cache.promised))
         return take(cache, count)
 
     monkeypatch.setattr(KVCache, "take", watched)
     [tokens] = served.generate([served.generation(STEMS[0], STEERS, COUNT)])
     assert_greedy(reference, STEMS[0], STEERS, served.vectors, tokens)
-    assert (max(used for used, _ in held), held[0][1]) == (cells, cells)
+    assert (max(used for used, _ in held), held[-1][1]) == (cells, cells)
 
     # Twins write the same text, a next turn follows it, and none may find a packed token.
     served = InProcess(tmp_path, served.vectors)
@@ -63,15 +64,17 @@ def test_one_that_is_set_aside_after_packing_goes_on_rightly_and_leaves_nothing(
         MODELS["one in four is full"][0], tmp_path, vectors, limits=Limits(result_bytes=1 << 20), **budgets
     )
 
+    generations = [served.generation(STEMS[0], count=COUNT), served.generation(STEMS[1] * 3, count=40)]
+
     async def work(scheduler):
-        slow, other = (scheduler.generate(served.generation(stem, count=COUNT), Usage()) for stem in STEMS)
+        slow, other = (scheduler.generate(generation, Usage()) for generation in generations)
         async with aclosing(slow), aclosing(other):
             first = [await anext(slow) for _ in range(30)]
             others = await asyncio.wait_for(collected(other), 60)  # the pool cannot hold both
             assert served.engine.cache_info().used_bytes == 0
             return first + await collected(slow), others
 
-    for stem, tokens in zip(STEMS, served.scheduled(work), strict=True):
-        assert len(tokens) == COUNT
-        assert_greedy(reference, stem, [], served.vectors, tokens)
+    for generation, tokens in zip(generations, served.scheduled(work), strict=True):
+        assert len(tokens) == generation.max_tokens
+        assert_greedy(reference, generation.prompt, [], served.vectors, tokens)
     assert served.engine.cache_info().used_bytes == 0

@@ -14,6 +14,7 @@ from steerline_data.sites import Site
 from steerline_server.engines.operators import Gate, Operator
 
 Ids = tuple[int, ...]
+_GROWTH = 32  # tokens that a generation reserves room for at a time
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,6 +141,15 @@ class Generation:
     max_tokens: int
     stop_tokens: frozenset[int] = frozenset()
 
+    @property
+    def longest(self) -> int:
+        """The most tokens that can come to have keys and values. The last one sampled never does."""
+        return len(self.prompt) + self.max_tokens - 1
+
+    def tokens_to_reserve(self, known: int) -> int:
+        """How many tokens to have room for, when so many are known: enough for the next few steps."""
+        return min(known + _GROWTH, self.longest)
+
 
 class Stream(Protocol):
     """What an engine keeps of a generation from one step to the next. Only the engine's thread uses it."""
@@ -147,7 +157,11 @@ class Stream(Protocol):
     generation: Generation
 
     def admit(self, tokens: Ids) -> bool:
-        """Reserves room for all the keys and values that it can come to need, if there is room now."""
+        """Reserves room for the keys and values of these tokens and of the next few, if there is room now."""
+        ...
+
+    def grow(self, tokens: Ids) -> bool:
+        """Says whether an admitted stream has room for these tokens, after reserving more if they have outgrown it."""
         ...
 
     def ready(self, tokens: Ids) -> int:

@@ -1,4 +1,9 @@
-"""The generations that the scheduler advances: each step of each is one more item in a batch."""
+"""The generations that the scheduler advances: each step of each is one more item in a batch.
+
+A generation reserves room for a few tokens at a time. When there is no more, one whose reader has stalled is set aside,
+or else the youngest. It keeps its tokens, its sampler and its place in the line, and when it is admitted again it
+computes what the cache has lost. The oldest that is running never gives way, and fits in the pool alone, so it ends.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
@@ -58,9 +63,30 @@ class Generations:
     def have_work(self) -> bool:
         return any(one.over or not one.stalled for one in self._all)
 
+    def share_room(self) -> list[_Running]:
+        """Gives the generations the room that there is, and returns those that can take a step."""
+        self._drop_ended()
+        everyone = list(self._all)
+        stepping = []
+        short_of_room = False
+        for one in everyone:
+            if one.admitted and not one.stalled:
+                if self._grow(one, everyone):
+                    stepping.append(one)
+                else:
+                    short_of_room = True
+        if short_of_room:
+            return stepping
+        for one in everyone:
+            if not one.admitted and not one.stalled:
+                if not self._admit(one, everyone):
+                    break  # so that a long one is not passed over
+                stepping.append(one)
+        return stepping
+
     def next_steps(self) -> dict[Chunk, _Running]:
         steps, room = {}, self._prefill_tokens
-        for one in self._admit():
+        for one in self.share_room():
             generation, ready = one.stream.generation, one.stream.ready(one.tokens)
             if ready == len(one.tokens) - 1:
                 item = Item(one.tokens, CaseList([generation.case]), sample=generation.sample, stream=one.stream)
@@ -97,30 +123,41 @@ class Generations:
         if events and not self._loop.is_closed():
             self._loop.call_soon_threadsafe(_deliver, events)
 
-    def _admit(self) -> list[_Running]:
-        """Those that can take a step. They are admitted in the order they came, so a long one is not passed over."""
-        self._drop_ended()
-        everyone = list(self._all)
-        count = sum(one.admitted for one in everyone)
-        for one in (one for one in everyone if not one.admitted and not one.stalled):
-            while not one.admitted:
-                one.admitted = count < _MOST_RUNNING and one.stream.admit(one.tokens)
-                count += one.admitted
-                # One whose reader has stalled is set aside for it, and later computes what the cache has lost.
-                idle = None if one.admitted else next((it for it in everyone if it.admitted and it.stalled), None)
-                if idle is None:
-                    break
-                idle.stream.release()
-                idle.admitted, count = False, count - 1
-            if not one.admitted:
-                break
-        return [one for one in everyone if one.admitted and not one.stalled]
+    def _grow(self, one: _Running, everyone: list[_Running]) -> bool:
+        """Finds room for its next step. If only older ones have any, it keeps what it has and waits."""
+        while not one.stream.grow(one.tokens):
+            younger = everyone[everyone.index(one) + 1 :]
+            if not _set_aside_one([*_stalled(everyone), *reversed(younger)]):
+                return False
+        return True
+
+    def _admit(self, one: _Running, everyone: list[_Running]) -> bool:
+        """Takes no room from one that is being read, or two could set each other aside at every token."""
+        while sum(other.admitted for other in everyone) >= _MOST_RUNNING or not one.stream.admit(one.tokens):
+            if not _set_aside_one(_stalled(everyone)):
+                return False
+        one.admitted = True
+        return True
 
     def _drop_ended(self) -> None:
         for ended in [one for one in self._all if one.over]:
             self._all.remove(ended)
             if ended.admitted:
                 ended.stream.release()
+
+
+def _stalled(generations: list[_Running]) -> list[_Running]:
+    return [one for one in generations if one.stalled]
+
+
+def _set_aside_one(candidates: list[_Running]) -> bool:
+    """Takes the room of the first that has any, and says whether one did."""
+    for one in candidates:
+        if one.admitted:
+            one.stream.release()
+            one.admitted = False
+            return True
+    return False
 
 
 def _deliver(events: list[tuple[_Running, Event]]) -> None:

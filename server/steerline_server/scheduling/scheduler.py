@@ -127,6 +127,8 @@ class Scheduler:
 
     def _run_bulk(self) -> None:
         """One batch, and each that the engine has asked for meanwhile in order to plan ahead."""
+        if self._generations:  # one that found too little room beside the last batch must not lose it to this one
+            self._generations.share_room()
         taken = self._take(self._bulk)
 
         def following() -> list[Item]:

@@ -90,7 +90,7 @@ class TorchEngine(SteppedEngine):
         return outputs, work
 
     def stream(self, generation: Generation) -> Stream:
-        tokens, budget = len(generation.prompt) + generation.max_tokens - 1, self.cache_info().kv_cache_bytes
+        tokens, budget = generation.longest, self.cache_info().kv_cache_bytes
         if tokens * self._token_bytes > budget:
             raise OverLimit(
                 f"the prompt and max_tokens need {tokens * self._token_bytes} bytes of keys and values, and the server "

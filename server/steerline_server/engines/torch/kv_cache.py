@@ -40,6 +40,7 @@ class KVCache:
         self.capacity, self.retained = capacity, retained
         self.root = Node()
         self.promised = 0  # cells that admitted generations may still take
+        self.borrowed = 0  # cells that open batches have pinned or taken, each batch counting for itself
         self.queried_tokens = self.hit_tokens = 0
         self._unpinned: OrderedDict[Node, None] = OrderedDict()  # the least recently used first
         self._idle = 0  # their cells
@@ -58,6 +59,15 @@ class KVCache:
     def spare(self) -> int:
         """The cells that can be taken or pinned without breaking a promise."""
         return self.capacity - self.used + self._idle - self.promised
+
+    @property
+    def batch_allowance(self) -> int:
+        """The cells that a new batch may borrow: half of those that generations neither hold nor have been promised.
+
+        The other half is for generations to start and grow in, while the batch runs. What other batches hold counts as
+        free, since a bulk batch is planned just before the last one closes.
+        """
+        return min(self.spare + self.borrowed, self.capacity) // 2
 
     def pin(self, node: Node) -> None:
         if not node.pins and self._unpinned.pop(node, False) is None:
@@ -84,7 +94,7 @@ class KVCache:
         return node
 
     def clear(self, node: Node) -> None:
-        """Frees the cells of a node that only the caller has pinned."""
+        """Frees the cells of a node that the caller has pinned, and whose cells nobody else may read."""
         self.free(node.cells)
         node.cells, node.last_layer = (), -1
 
@@ -104,15 +114,10 @@ class KVCache:
         if last_layer <= node.last_layer:
             self.free(cells)
             return False
-        self.empty(node)
-        node.cells, node.last_layer = cells, last_layer
-        return True
-
-    def empty(self, node: Node) -> None:
-        """It must be pinned by an open batch."""
         if node.cells:
             self._retired.append((self._begun, node.cells))
-        node.cells, node.last_layer = (), -1
+        node.cells, node.last_layer = cells, last_layer
+        return True
 
     def begin_batch(self) -> int:
         self._begun += 1

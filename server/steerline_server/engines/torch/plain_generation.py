@@ -28,20 +28,29 @@ class Room:
 class PlainStream:
     def __init__(self, generation: Generation, room: Room, sampler: Sampler) -> None:
         self.generation, self.sampler, self._room = generation, sampler, room
-        self._size = len(generation.prompt) + generation.max_tokens - 1
+        self._reserved = 0  # tokens
         self.cache: Any = None
         self.cached = 0  # tokens
 
     def admit(self, tokens: Ids) -> bool:
-        fits = self._room.reserved + self._size <= self._room.capacity
-        self._room.reserved += self._size * fits
-        return fits
+        return self.grow(tokens)
+
+    def grow(self, tokens: Ids) -> bool:
+        if len(tokens) <= self._reserved:
+            return True
+        more = self.generation.tokens_to_reserve(len(tokens)) - self._reserved
+        if self._room.reserved + more > self._room.capacity:
+            return False
+        self._room.reserved += more
+        self._reserved += more
+        return True
 
     def ready(self, tokens: Ids) -> int:
         return len(tokens) - 1  # not every cache can take a prompt in parts, so the first sample is fed all of it
 
     def release(self) -> None:
-        self._room.reserved -= self._size
+        self._room.reserved -= self._reserved
+        self._reserved = 0
         self.cache, self.cached = None, 0
 
 

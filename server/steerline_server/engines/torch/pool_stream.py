@@ -1,5 +1,6 @@
 """A generation's hold on the KV pool. No tensors."""
 
+import math
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
@@ -38,23 +39,38 @@ class PoolStream:
         self.generation, self.sampler = generation, sampler
         self._cache, self._last_layer, self._sliding = cache, layers - 1, sliding
         self.nodes: list[Node] = []
-        self.cells = np.empty(len(generation.prompt) + generation.max_tokens - 1, np.int64)  # of `nodes`, then unset
+        self.cells = np.empty(generation.longest, np.int64)  # of `nodes`, then unset
         self._queried = False
+        self._reserved = 0  # tokens that it has room for, in cells that it holds or has been promised
         self._promised = 0
         self._private = self._unpacked = len(self.cells)  # the first such positions
         self._private_key = object()
 
     def admit(self, tokens: Ids) -> bool:
-        room = self._room(len(tokens))
+        self._settle_private(len(tokens))
+        reserved = self.generation.tokens_to_reserve(len(tokens))
+        room = self._most_cells(reserved)
         found = self._following(tokens, len(tokens) - 1)
         if self._cache.spare < room - sum(node.pins > 0 for node in found):
             return False
         self._promise(room)
+        self._reserved = reserved
         if self._cache.retained and not self._queried:
             self._cache.queried_tokens += len(tokens)
             self._cache.hit_tokens += len(found)
         self._queried = True
         self.extend(tokens, len(found))
+        return True
+
+    def grow(self, tokens: Ids) -> bool:
+        if len(tokens) <= self._reserved:
+            return True
+        reserved = self.generation.tokens_to_reserve(len(tokens))
+        more = self._most_cells(reserved) - self._most_cells(self._reserved)
+        if self._cache.spare < more:
+            return False
+        self._promise(more)
+        self._reserved = reserved
         return True
 
     def ready(self, tokens: Ids) -> int:
@@ -98,17 +114,26 @@ class PoolStream:
             self._cache.clear(node)
         self._cache.unpin(reversed(self.nodes))
         self.nodes = []
+        self._reserved = 0
 
-    def _room(self, known: int) -> int:
-        """Settles which tokens are private, and gives the most cells that will be held at once."""
-        room = self._private = self._unpacked = len(self.cells)
+    def _settle_private(self, known: int) -> None:
+        """Tokens are private from the answer's second window on, if packing them saves anything. Known ones are not."""
+        longest = self.generation.longest
+        self._private = longest
         if self._sliding:
-            window, per_cell = self._sliding
-            private = max(len(self.generation.prompt) + window, known)
-            passed = room - private - window - 2
-            if passed > 0 and (saved := passed - (-(-passed // per_cell) if per_cell else 0)):
-                room, self._private, self._unpacked = room - saved, private, private
-        return room
+            self._private = max(len(self.generation.prompt) + self._sliding.window, known)
+            if self._most_cells(longest) == longest:
+                self._private = longest
+        self._unpacked = self._private
+
+    def _most_cells(self, length: int) -> int:
+        """The most cells that are held at once, until so many tokens have their keys and values."""
+        if not self._sliding:
+            return length
+        window, per_cell = self._sliding
+        passed = max(length - self._private - window - 2, 0)  # a step takes its cell before it packs one
+        packed = math.ceil(passed / per_cell) if per_cell else 0
+        return length - passed + packed
 
     def _promise(self, cells: int) -> None:
         self._promised += cells

@@ -40,13 +40,16 @@ class CachedBatch:
         self._paths: list[tuple[Sequence[Node] | None, Sequence[Node]]] = []  # unsteered, and under the case
         self._filled: list[Node] = []
         self._passed: dict[PoolStream, dict[int, int]] = {}
+        self._allowance = cache.batch_allowance
+        self._borrowed = 0  # cells
+        self._counted: set[Node] = set()  # the nodes whose cells are among those
         self._ticket = cache.begin_batch()
 
     def pasts(self) -> list[Past]:
         return [self._look_up(item) for item in self._items]
 
     def reserve(self, plan: Plan, pasts: Sequence[Past]) -> None:
-        """Takes cells for what is worth keeping, as far as there is room. A generation always has room."""
+        """Takes cells for what is worth keeping, within the batch's allowance. A generation always has room."""
         last_kv, last_output = plan.last_kv.tolist(), plan.last_output.tolist()
         each = list(zip(self._items, pasts, plan.versions, self._paths, strict=True))
         for item, past, versions, (_, steered) in each:
@@ -78,8 +81,10 @@ class CachedBatch:
     def close(self) -> None:
         for cells, _ in self._pending.values():
             self._cache.free(cells)
+        # No other batch has run on what this one filled and did not commit, so a rerun can have those cells at once.
         for node in self._filled:
-            self._cache.empty(node)
+            self._cache.clear(node)
+        self._cache.borrowed -= self._borrowed
         self._cache.unpin(reversed(self._pinned))
         self._cache.end_batch(self._ticket)
 
@@ -126,17 +131,28 @@ class CachedBatch:
     def _pin_some(self, path: list[Node]) -> list[Node]:
         """As much of a path as there is room to hold."""
         for count, node in enumerate(path):
-            if not node.pins and self._cache.spare < len(node.cells):
-                return path[:count]
+            if node not in self._counted:
+                cells = len(node.cells)
+                if self._borrowed + cells > self._allowance or (not node.pins and self._cache.spare < cells):
+                    return path[:count]
+                self._borrow(node, cells)
             self._cache.pin(node)
             self._pinned.append(node)
         return path
+
+    def _has_room(self, cells: int) -> bool:
+        return self._borrowed + cells <= self._allowance and cells <= self._cache.spare
+
+    def _borrow(self, node: Node, cells: int) -> None:
+        self._counted.add(node)
+        self._borrowed += cells
+        self._cache.borrowed += cells
 
     def _keep_unsteered(self, item: Item, path: Sequence[Node], rows: list[tuple[int, int, int]]) -> None:
         """`rows` follow the path, each with its last layer of keys and values and its last layer of output."""
         node = path[-1] if path else self._cache.root
         for token, (row, last_kv, last_output) in zip(item.tokens[len(path) :], rows, strict=False):
-            if last_kv == NONE or self._cache.spare < 2 * (1 + self._state_cells):
+            if last_kv == NONE or not self._has_room(2 * (1 + self._state_cells)):
                 return
             node, cells = self._claim(node, token, last_kv, 1)
             self.transfers.kv += [(row, cell, 0, last_kv) for cell in cells]
@@ -163,7 +179,7 @@ class CachedBatch:
             keys = token_keys(item.tokens, item.cases[0], item.prompt_length, start, stop)
         node = path[-1] if path else self._cache.root
         for index, key in enumerate(keys):
-            if not item.stream and self._cache.spare < 2:
+            if not item.stream and not self._has_room(2):
                 return
             node, cells = self._claim(node, key, top, 1)
             for cell in cells:
@@ -177,9 +193,13 @@ class CachedBatch:
         """The child, and the cells to write for it: none if it has those layers, or is about to get them."""
         node = self._cache.pin_child(parent, key, last_layer)
         self._pinned.append(node)
+        if node not in self._counted:
+            self._borrow(node, len(node.cells))
         if node.last_layer >= last_layer or node in self._pending:
             return node, []
-        self._pending[node] = (cells := self._cache.take(count), last_layer)
+        cells = self._cache.take(count)
+        self._borrow(node, count)
+        self._pending[node] = (cells, last_layer)
         return node, cells
 
 
