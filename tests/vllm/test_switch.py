@@ -1,6 +1,7 @@
 """Switching the plugin on, leaving it off, and what it refuses at start-up."""
 
 import pytest
+import torch
 from offline import engine, generate, random_ids
 from running import BLOCK
 from vllm.engine.arg_utils import EngineArgs
@@ -8,6 +9,7 @@ from vllm.exceptions import VLLMValidationError
 
 import steerline as sl
 import vllm
+from checkpoints import in_dtype
 
 ON = {"steerline": {}}
 
@@ -43,6 +45,13 @@ def test_left_off_it_leaves_the_configuration_alone(tiny_model):
     off = config(tiny_model(), speculative_config={"method": "ngram", "num_speculative_tokens": 2})
     assert (off.additional_config, off.scheduler_config.scheduler_cls) == ({}, None)
     assert off.parallel_config.worker_cls.startswith("vllm.")
+
+
+def test_switched_on_it_makes_float32_a_cpus_default(tiny_model, tmp_path):
+    folder = str(in_dtype(tiny_model(), tmp_path / "model", torch.bfloat16))
+    settings = [{"additional_config": ON}, {"additional_config": ON, "dtype": "bfloat16"}, {}]
+    dtypes = [EngineArgs(folder, **one).create_engine_config().model_config.dtype for one in settings]
+    assert dtypes == [torch.float32, torch.bfloat16, torch.bfloat16]
 
 
 def test_the_compile_cache_s_key_differs_with_whatever_shapes_our_part_of_the_graph(tiny_model):

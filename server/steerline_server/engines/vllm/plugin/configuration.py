@@ -6,6 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from vllm.platforms import current_platform
+
 import vllm
 from steerline_data.errors import SteerlineError
 from steerline_server.engines.vllm.options import KEY, Options, model_info
@@ -23,6 +25,12 @@ def check_version() -> None:
             f"Steerline supports vLLM {_VERSIONS[0]} to {_VERSIONS[-1]}, and this is {vllm.__version__}; "
             f'run: pip install "vllm=={_VERSIONS[-1]}.*"'
         )
+
+
+def choose_dtype(args: Any) -> None:
+    """On a CPU, replaces vLLM's "auto", which is half precision, where a small steer's effect is mostly rounding."""
+    if args.dtype == "auto" and current_platform.is_cpu():
+        args.dtype = "float32"
 
 
 def switch_on(config: Any) -> Any:

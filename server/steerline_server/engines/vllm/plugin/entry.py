@@ -21,6 +21,7 @@ def register() -> None:
         from steerline_server.engines.vllm.plugin import configuration
 
         configuration.check_version()
+        configuration.choose_dtype(args)
         return configuration.switch_on(create(args, *rest, **named))
 
     EngineArgs.create_engine_config = create_engine_config
