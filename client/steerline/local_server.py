@@ -34,7 +34,9 @@ class LocalServer:
             line = report.readline()
         if not line:
             status = self._process.wait()
-            cause = "that usually means too little memory" if status == _KILLED else "what it printed above says why"
+            cause = "what it printed above says why"
+            if status == _KILLED:
+                cause = "that usually means too little memory, and --dtype bfloat16 takes half as much as float32"
             raise ServerLost(f"the server ended with status {status} while loading; {cause}")
         outcome = json.loads(line)
         if "error" in outcome:

@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 import torch
+from transformers.models.falcon.modeling_falcon import FalconDecoderLayer
 
 import steerline as sl
 from conformance import Served
-from half_precision import HalfPrecisionConformance
-from in_process import InProcess
+from half_precision import PROMPTS, HalfPrecisionConformance, assert_as_close_as_transformers
+from in_process import InProcess, reference_logprobs
 from reference import Reference
 
 PLAIN = ["falcon", "bloom", "phi3-longrope", "llama4", "gemma4", "lfm2", "minimax", "mamba", "jamba", "qwen3_5"]
-PROMPT = list(range(20, 32))
 
 
 class TestBothPaths(HalfPrecisionConformance):
@@ -35,9 +35,24 @@ def test_the_stream_is_float32_into_and_out_of_every_block(name, dtype, tiny_mod
     assert served.info.path == ("plain" if name in PLAIN else "shared")
     steers = [sl.Steer("a", [0], alpha=0.1)]
     [leaving], [entering] = (
-        served.run([served.item(PROMPT, [steers], layers=range(4), site=site)]) for site in ("resid_post", "resid_pre")
+        served.run([served.item(PROMPTS[0], [steers], layers=range(4), site=site)])
+        for site in ("resid_post", "resid_pre")
     )
     np.testing.assert_array_equal(entering.states[:, 1:], leaving.states[:, :-1])
     states = torch.tensor(leaving.states)
     held_by_dtype = states.to(getattr(torch, dtype)).float() == states
     assert held_by_dtype.float().mean(dim=(0, 2)).max() < 0.1  # at each layer
+
+
+def test_a_model_whose_blocks_cannot_take_a_float32_stream_keeps_its_own(tiny_model, vectors, monkeypatch):
+    forward = FalconDecoderLayer.forward
+
+    def multiplies_the_stream_itself(block, stream, **named):
+        return forward(block, stream @ torch.eye(64, dtype=block.mlp.dense_h_to_4h.weight.dtype), **named)
+
+    monkeypatch.setattr(FalconDecoderLayer, "forward", multiplies_the_stream_itself)
+    served = InProcess(tiny_model("falcon"), vectors, "bfloat16")
+    ours = [output.logprobs[0] for output in served.run([served.item(one, choices=[[9], [10]]) for one in PROMPTS])]
+    references = [Reference(tiny_model("falcon"), dtype) for dtype in (torch.bfloat16, torch.float32)]
+    own, exact = ([reference_logprobs(r, prompt, [[9], [10]], [], None) for prompt in PROMPTS] for r in references)
+    assert_as_close_as_transformers(ours, own, exact)

@@ -117,3 +117,14 @@ def test_the_check_at_the_start_catches_a_head_that_is_read_by_its_raw_weights(b
     monkeypatch.setattr(plain_head, "is_plain_linear", lambda head: True)
     with pytest.raises(sl.SteerlineError, match=f"cannot load .*{fault}"):
         InProcess(checkpoint("llama", bits), None)
+
+
+def test_in_eight_bits_a_neighbour_that_overflows_spoils_no_other_score(checkpoint, vectors):
+    """Its huge states are among those from which bitsandbytes picks the columns to spare."""
+    served = InProcess(checkpoint("llama", 8), vectors)
+    wild = served.item(PROMPTS[0], [[sl.Steer("a", [0], alpha=1e30)]], CHOICES)
+    spoilt, *outputs = served.run([wild, *(served.item(prompt, [STEERS], CHOICES) for prompt in PROMPTS)])
+    assert np.isnan(spoilt.logprobs).all()
+    own, exact = (scores(Reference(checkpoint("llama", bits)), vectors) for bits in (8, None))
+    ours = np.array([output.logprobs[0] for output in outputs])
+    assert np.linalg.norm(ours - exact) <= 1.5 * np.linalg.norm(own - exact)

@@ -4,7 +4,6 @@ import shutil
 from dataclasses import replace
 
 import pytest
-import torch
 from test_families import IGNORED, WIDE, reference_that_ignores
 
 import steerline as sl

@@ -25,7 +25,7 @@ from steerline_server.engines.torch.head import promoted
 from steerline_server.engines.torch.kv_pool import cell_bytes
 from steerline_server.engines.torch.loading import load_model, memory_errors_while_loading
 from steerline_server.engines.torch.memory import batch_budget, is_out_of_memory, kv_budgets, memory_errors
-from steerline_server.engines.torch.own_pass import own_pass
+from steerline_server.engines.torch.own_pass import FAILURES, own_pass
 from steerline_server.engines.torch.plain import PlainPath, token_bytes
 from steerline_server.engines.torch.shared import SharedPath
 from steerline_server.engines.torch.site_hooks import ModelSites, find_sites
@@ -59,7 +59,7 @@ class TorchEngine(SteppedEngine):
         pool = pool if kv_cache_bytes is None else kv_cache_bytes
         self.longest_generation = pool // self._token_bytes + 1
         self._path: SharedPath | PlainPath
-        with memory_errors_while_loading(checkpoint.name, model.device):
+        with memory_errors_while_loading(checkpoint.name, model.device, model.dtype):
             if decoder:
                 prefix = prefix if prefix_cache_bytes is None else prefix_cache_bytes
                 self._path = SharedPath(decoder, self.info, pool, prefix)
@@ -133,14 +133,14 @@ def _describe(checkpoint: Checkpoint, model: Any, sites: ModelSites) -> ModelInf
 def _load(checkpoint: Checkpoint, dtype: str | None, device: str | None) -> tuple[Any, ModelSites, Decoder | None, str]:
     """The model and its sites; and either its decoder for the shared path, or the reason for the plain one."""
     model = _load_with_float32_stream(checkpoint, dtype, device)
-    with memory_errors_while_loading(checkpoint.name, model.device), _readable(checkpoint.name):
+    with memory_errors_while_loading(checkpoint.name, model.device, model.dtype), _readable(checkpoint.name):
         sites = find_sites(model, site_candidates(model))
     try:
         family = family_of(model)
     except CannotShare as error:
         return model, sites, None, str(error)
     try:
-        with memory_errors_while_loading(checkpoint.name, model.device):
+        with memory_errors_while_loading(checkpoint.name, model.device, model.dtype):
             return model, sites, _decoder(model, family, sites, _describe(checkpoint, model, sites)), ""
     except CannotShare as error:
         reason = str(error)
@@ -154,7 +154,7 @@ def _load_with_float32_stream(checkpoint: Checkpoint, dtype: str | None, device:
     model = load_model(checkpoint, dtype, device)
     if model.dtype == torch.float32:
         return model
-    with memory_errors_while_loading(checkpoint.name, model.device), _readable(checkpoint.name):
+    with memory_errors_while_loading(checkpoint.name, model.device, model.dtype), _readable(checkpoint.name):
         keep_stream_in_float32(model)
         try:
             own_pass(model)
@@ -194,7 +194,9 @@ def _readable(name: str) -> Iterator[None]:
     """Refuses a model that could answer no call."""
     try:
         yield
-    except (SteerlineError, AttributeError, TypeError, ValueError, IndexError) as error:
+    except (SteerlineError, *FAILURES) as error:
+        if is_out_of_memory(error):
+            raise
         raise cannot_load(name, f"Steerline cannot read or steer it: {error}") from None
 
 

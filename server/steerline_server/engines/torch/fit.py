@@ -24,8 +24,8 @@ def check_fit(model: str, parameters: int, dtype: torch.dtype, device: torch.dev
         )
 
 
-def remedy(dtype: torch.dtype | None) -> str:
-    """Says how to need less memory than in `dtype`, which is None where the caller does not know it."""
+def remedy(dtype: torch.dtype) -> str:
+    """Says how to need less memory than in `dtype`."""
     others = "a smaller model, or several GPUs with --engine vllm"
     if dtype in (torch.bfloat16, torch.float16):
         return f"use {others}"

@@ -61,7 +61,7 @@ def default_dtype(checkpoint: Checkpoint, device: torch.device) -> str:
 
 
 @contextmanager
-def memory_errors_while_loading(model: str, device: torch.device, dtype: torch.dtype | None = None) -> Iterator[None]:
+def memory_errors_while_loading(model: str, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
     try:
         with memory_errors():
             yield
@@ -105,7 +105,7 @@ def _load_quantized(checkpoint: Checkpoint, auto: AutoClass, settings: dict[str,
     ):
         if not AutoHfQuantizer.supports_quant_method(settings):  # transformers would load it without its scales
             raise cannot_load(checkpoint.name, f"transformers cannot read weights quantised with {method}; {otherwise}")
-        model, report = auto.from_pretrained(
+        loaded: Any = auto.from_pretrained(
             checkpoint.base.name,
             revision=checkpoint.base.commit,
             trust_remote_code=checkpoint.trust_remote_code,
@@ -113,12 +113,13 @@ def _load_quantized(checkpoint: Checkpoint, auto: AutoClass, settings: dict[str,
             disable_mmap=True,
             **options,
         )
+        model, report = loaded
         _cast_unquantised_weights(model)
     return model, report
 
 
 def _cast_unquantised_weights(model: Any) -> None:
-    """Beside bitsandbytes' layers, transformers casts the biases, and leaves every `weight` in the dtype of its file."""
+    """In a model with bitsandbytes' layers, transformers casts the biases, and leaves each `weight` as it is stored."""
     stored = model.dtype
     for name, weight in model.named_parameters():
         if name.endswith(".weight") and type(weight) is torch.nn.Parameter and weight.dtype == stored:
