@@ -11,7 +11,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 
 import scripted
 from scripted import ANSWER, CALLS, REASONING, TOOLS
-from serving import serve
+from serving import metric, serve
 
 QUESTION = {"role": "user", "content": "Does it rain in Norway?"}
 
@@ -22,11 +22,16 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def api(folder):
-    with (
-        serve(folder, "--http-port", 0, "--limit", "result_bytes=1000000") as server,
-        openai.OpenAI(base_url=server.url, api_key="none", max_retries=0) as connected,
-    ):
+def server(folder):
+    """Its KV pool holds no more than one whole context."""
+    flags = ["--http-port", 0, "--metrics-port", 0, "--limit", "result_bytes=1000000", "--kv-cache-bytes", 4 << 20]
+    with serve(folder, *flags) as process:
+        yield process
+
+
+@pytest.fixture(scope="module")
+def api(server):
+    with openai.OpenAI(base_url=server.url, api_key="none", max_retries=0) as connected:
         yield connected
 
 
@@ -99,6 +104,14 @@ def test_a_reply_that_is_cut_short_keeps_what_it_has(ask):
     assert (calling.message.content, calls_of(calling)) == ('<tool_call>\n{"name": "weather", ', [])
     [stopped] = ask(tools=TOOLS, stop="</tool_call>").choices
     assert (calls_of(stopped), stopped.finish_reason) == (CALLS[:1], "tool_calls")
+
+
+def test_a_chat_without_max_tokens_does_not_wait_for_another_to_end(server, api, folder):
+    before = metric(server, "tokens_computed_total")
+    asked = {"model": str(folder), "messages": [QUESTION]}
+    with api.chat.completions.create(**asked, stream=True, extra_body={"ignore_eos": True}):  # of some 4,000 tokens
+        assert api.chat.completions.create(**asked).choices[0].finish_reason == "stop"
+        assert metric(server, "tokens_computed_total") - before < 2000
 
 
 def test_a_reply_holds_only_the_memory_that_it_has_used(api, folder):
