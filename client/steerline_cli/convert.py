@@ -26,7 +26,6 @@ def convert(
     ] = False,
 ) -> None:
     """Convert vectors from other tools' formats, or to GGUF for llama.cpp and repeng."""
-    from steerline_data.readers.vectors.gguf_files import MODEL_HINT
     from steerline_data.readers.vectors.writable import check_writable, is_gguf
     from steerline_data.vectors import Vectors
 
@@ -36,7 +35,6 @@ def convert(
     if layers and drop_embeddings:
         raise SteerlineError("give --drop-embeddings without --layers; then convert the result with --layers")
     vectors = Vectors.load(source, layers=layers, name=name or None)
-    model_hint = model_hint or vectors.metadata.get(MODEL_HINT)
     if drop_embeddings:
         vectors = vectors.drop_embeddings()
     if any_model:

@@ -16,9 +16,10 @@ from numpy.typing import ArrayLike, NDArray
 from steerline_data.errors import SteerlineError, check_format, error_context
 from steerline_data.files import atomic_write
 from steerline_data.layers import LayerSpec, format_layers, parse_layers
+from steerline_data.model_records import joined_record, model_record
 from steerline_data.readers.vectors.arrays import as_float32
 from steerline_data.readers.vectors.formats import read_vector_file
-from steerline_data.readers.vectors.gguf_files import MODEL_HINT, write_gguf
+from steerline_data.readers.vectors.gguf_files import MODEL_HINT, NO_HINT, write_gguf
 from steerline_data.readers.vectors.layout import Placed
 from steerline_data.readers.vectors.writable import check_writable, is_gguf
 from steerline_data.sites import STREAM, check_site, space_of
@@ -26,7 +27,6 @@ from steerline_data.sites import STREAM, check_site, space_of
 FORMAT = 2  # a set of heads or neurons has it, since a reader of version 1 would put those into the stream
 _SITE = "steerline_site"  # in a file's metadata
 _LAYERS_OF = "steerline_layers_of."  # in a file's metadata, before a vector's name: "stated" or "assumed"
-_MODEL_RECORD = ("model", "architecture", "model_layers")  # the metadata that says which model a set was made on
 _MOST_LAYERS = 10_000
 Rows = NDArray[np.float32]  # [layers, hidden]
 
@@ -108,7 +108,7 @@ class Vectors(Mapping[str, Rows]):
         path = Path(path)
         check_writable(path, self.space)
         if is_gguf(path):
-            self._save_gguf(path, model_hint or self.metadata.get(MODEL_HINT, "unknown"))
+            self._save_gguf(path, model_hint or self.metadata.get(MODEL_HINT, NO_HINT))
         else:
             with atomic_write(path) as partial:
                 partial.write_bytes(self._to_bytes())
@@ -176,7 +176,7 @@ class Vectors(Mapping[str, Rows]):
 
     def for_any_model(self) -> "Vectors":
         """The same vectors without the record of their model, so that they steer any model that they fit."""
-        of_the_model = (*_MODEL_RECORD, "revision", MODEL_HINT)
+        of_the_model = ("model", "revision", "architecture", "model_layers", MODEL_HINT)
         metadata = {key: value for key, value in self.metadata.items() if key not in of_the_model}
         return Vectors(self, metadata, site=self.site)
 
@@ -209,7 +209,9 @@ class Vectors(Mapping[str, Rows]):
         check_writable(path, self.space, self.layers(name))
         if 0 in self.layers(name):
             warnings.warn("layer 0 is left out, because llama.cpp refuses a file that has it", stacklevel=1)
-        write_gguf(path, self[name], model_hint, self._model())
+        record = model_record(self.metadata)
+        record.pop(MODEL_HINT, None)  # which has a field of its own
+        write_gguf(path, self[name], model_hint, record)
 
     def _to_bytes(self) -> bytes:
         ours = {"format_version": "1" if self.space == STREAM else str(FORMAT)}
@@ -264,25 +266,20 @@ class Vectors(Mapping[str, Rows]):
 
     def _each(self, change: Callable[[Rows], Any]) -> "Vectors":
         changed = {name: change(rows) for name, rows in self.items()}
-        return _derived(changed, self._model(), self.site, self.layers_assumed)
+        return _derived(changed, model_record(self.metadata), self.site, self.layers_assumed)
 
     def _combined(self, other: "Vectors", rows: Mapping[str, Rows]) -> "Vectors":
         assumed = self.layers_assumed | other.layers_assumed
         return _derived(rows, self._model_with(other), self._site_with(other), assumed)
 
-    def _model(self) -> dict[str, str]:
-        return {key: self.metadata[key] for key in _MODEL_RECORD if key in self.metadata}
-
     def _model_with(self, other: "Vectors") -> dict[str, str]:
         """What is made of two sets is held to the model of either."""
-        own = self._model()
-        if "architecture" not in own:
-            return other._model() or own
-        if "model_layers" in own:
+        own = model_record(self.metadata)
+        if "architecture" in own and "model_layers" in own:
             other.check_made_for(
                 own.get("model", "the other set's model"), own["architecture"], int(own["model_layers"])
             )
-        return own
+        return joined_record(own, model_record(other.metadata))
 
     def _site_with(self, other: "Vectors") -> str | None:
         if self.site and other.site and self.space != other.space:

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 import steerline as sl
 from steerline_cli.main import app
+from steerline_data.model_records import same_family
 
 ROWS = np.random.default_rng(0).normal(size=(4, 64)).astype(np.float32)
 
@@ -109,3 +110,45 @@ def test_only_a_bare_array_is_said_to_have_too_few_rows(client, tmp_path, given,
         assert any("has only 2 rows" in warning for warning in warnings_of(client, made)) == warned
         assert made.metadata == {}
     assert vectors.hash == sl.Vectors({"v": ROWS[:2]}).hash
+
+
+def test_a_family_is_known_however_a_tool_spells_it():
+    assert same_family("gptoss", "gpt_oss")
+    assert same_family("Gemma-3", "gemma3_text")
+    assert not same_family("gpt2", "gpt_neox")
+
+
+@pytest.mark.parametrize("record", [{"model": "other"}, {"model_hint": "other"}])
+def test_what_is_computed_from_another_model_s_set_gets_its_warning(client, record):
+    other = sl.Vectors({"v": ROWS}, record)
+    silent = sl.Vectors({"w": ROWS}, {"model_hint": "unknown"})
+    for made in (other * 2, other + other, other | silent, silent | other):
+        [warning] = warnings_of(client, made)
+        assert "other" in warning
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"model": "a"}, {"model": "b"}),
+        ({"model": "a", "architecture": "llama", "model_layers": "4"}, {"model": "b"}),
+        ({"model": "a", "architecture": "llama", "model_layers": "4"}, {"model_hint": "qwen2"}),
+        ({"model_hint": "llama"}, {"model_hint": "qwen2"}),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_joining_the_sets_of_two_models_warns(first, second):
+    one, other = sl.Vectors({"v": ROWS}, first), sl.Vectors({"w": ROWS}, second)
+    for left, right in ((one, other), (other, one)):
+        with pytest.warns(match="one set was made on"):
+            left | right
+        assert (left + left).metadata == left.metadata
+
+
+def test_gguf_keeps_the_start_token_and_the_hint_until_it_is_for_any_model(tmp_path):
+    first, second = tmp_path / "a.gguf", tmp_path / "b.gguf"
+    doubled = 2 * sl.Vectors({"v": {1: ROWS[1]}}, {"bos": "true", "model_hint": "llama"})
+    doubled.save(first, model_hint="qwen2")
+    for flags, hint in (([], "qwen2"), (["--any-model"], "unknown")):
+        run("vectors", "convert", first, second, *flags)
+        assert sl.Vectors.load(second).metadata == {"bos": "true", "model_hint": hint}

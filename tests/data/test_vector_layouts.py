@@ -123,10 +123,10 @@ def test_positions_become_vectors_of_their_own(converted, saved, client, tmp_pat
         converted(saved({"v": stacked, "v.1": ROWS}))
 
 
-@pytest.mark.parametrize("name", ["set.safetensors", "v.gguf", "bare.pt", "dict.pt", "noted.pt"])
+@pytest.mark.parametrize("name", ["set.safetensors", "v.gguf", "dict.pt", "noted.pt"])
 def test_layers_are_kept_from_a_file_that_has_its_own(converted, saved, tmp_path, name):
     by_layer = {layer: ROWS[layer] for layer in range(1, 5)}
-    others = {"bare.pt": ROWS, "dict.pt": by_layer, "noted.pt": {"v": ROWS[1:], "layers": list(by_layer)}}
+    others = {"dict.pt": by_layer, "noted.pt": {"v": ROWS[1:], "layers": list(by_layer)}}
     if name in others:
         saved(others[name], name)
     else:
@@ -134,6 +134,25 @@ def test_layers_are_kept_from_a_file_that_has_its_own(converted, saved, tmp_path
     kept = converted(tmp_path / name, "--layers", "3,1", "--name", "v")
     assert kept.layers("v") == [1, 3]
     np.testing.assert_array_equal(kept["v"][[1, 3]], ROWS[[1, 3]])
+
+
+@pytest.mark.parametrize("array", [ROWS, torch.stack([ROWS, ROWS])])
+def test_layers_do_not_pick_among_the_rows_of_a_bare_array(converted, saved, array):
+    with pytest.raises(sl.SteerlineError, match=r"each of 3 layers; list a layer for each row.*without --layers"):
+        converted(saved(array), "--layers", "2-4")
+
+
+def test_an_array_whose_first_axis_is_the_layers_is_refused_with_advice_that_works(converted, saved, client):
+    def score(vectors):
+        client.score(["the cat"], ["1", "2"], steers=[sl.Steer("v.0", [1])], vectors=vectors)
+
+    layers_first = torch.stack([ROWS[:4], ROWS[1:]], dim=1)
+    with pytest.raises(sl.SteerlineError, match=r"shape \[4, 2, 64\].*has 4 layers; swap"):
+        score(converted(saved(layers_first)))
+    score(converted(saved(layers_first.transpose(0, 1))))
+    score(converted(saved(layers_first), "--layers", "0-1"))
+    with pytest.warns(match="has only 2 rows"):
+        score(converted(saved(layers_first[:3])))
 
 
 def test_layers_are_chosen_from_the_vector_that_is_named_and_any_that_it_lacks_are_pointed_out(converted, saved):
@@ -151,7 +170,7 @@ def test_a_set_with_the_embeddings_is_refused_with_advice_that_works(converted, 
     with pytest.raises(sl.SteerlineError, match="--drop-embeddings"):
         score(converted(saved(ROWS)))
     with pytest.raises(sl.SteerlineError, match="--drop-embeddings"):
-        score(converted(saved(ROWS), "--layers", "1"))
+        score(converted(saved(ROWS)).only_layers([1]))
     score(sl.Vectors({"v": {1: ROWS[2]}}))  # so that both below start from the prefix cache, and round alike
     assert score(converted(saved(ROWS), "--drop-embeddings")) == score(sl.Vectors({"v": {1: ROWS[2]}}))
     file = CASES / "with_embedding_row.pt"

@@ -84,7 +84,7 @@ def test_a_harmed_vector_file(tmp_path, suffix):
     path, rows = tmp_path / f"v{suffix}", np.vstack([np.zeros(8), np.ones((3, 8))]).astype(np.float32)
     {
         ".safetensors": lambda: sl.Vectors({"v": rows}).save(path),
-        ".gguf": lambda: write_gguf(path, rows, "llama"),
+        ".gguf": lambda: write_gguf(path, rows, "llama", {}),
         ".npy": lambda: np.save(path, rows),
         ".pt": lambda: torch.save(torch.from_numpy(rows), path),
     }[suffix]()

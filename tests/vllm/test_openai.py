@@ -28,7 +28,7 @@ STEER = {"vector": "a", "layers": [1, 2], "alpha": 0.6, "scale": "relative", "po
 @pytest.fixture(scope="module")
 def api(tiny_model, vectors, tmp_path_factory):
     file = tmp_path_factory.mktemp("vectors") / "a.gguf"
-    write_gguf(file, vectors["a"], "llama")
+    write_gguf(file, vectors["a"], "llama", {})
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     options = CRAMPED | {"host": "127.0.0.1", "port": port, "dtype": "float32", "served_model_name": "tiny"}

@@ -12,10 +12,11 @@ from steerline.runner.task import Task
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.labels import with_labels
+from steerline_data.model_records import same_family
 from steerline_data.patching import Tokenised, align
 from steerline_data.positions import Positions
 from steerline_data.prompt import Prompt
-from steerline_data.readers.vectors.gguf_files import MODEL_HINT
+from steerline_data.readers.vectors.gguf_files import MODEL_HINT, NO_HINT
 from steerline_data.sae import Sae
 from steerline_data.specs import (
     CaptureSpec,
@@ -57,7 +58,23 @@ def check_sets(info: Info, sets: Sequence[Vectors | Sae]) -> None:
     for vectors in sets:
         if isinstance(vectors, Vectors):
             check_model(info, vectors)
+            _check_axes(info, vectors)
             _warn_of_few_rows(info, vectors)
+
+
+def _check_axes(info: Info, vectors: Vectors) -> None:
+    """Refuses an array that was read as [positions, layers, hidden], if only its first axis fits the model's depth."""
+    for name in vectors.layers_assumed:
+        if not name.endswith(".0") or len(vectors[name]) == info.layers:
+            continue
+        stem = name.removesuffix(".0")
+        one_for_each_layer = all(f"{stem}.{layer}" in vectors for layer in range(info.layers))
+        if one_for_each_layer and f"{stem}.{info.layers}" not in vectors:
+            raise SteerlineError(
+                f"{stem!r} has the shape {[info.layers, *vectors[name].shape]} and was read as [positions, layers, "
+                f"hidden], but the model has {info.layers} layers; swap its first two axes or, if the second one is "
+                "the layers, name them with `steerline vectors convert FROM TO --layers`"
+            )
 
 
 def _warn_of_few_rows(info: Info, vectors: Vectors) -> None:
@@ -77,24 +94,19 @@ def check_model(info: Info, vectors: Vectors) -> None:
         return
     name = next(iter(vectors))
     made_on = vectors.metadata.get("model", info.model)
-    hint = vectors.metadata.get(MODEL_HINT, "unknown")
+    hint = vectors.metadata.get(MODEL_HINT, NO_HINT)
     if made_on != info.model:
         warnings.warn(
             f"vector {name!r} was made on {made_on}, and its set does not say whether {info.model} is "
             "of the same kind; unless one is a fine-tune of the other, it means nothing here",
             stacklevel=1,
         )
-    elif hint != "unknown" and _family(hint) != _family(info.architecture):
+    elif hint != NO_HINT and not same_family(hint, info.architecture):
         warnings.warn(
             f"the file of vector {name!r} says that it is for {hint}, and {info.model} is {info.architecture}; "
             "a vector of another model means nothing here",
             stacklevel=1,
         )
-
-
-def _family(model_type: str) -> str:
-    """Returns a model type's first word, on which tools agree: `qwen` for both Qwen2.5 and qwen2."""
-    return re.split("[^a-z]", model_type.lower())[0]
 
 
 async def tokenize(task: Task[TokenizeSpec]) -> list[Tokens]:

@@ -13,6 +13,7 @@ from steerline_data.errors import SteerlineError
 from steerline_data.files import atomic_write
 
 MODEL_HINT = "model_hint"  # in a vector set's metadata: the kind of model, such as "llama"
+NO_HINT = "unknown"
 _ARCHITECTURE = "controlvector"
 _DIRECTION = re.compile(r"direction\.(0|[1-9][0-9]{0,3})")  # added to the output of that block, counted from 0
 _OURS = "steerline."  # before the keys of a set's metadata, which other readers pass over
@@ -52,7 +53,7 @@ def read_gguf(path: Path) -> tuple[dict[int, NDArray[Any]], dict[str, str]]:
     return rows, metadata
 
 
-def write_gguf(path: Path, rows: NDArray[np.float32], hint: str, metadata: Mapping[str, str] | None = None) -> None:
+def write_gguf(path: Path, rows: NDArray[np.float32], hint: str, metadata: Mapping[str, str]) -> None:
     """Writes every filled row but that of layer 0, for which llama.cpp would refuse the whole file."""
     import gguf
 
@@ -61,7 +62,7 @@ def write_gguf(path: Path, rows: NDArray[np.float32], hint: str, metadata: Mappi
         writer = gguf.GGUFWriter(partial, _ARCHITECTURE)
         writer.add_string(f"{_ARCHITECTURE}.{MODEL_HINT}", hint)
         writer.add_uint32(f"{_ARCHITECTURE}.layer_count", len(layers))
-        for key, value in (metadata or {}).items():
+        for key, value in metadata.items():
             writer.add_string(_OURS + key, value)
         for layer in layers:
             writer.add_tensor(f"direction.{layer}", rows[layer])

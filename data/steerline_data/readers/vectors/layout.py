@@ -1,7 +1,9 @@
-"""Finding the vectors in what a file holds, and the layer of each row. A layer is never guessed.
+"""Finding the vectors in what a file holds, and the layer of each row.
 
 A vector is an array, a list of rows, or `{layer: row}`. A file holds one, or a dict that names several, with notes
-such as the model's name beside them. An array of [positions, layers, hidden] is a vector for each position.
+such as the model's name beside them. Where nothing names the layers, row `l` is taken for layer `l`, and an array of
+three axes for [positions, layers, hidden]: a vector for each position. Only a model's depth can show either to be
+wrong, so a call checks such a set against its model.
 """
 
 import math
@@ -182,7 +184,7 @@ def _noted_layers(notes: Mapping[str, Any], array: Array) -> Sequence[int] | Non
 
 
 def _at_layers(array: Array, layers: Sequence[int] | None) -> Placed:
-    """Puts row `l` of [layers, hidden] at layer `l`, unless `layers` has a layer for each row."""
+    """Puts the rows of [layers, hidden] at `layers`, which has one for each. Without it, row `l` is at layer `l`."""
     if layers is None:
         if _is_row(array):
             raise SteerlineError(
@@ -194,9 +196,6 @@ def _at_layers(array: Array, layers: Sequence[int] | None) -> Placed:
         return dict.fromkeys(layers, array)
     if array.ndim == 2 and len(array) == len(layers):
         return dict(zip(layers, array, strict=True))
-    # Fewer layers than rows are a choice among the rows. A list that is one short is more likely a miscount.
-    if array.ndim == 2 and len(layers) < len(array) - 1 and max(layers) < len(array):
-        return array
     raise SteerlineError(
         f"its shape is {list(array.shape)}, which is not one row for each of {len(layers)} layers; list a layer for "
         "each row or, if row 0 is for layer 0 and so on, convert it without --layers and choose from the result"

@@ -1,0 +1,48 @@
+"""The metadata by which a vector set says which model it was made on."""
+
+import re
+import warnings
+from collections.abc import Mapping
+
+from steerline_data.readers.vectors.gguf_files import MODEL_HINT, NO_HINT
+
+_KEYS = ("model", "architecture", "model_layers", MODEL_HINT, "bos")
+
+
+def model_record(metadata: Mapping[str, str]) -> dict[str, str]:
+    """Returns the part of a set's metadata that stays true of whatever is computed from the set."""
+    record = {key: metadata[key] for key in _KEYS if key in metadata}
+    if record.get(MODEL_HINT) == NO_HINT:
+        del record[MODEL_HINT]
+    return record
+
+
+def joined_record(first: Mapping[str, str], second: Mapping[str, str]) -> dict[str, str]:
+    """Returns the record of a set that is made of two. It has room for one model, so it warns if they name two."""
+    if "architecture" in second and "architecture" not in first:
+        first, second = second, first
+    if "architecture" not in second:  # else the caller can compare them exactly
+        names = first.get("model"), second.get("model")
+        model_type, hint = first.get("architecture") or first.get(MODEL_HINT), second.get(MODEL_HINT)
+        if all(names) and names[0] != names[1]:
+            _warn_of_two_models(first["model"], second["model"])
+        elif model_type and hint and not same_family(model_type, hint):
+            _warn_of_two_models(model_type, hint)
+    return {**second, **first}
+
+
+def same_family(model_type: str, other: str) -> bool:
+    """Compares the letters before the first digit, since tools differ in case, punctuation and version numbers.
+
+    So Qwen2.5 is of qwen2's family and gptoss of gpt_oss's, while gpt2 is not of gpt_neox's.
+    """
+    first, second = (re.sub("[0-9].*|[^a-z]", "", name.lower()) for name in (model_type, other))
+    return first == second
+
+
+def _warn_of_two_models(kept: str, dropped: str) -> None:
+    warnings.warn(
+        f"one set was made on {kept} and the other on {dropped}, and the result records only the first; unless one "
+        "is a fine-tune of the other, a part of it means nothing in either model",
+        stacklevel=1,
+    )
