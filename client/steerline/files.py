@@ -19,15 +19,12 @@ def read_prompts(path: File, **options: Any) -> list[Prompt | EmptyRow]:
     return prompts.read_prompts(prompts.read_prompt_table([Path(path)], form), form)
 
 
-def read_pairs(
-    path: File, positive: str = "positive", negative: str = "negative", **options: Any
-) -> list[tuple[Prompt, Prompt]]:
+def read_pairs(path: File, **options: Any) -> list[tuple[Prompt, Prompt]]:
     """Each side is a whole prompt, or else the answer to the row's prompt."""
     from steerline_data.readers import pairs
     from steerline_data.readers.prompt_format import PromptFormat
 
-    sides: dict[str, Any] = {"positive_column": positive, "negative_column": negative}
-    found = pairs.read_pairs([Path(path)], PromptFormat(**sides | options))
+    found = pairs.read_pairs([Path(path)], PromptFormat(**options))
     return [pair for pair in found if not isinstance(pair, EmptyRow)]
 
 

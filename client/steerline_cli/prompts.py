@@ -106,7 +106,8 @@ class PromptFlags:
     def format(self) -> "PromptFormat":
         from steerline_data.readers.prompt_format import PromptFormat
 
-        given = {one.name: getattr(self, one.name) for one in fields(PromptFormat) if hasattr(self, one.name)}
+        not_about_files = ("prompt", "template_option", "bos")
+        given = {one.name: getattr(self, one.name) for one in fields(self) if one.name not in not_about_files}
         given |= {"ignore_column": self.ignore_column or (), "span": self.span or ()}
         return PromptFormat(**given)
 

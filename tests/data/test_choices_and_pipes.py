@@ -153,6 +153,7 @@ def test_standard_input_is_known_by_its_start(piped, content, options):
         "prompt,n\nIs it?,1",
         "My prompts\nid,text\n1,x",
         "Is it a video, text, or both?",
+        "[1, 2, 3]\n[4, 5, 6]",
         '// exported\n{"text": "x"}',
     ],
 )
@@ -162,3 +163,45 @@ def test_standard_input_that_may_be_a_table_or_lines_is_refused_until_it_is_name
     ):
         piped(content)
     assert piped(content, stdin_format="txt") == content.splitlines()
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [("review,stars\ngreat,5", "one prompt a line"), ("Hello,text\nfoo,bar", "a table"), ('["a"]', "JSON")],
+)
+def test_the_format_that_was_chosen_for_standard_input_is_said(piped, capsys, content, said):
+    piped(content, stdin_format="txt")
+    assert not capsys.readouterr().err
+    piped(content)
+    printed = capsys.readouterr()
+    assert (printed.out, said in printed.err, "--stdin-format" in printed.err) == ("", True, True)
+
+
+def test_a_pair_s_answers_take_the_row_s_values_unless_those_are_for_other_choices(read):
+    row = {"text": "Is it?", "positive": "Yes", "negative": "No", "values": [1, -1]}
+    assert read([row], pairs=True)[0].values == (1, -1)
+    assert read([row | {"choices": ["a", "b"]}], positive_column="positive")[0].values == ()
+
+
+def test_the_sides_of_pairs_are_named_as_in_the_command(read):
+    [sides] = read("bad,good\ncold,warm", sl.read_pairs, positive_column="good", negative_column="bad")
+    assert [side.text for side in sides] == ["warm", "cold"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "text,choices\n" + r'x,"\nA,\\n"',
+        "text,choices\n" + r'x,"[""\nA"", ""\\n""]"',
+        [{"text": "x", "choices": [r"\nA", r"\\n"]}],
+    ],
+)
+def test_escapes_are_read_once_in_a_column_of_choices(read, content):
+    assert read(content, escapes=True)[0].choices == ("\nA", "\\n")
+
+
+def test_a_span_of_token_ids_is_refused_where_it_might_count_the_pads(read):
+    row = {"input_ids": [5, 6, 7, 8], "part": [1, 2]}
+    assert read([row | {"attention_mask": [1, 1, 1, 0]}], span=["part"])[0].spans == {"part": (1, 2)}
+    with pytest.raises(sl.SteerlineError, match=r"item 1: .*padded on the left, and its span 'part'"):
+        read([row | {"attention_mask": [0, 1, 1, 1]}], span=["part"])

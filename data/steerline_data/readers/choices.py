@@ -38,7 +38,8 @@ class ChoiceColumns:
         for name in form.choice_id_columns:
             self._named[name] = table.column(name, "; --choice-id-columns names it")
         # A row's values belong to its `choices`, and are passed over with them.
-        passed_over = "choices" in map(column_name, form.ignore_column) or (self._named and "choices" in table.columns)
+        replaced = (self._named or form.names_sides) and "choices" in table.columns
+        passed_over = replaced or "choices" in map(column_name, form.ignore_column)
         if not passed_over:
             self._lists = form.optional_column(table, "choices")
             self._values = form.optional_column(table, "values")
@@ -49,10 +50,14 @@ class ChoiceColumns:
             return any(is_blank(cells[index]) for cells in self._named.values())
         return any(cells[index] in (None, "") for cells in self._named.values())
 
+    def values(self, index: int) -> Sequence[float]:
+        values: Sequence[float] = _values(self._values[index])
+        return values
+
     def of_row(self, index: int) -> OwnChoices:
-        values = _values(self._values[index])
+        values = self.values(index)
         if not self._named:
-            return OwnChoices(_listed_choices(self._lists[index]), values)
+            return OwnChoices(_listed_choices(self._lists[index], self._form), values)
         if self.is_empty(index):
             raise SteerlineError(f"one of its choices ({', '.join(self._named)}) is empty; {EMPTY_ADVICE}")
         read = _token_ids if self._form.choice_id_columns else _text
@@ -115,11 +120,14 @@ def _token_ids(cell: object, column: str) -> list[int]:
     return ids
 
 
-def _listed_choices(cell: object) -> list[str]:
-    choices = split_row(cell) if isinstance(cell, str) and not cell.startswith("[") else list_cell(cell, "choices")
+def _listed_choices(cell: object, form: PromptFormat) -> list[str]:
+    is_json = isinstance(cell, str) and cell.startswith("[")
+    choices = split_row(cell) if isinstance(cell, str) and not is_json else list_cell(cell, "choices")
     if not isinstance(choices, list) or not all(type(choice) in (str, int) for choice in choices):
         raise SteerlineError(f"choices must be a list of strings, not {cell!r:.60}; or add --ignore-column choices")
-    return [str(choice) for choice in choices]
+    if is_json:  # whose escapes have just been read
+        return [str(choice) for choice in choices]
+    return [form.text(str(choice)) for choice in choices]
 
 
 def _values(cell: object) -> Any:

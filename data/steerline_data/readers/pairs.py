@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.prompt import EmptyRow, Prompt, message_text
 from steerline_data.readers.cells import check_characters, is_blank
+from steerline_data.readers.choices import ChoiceColumns
 from steerline_data.readers.columns import UserTable
 from steerline_data.readers.conversations import Message, read_messages, texts_of
 from steerline_data.readers.headers import column_name
@@ -75,6 +76,7 @@ def read_questions(table: UserTable, form: PromptFormat) -> list[Prompt | EmptyR
     columns = PairColumns(table, form)
     prefills = read_prefills(table, form)
     spans = read_spans(table, form)
+    choice_columns = ChoiceColumns(table, form)
     prompts: list[Prompt | EmptyRow] = []
     conversations = []
     for index, identifier in enumerate(read_ids(table, form)):
@@ -87,7 +89,7 @@ def read_questions(table: UserTable, form: PromptFormat) -> list[Prompt | EmptyR
             asked = form.prompt(text, messages, prefills[index], id=identifier, spans=spans[index])
             check_characters(answers)
             choices = [space_between(asked.texts[-1], answer) + answer for answer in answers]
-            prompts.append(replace(asked, choices=choices))
+            prompts.append(replace(asked, choices=choices, values=choice_columns.values(index)))
             conversations.append(messages)
     check_used(table, form, conversations)
     columns.warn_of_texts()

@@ -1,6 +1,7 @@
 """The columns of a table that make up a prompt: its text, messages or token ids, its id, prefill and spans."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from steerline_data.errors import SteerlineError
@@ -32,7 +33,9 @@ class PromptColumns:
     def content(self, index: int) -> tuple[Any, list[Message], Any]:
         """The row's text, messages and token ids, of which one is filled."""
         cells = {name: column[index] for name, column in self._sources.items()}
-        text = self._form.text(cells.get("text")) if self.texts else cells.get("text")
+        text = cells.get("text")
+        if self._form.template is None:  # a template has applied --escapes to its cells
+            text = self._form.text(text)
         token_ids = self._unpadded(list_cell(cells.get("token_ids"), "token_ids"), index)
         if not isinstance(text, str | None):
             advice = "--messages-column" if isinstance(text, list) else "--template '{COLUMN}', or a dotted path"
@@ -52,6 +55,16 @@ class PromptColumns:
         if not filled:
             raise SteerlineError(f"the prompt is empty; {EMPTY_ADVICE}")
         return text, messages, token_ids
+
+    def check_token_spans(self, index: int, spans: Mapping[str, Any]) -> None:
+        """Refuses spans of token ids that were padded on the left, since they may or may not count the pads."""
+        if not spans or is_blank(self._masks[index]):
+            return
+        if not list_cell(self._masks[index], "attention_mask")[0]:
+            raise SteerlineError(
+                f"its token ids are padded on the left, and its span {next(iter(spans))!r} may or may not count the "
+                "pads; give the ids without them, and count from the first real token"
+            )
 
     def _unpadded(self, token_ids: Any, index: int) -> Any:
         if not token_ids or is_blank(self._masks[index]):

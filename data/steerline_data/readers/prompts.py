@@ -41,6 +41,8 @@ def read_prompts(table: UserTable, form: PromptFormat) -> list[Prompt | EmptyRow
             continue
         with error_context(table.where(index)):
             text, messages, token_ids = columns.content(index)
+            if token_ids:
+                columns.check_token_spans(index, spans[index])
             choices, values = choice_columns.of_row(index)
             own = {"id": identifier, "choices": choices, "values": values, "spans": spans[index]}
             prompts.append(form.prompt(text, messages, prefills[index], token_ids=token_ids, **own))

@@ -13,7 +13,9 @@ from steerline_data.readers.limits import MIB
 from steerline_data.readers.text import decode
 
 FORMATS = ("txt", "csv", "tsv", "json", "jsonl")
+_IN_WORDS = {"txt": "one prompt a line, with no header", "csv": "a table with a header", "json": "JSON"}
 _START_OF_JSON = re.compile(r'\s*(\{\s*"|\[\s*["{\[])')
+_LIST_OF_NUMBERS = re.compile(r"\s*\[[-0-9.,\s]+\]\s*")
 _ONE_WORD = re.compile(r"[\w.-]*")
 _USUAL_COLUMNS = ("id", "prompt", "question", "label", "sentence", "statement", "positive", "negative")
 
@@ -30,7 +32,10 @@ def open_standard_input(expected: Collection[str], encoding: str | None, stdin_f
         raise SteerlineError(f"--stdin-format must be one of {', '.join(FORMATS)}, not {stdin_format!r:.40}")
     pieces = decode(iter(partial(sys.stdin.buffer.read, MIB), b""), encoding)
     start = "".join(islice(pieces, 2))  # a last line without a line feed comes as a piece of its own
-    return Piped(f".{stdin_format or _format_of(start, expected)}", chain([start], pieces))
+    if stdin_format is None:
+        stdin_format = _format_of(start, expected)
+        print(f"Reading standard input as {_IN_WORDS[stdin_format]}; --stdin-format changes that.", file=sys.stderr)
+    return Piped(f".{stdin_format}", chain([start], pieces))
 
 
 def _format_of(start: str, expected: Collection[str]) -> str:
@@ -42,6 +47,8 @@ def _format_of(start: str, expected: Collection[str]) -> str:
     if len(names) > 1 and names & set(expected) and all(map(_ONE_WORD.fullmatch, names)):
         return "csv"
     doubtful = [line for line in others if _START_OF_JSON.match(line)]
+    if _LIST_OF_NUMBERS.fullmatch(first):
+        doubtful.insert(0, first)
     if "text" not in expected and not doubtful:  # a flag names a column, which lines do not have
         return "csv"
     headers = [first, *(line for line in others if len(_names(line)) > 1)]
