@@ -8,7 +8,7 @@ from steerline.fitted import Fitted
 from steerline.fitting import fit
 from steerline.records import Info, Tokens
 from steerline.summaries import plot, summary
-from steerline_data.errors import LowMassWarning, SteerlineError
+from steerline_data.errors import ChanceWarning, LowMassWarning, SteerlineError
 from steerline_data.generating import Monitor, Token
 from steerline_data.prompt import Prompt
 from steerline_data.sae import Sae
@@ -19,6 +19,7 @@ from steerline_data.vectors import Vectors
 __all__ = [
     "AsyncClient",
     "Calibration",
+    "ChanceWarning",
     "Client",
     "Fitted",
     "Info",

@@ -9,14 +9,20 @@ if TYPE_CHECKING:
     import polars as pl
 
 _LEVEL = 0.05
-_TRIES = 5  # the best of many layers is luckier than one, but neighbours are near copies, so they count as so many
-_CONVINCING = 0.9  # an accuracy that is not called chance, however few the examples
+# The best of many layers has had many tries at luck, so its p-value is multiplied by their number. Neighbouring layers
+# score much alike, so a model's layers are taken for at most this many independent tries.
+_MOST_TRIES = 5
+_CONVINCING = 0.9  # a score that is not called chance, however few the examples
 
 
-def balanced_count(positive: NDArray[np.bool_]) -> int:
-    """How many examples, half on each side, would give a balanced accuracy that is as noisy as these give."""
-    positives = int(positive.sum())
-    return round(4 * positives * (len(positive) - positives) / len(positive))
+def balanced_count(positive: NDArray[np.bool_], groups: NDArray[np.int64]) -> int:
+    """How many examples, half on each side, would give a balanced accuracy that is as noisy as these give.
+
+    The members of a group are not independent, so it counts once on each side that it has.
+    """
+    positives = len(np.unique(groups[positive]))
+    negatives = len(np.unique(groups[~positive]))
+    return round(4 * positives * negatives / (positives + negatives))
 
 
 def chance_warning(scores: "pl.DataFrame", examples: int) -> str:
@@ -24,21 +30,31 @@ def chance_warning(scores: "pl.DataFrame", examples: int) -> str:
 
     `examples` is how many independent ones were held out.
     """
-    from scipy import stats
-
     scored = scores.drop_nulls("score")
     if scored.is_empty():
         return ""
+    scored = scored.filter(scored["score"].is_finite())
+    if scored.is_empty():
+        return "the held-out score is not a number at any layer, so this vector may mean nothing; give more examples"
     best = scored.sort("score").row(-1, named=True)
-    if best["metric"] == "r2":
-        above_chance = best["score"] > 0
-    else:
-        by_luck = stats.binom.sf(round(best["score"] * examples) - 1, examples, 0.5)
-        above_chance = best["score"] >= _CONVINCING or by_luck * min(len(scored), _TRIES) <= _LEVEL
-    if above_chance:
+    by_luck = _p_value(best["metric"], best["score"], examples) * min(len(scored), _MOST_TRIES)
+    if best["score"] >= _CONVINCING or by_luck <= _LEVEL:
         return ""
     return (
         f"the held-out {best['metric']} cannot be told from chance at any layer (at best {best['score']:.2f}, at layer "
         f"{best['layer']}, on {examples} examples), so this vector may mean nothing; give more examples or clearer "
         "ones, or read other positions"
     )
+
+
+def _p_value(metric: str, score: float, examples: int) -> float:
+    """Returns how often predictions that know nothing of the target would score as well."""
+    from scipy import stats
+
+    if metric != "r2":
+        return float(stats.binom.sf(round(score * examples) - 1, examples, 0.5))
+    if score <= 0 or examples <= 2:
+        return 1.0
+    # R² is at most the squared correlation of prediction and target, which by luck is Beta(1/2, (n - 2)/2).
+    # Half of those correlations are negative.
+    return float(stats.beta.sf(score, 0.5, (examples - 2) / 2)) / 2

@@ -13,7 +13,7 @@ from steerline.near_copies import near_copies_by_text
 from steerline.runner.given import is_batch, read_given
 from steerline.runner.padding import UnmaskedIds
 from steerline_data.errors import SteerlineError
-from steerline_data.folds import assign_folds
+from steerline_data.folds import assign_folds, linked_groups
 from steerline_data.prompt import EmptyRow, Prompt, listed
 from steerline_data.store.results import Results
 
@@ -68,9 +68,18 @@ class Contrast:
         metric = "paired accuracy" if self.paired else "balanced accuracy"
         scores = pl.DataFrame({"layer": layers, "metric": metric, "score": accuracy, "norm": norms})
         site = manifest.request.get("site", "resid_post")
-        examples = len(self.prompts) // 2 if self.paired else balanced_count(self.positive)
         vectors = {name: dict(zip(layers, rows, strict=True))}
-        return Fitted(vectors, metadata, site, scores.cast({"score": pl.Float64}), examples)
+        return Fitted(vectors, metadata, site, scores.cast({"score": pl.Float64}), self.independent_examples())
+
+    def independent_examples(self) -> int:
+        """Counts as one the prompts, or the pairs, that share a text or a group."""
+        texts = [prompt.content() for prompt in self.prompts]
+        if self.paired:
+            pairs = list(zip(texts[0::2], texts[1::2], strict=True))
+            return len(np.unique(linked_groups(pairs)))
+        groups = self.groups or range(len(texts))
+        linked = linked_groups([(text, (group,)) for text, group in zip(texts, groups, strict=True)])
+        return balanced_count(self.positive, linked)
 
     def __str__(self) -> str:
         if self.paired:

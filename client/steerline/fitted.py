@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from steerline.chance import chance_warning
-from steerline_data.errors import SteerlineError
+from steerline_data.errors import ChanceWarning, SteerlineError
 from steerline_data.vectors import Vectors
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class Fitted(Vectors):
 
     def warn_of_chance(self) -> None:
         if self.doubt:
-            warnings.warn(self.doubt, stacklevel=1)
+            warnings.warn(self.doubt, ChanceWarning, stacklevel=1)
 
     def summary(self) -> "pl.DataFrame":
         return self.scores

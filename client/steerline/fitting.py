@@ -3,7 +3,6 @@
 import hashlib
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 
 from steerline.chance import balanced_count
 from steerline.fitted import Fitted
-from steerline.near_copies import near_copies
+from steerline.near_copies import near_copies_by_state
 from steerline_data.errors import SteerlineError
 from steerline_data.folds import linked_groups
 from steerline_data.store.results import Results
@@ -61,12 +60,14 @@ def fit(
     if groups is None:
         middle = request["layers"][len(request["layers"]) // 2]
         copies = _near_copies_of_rows(keys, results.states([middle])[usable, 0])
-        with suppress(SteerlineError):  # too few prompts to fill the folds that way
-            splits = probes.split(
-                y,
-                linked_groups([(group, ("copy", copy)) for group, copy in zip(linked, copies, strict=True)]),
-                folds,
-                seed,
+        with_copies = linked_groups([(group, ("copy", copy)) for group, copy in zip(linked, copies, strict=True)])
+        try:
+            splits = probes.split(y, with_copies, folds, seed)
+        except SteerlineError:
+            warnings.warn(
+                f"there are too few prompts to keep near copies together in {folds} folds, so the held-out scores may "
+                "be too high or too low; give more prompts, or fewer folds",
+                stacklevel=1,
             )
 
     site, heads = request.get("site", "resid_post"), request.get("heads") or range(manifest.model_heads)
@@ -84,9 +85,7 @@ def fit(
     if not usable.all():
         metadata["left_out_at_position_0"] = str((~usable).sum())
     name = name or (target if isinstance(target, str) else "direction")
-    # One prompt's positions are not independent examples, so each prompt counts once.
-    of_prompts = y[keys["row"].is_first_distinct().to_numpy()]
-    examples = balanced_count(of_prompts) if y.dtype == bool else len(of_prompts)
+    examples = balanced_count(y, linked) if y.dtype == bool else len(np.unique(linked))
     held_out = pl.DataFrame(records, schema_overrides={"auroc": pl.Float64})
     fitted = Fitted({name: rows}, metadata, site, held_out, examples)
     fitted.warn_of_chance()
@@ -113,7 +112,7 @@ def _near_copies_of_rows(keys: "pl.DataFrame", states: NDArray[np.float32]) -> N
     _, prompt_of_state = np.unique(keys["row"].to_numpy(), return_inverse=True)
     last_state = np.zeros(prompt_of_state.max() + 1, np.int64)
     np.maximum.at(last_state, prompt_of_state, np.arange(len(keys)))
-    return near_copies(states[last_state])[prompt_of_state]
+    return near_copies_by_state(states[last_state])[prompt_of_state]
 
 
 def _layers(results: Results, count: int) -> Iterator[tuple[int, NDArray[np.float32]]]:

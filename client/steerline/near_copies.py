@@ -19,14 +19,27 @@ def near_copies_by_text(prompts: Sequence[Prompt]) -> NDArray[np.int64]:
 
     texts = [" ".join([*prompt.texts, *map(str, prompt.token_ids)]) for prompt in prompts]
     padded = [f"[{text}]" for text in texts]  # so that even the shortest has a run
-    return near_copies(TfidfVectorizer(analyzer="char", ngram_range=(3, 3)).fit_transform(padded))
+    distinct, text_of_prompt = np.unique(np.array(padded, object), return_inverse=True)
+    runs = TfidfVectorizer(analyzer="char", ngram_range=(3, 3)).fit_transform(distinct)
+    return _mutually_nearest(runs)[text_of_prompt]
 
 
-def near_copies(features: Any) -> NDArray[np.int64]:
-    """Returns a group for each row of [prompts, features]. Two rows that are each other's nearest share one."""
+def near_copies_by_state(states: NDArray[np.float32]) -> NDArray[np.int64]:
+    """Returns a group for each row of [prompts, hidden]."""
+    distinct, state_of_prompt = np.unique(states, axis=0, return_inverse=True)
+    return _mutually_nearest(distinct)[state_of_prompt]
+
+
+def _mutually_nearest(features: Any) -> NDArray[np.int64]:
+    """Returns a group for each row. Two rows that are each other's nearest share one.
+
+    The rows must be distinct, since an exact copy would be nearer than the near one.
+    """
     from sklearn.neighbors import NearestNeighbors
 
+    rows = np.arange(features.shape[0])
+    if len(rows) == 1:
+        return rows
     nearest = NearestNeighbors(n_neighbors=1).fit(features).kneighbors(return_distance=False)[:, 0]
-    rows = np.arange(len(nearest))
     is_mutual = nearest[nearest] == rows
     return np.where(is_mutual, np.minimum(rows, nearest), rows)

@@ -35,7 +35,7 @@ def fit(
         check_picture_path(plot)
     name = name or (out.stem if out else target)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* cannot be told from chance")  # it is said last
+        warnings.simplefilter("ignore", sl.ChanceWarning)  # it is said last
         fitted = sl.fit(
             states, target, method, groups=group_column, positive=positive, folds=folds, seed=seed, name=name
         )

@@ -16,6 +16,10 @@ class LowMassWarning(UserWarning):
     """The model gives the choices almost no probability, so that their normalised scores mean little."""
 
 
+class ChanceWarning(UserWarning):
+    """A fitted vector's held-out score may be luck."""
+
+
 @contextmanager
 def error_context(subject: str) -> Iterator[None]:
     """Puts the item or field at fault in front of an error's message."""

@@ -1,11 +1,15 @@
 """`fit` and `extract`."""
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pytest
 
 import steerline as sl
 from steerline import probes
+from steerline.chance import chance_warning
+from steerline.extraction import Contrast
+from steerline.near_copies import near_copies_by_state, near_copies_by_text
 from steerline_data import schemas
 from steerline_data.store.manifest import Manifest
 
@@ -69,7 +73,46 @@ def test_twins_on_opposite_sides_do_not_hide_a_direction_though_no_group_names_t
 def test_prompts_too_few_to_keep_near_copies_together_are_still_fitted():
     side = np.arange(10) % 2
     states = np.random.default_rng(0).normal(size=(10, 1, 4)) + side[:, None, None] * 20
-    assert sl.fit(dump_of(states), side).scores["score"][0] == 1
+    with pytest.warns(match="too few prompts to keep near copies together"):
+        assert sl.fit(dump_of(states), side).scores["score"][0] == 1
+
+
+def test_an_exact_copy_does_not_hide_a_near_one():
+    texts = ["Snow is hot", "Snow is cold", "Snow is cold", "Grass grows"]
+    states = np.array([[0, 1], [0, 2], [0, 2], [9, 9]], np.float32)
+    for groups in (near_copies_by_text([sl.Prompt(text) for text in texts]), near_copies_by_state(states)):
+        assert groups[0] == groups[1] == groups[2] != groups[3]
+
+
+@pytest.mark.parametrize("method", ["mean", "ridge"])
+def test_copies_and_the_members_of_a_group_are_one_example(method, monkeypatch):
+    monkeypatch.setattr("steerline.chance._LEVEL", 0)  # so that a lucky score also gets the warning, with its count
+    rng, group = np.random.default_rng(0), np.arange(20).repeat(4)
+    copies = rng.normal(size=(20, 1, 50))[group]
+    for states, groups in ((copies, None), (copies + rng.normal(size=copies.shape) / 100, group)):
+        with pytest.warns(sl.ChanceWarning, match="on 20 examples"):
+            sl.fit(dump_of(states), group % 2, method, groups=groups)
+
+
+def test_extract_counts_a_repeated_prompt_or_pair_once():
+    assert Contrast.of(["a", "b"] * 5, ["c", "d"] * 5).independent_examples() == 4
+    assert Contrast.of([("a", "c"), ("b", "d")] * 5, None).independent_examples() == 2
+
+
+@pytest.mark.parametrize(
+    ("metric", "scores", "examples", "doubted"),
+    [
+        ("r2", [0.001], 5, True),
+        ("r2", [0.48**2], 12, True),  # tables give 0.497 as the critical correlation of 12, one-sided at 5%
+        ("r2", [0.51**2], 12, False),
+        ("r2", [np.nan], 50, True),
+        ("balanced accuracy", [np.nan, 0.95], 50, False),
+        ("balanced accuracy", [np.nan, 0.5], 50, True),
+    ],
+)
+def test_a_score_is_weighed_against_the_number_of_examples(metric, scores, examples, doubted):
+    table = pl.DataFrame({"layer": range(len(scores)), "metric": metric, "score": scores})
+    assert bool(chance_warning(table, examples)) == doubted
 
 
 @pytest.mark.parametrize("method", METHODS)
