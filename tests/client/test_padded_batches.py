@@ -9,6 +9,7 @@ from polars.testing import assert_frame_equal
 
 import steerline as sl
 from reference import assert_states_equal
+from steerline_data.store.manifest import SHARD_ROWS
 
 TEXTS = ["the cat", "the dog sat on the mat", "a cat sat"]
 PAD = 1  # the tiny model's end token
@@ -124,3 +125,12 @@ def test_a_table_of_ids_is_read_by_its_mask(client, tokenizer, states, column):
     assert_states_equal(client.capture(frame).to_numpy(), states)
     with pytest.warns(match="prompt 0 ends in two pads"):
         client.capture(frame.drop("attention_mask"))
+
+
+@pytest.mark.parametrize("first_padded", [0, SHARD_ROWS + 3])
+def test_any_block_of_a_streamed_table_gets_the_warning_and_only_one_does(client, monkeypatch, tmp_path, first_padded):
+    monkeypatch.setattr("steerline.runner.corpus.BLOCK_ROWS", SHARD_ROWS)
+    ids = [PADDED[row < first_padded] for row in range(2 * SHARD_ROWS + 2)]
+    with pytest.warns(match=f"prompt {first_padded} ends in two pads") as caught:
+        client.dump(pl.DataFrame({"input_ids": ids}), tmp_path / "out", layers=[0])
+    assert sum("two pads" in str(one.message) for one in caught) == 1

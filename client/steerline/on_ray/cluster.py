@@ -20,6 +20,7 @@ from steerline.on_ray.parts import SharedInput
 from steerline.on_ray.worker import STARTS, Job, Part, Worker
 from steerline.runner.corpus import Corpus, SeenIds, repeated_id
 from steerline.runner.in_flight import run_together
+from steerline.runner.padding import PaddingWatch
 from steerline.runner.runner import Runner
 from steerline.runner.sinks import Targets
 from steerline.runner.streaming import Stores, fill_by_blocks, targets_of
@@ -103,6 +104,7 @@ class _Cluster(Connection):
         done, failure = 0, None
         end: int | None = None
         turns[0].set()
+        padding = PaddingWatch(task.info.pad_tokens, task.source.unmasked)
 
         async def take(actor: Any, start: int) -> Part | None:
             """Parts are admitted in the order of their rows, so a fault is found where one machine would find it."""
@@ -118,6 +120,7 @@ class _Cluster(Connection):
                     return None
                 if repeated := seen.add(part.ids):
                     raise repeated_id(await self._call(actor, "name", job, repeated[0]), repeated[1])
+                padding.check(part.unmasked)
                 for store in stores.values() if part.lacking else ():
                     await in_thread(store.admit, part.rows, part.skipped)
                 end = None if part.more else part.rows.stop

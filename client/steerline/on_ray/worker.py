@@ -2,7 +2,7 @@
 
 import socket
 import warnings
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ from steerline.connection import Connection
 from steerline.on_ray.parts import PartReader, SharedInput
 from steerline.replica import ServerLost
 from steerline.runner import checks
+from steerline.runner.padding import UnmaskedIds
 from steerline.runner.sinks import Targets, write_shards
 from steerline.runner.source import Source
 from steerline.runner.streaming import lacking
@@ -42,6 +43,7 @@ class Part:
     lacking: bool
     too_long: dict[int, str]
     skipped: dict[int, str]
+    unmasked: Sequence[UnmaskedIds]
 
 
 class Worker:
@@ -75,7 +77,9 @@ class Worker:
         task = replace(job.task, source=source)
         if is_lacking := bool(lacking(task, job.targets)):
             task = self._with_model(lambda to: checks.check_rows(replace(task, connection=to), skip_too_long))
-        return Part(source.rows, source.ids(), source.more, is_lacking, dict(task.too_long), task.skipped)
+        return Part(
+            source.rows, source.ids(), source.more, is_lacking, dict(task.too_long), task.skipped, source.unmasked
+        )
 
     def name(self, job: Job, row: int) -> str:
         source = self._read(job, range(row, row + 1))

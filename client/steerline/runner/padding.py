@@ -5,7 +5,7 @@ pads. So the ends of such rows are kept with the prompts until a task asks it.
 """
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from steerline_data.errors import SteerlineError
@@ -46,8 +46,12 @@ class UnmaskedIds:
         clear_sign = self._clear_sign(pads)
         if clear_sign and self.is_array:
             raise SteerlineError(f"{clear_sign}, and {_REMEDY}")
-        if sign := clear_sign or self._faint_sign(pads):
+        if sign := self.sign(pads):
             warnings.warn(f"{sign}, and {_REMEDY}", stacklevel=1)
+
+    def sign(self, pads: Collection[int]) -> str:
+        """Says what looks like padding, or gives ''."""
+        return self._clear_sign(pads) or self._faint_sign(pads)
 
     def _clear_sign(self, pads: Collection[int]) -> str:
         doubled = {(pad, pad) for pad in pads}
@@ -71,3 +75,17 @@ class UnmaskedIds:
             if (0, 0) in (ends.first_two, ends.last_two):
                 return f"{self.noun} {ends.row} begins or ends with zeros, which may be padding"
         return ""
+
+
+class PaddingWatch:
+    """Checks the blocks of a streamed input until one looks padded, so that a long job warns once."""
+
+    def __init__(self, pads: Collection[int], already_checked: Sequence[UnmaskedIds]) -> None:
+        self._pads = pads
+        self._has_warned = any(batch.sign(pads) for batch in already_checked)
+
+    def check(self, batches: Sequence[UnmaskedIds]) -> None:
+        for batch in batches:
+            if not self._has_warned and batch.sign(self._pads):
+                self._has_warned = True
+                batch.check(self._pads)

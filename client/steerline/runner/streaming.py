@@ -8,6 +8,7 @@ from pathlib import Path
 
 from steerline.runner import checks
 from steerline.runner.corpus import Corpus
+from steerline.runner.padding import PaddingWatch
 from steerline.runner.sinks import Fill, Targets
 from steerline.runner.task import Task
 from steerline_data.files import in_thread
@@ -44,6 +45,7 @@ async def stream_to_folders(
 
 async def fill_by_blocks(fill: Fill, task: Task[RunSpec], corpus: Corpus, stores: Stores, skip_too_long: bool) -> int:
     """This process reads. Each block is checked whole, while the one before it runs."""
+    padding = PaddingWatch(task.info.pad_tokens, task.source.unmasked)
 
     def read() -> tuple[Task[RunSpec], set[range]] | None:
         if (block := next(blocks, None)) is None:
@@ -54,6 +56,7 @@ async def fill_by_blocks(fill: Fill, task: Task[RunSpec], corpus: Corpus, stores
         found: list[tuple[Task[RunSpec], set[range]] | None] = []
         await in_thread(lambda: found.append(read()))
         if found[0] and found[0][1]:
+            padding.check(found[0][0].source.unmasked)
             return await checks.check_rows(found[0][0], skip_too_long), found[0][1]
         return found[0]
 
