@@ -276,7 +276,7 @@ class World:
 
 def run_on_disk(world, study, out: Path):
     """Does the work that `out` lacks, as the runner would. Returns the pipeline and the names of the jobs done."""
-    run = RunFolder.begin(out, study, world.identity, "made-up", {})
+    run = RunFolder.begin(out, study, world.identity, "made-up", {}, "llama")
     pipeline, done = Pipeline(run), []
     for _, stage in pipeline.stages():
         for job in stage:

@@ -89,7 +89,7 @@ class RunFolder:
         model: ModelIdentity,
         engine: str,
         template_options: Mapping[str, Any],
-        architecture: str = "",
+        architecture: str,
     ) -> "RunFolder":
         """Starts a run, or continues one. An earlier study's files and findings are moved aside, not overwritten."""
         if earlier := earlier_run(path):
