@@ -82,9 +82,10 @@ def dump(
         raise SteerlineError("--vectors or --sae alone does nothing; add a --steer, --project or --encode")
     with served.resuming_folder(out).open(ray, ray_workers) as client:
         if show_tokens:
-            show_first(client, corpus.first.listed(), spec)
+            show_first(client, corpus.first.listed(), spec, held)
         if limit_tokens:
-            corpus = corpus.changed(partial(_within, client, limit_tokens, spec))
+            as_run = wait(client.runner.spec_as_run(spec, held))
+            corpus = corpus.changed(partial(_within, client, limit_tokens, as_run))
         if out:
             ran, skipped = write_folder(client, spec, corpus, held, ("dump", out), "Dumping", skip_too_long)
         else:

@@ -91,7 +91,7 @@ def generate(
         spec = replace(spec, cases=tabled and experiment.read(held, client.info()))
         each = cases_of(spec, client.info(), held)
         if show_tokens:
-            show_first(client, rows, spec)
+            show_first(client, rows, spec, held)
         if folder:
             ran, skipped = write_folder(client, spec, corpus, held, ("generate", folder), "Generating", skip_too_long)
             say_written(f"{ran * len(each) * sampling.n:,} texts", folder, skipped)

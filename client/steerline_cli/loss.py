@@ -49,6 +49,6 @@ def loss(
     with served.resuming_folder(out).open(ray, ray_workers) as client:
         spec = replace(spec, cases=experiment.read(held, client.info()).with_steers(steers))
         if show_tokens:
-            show_first(client, corpus.first.listed(), spec)
+            show_first(client, corpus.first.listed(), spec, held)
         ran, skipped = write_folder(client, spec, corpus, held, ("loss", out), "Scoring", skip_too_long)
     say_written(f"the loss of {ran:,} texts", out, skipped)

@@ -82,7 +82,7 @@ def patch(
     pairs = given.with_sources(sources, reverse)
     with served.resuming_folder(out).open(ray, ray_workers) as client:
         if show_tokens:
-            show_first(client, list(pairs.prompts.values()), spec)
+            show_first(client, list(pairs.prompts.values()), spec, held)
         ran, skipped = write_folder(
             client, spec, Corpus(lambda _: [pairs], None), held, ("patch", out), "Patching", skip_too_long
         )

@@ -10,6 +10,7 @@ from steerline_data.prompt import EmptyRow, Prompt
 
 if TYPE_CHECKING:
     import steerline as sl
+    from steerline.runner.runner import VectorSets
     from steerline_data.specs import RunSpec
 
 Rows = Sequence[Prompt | EmptyRow]
@@ -30,11 +31,13 @@ def usable_rows(client: "sl.Client", rows: Rows, spec: "RunSpec") -> Iterator[tu
         yield from ((row, one.count) for row, one in zip(numbers, found, strict=True) if not one.too_long)
 
 
-def show_first(client: "sl.Client", rows: Rows, spec: "RunSpec") -> None:
+def show_first(client: "sl.Client", rows: Rows, spec: "RunSpec", vectors: "VectorSets" = None) -> None:
     """`--show-tokens`, for the first row that will run."""
+    from steerline.client import wait
     from steerline.runner.checks import counting_spec
     from steerline_data.specs import CaptureSpec, LossSpec, PatchSpec, steers_of
 
+    spec = wait(client.runner.spec_as_run(spec, vectors))
     asked, steers = counting_spec(spec), [steer.parsed_positions() for steer in steers_of(spec)]
     positions = [spec.parsed_positions()] if isinstance(spec, CaptureSpec) else steers or [parse_positions("last")]
     if isinstance(spec, LossSpec | PatchSpec):

@@ -58,7 +58,7 @@ def score(
         check_out(out, ".parquet", inputs)
     with served.resuming_folder(out and work_folder(out)).open() as client:
         if show_tokens:
-            show_first(client, given.listed(), spec)
+            show_first(client, given.listed(), spec, held)
         with progress("Scoring") as report:
             task = wait(client.runner.checked_task(spec, given, held, report, skip_too_long))
             if out:

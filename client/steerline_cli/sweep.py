@@ -55,7 +55,7 @@ def sweep(
         info = client.info()
         spec = replace(spec, cases=(cases := experiment.read(held, info)))
         if show_tokens:
-            show_first(client, rows, spec)
+            show_first(client, rows, spec, held)
         count = cases.count(info.layers, vector_layers(held, info).__getitem__)
         found = client.tokenize(rows, spec.choices, template_options=spec.template_options, bos=spec.bos)
         counts = [one.count for one in found if one.count and not one.too_long]

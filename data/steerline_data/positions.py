@@ -35,6 +35,13 @@ class Positions:
         return "all" not in parts and (open_ended or "-" in self.text or bool(parts & {"last", "answer"}))
 
     @property
+    def counts_from_the_start(self) -> bool:
+        """Whether a token put before the prompt would move it to other words. `0:` and `1:` still take the rest."""
+        bounded = [(start, stop) for start, stop in self.slices if stop is not None or start not in (0, 1)]
+        numbers = [*self.indices, *(end for ends in bounded for end in ends if end is not None)]
+        return any(number >= 0 for number in numbers)
+
+    @property
     def names_position_0(self) -> bool:
         """Whether it takes position 0 of every prompt, by an index or by a slice that is written from 0."""
         return 0 in self.indices or any(start == 0 for start, _ in self.slices)

@@ -19,6 +19,8 @@ from serving import serve
 from steerline.v1 import steerline_pb2 as pb
 from steerline.v1.steerline_pb2_grpc import SteerlineServiceStub
 from steerline.wire import table_from_wire
+from steerline_cli.rows import show_first
+from steerline_data.specs import CaptureSpec
 
 TEXTS, CHOICES = ["the cat sat", "<s>the dog ran"], [" Yes", " No"]
 WORDS = [(" cat", " dog"), (" sat", " ran"), (" mat", " park"), (" Yes", " No"), (" High", " Low")]
@@ -127,6 +129,28 @@ def test_an_sae_gets_its_start_token_in_a_dump(bare, reference):
     expected = [encoded(sae, state)[0].max() for state in reference.states(TEXTS[0])[1, 1:]]
     np.testing.assert_allclose(results.scan().collect()["activations"].list.first(), expected, atol=1e-4)
     assert results.manifest.request["bos"] is True
+
+
+@pytest.mark.filterwarnings("error:SAE")
+def test_positions_that_an_sae_s_start_token_moves_get_a_warning(bare):
+    sae = sae_with_bos("led")
+    for positions in ("2", ":2", "2:", "1:-1"):
+        with pytest.warns(match=f"positions '{positions}' count it"):
+            bare.capture(TEXTS[:1], encode=sae, positions=positions)
+    clamp = sl.Steer(sae=sae, feature=3, op="clamp", alpha=4, positions="1")
+    with pytest.warns(match="positions '1' count it"):
+        bare.sweep(TEXTS[:1], CHOICES, cases={"clamped": [clamp]})
+    for positions in ("last", "all", "1:", "-2:"):
+        bare.capture(TEXTS[:1], encode=sae, positions=positions)
+    bare.capture(TEXTS[:1], encode=sae, positions="2", bos=True)
+
+
+def test_the_tokens_that_are_shown_have_an_sae_s_start_token(bare, capsys):
+    sae = sae_with_bos("led")
+    show_first(bare, [sl.Prompt(TEXTS[0])], CaptureSpec(positions="2", encode="led"), [sae])
+    shown = [line.split() for line in capsys.readouterr().out.splitlines()]
+    [read] = bare.capture(TEXTS[:1], encode=sae, positions="2", bos=True).scan().collect()["token_id"]
+    assert (shown[0][-1], shown[2][:3]) == ("'<s>'", ["*", "2", str(read)])
 
 
 def test_a_clamp_gets_it_with_its_baseline_and_warns_where_there_is_none(bare, client):

@@ -12,13 +12,13 @@ from steerline.records import Info
 from steerline.runner import checks, sinks
 from steerline.runner.corpus import Corpus
 from steerline.runner.source import Source
-from steerline.runner.start_token import an_sae_needs_bos
+from steerline.runner.start_token import sae_that_needs_bos, warn_of_start_token
 from steerline.runner.streaming import FillStreamed, fill_by_blocks, stream_to_folders
 from steerline.runner.task import OnProgress, Task
 from steerline_data.prompt import listed
 from steerline_data.sae import Sae
 from steerline_data.specs import CaptureSpec, RunSpec, Spec, steers_of
-from steerline_data.steer import saes_of
+from steerline_data.steer import Steer, saes_of
 from steerline_data.store.manifest import Kind, Manifest, read_manifest
 from steerline_data.vectors import Vectors
 
@@ -40,21 +40,23 @@ class Runner:
     async def task(
         self, spec: S, source: Source, vectors: VectorSets = None, progress: OnProgress | None = None
     ) -> Task[S]:
-        given = [vectors] if isinstance(vectors, Vectors | Sae) else vectors or ()
         steers = [*steers_of(spec), *(steer for prompt in source.prompts.values() for steer in prompt.steers)]
-        saes = [
-            *saes_of(steers),
-            *([spec.encode] if isinstance(spec, CaptureSpec) and isinstance(spec.encode, Sae) else []),
-        ]
-        held = [*listed(given, Vectors | Sae, "vectors", "Vectors"), *saes]
-        sets = tuple({one.hash: one for one in held}.values())
+        sets = _sets_of(spec, steers, vectors)
         info = await self.info()
         checks.check_server(info)
         checks.check_sets(info, sets)
         checks.check_padding(info, source.unmasked)
-        if an_sae_needs_bos(spec, steers, sets, info):
+        if sae := sae_that_needs_bos(spec, steers, sets, info):
+            warn_of_start_token(sae, spec, steers)
             spec = replace(spec, bos=True)
         return Task(self.connection, info, spec, source, sets, progress)
+
+    async def spec_as_run(self, spec: S, vectors: VectorSets) -> S:
+        """The spec that `task` would run, for prompts with no steers of their own. It warns of nothing."""
+        steers = steers_of(spec)
+        if sae_that_needs_bos(spec, steers, _sets_of(spec, steers, vectors), await self.info()):
+            return replace(spec, bos=True)
+        return spec
 
     async def checked_task(
         self, spec: RunSpec, source: Source, vectors: VectorSets, progress: OnProgress | None, skip_too_long: bool
@@ -78,3 +80,12 @@ class Runner:
             return await stream_to_folders(task, corpus, folders, fill, skip_too_long)
         await sinks.to_folders(await checks.check_rows(task, skip_too_long), folders, self.fill)
         return read_manifest(next(iter(folders.values())))
+
+
+def _sets_of(spec: Spec, steers: Sequence[Steer], vectors: VectorSets) -> tuple[Vectors | Sae, ...]:
+    """Returns the sets that are given, and the SAEs that the call holds itself, each once."""
+    given = [vectors] if isinstance(vectors, Vectors | Sae) else vectors or ()
+    held = [*listed(given, Vectors | Sae, "vectors", "Vectors"), *saes_of(steers)]
+    if isinstance(spec, CaptureSpec) and isinstance(spec.encode, Sae):
+        held.append(spec.encode)
+    return tuple({one.hash: one for one in held}.values())

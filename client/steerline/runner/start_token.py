@@ -9,9 +9,10 @@ from steerline.records import Info, Tokens
 from steerline.runner.checks import counting_spec, tokenize
 from steerline.runner.source import Source
 from steerline_data.errors import SteerlineError, error_context
+from steerline_data.positions import Positions, parse_positions
 from steerline_data.prompt import Prompt
 from steerline_data.sae import Sae
-from steerline_data.specs import CaptureSpec, CasesSpec, GenerateSpec, Spec
+from steerline_data.specs import CaptureSpec, CasesSpec, GenerateSpec, LossSpec, PatchSpec, Spec
 from steerline_data.steer import Steer
 from steerline_data.vectors import Vectors
 
@@ -46,19 +47,40 @@ def _is_read_at_the_sink(spec: CaptureSpec, tokens: Tokens, row: int) -> bool:
     return tokens.count == 1 or any(0 in positions for positions in read)
 
 
-def an_sae_needs_bos(spec: Spec, steers: Sequence[Steer], sets: Sequence[Vectors | Sae], info: Info) -> bool:
-    """Whether the call runs an SAE that was trained on texts with a start token, which its texts would lack."""
+def sae_that_needs_bos(spec: Spec, steers: Sequence[Steer], sets: Sequence[Vectors | Sae], info: Info) -> str | None:
+    """Names an SAE that the call runs, and that was trained on texts with a start token, which the call's lack."""
     if spec.bos or info.adds_bos:
-        return False
+        return None
     trained_with_bos = {*info.saes_with_bos, *(one.name for one in sets if isinstance(one, Sae) and one.settings.bos)}
     if isinstance(spec, CaptureSpec) and spec.sae_name in trained_with_bos:
-        return True
-    clamped = [steer.encoder for steer in steers if steer.encoder in trained_with_bos]
-    has_baseline = isinstance(spec, CasesSpec) or (isinstance(spec, GenerateSpec) and not spec.steers)
-    if clamped and not has_baseline:
+        return spec.sae_name
+    return next((steer.encoder for steer in steers if steer.encoder in trained_with_bos), None)
+
+
+def warn_of_start_token(sae: str, spec: Spec, steers: Sequence[Steer]) -> None:
+    """Says so where the start token that `sae` needs changes what the call's positions or numbers mean."""
+    cause = f"SAE {sae!r} was trained on texts with a start token, so these get one"
+    if moved := [one.text for one in _positions_of(spec, steers) if one.counts_from_the_start]:
         warnings.warn(
-            f"SAE {clamped[0]!r} was trained on texts with a start token, so these get one; give bos=True (--bos) "
-            "to any unsteered call that you compare with this one",
+            f"{cause}, and positions {moved[0]!r} count it: a text's own first token is at 1; "
+            "give bos=True (--bos) to say that this is meant",
             stacklevel=1,
         )
-    return bool(clamped)
+    encodes = isinstance(spec, CaptureSpec) and spec.sae_name == sae
+    has_baseline = isinstance(spec, CasesSpec) or (isinstance(spec, GenerateSpec) and not spec.steers)
+    if not encodes and not has_baseline:
+        warnings.warn(
+            f"{cause}; give bos=True (--bos) to any unsteered call that you compare with this one", stacklevel=1
+        )
+
+
+def _positions_of(spec: Spec, steers: Sequence[Steer]) -> list[Positions]:
+    """Returns all that the call reads, scores, patches or steers."""
+    positions = [steer.parsed_positions() for steer in steers]
+    if isinstance(spec, CaptureSpec):
+        positions.append(spec.parsed_positions())
+    elif isinstance(spec, LossSpec):
+        positions.append(parse_positions(spec.on))
+    elif isinstance(spec, PatchSpec) and spec.positions:
+        positions.append(parse_positions(spec.positions))
+    return positions
