@@ -2,6 +2,7 @@
 
 import functools
 import json
+import sys
 from typing import NamedTuple
 
 import pytest
@@ -20,6 +21,7 @@ ENDS = ["</s>", "<|im_end|>", "<|call|>", "<|return|>"]
 OSLO = ("weather", {"city": "Oslo"})
 JSON_CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 XML_CALL = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
+TWO_ARGUMENTS = XML_CALL.replace("</function>", "<parameter=note>\na\n\nb\n</parameter>\n</function>")
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 
 
@@ -73,16 +75,24 @@ def tokenizer_for(request, tiny_model):
     return make
 
 
-def parse(tokenizer, reply, prefill="", tools=TOOLS):
-    """Generates the reply. It is cut short unless its last token is one that ends a turn."""
+def parse(tokenizer, reply, prefill="", tools=TOOLS, stop=()):
+    """Generates the reply. It is cut short unless it has a stop string, or its last token is one that ends a turn."""
     question = {"role": "user", "content": "What does <think> or <tool_call> mean?"}
     prompt = tokenizer.chat.apply([question], {"tools": tools}, opens_answer=True) + prefill
     parser = ReplyParser(tokenizer, tokenizer.response_template, prompt, tools, tokenizer.spelling.bytes_in_text)
     start, *ids = tokenizer.encode_text("<s>" + reply, with_bos=False)
-    stream = TextStream(tokenizer.spelling.continuation, [start], (), {})
-    deltas = [parser.add(Token(id, stream.add(id))) for id in ids[:-1]]
-    reason = "stop" if ids[-1] in tokenizer.stop_tokens else "length"
-    deltas.append(parser.add(Token(ids[-1], stream.add(ids[-1]) + stream.finish(), finish_reason=reason)))
+    stream = TextStream(tokenizer.spelling.continuation, [start], stop, {})
+    deltas = []
+    for count, id in enumerate(ids, 1):
+        text = stream.add(id)
+        if stream.stopped:
+            deltas.append(parser.add(Token(id, text, finish_reason="stop")))
+            break
+        if count == len(ids):
+            reason = "stop" if id in tokenizer.stop_tokens else "length"
+            deltas.append(parser.add(Token(id, text + stream.finish(), finish_reason=reason)))
+        else:
+            deltas.append(parser.add(Token(id, text)))
     calls = tuple((call.name, json.loads(call.arguments)) for delta in deltas for call in delta.tool_calls)
     return Parsed("".join(delta.content for delta in deltas), "".join(delta.reasoning for delta in deltas), calls)
 
@@ -126,6 +136,7 @@ def test_a_reply_comes_apart_in_the_way_that_the_chat_template_writes_one(tokeni
         '<tool_call>{"name": "weather"}</tool_call>',
         '<tool_call>{"name": "weather", "arguments": {"city": NaN}}</tool_call>',
         "<tool_call>[]",
+        "<tool_call>[]</tool_call> and so",
         '<tool_call>{"name": ',
     ],
 )
@@ -134,9 +145,54 @@ def test_a_malformed_call_is_content(tokenizer_for, call, end):
     assert parse(tokenizer_for("json"), f"<think>Hm.</think>So: {call}{end}") == Parsed(f"So: {call}", "Hm.")
 
 
-def test_a_call_that_is_cut_short_is_content_even_where_its_start_would_parse(tokenizer_for):
-    start = XML_CALL.partition("slo")[0]
-    assert parse(tokenizer_for("xml"), f"</think>{start}") == Parsed(start)
+@pytest.mark.parametrize(("end", "stop"), [("", []), ("<|im_end|>", []), ("## and on", ["##"])])
+def test_a_call_that_is_cut_short_anywhere_is_content_even_where_its_start_would_parse(tokenizer_for, end, stop):
+    tokenizer = tokenizer_for("xml")
+    for length in range(1, len(TWO_ARGUMENTS)):
+        start = TWO_ARGUMENTS[:length]
+        expected = start
+        if start + end == "<tool_call>\n<|im_end|>":  # no call has begun, and the template trims the end of content
+            expected = "<tool_call>"
+        assert parse(tokenizer, f"</think>{start}{end}", stop=stop) == Parsed(expected)
+    whole = ("weather", {"city": "Oslo", "note": "a\n\nb"})
+    assert parse(tokenizer, f"</think>{TWO_ARGUMENTS}{end}", stop=stop) == Parsed(calls=(whole,))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        XML_CALL.replace("</parameter>", ""),
+        XML_CALL.replace("<parameter=city>", "<parameter city>"),
+        TWO_ARGUMENTS.replace("</parameter>", "", 1),
+        TWO_ARGUMENTS.replace("<parameter=note>", ""),
+        XML_CALL.replace("</function>", "") + XML_CALL,
+    ],
+)
+@pytest.mark.parametrize("before", ["", XML_CALL])
+@pytest.mark.parametrize("stop", [[], ["</think><tool_call>!", "</tool_call><tool_call>!"]])  # which hold text back
+def test_a_call_that_would_parse_without_a_part_of_its_text_is_content(tokenizer_for, before, call, stop):
+    parsed = parse(tokenizer_for("xml"), f"</think>{before}{call} and so<|im_end|>", stop=stop)
+    assert parsed == Parsed(f"{call} and so", calls=(OSLO,) if before else ())
+
+
+def test_a_call_is_checked_with_the_part_of_it_that_the_prefill_has(tokenizer_for):
+    start, rest = XML_CALL.split("Os")
+    assert parse(tokenizer_for("xml"), f"Os{rest}<|im_end|>", f"</think>{start}") == Parsed(calls=(OSLO,))
+    rest = rest.replace("</parameter>", "")
+    assert parse(tokenizer_for("xml"), f"Os{rest}<|im_end|>", f"</think>{start}") == Parsed(f"Os{rest}")
+
+
+def test_transformers_still_has_its_private_table_of_response_templates():
+    from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS
+
+    with_calls = [types for types, known in _RESPONSE_TEMPLATE_FALLBACKS.items() if "tool_calls" in known["fields"]]
+    assert {"qwen2", "qwen3", "qwen3_5", "gemma4"} <= set().union(*with_calls)
+
+
+def test_a_chat_template_that_writes_no_calls_does_not_need_that_table(tokenizer_for, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers.cli.serving.utils", None)
+    tokenizer = Tokenizer(tokenizer_for("think").pretrained, 1000, 1000, frozenset())
+    assert parse(tokenizer, "Hm.</think> Yes") == Parsed("Yes", "Hm.")
 
 
 @pytest.mark.parametrize(
@@ -167,3 +223,13 @@ def test_a_checkpoints_own_response_template_reads_a_format_that_is_not_known(to
     tokenizer = Tokenizer(transformers.AutoTokenizer.from_pretrained(tmp_path), 1000, 1000, unknown.stop_tokens)
     reply = 'So: CALL {"name": "weather", "arguments": {"city": "Oslo"}};</s>'
     assert parse(tokenizer, reply) == Parsed("So:", calls=(OSLO,))
+
+
+def test_a_line_that_is_no_argument_makes_a_call_of_lines_content(tokenizer_for):
+    tokenizer = Tokenizer(tokenizer_for("unknown").pretrained, 1000, 1000, tokenizer_for("unknown").stop_tokens)
+    function = {"name": "weather", "arguments": "{content}"}
+    calls = {"open": "CALL\n", "close": ";", "content": "kv-lines", "transform": {"function": function}}
+    tokenizer.response_template = {"start_anchor": "[assistant]", "fields": {"tool_calls": calls, "content": {}}}
+    assert parse(tokenizer, "CALL\ncity: Oslo\n;</s>") == Parsed(calls=(OSLO,))
+    for call in ("CALL\ncity Oslo\n;", "CALL\ncity: Os"):
+        assert parse(tokenizer, f"{call}</s>") == Parsed(call)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel, JsonValue
 
 from steerline_data.generating import Token
+from steerline_server.calls import reply_regions
 from steerline_server.calls.response_templates import PARSE_ERRORS, TOOL_CALLS, ResponseTemplate
 from steerline_server.calls.text_offsets import TokenPlacer
 from steerline_server.calls.tokens import Tokenizer
@@ -63,12 +64,14 @@ class ReplyParser:
         """
         self._takes_calls = bool(tools)
         self._tokenizer = tokenizer
+        self._fields: dict[str, reply_regions.Field] = template["fields"]
         self._bytes_in_text = bytes_in_text
         self._placer = TokenPlacer(bytes_in_text)
         self._text_length = 0
         self._special_names: set[str] = set()  # of the special tokens that the parser was given
         self._unread = ""  # what the parser was given, and has not yet returned as text or as a call
         self._in_call = False
+        self._call_body = ""  # what the open call has so far inside its delimiters, with any part in the prompt
         self._trimmer = _Trimmer()
 
         def start(prefix: str) -> "ResponseParser":
@@ -118,20 +121,27 @@ class ReplyParser:
         return "".join(pieces) + token.text[copied:]
 
     def _parse(self, text: str, finish_reason: str | None, delta: Delta) -> None:
-        for event in self._parser.feed(text):
-            self._follow(event, delta)
+        self._feed(text, delta)
         if not finish_reason or self._given_up:
             return
-        if self._in_call and finish_reason == "length":  # some formats would parse, without their last arguments
-            self._given_up = True
-            return
+        if self._in_call:
+            self._feed(" ", delta)  # the parser holds back a closing pattern until some character follows it
+        # A call that is still open is whole only if the generation stopped, and its format would fail on a part of it.
+        needs_closing = finish_reason == "length" or reply_regions.parses_in_part(self._fields.get(TOOL_CALLS, {}))
         _, last_events = self._parser.finalize()
         for event in last_events:
+            if self._in_call and needs_closing:
+                self._given_up = True
+            self._follow(event, delta)
+
+    def _feed(self, text: str, delta: Delta) -> None:
+        for event in self._parser.feed(text):
             self._follow(event, delta)
 
     def _follow_prompt(self, event: Event) -> None:
         if event["field"] == TOOL_CALLS:
             self._in_call = event["type"] != "region_close"
+            self._call_body = self._call_body + event["text"] if event["type"] == "region_chunk" else ""
         if event["type"] == "region_chunk":
             self._trimmer.skip(event["text"])
         elif _stands_apart(event["field"]):
@@ -142,7 +152,9 @@ class ReplyParser:
             return
         name = event["field"]
         if event["type"] == "region_chunk":
-            if name != TOOL_CALLS:
+            if name == TOOL_CALLS:
+                self._call_body += event["text"]
+            else:
                 self._write(name, self._read(event["text"]), delta)
             return
         if not _stands_apart(name):
@@ -153,9 +165,11 @@ class ReplyParser:
             if self._in_call:
                 self._given_up = not self._takes_calls
                 return  # whether it is a call shows at its end
+            reply_regions.check_nothing_skipped(self._fields[name], self._call_body)
             delta.tool_calls += _tool_calls(event["value"])
-        if event["type"] == "region_close":
-            self._unread = ""
+        if event["type"] == "region_close":  # the same text may have begun a call, which may yet be content
+            self._unread = reply_regions.text_after_region(self._fields[name], self._unread, self._call_body)
+            self._call_body = ""
         self._trimmer.delimiter()
 
     def _read(self, text: str) -> str:
@@ -227,7 +241,9 @@ def _held_back(parser: "ResponseParser") -> str:
 
 
 def _tool_calls(value: JsonValue) -> list[ToolCall]:
-    """Returns the calls of one region. Raises ValueError if one lacks a name, or an object of arguments."""
+    """Returns the calls of one region. Raises ValueError if it has none, or one lacks a name or its arguments."""
+    if not value:
+        raise ValueError("the region has no call")
     calls = []
     for parsed in value if isinstance(value, list) else [value]:
         function = _ParsedCall.model_validate(parsed).function

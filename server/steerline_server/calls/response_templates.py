@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 ResponseTemplate = dict[str, Any]  # JSON, in the format of transformers' "Response parsing"
 TOOL_CALLS = "tool_calls"  # the name of their field
-PARSE_ERRORS = (ValueError, KeyError, RecursionError)  # what transformers raises for a text that does not fit
+PARSE_ERRORS = (ValueError, KeyError, RecursionError, re.error)  # for a text that a template cannot read
 
 # The format of gpt-oss. A reply is a run of messages, each on a channel, and a call is one that has a recipient.
 _HARMONY: ResponseTemplate = {
@@ -47,7 +47,8 @@ _THINK_FIELDS = {"reasoning": {"open": "<think>", "close": "</think>"}, "content
 
 # A chat in which the assistant calls a tool, to see how the chat template writes that.
 _QUESTION: Message = {"role": "user", "content": "Is it raining?"}
-_FUNCTION = {"name": "weather", "arguments": {"city": "Oslo"}}
+_CITY = "Oslo"
+_FUNCTION = {"name": "weather", "arguments": {"city": _CITY}}
 _CALL: Message = {
     "role": "assistant",
     "content": "",
@@ -87,13 +88,15 @@ def _that_reads_tool_calls(
     tokenizer: "PreTrainedTokenizerBase", chat: ChatTemplate, header: str
 ) -> ResponseTemplate | None:
     """Returns the known template that gets a tool call back from the text that the chat template makes of it."""
-    # `transformers serve` keeps these for checkpoints that ship none. Its function for them goes by the model's type.
-    from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS
-
     try:
         text = chat.apply([_QUESTION, _CALL], {"tools": _TOOLS}, opens_answer=False)
     except SteerlineError:
         return None
+    if _CITY not in text:  # the chat template writes no calls
+        return None
+    # `transformers serve` keeps these for checkpoints that ship none. Its function for them goes by the model's type.
+    from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS
+
     for known in (*_RESPONSE_TEMPLATE_FALLBACKS.values(), _HARMONY):
         template: ResponseTemplate = dict(known)
         anchor = template.get("start_anchor", [])
