@@ -91,7 +91,7 @@ class HttpConformance:
             assert best == pytest.approx(expected.max(-1), abs=1e-3)
             assert np.equal(ours, best).tolist() == (expected.argmax(-1) == tokens).tolist()
 
-    @pytest.mark.parametrize("positions", ["last", "answer", "prompt", "-2:", "0,-1"])
+    @pytest.mark.parametrize("positions", ["last", "answer", "prompt", "-2:", "0,-1", "1:", "2:,answer"])
     def test_a_steer_that_needs_the_contexts_end_is_refused_where_that_is_not_known(self, http, positions):
         own = steered_by([{"vector": "a", "layers": [1], "positions": positions}])
         complete = partial(http.api.completions.create, prompt=[[5, 6, 7]], max_tokens=1)
@@ -102,9 +102,18 @@ class HttpConformance:
                 (complete, {"prompt_logprobs": 0}),
                 (chat, {"prompt_logprobs": 1}),
             ]:
-                with pytest.raises(openai.BadRequestError, match="depend on where the context ends"):
+                with pytest.raises(openai.BadRequestError, match=r"depend on where the context ends.*'1:,answer'"):
                     create(model=model, extra_body=steering | asked)
         assert complete(model=http.model, extra_body=own | {"echo": True}).choices  # which scores nothing
+
+    def test_a_prompt_is_scored_under_the_positions_that_the_refusal_recommends(self, http):
+        ids = [5, 6, 7, 8, 9]
+        steers = [{"vector": "a", "layers": [1], "positions": "1:,answer"}]
+        asked = {"model": http.model, "prompt": ids, "max_tokens": 1, "echo": True, "logprobs": 0}
+        ours = http.api.completions.create(**asked, extra_body=steered_by(steers)).choices[0].logprobs.token_logprobs
+        for context in (2, 4):  # wherever the context ends
+            expected = http.reference.run(ids, context, [sl.Steer(**steers[0])], http.vectors)[1]
+            assert ours[1:5] == pytest.approx(expected[np.arange(4), ids[1:]], abs=1e-3)
 
     @pytest.mark.parametrize("count", [0, 2])
     @pytest.mark.parametrize("route", ["completions", "chat"])

@@ -6,6 +6,7 @@ from typing import Any
 
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.layers import model_layers
+from steerline_data.positions import Positions
 from steerline_data.steer import Steer, steer_from_fields
 from steerline_data.vectors import Vectors
 from steerline_server.engines.base import ModelInfo
@@ -42,12 +43,19 @@ def check_scorable(steers: Sequence[Steer]) -> None:
     A harness sends a context and its continuation as one prompt, so such a steer would miss the tokens that it scores.
     """
     for index, steer in enumerate(steers):
-        if steer.parsed_positions().counts_from_the_end:
+        positions = steer.parsed_positions()
+        if positions.counts_from_the_end and not _takes_all_after_the_first(positions):
             raise SteerlineError(
                 f"steer {index} is at positions {steer.positions!r}, which depend on where the context ends, and a "
-                "request for a prompt's logprobs does not say that; steer at 'all' or at positions that count from "
-                "the start, or use Steerline's own sweep"
+                "request for a prompt's logprobs does not say that; steer at 'all', at '1:,answer' for all but the "
+                "first token, or at fixed positions such as '2:8', or use Steerline's own sweep"
             )
+
+
+def _takes_all_after_the_first(positions: Positions) -> bool:
+    """Whether they take every token from position 1 on, in the prompt and after it, as '1:,answer' does."""
+    covers_prompt = any(start in (None, 0, 1) and stop is None for start, stop in positions.slices)
+    return covers_prompt and positions.after_prompt
 
 
 def _inline(given: object, model: ModelInfo) -> Vectors:
