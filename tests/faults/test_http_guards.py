@@ -4,15 +4,19 @@ import asyncio
 import json
 import socket
 import ssl
+from contextlib import closing
 from http.client import HTTPConnection, HTTPSConnection
 from urllib.parse import urlsplit
 
 import pytest
 import trustme
+from starlette.requests import ClientDisconnect
 
 from serving import metric, serve, until
 from steerline_server.limits import Busy
-from steerline_server.transport.http.reply_memory import ReplyMemory
+from steerline_server.transport.http.connection import Connection
+from steerline_server.transport.http.exchange import Exchange, _while_connected
+from steerline_server.transport.http.reply_memory import ReplyMemory, token_bytes
 
 JSON = {"Content-Type": "application/json"}
 SHORT = {"prompt": "a", "max_tokens": 2}
@@ -31,6 +35,28 @@ def send(server, body=SHORT, headers=JSON, method="POST", path="/v1/completions"
     connection = HTTPSConnection(place, context=context, timeout=60) if context else HTTPConnection(place, timeout=60)
     connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, headers)
     return connection
+
+
+def stall(server, body):
+    """Returns a reply that has begun, on a connection that takes little of it until it is read."""
+    address = urlsplit(server.url)
+    connection = HTTPConnection(address.netloc)
+    connection.sock = socket.socket()
+    connection.sock.settimeout(60)
+    connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.sock.connect((address.hostname, address.port))
+    connection.request("POST", "/v1/completions", json.dumps(body), JSON)
+    reply = connection.getresponse()
+    connection.sock.close()  # it stays open until the reply is closed too
+    return reply
+
+
+async def never(*_):
+    await asyncio.Event().wait()
+
+
+def one_reply(memory, size, growing=True):
+    return memory.one_reply(size, Connection(never), growing)
 
 
 @pytest.mark.parametrize(
@@ -79,19 +105,20 @@ def test_the_names_of_unknown_models_make_no_series_in_the_metrics(open_server):
 
 def test_a_request_that_finds_the_memory_full_may_try_again():
     memory = ReplyMemory(100)
-    with memory.one_reply(60), pytest.raises(Busy), memory.one_reply(60):
+    with one_reply(memory, 60), pytest.raises(Busy), one_reply(memory, 60):
         pass
-    with memory.one_reply(100), memory.one_reply(0):  # a stream holds nothing
+    with one_reply(memory, 100), one_reply(memory, 0):  # a stream holds nothing
         pass
 
 
-def test_replies_that_outgrow_the_memory_together_all_end_within_twice_its_size():
+@pytest.mark.parametrize("stalled_size", [5, 100])
+def test_replies_that_outgrow_the_memory_together_all_end_within_twice_its_size(stalled_size):
     memory = ReplyMemory(100)
     held = {}
     totals = []
 
     async def reply(number):
-        with memory.one_reply(0) as share:
+        with one_reply(memory, 0) as share:
             for _ in range(10):
                 await memory.grow(share, 10)
                 held[number] = share.size
@@ -100,11 +127,88 @@ def test_replies_that_outgrow_the_memory_together_all_end_within_twice_its_size(
             del held[number]
 
     async def beside_a_stalled_one():
-        with memory.one_reply(5):
+        with one_reply(memory, stalled_size, growing=False):
             await asyncio.wait_for(asyncio.gather(*map(reply, range(8))), 60)
 
     asyncio.run(beside_a_stalled_one())
-    assert len(totals) == 80 and max(totals) <= 200
+    assert len(totals) == 80 and stalled_size + max(totals) <= 200
+
+
+async def unread_request(memory, size):
+    """Returns the task of a request whose reply, of this size, waits for a client that never reads."""
+    sending = asyncio.Event()
+
+    async def send(message):
+        sending.set()
+        await never()
+
+    async def answer(exchange):
+        with memory.one_reply(0, exchange.connection, growing=True) as share:
+            await memory.grow(share, size)
+            memory.stop_growing(share)
+            await exchange.reply({})
+
+    request = asyncio.create_task(_while_connected(answer, Exchange(None, None, b"", {}, Connection(send)), never))
+    await sending.wait()
+    return request
+
+
+def test_an_overdue_reply_is_cut_off_only_for_a_request_that_needs_its_room():
+    memory = ReplyMemory(100, patience_seconds=0)
+
+    async def requests():
+        small = await unread_request(memory, 30)
+        large = await unread_request(memory, 90)
+        with one_reply(memory, 60), pytest.raises(ClientDisconnect):  # which would have been refused
+            await large
+        large = await unread_request(memory, 90)
+        assert not small.done()
+        await unread_request(memory, 90)  # which would have passed twice the budget
+        for request in (small, large):
+            with pytest.raises(ClientDisconnect):
+                await request
+
+    asyncio.run(asyncio.wait_for(requests(), 60))
+
+
+def test_an_unread_reply_keeps_its_room_until_it_is_overdue():
+    async def requests():
+        patient = ReplyMemory(100, patience_seconds=1000)
+        kept = await unread_request(patient, 90)
+        with pytest.raises(Busy), one_reply(patient, 60):
+            pass
+
+        brief = ReplyMemory(100, patience_seconds=0.1)
+        unread = [await unread_request(brief, 90) for _ in range(3)]  # the third waits, and nothing else wakes it
+        unread[1].cancel()
+        first, _ = await asyncio.gather(*unread[:2], return_exceptions=True)
+        assert isinstance(first, ClientDisconnect)
+        assert not kept.done()
+
+    asyncio.run(asyncio.wait_for(requests(), 60))
+
+
+ECHO = {"prompt": [5] * 900, "n": 200, "echo": True, "logprobs": 1, "max_tokens": 0}
+
+
+@pytest.fixture(scope="module")
+def server_that_one_echo_fills(tiny_model):
+    limit = f"--limit=result_bytes={ECHO['n'] * len(ECHO['prompt']) * token_bytes(ECHO['logprobs'])}"
+    with serve(tiny_model(), "--http-port", 0, "--metrics-port", 0, limit) as server:
+        yield server
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_unread_echo_holds_up_nobody_and_is_cancelled_when_its_client_goes(server_that_one_echo_fills, stream):
+    server = server_that_one_echo_fills
+    cancelled = metric(server, "requests_total", outcome="CANCELLED")
+    with closing(stall(server, ECHO | {"stream": stream})) as unread:
+        assert unread.status == 200
+        assert send(server, SHORT | {"max_tokens": 8, "ignore_eos": True}).getresponse().status == 200
+        if stream:  # it holds one prompt, and not one for each choice
+            assert send(server, SHORT | {"echo": True}).getresponse().status == 200
+    until(lambda: metric(server, "active_calls") == 0)
+    assert metric(server, "requests_total", outcome="CANCELLED") == cancelled + 1
 
 
 def test_a_stalled_stream_pauses_and_a_drain_lets_it_finish(tiny_model):
@@ -113,13 +217,8 @@ def test_a_stalled_stream_pauses_and_a_drain_lets_it_finish(tiny_model):
         refused = send(server, LONG).getresponse()
         assert refused.status == 400 and "or stream it" in json.load(refused)["error"]["message"]
 
-        connection = HTTPConnection(place := urlsplit(server.url).netloc)
-        connection.sock = socket.socket()
-        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-        connection.sock.connect(("127.0.0.1", int(place.rpartition(":")[2])))
-        body = LONG | {"stream": True, "return_tokens_as_token_ids": True}
-        connection.request("POST", "/v1/completions", json.dumps(body), JSON)
-        stalled, work = connection.getresponse(), [0]
+        stalled = stall(server, LONG | {"stream": True, "return_tokens_as_token_ids": True})
+        work = [0]
 
         def paused():
             """Another's whole generation passes, and the stalled one takes no step."""

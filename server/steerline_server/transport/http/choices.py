@@ -58,10 +58,12 @@ class Choices:
                 async for at, tokens in prompts:
                     for index in range(at * n, (at + 1) * n):
                         yield PromptPart(index, tokens)
+        if self._body.token_limit == 0:
+            return
         usages = [Usage() for _ in self._samplings]
         streams = [
             continue_row(self._backend, self._request, row, sampling, (), own_usage)
-            for row, sampling, own_usage in zip(self._rows, self._samplings, usages, strict=False)
+            for row, sampling, own_usage in zip(self._rows, self._samplings, usages, strict=True)
         ]
         try:
             async with aclosing(interleaved(streams)) as generated:

@@ -14,11 +14,10 @@ from steerline_server.calls.common import Backend
 from steerline_server.scheduling.chunks import Usage
 from steerline_server.settings import Settings
 from steerline_server.transport.admission import Admission, Call, Limit, where_it_failed
+from steerline_server.transport.http.connection import Connection
 from steerline_server.transport.http.errors import body_of, status_of
 from steerline_server.transport.http.guards import check_host, read_body
 from steerline_server.transport.outcomes import outcome_of
-
-_SENT_AT_ONCE = 1 << 16
 
 
 @dataclass
@@ -27,12 +26,12 @@ class Exchange:
     usage: Usage
     body: bytes
     path_params: Mapping[str, str]
-    send: Send
+    connection: Connection
     ended: threading.Event = field(default_factory=threading.Event)  # for work in a thread
     streaming: bool = False
 
     async def reply(self, content: object) -> None:
-        await send_json(self.send, 200, content)
+        await send_json(self.connection, 200, content)
 
     async def stream(self, chunks: AsyncGenerator[object]) -> None:
         """Server-sent events. The status waits for the first, so that an early failure gets its own."""
@@ -40,17 +39,17 @@ class Exchange:
             async for chunk in chunks:
                 if not self.streaming:
                     headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-                    await self.send({"type": "http.response.start", "status": 200, "headers": headers})
+                    await self.connection.start(200, headers)
                     self.streaming = True
                 await self.event(chunk)
         await self.end()
 
     async def event(self, chunk: object) -> None:
         data = b"data: %b\n\n" % json.dumps(chunk, allow_nan=False).encode()
-        await self.send({"type": "http.response.body", "body": data, "more_body": True})
+        await self.connection.write(data, last=False)
 
     async def end(self) -> None:
-        await self.send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        await self.connection.write(b"data: [DONE]\n\n", last=True)
 
 
 @dataclass(frozen=True)
@@ -65,13 +64,14 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, exchange = Request(scope, receive), None
+        connection = Connection(send)
         call = Call(self.route, "{}:{}".format(*scope.get("client") or ("", "")), self.limit)
         with self.admission.tracking(call):
             try:
                 check_host(request, self.settings)
                 backend = await self.admission.admit(call, request.headers, None)
                 body = await read_body(request) if request.method == "POST" else b""
-                exchange = Exchange(backend, call.usage, body, request.path_params, send)
+                exchange = Exchange(backend, call.usage, body, request.path_params, connection)
                 await _while_connected(self.handle, exchange, receive)
             except ClientDisconnect:
                 call.outcome = "CANCELLED"
@@ -85,19 +85,16 @@ class Endpoint:
                     await exchange.event(body_of(error))
                     await exchange.end()
                 else:
-                    await send_json(send, status_of(error), body_of(error))
+                    await send_json(connection, status_of(error), body_of(error))
 
 
-async def send_json(send: Send, status: int, content: object) -> None:
-    """In parts, so that the call stays open, and counted, for as long as a slow client has not taken its reply."""
+async def send_json(connection: Connection, status: int, content: object) -> None:
     body = json.dumps(content, allow_nan=False).encode()
     headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
     # The rest of a body that was refused is not read either.
     headers += [(b"connection", b"close")] * (status in (401, 403, 413, 415))
-    await send({"type": "http.response.start", "status": status, "headers": headers})
-    for start in range(0, len(body), _SENT_AT_ONCE):
-        more = start + _SENT_AT_ONCE < len(body)
-        await send({"type": "http.response.body", "body": body[start : start + _SENT_AT_ONCE], "more_body": more})
+    await connection.start(status, headers)
+    await connection.write(body, last=True)
 
 
 async def _while_connected(handle: Callable[[Exchange], Awaitable[None]], exchange: Exchange, receive: Receive) -> None:
@@ -105,14 +102,15 @@ async def _while_connected(handle: Callable[[Exchange], Awaitable[None]], exchan
         while (await receive())["type"] != "http.disconnect":
             pass
 
-    work, watch = asyncio.ensure_future(handle(exchange)), asyncio.create_task(gone())
+    work = asyncio.ensure_future(handle(exchange))
+    tasks = [work, asyncio.create_task(gone()), asyncio.create_task(exchange.connection.hung_up.wait())]
     try:
-        await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         if not work.done():
             raise ClientDisconnect
         work.result()
     finally:
         exchange.ended.set()
-        work.cancel()
-        watch.cancel()
-        await asyncio.gather(work, watch, return_exceptions=True)
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from steerline_server.limits import Busy, OverLimit
+from steerline_server.transport.http.connection import Connection
 
 _TOKEN_BYTES = 400  # that a reply holds for a token, as objects and as JSON
 _LOGPROB_BYTES = 400  # and for each of its logprobs
@@ -24,22 +25,26 @@ class Share:
     """The bytes that one reply holds."""
 
     size: int
+    connection: Connection
+    growing: bool  # whether it is still being gathered. Otherwise its client decides when it ends.
 
 
 class ReplyMemory:
     """All replies under way share the budget. Each holds what it has so far, and reserves nothing beyond that.
 
-    While the budget is full, the replies that have begun wait, and none fails. The largest alone goes on, so that it
-    ends and makes room. No reply may outgrow the budget, so together they take at most twice that.
+    While the budget is full, the growing replies wait, and none fails. The largest of them alone goes on, so that it
+    ends and makes room. It stops at twice the budget, which it can reach only beside replies that are not being read.
+    A reply whose client has used up its patience is cut off once another would have to wait or be refused.
 
     Only the event loop uses this class.
     """
 
-    def __init__(self, budget: int) -> None:
+    def __init__(self, budget: int, patience_seconds: float = 30) -> None:
         self._budget = budget
+        self._patience_seconds = patience_seconds
         self._held = 0
         self._shares: set[Share] = set()
-        self._released = asyncio.Event()
+        self._changed = asyncio.Event()
 
     def check_fits(self, size: int) -> None:
         """Refuses, before any work, a reply that could not have this size even if it were the only one."""
@@ -47,26 +52,57 @@ class ReplyMemory:
             raise OverLimit(f"the reply could take {size} bytes, over the limit of {self._budget}; {_REMEDY}")
 
     @contextmanager
-    def one_reply(self, size: int) -> Iterator[Share]:
+    def one_reply(self, size: int, connection: Connection, growing: bool) -> Iterator[Share]:
         """Yields the share of a reply that starts at this size, and gives all of it back at the end."""
-        if size and self._held + size > self._budget:
+        if size and not self._make_room(size):
             raise Busy("the replies under way fill the server's result_bytes; try again shortly")
-        share = Share(size)
+        share = Share(size, connection, growing)
         self._shares.add(share)
         self._held += size
         try:
             yield share
         finally:
             self._shares.remove(share)
-            self._held -= share.size
-            self._released.set()
+            self._release(share)
 
     async def grow(self, share: Share, size: int) -> None:
         """Adds to a reply's share, once there is room. Its generation pauses meanwhile, as an unread stream's does."""
         if share.size + size > self._budget:
             raise OverLimit(f"the reply has grown past the limit of {self._budget} bytes; {_REMEDY}")
-        while self._held + size > self._budget and share.size < max(other.size for other in self._shares):
-            self._released.clear()
-            await self._released.wait()
+        while not self._may_grow(share, size) and not self._make_room(size):
+            self._changed.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(1):  # a client may have used up its patience by then
+                    await self._changed.wait()
         share.size += size
         self._held += size
+
+    def stop_growing(self, share: Share) -> None:
+        """Notes that the reply is whole, so that the next largest goes on without waiting for its client."""
+        share.growing = False
+        self._changed.set()
+
+    def _may_grow(self, share: Share, size: int) -> bool:
+        if self._held + size <= self._budget:
+            return True
+        largest = max(other.size for other in self._shares if other.growing)
+        return share.size == largest and self._held + size <= 2 * self._budget
+
+    def _make_room(self, size: int) -> bool:
+        """Cuts off overdue replies, the largest first, until the budget has this much room. Returns whether it has."""
+        while self._held + size > self._budget:
+            overdue = [share for share in self._shares if share.size and self._is_overdue(share)]
+            if not overdue:
+                return False
+            largest = max(overdue, key=lambda share: share.size)
+            largest.connection.hung_up.set()
+            self._release(largest)
+        return True
+
+    def _is_overdue(self, share: Share) -> bool:
+        return share.connection.stalled_seconds() > self._patience_seconds
+
+    def _release(self, share: Share) -> None:
+        self._held -= share.size
+        share.size = 0
+        self._changed.set()

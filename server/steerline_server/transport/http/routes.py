@@ -17,7 +17,7 @@ from steerline_server.settings import Settings
 from steerline_server.transport.admission import Admission, Limit
 from steerline_server.transport.http import bodies
 from steerline_server.transport.http.chat_prompts import chat_prompt
-from steerline_server.transport.http.choices import GeneratedPart
+from steerline_server.transport.http.choices import GeneratedPart, PromptPart
 from steerline_server.transport.http.errors import error_body
 from steerline_server.transport.http.exchange import Endpoint, Exchange
 from steerline_server.transport.http.generating import CheckedRequest, checked_chat, checked_completion
@@ -66,12 +66,13 @@ class Routes:
         body = checked.body
         prompt_bytes = 0
         if body.returns_prompt:
-            prompt_tokens = sum(len(row.context) for row in checked.rows)
-            prompt_bytes = body.n * prompt_tokens * token_bytes(body.prompt_top_count)
+            lengths = [len(row.context) for row in checked.rows]
+            held_tokens = max(lengths) if body.stream else body.n * sum(lengths)  # a stream has one prompt at a time
+            prompt_bytes = held_tokens * token_bytes(body.prompt_top_count)
         named_tokens = 0 if body.stream or body.token_limit is None else body.n * len(checked.rows) * body.token_limit
         self._memory.check_fits(prompt_bytes + named_tokens * token_bytes(body.top_count))
 
-        with self._memory.one_reply(prompt_bytes) as share:
+        with self._memory.one_reply(prompt_bytes, exchange.connection, growing=not body.stream) as share:
             if body.stream:
                 await exchange.stream(_chunks(checked, exchange))
                 return
@@ -81,7 +82,9 @@ class Routes:
                     if isinstance(part, GeneratedPart):
                         await self._memory.grow(share, token_bytes(body.top_count))
                     gathered.append(part)
-            await exchange.reply(await asyncio.to_thread(checked.reply.whole, gathered))
+            whole = await asyncio.to_thread(checked.reply.whole, gathered)
+            self._memory.stop_growing(share)
+            await exchange.reply(whole)
 
     async def _list_models(self, exchange: Exchange) -> None:
         models = [self._described(exchange.backend, name) for name in self._models.steers]
@@ -136,7 +139,10 @@ class Routes:
 async def _chunks(checked: CheckedRequest, exchange: Exchange) -> AsyncGenerator[object]:
     async with aclosing(checked.choices.parts(exchange.usage)) as parts:
         async for part in parts:
-            yield checked.reply.chunk(part)
+            if isinstance(part, PromptPart):  # which is large, and is ready for each of `n` choices without a wait
+                yield await asyncio.to_thread(checked.reply.chunk, part)
+            else:
+                yield checked.reply.chunk(part)
     if checked.body.stream_options.include_usage:
         yield checked.reply.usage_chunk()
 
