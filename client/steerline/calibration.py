@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,9 @@ from steerline_data.errors import SteerlineError
 from steerline_data.folds import assign_folds
 from steerline_data.generating import Monitor
 from steerline_data.prompt import Prompt
+
+if TYPE_CHECKING:
+    import polars as pl
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,14 @@ class Calibration:
     hit_rate: float  # and of the positive ones
     positives: int  # held out
     negatives: int
+
+
+def without_the_sink(readings: "pl.LazyFrame") -> "pl.LazyFrame":
+    """Drops the readings at position 0, which would be every text's top or bottom. A text with no other keeps its."""
+    import polars as pl
+
+    elsewhere = pl.col("position") != 0
+    return readings.filter(elsewhere | ~elsewhere.any().over("row"))
 
 
 def split(

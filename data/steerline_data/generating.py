@@ -14,7 +14,7 @@ from steerline_data.sites import DEFAULT_SITE, HeadSpec, check_heads, check_site
 from steerline_data.steer import check_number
 
 MAX_LOGPROBS = 20
-_PENALTY_BOUNDS = {
+_OPTIONAL_BOUNDS = {
     "min_p": (0, 1),
     "repetition_penalty": (0.01, 100),
     "presence_penalty": (-2, 2),
@@ -99,7 +99,7 @@ class Sampling:
             raise SteerlineError(f"temperature must be 0, for greedy, or at least 0.01; not {self.temperature}")
         if not 0 < check_number(self.top_p, "top_p") <= 1:
             raise SteerlineError(f"top_p must be over 0 and at most 1, not {self.top_p}")
-        for name, (lowest, highest) in _PENALTY_BOUNDS.items():
+        for name, (lowest, highest) in _OPTIONAL_BOUNDS.items():
             if not lowest <= check_number(getattr(self, name), name) <= highest:
                 raise SteerlineError(f"{name} must be from {lowest} to {highest}, not {getattr(self, name)}")
         stop = listed([self.stop] if isinstance(self.stop, str) else self.stop, str, "stop", "strings")
@@ -108,9 +108,12 @@ class Sampling:
         object.__setattr__(self, "stop", stop)
 
     def describe(self) -> dict[str, Any]:
-        """The proto's fields. `n` and the penalties are among them only where they do something."""
+        """The proto's fields, as a manifest records them.
+
+        `n`, `min_p` and the penalties are left out at their defaults, which is how a folder of format 2 has them.
+        """
         described = dict(vars(self))
-        for name in ("n", *_PENALTY_BOUNDS):
+        for name in ("n", *_OPTIONAL_BOUNDS):
             if described[name] == getattr(Sampling, name):
                 del described[name]
         return described

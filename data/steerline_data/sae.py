@@ -85,7 +85,7 @@ class Sae:
     def on_model(self, mean_state: NDArray[np.float32], center: bool) -> "Sae":
         """A copy that shares its weights and its `hash`, with what a server has found out by running its model."""
         settled = copy.copy(self)
-        settled.content = self.content
+        settled.content = self.content  # fixes the cached hash before the settings change
         settled.mean_state = mean_state
         settled.settings = self.settings.model_copy(update={"center": center})
         return settled

@@ -33,11 +33,12 @@ CELL = pa.schema(
     ]
 )
 PATCH = pa.schema([*_KEY, *CELL, *_SCORE])
-# What a few pushes too small to matter did, which is rounding alone: the effect of each, and their mean KL. In half
-# precision, these follow the columns of a sweep and of a loss, and the first follows those of a patch.
+# In half precision, a sweep, a loss and a patch end with what a few pushes too small to matter did: rounding alone.
 PUSHES = 3
+# Each push's change in the first choice's probability (a sweep), in the nll (a loss) or in the log-odds (a patch).
 PUSH_EFFECTS = pa.field("push_effects", pa.list_(pa.float64()))
-PUSH_KL = pa.field("push_kl", pa.float64())
+PUSH_EXPECTED = pa.field("push_expected", pa.list_(pa.float64()))  # in a sweep, each one's change in `expected`
+PUSH_KL = pa.field("push_kl", pa.float64())  # in a sweep and a loss, their mean KL
 _LENS = [("top_ids", pa.list_(pa.int32())), ("top_tokens", pa.list_(pa.string()))]
 PROJECTIONS = pa.schema([*_KEY, *_PLACE, ("vector", pa.string()), ("projection", pa.float32()), _SITE])
 STATE_LENS = pa.schema([*_KEY, *_PLACE, *_LENS, ("top_logprobs", pa.list_(pa.float32())), _SITE])

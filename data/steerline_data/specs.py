@@ -181,8 +181,10 @@ class LossSpec(CasesSpec):
 
     def predicted(self, length: int, spans: Spans) -> list[int]:
         """The positions whose tokens count. Nothing predicts the first, so a short text may have none."""
-        chosen = set().union(*parse_positions(self.on).bound(spans).ranges(length))
-        if chosen == {0} and length > 1 and "@" not in self.on:
+        positions = parse_positions(self.on)
+        chosen = set().union(*positions.bound(spans).ranges(length))
+        # A span that happens to be one text's first word is no mistake in `on`.
+        if chosen == {0} and length > 1 and not positions.spans:
             raise SteerlineError(f"on={self.on!r} selects only the first token, which nothing predicts")
         return sorted(chosen - {0})
 

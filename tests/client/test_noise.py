@@ -82,6 +82,15 @@ def test_a_dose_that_does_nothing_is_within_noise_and_a_large_one_is_not(bfloat1
     assert not large["kl_within_noise"].any()
 
 
+def test_noise_is_in_the_measures_unit_where_only_some_prompts_have_values(bfloat16):
+    def noise(values):
+        prompts = [sl.Prompt(token_ids=ids, choices=[" Yes", " No"], values=values) for ids in UNRELATED[1:]]
+        prompts.append(sl.Prompt(token_ids=UNRELATED[0], choices=[" Yes", " No"]))
+        return sl.summary(bfloat16.sweep(prompts, layers=[1], **GRID))["noise"]
+
+    assert 1 / 3 < noise([1000, -1000]).sum() / noise(()).sum() < 3  # each run may round in its own way
+
+
 def test_float32_measures_no_noise(exact):
     table = EXPERIMENTS["sweep"](exact)
     assert not {"push_effects", "push_kl"} & set(table.columns)
@@ -92,7 +101,7 @@ def test_the_bounds_follow_their_formula(bfloat16):
     table = EXPERIMENTS["sweep"](bfloat16)
     rows = table.filter(vector="v1", layer=1, alpha=0.003)
     found = sl.summary(table).filter(vector="v1", layer=1, alpha=0.003).row(0, named=True)
-    pushes = np.array(rows["push_effects"].to_list())  # [prompts, pushes]
+    pushes = np.array(rows["push_expected"].to_list())  # [prompts, pushes]
     by_means = stats.t.ppf(0.975, 3) * np.sqrt((pushes.mean(axis=0) ** 2).mean())
     by_prompts = stats.t.ppf(0.975, pushes.size) * np.sqrt((pushes**2).mean() / len(pushes))
     floor = rows["push_kl"].mean()

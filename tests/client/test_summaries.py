@@ -62,6 +62,8 @@ def test_a_dumps_means_leave_out_position_0_unless_it_is_all_there_is(client):
         return client.capture(TEXTS, layers=[1], project=["held"], positions=positions).summary(by)["projection"]
 
     assert mean("all")[0] == pytest.approx(mean("1:")[0], abs=1e-4)
+    with_one_token = client.capture([*TEXTS, [5]], layers=[1], project=["held"], positions="all").summary()
+    assert with_one_token["projection"][0] == pytest.approx(mean("1:")[0], abs=1e-4)
     assert mean("all", by="position")[0] == pytest.approx(mean("0")[0], abs=1e-4)
 
 

@@ -147,7 +147,8 @@ class RunFolder:
         if lacking := [job.name for job in jobs if not self.holds(job)]:
             model = self.manifest.model
             command = ["steerline", "study", "run", str(self.path / STUDY_FILE), "--model", model.name]
-            command += ["--dtype", model.dtype.partition("+")[0], "--out", str(self.path)]
+            dtype, _, _quantisation = model.dtype.partition("+")  # as in "bfloat16+bitsandbytes"
+            command += ["--dtype", dtype, "--out", str(self.path)]
             if self.manifest.engine != "torch":
                 command += ["--engine", self.manifest.engine]
             for key, value in self.manifest.template_options.items():

@@ -247,8 +247,6 @@ class StateMethods(Methods):
 
         Use the kind of text, and the `positions`, that will be monitored. Texts of one group stay in the same half.
         """
-        from steerline_data.sink import without_the_sink  # which imports polars, as a server never does
-
         source = Source.of(prompts)
         if source.empty:
             raise SteerlineError("calibrate needs a text in every row; leave the empty rows out, with their labels")
@@ -262,7 +260,7 @@ class StateMethods(Methods):
         )
         rows = readings.scan()
         if not parse_positions(positions).names_position_0:
-            rows = without_the_sink(rows)
+            rows = calibration.without_the_sink(rows)
         texts = rows.select("row", "projection").sort("row").collect().group_by("row", maintain_order=True)
         lowest, highest = (ends["projection"].to_numpy() for ends in (texts.min(), texts.max()))
         return calibration.calibrate(monitor, lowest, highest, labels, held_out, false_alarm_rate)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from steerline_data.errors import SteerlineError
-from steerline_data.store.manifest import FORMAT, Manifest
+from steerline_data.store.manifest import Manifest
 from steerline_data.store.shards import open_shard
 
 
@@ -23,7 +23,7 @@ def engine_of(folder: Path, stored: Manifest) -> str | None:
 
     Format 2 does not record it. But where the KL was asked for, only the torch engine gave one.
     """
-    if stored.format_version == FORMAT:
+    if stored.format_version >= 3:
         return stored.engine
     asked_for_kl = stored.kind == "loss" or (stored.kind == "sweep" and stored.request["logprobs"])
     if not asked_for_kl:
@@ -34,13 +34,14 @@ def engine_of(folder: Path, stored: Manifest) -> str | None:
 
 
 def _changed_since_format_2(stored: Manifest) -> bool:
-    """docs/formats.md says how each of these has changed."""
+    """Whether the folder's request is one whose rows format 3 changed."""
     request = stored.request
-    half_precision = stored.dtype != "float32"
-    seeded = request.get("seed") is not None and request["temperature"] > 0
-    spells_tokens = stored.kind == "patch" or "lens" in request
+    half_precision = stored.dtype != "float32"  # the stream is now in float32, and noise is measured
+    seeded = request.get("seed") is not None and request["temperature"] > 0  # each row has another stream
+    spells_tokens = stored.kind == "patch" or "lens" in request  # a token keeps its leading space
+    # An SAE gets its start token and its centring, and a clamp spares position 0.
     uses_an_sae = "encode" in request or any("sae" in steer for steer in _steers(request))
-    mean_of_a_span = bool(request.get("pool")) and "@" in request["positions"]
+    mean_of_a_span = bool(request.get("pool")) and "@" in request["positions"]  # `position` marks the sink
     return half_precision or seeded or spells_tokens or uses_an_sae or mean_of_a_span
 
 

@@ -4,25 +4,33 @@ A table that was made in half precision has, beside each result, what a few push
 prompt. Each of those is a sample of rounding. Here the samples of a case or a cell become a bound.
 """
 
+from typing import TypeVar
+
 import polars as pl
+import pyarrow as pa
 from scipy import stats
 
-from steerline_data.schemas import PUSH_EFFECTS, PUSH_KL, PUSHES
+from steerline_data.schemas import PUSH_EFFECTS, PUSH_EXPECTED, PUSH_KL, PUSHES
 
+Frame = TypeVar("Frame", pl.DataFrame, pl.LazyFrame)
 _col = pl.col
 _EFFECTS = [f"_push_{push}" for push in range(PUSHES)]
 
 
-def spread_pushes(frame: pl.LazyFrame) -> pl.LazyFrame:
+def stored_columns(frame: pl.LazyFrame) -> list[str]:
+    """Returns the names of the pushes' columns in a table. One of float32 has none."""
+    return [field.name for field in (PUSH_EFFECTS, PUSH_EXPECTED, PUSH_KL) if field.name in frame.collect_schema()]
+
+
+def spread_pushes(frame: Frame, effects: pa.Field) -> Frame:
     """Gives each push's effect a column of its own, so that it can be averaged and scaled like the case's."""
-    if PUSH_EFFECTS.name not in frame.collect_schema():
+    if effects.name not in frame.collect_schema():
         return frame
-    effects = _col(PUSH_EFFECTS.name)
-    return frame.with_columns(effects.list.get(push).alias(name) for push, name in enumerate(_EFFECTS))
+    return frame.with_columns(_col(effects.name).list.get(push).alias(name) for push, name in enumerate(_EFFECTS))
 
 
-def push_columns(frame: pl.LazyFrame) -> list[str]:
-    """Those that the bounds need, after `spread_pushes`. A table of float32 has none."""
+def spread_columns(frame: pl.LazyFrame) -> list[str]:
+    """Returns the names of the columns that the bounds need, after `spread_pushes`."""
     return [name for name in (*_EFFECTS, PUSH_KL.name) if name in frame.collect_schema()]
 
 
@@ -56,7 +64,9 @@ def with_bounds(summary: pl.DataFrame) -> pl.DataFrame:
     summary = summary.with_columns(noise=pl.max_horizontal(by_means, by_prompts).fill_nan(None))
     summary = summary.with_columns(within_noise=_col("effect").abs() < _col("noise"))
     if "_kl_floor" in summary.columns:
-        # A KL is a squared distance. Rounding adds its own square to it, and a product with the true distance.
+        # A small KL is a squared length. With `d` the true change and `e` the rounding, |d + e|^2 - |d|^2 is
+        # |e|^2 + 2 d.e. The floor estimates |e|^2 from few samples, so it is doubled. The second term is allowed
+        # |d||e|, which is a cosine of 1/2 between two unrelated directions.
         floor = _col("_kl_floor")
         summary = summary.with_columns(kl_noise=2 * floor + (_col("kl") * floor).sqrt())
         summary = summary.with_columns(kl_within_noise=_col("kl") < _col("kl_noise"))

@@ -8,7 +8,7 @@ import polars as pl
 from scipy import stats
 
 from steerline_data.errors import SteerlineError
-from steerline_data.sink import without_the_sink
+from steerline_data.schemas import PUSH_EFFECTS, PUSH_EXPECTED
 from steerline_data.summaries import noise
 
 Kind = Literal["patch", "sweep", "score", "loss", "generate", "states", "projections", "lens", "features", "probe"]
@@ -36,7 +36,7 @@ def summarise(table: pl.DataFrame | pl.LazyFrame, by: By = None) -> Summary:
     for kind, columns, summary in _KINDS:
         if schema.keys() >= set(columns.split()):
             try:
-                found = summary(noise.spread_pushes(frame), groups)
+                found = summary(frame, groups)
             except (pl.exceptions.DuplicateError, pl.exceptions.ColumnNotFoundError) as error:
                 cause = str(error).partition("\n")[0]
                 raise SteerlineError(f"cannot summarise this {kind} table by {groups}: {cause}") from None
@@ -55,7 +55,7 @@ def _sweep(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
     if "kl" not in frame.collect_schema():  # of format 1
         name = pl.format("{} layer={} alpha={}", "vector", "layer", "alpha")
         frame = frame.with_columns(case=name, site=pl.lit(None, pl.String), kl=pl.lit(None, pl.Float64))
-    rows = _measured(frame, [*by, *_CASE, "kl", *noise.push_columns(frame)])
+    rows = _measured(frame, [*by, *_CASE, "kl", *noise.stored_columns(frame)])
     rows = _beside(rows, _col("case").is_null(), "_baseline")
     rows = rows.with_columns(_x=_col("_value") - _col("_baseline"), _weight=1.0)
     means = _col("_value").mean().alias("mean"), _col("kl", "mass").mean()
@@ -66,9 +66,10 @@ def _loss(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
     keys = list(dict.fromkeys([*by, *_CASE]))
     per_token = "greedy" in frame.collect_schema()
     frame = frame.drop_nulls("logprob" if per_token else "nll")  # of a text that has no token to predict
+    frame = noise.spread_pushes(frame, PUSH_EFFECTS)
     if per_token:
         texts = frame.group_by(*dict.fromkeys(["row", *keys]), maintain_order=True)
-        frame = texts.agg(_col("kl", *noise.push_columns(frame)).mean(), tokens=pl.len(), nll=-_col("logprob").mean())
+        frame = texts.agg(_col("kl", *noise.spread_columns(frame)).mean(), tokens=pl.len(), nll=-_col("logprob").mean())
     on = ["row", *(name for name in by if name in ("position", "token_id"))]
     rows = _beside(frame.with_columns(_value="nll").collect(), _col("case").is_null(), "_baseline", on)
     rows = rows.with_columns(_x=(_col("nll") - _col("_baseline")) * _col("tokens"), _weight="tokens")
@@ -86,7 +87,7 @@ def _patch(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
     change, gap = _col("_value") - _col("_prompt"), _col("_source") - _col("_prompt")
     # Each pair is turned to face one way, or pairs whose answers are swapped would cancel.
     rows = rows.filter(_col("run") == "patched").with_columns(_change=change, _x=change * gap.sign(), _weight=gap.abs())
-    rows = noise.scaled(rows, gap.sign())
+    rows = noise.scaled(noise.spread_pushes(rows, PUSH_EFFECTS), gap.sign())
     rows = rows.with_columns(position=pl.when(_col("span").is_null()).then("position"))
     axes = [name for name in ("layer", "head", "position", "span") if rows[name].is_not_null().any()]
     token = [_col("token").first()] if rows["token"].is_not_null().any() else []
@@ -153,7 +154,8 @@ def _measured(frame: pl.LazyFrame, columns: list[str]) -> pl.DataFrame:
     rows = frame.select(*dict.fromkeys(["row", *columns, "mass", "expected"]), _first=first).collect()
     valued = rows["expected"].is_not_null().all()
     measure = pl.lit("expected" if valued else "first choice's probability")
-    return rows.with_columns(_value=_col("expected" if valued else "_first"), measure=measure)
+    rows = rows.with_columns(_value=_col("expected" if valued else "_first"), measure=measure)
+    return noise.spread_pushes(rows, PUSH_EXPECTED if valued else PUSH_EFFECTS)
 
 
 def _beside(rows: pl.DataFrame, chosen: pl.Expr, name: str, on: Sequence[str] = ("row",)) -> pl.DataFrame:
@@ -171,7 +173,9 @@ def _by_prompt(frame: pl.LazyFrame, keys: list[str], value: pl.Expr, name: str) 
     by_token = ["position"] if "position" in frame.collect_schema() else []
     each = frame.select(*dict.fromkeys(["row", *keys, *by_token]), _x=value.cast(pl.Float64))
     if by_token and "position" not in keys:
-        each = without_the_sink(each)
+        # The state at position 0 is about 100 times as long as the others, and would be the mean.
+        elsewhere = _col("position").ne_missing(0)
+        each = each.filter(elsewhere | ~elsewhere.any())
     prompts = each.group_by(*dict.fromkeys(["row", *keys]), maintain_order=True).agg(_col("_x").sum(), _weight=pl.len())
     return _estimate(prompts.collect(engine="streaming"), keys, name)
 

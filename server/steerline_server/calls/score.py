@@ -40,11 +40,9 @@ class Scores:
         return cls(probs, logprobs, np.exp(np.minimum(total, 0)), expected)
 
     @property
-    def measure(self) -> NDArray[np.float64]:
-        """What the summary of a sweep compares: see docs/summaries.md."""
-        if self.probs.shape[1] == 1:
-            return self.mass
-        return self.probs[:, 0] if self.expected is None else self.expected
+    def first_probability(self) -> NDArray[np.float64]:
+        """What the summary of a sweep without values compares. A lone choice's is among all tokens."""
+        return self.mass if self.probs.shape[1] == 1 else self.probs[:, 0]
 
     @property
     def log_odds(self) -> NDArray[np.float64]:

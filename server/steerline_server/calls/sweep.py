@@ -16,7 +16,7 @@ from steerline_data.specs import SweepSpec
 from steerline_server import metrics
 from steerline_server.calls.cases import CaseRun, Experiment, in_messages, run_cases
 from steerline_server.calls.common import Backend, Progress, Request, Row, key_columns, prepare
-from steerline_server.calls.noise import push_effects_column
+from steerline_server.calls.noise import Noise, push_effects_column
 from steerline_server.calls.score import LOW_MASS, Scores, low_mass_warning, score_columns
 from steerline_server.engines.items import Choices, Item, Output
 from steerline_server.scheduling.chunks import Usage
@@ -64,13 +64,26 @@ def _table(
     }
     table = pa.table(columns, schemas.SWEEP)
     if noises := [run.noise for run in runs if run.noise is not None]:
-        effects = []
-        for run, own, noise in zip(runs, scores, noises, strict=True):
-            pushed = own.pushed(noise.logprobs, rows[run.item].values)
-            effects.append(np.stack([one.measure - own.measure for one in pushed], axis=1))
-        table = table.append_column(schemas.PUSH_EFFECTS, push_effects_column(np.concatenate(effects)))
-        table = table.append_column(schemas.PUSH_KL, _kl_column([noise.kl for noise in noises], len(named)))
+        table = _with_noise(table, [rows[run.item] for run in runs], scores, noises)
     return table, warnings
+
+
+def _with_noise(table: pa.Table, rows: list[Row], scores: list[Scores], noises: list[Noise]) -> pa.Table:
+    """Adds the pushes' columns. Each list has one entry for each run of the table."""
+    on_probability = []
+    on_expected = []
+    for row, own, noise in zip(rows, scores, noises, strict=True):
+        pushed = own.pushed(noise.logprobs, row.values)
+        changes = [one.first_probability - own.first_probability for one in pushed]
+        on_probability.append(push_effects_column(np.stack(changes, axis=1)))
+        if own.expected is None:
+            on_expected.append(pa.nulls(len(own.probs), schemas.PUSH_EXPECTED.type))
+        else:
+            changes = [one.expected - own.expected for one in pushed if one.expected is not None]
+            on_expected.append(push_effects_column(np.stack(changes, axis=1)))
+    table = table.append_column(schemas.PUSH_EFFECTS, pa.concat_arrays(on_probability))
+    table = table.append_column(schemas.PUSH_EXPECTED, pa.concat_arrays(on_expected))
+    return table.append_column(schemas.PUSH_KL, _kl_column([noise.kl for noise in noises], len(table)))
 
 
 def _kl_column(kls: list[NDArray[np.float64] | None], length: int) -> pa.Array:
