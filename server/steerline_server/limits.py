@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 
-import psutil
-
 from steerline_data.errors import SteerlineError
+from steerline_server.host_memory import host_memory
 
 _WIDE = {"vector_bytes", "capture_bytes", "dump_prompts", "result_bytes", "patch_bytes"}  # int64 in the proto
 _ON_VLLM = {"steers_per_layer": 4}  # its compiled graph runs that many steers on every token, wanted or not
@@ -21,7 +20,7 @@ class Busy(OverLimit):
 
 def _room_for_vectors() -> int:
     """An SAE of a 7B model takes 1 to 5 GB, and twice that while it is being uploaded."""
-    return max(psutil.virtual_memory().total // 4, 1 << 30)
+    return max(host_memory() // 4, 1 << 30)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,14 @@
 """Seeds, several samples, and the penalties, through the SDK and the command."""
 
+import grpc
 import numpy as np
 import polars as pl
 import pytest
 
 import steerline as sl
+from serving import serve
+from steerline.v1 import steerline_pb2 as pb
+from steerline.v1.steerline_pb2_grpc import SteerlineServiceStub
 
 ASKED = {"max_tokens": 8, "ignore_eos": True}
 
@@ -82,3 +86,19 @@ def test_the_command_has_every_field(steerline, server, client, tmp_path):
     expected = client.complete(["the cat", "a dog"], ignore_eos=True, **asked)
     assert samples(pl.read_parquet(tmp_path / "out/*.parquet")) == samples(expected)
     assert asked.items() <= sl.load(tmp_path / "out").manifest.request.items()
+
+
+def test_each_sample_counts_against_the_limit_of_streams(tiny_model):
+    def request(n, max_tokens):
+        return pb.GenerateRequest(prompt=pb.Prompt(text="the"), n=n, max_tokens=max_tokens, ignore_eos=True)
+
+    with serve(tiny_model(), "--limit", "streams=4") as server, grpc.insecure_channel(server.address) as channel:
+        stub = SteerlineServiceStub(channel)
+        with pytest.raises(grpc.RpcError, match="lower n"):
+            list(stub.Generate(request(5, 1)))
+        running = stub.Generate(request(3, 1000))
+        next(running)
+        with pytest.raises(grpc.RpcError, match="busy"):
+            list(stub.Generate(request(2, 1)))
+        assert len(list(stub.Generate(request(1, 1)))) == 1
+        running.cancel()

@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 import steerline as sl
 from checkpoints import as_bin, edit_json, in_dtype, load, short_ticks  # noqa: F401
+from steerline_server import host_memory
 from steerline_server.engines.checkpoint import find_checkpoint
-from steerline_server.engines.torch import fit
 from steerline_server.engines.torch.loading import default_dtype
 
 
@@ -57,7 +57,7 @@ def test_a_gpu_takes_the_dtype_of_most_weights_where_none_is_named(dtype, on_gpu
 
 def test_a_model_that_fits_its_container_only_in_half_precision_names_the_flag(tiny_model, tmp_path, monkeypatch):
     limit = tmp_path / "memory.max"
-    monkeypatch.setattr(fit, "_CONTAINER_LIMITS", [limit])
+    monkeypatch.setattr(host_memory, "_CONTAINER_LIMITS", [limit])
     weights = (tiny_model() / "model.safetensors").stat().st_size
     limit.write_text(f"{weights * 3 // 4}\n")
     with pytest.raises(sl.SteerlineError, match=r"too little memory: .* in float32, .*; use --dtype bfloat16"):

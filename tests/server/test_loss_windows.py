@@ -63,3 +63,12 @@ def test_a_text_with_nothing_to_predict_has_null_figures_and_is_left_out_of_the_
         *(one.select("prompts", "tokens", "nll", "effect", "kl") for one in summaries), atol=1e-5
     )
     assert client.loss([[7]], **asked)[figure].to_list() == [None, None]
+
+
+def test_an_index_that_the_last_window_lacks_is_refused_with_the_remedy(client):
+    def loss(positions):
+        return client.loss([list(range(2, 19))], window=16, steers=[sl.Steer("held", [1], positions=positions)])
+
+    with pytest.raises(sl.SteerlineError, match="its last window; positions count in each window"):
+        loss("5")
+    assert loss("5:6")["tokens"].to_list() == [16, 16]

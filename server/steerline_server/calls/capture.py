@@ -22,6 +22,7 @@ from steerline_server.calls.tokens import Piece
 from steerline_server.calls.windows import positions_in
 from steerline_server.engines.edits import check_positions
 from steerline_server.engines.items import CaseList, Choices, Item, States
+from steerline_server.engines.sae_reading import SaeReading
 from steerline_server.scheduling.chunks import Usage
 
 Values = NDArray[np.float32]  # [positions, sites, what is read of each]
@@ -144,8 +145,10 @@ def _table(backend: Backend, ready: list[tuple[_Part, Values]], wanted: States, 
     if wanted.lens:
         return pa.table([*columns, *lens_columns(backend, flat), site], schema=schemas.STATE_LENS)
     if wanted.sae:
-        active = _active_features(flat[:, :-2])
-        return pa.table([*columns, *active, site, flat[:, -2], flat[:, -1]], schema=schemas.FEATURES)
+        reading = SaeReading.of(flat)
+        active = _active_features(reading.activations)
+        distances = reading.squared_error, reading.squared_deviation
+        return pa.table([*columns, *active, site, *distances], schema=schemas.FEATURES)
     activation = pa.FixedSizeListArray.from_arrays(flat.ravel(), flat.shape[1])
     return pa.table([*columns, activation, site], schema=schemas.activations(flat.shape[1]))
 

@@ -85,7 +85,11 @@ class Experiment:
 async def run_cases(
     backend: Backend, items: Sequence[Item], pushes: Sequence[Pushes | None], usage: Usage
 ) -> AsyncGenerator[list[CaseRun]]:
-    """Yields the items' results in order. An item's `pushes` are among its cases, and come back as their noise."""
+    """Yields the items' results in order. An item's `pushes` are among its cases, and come back as their noise.
+
+    With three pushes, the cases [baseline, a, b] run as [baseline, p1, p2, p3, a, b]. Were those computed as the runs
+    0:3 and 3:6, the first would be held back, and the second would yield the cases 0:3, without the pushes.
+    """
     arrived: list[Output] = []  # the first runs of the item at hand, until all of its pushes are in
     leading = Output()  # of its baseline and its pushes
     async with aclosing(_in_order(backend, items, usage)) as stream:

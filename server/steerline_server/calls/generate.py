@@ -86,7 +86,7 @@ async def _several_samples(
                 yield numbered
     finally:
         usage.add_concurrent(usages)
-    yield numbered
+    yield numbered  # the last token, held back until `usage` is whole
 
 
 async def _one_sample(

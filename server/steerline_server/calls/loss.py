@@ -73,8 +73,13 @@ def _predicted(backend: Backend, row: Row, spec: LossSpec) -> Iterator[tuple[Pie
 
 
 def _check_steer(positions: Positions, piece: Piece, end: int) -> None:
-    """A text's last window may be too short for a steer to act in, and is then as the baseline."""
-    if piece.start:
-        positions.ranges(len(piece.ids))  # which refuses an index that the window lacks
-    else:
+    """A text's last window may be too short for a slice, and is then as the baseline. An index must be in it."""
+    if not piece.start:
         check_acts_before(positions, len(piece.ids), end)
+        return
+    try:
+        positions.ranges(len(piece.ids))
+    except SteerlineError as error:
+        raise SteerlineError(
+            f"{error}, its last window; positions count in each window, so give a slice, such as '5:6' for '5'"
+        ) from None

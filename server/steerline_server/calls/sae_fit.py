@@ -10,6 +10,7 @@ from steerline_data.sae import Sae
 from steerline_data.sites import Site
 from steerline_server.calls.tokens import Tokenizer
 from steerline_server.engines.items import CaseList, Ids, Item, States
+from steerline_server.engines.sae_reading import SaeReading
 from steerline_server.scheduling.chunks import Usage
 from steerline_server.scheduling.scheduler import Scheduler
 
@@ -37,12 +38,16 @@ async def fit_to_model(sae: Sae, scheduler: Scheduler, tokenizer: Tokenizer) -> 
     if sae.settings.center is not None:
         return sae.on_model(mean_state, sae.settings.center)
 
-    plain = sae.on_model(mean_state, center=False)
-    centred = sae.on_model(mean_state, center=True)
-    plain_error, _ = (await _mean(scheduler, tokens, plain, encoded=True))[-2:]
-    centred_error, variance = (await _mean(scheduler, tokens, centred, encoded=True))[-2:]
+    plain = await _fit(scheduler, tokens, sae.on_model(mean_state, center=False))
+    centred = await _fit(scheduler, tokens, sae.on_model(mean_state, center=True))
     # An SAE that explains nothing either way is no evidence of how it was trained.
-    return centred if centred_error < min(_CLEARLY_LESS * plain_error, variance) else plain
+    is_better = centred.squared_error < min(_CLEARLY_LESS * plain.squared_error, centred.squared_deviation)
+    return sae.on_model(mean_state, center=bool(is_better))
+
+
+async def _fit(scheduler: Scheduler, tokens: Ids, trial: Sae) -> SaeReading:
+    """The device holds the trial's weights only for as long as the trial lives, so one at a time."""
+    return SaeReading.of(await _mean(scheduler, tokens, trial, encoded=True))
 
 
 async def _mean(scheduler: Scheduler, tokens: Ids, sae: Sae, encoded: bool) -> NDArray[np.float32]:

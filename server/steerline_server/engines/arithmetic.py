@@ -10,7 +10,8 @@ from steerline_server.engines.operators import Patch, RankOne
 from steerline_server.engines.torch.copies import upload
 
 TERMS = 7
-_DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of a float32
+# The last bits of a float32, for which each dtype has no room. float16 drops more of a value under 6e-5.
+DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 _GOLDEN_STRIDE = 40503  # 2**16 over the golden ratio, whose multiples spread evenly
 
 
@@ -57,9 +58,9 @@ def rounded(states: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """
     if dtype == torch.float32:
         return states
-    dropped = (1 << _DROPPED_BITS[dtype]) - 1
+    dropped = (1 << DROPPED_BITS[dtype]) - 1
     columns = torch.arange(states.shape[-1], dtype=torch.int64, device=states.device)
-    offsets = (columns * _GOLDEN_STRIDE & 0xFFFF) >> (16 - _DROPPED_BITS[dtype])
+    offsets = (columns * _GOLDEN_STRIDE & 0xFFFF) >> (16 - DROPPED_BITS[dtype])
     bits = (states.view(torch.int32) + offsets.int()) & ~dropped
     return torch.where(states.isnan(), states, bits.view(torch.float32)).to(dtype)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from steerline_data.errors import SteerlineError
 from steerline_data.sites import Component, HeadSpec, Site, check_heads, check_site
 from steerline_data.steer import OPS
+from steerline_server.engines import sae_reading
 from steerline_server.engines.costs import Costs
 from steerline_server.engines.items import Generation, Item, Output, SampledToken, States, Stream
 
@@ -62,7 +63,7 @@ class ModelInfo:
         if states.directions is not None:
             return int(states.directions.shape[1])
         if states.sae:
-            return states.sae.features + 2
+            return states.sae.features + sae_reading.DISTANCES
         return 2 * states.lens or self.width(states.sites[0])
 
 

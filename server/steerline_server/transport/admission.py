@@ -42,6 +42,7 @@ class Call:
     method: str
     peer: str
     limit: Limit | None  # that it counts against
+    weight: int = 1  # how many calls it counts as
     usage: Usage = field(default_factory=Usage)
     outcome: str = "OK"
     error: str = ""  # where an unexpected failure happened
@@ -69,12 +70,14 @@ class Admission:
     @contextmanager
     def tracking(self, call: Call) -> Iterator[None]:
         began = time.monotonic()
-        self._active[call.limit] += 1
+        if call.limit and call.weight > getattr(self._settings.limits, call.limit):
+            call.weight = 1  # it can never fit, and is about to be told so
+        self._active[call.limit] += call.weight
         self._idle.clear()
         try:
             yield
         finally:
-            self._active[call.limit] -= 1
+            self._active[call.limit] -= call.weight
             if not self._active.total():
                 self._idle.set()
             self._note(call, time.monotonic() - began)

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -121,7 +122,7 @@ def _describe(checkpoint: Checkpoint, model: Any, sites: ModelSites) -> ModelInf
         max_tokens=checkpoint.max_tokens,
         dtype=dtype,
         engine="torch",
-        path="",
+        path="",  # which is known only after the check at the start
         device=str(model.device),
         site_widths=sites.widths,
         heads=sites.heads,
@@ -161,6 +162,7 @@ def _load_with_float32_stream(checkpoint: Checkpoint, dtype: str | None, device:
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise
+            print(f"The residual stream stays in {model.dtype}, as the model's code needs: {error}", file=sys.stderr)
         else:
             return model
     del model
@@ -172,7 +174,12 @@ def _decoder(model: Any, family: Family, sites: ModelSites, info: ModelInfo) -> 
     """Uses the model up, even if it raises CannotShare."""
     decoder, own = checked_decoder(model, family, sites)
     trial = SharedPath(decoder, info, kv_cache_bytes=cell_bytes(decoder), prefix_cache_bytes=0)
-    if fault := wrong_answer(lambda items: trial.run(items, lambda: None, tuple)[0], own, info):
+
+    def answer(items: Sequence[Item]) -> list[Output]:
+        outputs, _work = trial.run(items, pause=lambda: None, following=lambda: ())
+        return outputs
+
+    if fault := wrong_answer(answer, own, info):
         raise CannotShare(fault)
     return decoder
 
@@ -184,7 +191,7 @@ def _plain_path(model: Any, info: ModelInfo, sites: ModelSites, kv_cache_bytes: 
             advice = "; use --dtype bfloat16 or float32" if model.dtype == torch.float16 else ""
             raise SteerlineError(f"its own logits are not finite in {info.dtype}{advice}")
         path = PlainPath(model, info, sites, kv_cache_bytes)
-        if fault := wrong_answer(lambda items: path.run(items, lambda: None)[0], own, info):
+        if fault := wrong_answer(lambda items: path.run(items, pause=lambda: None)[0], own, info):
             raise SteerlineError(fault)
     return path
 

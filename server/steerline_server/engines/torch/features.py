@@ -21,7 +21,7 @@ class Encoder:
         self._mean_state = self._b_dec if sae.mean_state is None else torch.from_numpy(sae.mean_state).to(device)
 
     def read(self, states: torch.Tensor) -> torch.Tensor:
-        """From [rows, width] to [rows, features + 2]: each state's activations, and then two squared distances.
+        """From [rows, width] to [rows, features + 2]: each state's activations, and the distances of a `SaeReading`.
 
         The first is to its reconstruction, and the second to the model's mean state. Summed over states, their ratio
         is the share of variance that the SAE does not explain.

@@ -1,14 +1,9 @@
 """Refuses a model whose weights cannot fit on its device, and says what would help."""
 
-from pathlib import Path
-
-import psutil
 import torch
 
 from steerline_data.errors import SteerlineError
-
-# Where a container sees its own limit, under versions 2 and 1 of Linux's control groups.
-_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+from steerline_server.host_memory import host_memory
 
 
 def check_fit(model: str, parameters: int, dtype: torch.dtype, device: torch.device) -> None:
@@ -16,7 +11,7 @@ def check_fit(model: str, parameters: int, dtype: torch.dtype, device: torch.dev
     if device.type not in ("cpu", "cuda"):
         return
     needed = parameters * dtype.itemsize
-    total = _host_memory() if device.type == "cpu" else torch.cuda.mem_get_info(device)[1]
+    total = host_memory() if device.type == "cpu" else torch.cuda.mem_get_info(device)[1]
     if needed > total:
         raise SteerlineError(
             f"too little memory: {model} takes {needed / 1e9:.1f} GB in {str(dtype).removeprefix('torch.')}, "
@@ -30,13 +25,3 @@ def remedy(dtype: torch.dtype) -> str:
     if dtype in (torch.bfloat16, torch.float16):
         return f"use {others}"
     return f"use --dtype bfloat16, which takes half as much as float32, {others}"
-
-
-def _host_memory() -> int:
-    limits = [int(psutil.virtual_memory().total)]
-    for file in _CONTAINER_LIMITS:
-        try:
-            limits.append(int(file.read_text()))
-        except (OSError, ValueError):  # there is no such file, or it says "max"
-            continue
-    return min(limits)

@@ -76,6 +76,8 @@ def merge_adapter(model: PreTrainedModel, adapter: Adapter) -> PreTrainedModel:
 
 
 def _with_present_paths(adapter: Adapter, moved: dict[str, str]) -> Adapter:
+    """Gives the adapter's modules the paths that this transformers has for them. Its `settings` change in place."""
+
     def present(path: str) -> str:
         for old, new in moved.items():
             path = re.sub(old, new, path)

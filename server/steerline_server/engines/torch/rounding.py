@@ -3,12 +3,14 @@
 A base weight is already a number of that precision. So rounding to the nearest would take it back to where it was
 whenever its update is under half the gap to the next number, which in bfloat16 is 0.2 to 0.4% of the weight. Most of a
 fine-tune's updates are that small. Stochastic rounding keeps them on average, and a product sums over many.
+
+`arithmetic.rounded` does the like for steered states. It draws nothing, since it runs inside compiled graphs.
 """
 
 import torch
 
-# The last bits of a float32, for which each dtype has no room. float16 drops more of a value under 6e-5.
-_DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
+from steerline_server.engines.arithmetic import DROPPED_BITS
+
 # Drawing is slow, so the draws are repeated. A prime number of them does not line up in a weight's columns.
 _DRAWS = 262_147
 
@@ -19,7 +21,7 @@ def round_stochastically(values: torch.Tensor, dtype: torch.dtype, seed: int) ->
     1.001 lies between bfloat16's 1 and 1.0078, so it goes up 13% of the time. A value that `dtype` holds is kept.
     The draws depend on `seed` alone, and so are the same at every start and on every device.
     """
-    step = 1 << _DROPPED_BITS[dtype]  # from one neighbour's bits to the other's
+    step = 1 << DROPPED_BITS[dtype]  # from one neighbour's bits to the other's
     bits = values.clone(memory_format=torch.contiguous_format).view(torch.int32)
     generator = torch.Generator().manual_seed(seed)
     draws = torch.randint(step, [min(bits.numel(), _DRAWS)], generator=generator, dtype=torch.int32).to(bits.device)

@@ -20,8 +20,11 @@ _LIMITS: dict[str, Limit | None] = {"Info": None, "Score": "queued_calls", "Toke
 
 
 @asynccontextmanager
-async def admitted(admission: Admission, method: str, context: Any) -> AsyncIterator[tuple[Backend, Usage]]:
-    call, metadata = Call(method, context.peer(), _LIMITS.get(method, "streams")), dict(context.invocation_metadata())
+async def admitted(
+    admission: Admission, method: str, context: Any, weight: int = 1
+) -> AsyncIterator[tuple[Backend, Usage]]:
+    call = Call(method, context.peer(), _LIMITS.get(method, "streams"), weight)
+    metadata = dict(context.invocation_metadata())
     # A timeout is rounded up on the wire, so the caller's own timer fires a moment before ours.
     deadline = time.monotonic() + 0.98 * (context.time_remaining() or float("inf")) - 0.1
 

@@ -147,7 +147,7 @@ class Service:
             )
 
     async def Generate(self, request: pb.GenerateRequest, context: Any) -> None:
-        async with self._call("Generate", context) as (backend, usage):
+        async with self._call("Generate", context, weight=max(request.n, 1)) as (backend, usage):
             checked = messages.read_request(backend, request, context)
             sampling, monitors = wire.sampling_from_wire(request), wire.monitors_from_wire(request.monitors)
             async with aclosing(generate(backend, checked, sampling, monitors, usage)) as stream:
