@@ -73,12 +73,13 @@ def _say_variance_explained(share: float | None) -> None:
 
 
 def _noise_note(table: "pl.DataFrame", dtype: str) -> str | None:
-    effects = table["within_noise"].sum()
-    kls = table["kl_within_noise"].sum() if "kl_within_noise" in table.columns else 0
-    if not effects and not kls:
+    counts = []
+    for column, name in (("within_noise", "effects"), ("kl_within_noise", "KLs")):
+        if column in table.columns and table[column].any():
+            counts.append(f"{table[column].sum()} of the {name}")
+    if not counts:
         return None
-    counts = f"{effects} of the effects and {kls} of the KLs" if kls else f"{effects} of the effects"
-    return f"Rounding in {dtype} alone could give {counts}: see within_noise. --dtype float32 tells them apart."
+    return f"Rounding in {dtype} alone could give {' and '.join(counts)}; --dtype float32 tells them from noise."
 
 
 def _with_noise_in_words(table: "pl.DataFrame") -> "pl.DataFrame":

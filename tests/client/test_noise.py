@@ -8,7 +8,10 @@ import transformers
 from scipy import stats
 
 import steerline as sl
+import tiny
+from in_process import InProcess
 from serving import serve
+from steerline_server.engines.items import CaseList, Item, TokenLogprobs
 
 RNG = np.random.default_rng(0)
 UNRELATED = [[0, *RNG.integers(2, 300, 9).tolist()] for _ in range(8)]
@@ -71,13 +74,36 @@ def test_noise_covers_the_error_and_is_not_far_above_it(exact, dtype, request):
             assert ((found["kl"] - truth["kl"]).abs() <= found["kl_noise"]).filter(moved).mean() >= 0.85, name
 
 
+def test_noise_covers_the_error_of_a_grid_that_has_only_the_last_layer(exact, bfloat16):
+    found, truth = (sl.summary(client.loss(UNRELATED, layers=[3], **GRID))[1:] for client in (bfloat16, exact))
+    assert ((found["effect"] - truth["effect"]).abs() <= found["noise"]).all()
+    assert ((found["kl"] - truth["kl"]).abs() <= found["kl_noise"]).all()
+
+
+def test_large_logits_do_not_round_away_a_steer_at_the_last_layer(tmp_path):
+    """GPT-2's logits lie near -100, where bfloat16 has steps of 1/2. A bias that all tokens share does that here."""
+    tiny.save("gptj", tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    model.lm_head.bias.data.fill_(-100)
+    model.save_pretrained(tmp_path)
+
+    def measured(dtype):
+        served = InProcess(tmp_path, VECTORS, dtype)
+        cases = CaseList([(), served.case([sl.Steer("v0", [3], alpha=0.01, scale="relative")])])
+        [output] = served.run([Item(tuple(UNRELATED[0]), cases, tokens_scored=TokenLogprobs(range(1, 10), kl=True))])
+        return output.logprobs[1] - output.logprobs[0], output.kl[1]
+
+    for half, truth in zip(measured("bfloat16"), measured("float32"), strict=True):
+        assert np.linalg.norm(half - truth) < 0.2 * np.linalg.norm(truth)
+
+
 def test_a_dose_that_does_nothing_is_within_noise_and_a_large_one_is_not(bfloat16):
     table = bfloat16.sweep(UNRELATED, CHOICES, **GRID | {"alphas": [TINY_DOSE, LARGE_DOSE]})
     summary = sl.summary(table)
-    tiny = summary.filter(alpha=TINY_DOSE)
+    slight = summary.filter(alpha=TINY_DOSE)
     large = summary.filter(alpha=LARGE_DOSE)
-    assert tiny["within_noise"].all()
-    assert tiny["kl_within_noise"].all()
+    assert slight["within_noise"].all()
+    assert slight["kl_within_noise"].all()
     assert large["within_noise"].mean() < 0.2
     assert not large["kl_within_noise"].any()
 
@@ -136,14 +162,14 @@ def test_every_picture_shades_the_noise(bfloat16):
         panels = [axes for axes in sl.plot(table).axes if axes.get_label() != "<colorbar>"]
         for axes in panels:
             shades = [*axes.patches, *axes.collections]
-            assert any(shade.get_alpha() == 0.3 for shade in shades)
+            assert any(shade.get_alpha() in (0.15, 0.3) for shade in shades)
             assert "noise" in axes.get_title("right")
 
 
 def test_show_names_what_is_within_noise(bfloat16, steerline, tmp_path):
     one = sl.Vectors({"v0": VECTORS["v0"]})
     bfloat16.dump_sweep(UNRELATED, CHOICES, one, tmp_path, alphas=[TINY_DOSE, LARGE_DOSE], layers=[1], scale="relative")
-    *_, tiny, large, note = steerline("show", tmp_path).stdout.strip().splitlines()
-    assert tiny.rstrip().endswith("effect, kl")
+    *_, slight, large, note = steerline("show", tmp_path).stdout.strip().splitlines()
+    assert slight.rstrip().endswith("effect, kl")
     assert "kl" not in large
     assert note.startswith("Rounding in bfloat16 alone could give 1 of the effects and 1 of the KLs")

@@ -65,6 +65,12 @@ def test_a_text_with_nothing_to_predict_has_null_figures_and_is_left_out_of_the_
     assert client.loss([[7]], **asked)[figure].to_list() == [None, None]
 
 
+@pytest.mark.parametrize("on", ["20:", "20"])
+def test_positions_that_no_window_has_are_refused(client, on):
+    with pytest.raises(sl.SteerlineError, match="on counts in each window of 16 tokens"):
+        client.loss([list(range(2, 50))], window=16, on=on)
+
+
 def test_an_index_that_the_last_window_lacks_is_refused_with_the_remedy(client):
     def loss(positions):
         return client.loss([list(range(2, 19))], window=16, steers=[sl.Steer("held", [1], positions=positions)])

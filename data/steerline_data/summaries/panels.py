@@ -154,7 +154,7 @@ def _dots(table: pl.DataFrame, names: Sequence[str], value: str, measure: str, l
 def _against_kl(cases: pl.DataFrame, effect: str, grid: bool, axes: Axes) -> None:
     kl, effects = _floats(cases, "kl"), _floats(cases, "effect")
     colours = _alpha_colours(cases["alpha"], cases["alpha"]) if grid else _BLUE
-    axes.scatter(kl, effects, c=colours, s=18, zorder=2)
+    axes.scatter(kl, effects, c=colours, s=18, zorder=2, snap=False)
     if "noise" in cases.columns:
         _shade_noise_of_points(cases, axes)
     axes.axhline(0, color="grey", linewidth=0.6)
@@ -180,7 +180,9 @@ def _shade_noise_of_points(cases: pl.DataFrame, axes: Axes) -> None:
     axes.axhspan(-noise, noise, **_NOISE)
     axes.axvspan(0, np.nanmedian(_floats(cases, "kl_noise")), **_NOISE)
     unclear = cases.filter(pl.col("within_noise") | pl.col("kl_within_noise"))
-    axes.scatter(_floats(unclear, "kl"), _floats(unclear, "effect"), c="white", s=7, linewidths=0, zorder=3)
+    axes.scatter(
+        _floats(unclear, "kl"), _floats(unclear, "effect"), c="white", s=12, linewidths=0, zorder=3, snap=False
+    )
     _caption(axes, "grey: typical noise; hollow: effect or KL within its own")
 
 
@@ -202,7 +204,7 @@ def _heat_map(table: pl.DataFrame, value: str, across: str, measure: str, centre
         if "within_noise" in table.columns:
             unclear = table["within_noise"].fill_null(False).to_numpy()
             for row, column in zip(row_of_cell[unclear], column_of_cell[unclear], strict=True):
-                axes.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, color="grey", alpha=0.3, linewidth=0))
+                axes.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, color="grey", alpha=0.15, linewidth=0))
             _caption(axes, "grey: within rounding noise")
         names = [label(name, 28) for name in columns][::step]
         axes.set_xticks(range(0, len(columns), step), names, rotation=0 if across == "head" else 90)

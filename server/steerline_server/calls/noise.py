@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from steerline_data.positions import Positions
 from steerline_data.schemas import PUSH_EFFECTS, PUSHES
+from steerline_data.sites import Site
 from steerline_server.engines.base import ModelInfo
 from steerline_server.engines.edits import in_order
 from steerline_server.engines.items import Case, Edit, Output
@@ -26,6 +27,8 @@ from steerline_server.engines.operators import Direction, RankOne
 # As a share of the state's norm: 1/32 of the dtype's step. That is enough to change a few roundings, and they the rest.
 # A quantised model may round its products' inputs about as coarsely as bfloat16 does.
 _PUSH, _FLOAT16_PUSH = 2.0**-12, 2.0**-15
+# A push changes only a few roundings at first, so it starts at least this far from the end, even for a later case.
+_LAYERS_TO_SPREAD = 2
 _BANDS = 4  # of layers. Noise falls slowly with depth, so the cases that start in one band share their pushes.
 
 
@@ -100,11 +103,12 @@ def push_effects_column(effects: NDArray[np.float64]) -> pa.Array:
 
 def _pushes_like(edits: Sequence[Edit], model: ModelInfo, seed: int) -> list[Edit]:
     """One in a random direction, wherever these edits first reach some positions."""
+    latest = Site(max(model.layers - _LAYERS_TO_SPREAD, 0), "resid_pre")
     size = _FLOAT16_PUSH if model.dtype == "float16" else _PUSH
     pushes: dict[Positions, Edit] = {}
     for edit in edits:
         if edit.positions not in pushes:
-            site = edit.site.whole
+            site = min(edit.site.whole, latest, key=lambda one: one.order)
             operator = RankOne(_direction(model.width(site), seed), per_norm=size)
             pushes[edit.positions] = Edit(site, edit.positions, operator)
     return list(pushes.values())

@@ -68,6 +68,7 @@ def _compare(decoder: Decoder, own: OwnPass, original_block: Callable[[int], tor
         if not _is_close(ours, own.output(layer), own) and not _is_rounding(ours, original, layer, own):
             _require_close(ours, own.output(layer), f"its block {layer}", own)
     _require_close(decoder.logits(own.output(-1)), own.logits, "its head", own)
+    _require_close(decoder.sampling_logits(own.output(-1)), own.logits, "its head", own)
 
 
 def _is_rounding(ours: torch.Tensor, original: torch.nn.Module, layer: int, own: OwnPass) -> bool:

@@ -12,7 +12,7 @@ from steerline_server.engines.torch.allocator import in_parts
 from steerline_server.engines.torch.architectures import CannotShare, Family, decoder_blocks, kv_shape
 from steerline_server.engines.torch.attention import NAME, AttentionBackend, AttentionContext, Chunk, KeysStored, Layout
 from steerline_server.engines.torch.float32_stream import cast_inputs_of_parts, in_dtype
-from steerline_server.engines.torch.head import exact_logits, is_plain_linear
+from steerline_server.engines.torch.head import all_float32_logits, float32_logits, is_plain_linear
 from steerline_server.engines.torch.kernels.attention import DIM_STEP, CompiledAttention
 from steerline_server.engines.torch.kernels.library import find_kernels
 from steerline_server.engines.torch.kernels.softmax import CompiledSoftmax, Softmax
@@ -115,17 +115,21 @@ class Decoder:
             x.copy_(out)
         return h, buffer
 
-    def logits(self, h: torch.Tensor, exact: torch.Tensor | None = None) -> torch.Tensor:
-        states = self._after_blocks(h.float())
-        logits = self._head(states.to(self.dtype)).float()
-        if exact is not None and self._plain_head is not None:
-            logits.index_copy_(1, exact, exact_logits(self._plain_head, states, exact))
-        return self._family.logits(self._config, logits)
+    def logits(self, h: torch.Tensor) -> torch.Tensor:
+        if self.dtype == torch.float32 or self._plain_head is None:
+            return self.sampling_logits(h)
+        return self._family.logits(self._config, all_float32_logits(self._plain_head, self._after_blocks(h.float())))
 
-    def exact_logits(self, h: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    def logits_of(self, h: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
         if self._plain_head is None:  # a quantised one gives all of its logits or none
             return in_parts(lambda part: self.logits(part)[:, tokens], 128, h)
-        return self._family.logits(self._config, exact_logits(self._plain_head, self._after_blocks(h.float()), tokens))
+        states = self._after_blocks(h.float())
+        return self._family.logits(self._config, float32_logits(self._plain_head, states, tokens))
+
+    def sampling_logits(self, h: torch.Tensor) -> torch.Tensor:
+        """From a product in the model's dtype, which a step of generation cannot afford to widen."""
+        states = self._after_blocks(h.float())
+        return self._family.logits(self._config, self._head(states.to(self.dtype)).float())
 
     def _forward(self, layer: int, x: torch.Tensor, chunk: Chunk, buffer: torch.Tensor, pool: torch.Tensor) -> Any:
         context = AttentionContext(self.attention, chunk, buffer, pool, self.windows[layer])

@@ -15,6 +15,7 @@ from steerline_server.engines.torch.kernels.softmax import Softmax
 from steerline_server.engines.torch.trees import NONE, Index
 
 _LOGITS_AT_ONCE = 1 << 24
+_WEIGHTS_AT_ONCE = 1 << 22
 
 
 class Head(Protocol):
@@ -24,11 +25,13 @@ class Head(Protocol):
     logit_count: int
     softmax: Softmax
 
-    def logits(self, h: torch.Tensor, exact: torch.Tensor | None = None) -> torch.Tensor:
-        """Float32 [rows, vocabulary]. The product is in the model's dtype, but for a plain head's `exact` tokens."""
+    def logits(self, h: torch.Tensor) -> torch.Tensor:
+        """[rows, vocabulary]. Unless the head is quantised, its product is in float32 whatever the model's dtype."""
         ...
 
-    def exact_logits(self, h: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor: ...
+    def logits_of(self, h: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        """The same for some tokens alone, [rows, tokens]."""
+        ...
 
 
 def is_plain_linear(module: torch.nn.Module) -> bool:
@@ -39,13 +42,23 @@ def is_plain_linear(module: torch.nn.Module) -> bool:
     return type(weight) is torch.Tensor and weight.dtype in (torch.float32, torch.bfloat16, torch.float16)
 
 
-def exact_logits(head: torch.nn.Linear, states: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-    """The logits of `tokens` in float32: in bfloat16, a logit near 20 is rounded to a multiple of 1/8.
+def float32_logits(head: torch.nn.Linear, states: torch.Tensor, tokens: torch.Tensor | slice) -> torch.Tensor:
+    """The logits of `tokens`, from a head that passes `is_plain_linear`.
 
-    The head must pass `is_plain_linear`.
+    In bfloat16, a logit near 20 would be rounded to a multiple of 1/8, and GPT-2's, near -100, to one of 1/2.
     """
     bias = None if head.bias is None else head.bias[tokens].float()
     return torch.nn.functional.linear(states.float(), head.weight[tokens].float(), bias)
+
+
+def all_float32_logits(head: torch.nn.Linear, states: torch.Tensor) -> torch.Tensor:
+    """Widens the weights a few tokens at a time, so that there is never a second copy of them."""
+    logits = torch.empty(*states.shape[:-1], head.out_features, device=states.device)
+    step = max(_WEIGHTS_AT_ONCE // head.in_features, 1)
+    for start in range(0, head.out_features, step):
+        tokens = slice(start, start + step)
+        logits[..., tokens] = float32_logits(head, states, tokens)
+    return logits
 
 
 def score(head: Head, h: torch.Tensor, items: Sequence[Item], rows: Mapping[int, Index], outputs: list[Output]) -> None:
@@ -59,7 +72,7 @@ def score(head: Head, h: torch.Tensor, items: Sequence[Item], rows: Mapping[int,
         logprob[some], top[some], top_logprob[some], kl[some] = found
     if (rest := ~some).any():
         (states, at_row), (tokens, at_token) = (np.unique(one[rest], return_inverse=True) for one in (row, token))
-        table = head.exact_logits(h[upload(states, head.device)], upload(tokens, head.device))
+        table = head.logits_of(h[upload(states, head.device)], upload(tokens, head.device))
         logprob[rest] = table.cpu().numpy()[at_row, at_token]
     start = 0
     for index, its in rows.items():
@@ -122,7 +135,7 @@ def _over_the_vocabulary(
         compared, asked = np.flatnonzero(bases > 0), order[questions]
         needed, places = np.unique(np.concatenate([rows, bases[compared] - 1]), return_inverse=True)
         own, against = (upload(one, head.device) for one in np.split(places, [len(rows)]))
-        logits = head.logits(h[upload(needed, head.device)], upload(np.unique(token[asked]), head.device))
+        logits = head.logits(h[upload(needed, head.device)])
         ranked = logits.topk(count).indices if count > 1 else None
         log_p, best = head.softmax.logprobs(logits)
         tops[part] = (best[:, None] if ranked is None else ranked)[own]

@@ -7,7 +7,7 @@ import torch
 from steerline_data.errors import SteerlineError
 from steerline_server.engines.torch.allocator import in_parts
 from steerline_server.engines.torch.architectures import decoder_blocks
-from steerline_server.engines.torch.head import exact_logits, is_plain_linear
+from steerline_server.engines.torch.head import all_float32_logits, is_plain_linear
 from steerline_server.engines.torch.kernels.softmax import Softmax
 from steerline_server.engines.torch.own_pass import stream_of
 
@@ -25,21 +25,20 @@ class PlainHead:
         if not (self.logits(seen[0][0]) - own).norm() <= (1e-4 if model.dtype == torch.float32 else 0.05) * own.norm():
             raise SteerlineError("its logits do not follow from its last block's output alone")
 
-    def logits(self, h: torch.Tensor, exact: torch.Tensor | None = None) -> torch.Tensor:
+    def logits(self, h: torch.Tensor) -> torch.Tensor:
         def swap(module: object, args: object, output: Any) -> Any:
             states = h[None].to(stream_of(output).dtype)
             return states if isinstance(output, torch.Tensor) else (states, *output[1:])
 
         def after_head(module: torch.nn.Linear, args: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
-            logits = output.float()
-            if exact is None or not self._is_plain:
-                return logits
-            return logits.index_copy_(-1, exact, exact_logits(module, args[0], exact))
+            if self._is_plain and output.dtype != torch.float32:
+                return all_float32_logits(module, args[0])
+            return output.float()
 
         head, token = self._model.get_output_embeddings(), torch.zeros(1, 1, dtype=torch.long, device=self.device)
         with self._last.register_forward_hook(swap), head.register_forward_hook(after_head):
             logits: torch.Tensor = self._model(input_ids=token, use_cache=False).logits
         return logits.float().reshape(len(h), -1)
 
-    def exact_logits(self, h: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-        return in_parts(lambda part: self.logits(part, tokens)[:, tokens], 128, h)
+    def logits_of(self, h: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        return in_parts(lambda part: self.logits(part)[:, tokens], 128, h)

@@ -13,7 +13,8 @@ from steerline_server.engines.choices import choice_tree
 from steerline_server.engines.coverage import cover
 from steerline_server.engines.items import Item, Output, States
 from steerline_server.engines.torch.copies import upload
-from steerline_server.engines.torch.head import Head, score
+from steerline_server.engines.torch.decoder import Decoder
+from steerline_server.engines.torch.head import score
 from steerline_server.engines.torch.plan import Plan, read_sites
 from steerline_server.engines.torch.pool_stream import PoolStream
 from steerline_server.engines.torch.sampling import sample_tokens
@@ -26,7 +27,7 @@ from steerline_server.engines.torch.visits import Read
 class Readouts:
     """Adds its reads to the steps' visits."""
 
-    def __init__(self, items: Sequence[Item], plan: Plan, steps: list[Step], model: ModelInfo, head: Head) -> None:
+    def __init__(self, items: Sequence[Item], plan: Plan, steps: list[Step], model: ModelInfo, head: Decoder) -> None:
         self._items, self._plan, self._steps, self._model, self._head = items, plan, steps, model, head
         self._readers: list[tuple[list[int], StateReader]] = []
         for alike in _alike_states(items):
@@ -78,7 +79,7 @@ class Readouts:
     def _sample(self, indices: list[int], h: torch.Tensor, outputs: list[Output]) -> None:
         items = [self._items[index] for index in indices]
         places = self._steps[-1].after.searchsorted([self._plan.scored[index][0, 0] for index in indices])
-        logits = self._head.logits(h[upload(places, self._head.device)])[:, : self._model.vocabulary]
+        logits = self._head.sampling_logits(h[upload(places, self._head.device)])[:, : self._model.vocabulary]
         readings = {i: [0.0] * len(item.sample.probes) for i, item in zip(indices, items, strict=True) if item.sample}
         values = torch.cat(self._readings).tolist() if self._readings else []
         for (index, probe), value in zip(self._probed, values, strict=True):
