@@ -33,11 +33,12 @@ class ChoiceFlags:
     choice_id_columns: Annotated[str, Option(metavar="COLS", help="The same, for columns of token ids.")] = ""
     values: Annotated[str, Option(help="A number for each choice, for `expected`.")] = ""
 
-    @property
-    def texts(self) -> list[str]:
+    def texts(self, escapes: bool) -> list[str]:
         from steerline_data.readers.cells import split_row
+        from steerline_data.readers.escapes import unescape
 
-        return split_row(self.choices)
+        texts = split_row(self.choices)
+        return [unescape(text) for text in texts] if escapes else texts
 
     @property
     def numbers(self) -> list[float]:
@@ -58,7 +59,7 @@ class ChoiceFlags:
             choice_id_columns=split_row(self.choice_id_columns),
         )
 
-    def check_used(self, source: "Source") -> None:
+    def check_used(self, source: "Source", escapes: bool) -> None:
         from steerline_data.readers.choices import check_choices_used
 
-        check_choices_used(source.listed(), self.texts, self.numbers)
+        check_choices_used(source.listed(), self.texts(escapes), self.numbers)

@@ -117,4 +117,4 @@ def generate(
             for sample, screen in product(range(sampling.n), screens):
                 shown = [sides[at] for at in screen]
                 streams = [(name, applied, stream(row, sample, applied)) for name, applied in shown]
-                show_streams(given.prompts[row], streams, monitors)
+                show_streams(given.prompts[row], streams, monitors, sample if sampling.n > 1 else None)

@@ -65,7 +65,7 @@ def patch(
     given = table_source(table, form, LabelReader(prompts.kept_columns(keep)), 0)
     sources = read_sources(table, form, source_column, source_span or ())
     spec = PatchSpec(
-        choices=scoring.texts,
+        choices=scoring.texts(source.escapes),
         values=scoring.numbers,
         site=site,
         by=by,
@@ -76,7 +76,7 @@ def patch(
         template_options=source.template_options,
         bos=source.bos,
     )
-    scoring.check_used(given)
+    scoring.check_used(given, source.escapes)
     if (held := options.load_vectors(vectors, sae)) and not spec.steers:
         raise SteerlineError("--vectors or --sae alone steers nothing; add a --steer")
     pairs = given.with_sources(sources, reverse)

@@ -43,12 +43,12 @@ def score(
 
     inputs = source.inputs(files)
     given = prompts.read_corpus(inputs, scoring.format(source.format(), sides), keep).first
-    scoring.check_used(given)
+    scoring.check_used(given, source.escapes)
     steers, held = options.parse_steers(steer), options.load_vectors(vectors, sae)
     if held and not steers:
         raise SteerlineError("--vectors or --sae alone steers nothing; add a --steer")
     spec = ScoreSpec(
-        choices=scoring.texts,
+        choices=scoring.texts(source.escapes),
         values=scoring.numbers,
         steers=steers,
         template_options=source.template_options,

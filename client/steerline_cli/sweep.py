@@ -43,13 +43,13 @@ def sweep(
     held = options.load_vectors(vectors, sae)
     spec = SweepSpec(
         experiment.read(held),
-        choices=scoring.texts,
+        choices=scoring.texts(source.escapes),
         values=scoring.numbers,
         logprobs=logprobs,
         template_options=source.template_options,
         bos=source.bos,
     )
-    scoring.check_used(corpus.first)
+    scoring.check_used(corpus.first, source.escapes)
     rows = corpus.first.listed()
     with served.resuming_folder(out).open(ray, ray_workers) as client:
         info = client.info()

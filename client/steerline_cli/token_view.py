@@ -23,12 +23,16 @@ class _Column(NamedTuple):
 
 
 def show_streams(
-    prompt: Prompt, streams: Sequence[tuple[str, Sequence[Steer], Iterator[Token]]], monitors: Sequence[Monitor]
+    prompt: Prompt,
+    streams: Sequence[tuple[str, Sequence[Steer], Iterator[Token]]],
+    monitors: Sequence[Monitor],
+    sample: int | None = None,  # which of several
 ) -> None:
     """One column for each title, steers and stream. Outside a terminal, prints only the finished view."""
     console = Console(highlight=False)
     said = prompt.text or (message_text(prompt.messages[-1]) if prompt.messages else f"{len(prompt.token_ids)} tokens")
-    console.print(Text(visible(f"[{prompt.id}] {said}"), style="bold"))
+    name = prompt.id if sample is None else f"{prompt.id}, sample {sample}"
+    console.print(Text(visible(f"[{name}] {said}"), style="bold"))
     columns = [_Column(title, {at for at, one in enumerate(steers) if one.when}, []) for title, steers, _ in streams]
     with Live(console=console, auto_refresh=False, transient=True) as live:
         for step in zip_longest(*(stream for *_, stream in streams)):

@@ -215,3 +215,8 @@ def test_a_padded_file_without_its_mask_is_pointed_out_by_every_reader_of_files(
 def test_flags_that_do_not_go_together_are_refused(run, args, message):
     with pytest.raises(sl.SteerlineError, match=message):
         run(*args, stdin="")
+
+
+def test_escapes_apply_to_the_choices_of_the_flag(rows, client):
+    found = rows("score", "--prompt", "the cat", "--choices", r" sat,\n", "--escapes")
+    assert_scores_equal(found["logprobs"][0], client.score(["the cat"], [" sat", "\n"])["logprobs"][0])
