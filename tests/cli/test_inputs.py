@@ -219,4 +219,4 @@ def test_flags_that_do_not_go_together_are_refused(run, args, message):
 
 def test_escapes_apply_to_the_choices_of_the_flag(rows, client):
     found = rows("score", "--prompt", "the cat", "--choices", r" sat,\n", "--escapes")
-    assert_scores_equal(found["logprobs"][0], client.score(["the cat"], [" sat", "\n"])["logprobs"][0])
+    assert_scores_equal(found.row(0, named=True), client.score(["the cat"], [" sat", "\n"])["logprobs"][0].to_list())

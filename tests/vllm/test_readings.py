@@ -18,7 +18,7 @@ LENGTH, COUNT = 2 * BLOCK - 8, 32
 
 
 def test_each_position_is_read_once_and_rightly_though_preemption_computes_it_again(tiny_model, vectors):
-    model = ModelInfo("tiny", "", 4, 64, 384, 1024, "float32", "vllm", "eager", "cpu", {"resid_post": 64})
+    model = ModelInfo("tiny", "", "llama", 4, 64, 384, 1024, "float32", "vllm", "eager", "cpu", {"resid_post": 64})
     resolver, reference = VectorResolver(model, [vectors]), Reference(tiny_model())
     reads = {"capture": Capture([2], list(range(LENGTH)), False, None), "gated": [0]}
     reads["probes"] = [(3, resolver.direction("b", Site(3))[0].unit.tobytes())]
