@@ -115,7 +115,7 @@ def test_the_check_at_the_start_catches_a_head_that_is_read_by_its_raw_weights(b
     monkeypatch.setattr(decoder, "is_plain_linear", lambda head: True)
     assert fault in InProcess(checkpoint("llama", bits), None).info.path_reason
     monkeypatch.setattr(plain_head, "is_plain_linear", lambda head: True)
-    with pytest.raises(sl.SteerlineError, match="cannot load .*Steerline cannot read or steer it"):
+    with pytest.raises(sl.SteerlineError, match=r"cannot load .*Steerline cannot read or steer it"):
         InProcess(checkpoint("llama", bits), None, "bfloat16")  # in float32, the plain path never reads them
 
 
