@@ -24,7 +24,7 @@ from steerline_server.engines.torch.trees import NONE
 _WINDOW = 4  # a real sliding window is far longer than the prompt, so it is narrowed for the check
 _ROUNDING, _COARSE_ROUNDING = 1e-4, 0.02  # differences that need no explanation, as shares of a state's norm
 # How much further than the model's own block ours may lie from a more precise result. In half precision both round at
-# the same places. In float32 the order of a sum matters: on Pythia-160m our kernels' error is 2 to 5 times PyTorch's.
+# the same places. In float32 the order of a sum matters: on Pythia-160m our kernels' error is about twice PyTorch's.
 _TIMES_ITS_OWN, _COARSE_TIMES_ITS_OWN = 32, 4
 
 

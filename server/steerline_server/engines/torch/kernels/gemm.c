@@ -15,6 +15,7 @@ int panel_width(void) { return PANEL; }
 INLINE int64_t parts(int64_t whole, int64_t size) { return (whole + size - 1) / size; }
 
 // Adds the product of `height` rows, a constant, and `depth` words of a panel. Rows past the last repeat it.
+// A block is summed from zero: added one by one to a large bias or sum, each of its terms would be rounded coarsely.
 // A wide block that is not in the first cache yet (`cold`) has to be asked for early.
 INLINE void multiply(float (*tile)[PANEL], const word *x, int64_t rows, int64_t stride, const words *block,
                      int64_t depth, const char *ahead, int64_t pace, int cold, int height) {
@@ -22,7 +23,7 @@ INLINE void multiply(float (*tile)[PANEL], const word *x, int64_t rows, int64_t 
     const word *row[ROWS];
     UNROLLED for (int r = 0; r < height; r++) {
         row[r] = x + least(r, rows - 1) * stride;
-        UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = ((floats *)tile[r])[v];
+        UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = (floats){0};
     }
 #pragma GCC unroll 4
     for (int64_t i = 0; i < depth; i++, block += VECTORS, ahead += pace) {
@@ -32,7 +33,7 @@ INLINE void multiply(float (*tile)[PANEL], const word *x, int64_t rows, int64_t 
             UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = add_dot(sums[r][v], block[v], row[r][i]);
     }
     UNROLLED for (int r = 0; r < height; r++)
-        UNROLLED for (int v = 0; v < VECTORS; v++) ((floats *)tile[r])[v] = sums[r][v];
+        UNROLLED for (int v = 0; v < VECTORS; v++) ((floats *)tile[r])[v] += sums[r][v];
 }
 
 // When `gated`, each panel's first half holds gates and its second their values, and the output is silu(gate) * value.
