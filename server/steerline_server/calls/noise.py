@@ -103,7 +103,7 @@ def push_effects_column(effects: NDArray[np.float64]) -> pa.Array:
 
 def _pushes_like(edits: Sequence[Edit], model: ModelInfo, seed: int) -> list[Edit]:
     """One in a random direction, wherever these edits first reach some positions."""
-    latest = Site(max(model.layers - _LAYERS_TO_SPREAD, 0), "resid_pre")
+    latest = Site(max(model.layers - 1 - _LAYERS_TO_SPREAD, 0))  # its output, a site that every engine has
     size = _FLOAT16_PUSH if model.dtype == "float16" else _PUSH
     pushes: dict[Positions, Edit] = {}
     for edit in edits:
