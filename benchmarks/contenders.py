@@ -15,7 +15,7 @@ from gpu_use import gpu_use
 from inputs import Cell, rating_prompts
 from ours import timed
 from peers import Cached, Hooks, Nnsight
-from remote import Remote
+from remote import Remote, importing_from
 from served import Served
 from vllm_environment import BENCHMARK
 
@@ -60,8 +60,7 @@ class Contenders(ExitStack):
         folder, args = self._args.release, self._args
         if not folder:
             return None
-        path = os.pathsep.join(str(folder.resolve() / part) for part in ("data", "client", "server", "analysis"))
-        remote = Remote(sys.executable, {"PYTHONPATH": path}, "ours.Ours", self._model, args.dtype, args.device)
+        remote = Remote(sys.executable, importing_from(folder), "ours.Ours", self._model, args.dtype, args.device)
         return self._warmed(self.enter_context(closing(remote)))
 
     def versions(self, seed):

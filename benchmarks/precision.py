@@ -15,9 +15,9 @@ import polars as pl
 
 import steerline as sl
 from inputs import CHOICES, directions, rating_prompts, story_prompts
+from remote import importing_from
 
 DOSES = [0.003, 0.01, 0.03]  # as shares of the state's norm
-PACKAGES = ("data", "client", "server", "analysis")
 NAMES = ["Mary", "John", "Anna", "Paul", "Kate", "Mark", "Lucy", "Tom"]
 PLACES = ["shop", "park", "school", "station", "beach", "office"]
 
@@ -62,7 +62,7 @@ def run_apart(args, dtype, name, source=None):
     """Writes the tables in a process of its own, which imports Steerline from `source` if there is one."""
     environment = dict(os.environ)
     if source:
-        environment["PYTHONPATH"] = os.pathsep.join(str(source.resolve() / package) for package in PACKAGES)
+        environment |= importing_from(source)
     command = [sys.executable, __file__, "--model", args.model, "--dtype", dtype, "--seed", str(args.seed)]
     subprocess.run([*command, "--out", args.out / name, "--tables-only"], env=environment, check=True)
 

@@ -8,6 +8,12 @@ import sys
 from functools import partial
 
 
+def importing_from(source):
+    """Returns the environment variables under which Python imports Steerline from a folder with its source."""
+    packages = ("data", "client", "server", "analysis")
+    return {"PYTHONPATH": os.pathsep.join(str(source.resolve() / package) for package in packages)}
+
+
 class Remote:
     """Has the methods of the class `name`, given as `module.Class`, made with `args`."""
 

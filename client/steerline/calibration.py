@@ -31,7 +31,7 @@ class Calibration:
 
 
 def without_the_sink(readings: "pl.LazyFrame") -> "pl.LazyFrame":
-    """Drops the readings at position 0, which would be every text's top or bottom. A text with no other keeps its."""
+    """Drops the readings at position 0, which would be every text's top or bottom, unless a text has no other."""
     import polars as pl
 
     elsewhere = pl.col("position") != 0

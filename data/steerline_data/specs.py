@@ -176,10 +176,11 @@ class LossSpec(CasesSpec):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_window(self.window, parse_positions(self.on), self.steers)
+        positions = parse_positions(self.on)
+        _check_window(self.window, positions, self.steers)
         if self.window:
             with error_context(f"on counts in each window of {self.window} tokens"):
-                parse_positions(self.on).check(self.window)
+                positions.check(self.window)
         self._set(per_token=bool(self.per_token))
 
     def predicted(self, length: int, spans: Spans) -> list[int]:

@@ -12,11 +12,11 @@ from steerline.runner.task import Task
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.labels import with_labels
-from steerline_data.model_records import same_family
+from steerline_data.model_records import model_record, same_family
 from steerline_data.patching import Tokenised, align
 from steerline_data.positions import Positions
 from steerline_data.prompt import Prompt
-from steerline_data.readers.vectors.gguf_files import MODEL_HINT, NO_HINT
+from steerline_data.readers.vectors.gguf_files import MODEL_HINT
 from steerline_data.sae import Sae
 from steerline_data.specs import (
     CaptureSpec,
@@ -94,14 +94,14 @@ def check_model(info: Info, vectors: Vectors) -> None:
         return
     name = next(iter(vectors))
     made_on = vectors.metadata.get("model", info.model)
-    hint = vectors.metadata.get(MODEL_HINT, NO_HINT)
+    hint = model_record(vectors.metadata).get(MODEL_HINT)
     if made_on != info.model:
         warnings.warn(
             f"vector {name!r} was made on {made_on}, and its set does not say whether {info.model} is "
             "of the same kind; unless one is a fine-tune of the other, it means nothing here",
             stacklevel=1,
         )
-    elif hint != NO_HINT and not same_family(hint, info.architecture):
+    elif hint is not None and not same_family(hint, info.architecture):
         warnings.warn(
             f"the file of vector {name!r} says that it is for {hint}, and {info.model} is {info.architecture}; "
             "a vector of another model means nothing here",

@@ -48,7 +48,7 @@ def _is_read_at_the_sink(spec: CaptureSpec, tokens: Tokens, row: int) -> bool:
 
 
 def sae_that_needs_bos(spec: Spec, steers: Sequence[Steer], sets: Sequence[Vectors | Sae], info: Info) -> str | None:
-    """Names an SAE that the call runs, and that was trained on texts with a start token, which the call's lack."""
+    """Names an SAE that the call runs and that needs a start token, if the call's texts would have none."""
     if spec.bos or info.adds_bos:
         return None
     trained_with_bos = {*info.saes_with_bos, *(one.name for one in sets if isinstance(one, Sae) and one.settings.bos)}

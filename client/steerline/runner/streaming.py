@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from steerline.runner import checks
 from steerline.runner.corpus import Corpus
@@ -43,33 +44,46 @@ async def stream_to_folders(
     return next(iter(stores.values())).manifest
 
 
+class _Block(NamedTuple):
+    task: Task[RunSpec]  # on the block's rows
+    shards: set[range]  # the rows of each shard that a folder still lacks
+
+
 async def fill_by_blocks(fill: Fill, task: Task[RunSpec], corpus: Corpus, stores: Stores, skip_too_long: bool) -> int:
     """This process reads. Each block is checked whole, while the one before it runs."""
     padding = PaddingWatch(task.info.pad_tokens, task.source.unmasked)
 
-    def read() -> tuple[Task[RunSpec], set[range]] | None:
-        if (block := next(blocks, None)) is None:
+    def read() -> _Block | None:
+        source = next(blocks, None)
+        if source is None:
             return None
-        return (own := replace(task, source=block)), lacking(own, targets_of(stores))
+        own = replace(task, source=source)
+        return _Block(own, lacking(own, targets_of(stores)))
 
-    async def prepare() -> tuple[Task[RunSpec], set[range]] | None:
-        found: list[tuple[Task[RunSpec], set[range]] | None] = []
-        await in_thread(lambda: found.append(read()))
-        if found[0] and found[0][1]:
-            padding.check(found[0][0].source.unmasked)
-            return await checks.check_rows(found[0][0], skip_too_long), found[0][1]
-        return found[0]
+    async def prepare() -> _Block | None:
+        from_thread: list[_Block | None] = []
+        await in_thread(lambda: from_thread.append(read()))
+        [block] = from_thread
+        if block is None or not block.shards:
+            return block
+        padding.check(block.task.source.unmasked)
+        return _Block(await checks.check_rows(block.task, skip_too_long), block.shards)
 
     with closing(corpus.blocks()) as blocks:
-        ahead, end = asyncio.create_task(prepare()), 0
+        ahead = asyncio.create_task(prepare())
+        end = 0
         try:
-            while prepared := await ahead:
-                (own, shards), end = prepared, prepared[0].rows.stop
-                for store in stores.values() if shards else ():
-                    await in_thread(store.admit, own.rows, own.skipped)
+            while block := await ahead:
+                own = block.task
+                end = own.rows.stop
+                if block.shards:
+                    for store in stores.values():
+                        await in_thread(store.admit, own.rows, own.skipped)
                 ahead = asyncio.create_task(prepare())
-                missing = sorted((r for r in shards if not all(row in own.skipped for row in r)), key=lambda r: r.start)
-                own.report(done := end - sum(map(len, missing)))
+                missing = [shard for shard in block.shards if not all(row in own.skipped for row in shard)]
+                missing.sort(key=lambda shard: shard.start)
+                done = end - sum(map(len, missing))
+                own.report(done)
                 await fill(own, targets_of(stores), missing, done)
         finally:
             ahead.cancel()

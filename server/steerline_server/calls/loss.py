@@ -64,11 +64,12 @@ def _checked(
 
 def _predicted(backend: Backend, row: Row, spec: LossSpec) -> Iterator[tuple[Piece, list[int]]]:
     """Each window that has tokens whose prediction counts, with their positions in it."""
+    positions = parse_positions(spec.on)
     first, *later = [Piece(row.context)] if spec.window is None else backend.tokenizer.pieces(row.context, spec.window)
-    if predicted := spec.predicted(len(first.ids), row.spans() if "@" in spec.on else {}):
+    if predicted := spec.predicted(len(first.ids), row.spans() if positions.spans else {}):
         yield first, predicted
     for piece in later:
-        if predicted := list(positions_in(piece, parse_positions(spec.on))):
+        if predicted := list(positions_in(piece, positions)):
             yield piece, predicted
 
 

@@ -1,5 +1,6 @@
 """The table of a loss: a row for each text and case, or for each of their tokens."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -38,6 +39,9 @@ class LossTables:
         self._schema = schemas.TOKEN_LOSS if per_token else schemas.LOSS
         if noisy:
             self._schema = self._schema.append(schemas.PUSH_EFFECTS).append(schemas.PUSH_KL)
+        self._tokens: Counter[int] = Counter()  # how many each text has to predict, in all of its windows
+        for window in windows:
+            self._tokens[window.text] += len(window.places)
         # For the text at hand: each figure's sum over its windows so far, with a row for each case.
         self._sums: dict[str, NDArray[np.float64]] = {}
         self.texts_done = 0
@@ -52,7 +56,7 @@ class LossTables:
             if self._per_token:
                 tables.append(self._token_rows(window, run, figures))
             else:
-                self._add_to_sums(run.cases, figures | {"tokens": np.ones_like(figures["nll"])})
+                self._add_to_sums(run.cases, figures)
                 if window.is_last:
                     tables.append(self._mean_rows(window.text, run.cases))
             if window.is_last and run.cases.stop == len(self._labels):
@@ -79,7 +83,7 @@ class LossTables:
 
     def _mean_rows(self, text: int, cases: slice) -> pa.Table:
         places = np.arange(cases.start, cases.stop)
-        tokens = int(self._sums["tokens"][cases.start])  # the same under every case
+        tokens = self._tokens[text]
         means = {name: sums[cases] / tokens for name, sums in self._sums.items()}
         return self._table(text, places, means | {"tokens": np.full(len(places), tokens, np.int32)})
 
