@@ -58,17 +58,18 @@ def write_tables(model, dtype, seed, out):
         table.write_parquet(out / f"{name}.parquet")
 
 
-def run_apart(args, dtype, name, source=None):
+def run_apart(args, seed, dtype, name, source=None):
     """Writes the tables in a process of its own, which imports Steerline from `source` if there is one."""
     environment = dict(os.environ)
     if source:
         environment |= importing_from(source)
-    command = [sys.executable, __file__, "--model", args.model, "--dtype", dtype, "--seed", str(args.seed)]
-    subprocess.run([*command, "--out", args.out / name, "--tables-only"], env=environment, check=True)
+    command = [sys.executable, __file__, "--model", args.model, "--dtype", dtype, "--seed", str(seed)]
+    subprocess.run([*command, "--out", args.out / name / str(seed)], env=environment, check=True)
 
 
-def summary_of(path):
-    summary = sl.summary(pl.read_parquet(path))
+def summary_of(folder, name, seeds):
+    """One workload's effects, for all the sets of prompts."""
+    summary = pl.concat([sl.summary(pl.read_parquet(folder / str(seed) / name)) for seed in seeds])
     return summary.filter(pl.col("case").is_not_null()) if "case" in summary.columns else summary
 
 
@@ -95,11 +96,12 @@ def compare(exact, half):
     return figures
 
 
-def report(out, contenders):
+def report(out, contenders, seeds):
     rows = []
-    for path in sorted((out / "float32").glob("*.parquet")):
+    for path in sorted((out / "float32" / "0").glob("*.parquet")):
+        exact = summary_of(out / "float32", path.name, seeds)
         for contender in contenders:
-            figures = compare(summary_of(path), summary_of(out / contender / path.name))
+            figures = compare(exact, summary_of(out / contender, path.name, seeds))
             rows.append({"workload": path.stem, "of": contender} | figures)
     with pl.Config(tbl_rows=-1, tbl_cols=-1, tbl_width_chars=-1, fmt_str_lengths=60, float_precision=5):
         print(pl.from_dicts(rows))
@@ -109,22 +111,24 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", default="bfloat16")
-    parser.add_argument("--seed", type=int, default=0, help="of the prompts")
+    # The cases of one set share their baseline's rounding, so its errors can be twice another's by luck.
+    parser.add_argument("--sets", type=int, default=3, help="of prompts")
     parser.add_argument("--release", type=Path, help="a folder with the last release's source")
     parser.add_argument("--out", type=Path, default=Path("build/precision"))
-    parser.add_argument("--tables-only", action="store_true", help="write the tables of --dtype, and compare nothing")
+    parser.add_argument("--seed", type=int, help="only write this set's tables in --dtype, and compare nothing")
     args = parser.parse_args()
     warnings.simplefilter("ignore", sl.LowMassWarning)
-    if args.tables_only:
+    if args.seed is not None:
         write_tables(args.model, args.dtype, args.seed, args.out)
         return
-    run_apart(args, "float32", "float32")
-    run_apart(args, args.dtype, "steerline")
-    contenders = ["steerline"]
-    if args.release:
-        run_apart(args, args.dtype, "release", args.release)
-        contenders.append("release")
-    report(args.out, contenders)
+    seeds = range(args.sets)
+    for seed in seeds:
+        run_apart(args, seed, "float32", "float32")
+        run_apart(args, seed, args.dtype, "steerline")
+        if args.release:
+            run_apart(args, seed, args.dtype, "release", args.release)
+    contenders = ["steerline", "release"] if args.release else ["steerline"]
+    report(args.out, contenders, seeds)
 
 
 if __name__ == "__main__":
