@@ -19,6 +19,7 @@ from steerline_data.store.results import Results
 
 _FOLDS = 5
 States = NDArray[np.float32]  # [prompts, layers, hidden]
+Keys = tuple[Hashable, Hashable]  # of an example, which is linked to any other that shares one of them
 
 
 @dataclass(frozen=True)
@@ -73,13 +74,10 @@ class Contrast:
 
     def independent_examples(self) -> int:
         """Counts as one the prompts, or the pairs, that share a text or a group."""
-        texts = [prompt.content() for prompt in self.prompts]
         if self.paired:
-            pairs = list(zip(texts[0::2], texts[1::2], strict=True))
-            return len(np.unique(linked_groups(pairs)))
-        groups = self.groups or range(len(texts))
-        linked = linked_groups([(text, (group,)) for text, group in zip(texts, groups, strict=True)])
-        return balanced_count(self.positive, linked)
+            return len(np.unique(linked_groups(self._keys_of_pairs())))
+        groups = self.groups or range(len(self.prompts))
+        return balanced_count(self.positive, linked_groups(self._keys_of_prompts(groups)))
 
     def __str__(self) -> str:
         if self.paired:
@@ -95,14 +93,8 @@ class Contrast:
 
     def held_out_accuracy(self, states: States) -> NDArray[np.float64] | None:
         """For each layer, by cross-validation; None when there are too few prompts for it. A tie counts half."""
-        texts = [prompt.content() for prompt in self.prompts]
-        step = 2 if self.paired else 1
-        keys: list[Sequence[Hashable]] = [texts[at : at + step] for at in range(0, len(texts), step)]
-        if not self.paired:
-            groups = self.groups or near_copies_by_text(self.prompts).tolist()
-            keys = [(text, (group,)) for text, group in zip(texts, groups, strict=True)]
         try:
-            folds = assign_folds(keys, _FOLDS, 0).repeat(step)
+            folds = self._folds()
         except SteerlineError:
             return None
         margin = np.empty(states.shape[:2])
@@ -115,6 +107,21 @@ class Contrast:
         sides = [margin[0::2] - margin[1::2]] if self.paired else [margin[self.positive], -margin[~self.positive]]
         accuracy: NDArray[np.float64] = np.mean([(np.sign(side).mean(axis=0) + 1) / 2 for side in sides], axis=0)
         return accuracy
+
+    def _folds(self) -> NDArray[np.int64]:
+        """Returns each prompt's fold. Raises SteerlineError if there are too few examples to fill them."""
+        if self.paired:
+            return assign_folds(self._keys_of_pairs(), _FOLDS, seed=0).repeat(2)
+        groups = self.groups or near_copies_by_text(self.prompts).tolist()
+        return assign_folds(self._keys_of_prompts(groups), _FOLDS, seed=0)
+
+    def _keys_of_pairs(self) -> list[Keys]:
+        texts = [prompt.content() for prompt in self.prompts]
+        return list(zip(texts[0::2], texts[1::2], strict=True))
+
+    def _keys_of_prompts(self, groups: Sequence[Hashable]) -> list[Keys]:
+        """A prompt's text and its group, which is wrapped so that it never equals a text."""
+        return [(prompt.content(), (group,)) for prompt, group in zip(self.prompts, groups, strict=True)]
 
 
 def _sides_of_pairs(pairs: object) -> tuple[list[object], list[object]]:
