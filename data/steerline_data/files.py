@@ -6,10 +6,12 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from steerline_data.errors import CannotWrite
 
 PARTIAL = ".partial"
+Result = TypeVar("Result")
 
 
 @contextmanager
@@ -38,10 +40,10 @@ def writing(path: Path) -> Iterator[None]:
         ) from None
 
 
-async def in_thread(function: Callable[..., None], *args: object) -> None:
+async def in_thread(function: Callable[..., Result], *args: object) -> Result:
     """Runs file work off the event loop. If cancelled, waits for it, so that nothing closes a file under its writer."""
     task = asyncio.ensure_future(asyncio.to_thread(function, *args))
     try:
-        await asyncio.shield(task)
+        return await asyncio.shield(task)
     finally:
         await asyncio.wait([task])

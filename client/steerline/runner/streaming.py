@@ -61,9 +61,7 @@ async def fill_by_blocks(fill: Fill, task: Task[RunSpec], corpus: Corpus, stores
         return _Block(own, lacking(own, targets_of(stores)))
 
     async def prepare() -> _Block | None:
-        from_thread: list[_Block | None] = []
-        await in_thread(lambda: from_thread.append(read()))
-        [block] = from_thread
+        block = await in_thread(read)
         if block is None or not block.shards:
             return block
         padding.check(block.task.source.unmasked)
