@@ -142,7 +142,7 @@ def test_every_answer_of_a_random_history_equals_a_cold_servers(
         assert cache.spare >= 0  # what was promised is there
 
     with closing(stepper):
-        for number in range(1, 151):
+        for number in range(1, 251):
             if rng.random() < 0.04:  # another vector under the same name
                 warm.vectors = cold.vectors = sl.Vectors({"a": rng.normal(size=(4, 64)), "b": vectors["b"]})
             known = known[-6:]

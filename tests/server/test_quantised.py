@@ -12,7 +12,8 @@ import steerline as sl
 import tiny
 from checkpoints import short_ticks  # noqa: F401
 from in_process import InProcess, assert_greedy, reference_logprobs
-from reference import Reference
+from reference import Reference, kl
+from steerline_server.engines.items import CaseList, Item, TokenLogprobs
 from steerline_server.engines.torch import decoder, plain_head
 
 PATHS = {"llama": "shared", "falcon": "plain"}
@@ -67,6 +68,23 @@ def test_four_bits_score_and_generate_as_in_transformers(name, checkpoint, vecto
     np.testing.assert_allclose(served_scores(served), scores(reference, vectors), atol=1e-3, rtol=0)
     [tokens] = served.generate([served.generation(PROMPTS[0], STEERS)])
     assert_greedy(reference, PROMPTS[0], STEERS, vectors, tokens)
+
+
+@pytest.mark.parametrize("name", PATHS)
+def test_four_bits_give_the_kl_that_transformers_does(name, checkpoint, vectors):
+    served = InProcess(checkpoint(name, 4), vectors)
+    reference = Reference(checkpoint(name, 4))
+    prompt = PROMPTS[0]
+    cases = CaseList([(), served.case(STEERS)])
+    scored = TokenLogprobs(range(1, len(prompt)), kl=True)
+    [output] = served.run([Item(tuple(prompt), cases, tokens_scored=scored)])
+    _, steered_kl = output.kl
+
+    _, baseline = reference.run(prompt, len(prompt), [], vectors)
+    _, steered = reference.run(prompt, len(prompt), STEERS, vectors)
+    expected = kl(baseline, steered)[:-1]  # the last token predicts none of the prompt's
+    assert expected.max() > 0.01
+    np.testing.assert_allclose(steered_kl, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", PATHS)
