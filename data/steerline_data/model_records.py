@@ -22,12 +22,14 @@ def joined_record(first: Mapping[str, str], second: Mapping[str, str]) -> dict[s
     if "architecture" in second and "architecture" not in first:
         first, second = second, first
     if "architecture" not in second:  # else the caller can compare them exactly
-        names = first.get("model"), second.get("model")
-        model_type, hint = first.get("architecture") or first.get(MODEL_HINT), second.get(MODEL_HINT)
-        if all(names) and names[0] != names[1]:
-            _warn_of_two_models(first["model"], second["model"])
-        elif model_type and hint and not same_family(model_type, hint):
-            _warn_of_two_models(model_type, hint)
+        first_name = first.get("model")
+        second_name = second.get("model")
+        first_type = first.get("architecture") or first.get(MODEL_HINT)
+        second_type = second.get(MODEL_HINT)
+        if first_name and second_name and first_name != second_name:
+            _warn_of_two_models(first_name, second_name)
+        elif first_type and second_type and not same_family(first_type, second_type):
+            _warn_of_two_models(first_type, second_type)
     return {**second, **first}
 
 

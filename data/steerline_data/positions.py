@@ -37,9 +37,12 @@ class Positions:
     @property
     def counts_from_the_start(self) -> bool:
         """Whether a token put before the prompt would move it to other words. `0:` and `1:` still take the rest."""
-        bounded = [(start, stop) for start, stop in self.slices if stop is not None or start not in (0, 1)]
-        numbers = [*self.indices, *(end for ends in bounded for end in ends if end is not None)]
-        return any(number >= 0 for number in numbers)
+        numbers: list[int | None] = list(self.indices)
+        for start, stop in self.slices:
+            takes_the_rest = start in (0, 1) and stop is None
+            if not takes_the_rest:
+                numbers += [start, stop]
+        return any(number is not None and number >= 0 for number in numbers)
 
     @property
     def names_position_0(self) -> bool:

@@ -44,7 +44,9 @@ def _format_of(start: str, expected: Collection[str]) -> str:
         return "json"
     first, *others = start.lstrip().split("\n", TITLE_ROWS)[:TITLE_ROWS]
     names = _names(first)
-    if len(names) > 1 and names & set(expected) and all(map(_ONE_WORD.fullmatch, names)):
+    has_only_words = all(map(_ONE_WORD.fullmatch, names))
+    names_a_column = bool(names & set(expected))
+    if len(names) > 1 and has_only_words and names_a_column:
         return "csv"
     doubtful = [line for line in others if _START_OF_JSON.match(line)]
     if _LIST_OF_NUMBERS.fullmatch(first):

@@ -141,7 +141,10 @@ class ReplyParser:
     def _follow_prompt(self, event: Event) -> None:
         if event["field"] == TOOL_CALLS:
             self._in_call = event["type"] != "region_close"
-            self._call_body = self._call_body + event["text"] if event["type"] == "region_chunk" else ""
+            if event["type"] == "region_chunk":
+                self._call_body += event["text"]
+            else:
+                self._call_body = ""
         if event["type"] == "region_chunk":
             self._trimmer.skip(event["text"])
         elif _stands_apart(event["field"]):

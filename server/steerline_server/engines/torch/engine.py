@@ -191,7 +191,12 @@ def _plain_path(model: Any, info: ModelInfo, sites: ModelSites, kv_cache_bytes: 
             advice = "; use --dtype bfloat16 or float32" if model.dtype == torch.float16 else ""
             raise SteerlineError(f"its own logits are not finite in {info.dtype}{advice}")
         path = PlainPath(model, info, sites, kv_cache_bytes)
-        if fault := wrong_answer(lambda items: path.run(items, pause=lambda: None)[0], own, info):
+
+        def answer(items: Sequence[Item]) -> list[Output]:
+            outputs, _work = path.run(items, pause=lambda: None)
+            return outputs
+
+        if fault := wrong_answer(answer, own, info):
             raise SteerlineError(fault)
     return path
 

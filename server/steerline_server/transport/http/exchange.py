@@ -63,7 +63,8 @@ class Endpoint:
     limit: Limit | None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, exchange = Request(scope, receive), None
+        request = Request(scope, receive)
+        exchange = None
         connection = Connection(send)
         call = Call(self.route, "{}:{}".format(*scope.get("client") or ("", "")), self.limit)
         with self.admission.tracking(call):
@@ -91,8 +92,8 @@ class Endpoint:
 async def send_json(connection: Connection, status: int, content: object) -> None:
     body = json.dumps(content, allow_nan=False).encode()
     headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-    # The rest of a body that was refused is not read either.
-    headers += [(b"connection", b"close")] * (status in (401, 403, 413, 415))
+    if status in (401, 403, 413, 415):  # the rest of a body that was refused is not read either
+        headers.append((b"connection", b"close"))
     await connection.start(status, headers)
     await connection.write(body, last=True)
 
