@@ -55,9 +55,16 @@ def start(cluster, arguments, model, out, **options):
     return subprocess.Popen([*command, "--ray-workers", "2"], env=cluster.environment, **options)
 
 
+def is_live_engine(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE and "steerline_server" in process.cmdline()
+    except psutil.NoSuchProcess:  # it has ended since it was listed
+        return False
+
+
 def engines(cluster):
     family = psutil.Process(cluster.pid).children(recursive=True)
-    return [one for one in family if one.status() != psutil.STATUS_ZOMBIE and "steerline_server" in one.cmdline()]
+    return [one for one in family if is_live_engine(one)]
 
 
 def test_a_dump_outlives_a_killed_model_and_a_killed_worker_and_equals_one_machines(
