@@ -1,8 +1,10 @@
 """Defaults that once gave a misleading number, a wrong piece of advice, or a server that could not go on."""
 
 import asyncio
+import multiprocessing
 import resource
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
@@ -96,19 +98,29 @@ def test_a_sweep_on_the_plain_path_is_bulk_work_that_a_small_call_overtakes(tiny
     assert finished == ["small", "sweep"]
 
 
-def test_freed_memory_is_reused_again_some_batches_after_running_out(tiny_model, vectors):
-    def page_faults():
-        counts = []
-        for _ in range(12):  # an aligned block takes some tries to find its own place again
-            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-            torch.ones(40 << 20, dtype=torch.uint8)
-            counts.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
-        return min(counts)
+def page_faults():
+    counts = []
+    for _ in range(12):  # an aligned block takes some tries to find its own place again
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        torch.ones(40 << 20, dtype=torch.uint8)
+        counts.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    return min(counts)
 
-    served = InProcess(tiny_model(), vectors)
+
+def page_faults_after_running_out(folder, vectors):
+    """Returns a large tensor's page faults just after an engine has run out of memory, and ten batches later."""
+    served = InProcess(folder, vectors)
     with pytest.raises(OutOfMemory):
         served.run([served.item([5, 6], choices=[[5]])], pause=lambda: torch.empty(1 << 50))
-    assert page_faults() >= 100  # the allocator maps each tensor anew
+    at_once = page_faults()
     for _ in range(10):
         served.run([served.item([5, 6], choices=[[5]])])
-    assert page_faults() < 50
+    return at_once, page_faults()
+
+
+def test_freed_memory_is_reused_again_some_batches_after_running_out(tiny_model, vectors):
+    """It takes a new process, since the heap and its settings are shared with every test that ran before."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        at_once, later = process.submit(page_faults_after_running_out, tiny_model(), vectors).result()
+    assert at_once >= 100  # the allocator maps each tensor anew
+    assert later < 50
