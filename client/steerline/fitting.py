@@ -144,7 +144,7 @@ def _column(keys: "pl.DataFrame", given: str | Sequence[Any], prompts: int) -> "
 
 def _target(column: "pl.Series", positive: object, numeric: bool) -> NDArray[Any]:
     """Booleans for two classes, or else numbers."""
-    from steerline_data.readers.labels import POSITIVE_LABELS
+    from steerline_data.readers.prompts.labels import POSITIVE_LABELS
 
     if numeric and positive is None and column.dtype.is_numeric() and column.n_unique() > 1:
         return column.to_numpy().astype(np.float64)

@@ -34,7 +34,7 @@ def calibrate(
     """Set a monitor's threshold on half of some labelled texts, and test it on the other half."""
     from steerline_data.generating import Monitor
     from steerline_data.positions import parse_positions
-    from steerline_data.readers.labels import read_labelled
+    from steerline_data.readers.prompts.labels import read_labelled
 
     inputs, label_column = source.labelled_inputs(files, label_column, negative_prompt)
     if not label_column:

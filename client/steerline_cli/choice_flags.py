@@ -10,7 +10,7 @@ from steerline_data.errors import SteerlineError
 
 if TYPE_CHECKING:
     from steerline.runner.source import Source
-    from steerline_data.readers.prompt_format import PromptFormat
+    from steerline_data.readers.prompts.prompt_format import PromptFormat
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class ChoiceFlags:
     values: Annotated[str, Option(help="A number for each choice, for `expected`.")] = ""
 
     def texts(self, escapes: bool) -> list[str]:
-        from steerline_data.readers.cells import split_row
-        from steerline_data.readers.escapes import unescape
+        from steerline_data.readers.formats.cells import split_row
+        from steerline_data.readers.prompts.escapes import unescape
 
         texts = split_row(self.choices)
         return [unescape(text) for text in texts] if escapes else texts
@@ -46,7 +46,7 @@ class ChoiceFlags:
 
     def format(self, form: "PromptFormat", sides: SideFlags | None = None) -> "PromptFormat":
         """Returns `form`, set to read each row's choices. A command that has `sides` also takes a file of pairs."""
-        from steerline_data.readers.cells import split_row
+        from steerline_data.readers.formats.cells import split_row
 
         if sides:
             form = replace(sides.format(form), pairs=not self.choices)
@@ -60,6 +60,6 @@ class ChoiceFlags:
         )
 
     def check_used(self, source: "Source", escapes: bool) -> None:
-        from steerline_data.readers.choices import check_choices_used
+        from steerline_data.readers.prompts.choices import check_choices_used
 
         check_choices_used(source.listed(), self.texts(escapes), self.numbers)

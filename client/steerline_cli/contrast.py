@@ -8,11 +8,11 @@ import numpy as np
 from steerline.extraction import Contrast
 from steerline_data.errors import SteerlineError
 from steerline_data.prompt import EmptyRow, Prompt
-from steerline_data.readers.inputs import STANDARD_INPUT, Input
-from steerline_data.readers.labels import read_labelled
-from steerline_data.readers.pairs import read_pairs
-from steerline_data.readers.prompt_format import PromptFormat
-from steerline_data.readers.prompts import read_prompt_table, read_prompts
+from steerline_data.readers.formats.inputs import STANDARD_INPUT, Input
+from steerline_data.readers.prompts.labels import read_labelled
+from steerline_data.readers.prompts.pairs import read_pairs
+from steerline_data.readers.prompts.prompt_format import PromptFormat
+from steerline_data.readers.prompts.reader import read_prompt_table, read_prompts
 
 
 def read_contrast(

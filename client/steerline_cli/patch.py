@@ -10,7 +10,7 @@ from steerline_cli.flag_groups import with_flag_groups
 from steerline_cli.jobs import write_folder
 from steerline_cli.rows import say_written, show_first
 from steerline_data.errors import SteerlineError
-from steerline_data.readers.inputs import Typed
+from steerline_data.readers.formats.inputs import Typed
 
 
 @with_flag_groups
@@ -49,9 +49,9 @@ def patch(
 ) -> None:
     """Put each source's states into its prompt's run, one cell at a time, and score the choices."""
     from steerline.runner.corpus import Corpus, table_source
-    from steerline_data.readers.labels import LabelReader
-    from steerline_data.readers.prompts import read_prompt_table
-    from steerline_data.readers.sources import read_sources
+    from steerline_data.readers.prompts.labels import LabelReader
+    from steerline_data.readers.prompts.reader import read_prompt_table
+    from steerline_data.readers.prompts.sources import read_sources
     from steerline_data.specs import PatchSpec
 
     inputs = source.inputs(files)

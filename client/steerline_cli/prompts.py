@@ -11,12 +11,12 @@ from typer import Argument, Option
 
 from steerline_data.errors import SteerlineError
 from steerline_data.positions import Positions
-from steerline_data.readers.inputs import Input, Typed
+from steerline_data.readers.formats.inputs import Input, Typed
 
 if TYPE_CHECKING:
     import steerline as sl
     from steerline.runner.corpus import Corpus
-    from steerline_data.readers.prompt_format import PromptFormat
+    from steerline_data.readers.prompts.prompt_format import PromptFormat
 
 PromptFiles = Annotated[
     list[Path] | None,
@@ -104,7 +104,7 @@ class PromptFlags:
         return parse_template_options(self.template_option)
 
     def format(self) -> "PromptFormat":
-        from steerline_data.readers.prompt_format import PromptFormat
+        from steerline_data.readers.prompts.prompt_format import PromptFormat
 
         not_about_files = ("prompt", "template_option", "bos")
         given = {one.name: getattr(self, one.name) for one in fields(self) if one.name not in not_about_files}
@@ -151,7 +151,7 @@ def warn_of_padding(client: "sl.Client", prompts: Sequence["sl.Prompt"]) -> None
 
 
 def kept_columns(keep: Sequence[str] | None) -> list[str]:
-    from steerline_data.readers.cells import split_row
+    from steerline_data.readers.formats.cells import split_row
 
     return [column for given in keep or () for column in split_row(given)]
 

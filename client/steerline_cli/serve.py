@@ -56,7 +56,7 @@ def serve(
 
     from steerline.replica import checked_token
     from steerline_data.readers.cases import read_cases
-    from steerline_data.readers.text import read_text
+    from steerline_data.readers.formats.text import read_text
 
     entry_points(group="steerline")["serve"].load()(
         model=model,

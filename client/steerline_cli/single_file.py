@@ -5,8 +5,8 @@ from pathlib import Path
 
 from steerline_data.errors import SteerlineError
 from steerline_data.layers import LayerSpec, parse_layers
-from steerline_data.readers.inputs import Input, files_among
-from steerline_data.readers.tables import expand
+from steerline_data.readers.formats.inputs import Input, files_among
+from steerline_data.readers.formats.tables import expand
 from steerline_data.readers.vectors.writable import check_writable
 from steerline_data.sites import space_of
 

@@ -118,7 +118,7 @@ def test_extract_writes_the_mean_difference_from_pairs_labels_or_two_files(run, 
 
 def test_twins_on_opposite_sides_stay_in_one_fold_by_their_texts_or_by_their_group(tmp_path):
     from steerline_cli.contrast import read_contrast
-    from steerline_data.readers.prompt_format import PromptFormat
+    from steerline_data.readers.prompts.prompt_format import PromptFormat
 
     rows, path = np.arange(200), tmp_path / "twins.csv"
     rng = np.random.default_rng(0)

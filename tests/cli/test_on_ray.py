@@ -19,7 +19,7 @@ from crashes import assert_same_rows, job
 from serving import COMMAND, free_port, until
 from steerline.on_ray.parts import PartReader, SharedInput
 from steerline.runner.corpus import BLOCK_ROWS, Corpus, PromptFiles
-from steerline_data.readers.prompt_format import PromptFormat
+from steerline_data.readers.prompts.prompt_format import PromptFormat
 
 
 @pytest.fixture(scope="module")

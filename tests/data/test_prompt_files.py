@@ -4,10 +4,10 @@ import openpyxl
 import pytest
 
 from steerline import SteerlineError
-from steerline_data.readers.labels import read_labels
-from steerline_data.readers.prompt_format import PromptFormat
-from steerline_data.readers.prompts import read_prompt_table, read_prompts
-from steerline_data.readers.text import read_text
+from steerline_data.readers.formats.text import read_text
+from steerline_data.readers.prompts.labels import read_labels
+from steerline_data.readers.prompts.prompt_format import PromptFormat
+from steerline_data.readers.prompts.reader import read_prompt_table, read_prompts
 
 CLEAN = 'id,text,label\n007, café; au lait ,1\nNA,"null, or\n""so""",0\n'
 EXPECTED = [("007", " café; au lait "), ("NA", 'null, or\n"so"')]

@@ -6,10 +6,10 @@ import pytest
 
 from steerline import Prompt, SteerlineError
 from steerline_data.prompt import EmptyRow
-from steerline_data.readers.labels import read_labels
-from steerline_data.readers.pairs import read_pairs
-from steerline_data.readers.prompt_format import PromptFormat
-from steerline_data.readers.prompts import read_prompt_table, read_prompts
+from steerline_data.readers.prompts.labels import read_labels
+from steerline_data.readers.prompts.pairs import read_pairs
+from steerline_data.readers.prompts.prompt_format import PromptFormat
+from steerline_data.readers.prompts.reader import read_prompt_table, read_prompts
 
 CASES = Path(__file__).parents[1] / "cases"
 ASK, YES, NO = (

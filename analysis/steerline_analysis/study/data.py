@@ -14,8 +14,8 @@ import polars as pl
 from steerline_analysis.study.file import StudyFile, read_study_file, to_yaml
 from steerline_analysis.study.prompts import template_faults
 from steerline_data.errors import SteerlineError
-from steerline_data.readers.tables import read_table
-from steerline_data.readers.unseen import warn_of_unseen
+from steerline_data.readers.formats.tables import read_table
+from steerline_data.readers.prompts.unseen import warn_of_unseen
 
 STUDY_FILE = "study.yaml"
 MIN_FAMILIES = 4

@@ -17,7 +17,7 @@ from steerline_data.errors import SteerlineError
 from steerline_data.labels import Labels
 from steerline_data.layers import LayerSpec
 from steerline_data.prompt import listed
-from steerline_data.readers.frames import is_frame
+from steerline_data.readers.formats.frames import is_frame
 from steerline_data.sae import Sae
 from steerline_data.sites import HeadSpec
 from steerline_data.specs import RunSpec

@@ -9,10 +9,10 @@ import pyarrow as pa
 from steerline.runner.corpus import BLOCK_ROWS, Corpus, PromptFiles, as_streamed, table_source
 from steerline.runner.source import Source
 from steerline_data.errors import SteerlineError
-from steerline_data.readers.columns import UserTable
-from steerline_data.readers.inputs import files_among
-from steerline_data.readers.labels import LabelReader
-from steerline_data.readers.tables import expand
+from steerline_data.readers.formats.columns import UserTable
+from steerline_data.readers.formats.inputs import files_among
+from steerline_data.readers.formats.tables import expand
+from steerline_data.readers.prompts.labels import LabelReader
 
 
 @dataclass(frozen=True)

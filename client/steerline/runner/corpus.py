@@ -14,14 +14,14 @@ from steerline.runner.padding import UnmaskedIds
 from steerline.runner.source import Source
 from steerline_data.errors import SteerlineError
 from steerline_data.labels import label_table
-from steerline_data.readers.frames import frame_tables, is_frame
-from steerline_data.readers.inputs import Input
+from steerline_data.readers.formats.frames import frame_tables, is_frame
+from steerline_data.readers.formats.inputs import Input
 from steerline_data.store.manifest import begun_manifest
 
 if TYPE_CHECKING:
-    from steerline_data.readers.columns import UserTable
-    from steerline_data.readers.labels import LabelReader
-    from steerline_data.readers.prompt_format import PromptFormat
+    from steerline_data.readers.formats.columns import UserTable
+    from steerline_data.readers.prompts.labels import LabelReader
+    from steerline_data.readers.prompts.prompt_format import PromptFormat
 
 BLOCK_ROWS = 1 << 14  # a multiple of every streamed job's rows in a shard
 Read = Callable[[int | None], Iterable[Source]]  # gives blocks of so many rows, or for None one block
@@ -39,7 +39,7 @@ class PromptFiles:
         return table_sources(self.tables(size), self.form, self.keep)
 
     def tables(self, size: int | None) -> Iterator["UserTable"]:
-        from steerline_data.readers.prompts import read_prompt_blocks
+        from steerline_data.readers.prompts.reader import read_prompt_blocks
 
         return read_prompt_blocks(self.inputs, self.form, size)
 
@@ -71,7 +71,7 @@ class Corpus:
                 # A list is checked whole, unless it is to finish what a file began.
                 resumed = folder and begun_manifest(folder)
                 return (whole if scored else whole.without_choices()).blocks(size if resumed else None)
-            from steerline_data.readers.prompt_format import PromptFormat
+            from steerline_data.readers.prompts.prompt_format import PromptFormat
 
             if isinstance(labels, Mapping):
                 raise SteerlineError("with a frame or a data set, labels is a list of the names of its columns")
@@ -127,7 +127,7 @@ def repeated_id(name: str, first: int) -> SteerlineError:
 
 
 def table_sources(tables: Iterable["UserTable"], form: "PromptFormat", keep: list[str]) -> Iterator[Source]:
-    from steerline_data.readers.labels import LabelReader
+    from steerline_data.readers.prompts.labels import LabelReader
 
     read_labels, first = LabelReader(keep), 0
     for table in tables:
@@ -136,7 +136,7 @@ def table_sources(tables: Iterable["UserTable"], form: "PromptFormat", keep: lis
 
 
 def table_source(table: "UserTable", form: "PromptFormat", read_labels: "LabelReader", first: int) -> Source:
-    from steerline_data.readers.prompts import read_prompts
+    from steerline_data.readers.prompts.reader import read_prompts
 
     rows, whole = read_prompts(table, form), not table.later and not table.more
     labels = label_table(read_labels(table), len(rows))

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from steerline_data.errors import SteerlineError, error_context
-from steerline_data.readers.cells import check_characters, is_blank, list_cell
-from steerline_data.readers.tables import read_table
+from steerline_data.readers.formats.cells import check_characters, is_blank, list_cell
+from steerline_data.readers.formats.tables import read_table
 from steerline_data.steer import Steer, steer_from_fields
 
 

@@ -11,7 +11,7 @@ import pydantic
 from numpy.typing import NDArray
 
 from steerline_data.errors import SteerlineError
-from steerline_data.readers.text import read_text
+from steerline_data.readers.formats.text import read_text
 from steerline_data.readers.vectors.arrays import as_float32
 from steerline_data.readers.vectors.numpy_files import read_npz
 from steerline_data.readers.vectors.safetensors_files import parse_safetensors

@@ -5,7 +5,7 @@ from pathlib import Path
 import pydantic
 
 from steerline_data.errors import SteerlineError
-from steerline_data.readers.text import read_text
+from steerline_data.readers.formats.text import read_text
 from steerline_data.readers.vectors.gguf_files import MODEL_HINT
 
 

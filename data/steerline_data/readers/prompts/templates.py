@@ -5,8 +5,8 @@ import string
 from collections.abc import Callable
 
 from steerline_data.errors import SteerlineError
-from steerline_data.readers.cells import is_blank
-from steerline_data.readers.columns import UserTable
+from steerline_data.readers.formats.cells import is_blank
+from steerline_data.readers.formats.columns import UserTable
 
 
 class Template:

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 from steerline_data.errors import error_context
 from steerline_data.prompt import EmptyRow, Prompt
-from steerline_data.readers.choices import ChoiceColumns
-from steerline_data.readers.columns import UserTable
-from steerline_data.readers.inputs import Input
-from steerline_data.readers.pairs import PairColumns, is_scored_as_pairs, read_questions
-from steerline_data.readers.prompt_columns import PromptColumns, check_used, read_ids, read_prefills, read_spans
-from steerline_data.readers.prompt_format import PromptFormat
+from steerline_data.readers.formats.columns import UserTable
+from steerline_data.readers.formats.inputs import Input
+from steerline_data.readers.prompts.choices import ChoiceColumns
+from steerline_data.readers.prompts.pairs import PairColumns, is_scored_as_pairs, read_questions
+from steerline_data.readers.prompts.prompt_columns import PromptColumns, check_used, read_ids, read_prefills, read_spans
+from steerline_data.readers.prompts.prompt_format import PromptFormat
 
 
 def read_prompt_table(inputs: Sequence[Input], form: PromptFormat) -> UserTable:

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from steerline_data.errors import SteerlineError
-from steerline_data.readers.json_files import parse_cell
+from steerline_data.readers.formats.json_files import parse_cell
 
 
 def is_blank(cell: object) -> bool:

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from steerline_data.readers.cells import is_blank
-from steerline_data.readers.columns import UserTable
+from steerline_data.readers.formats.cells import is_blank
+from steerline_data.readers.formats.columns import UserTable
 
 _MEANINGS = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\", '"': '"', "'": "'"}
 _ESCAPE = re.compile(r"\\(.)")

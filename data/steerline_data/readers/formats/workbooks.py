@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from steerline_data.errors import SteerlineError
-from steerline_data.readers.headers import TITLE_ROWS, Placed, find_header, records, warn_of_title
-from steerline_data.readers.limits import Limits
+from steerline_data.readers.formats.headers import TITLE_ROWS, Placed, find_header, records, warn_of_title
+from steerline_data.readers.formats.limits import Limits
 
 Sheet = dict[int, dict[int, str]]  # the cells that hold something, by row and column
 

@@ -6,16 +6,16 @@ from typing import Any
 
 from steerline_data.errors import SteerlineError
 from steerline_data.prompt import Prompt
-from steerline_data.readers.cells import check_characters
-from steerline_data.readers.columns import UserTable
-from steerline_data.readers.conversations import Message, has_system
-from steerline_data.readers.escapes import unescape, warn_of_escapes
-from steerline_data.readers.headers import column_name
-from steerline_data.readers.inputs import Input
-from steerline_data.readers.json_files import LIST_COLUMNS
-from steerline_data.readers.tables import read_tables
-from steerline_data.readers.templates import Template
-from steerline_data.readers.unseen import warn_of_unseen
+from steerline_data.readers.formats.cells import check_characters
+from steerline_data.readers.formats.columns import UserTable
+from steerline_data.readers.formats.headers import column_name
+from steerline_data.readers.formats.inputs import Input
+from steerline_data.readers.formats.json_files import LIST_COLUMNS
+from steerline_data.readers.formats.tables import read_tables
+from steerline_data.readers.prompts.conversations import Message, has_system
+from steerline_data.readers.prompts.escapes import unescape, warn_of_escapes
+from steerline_data.readers.prompts.templates import Template
+from steerline_data.readers.prompts.unseen import warn_of_unseen
 
 EMPTY_ADVICE = "give --skip-empty to leave such rows out"
 

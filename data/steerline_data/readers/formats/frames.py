@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from steerline_data.readers.columns import UserTable
+    from steerline_data.readers.formats.columns import UserTable
 
 _ROWS_AT_ONCE = 4096
 _KINDS = {"polars": ("DataFrame", "LazyFrame"), "datasets": ("Dataset", "IterableDataset")}
@@ -17,7 +17,7 @@ def is_frame(given: object) -> bool:
 
 
 def frame_tables(frame: Any, size: int | None) -> Iterator["UserTable"]:
-    from steerline_data.readers.tables import as_row, in_blocks
+    from steerline_data.readers.formats.tables import as_row, in_blocks
 
     name = Path("the frame" if hasattr(frame, "lazy") else "the data set")
     rows = ((name, f"row {number}", as_row(f"row {number}", record)) for number, record in enumerate(_records(frame)))

@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from steerline_data.errors import SteerlineError
-from steerline_data.readers.limits import MIB, Limits
+from steerline_data.readers.formats.limits import MIB, Limits
 
 CODECS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from steerline_data.errors import SteerlineError
 from steerline_data.prompt import Choice, EmptyRow, Prompt
-from steerline_data.readers.cells import is_blank, list_cell, split_row
-from steerline_data.readers.columns import UserTable
-from steerline_data.readers.headers import column_name
-from steerline_data.readers.prompt_format import EMPTY_ADVICE, PromptFormat
-from steerline_data.readers.spacing import space_between
+from steerline_data.readers.formats.cells import is_blank, list_cell, split_row
+from steerline_data.readers.formats.columns import UserTable
+from steerline_data.readers.formats.headers import column_name
+from steerline_data.readers.prompts.prompt_format import EMPTY_ADVICE, PromptFormat
+from steerline_data.readers.prompts.spacing import space_between
 
 # pandas writes 12.0 for a column of numbers that has a gap. 12.000 may be twelve thousand.
 _WHOLE_NUMBER = re.compile(r"\s*([0-9]{1,10})(\.00?)?\s*")

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from steerline_data.errors import SteerlineError
-from steerline_data.readers.headers import Placed, header_of
-from steerline_data.readers.limits import MIB, Limits, measure
+from steerline_data.readers.formats.headers import Placed, header_of
+from steerline_data.readers.formats.limits import MIB, Limits, measure
 
 # A compressed Arrow buffer starts with its full length, as a little-endian int64, and then a zstd or LZ4 frame.
 _LENGTH_BEFORE_FRAME = re.compile(rb"\0\0\0(?:\x28\xb5\x2f\xfd|\x04\x22\x4d\x18)")

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.prompt import EmptyRow, Prompt, message_text
-from steerline_data.readers.cells import check_characters, is_blank
-from steerline_data.readers.choices import ChoiceColumns
-from steerline_data.readers.columns import UserTable
-from steerline_data.readers.conversations import Message, read_messages, texts_of
-from steerline_data.readers.headers import column_name
-from steerline_data.readers.inputs import Input
-from steerline_data.readers.json_files import parse_cell
-from steerline_data.readers.prompt_columns import (
+from steerline_data.readers.formats.cells import check_characters, is_blank
+from steerline_data.readers.formats.columns import UserTable
+from steerline_data.readers.formats.headers import column_name
+from steerline_data.readers.formats.inputs import Input
+from steerline_data.readers.formats.json_files import parse_cell
+from steerline_data.readers.prompts.choices import ChoiceColumns
+from steerline_data.readers.prompts.conversations import Message, read_messages, texts_of
+from steerline_data.readers.prompts.prompt_columns import (
     PROMPT_COLUMNS,
     PromptColumns,
     check_used,
@@ -22,8 +22,8 @@ from steerline_data.readers.prompt_columns import (
     read_prefills,
     read_spans,
 )
-from steerline_data.readers.prompt_format import EMPTY_ADVICE, PromptFormat
-from steerline_data.readers.spacing import space_between
+from steerline_data.readers.prompts.prompt_format import EMPTY_ADVICE, PromptFormat
+from steerline_data.readers.prompts.spacing import space_between
 
 Part = str | list[Message]  # a question or an answer
 _LIKE_A_QUESTION = ("question", "prompt", "instruction", "query", "input", "context")

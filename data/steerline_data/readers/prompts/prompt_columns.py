@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from steerline_data.errors import SteerlineError
-from steerline_data.readers.cells import is_blank, list_cell
-from steerline_data.readers.columns import UserTable
-from steerline_data.readers.conversations import Message, has_system, is_copy, read_messages
-from steerline_data.readers.prompt_format import EMPTY_ADVICE, PromptFormat
-from steerline_data.readers.templates import Template
+from steerline_data.readers.formats.cells import is_blank, list_cell
+from steerline_data.readers.formats.columns import UserTable
+from steerline_data.readers.prompts.conversations import Message, has_system, is_copy, read_messages
+from steerline_data.readers.prompts.prompt_format import EMPTY_ADVICE, PromptFormat
+from steerline_data.readers.prompts.templates import Template
 from steerline_data.tokenized import without_padding
 
 PROMPT_COLUMNS = ("text", "messages", "conversations", "token_ids")

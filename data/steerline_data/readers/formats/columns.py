@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from steerline_data.errors import SteerlineError, error_context
-from steerline_data.readers.headers import TITLE_ROWS, column_name
-from steerline_data.readers.json_files import member, parse_cell
-from steerline_data.readers.workbooks import FormulaError
+from steerline_data.readers.formats.headers import TITLE_ROWS, column_name
+from steerline_data.readers.formats.json_files import member, parse_cell
+from steerline_data.readers.formats.workbooks import FormulaError
 
 _ABSENT = object()
 

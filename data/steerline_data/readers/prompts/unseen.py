@@ -4,7 +4,7 @@ import unicodedata
 import warnings
 from collections.abc import Callable, Sequence
 
-from steerline_data.readers.columns import UserTable
+from steerline_data.readers.formats.columns import UserTable
 
 _KINDS: dict[str, Callable[[str], bool]] = {
     "a space at its start or end": lambda text: text.strip(" \t") != text,

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from steerline_data.errors import SteerlineError, error_context
-from steerline_data.readers.headers import Placed, column_name
-from steerline_data.readers.limits import MAX_DEPTH, measure, too_deep
+from steerline_data.readers.formats.headers import Placed, column_name
+from steerline_data.readers.formats.limits import MAX_DEPTH, measure, too_deep
 
 LIST_COLUMNS = ("messages", "conversations", "token_ids", "input_ids")
 _NOT_SPACE = re.compile(r"\S")

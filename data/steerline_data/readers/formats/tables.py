@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import TypeVar
 
 from steerline_data.errors import SteerlineError, error_context
-from steerline_data.readers.arrow_files import read_arrow, read_parquet
-from steerline_data.readers.columns import Row, UserTable, starts_of
-from steerline_data.readers.compressed import CODECS, unpack
-from steerline_data.readers.delimited import read_delimited
-from steerline_data.readers.headers import Placed, header_of
-from steerline_data.readers.inputs import STANDARD_INPUT, Input, Typed
-from steerline_data.readers.json_files import read_json
-from steerline_data.readers.limits import Limits
-from steerline_data.readers.standard_input import open_standard_input
-from steerline_data.readers.text import decode, split_lines
-from steerline_data.readers.workbooks import read_workbook
+from steerline_data.readers.formats.arrow_files import read_arrow, read_parquet
+from steerline_data.readers.formats.columns import Row, UserTable, starts_of
+from steerline_data.readers.formats.compressed import CODECS, unpack
+from steerline_data.readers.formats.delimited import read_delimited
+from steerline_data.readers.formats.headers import Placed, header_of
+from steerline_data.readers.formats.inputs import STANDARD_INPUT, Input, Typed
+from steerline_data.readers.formats.json_files import read_json
+from steerline_data.readers.formats.limits import Limits
+from steerline_data.readers.formats.standard_input import open_standard_input
+from steerline_data.readers.formats.text import decode, split_lines
+from steerline_data.readers.formats.workbooks import read_workbook
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _TEXT = (".csv", ".tsv", *_JSON, ".txt", "")

@@ -9,11 +9,11 @@ from typing import Any
 
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.prompt import EmptyRow, Prompt
-from steerline_data.readers.cells import check_characters
-from steerline_data.readers.columns import UserTable
-from steerline_data.readers.inputs import Input
-from steerline_data.readers.prompt_format import PromptFormat
-from steerline_data.readers.prompts import read_prompt_table, read_prompts
+from steerline_data.readers.formats.cells import check_characters
+from steerline_data.readers.formats.columns import UserTable
+from steerline_data.readers.formats.inputs import Input
+from steerline_data.readers.prompts.prompt_format import PromptFormat
+from steerline_data.readers.prompts.reader import read_prompt_table, read_prompts
 
 POSITIVE_LABELS = {"1", "1.0", "true", "yes", "positive", "pos"}
 # An exponent needs a point or a sign: 12e3 may well be a code.

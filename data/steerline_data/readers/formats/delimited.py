@@ -6,7 +6,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from steerline_data.errors import SteerlineError
-from steerline_data.readers.headers import TITLE_ROWS, Placed, find_header, records, warn_of_title
+from steerline_data.readers.formats.headers import TITLE_ROWS, Placed, find_header, records, warn_of_title
 
 _HEAD_LINES = 4096  # in which the header is looked for
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from steerline_data.errors import error_context
 from steerline_data.prompt import EmptyRow, Prompt
-from steerline_data.readers.columns import UserTable
-from steerline_data.readers.prompt_format import PromptFormat
-from steerline_data.readers.prompts import read_prompts
+from steerline_data.readers.formats.columns import UserTable
+from steerline_data.readers.prompts.prompt_format import PromptFormat
+from steerline_data.readers.prompts.reader import read_prompts
 
 
 def read_sources(table: UserTable, form: PromptFormat, column: str, spans: Sequence[str]) -> list[Prompt | EmptyRow]:

@@ -8,9 +8,9 @@ from functools import partial
 from itertools import chain, islice
 
 from steerline_data.errors import SteerlineError
-from steerline_data.readers.headers import TITLE_ROWS, column_name
-from steerline_data.readers.limits import MIB
-from steerline_data.readers.text import decode
+from steerline_data.readers.formats.headers import TITLE_ROWS, column_name
+from steerline_data.readers.formats.limits import MIB
+from steerline_data.readers.formats.text import decode
 
 FORMATS = ("txt", "csv", "tsv", "json", "jsonl")
 _IN_WORDS = {"txt": "one prompt a line, with no header", "csv": "a table with a header", "json": "JSON"}

@@ -4,7 +4,7 @@ from itertools import pairwise
 from typing import Any
 
 from steerline_data.errors import SteerlineError
-from steerline_data.readers.cells import list_cell
+from steerline_data.readers.formats.cells import list_cell
 
 Message = dict[str, Any]
 _SHAREGPT_ROLES = {
