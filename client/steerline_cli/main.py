@@ -7,8 +7,21 @@ import warnings
 
 import typer
 
-from steerline_cli import bench, calibrate, dump, generate, loss, patch, score, serve, show, study, sweep, vectors
-from steerline_cli.terminal import visible
+from steerline_cli.commands import (
+    bench,
+    calibrate,
+    dump,
+    generate,
+    loss,
+    patch,
+    score,
+    serve,
+    show,
+    study,
+    sweep,
+    vectors,
+)
+from steerline_cli.output.terminal import visible
 from steerline_data.errors import SteerlineError
 
 app = typer.Typer(

@@ -17,7 +17,7 @@ from steerline_analysis.run.pipeline import Pipeline
 from steerline_analysis.run.sweep_plan import most_steered_scores
 from steerline_analysis.study.data import Study
 from steerline_analysis.study.prompts import spellings
-from steerline_cli.progress import progress
+from steerline_cli.output.progress import progress
 from steerline_data.errors import SteerlineError, error_context
 
 

@@ -117,7 +117,7 @@ def test_extract_writes_the_mean_difference_from_pairs_labels_or_two_files(run, 
 
 
 def test_twins_on_opposite_sides_stay_in_one_fold_by_their_texts_or_by_their_group(tmp_path):
-    from steerline_cli.contrast import read_contrast
+    from steerline_cli.flags.contrast import read_contrast
     from steerline_data.readers.prompts.prompt_format import PromptFormat
 
     rows, path = np.arange(200), tmp_path / "twins.csv"
@@ -138,7 +138,7 @@ def test_twins_on_opposite_sides_stay_in_one_fold_by_their_texts_or_by_their_gro
 
 
 def test_held_out_accuracy_finds_a_planted_direction_and_is_chance_on_noise_even_when_texts_repeat():
-    from steerline_cli.contrast import Contrast
+    from steerline_cli.flags.contrast import Contrast
 
     states = np.tile(np.random.default_rng(0).normal(size=(100, 8, 400)).astype(np.float32), (2, 1, 1))
     prompts = [sl.Prompt(str(row % 100)) for row in range(200)]

@@ -15,7 +15,7 @@ import steerline as sl
 from serving import COMMAND
 from steerline_analysis.run.jobs import rate_job, read_jobs
 from steerline_analysis.study.data import load_study
-from steerline_cli.study import app
+from steerline_cli.commands.study import app
 from steerline_cli.study_runner import label_choices
 from steerline_data.errors import SteerlineError
 

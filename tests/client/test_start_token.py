@@ -19,7 +19,7 @@ from serving import serve
 from steerline.v1 import steerline_pb2 as pb
 from steerline.v1.steerline_pb2_grpc import SteerlineServiceStub
 from steerline.wire import table_from_wire
-from steerline_cli.rows import show_first
+from steerline_cli.output.rows import show_first
 from steerline_data.specs import CaptureSpec
 
 TEXTS, CHOICES = ["the cat sat", "<s>the dog ran"], [" Yes", " No"]

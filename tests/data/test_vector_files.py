@@ -12,7 +12,7 @@ import torch
 import steerline as sl
 from conformance import TEXTS
 from reference import assert_scores_equal
-from steerline_cli.convert import convert
+from steerline_cli.commands.convert import convert
 
 ROWS = np.random.default_rng(0).normal(size=(4, 64)).astype(np.float32)
 

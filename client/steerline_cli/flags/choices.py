@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from steerline_cli.options import parse_numbers
+from steerline_cli.flags.options import parse_numbers
 from steerline_data.errors import SteerlineError
 
 if TYPE_CHECKING:

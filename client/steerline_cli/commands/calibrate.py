@@ -5,10 +5,10 @@ from typing import Annotated
 
 from typer import Option
 
-from steerline_cli import options, prompts
-from steerline_cli.flag_groups import with_flag_groups
-from steerline_cli.progress import progress
-from steerline_cli.terminal import echo
+from steerline_cli.flags import options, prompts
+from steerline_cli.flags.groups import with_flag_groups
+from steerline_cli.output.progress import progress
+from steerline_cli.output.terminal import echo
 from steerline_data.errors import SteerlineError
 
 

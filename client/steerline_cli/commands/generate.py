@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from steerline_cli import options, prompts
-from steerline_cli.case_flags import CaseFlags
-from steerline_cli.flag_groups import with_flag_groups
-from steerline_cli.jobs import write_folder
-from steerline_cli.progress import progress
-from steerline_cli.rows import say_written, show_first
-from steerline_cli.sampling_flags import SamplingFlags
+from steerline_cli.commands.jobs import write_folder
+from steerline_cli.flags import options, prompts
+from steerline_cli.flags.cases import CaseFlags
+from steerline_cli.flags.groups import with_flag_groups
+from steerline_cli.flags.sampling import SamplingFlags
+from steerline_cli.output.progress import progress
+from steerline_cli.output.rows import say_written, show_first
 from steerline_data.errors import SteerlineError, error_context
 
 if TYPE_CHECKING:
@@ -60,8 +60,8 @@ def generate(
     from steerline.client import wait
     from steerline.runner import sinks
     from steerline.runner.generations import cases_of
-    from steerline_cli.single_file import check_out
-    from steerline_cli.token_view import show_streams
+    from steerline_cli.flags.single_file import check_out
+    from steerline_cli.output.token_view import show_streams
     from steerline_data.generating import Monitor
     from steerline_data.specs import GenerateSpec
     from steerline_data.store.single_file import work_folder

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from steerline_cli.terminal import echo, echo_table
+from steerline_cli.output.terminal import echo, echo_table
 
 
 def fit(
@@ -23,7 +23,7 @@ def fit(
 ) -> None:
     """Fit a direction to each layer, or each head, of a dump, and print its held-out score."""
     import steerline as sl
-    from steerline_cli.single_file import check_vectors_out
+    from steerline_cli.flags.single_file import check_vectors_out
     from steerline_data.sites import DEFAULT_SITE
     from steerline_data.summaries.plot import check_picture_path
 

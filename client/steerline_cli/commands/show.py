@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from steerline_cli.terminal import echo, echo_table
+from steerline_cli.output.terminal import echo, echo_table
 
 if TYPE_CHECKING:
     import polars as pl

@@ -5,11 +5,11 @@ from typing import Annotated
 
 from typer import Option
 
-from steerline_cli import options, prompts
-from steerline_cli.case_flags import CaseFlags
-from steerline_cli.flag_groups import with_flag_groups
-from steerline_cli.jobs import write_folder
-from steerline_cli.rows import say_written, show_first
+from steerline_cli.commands.jobs import write_folder
+from steerline_cli.flags import options, prompts
+from steerline_cli.flags.cases import CaseFlags
+from steerline_cli.flags.groups import with_flag_groups
+from steerline_cli.output.rows import say_written, show_first
 from steerline_data.errors import SteerlineError
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from steerline_cli import options
+from steerline_cli.flags import options
 from steerline_data.extras import require_extra
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from steerline_cli.progress import progress
+from steerline_cli.output.progress import progress
 
 if TYPE_CHECKING:
     import steerline as sl

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from steerline_cli import prompts
-from steerline_cli.terminal import echo
+from steerline_cli.flags import prompts
+from steerline_cli.output.terminal import echo
 from steerline_data.positions import parse_positions
 from steerline_data.prompt import EmptyRow, Prompt
 

@@ -5,12 +5,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from steerline_cli import options, prompts
-from steerline_cli.choice_flags import SideFlags
-from steerline_cli.flag_groups import with_flag_groups
-from steerline_cli.progress import progress
-from steerline_cli.rows import show_first
-from steerline_cli.terminal import echo
+from steerline_cli.flags import options, prompts
+from steerline_cli.flags.choices import SideFlags
+from steerline_cli.flags.groups import with_flag_groups
+from steerline_cli.output.progress import progress
+from steerline_cli.output.rows import show_first
+from steerline_cli.output.terminal import echo
 
 
 @with_flag_groups
@@ -43,8 +43,8 @@ def extract(
     """Write the mean difference between positive and negative prompts, and print its held-out accuracy."""
     from steerline.client import wait
     from steerline.runner.start_token import clear_of_the_sink
-    from steerline_cli.contrast import read_contrast
-    from steerline_cli.single_file import check_vectors_out
+    from steerline_cli.flags.contrast import read_contrast
+    from steerline_cli.flags.single_file import check_vectors_out
     from steerline_data.specs import CaptureSpec
 
     reading = CaptureSpec(layers, positions, pool, site=site, template_options=source.template_options, bos=source.bos)

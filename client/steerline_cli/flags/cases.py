@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from steerline_cli import options
+from steerline_cli.flags import options
 from steerline_data.errors import SteerlineError
 
 if TYPE_CHECKING:

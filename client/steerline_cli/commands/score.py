@@ -5,12 +5,12 @@ from typing import Annotated
 
 from typer import Option
 
-from steerline_cli import options, prompts
-from steerline_cli.choice_flags import ChoiceFlags, SideFlags
-from steerline_cli.flag_groups import with_flag_groups
-from steerline_cli.progress import progress
-from steerline_cli.rows import say_written, show_first
-from steerline_cli.terminal import echo_table
+from steerline_cli.flags import options, prompts
+from steerline_cli.flags.choices import ChoiceFlags, SideFlags
+from steerline_cli.flags.groups import with_flag_groups
+from steerline_cli.output.progress import progress
+from steerline_cli.output.rows import say_written, show_first
+from steerline_cli.output.terminal import echo_table
 from steerline_data.errors import SteerlineError
 
 
@@ -36,7 +36,7 @@ def score(
     """Give the probability of each choice after each prompt, steered or not."""
     from steerline.client import wait
     from steerline.runner import sinks
-    from steerline_cli.single_file import check_out
+    from steerline_cli.flags.single_file import check_out
     from steerline_data.specs import ScoreSpec
     from steerline_data.store.results import to_frame
     from steerline_data.store.single_file import work_folder

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from steerline_cli.terminal import echo
+from steerline_cli.output.terminal import echo
 from steerline_data.errors import SteerlineError
 from steerline_data.layers import format_layers
 

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from steerline import Monitor, Prompt, Steer, Token
-from steerline_cli.terminal import visible
+from steerline_cli.output.terminal import visible
 from steerline_data.prompt import message_text
 
 _LOW, _HIGH = (235, 242, 250), (240, 130, 30)  # pale blue to orange: they differ in lightness as well as hue

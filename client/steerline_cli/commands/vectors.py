@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from steerline_cli import options
-from steerline_cli.convert import convert
-from steerline_cli.extract import extract
-from steerline_cli.fit import fit
-from steerline_cli.flag_groups import with_flag_groups
-from steerline_cli.terminal import echo, echo_table
+from steerline_cli.commands.convert import convert
+from steerline_cli.commands.extract import extract
+from steerline_cli.commands.fit import fit
+from steerline_cli.flags import options
+from steerline_cli.flags.groups import with_flag_groups
+from steerline_cli.output.terminal import echo, echo_table
 from steerline_data.errors import SteerlineError
 
 app = typer.Typer(help="Make, convert and inspect vector sets.", no_args_is_help=True)

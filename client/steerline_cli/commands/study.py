@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
-from steerline_cli.flag_groups import with_flag_groups
-from steerline_cli.options import ModelFlags
-from steerline_cli.prompts import Encoding, parse_template_options
-from steerline_cli.terminal import echo
+from steerline_cli.flags.groups import with_flag_groups
+from steerline_cli.flags.options import ModelFlags
+from steerline_cli.flags.prompts import Encoding, parse_template_options
+from steerline_cli.output.terminal import echo
 from steerline_data.errors import SteerlineError
 
 app = typer.Typer(help="Study how a model builds a concept from its factors.", no_args_is_help=True)
