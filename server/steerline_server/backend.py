@@ -12,12 +12,12 @@ from steerline_data.errors import SteerlineError
 from steerline_data.extras import require_extra
 from steerline_server.calls.common import Backend
 from steerline_server.calls.sae_fit import fit_to_model
-from steerline_server.calls.tokens import Tokenizer
 from steerline_server.calls.vector_sets import VectorSets
 from steerline_server.engines.base import Engine
 from steerline_server.limits import Limits
 from steerline_server.scheduling.scheduler import Scheduler
 from steerline_server.settings import Settings
+from steerline_server.tokenization.tokens import Tokenizer
 
 if TYPE_CHECKING:
     from steerline_server.engines.checkpoint import Checkpoint

@@ -10,7 +10,7 @@ import steerline as sl
 from steerline.connection import Connection
 from steerline.v1 import steerline_pb2 as pb
 from steerline.v1 import steerline_pb2_grpc as services
-from steerline_server.calls.errors import VectorSetNotFound
+from steerline_server.errors import VectorSetNotFound
 from steerline_server.limits import Busy
 from steerline_server.transport.grpc.errors import status_of
 

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 import steerline as sl
 from steerline.calibration import calibrate
-from steerline_server.calls.text_stream import TextStream
 from steerline_server.engines.items import Sample
 from steerline_server.engines.torch.sampling import sample
+from steerline_server.tokenization.text_stream import TextStream
 
 
 @given(

@@ -12,9 +12,9 @@ import scripted
 import sentence_piece
 from scripted import TOOLS
 from steerline_data.generating import Token
-from steerline_server.calls.reply_parser import ReplyParser
-from steerline_server.calls.text_stream import TextStream
-from steerline_server.calls.tokens import Tokenizer
+from steerline_server.tokenization.reply_parser import ReplyParser
+from steerline_server.tokenization.text_stream import TextStream
+from steerline_server.tokenization.tokens import Tokenizer
 
 SPECIAL = ["<|im_start|>", "<|im_end|>", "<|start|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|end|>"]
 ENDS = ["</s>", "<|im_end|>", "<|call|>", "<|return|>"]

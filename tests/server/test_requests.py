@@ -18,7 +18,7 @@ import tiny
 from conformance import TEXTS
 from reference import assert_scores_equal, assert_states_equal
 from steerline.v1 import steerline_pb2 as pb
-from steerline_server.calls.tokens import Tokenizer
+from steerline_server.tokenization.tokens import Tokenizer
 
 YES_NO = [" Yes", " No"]
 HELD = {"vector": "held", "layers": [1]}

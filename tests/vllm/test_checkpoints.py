@@ -15,10 +15,10 @@ import tekken
 import tiny
 import vision_models
 from checkpoints import edit_json, in_dtype, logprob, plain, save_adapter, served_logprob, short_ticks  # noqa: F401
-from steerline_server.calls.tokens import Tokenizer
 from steerline_server.engines.checkpoint import find_checkpoint
 from steerline_server.engines.vllm.client import start
 from steerline_server.engines.vllm.client.start import engine_config, merged
+from steerline_server.tokenization.tokens import Tokenizer
 
 
 @pytest.fixture

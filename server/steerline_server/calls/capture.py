@@ -18,12 +18,12 @@ from steerline_server import metrics
 from steerline_server.calls.common import Backend, Progress, Request, Row, prepare
 from steerline_server.calls.lens import check_count, lens_columns
 from steerline_server.calls.score import score_table
-from steerline_server.calls.tokens import Piece
 from steerline_server.calls.windows import positions_in
 from steerline_server.engines.edits import check_positions
 from steerline_server.engines.items import CaseList, Choices, Item, States
 from steerline_server.engines.sae_reading import SaeReading
 from steerline_server.scheduling.chunks import Usage
+from steerline_server.tokenization.tokens import Piece
 
 Values = NDArray[np.float32]  # [positions, sites, what is read of each]
 

@@ -20,17 +20,17 @@ from steerline_data.prompt import Choice, Prompt
 from steerline_data.steer import Steer
 from steerline_data.store.manifest import FORMAT
 from steerline_server import metrics
-from steerline_server.calls.chat import Options
-from steerline_server.calls.errors import Cancelled, NotFinite
-from steerline_server.calls.spans import find_spans
-from steerline_server.calls.tokens import Tokenizer
 from steerline_server.calls.vector_sets import VectorSets
 from steerline_server.engines.base import ModelInfo
 from steerline_server.engines.edits import check_positions, make_case
 from steerline_server.engines.items import Case, Ids, Output
 from steerline_server.engines.vector_resolver import VectorResolver
+from steerline_server.errors import Cancelled, NotFinite
 from steerline_server.limits import Limits
 from steerline_server.scheduling.scheduler import Scheduler
+from steerline_server.tokenization.chat import Options
+from steerline_server.tokenization.spans import find_spans
+from steerline_server.tokenization.tokens import Tokenizer
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ from dataclasses import replace
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.generating import Monitor, Sampling, Token
 from steerline_data.layers import model_layers
-from steerline_server.calls.chat import opens_answer
 from steerline_server.calls.common import Backend, Request, Row, prepare
-from steerline_server.calls.errors import ContextTooLong, NotFinite
 from steerline_server.calls.interleaving import interleaved
-from steerline_server.calls.text_stream import TextStream
 from steerline_server.engines.items import Generation, Sample, Shaping
+from steerline_server.errors import ContextTooLong, NotFinite
 from steerline_server.limits import OverLimit
 from steerline_server.scheduling.chunks import Usage
+from steerline_server.tokenization.chat import opens_answer
+from steerline_server.tokenization.text_stream import TextStream
 
 _MOST_MONITORS = 4096
 _LONGEST_STOP = 256  # characters

@@ -12,10 +12,10 @@ from steerline_server import metrics
 from steerline_server.calls.cases import Experiment, in_messages, run_cases
 from steerline_server.calls.common import Backend, Progress, Request, Row, prepare
 from steerline_server.calls.loss_tables import LossTables, Window
-from steerline_server.calls.tokens import Piece
 from steerline_server.calls.windows import positions_in
 from steerline_server.engines.items import Item, TokenLogprobs
 from steerline_server.scheduling.chunks import Usage
+from steerline_server.tokenization.tokens import Piece
 
 _ROW_BYTES = 80  # of the table, less its names
 

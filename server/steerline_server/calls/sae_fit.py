@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 from steerline_data.prompt import Prompt
 from steerline_data.sae import Sae
 from steerline_data.sites import Site
-from steerline_server.calls.tokens import Tokenizer
 from steerline_server.engines.items import CaseList, Ids, Item, States
 from steerline_server.engines.sae_reading import SaeReading
 from steerline_server.scheduling.chunks import Usage
 from steerline_server.scheduling.scheduler import Scheduler
+from steerline_server.tokenization.tokens import Tokenizer
 
 # Model-written, and of several kinds, so that its mean state is that of no one of them. It is always the same, so an
 # SAE's features never depend on what else a job holds.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from steerline_data.positions import Positions
-from steerline_server.calls.tokens import Piece
+from steerline_server.tokenization.tokens import Piece
 
 
 def positions_in(piece: Piece, positions: Positions) -> Sequence[int]:

@@ -3,7 +3,7 @@
 from google.rpc import code_pb2, error_details_pb2, status_pb2
 
 from steerline import wire
-from steerline_server.calls.errors import VectorSetNotFound
+from steerline_server.errors import VectorSetNotFound
 from steerline_server.limits import Busy
 from steerline_server.transport.outcomes import message_of, outcome_of
 

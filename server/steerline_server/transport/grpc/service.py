@@ -22,7 +22,7 @@ from steerline_server.calls.loss import loss
 from steerline_server.calls.patch import patch
 from steerline_server.calls.score import score
 from steerline_server.calls.sweep import sweep
-from steerline_server.calls.tokens import Tokenizer
+from steerline_server.tokenization.tokens import Tokenizer
 from steerline_server.transport.admission import Admission
 from steerline_server.transport.grpc import messages
 from steerline_server.transport.grpc.calls import admitted

@@ -7,9 +7,9 @@ from pydantic import JsonValue
 
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.prompt import Message, Prompt, json_copy, message_text
-from steerline_server.calls.chat import THINKING_SWITCHES, ChatTemplate, Options, TemplateDefaults
-from steerline_server.calls.reply_parser import REASONING_FIELDS
-from steerline_server.calls.tokens import Tokenizer
+from steerline_server.tokenization.chat import THINKING_SWITCHES, ChatTemplate, Options, TemplateDefaults
+from steerline_server.tokenization.reply_parser import REASONING_FIELDS
+from steerline_server.tokenization.tokens import Tokenizer
 from steerline_server.transport.http.bodies import Conversation
 from steerline_server.transport.http.errors import BadField
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from steerline_data.errors import SteerlineError
 from steerline_data.generating import Sampling, Token
 from steerline_server.calls.common import Backend, Request, Row
-from steerline_server.calls.errors import PoolTooSmall
 from steerline_server.calls.generate import check_room, continue_row
 from steerline_server.calls.interleaving import interleaved
 from steerline_server.calls.prompt_logprobs import prompt_logprobs
+from steerline_server.errors import PoolTooSmall
 from steerline_server.scheduling.chunks import Usage
 from steerline_server.transport.http.bodies import Generating
 

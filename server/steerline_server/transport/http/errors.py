@@ -1,7 +1,7 @@
 """Failures in OpenAI's shape, with the statuses, codes and words that its clients look for."""
 
 from steerline_data.errors import SteerlineError
-from steerline_server.calls.errors import ContextTooLong, PoolTooSmall
+from steerline_server.errors import ContextTooLong, PoolTooSmall
 from steerline_server.limits import Busy
 from steerline_server.transport.http.guards import Refused
 from steerline_server.transport.outcomes import message_of, outcome_of

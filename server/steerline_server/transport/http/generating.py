@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from steerline_data.prompt import Prompt
 from steerline_server.calls.common import Backend, Request, Row, prepare
-from steerline_server.calls.reply_parser import ReplyParser
-from steerline_server.calls.response_templates import TOOL_CALLS
-from steerline_server.calls.text_offsets import PromptText, text_as_given, text_of_ids
-from steerline_server.calls.tokens import Tokenizer
+from steerline_server.tokenization.reply_parser import ReplyParser
+from steerline_server.tokenization.response_templates import TOOL_CALLS
+from steerline_server.tokenization.text_offsets import PromptText, text_as_given, text_of_ids
+from steerline_server.tokenization.tokens import Tokenizer
 from steerline_server.transport.http.bodies import Chat, Completion, Generating
 from steerline_server.transport.http.chat_choice import ChatChoice
 from steerline_server.transport.http.chat_prompts import chat_prompt

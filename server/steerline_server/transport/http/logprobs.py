@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import islice
 
 from steerline_data.generating import Token
-from steerline_server.calls.text_offsets import PlacedToken
-from steerline_server.calls.tokens import Tokenizer
+from steerline_server.tokenization.text_offsets import PlacedToken
+from steerline_server.tokenization.tokens import Tokenizer
 from steerline_server.transport.http.bodies import Generating
 
 Json = dict[str, object]

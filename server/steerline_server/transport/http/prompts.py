@@ -3,8 +3,8 @@
 from steerline_data.errors import error_context
 from steerline_data.prompt import Prompt
 from steerline_server.calls.common import Backend, Request
-from steerline_server.calls.tokens import Tokenizer
 from steerline_server.engines.items import Ids
+from steerline_server.tokenization.tokens import Tokenizer
 from steerline_server.transport.http.bodies import Completion
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from steerline_data.generating import Token
-from steerline_server.calls.tokens import Tokenizer
 from steerline_server.engines.items import Ids
+from steerline_server.tokenization.tokens import Tokenizer
 
 
 @dataclass(frozen=True, slots=True)

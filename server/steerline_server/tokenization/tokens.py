@@ -8,13 +8,13 @@ from typing import Any
 
 from steerline_data.errors import SteerlineError
 from steerline_data.prompt import Prompt
-from steerline_server.calls.chat import ChatTemplate, Options
-from steerline_server.calls.choice_tokens import Encode, check_distinct, join_choices
-from steerline_server.calls.errors import ContextTooLong
-from steerline_server.calls.response_templates import ResponseTemplate, find_response_template
-from steerline_server.calls.special_tokens import MARK
-from steerline_server.calls.spelling import Spelling
 from steerline_server.engines.items import Ids
+from steerline_server.errors import ContextTooLong
+from steerline_server.tokenization.chat import ChatTemplate, Options
+from steerline_server.tokenization.choice_tokens import Encode, check_distinct, join_choices
+from steerline_server.tokenization.response_templates import ResponseTemplate, find_response_template
+from steerline_server.tokenization.special_tokens import MARK
+from steerline_server.tokenization.spelling import Spelling
 
 _MOST_MERGED = 64  # of a prompt's last tokens with a choice
 _CHARACTERS_AT_ONCE = 1 << 15

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from steerline_data.errors import SteerlineError
 from steerline_data.prompt import Message
-from steerline_server.calls.chat import ChatTemplate
+from steerline_server.tokenization.chat import ChatTemplate
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel, JsonValue
 
 from steerline_data.generating import Token
-from steerline_server.calls import reply_regions
-from steerline_server.calls.response_templates import PARSE_ERRORS, TOOL_CALLS, ResponseTemplate
-from steerline_server.calls.text_offsets import TokenPlacer
-from steerline_server.calls.tokens import Tokenizer
+from steerline_server.tokenization import reply_regions
+from steerline_server.tokenization.response_templates import PARSE_ERRORS, TOOL_CALLS, ResponseTemplate
+from steerline_server.tokenization.text_offsets import TokenPlacer
+from steerline_server.tokenization.tokens import Tokenizer
 
 if TYPE_CHECKING:
     from transformers.utils.chat_parsing import ResponseParser

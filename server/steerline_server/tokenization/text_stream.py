@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from steerline_server.calls.spelling import REPLACEMENT
+from steerline_server.tokenization.spelling import REPLACEMENT
 
 _SURROGATES = range(0xD800, 0xE000)  # characters that no text holds
 

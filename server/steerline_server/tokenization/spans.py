@@ -7,8 +7,8 @@ from dataclasses import replace
 from steerline_data.errors import SteerlineError
 from steerline_data.positions import Spans
 from steerline_data.prompt import Prompt
-from steerline_server.calls.chat import Options
-from steerline_server.calls.tokens import Tokenizer
+from steerline_server.tokenization.chat import Options
+from steerline_server.tokenization.tokens import Tokenizer
 
 _TRACER = f"#{secrets.randbits(64)}#"  # put around a span in a copy of a chat, to see where the template writes it
 

@@ -16,7 +16,7 @@ import jinja2.nodes
 
 from steerline_data.errors import SteerlineError
 from steerline_data.prompt import Message, Prompt, message_text
-from steerline_server.calls.special_tokens import MARK, SpecialTokens
+from steerline_server.tokenization.special_tokens import MARK, SpecialTokens
 
 Options = Mapping[str, Any]  # the template's own arguments, such as `tools`
 # For templates that print the date, so that a prompt is the same when a dump resumes tomorrow.

@@ -1,0 +1,1 @@
+"""From prompts to tokens, and from generated tokens back to text."""
