@@ -9,7 +9,7 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 from steerline_server.engines.checkpoint import digests, find_checkpoint
-from steerline_server.engines.torch.loading import load_model
+from steerline_server.engines.torch.models.loading import load_model
 
 IDS, CHOICE = [0, 40, 41, 42], 50
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from steerline_data.sites import Site
 from steerline_server.engines.checkpoint import find_checkpoint
-from steerline_server.engines.edits import make_case
+from steerline_server.engines.edits.from_steers import make_case
+from steerline_server.engines.edits.vector_resolver import VectorResolver
 from steerline_server.engines.items import CaseList, Choices, Generation, Item, Sample, States
 from steerline_server.engines.torch.engine import TorchEngine
-from steerline_server.engines.vector_resolver import VectorResolver
 from steerline_server.limits import Limits
 from steerline_server.scheduling.chunks import Usage
 from steerline_server.scheduling.scheduler import Scheduler

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from steerline_server.engines.arithmetic import TERMS, add, rounded, steer
+from steerline_server.engines.edits.arithmetic import TERMS, add, rounded, steer
 
 
 def test_an_addition_has_the_same_bits_whatever_edits_share_its_turn():

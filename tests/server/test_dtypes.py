@@ -11,7 +11,7 @@ import steerline as sl
 from checkpoints import as_bin, edit_json, in_dtype, load, short_ticks  # noqa: F401
 from steerline_server import host_memory
 from steerline_server.engines.checkpoint import find_checkpoint
-from steerline_server.engines.torch.loading import default_dtype
+from steerline_server.engines.torch.models.loading import default_dtype
 
 
 @pytest.fixture

@@ -11,13 +11,13 @@ from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
 from steerline_server.engines.items import CaseList, Choices, Item
-from steerline_server.engines.torch.attention import NAME, AttentionContext, Forest, Scoring
+from steerline_server.engines.planner.plan import Past, make_plan
+from steerline_server.engines.torch.attention.interface import NAME, AttentionContext, Forest, Scoring
+from steerline_server.engines.torch.attention.tiled import TiledAttention
 from steerline_server.engines.torch.kernels import library, modules, onednn
 from steerline_server.engines.torch.kernels.attention import CompiledAttention
 from steerline_server.engines.torch.kernels.library import find_kernels
 from steerline_server.engines.torch.kernels.softmax import CompiledSoftmax
-from steerline_server.engines.torch.plan import Past, make_plan
-from steerline_server.engines.torch.tiled_attention import TiledAttention
 
 CPU = torch.device("cpu")
 ONE_TOKEN = Choices(((7,), (8,)))

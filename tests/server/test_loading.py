@@ -12,7 +12,7 @@ import steerline as sl
 import tekken
 from checkpoints import as_bin, assert_same_logits, edit_json, load, plain, retrained, save_adapter, short_ticks  # noqa: F401
 from steerline_server.engines.checkpoint import digests, find_checkpoint
-from steerline_server.engines.torch.loading import load_model
+from steerline_server.engines.torch.models.loading import load_model
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from random_saes import KINDS, random_sae
 from steerline_data.sites import Site
 from steerline_server.engines.items import CaseList, Item, States
 from steerline_server.engines.torch.kernels import onednn
-from steerline_server.engines.torch.shared import SharedPath
+from steerline_server.engines.torch.shared.path import SharedPath
 
 TO_HOST = {"tolist", "numpy", "cpu", "item", "__array__"}
 WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}

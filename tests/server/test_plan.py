@@ -6,14 +6,14 @@ import torch
 
 from steerline_data.positions import parse_positions
 from steerline_data.sites import Site
+from steerline_server.engines.cache.batch import Transfers
+from steerline_server.engines.edits.operators import Direction, RankOne
 from steerline_server.engines.items import CaseList, Choices, Edit, Item, States
-from steerline_server.engines.operators import Direction, RankOne
-from steerline_server.engines.torch.block_sites import LLAMA
-from steerline_server.engines.torch.plan import make_plan
-from steerline_server.engines.torch.prefix_cache import Transfers
-from steerline_server.engines.torch.site_hooks import ModelSites
-from steerline_server.engines.torch.steps import make_steps
-from steerline_server.engines.torch.tiled_attention import TiledAttention
+from steerline_server.engines.planner.plan import make_plan
+from steerline_server.engines.torch.attention.tiled import TiledAttention
+from steerline_server.engines.torch.models.block_sites import LLAMA
+from steerline_server.engines.torch.models.sites import ModelSites
+from steerline_server.engines.torch.shared.steps import make_steps
 
 CPU = torch.device("cpu")
 SITES = ModelSites(LLAMA, {"resid_post": 2, "heads": 2}, 1)

@@ -6,8 +6,8 @@ from test_prefix_cache import CHOICES, STEMS, TOKEN_BYTES, assert_same
 
 import steerline as sl
 from in_process import InProcess
-from steerline_server.engines.torch import shared
-from steerline_server.engines.torch.trees import Trees
+from steerline_server.engines.planner.trees import Trees
+from steerline_server.engines.torch.shared import path as shared
 from steerline_server.scheduling.chunks import Usage
 
 

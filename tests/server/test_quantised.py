@@ -14,7 +14,8 @@ from checkpoints import short_ticks  # noqa: F401
 from in_process import InProcess, assert_greedy, reference_logprobs
 from reference import Reference, kl
 from steerline_server.engines.items import CaseList, Item, TokenLogprobs
-from steerline_server.engines.torch import decoder, plain_head
+from steerline_server.engines.torch.plain import head as plain_head
+from steerline_server.engines.torch.shared import decoder
 
 PATHS = {"llama": "shared", "falcon": "plain"}
 PROMPTS = np.random.default_rng(0).integers(2, 300, (12, 8)).tolist()

@@ -13,7 +13,7 @@ from random_saes import KINDS, random_sae
 from reference import Reference, assert_states_equal, kl, projection
 from steerline_data.sites import COMPONENTS, Site
 from steerline_server.engines.items import CaseList, Choices, Item, TokenLogprobs
-from steerline_server.engines.torch.architectures import FAMILIES, CannotShare
+from steerline_server.engines.torch.models.architectures import FAMILIES, CannotShare
 
 PARALLEL = {"gpt_neox", "gptj", "phi", "cohere", "cohere2", "stablelm", "falcon"}
 EXPERTS = {"olmoe", "granitemoe", "mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss"}
@@ -108,7 +108,7 @@ def deep(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patched:
         if plain:
             patched.setattr("steerline_server.engines.torch.engine.family_of", refuse)
-        patched.setattr("steerline_server.engines.torch.decoder._chunk_rows", lambda *_: 24)
+        patched.setattr("steerline_server.engines.torch.shared.decoder._chunk_rows", lambda *_: 24)
         served, rows = served_with_vectors(folder)
     assert served.info.path == ("plain" if plain or name == "falcon" else "shared")
     widths = list(served.info.site_widths.items())
@@ -150,7 +150,7 @@ def test_random_steers_give_the_references_states_at_a_random_site(deep):
 
 
 def test_random_cases_give_the_references_logprobs_and_kl_for_every_token(deep, monkeypatch):
-    monkeypatch.setattr("steerline_server.engines.torch.head._LOGITS_AT_ONCE", 14 * tiny.VOCABULARY)
+    monkeypatch.setattr("steerline_server.engines.torch.readouts.head._LOGITS_AT_ONCE", 14 * tiny.VOCABULARY)
     served, reference, rows, steers = deep
     for rng in map(np.random.default_rng, range(200, 208)):
         [prompt, _], cases = prompts_of(rng), [steers(rng) for _ in range(rng.integers(1, 4))]

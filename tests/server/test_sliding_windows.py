@@ -10,7 +10,7 @@ import steerline as sl
 import tiny
 from in_process import InProcess, assert_greedy
 from reference import Reference
-from steerline_server.engines.torch.kv_cache import KVCache
+from steerline_server.engines.cache.trie import KVCache
 from steerline_server.limits import Limits
 from steerline_server.scheduling.chunks import Usage
 

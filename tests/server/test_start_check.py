@@ -10,11 +10,11 @@ import steerline as sl
 import tiny
 from checkpoints import load, plain, short_ticks  # noqa: F401
 from in_process import InProcess
-from steerline_server.engines.torch import block_check
-from steerline_server.engines.torch.architectures import CannotShare, family_of, site_candidates
-from steerline_server.engines.torch.decoder import Decoder
-from steerline_server.engines.torch.float32_stream import keep_stream_in_float32
-from steerline_server.engines.torch.site_hooks import find_sites
+from steerline_server.engines.torch.models.architectures import CannotShare, family_of, site_candidates
+from steerline_server.engines.torch.models.float32_stream import keep_stream_in_float32
+from steerline_server.engines.torch.models.sites import find_sites
+from steerline_server.engines.torch.shared import block_check
+from steerline_server.engines.torch.shared.decoder import Decoder
 
 
 def with_large_biases(folder, copy, size):

@@ -14,7 +14,7 @@ import vision_models
 from checkpoints import assert_same_logits, edit_json, load, save_adapter, short_ticks  # noqa: F401
 from in_process import InProcess, assert_greedy, reference_logprobs
 from reference import Reference, assert_states_equal
-from steerline_server.engines.torch.model_class import ONLY_WITH_TOWER, WITH_OR_WITHOUT_TOWER
+from steerline_server.engines.torch.models.model_class import ONLY_WITH_TOWER, WITH_OR_WITHOUT_TOWER
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")  # as it saves these adapters
 WITH_TOWER = tf.AutoModelForImageTextToText

@@ -19,10 +19,10 @@ from steerline_server.calls.common import Row
 from steerline_server.calls.noise import Pushes, pushes_for
 from steerline_server.engines.base import ModelInfo
 from steerline_server.engines.choices import common_prefix
-from steerline_server.engines.coverage import cover
-from steerline_server.engines.edits import in_order
+from steerline_server.engines.edits.coverage import cover
+from steerline_server.engines.edits.from_steers import in_order
+from steerline_server.engines.edits.operators import Patch
 from steerline_server.engines.items import CaseList, Choices, Edit, Item, States
-from steerline_server.engines.operators import Patch
 
 _Cell = tuple[Sequence[int], Sequence[tuple[int, ...]], Sequence[Match]]  # its layers, heads and positions
 

@@ -11,7 +11,7 @@ from steerline_data.readers.vectors.safetensors_files import parse_safetensors
 from steerline_data.sae import Sae
 from steerline_data.vectors import Vectors, combined_hash
 from steerline_server.engines.base import ModelInfo
-from steerline_server.engines.vector_resolver import VectorResolver, check_fits
+from steerline_server.engines.edits.vector_resolver import VectorResolver, check_fits
 from steerline_server.errors import VectorSetNotFound
 from steerline_server.limits import Busy, OverLimit
 

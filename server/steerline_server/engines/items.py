@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from steerline_data.positions import Positions
 from steerline_data.sae import Sae
 from steerline_data.sites import Site
-from steerline_server.engines.operators import Gate, Operator
+from steerline_server.engines.edits.operators import Gate, Operator
 
 Ids = tuple[int, ...]
 _GROWTH = 32  # tokens that a generation reserves room for at a time

@@ -10,7 +10,7 @@ from steerline_data.positions import Positions
 from steerline_data.steer import Steer, steer_from_fields
 from steerline_data.vectors import Vectors
 from steerline_server.engines.base import ModelInfo
-from steerline_server.engines.vector_resolver import check_fits
+from steerline_server.engines.edits.vector_resolver import check_fits
 
 KEY = "steerline"
 _SHAPE = '{"steers": [...]}, with "vectors": {NAME: {LAYER: [numbers]}} if it brings its own'

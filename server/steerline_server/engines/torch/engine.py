@@ -18,18 +18,24 @@ from steerline_server.engines.costs import SharedCosts, UnsharedCosts
 from steerline_server.engines.items import Generation, Item, Output, Stream
 from steerline_server.engines.torch.allocator import reuse_freed_memory
 from steerline_server.engines.torch.answer_check import wrong_answer
-from steerline_server.engines.torch.architectures import CannotShare, Family, family_of, rope_switch, site_candidates
-from steerline_server.engines.torch.block_check import checked_decoder
-from steerline_server.engines.torch.decoder import Decoder
-from steerline_server.engines.torch.float32_stream import keep_stream_in_float32
-from steerline_server.engines.torch.head import promoted
-from steerline_server.engines.torch.kv_pool import cell_bytes
-from steerline_server.engines.torch.loading import load_model, memory_errors_while_loading
 from steerline_server.engines.torch.memory import batch_budget, is_out_of_memory, kv_budgets, memory_errors
-from steerline_server.engines.torch.own_pass import FAILURES, own_pass
-from steerline_server.engines.torch.plain import PlainPath, token_bytes
-from steerline_server.engines.torch.shared import SharedPath
-from steerline_server.engines.torch.site_hooks import ModelSites, find_sites
+from steerline_server.engines.torch.models.architectures import (
+    CannotShare,
+    Family,
+    family_of,
+    rope_switch,
+    site_candidates,
+)
+from steerline_server.engines.torch.models.float32_stream import keep_stream_in_float32
+from steerline_server.engines.torch.models.loading import load_model, memory_errors_while_loading
+from steerline_server.engines.torch.models.own_pass import FAILURES, own_pass
+from steerline_server.engines.torch.models.sites import ModelSites, find_sites
+from steerline_server.engines.torch.plain.path import PlainPath, token_bytes
+from steerline_server.engines.torch.readouts.head import promoted
+from steerline_server.engines.torch.shared.block_check import checked_decoder
+from steerline_server.engines.torch.shared.decoder import Decoder
+from steerline_server.engines.torch.shared.kv_pool import cell_bytes
+from steerline_server.engines.torch.shared.path import SharedPath
 from steerline_server.limits import OverLimit
 
 _RECOVERY_BATCHES = 8  # that fit, after one that did not, until freed memory is reused again

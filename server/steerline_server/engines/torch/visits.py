@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from steerline_server.engines.arithmetic import add, effect_tables, only_adds, rounded, steer
+from steerline_server.engines.edits.arithmetic import add, effect_tables, only_adds, rounded, steer
+from steerline_server.engines.edits.operators import Feature, Patch, Subspace
 from steerline_server.engines.items import Edit
-from steerline_server.engines.operators import Feature, Patch, Subspace
+from steerline_server.engines.planner.trees import Index
 from steerline_server.engines.torch.copies import upload
 from steerline_server.engines.torch.features import on_device
-from steerline_server.engines.torch.trees import Index
 
 _Shift = Callable[[torch.Tensor, slice], torch.Tensor]  # from the float32 states of some of a turn's rows
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from steerline_server.engines.arithmetic import effect_tables
+from steerline_server.engines.edits.arithmetic import effect_tables
 from steerline_server.engines.items import Case
 from steerline_server.engines.torch.copies import upload
 from steerline_server.engines.vllm.options import KEY

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.steer import Steer
 from steerline_server.calls.common import Backend
-from steerline_server.engines.edits import make_case
+from steerline_server.engines.edits.from_steers import make_case
+from steerline_server.engines.edits.vector_resolver import VectorResolver
 from steerline_server.engines.request_spec import KEY, check_scorable, read_spec
-from steerline_server.engines.vector_resolver import VectorResolver
 from steerline_server.errors import NotFound
 from steerline_server.transport.http.bodies import Generating
 

@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
-from steerline_server.engines.torch.attention import AttentionContext, Chunk, Forest, Layout, Scoring
+from steerline_server.engines.planner.trees import NONE, Index
+from steerline_server.engines.torch.attention.interface import AttentionContext, Chunk, Forest, Layout, Scoring
 from steerline_server.engines.torch.kernels.library import Kernels
-from steerline_server.engines.torch.trees import NONE, Index
 
 DIM_STEP = 8  # a head's width must be a multiple of this
 _NO_WINDOW = 1 << 30

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from steerline_server.engines.torch.attention import AttentionContext
+from steerline_server.engines.torch.attention.interface import AttentionContext
 from steerline_server.engines.torch.kernels.attention import CompiledAttention
 from steerline_server.engines.torch.kernels.library import Kernels
 from steerline_server.engines.torch.kernels.torch_ops import Attention, Weights, norm_weight

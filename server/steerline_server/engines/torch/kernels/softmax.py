@@ -3,7 +3,7 @@
 import torch
 
 from steerline_server.engines.torch.kernels.library import Kernels
-from steerline_server.engines.torch.sampling import top_tokens
+from steerline_server.engines.torch.readouts.sampling import top_tokens
 
 
 class Softmax:

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from steerline_server.engines.torch.head import is_plain_linear
 from steerline_server.engines.torch.kernels import onednn, torch_ops
 from steerline_server.engines.torch.kernels.attention import CompiledAttention
 from steerline_server.engines.torch.kernels.library import Kernels, find_kernels
 from steerline_server.engines.torch.kernels.modules import FusedAttention, Linear, Norm
 from steerline_server.engines.torch.kernels.torch_ops import Weights
+from steerline_server.engines.torch.readouts.head import is_plain_linear
 
 _LARGEST_HEAD = 1 << 29  # bytes. The embedding or the exact logits still need its weights, so packing copies them.
 

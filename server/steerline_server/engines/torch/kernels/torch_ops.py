@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn.functional import linear, rms_norm, silu
 
-from steerline_server.engines.torch.attention import AttentionContext, KeysStored, Scoring
+from steerline_server.engines.torch.attention.interface import AttentionContext, KeysStored, Scoring
 
 Weights = tuple[torch.Tensor, torch.Tensor | None]  # [outputs, inputs], and a bias
 

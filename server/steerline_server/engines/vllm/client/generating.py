@@ -7,7 +7,7 @@ from contextlib import aclosing
 
 from vllm.sampling_params import RequestOutputKind
 
-from steerline_server.engines.coverage import cover
+from steerline_server.engines.edits.coverage import cover
 from steerline_server.engines.items import Generation, SampledToken
 from steerline_server.engines.vllm.client.engine_client import EngineClient
 from steerline_server.engines.vllm.job import Job, Part, floats, pack_edits

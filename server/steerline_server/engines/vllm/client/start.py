@@ -23,9 +23,9 @@ from steerline_data.errors import SteerlineError
 from steerline_server.engines.checkpoint import Checkpoint, find_checkpoint
 from steerline_server.engines.checkpoint.dtypes import stored_dtype
 from steerline_server.engines.checkpoint.errors import cannot_load, loading
-from steerline_server.engines.torch.fit import check_fit
-from steerline_server.engines.torch.loading import default_dtype, dtype_named, load_model
-from steerline_server.engines.torch.model_class import auto_class, outline
+from steerline_server.engines.torch.models.fit import check_fit
+from steerline_server.engines.torch.models.loading import default_dtype, dtype_named, load_model
+from steerline_server.engines.torch.models.model_class import auto_class, outline
 from steerline_server.engines.vllm.options import KEY
 
 # Each would make the server's results differ from what it records or promises.

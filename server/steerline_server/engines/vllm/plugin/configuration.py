@@ -107,5 +107,5 @@ def _count(given: dict[str, Any], name: str, default: int, least: int) -> int:
 
 
 def _code_hash() -> str:
-    traced = [Path(__file__).with_name("hooks.py"), Path(__file__).parents[2] / "arithmetic.py"]
+    traced = [Path(__file__).with_name("hooks.py"), Path(__file__).parents[2] / "edits" / "arithmetic.py"]
     return hashlib.sha256(b"".join(path.read_bytes() for path in traced)).hexdigest()

@@ -10,7 +10,7 @@ import torch
 from vllm.model_executor.models.utils import PPMissingLayer
 
 from steerline_data.errors import SteerlineError
-from steerline_server.engines.arithmetic import rounded, steer
+from steerline_server.engines.edits.arithmetic import rounded, steer
 
 # vLLM's own layers return (hidden, residual), but only for some is the stream their sum: for Granite, it is `hidden`.
 _SUMMED = {f"{name}DecoderLayer" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma2", "Gemma3")}

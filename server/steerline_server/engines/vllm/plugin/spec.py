@@ -5,10 +5,10 @@ import operator
 
 from steerline_data.vectors import Vectors
 from steerline_server.engines.base import ModelInfo
-from steerline_server.engines.edits import make_case
+from steerline_server.engines.edits.from_steers import make_case
+from steerline_server.engines.edits.vector_resolver import VectorResolver, check_fits
 from steerline_server.engines.items import Case
 from steerline_server.engines.request_spec import check_scorable, read_spec
-from steerline_server.engines.vector_resolver import VectorResolver, check_fits
 from steerline_server.engines.vllm.options import Options
 
 

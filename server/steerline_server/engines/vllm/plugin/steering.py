@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from steerline_data.positions import parse_positions
-from steerline_server.engines.arithmetic import TERMS
-from steerline_server.engines.coverage import cover_positions
+from steerline_server.engines.edits.arithmetic import TERMS
+from steerline_server.engines.edits.coverage import cover_positions
 from steerline_server.engines.torch.copies import upload
 from steerline_server.engines.vllm.job import Job, PackedEdit, on_device
 

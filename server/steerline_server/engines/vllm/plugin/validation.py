@@ -17,7 +17,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.input_processor import InputProcessor
 
 from steerline_data.errors import SteerlineError
-from steerline_server.engines.edits import check_positions
+from steerline_server.engines.edits.from_steers import check_positions
 from steerline_server.engines.vllm.job import Job, pack_edits
 from steerline_server.engines.vllm.options import KEY, Options, is_on, model_info
 from steerline_server.engines.vllm.plugin.spec import SpecReader

@@ -1,0 +1,1 @@
+"""What a steer does to a state, and to which tokens. Every engine shares this."""

@@ -1,0 +1,1 @@
+"""Which rows a batch needs. It works on NumPy arrays alone: no tensors and no model."""

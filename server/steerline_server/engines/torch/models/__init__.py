@@ -1,0 +1,1 @@
+"""Loading a model, and knowing its family and its sites."""

@@ -1,0 +1,63 @@
+"""Keeps the residual stream of a half-precision model in float32, while its products stay in half precision.
+
+Rounded after every layer, the stream would lose most of a small steer, and gain more noise than the products add.
+A block only adds to its input, so a float32 input stays float32. What is left to do is to give each of the block's
+modules the dtype that it computes in: float32 for a norm, and half precision for the others.
+"""
+
+import copy
+from typing import Any, TypeVar
+
+import torch
+
+from steerline_server.engines.torch.models.architectures import decoder_blocks
+
+Module = TypeVar("Module", bound=torch.nn.Module)
+_INPUT_DTYPE = "steerline_input_dtype"  # an attribute of each module whose input is cast
+
+
+def keep_stream_in_float32(model: Any) -> None:
+    half = model.dtype
+    blocks = decoder_blocks(model)
+    inside_blocks = set(blocks.modules())
+    for module in model.modules():  # such as the final norm and the head
+        weight = getattr(module, "weight", None)
+        if module not in inside_blocks and isinstance(weight, torch.Tensor):
+            _cast_input(module, torch.float32 if weight.dtype == torch.float32 else half)
+    for block in blocks:
+        _cast_input(block, torch.float32)
+        cast_inputs_of_parts(block, half)
+
+
+def cast_inputs_of_parts(block: torch.nn.Module, half: torch.dtype) -> None:
+    """Call it again after swapping any of the block's modules."""
+    for part in block.children():
+        if "Norm" in type(part).__name__:
+            _cast_input(part.float(), torch.float32)
+        elif not isinstance(part, torch.nn.Dropout | torch.nn.Identity):
+            _cast_input(part, half)
+
+
+def in_dtype(module: Module, dtype: torch.dtype) -> Module:
+    """A copy of the module that computes in `dtype` throughout."""
+    copied = copy.deepcopy(module).to(dtype)
+    for part in copied.modules():
+        if hasattr(part, _INPUT_DTYPE):
+            setattr(part, _INPUT_DTYPE, dtype)
+    return copied
+
+
+def _cast_input(module: torch.nn.Module, dtype: torch.dtype) -> None:
+    if not hasattr(module, _INPUT_DTYPE):
+        module.register_forward_pre_hook(_cast, with_kwargs=True)
+    setattr(module, _INPUT_DTYPE, dtype)
+
+
+def _cast(module: torch.nn.Module, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, Any]:
+    """Casts only the states. Bloom, for one, also hands its modules the stream, for them to add to."""
+    dtype = getattr(module, _INPUT_DTYPE)
+    if "hidden_states" in named:
+        return args, named | {"hidden_states": named["hidden_states"].to(dtype)}
+    if args and isinstance(args[0], torch.Tensor) and args[0].is_floating_point():
+        return (args[0].to(dtype), *args[1:]), named
+    return args, named

@@ -1,0 +1,139 @@
+"""Loads a checkpoint's weights onto a device, in a dtype that suits it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers.quantizers.auto import AutoHfQuantizer
+
+from steerline_data.errors import SteerlineError
+from steerline_server.engines.base import OutOfMemory
+from steerline_server.engines.checkpoint import Checkpoint
+from steerline_server.engines.checkpoint.dtypes import stored_dtype
+from steerline_server.engines.checkpoint.errors import cannot_load, loading
+from steerline_server.engines.torch.allocator import return_freed_memory
+from steerline_server.engines.torch.memory import memory_errors
+from steerline_server.engines.torch.models.fit import check_fit, remedy
+from steerline_server.engines.torch.models.model_class import AutoClass, auto_class, outline
+from steerline_server.engines.torch.models.weights import read_weights
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def load_model(checkpoint: Checkpoint, dtype: str | None = None, device: str | None = None) -> Any:
+    """Returns the model, ready to run. Its `dtype` and `device` say what was chosen."""
+    place = _choose_device(device)
+    precision = dtype_named(dtype or default_dtype(checkpoint, place))
+    # cuDNN would take masked attention on an H100, and build a plan for each of a batch's many shapes.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    return_freed_memory()  # or the heap would keep a gap beside each converted weight, where its original was read
+    with loading(checkpoint.name), memory_errors_while_loading(checkpoint.name, place, precision):
+        if checkpoint.adapter:
+            from steerline_server.engines.torch.models import lora  # peft takes a second to import
+
+            adapter = lora.read_adapter(checkpoint.adapter)
+            base = _load(checkpoint, auto_class(checkpoint, adapter.needs_tower), precision, place)
+            model = lora.merge_adapter(base, adapter)
+        else:
+            model = _load(checkpoint, auto_class(checkpoint), precision, place)
+    checkpoint.check_unchanged()
+    return model
+
+
+def dtype_named(name: str) -> torch.dtype:
+    if name not in _DTYPES:
+        raise SteerlineError(f"dtype {name!r} is unknown; use one of {', '.join(_DTYPES)}")
+    return _DTYPES[name]
+
+
+def default_dtype(checkpoint: Checkpoint, device: torch.device) -> str:
+    """Names the checkpoint's dtype on an accelerator that computes it natively, and else float32.
+
+    A CPU gets float32 whatever units it has, since in half precision a small steer's effect is mostly rounding.
+    """
+    if device.type == "cpu":
+        return "float32"
+    stored = stored_dtype(checkpoint)
+    if stored == torch.bfloat16 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        return "float32"
+    return str(stored).removeprefix("torch.") if stored in _DTYPES.values() else "float32"
+
+
+@contextmanager
+def memory_errors_while_loading(model: str, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    try:
+        with memory_errors():
+            yield
+    except OutOfMemory:
+        message = f"{device} ran out of memory while loading {model}; free some, or {remedy(dtype)}"
+        raise SteerlineError(message) from None
+
+
+def _load(checkpoint: Checkpoint, auto: AutoClass, dtype: torch.dtype, device: torch.device) -> Any:
+    options = {
+        "dtype": dtype,
+        "device_map": device,
+        # transformers' default attention drops Gemma-2's soft cap; only its eager one applies it.
+        "attn_implementation": "eager" if _soft_capped(checkpoint.config) else None,
+        "use_kernels": False,  # or transformers would download code, and swap it for some of the modules
+        "output_loading_info": True,
+        "ignore_mismatched_sizes": True,  # they are refused below, by name
+    }
+    if checkpoint.quantization:
+        model, report = _load_quantized(checkpoint, auto, checkpoint.quantization, options)
+    else:
+        empty = outline(checkpoint, auto)
+        check_fit(checkpoint.name, empty.num_parameters(), dtype, device)
+        with read_weights(checkpoint.base.weights(), dtype) as weights:
+            model, report = type(empty).from_pretrained(None, config=empty.config, state_dict=weights, **options)
+    if missing := sorted(report["missing_keys"]):
+        raise cannot_load(checkpoint.name, f"it lacks weights that would be left random, such as {missing[0]}")
+    if misfits := sorted(report["mismatched_keys"]):
+        raise cannot_load(checkpoint.name, f"its config.json does not fit its weights, such as {misfits[0][0]}")
+    return model.eval()
+
+
+def _load_quantized(checkpoint: Checkpoint, auto: AutoClass, settings: dict[str, Any], options: dict[str, Any]) -> Any:
+    """Quantizers read the files themselves."""
+    method = settings.get("quant_method", "bitsandbytes")
+    otherwise = "use the unquantised model, or --engine vllm"
+    advice = f"it is quantised with {method}; install what that needs, or {otherwise}"
+    with (
+        loading(checkpoint.name, advice),
+        memory_errors_while_loading(checkpoint.name, options["device_map"], options["dtype"]),
+    ):
+        if not AutoHfQuantizer.supports_quant_method(settings):  # transformers would load it without its scales
+            raise cannot_load(checkpoint.name, f"transformers cannot read weights quantised with {method}; {otherwise}")
+        loaded: Any = auto.from_pretrained(
+            checkpoint.base.name,
+            revision=checkpoint.base.commit,
+            trust_remote_code=checkpoint.trust_remote_code,
+            use_safetensors=True,
+            disable_mmap=True,
+            **options,
+        )
+        model, report = loaded
+        _cast_unquantised_weights(model)
+    return model, report
+
+
+def _cast_unquantised_weights(model: Any) -> None:
+    """In a model with bitsandbytes' layers, transformers casts the biases, and leaves each `weight` as it is stored."""
+    stored = model.dtype
+    for name, weight in model.named_parameters():
+        if name.endswith(".weight") and type(weight) is torch.nn.Parameter and weight.dtype == stored:
+            weight.data = weight.data.to(model.config.dtype)
+
+
+def _soft_capped(config: Any) -> bool:
+    return bool(getattr(config.get_text_config(), "attn_logit_softcapping", None))
+
+
+def _choose_device(name: str | None) -> torch.device:
+    if name is None:
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise SteerlineError(f"device {name!r} cannot be used here ({str(error).splitlines()[0]})") from None

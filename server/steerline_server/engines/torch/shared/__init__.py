@@ -1,0 +1,1 @@
+"""The shared path, which computes no token's state twice."""
