@@ -11,7 +11,7 @@ import torch
 
 import steerline as sl
 from reference import encoded
-from steerline_server.engines.torch.features import Encoder
+from steerline_server.engines.torch.sae_encoder import Encoder
 
 SAES = Path(__file__).with_name("saes")
 NAMES = sorted(path.parent.name for path in SAES.glob("*/expected.npz"))

@@ -15,7 +15,7 @@ from steerline_server.engines.edits.coverage import cover
 from steerline_server.engines.items import Case
 from steerline_server.engines.torch.models.architectures import decoder_blocks
 from steerline_server.engines.torch.models.sites import ModelSites
-from steerline_server.engines.torch.visits import Read, Turn, Visit
+from steerline_server.engines.torch.site_hooks import Read, Turn, Visit
 
 
 class Fed(NamedTuple):

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from steerline_server.engines.base import ModelInfo
 from steerline_server.engines.items import States
 from steerline_server.engines.torch.copies import Download, upload
-from steerline_server.engines.torch.features import on_device
 from steerline_server.engines.torch.readouts.head import Head, lens
+from steerline_server.engines.torch.sae_encoder import on_device
 
 
 class StateReader:

@@ -26,7 +26,7 @@ from steerline_server.engines.torch.models.architectures import CannotShare, Fam
 from steerline_server.engines.torch.models.float32_stream import cast_inputs_of_parts, in_dtype
 from steerline_server.engines.torch.models.sites import ModelSites
 from steerline_server.engines.torch.readouts.head import all_float32_logits, float32_logits, is_plain_linear
-from steerline_server.engines.torch.visits import Visit
+from steerline_server.engines.torch.site_hooks import Visit
 
 
 class Decoder:

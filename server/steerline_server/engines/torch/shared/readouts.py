@@ -21,7 +21,7 @@ from steerline_server.engines.torch.readouts.sampling import sample_tokens
 from steerline_server.engines.torch.readouts.states import StateReader
 from steerline_server.engines.torch.shared.decoder import Decoder
 from steerline_server.engines.torch.shared.steps import Step
-from steerline_server.engines.torch.visits import Read
+from steerline_server.engines.torch.site_hooks import Read
 
 
 class Readouts:

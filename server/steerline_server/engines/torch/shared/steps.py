@@ -16,7 +16,7 @@ from steerline_server.engines.planner.trees import NONE, Index
 from steerline_server.engines.torch.attention.interface import AttentionBackend, Forest, Layout
 from steerline_server.engines.torch.copies import upload
 from steerline_server.engines.torch.models.sites import ModelSites
-from steerline_server.engines.torch.visits import Turn, Visit, batching_key
+from steerline_server.engines.torch.site_hooks import Turn, Visit, batching_key
 
 
 class Moves(NamedTuple):

@@ -14,7 +14,7 @@ from steerline_server.engines.edits.operators import Feature, Patch, Subspace
 from steerline_server.engines.items import Edit
 from steerline_server.engines.planner.trees import Index
 from steerline_server.engines.torch.copies import upload
-from steerline_server.engines.torch.features import on_device
+from steerline_server.engines.torch.sae_encoder import on_device
 
 _Shift = Callable[[torch.Tensor, slice], torch.Tensor]  # from the float32 states of some of a turn's rows
 
