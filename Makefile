@@ -42,7 +42,7 @@ test-ray: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/cli/test_on_ray.py
 
 test-install: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -o faulthandler_timeout=900 tests/test_install.py
+	OMP_NUM_THREADS=1 $(BIN)/pytest -o faulthandler_timeout=900 tests/project/test_install.py
 
 test-slow: $(INSTALLED) $(LM_EVAL) $(INSPECT) $(LITELLM)
 	$(BIN)/pytest -o faulthandler_timeout=1800 -rP tests/slow/slow_*.py

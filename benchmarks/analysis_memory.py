@@ -14,13 +14,12 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "analysis"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 
 def make_run(folder: Path, layers: int, hidden: int) -> None:
-    from planted import World, run_on_disk, write_study
-
     from steerline_analysis.study.data import load_study
+    from support.planted import World, run_on_disk, write_study
 
     weights = {"spark": [0.6] * layers, "fuel": [0.8] * layers}
     world = World(layers=layers, hidden=hidden, signal=30, weights=weights, gains=dict.fromkeys(weights, [2] * layers))

@@ -9,15 +9,14 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import steerline as sl
-from serving import COMMAND, serve
 from steerline.v1.steerline_pb2_grpc import SteerlineServiceStub
+from support.serving import COMMAND, serve
 
 # A test and its server take turns on few cores, and a spinning thread of one would slow the other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("reference", "conformance", "conformance_cases", "conformance_generate", "crashes")
-pytest.register_assert_rewrite("conformance_http", "half_precision")
+pytest.register_assert_rewrite("conformance", "support.reference", "support.crashes")
 os.environ.pop("STEERLINE_TOKEN", None)
 os.environ["USE_HUB_KERNELS"] = "0"  # for the models that tests load themselves
 
@@ -25,7 +24,7 @@ os.environ["USE_HUB_KERNELS"] = "0"  # for the models that tests load themselves
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """`tiny_model(architecture)` is the folder of a random model with 4 layers."""
-    import tiny
+    from support import tiny
 
     @functools.cache
     def make(arch="llama"):
@@ -74,7 +73,7 @@ def stub(server):
 
 @pytest.fixture(scope="session")
 def reference(tiny_model):
-    from reference import Reference
+    from support.reference import Reference
 
     return Reference(tiny_model())
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 import pytest
-from planted import LOOK_ALIKES, NO_EFFECT, REAL, World, findings_of, verdicts, write_study
 
 from steerline_analysis.study.data import load_study
 from steerline_analysis.study.overrides import as_published
 from steerline_data.errors import SteerlineError
+from support.planted import LOOK_ALIKES, NO_EFFECT, REAL, World, findings_of, verdicts, write_study
 
 
 @pytest.fixture(scope="module")

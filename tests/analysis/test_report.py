@@ -7,13 +7,13 @@ from xml.etree import ElementTree
 
 import polars as pl
 import pytest
-from planted import MATCHED, World, read_rows, run_on_disk, write_rows, write_study
 
 from steerline_analysis import analyze
 from steerline_analysis.report.comparison import compare_runs
 from steerline_analysis.study.data import load_study
 from steerline_data.errors import SteerlineError
 from steerline_data.vectors import Vectors
+from support.planted import MATCHED, World, read_rows, run_on_disk, write_rows, write_study
 
 AWKWARD = r"""<script>alert("x")<script> {{ 7 * 7 }} {low} $\nonsense{$ & --> é"""
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import yaml
-from planted import World, read_rows, run_on_disk, write_rows, write_study
 
 from steerline_analysis import analyze
 from steerline_analysis.report.summary import gather
@@ -16,6 +15,7 @@ from steerline_analysis.run.pipeline import Pipeline
 from steerline_analysis.study.data import load_study
 from steerline_data.errors import SteerlineError
 from steerline_data.vectors import Vectors
+from support.planted import World, read_rows, run_on_disk, write_rows, write_study
 
 QUESTIONS = ("hunger", "sleep", "calm")
 TESTS = {f"test.{question}-{members}" for question in ("fire", *QUESTIONS) for members in ("low", "high")}

@@ -4,13 +4,13 @@ import json
 from dataclasses import replace
 
 import pytest
-from planted import read_rows, write_rows, write_study
 
 from steerline_analysis.run.jobs import rate_job, read_jobs
 from steerline_analysis.study.data import find_study, load_study, read_study, shipped_studies
 from steerline_analysis.study.lint import lint_study
 from steerline_analysis.study.prompts import rating_prompt
 from steerline_data.errors import SteerlineError
+from support.planted import read_rows, write_rows, write_study
 
 
 @pytest.fixture

@@ -7,10 +7,10 @@ import polars as pl
 import pytest
 
 import steerline as sl
-from conformance import TEXTS
-from reference import assert_scores_equal, assert_states_equal
-from serving import metric
+from conformance.scores import TEXTS
 from steerline_data.generating import Sampling
+from support.reference import assert_scores_equal, assert_states_equal
+from support.serving import metric
 
 
 @pytest.fixture

@@ -109,7 +109,7 @@ def test_a_dump_is_fitted_and_its_directions_read_through_the_lens(run, client):
 
 
 def test_an_sae_from_a_file_is_dumped_and_clamped(run, client):
-    folder = shutil.copytree(Path(__file__).parents[1] / "data" / "saes" / "topk", "sae")
+    folder = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "saes" / "topk", "sae")
     assert "made for another model" in run("dump rows.csv --sae s=sae --encode s --out narrow", fails=True)
     weights = safetensors.numpy.load_file(path := f"{folder}/sae_weights.safetensors")
     wider = {

@@ -10,11 +10,11 @@ from polars.testing import assert_frame_equal
 from typer.testing import CliRunner
 
 import steerline as sl
-from in_process import reference_logprobs
-from reference import assert_scores_equal
 from steerline_cli.main import app
+from support.in_process import reference_logprobs
+from support.reference import assert_scores_equal
 
-CASES = Path(__file__).parents[1] / "cases"
+CASES = Path(__file__).parents[1] / "fixtures" / "user_files"
 CAPITALS = [("Italy", "Spain", [" Rome", " Madrid"]), ("Japan", "Egypt", [" Tokyo", " Cairo"])]
 TEA, BUS = "Tea or coffee?\n (A) Tea\n (B) Coffee", "Bus or tram?\n (A) Tram\n (B) Bus"
 TEXTS = ["the cat sat", "a dog, on the mat"]

@@ -13,8 +13,8 @@ import polars as pl
 import pytest
 
 import steerline as sl
-from serving import COMMAND, metric, until
 from steerline_data.generating import Sampling
+from support.serving import COMMAND, metric, until
 
 
 @pytest.fixture

@@ -15,11 +15,11 @@ import pytest
 from huggingface_hub.constants import HF_HOME
 
 import steerline as sl
-from crashes import assert_same_rows, job
-from serving import COMMAND, free_port, until
 from steerline.on_ray.parts import PartReader, SharedInput
 from steerline.runner.corpus import BLOCK_ROWS, Corpus, PromptFiles
 from steerline_data.readers.prompts.prompt_format import PromptFormat
+from support.crashes import assert_same_rows, job
+from support.serving import COMMAND, free_port, until
 
 
 @pytest.fixture(scope="module")

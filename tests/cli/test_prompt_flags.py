@@ -12,11 +12,11 @@ import pytest
 from typer.testing import CliRunner
 
 import steerline as sl
-from reference import assert_scores_equal, assert_states_equal
-from serving import serve
 from steerline_cli.main import app
+from support.reference import assert_scores_equal, assert_states_equal
+from support.serving import serve
 
-CASES = Path(__file__).parents[1] / "cases"
+CASES = Path(__file__).parents[1] / "fixtures" / "user_files"
 TEA, BUS = "Tea or coffee?\n (A) Tea\n (B) Coffee", "Bus or tram?\n (A) Tram\n (B) Bus"
 KETTLE = ["The kettle sings.", "The door creaks."]
 

@@ -18,7 +18,7 @@ from steerline_cli import main
 # from output that is no terminal.
 HOSTILE, SHOWN = "a\x1b]0;b\x07\x9b2J\rc", r"a\x1b]0;b\x07\x9b2J\rc"
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-RUN = Path(__file__).parents[1] / "release/studies/finished-run"
+RUN = Path(__file__).parents[1] / "fixtures/releases/16145fc/studies/finished-run"
 
 
 def assert_text(output, times):

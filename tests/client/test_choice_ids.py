@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import steerline as sl
-from in_process import reference_logprobs
+from support.in_process import reference_logprobs
 
 
 def test_token_ids_are_scored_after_the_prompt_s_own_tokens(client, reference, tmp_path):

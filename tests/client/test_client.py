@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 import steerline as sl
-from conformance import TEXTS
-from reference import assert_scores_equal
+from conformance.scores import TEXTS
+from support.reference import assert_scores_equal
 
 
 def test_the_async_client_has_the_same_methods_and_the_blocking_one_works_inside_a_loop(server, reference):

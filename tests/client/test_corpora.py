@@ -14,10 +14,10 @@ import pytest
 from typer.testing import CliRunner
 
 import steerline as sl
-from reference import assert_states_equal
-from serving import COMMAND, until
 from steerline.runner import corpus
 from steerline_cli.main import app
+from support.reference import assert_states_equal
+from support.serving import COMMAND, until
 
 BLOCK, ROWS = 256, 600
 TABLE = pl.DataFrame({"id": [f"r{n}" for n in range(ROWS)], "text": [f"{n} cats" for n in range(ROWS)]})

@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import steerline as sl
-from conformance import TEXTS
-from reference import assert_scores_equal, assert_states_equal
+from conformance.scores import TEXTS
 from steerline_data.store.folder import Store
+from support.reference import assert_scores_equal, assert_states_equal
 
 MANY = [f"the cat sat {number} times" for number in range(600)]
 

@@ -8,10 +8,10 @@ import transformers
 from scipy import stats
 
 import steerline as sl
-import tiny
-from in_process import InProcess
-from serving import serve
 from steerline_server.engines.items import CaseList, Item, TokenLogprobs
+from support import tiny
+from support.in_process import InProcess
+from support.serving import serve
 
 RNG = np.random.default_rng(0)
 UNRELATED = [[0, *RNG.integers(2, 300, 9).tolist()] for _ in range(8)]

@@ -8,8 +8,8 @@ import transformers
 from polars.testing import assert_frame_equal
 
 import steerline as sl
-from reference import assert_states_equal
 from steerline_data.store.manifest import SHARD_ROWS
+from support.reference import assert_states_equal
 
 TEXTS = ["the cat", "the dog sat on the mat", "a cat sat"]
 PAD = 1  # the tiny model's end token

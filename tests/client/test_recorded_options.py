@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 import steerline as sl
-from serving import serve
+from support.serving import serve
 
 CHATS, OPTIONS = [[{"role": "user", "content": "Is it so?"}]], {"tools": [{"name": "a", "about": "b"}]}
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import steerline as sl
-from random_saes import random_sae
-from reference import encoded
 from steerline_data.sae import SaeSettings
+from support.random_saes import random_sae
+from support.reference import encoded
 
 TEXTS = ["the cat sat on the mat", "Is it so? Yes, the dog ran in the park.", "Answer: 12 rating"]
 WIDTH, LAYER = 64, 1

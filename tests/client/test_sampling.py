@@ -6,9 +6,9 @@ import polars as pl
 import pytest
 
 import steerline as sl
-from serving import serve
 from steerline.v1 import steerline_pb2 as pb
 from steerline.v1.steerline_pb2_grpc import SteerlineServiceStub
+from support.serving import serve
 
 ASKED = {"max_tokens": 8, "ignore_eos": True}
 

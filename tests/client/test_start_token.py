@@ -13,14 +13,14 @@ from polars.testing import assert_frame_equal
 from tokenizers import processors
 
 import steerline as sl
-from random_saes import random_sae
-from reference import assert_states_equal, encoded
-from serving import serve
 from steerline.v1 import steerline_pb2 as pb
 from steerline.v1.steerline_pb2_grpc import SteerlineServiceStub
 from steerline.wire import table_from_wire
 from steerline_cli.output.rows import show_first
 from steerline_data.specs import CaptureSpec
+from support.random_saes import random_sae
+from support.reference import assert_states_equal, encoded
+from support.serving import serve
 
 TEXTS, CHOICES = ["the cat sat", "<s>the dog ran"], [" Yes", " No"]
 WORDS = [(" cat", " dog"), (" sat", " ran"), (" mat", " park"), (" Yes", " No"), (" High", " Low")]

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import steerline as sl
-from random_saes import random_sae
+from support.random_saes import random_sae
 
 TEXTS = [[0, *np.random.default_rng(row).integers(2, 300, 4 + row).tolist()] for row in range(6)]
 LABELS = {"labels": {"half": ["$a^", "b\x1b"] * 3}}
@@ -113,6 +113,6 @@ def test_a_heat_map_has_the_tokens_on_its_axis(client):
 
 
 def test_the_releases_sweep_has_a_summary():
-    found = sl.load(next(Path(__file__).parents[1].glob("release/**/sweep"))).summary()
+    found = sl.load(next(Path(__file__).parents[1].glob("fixtures/releases/**/sweep"))).summary()
     assert found["effect"][0] == 0 != found["effect"][1]
     assert found["kl"].is_null().all()

@@ -9,7 +9,7 @@ import pytest
 import steerline as sl
 from steerline_data.prompt import EmptyRow
 
-CASES = Path(__file__).parents[1] / "cases"
+CASES = Path(__file__).parents[1] / "fixtures" / "user_files"
 ASK = {"role": "user", "content": "Is it?"}
 YES, NO = ({"role": "assistant", "content": answer} for answer in ("Yes", "No"))
 pytestmark = pytest.mark.filterwarnings("error")

@@ -10,10 +10,10 @@ import safetensors.numpy
 import torch
 
 import steerline as sl
-from reference import encoded
 from steerline_server.engines.torch.sae_encoder import Encoder
+from support.reference import encoded
 
-SAES = Path(__file__).with_name("saes")
+SAES = Path(__file__).parents[1] / "fixtures" / "saes"
 NAMES = sorted(path.parent.name for path in SAES.glob("*/expected.npz"))
 CLAMPED, VALUE = 3, 2.5
 

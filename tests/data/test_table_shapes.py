@@ -11,7 +11,7 @@ from steerline_data.readers.prompts.pairs import read_pairs
 from steerline_data.readers.prompts.prompt_format import PromptFormat
 from steerline_data.readers.prompts.reader import read_prompt_table, read_prompts
 
-CASES = Path(__file__).parents[1] / "cases"
+CASES = Path(__file__).parents[1] / "fixtures" / "user_files"
 ASK, YES, NO = (
     {"role": "user", "content": "Is it?"},
     {"role": "assistant", "content": "Yes"},

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import steerline as sl
-from conformance import TEXTS
-from reference import assert_scores_equal
+from conformance.scores import TEXTS
 from steerline_cli.commands.convert import convert
+from support.reference import assert_scores_equal
 
 ROWS = np.random.default_rng(0).normal(size=(4, 64)).astype(np.float32)
 

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import steerline as sl
 from steerline_cli.main import app
 
-CASES = Path(__file__).parents[1] / "cases"
+CASES = Path(__file__).parents[1] / "fixtures" / "user_files"
 ROWS = torch.tensor(np.random.default_rng(0).normal(size=(5, 64)), dtype=torch.float32)
 
 

@@ -1,6 +1,6 @@
 """The jobs whose results the fixtures hold. Run under a release, this file writes that release's fixtures:
 
-    python tests/release/jobs.py tests/release/COMMIT
+    python tests/release/jobs.py tests/fixtures/releases/COMMIT
 
 The model is `studies/model`, served as the hub model tests/tiny so that no folder's path is recorded.
 """
@@ -17,7 +17,7 @@ import numpy as np
 import steerline as sl
 from steerline_data.store.folder import Store
 
-STUDIES = Path(__file__).parent / "studies"
+STUDIES = Path(__file__).parents[1] / "fixtures/releases/16145fc/studies"
 MODEL = "tests/tiny"
 COMMIT = "1" * 40
 CHOICES = [" Yes", " No"]

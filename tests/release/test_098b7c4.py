@@ -14,12 +14,12 @@ from polars.testing import assert_frame_equal
 import steerline as sl
 from release.jobs import CHOICES, COMMIT, JOBS, MODEL, SOURCES, TEXTS, fill_hub_cache
 from release.stored import assert_same_tables, contents, study_command
-from serving import serve
 from steerline_analysis import analyze
 from steerline_analysis.study.data import load_study
 from steerline_data.store.single_file import load_file
+from support.serving import serve
 
-STORED = Path(__file__).with_name("098b7c4")
+STORED = Path(__file__).parents[1] / "fixtures/releases/098b7c4"
 SAME_TODAY = ["score", "sweep", "loss", "dump", "generate"]
 REFUSAL = r"earlier Steerline.*choose another --out"
 

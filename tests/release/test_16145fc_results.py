@@ -11,7 +11,7 @@ import pytest
 import steerline as sl
 from release.stored import contents
 
-STORED = Path(__file__).with_name("results")
+STORED = Path(__file__).parents[1] / "fixtures/releases/16145fc/results"
 MODEL, REVISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 
 

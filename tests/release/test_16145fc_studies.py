@@ -17,11 +17,11 @@ import yaml
 import steerline as sl
 from release.jobs import fill_hub_cache
 from release.stored import assert_same_tables, contents, study_command
-from serving import serve
 from steerline_analysis import analyze
 from steerline_analysis.study.data import load_study
+from support.serving import serve
 
-STORED = Path(__file__).parent / "studies"
+STORED = Path(__file__).parents[1] / "fixtures/releases/16145fc/studies"
 COMMIT, THINKING_COMMIT = "1" * 40, "2" * 40
 THINKING = "{% if enable_thinking is not defined or enable_thinking %}<think>{% endif %}"
 

@@ -8,8 +8,8 @@ import torch
 from peft.tuners.lora import Linear
 
 import steerline as sl
-from checkpoints import assert_same_logits, edit_json, in_dtype, load, plain, save_adapter, short_ticks  # noqa: F401
 from steerline_server.engines.torch.models.rounding import round_stochastically
+from support.checkpoints import assert_same_logits, edit_json, in_dtype, load, plain, save_adapter, short_ticks  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")  # as it saves these adapters
 _EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}

@@ -12,11 +12,11 @@ import transformers
 from tokenizers import processors
 
 import steerline as sl
-from serving import serve, until
 from steerline.v1 import steerline_pb2 as pb
 from steerline.v1.steerline_pb2_grpc import SteerlineServiceStub
+from support.serving import serve, until
 
-CASES = Path(__file__).parents[1] / "cases"
+CASES = Path(__file__).parents[1] / "fixtures" / "user_files"
 TEMPLATE = """{% if tools %}{% set heading = '[tools]' %}{% endif %}
 {{ bos_token }}{% if tools %}{{ heading }} {{ tools | tojson }}{{ eos_token }}
 {% endif %}{% for m in messages if m.role in ('system', 'user', 'assistant', 'tool') %}

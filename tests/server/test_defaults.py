@@ -11,14 +11,14 @@ import pytest
 import torch
 
 import steerline as sl
-from conformance import TEXTS
-from in_process import InProcess
-from reference import assert_scores_equal
+from conformance.scores import TEXTS
 from steerline import wire
 from steerline.v1 import steerline_pb2 as pb
 from steerline_server.engines.base import OutOfMemory
 from steerline_server.scheduling.batch import is_alive
 from steerline_server.scheduling.chunks import Usage
+from support.in_process import InProcess
+from support.reference import assert_scores_equal
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import steerline as sl
-from checkpoints import as_bin, edit_json, in_dtype, load, short_ticks  # noqa: F401
 from steerline_server import host_memory
 from steerline_server.engines.checkpoint import find_checkpoint
 from steerline_server.engines.torch.models.loading import default_dtype
+from support.checkpoints import as_bin, edit_json, in_dtype, load, short_ticks  # noqa: F401
 
 
 @pytest.fixture

@@ -5,15 +5,15 @@ import pytest
 import torch
 
 import steerline as sl
-import tiny
-from conformance import CHOICES, TEXTS, Conformance, Served
-from conformance_cases import CaseConformance
-from conformance_generate import GenerationConformance
-from reference import Reference, assert_scores_equal, assert_states_equal
+from conformance.cases import CaseConformance
+from conformance.generation import GenerationConformance
+from conformance.scores import CHOICES, TEXTS, Conformance, Served
 from steerline_data.sites import Site
 from steerline_server.engines.checkpoint import find_checkpoint
 from steerline_server.engines.items import CaseList, Item, States
 from steerline_server.engines.torch.engine import TorchEngine
+from support import tiny
+from support.reference import Reference, assert_scores_equal, assert_states_equal
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

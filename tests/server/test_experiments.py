@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import steerline as sl
-from conformance import TEXTS
-from random_saes import KINDS, random_sae
-from reference import Reference, assert_scores_equal, assert_states_equal, encoded
+from conformance.scores import TEXTS
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.generating import Sampling
+from support.random_saes import KINDS, random_sae
+from support.reference import Reference, assert_scores_equal, assert_states_equal, encoded
 
 YES_NO = [" Yes", " No"]
 HEADS = sl.Vectors({"h": np.random.default_rng(3).normal(size=(4, 64))}, site="heads")

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import steerline as sl
-import tiny
-from in_process import InProcess, assert_greedy, reference_logprobs
-from reference import Reference, assert_states_equal
 from steerline_server.engines.torch.kernels import onednn
 from steerline_server.engines.torch.models.architectures import FAMILIES, Family
+from support import tiny
+from support.in_process import InProcess, assert_greedy, reference_logprobs
+from support.reference import Reference, assert_states_equal
 
 WIDE = {"sliding_window": 500}
 FEWER_EXPERTS = {"num_experts_per_tok": 1}

@@ -6,10 +6,10 @@ import torch
 from transformers.models.falcon.modeling_falcon import FalconDecoderLayer
 
 import steerline as sl
-from conformance import Served
-from half_precision import PROMPTS, HalfPrecisionConformance, assert_as_close_as_transformers
-from in_process import InProcess, reference_logprobs
-from reference import Reference
+from conformance.half_precision import PROMPTS, HalfPrecisionConformance, assert_as_close_as_transformers
+from conformance.scores import Served
+from support.in_process import InProcess, reference_logprobs
+from support.reference import Reference
 
 PLAIN = ["falcon", "bloom", "phi3-longrope", "llama4", "gemma4", "lfm2", "minimax", "mamba", "jamba", "qwen3_5"]
 

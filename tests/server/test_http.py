@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import openai
 import pytest
 
-from conformance import TEXTS
-from conformance_http import IDS, MESSAGES, PRESETS, HttpConformance, steered_by, write_presets
-from scripted import TOOLS
-from serving import serve
+from conformance.http_api import IDS, MESSAGES, PRESETS, HttpConformance, steered_by, write_presets
+from conformance.scores import TEXTS
+from support.scripted import TOOLS
+from support.serving import serve
 
 
 @pytest.fixture(scope="module")

@@ -12,10 +12,10 @@ from safetensors.numpy import save_file
 from tokenizers import processors
 
 import steerline as sl
-from conformance_http import IDS, MESSAGES, steered_by
-from random_saes import random_sae
-from reference import Reference
-from serving import serve
+from conformance.http_api import IDS, MESSAGES, steered_by
+from support.random_saes import random_sae
+from support.reference import Reference
+from support.serving import serve
 
 CLAMP = {"sae": "led", "feature": 3, "op": "clamp", "alpha": 4}
 TEXT = "the cat sat"

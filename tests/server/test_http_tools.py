@@ -9,9 +9,9 @@ import pytest
 import transformers
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-import scripted
-from scripted import ANSWER, CALLS, REASONING, TOOLS
-from serving import metric, serve
+from support import scripted
+from support.scripted import ANSWER, CALLS, REASONING, TOOLS
+from support.serving import metric, serve
 
 QUESTION = {"role": "user", "content": "Does it rain in Norway?"}
 

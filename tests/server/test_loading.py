@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import steerline as sl
-import tekken
-from checkpoints import as_bin, assert_same_logits, edit_json, load, plain, retrained, save_adapter, short_ticks  # noqa: F401
 from steerline_server.engines.checkpoint import digests, find_checkpoint
 from steerline_server.engines.torch.models.loading import load_model
+from support import tekken
+from support.checkpoints import as_bin, assert_same_logits, edit_json, load, plain, retrained, save_adapter, short_ticks  # noqa: F401
 
 
 @pytest.fixture

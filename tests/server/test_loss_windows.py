@@ -5,8 +5,8 @@ import polars as pl
 import pytest
 
 import steerline as sl
-import tiny
-from reference import kl
+from support import tiny
+from support.reference import kl
 
 WINDOW = 16
 LONG = [0, *np.random.default_rng(3).integers(2, 300, 46).tolist()]  # its last window has one token to predict

@@ -9,12 +9,12 @@ import psutil
 import pytest
 
 import steerline as sl
-import tiny
-from checkpoints import as_bin, edit_json, logprob, plain, retrained, save_adapter, served_logprob
-from hub import running_hub
-from serving import serve
 from steerline.v1 import steerline_pb2 as pb
 from steerline.v1.steerline_pb2_grpc import SteerlineServiceStub
+from support import tiny
+from support.checkpoints import as_bin, edit_json, logprob, plain, retrained, save_adapter, served_logprob
+from support.hub import running_hub
+from support.serving import serve
 
 CLOSE, SHARD_ROWS = {"abs": 1e-4}, 256
 

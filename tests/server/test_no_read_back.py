@@ -8,11 +8,11 @@ from test_sites import STEM, random_steer, served_with_vectors
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from random_saes import KINDS, random_sae
 from steerline_data.sites import Site
 from steerline_server.engines.items import CaseList, Item, States
 from steerline_server.engines.torch.kernels import onednn
 from steerline_server.engines.torch.shared.path import SharedPath
+from support.random_saes import KINDS, random_sae
 
 TO_HOST = {"tolist", "numpy", "cpu", "item", "__array__"}
 WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import steerline as sl
-from reference import Reference, assert_scores_equal
 from steerline.v1 import steerline_pb2 as pb
+from support.reference import Reference, assert_scores_equal
 
 STEM = np.random.default_rng(7).integers(2, 300, 9).tolist()
 YES_NO = [" Yes", " No"]

@@ -5,10 +5,10 @@ import pytest
 from test_prefix_cache import CHOICES, STEMS, TOKEN_BYTES, assert_same
 
 import steerline as sl
-from in_process import InProcess
 from steerline_server.engines.planner.trees import Trees
 from steerline_server.engines.torch.shared import path as shared
 from steerline_server.scheduling.chunks import Usage
+from support.in_process import InProcess
 
 
 def test_a_batch_that_is_planned_ahead_is_planned_once_and_repeats_no_unsteered_row(tiny_model, vectors, monkeypatch):

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import steerline as sl
-from in_process import InProcess, assert_greedy
-from reference import assert_scores_equal, assert_states_equal
-from serving import metric, serve
 from steerline_server.limits import Limits
 from steerline_server.scheduling.batch import compute
 from steerline_server.scheduling.chunks import Usage
-from stepping import Stepper
+from support.in_process import InProcess, assert_greedy
+from support.reference import assert_scores_equal, assert_states_equal
+from support.serving import metric, serve
+from support.stepping import Stepper
 
 TOKEN_BYTES = 4 * 2 * 2 * 16 * 4 + 512  # of the tiny models: layers, keys and values, heads, width, float32; the trie
 STEMS = np.random.default_rng(0).integers(2, 300, (2, 24)).tolist()

@@ -9,13 +9,13 @@ import torch
 import transformers as tf
 
 import steerline as sl
-import tiny
-from checkpoints import short_ticks  # noqa: F401
-from in_process import InProcess, assert_greedy, reference_logprobs
-from reference import Reference, kl
 from steerline_server.engines.items import CaseList, Item, TokenLogprobs
 from steerline_server.engines.torch.plain import head as plain_head
 from steerline_server.engines.torch.shared import decoder
+from support import tiny
+from support.checkpoints import short_ticks  # noqa: F401
+from support.in_process import InProcess, assert_greedy, reference_logprobs
+from support.reference import Reference, kl
 
 PATHS = {"llama": "shared", "falcon": "plain"}
 PROMPTS = np.random.default_rng(0).integers(2, 300, (12, 8)).tolist()

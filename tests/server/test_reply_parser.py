@@ -8,13 +8,12 @@ from typing import NamedTuple
 import pytest
 import transformers
 
-import scripted
-import sentence_piece
-from scripted import TOOLS
 from steerline_data.generating import Token
 from steerline_server.tokenization.reply_parser import ReplyParser
 from steerline_server.tokenization.text_stream import TextStream
 from steerline_server.tokenization.tokens import Tokenizer
+from support import scripted, sentence_piece
+from support.scripted import TOOLS
 
 SPECIAL = ["<|im_start|>", "<|im_end|>", "<|start|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|end|>"]
 ENDS = ["</s>", "<|im_end|>", "<|call|>", "<|return|>"]

@@ -14,11 +14,11 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_status import rpc_status
 
 import steerline as sl
-import tiny
-from conformance import TEXTS
-from reference import assert_scores_equal, assert_states_equal
+from conformance.scores import TEXTS
 from steerline.v1 import steerline_pb2 as pb
 from steerline_server.tokenization.tokens import Tokenizer
+from support import tiny
+from support.reference import assert_scores_equal, assert_states_equal
 
 YES_NO = [" Yes", " No"]
 HELD = {"vector": "held", "layers": [1]}

@@ -8,7 +8,6 @@ from concurrent.futures import Future
 import numpy as np
 import pytest
 
-from serving import until
 from steerline_data.positions import parse_positions
 from steerline_data.sites import Site
 from steerline_server.engines.checkpoint import find_checkpoint
@@ -18,6 +17,7 @@ from steerline_server.engines.torch.engine import TorchEngine
 from steerline_server.limits import Limits
 from steerline_server.scheduling.chunks import Usage
 from steerline_server.scheduling.scheduler import Scheduler
+from support.serving import until
 
 
 class Watched:

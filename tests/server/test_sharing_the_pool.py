@@ -11,13 +11,13 @@ from test_prefix_cache import CHOICES, OVERFLOW, assert_same, poison_unused_cell
 from test_sliding_windows import MODELS
 
 import steerline as sl
-import tiny
-from in_process import InProcess, assert_greedy
 from steerline_data.sites import Site
 from steerline_server.engines.items import Shaping
 from steerline_server.scheduling.chunks import Usage
 from steerline_server.scheduling.time_share import TimeShare
-from stepping import Stepper
+from support import tiny
+from support.in_process import InProcess, assert_greedy
+from support.stepping import Stepper
 
 POOL = 200  # tokens
 

@@ -7,13 +7,13 @@ import pytest
 from test_families import IGNORED
 
 import steerline as sl
-import tiny
-from in_process import InProcess, assert_greedy, reference_logprobs
-from random_saes import KINDS, random_sae
-from reference import Reference, assert_states_equal, kl, projection
 from steerline_data.sites import COMPONENTS, Site
 from steerline_server.engines.items import CaseList, Choices, Item, TokenLogprobs
 from steerline_server.engines.torch.models.architectures import FAMILIES, CannotShare
+from support import tiny
+from support.in_process import InProcess, assert_greedy, reference_logprobs
+from support.random_saes import KINDS, random_sae
+from support.reference import Reference, assert_states_equal, kl, projection
 
 PARALLEL = {"gpt_neox", "gptj", "phi", "cohere", "cohere2", "stablelm", "falcon"}
 EXPERTS = {"olmoe", "granitemoe", "mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss"}

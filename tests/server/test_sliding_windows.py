@@ -7,12 +7,12 @@ import pytest
 from test_prefix_cache import STEMS, TOKEN_BYTES, collected
 
 import steerline as sl
-import tiny
-from in_process import InProcess, assert_greedy
-from reference import Reference
 from steerline_server.engines.cache.trie import KVCache
 from steerline_server.limits import Limits
 from steerline_server.scheduling.chunks import Usage
+from support import tiny
+from support.in_process import InProcess, assert_greedy
+from support.reference import Reference
 
 SLIDES, FULL, COUNT = "sliding_attention", "full_attention", 90
 STEERS = [sl.Steer("a", [1], alpha=0.3, scale="relative")]

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import steerline as sl
-from conformance import TEXTS
-from reference import assert_states_equal
+from conformance.scores import TEXTS
+from support.reference import assert_states_equal
 
 
 def spelled(client, prompt, choices=()):

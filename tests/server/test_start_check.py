@@ -7,14 +7,14 @@ import pytest
 from test_families import IGNORED, WIDE, reference_that_ignores
 
 import steerline as sl
-import tiny
-from checkpoints import load, plain, short_ticks  # noqa: F401
-from in_process import InProcess
 from steerline_server.engines.torch.models.architectures import CannotShare, family_of, site_candidates
 from steerline_server.engines.torch.models.float32_stream import keep_stream_in_float32
 from steerline_server.engines.torch.models.sites import find_sites
 from steerline_server.engines.torch.shared import block_check
 from steerline_server.engines.torch.shared.decoder import Decoder
+from support import tiny
+from support.checkpoints import load, plain, short_ticks  # noqa: F401
+from support.in_process import InProcess
 
 
 def with_large_biases(folder, copy, size):

@@ -9,14 +9,13 @@ import pytest
 import test_requests
 import test_spans
 
-import sentence_piece
 import steerline as sl
-import tiny
-from conformance import TEXTS
-from conformance_http import IDS, MESSAGES, steered_by
-from reference import Reference
-from sentence_piece import generated_text, token_bytes, token_text
-from serving import serve
+from conformance.http_api import IDS, MESSAGES, steered_by
+from conformance.scores import TEXTS
+from support import sentence_piece, tiny
+from support.reference import Reference
+from support.sentence_piece import generated_text, token_bytes, token_text
+from support.serving import serve
 
 
 @pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])

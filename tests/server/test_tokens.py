@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from tokenizers import Tokenizer as Backend
 
-import sentence_piece
 import steerline as sl
 from steerline_server.tokenization.text_offsets import OffsetCounter, text_as_given, text_of_ids
 from steerline_server.tokenization.text_stream import TextStream
 from steerline_server.tokenization.tokens import Tokenizer
+from support import sentence_piece
 
 CORPUS = ["the cat sat on the mat, aaaaaaaa aaaaa 1000000 123123 \n\n\n\n        so é中 <b> </b> [x] |"] * 3
 DIGITS_FROM_THE_RIGHT = r"\d{1,3}(?=(?:\d{3})*(?!\d))| ?\p{L}+|\s*\n+|\s+(?!\S)|\s+|."

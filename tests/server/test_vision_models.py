@@ -10,11 +10,11 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 import steerline as sl
-import vision_models
-from checkpoints import assert_same_logits, edit_json, load, save_adapter, short_ticks  # noqa: F401
-from in_process import InProcess, assert_greedy, reference_logprobs
-from reference import Reference, assert_states_equal
 from steerline_server.engines.torch.models.model_class import ONLY_WITH_TOWER, WITH_OR_WITHOUT_TOWER
+from support import vision_models
+from support.checkpoints import assert_same_logits, edit_json, load, save_adapter, short_ticks  # noqa: F401
+from support.in_process import InProcess, assert_greedy, reference_logprobs
+from support.reference import Reference, assert_states_equal
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")  # as it saves these adapters
 WITH_TOWER = tf.AutoModelForImageTextToText

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import scripted
 import steerline as sl
-from conformance_http import PRESETS, write_presets
-from serving import serve
+from conformance.http_api import PRESETS, write_presets
+from support import scripted
+from support.serving import serve
 
 TOOLS_FOLDER = Path(__file__).parents[2] / ".tools"
 QUESTION = "Does it rain in Norway?"

@@ -1,6 +1,6 @@
 import pytest
 
-from crashes import survive
+from support.crashes import survive
 
 
 @pytest.mark.parametrize(("kind", "kills"), [("dump", 8), ("sweep", 8), ("server dump", 4)])

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from installing import ROOT, STUDY, Environment
-from serving import serve
+from support.installing import ROOT, STUDY, Environment
+from support.serving import serve
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 [TORCH] = [line for line in (ROOT / "requirements.txt").read_text().splitlines() if line.startswith("torch==")]

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from conformance_http import PRESETS, write_presets
-from serving import serve
+from conformance.http_api import PRESETS, write_presets
+from support.serving import serve
 
 ROOT = Path(__file__).parents[2]
 TASKS = ["everyday_choices", "everyday_perplexity", "everyday_answers"]

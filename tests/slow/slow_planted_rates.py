@@ -1,16 +1,12 @@
 """How often the study says yes in made-up models whose truth is known. Run with -rP to see each rate."""
 
-import sys
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 from steerline_analysis.study.data import load_study
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "analysis"))
-from planted import LOOK_ALIKES, NO_EFFECT, REAL, findings_of, verdicts, write_study
+from support.planted import LOOK_ALIKES, NO_EFFECT, REAL, findings_of, verdicts, write_study
 
 SEEDS = range(100, 140)
 

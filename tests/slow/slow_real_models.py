@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import steerline as sl
-from conformance import TEXTS, Conformance, Served
-from conformance_generate import assert_greedy, generate
-from half_precision import assert_as_close_as_transformers
-from reference import Reference, assert_scores_equal, assert_states_equal
+from conformance.generation import assert_greedy, generate
+from conformance.half_precision import assert_as_close_as_transformers
+from conformance.scores import TEXTS, Conformance, Served
+from support.reference import Reference, assert_scores_equal, assert_states_equal
 
 STEERS = [sl.Steer("a", [3], alpha=0.2, scale="relative"), sl.Steer("b", [7], op="clamp", positions="answer")]
 CHOICES = [" Yes", " No way"]

@@ -18,7 +18,7 @@ TESTS = Path(__file__).parents[1]
 def test_a_recipe_is_short_and_draws_its_picture(name, tmp_path):
     recipe, sae = (
         TESTS.with_name("examples") / f"{name}.py",
-        shutil.copytree(TESTS / "data/saes/layers.1", tmp_path / "h.1"),
+        shutil.copytree(TESTS / "fixtures/saes/layers.1", tmp_path / "h.1"),
     )
     shapes = {"encoder.weight": (12, 768), "encoder.bias": 12, "W_dec": (12, 768), "b_dec": 768}
     weights = {key: np.random.default_rng(0).normal(size=shape) / 28 for key, shape in shapes.items()}

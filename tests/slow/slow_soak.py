@@ -11,8 +11,8 @@ import numpy as np
 import psutil
 
 import steerline as sl
-from reference import assert_scores_equal, assert_states_equal
-from serving import metric, serve, until
+from support.reference import assert_scores_equal, assert_states_equal
+from support.serving import metric, serve, until
 
 SECONDS, CLIENTS, CHOICES = 600, 64, [" Yes", " No", " the dog"]
 

@@ -4,7 +4,7 @@ import os
 import pytest
 from running import ENVIRONMENT
 
-import tiny
+from support import tiny
 
 os.environ.update(ENVIRONMENT)  # before anything imports vLLM, and for every process that a test starts
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 import steerline as sl
-from serving import serve
+from support.serving import serve
 from vllm_environment import LOCAL
 
 ENVIRONMENT = LOCAL | {

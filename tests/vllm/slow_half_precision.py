@@ -7,9 +7,9 @@ import transformers
 from running import COMPILED, service
 
 import steerline as sl
-from conformance import Served
-from half_precision import HalfPrecisionConformance
-from reference import Reference
+from conformance.half_precision import HalfPrecisionConformance
+from conformance.scores import Served
+from support.reference import Reference
 
 
 class TestHalfPrecision(HalfPrecisionConformance):

@@ -5,9 +5,9 @@ import pytest
 from running import COMPILED, service
 from suite import Suite
 
-from conformance import Served
-from reference import Reference
-from serving import serve
+from conformance.scores import Served
+from support.reference import Reference
+from support.serving import serve
 
 EAGER = "--enforce-eager"
 SETUPS = {

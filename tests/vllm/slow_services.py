@@ -4,8 +4,8 @@ import pytest
 from running import V2, service
 from suite import Suite
 
-from conformance import Served
-from reference import Reference
+from conformance.scores import Served
+from support.reference import Reference
 
 SETUPS = {
     "gemma3": ("gemma3", ["--num-gpu-blocks-override=60"], {}),

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import steerline as sl
-from conformance import CHOICES, TEXTS, Conformance
-from conformance_cases import CaseConformance
-from conformance_generate import GATED, GenerationConformance, assert_greedy, generate, together
-from random_saes import random_sae
-from reference import assert_scores_equal
+from conformance.cases import CaseConformance
+from conformance.generation import GATED, GenerationConformance, assert_greedy, generate, together
+from conformance.scores import CHOICES, TEXTS, Conformance
+from support.random_saes import random_sae
+from support.reference import assert_scores_equal
 
 
 class Suite(Conformance, CaseConformance, GenerationConformance):

@@ -11,14 +11,12 @@ from running import service
 from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 
 import steerline as sl
-import tekken
-import tiny
-import vision_models
-from checkpoints import edit_json, in_dtype, logprob, plain, save_adapter, served_logprob, short_ticks  # noqa: F401
 from steerline_server.engines.checkpoint import find_checkpoint
 from steerline_server.engines.vllm.client import start
 from steerline_server.engines.vllm.client.start import engine_config, merged
 from steerline_server.tokenization.tokens import Tokenizer
+from support import tekken, tiny, vision_models
+from support.checkpoints import edit_json, in_dtype, logprob, plain, save_adapter, served_logprob, short_ticks  # noqa: F401
 
 
 @pytest.fixture

@@ -15,12 +15,11 @@ import openai
 import pytest
 from running import CRAMPED, flags, service
 
-import conformance_http
 import steerline as sl
-from conformance_http import HttpConformance, steered_by, write_presets
-from reference import Reference
-from serving import serve
+from conformance.http_api import HttpConformance, steered_by, write_presets
 from steerline_data.readers.vectors.gguf_files import write_gguf
+from support.reference import Reference
+from support.serving import serve
 
 STEER = {"vector": "a", "layers": [1, 2], "alpha": 0.6, "scale": "relative", "positions": "answer"}
 

@@ -13,8 +13,8 @@ from running import BLOCK, MAX_EFFECTS
 from vllm.exceptions import VLLMValidationError
 
 import steerline as sl
-from conformance import OPERATORS, POSITIONS
-from reference import Reference
+from conformance.scores import OPERATORS, POSITIONS
+from support.reference import Reference
 
 STRONG = sl.Steer("a", [0], alpha=0.5, scale="relative")
 GATED = sl.Steer("a", [1, 2], alpha=0.5, scale="relative", when={"vector": "b", "above": 0})

@@ -6,12 +6,12 @@ from offline import engine, params, preemptions, random_ids
 from running import BLOCK, MAX_READ
 
 import steerline as sl
-from reference import Reference, assert_states_equal, projection
 from steerline_data.sites import Site
 from steerline_server.engines.base import ModelInfo
 from steerline_server.engines.edits.from_steers import make_case
 from steerline_server.engines.edits.vector_resolver import VectorResolver
 from steerline_server.engines.vllm.job import Capture, Job, Part, floats, pack_edits
+from support.reference import Reference, assert_states_equal, projection
 
 STEERS = [sl.Steer("a", [1], alpha=0.5, scale="relative", when={"vector": "b", "above": 0})]
 LENGTH, COUNT = 2 * BLOCK - 8, 32

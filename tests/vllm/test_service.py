@@ -4,8 +4,8 @@ import pytest
 from running import service
 from suite import Suite
 
-from conformance import Served
-from reference import Reference
+from conformance.scores import Served
+from support.reference import Reference
 
 
 class TestEager(Suite):

@@ -9,7 +9,7 @@ from vllm.exceptions import VLLMValidationError
 
 import steerline as sl
 import vllm
-from checkpoints import in_dtype
+from support.checkpoints import in_dtype
 
 ON = {"steerline": {}}
 

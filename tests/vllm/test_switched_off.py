@@ -16,8 +16,8 @@ from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
 from vllm.exceptions import VLLMValidationError
 
 import vllm
-from serving import free_port
 from steerline_server.engines.vllm.plugin import switched_off
+from support.serving import free_port
 
 STEERS = {"steerline": json.dumps({"steers": [{"vector": "a", "layers": [1]}]})}
 FLAG = "add --additional-config"

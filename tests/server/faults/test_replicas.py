@@ -5,8 +5,8 @@ import subprocess
 import pytest
 
 import steerline as sl
-from crashes import assert_same_rows, job
-from serving import COMMAND, metric, serve, until
+from support.crashes import assert_same_rows, job
+from support.serving import COMMAND, metric, serve, until
 
 
 def test_replicas_share_a_job_and_each_row_is_there_once_when_one_dies(server, steerline, tiny_model, tmp_path):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import steerline as sl
-from conformance import CHOICES, TEXTS
-from random_saes import random_sae
-from reference import assert_scores_equal, kl
+from conformance.scores import CHOICES, TEXTS
+from support.random_saes import random_sae
+from support.reference import assert_scores_equal, kl
 
 
 def cases_for(served):

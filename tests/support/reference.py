@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import transformers
 
-from reference_sites import hook_inside, on_output, trace
+from support.reference_sites import hook_inside, on_output, trace
 
 
 class Reference:

@@ -7,7 +7,7 @@ import shutil
 import transformers as tf
 from transformers.integrations.mistral.tokenizer import MistralConverter
 
-import tiny
+from support import tiny
 
 # Its pattern begins a new word at a capital. The tokenizer.json below has one that does not, as some of Mistral's have.
 _PATTERN = r" ?\p{Lu}?\p{Ll}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+|."

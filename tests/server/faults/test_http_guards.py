@@ -12,11 +12,11 @@ import pytest
 import trustme
 from starlette.requests import ClientDisconnect
 
-from serving import metric, serve, until
 from steerline_server.limits import Busy
 from steerline_server.transport.http.connection import Connection
 from steerline_server.transport.http.exchange import Exchange, _while_connected
 from steerline_server.transport.http.reply_memory import ReplyMemory, token_bytes
+from support.serving import metric, serve, until
 
 JSON = {"Content-Type": "application/json"}
 SHORT = {"prompt": "a", "max_tokens": 2}

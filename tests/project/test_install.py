@@ -2,7 +2,7 @@
 
 import shutil
 
-from installing import Environment
+from support.installing import Environment
 
 
 def test_the_readmes_install_makes_every_call(tiny_model, tmp_path):

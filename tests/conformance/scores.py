@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import steerline as sl
-from reference import Reference, assert_scores_equal, assert_states_equal, chosen
+from support.reference import Reference, assert_scores_equal, assert_states_equal, chosen
 
 TEXTS = [
     "the cat sat on the mat and the dog ran in the park, quickly. Is it so? Answer:",

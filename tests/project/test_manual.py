@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import typer.main
 
-import tiny
-from serving import COMMAND, serve
 from steerline_cli.main import app
+from support import tiny
+from support.serving import COMMAND, serve
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 # These install, wait for a signal, or take minutes. Other tests run their like, and here they are parsed.
 NOT_RUN = re.compile(

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import polars as pl
 
-from serving import serve
+from support.serving import serve
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
 STUDY = ["study", "run", "jealousy", "--quick", "--out", "run"]
 _OURS = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "USE_HUB_KERNELS")

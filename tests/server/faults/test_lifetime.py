@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import steerline as sl
-from serving import free_port, health, serve, until, wait_until_serving
 from steerline.v1 import steerline_pb2 as pb
 from steerline.v1.steerline_pb2_grpc import SteerlineServiceStub
+from support.serving import free_port, health, serve, until, wait_until_serving
 
 
 def test_health_follows_loading_and_draining_and_sigterm_finishes_accepted_work_within_the_grace(tiny_model):

@@ -11,7 +11,7 @@ import openai
 import pytest
 
 import steerline as sl
-from conformance import TEXTS
+from conformance.scores import TEXTS
 
 PRESETS = {
     "everywhere": [{"vector": "a", "layers": [1], "alpha": 0.5}],

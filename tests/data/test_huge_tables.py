@@ -15,7 +15,7 @@ import pytest
 
 import steerline as sl
 
-WORKBOOK = Path(__file__).parents[1] / "cases/far_formatted_cell.xlsx"
+WORKBOOK = Path(__file__).parents[1] / "fixtures/user_files/far_formatted_cell.xlsx"
 # A fork for each file, so that one that hits a cap spoils no other. With no model named, the command stops as soon as
 # it has read the prompts.
 CAPPED = """

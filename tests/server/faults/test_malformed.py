@@ -10,11 +10,11 @@ import torch
 from google.protobuf.message import DecodeError
 
 import steerline as sl
-from reference import assert_scores_equal
 from steerline import wire
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.labels import label_table
 from steerline_data.readers.vectors.gguf_files import write_gguf
+from support.reference import assert_scores_equal
 
 CODES = grpc.StatusCode
 REFUSALS = {CODES.INVALID_ARGUMENT, CODES.NOT_FOUND, CODES.OUT_OF_RANGE, CODES.RESOURCE_EXHAUSTED}

@@ -10,12 +10,12 @@ import psutil
 import pytest
 
 import steerline as sl
-import tiny
-from reference import Reference, assert_scores_equal, assert_states_equal
-from serving import metric, serve, until
 from steerline import wire
 from steerline.v1 import steerline_pb2 as pb
 from steerline.v1.steerline_pb2_grpc import SteerlineServiceStub
+from support import tiny
+from support.reference import Reference, assert_scores_equal, assert_states_equal
+from support.serving import metric, serve, until
 
 BUDGET, STREAMS, WIDTH, LAYERS = 64 << 20, 102, 1024, 16  # a token's states take 64 KiB
 PROMPTS = np.random.default_rng(0).integers(2, 300, (8, 60)).tolist()  # 31 MB

@@ -8,10 +8,10 @@ import pytest
 import trustme
 
 import steerline as sl
-from serving import COMMAND, metric, serve, until
 from steerline.v1 import steerline_pb2 as pb
 from steerline.v1.steerline_pb2_grpc import SteerlineServiceStub
 from steerline_server.engines.checkpoint import find_checkpoint
+from support.serving import COMMAND, metric, serve, until
 
 TOKEN = "open-sesame"
 METHODS = list(pb.DESCRIPTOR.services_by_name["SteerlineService"].methods)

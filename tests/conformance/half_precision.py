@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 import steerline as sl
-from conformance_generate import generate, ids_of
-from reference import Reference, kl
+from conformance.generation import generate, ids_of
+from support.reference import Reference, kl
 
 PROMPTS = np.random.default_rng(0).integers(2, 300, (24, 12)).tolist()
 CHOICES = [" Yes", " No"]

@@ -5,7 +5,7 @@ import shutil
 import torch
 import transformers as tf
 
-import tiny
+from support import tiny
 
 _TEXT = {
     "vocab_size": tiny.VOCABULARY,

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import steerline as sl
-from conformance import CHOICES, OPERATORS, POSITIONS, TEXTS
-from reference import assert_scores_equal, projection
+from conformance.scores import CHOICES, OPERATORS, POSITIONS, TEXTS
+from support.reference import assert_scores_equal, projection
 
 COUNT = 12  # more than the tiny models' sliding window
 GATED = sl.Steer("a", [1], alpha=0.5, scale="relative", when={"vector": "b", "above": 0})

@@ -16,12 +16,12 @@ import pytest
 from grpc_status import rpc_status
 
 import steerline as sl
-import tiny
-from reference import Reference, assert_scores_equal
-from serving import metric, serve, until
 from steerline.v1 import steerline_pb2 as pb
 from steerline.v1.steerline_pb2_grpc import SteerlineServiceStub
 from steerline_server.limits import Limits
+from support import tiny
+from support.reference import Reference, assert_scores_equal
+from support.serving import metric, serve, until
 
 LIMITS = {"prompt_tokens": 1000, "prompts": 40, "choices": 300, "sweep_grid": 5000, "capture_bytes": 100_000}
 LIMITS |= {"dump_prompts": 10**6, "vector_bytes": 100_000, "queued_calls": 2}

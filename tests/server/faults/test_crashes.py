@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 import steerline as sl
-from crashes import survive
-from serving import COMMAND
+from support.crashes import survive
+from support.serving import COMMAND
 
 
 @pytest.mark.parametrize(("kind", "victims"), [("dump", ["client"]), ("sweep", ["server", "client"])])

@@ -9,8 +9,8 @@ import numpy as np
 import polars as pl
 
 import steerline as sl
-from reference import assert_states_equal
-from serving import COMMAND, free_port, serve, until
+from support.reference import assert_states_equal
+from support.serving import COMMAND, free_port, serve, until
 
 _MEASURED = {"activation", "probs", "logprobs", "mass", "expected", "kl"}
 

@@ -7,7 +7,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-import tiny
+from support import tiny
 
 _SPECIAL = ["<s>", "</s>", "<unk>"]
 _BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
