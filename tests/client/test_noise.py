@@ -8,7 +8,8 @@ import transformers
 from scipy import stats
 
 import steerline as sl
-from steerline_server.engines.items import CaseList, Item, TokenLogprobs
+from steerline_server.engines.edits.edit import CaseList
+from steerline_server.engines.items import Item, TokenLogprobs
 from support import tiny
 from support.in_process import InProcess
 from support.serving import serve

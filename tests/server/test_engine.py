@@ -10,7 +10,8 @@ from conformance.generation import GenerationConformance
 from conformance.scores import CHOICES, TEXTS, Conformance, Served
 from steerline_data.sites import Site
 from steerline_server.engines.checkpoint import find_checkpoint
-from steerline_server.engines.items import CaseList, Item, States
+from steerline_server.engines.edits.edit import CaseList
+from steerline_server.engines.items import Item, States
 from steerline_server.engines.torch.engine import TorchEngine
 from support import tiny
 from support.reference import Reference, assert_scores_equal, assert_states_equal

@@ -10,7 +10,8 @@ import transformers
 from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
-from steerline_server.engines.items import CaseList, Choices, Item
+from steerline_server.engines.edits.edit import CaseList
+from steerline_server.engines.items import Choices, Item
 from steerline_server.engines.planner.plan import Past, make_plan
 from steerline_server.engines.torch.attention.interface import NAME, AttentionContext, Forest, Scoring
 from steerline_server.engines.torch.attention.tiled import TiledAttention

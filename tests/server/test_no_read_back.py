@@ -9,7 +9,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from steerline_data.sites import Site
-from steerline_server.engines.items import CaseList, Item, States
+from steerline_server.engines.edits.edit import CaseList
+from steerline_server.engines.items import Item, States
 from steerline_server.engines.torch.kernels import onednn
 from steerline_server.engines.torch.shared.path import SharedPath
 from support.random_saes import KINDS, random_sae

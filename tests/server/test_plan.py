@@ -7,8 +7,9 @@ import torch
 from steerline_data.positions import parse_positions
 from steerline_data.sites import Site
 from steerline_server.engines.cache.batch import Transfers
+from steerline_server.engines.edits.edit import CaseList, Edit
 from steerline_server.engines.edits.operators import Direction, RankOne
-from steerline_server.engines.items import CaseList, Choices, Edit, Item, States
+from steerline_server.engines.items import Choices, Item, States
 from steerline_server.engines.planner.plan import make_plan
 from steerline_server.engines.torch.attention.tiled import TiledAttention
 from steerline_server.engines.torch.models.block_sites import LLAMA

@@ -9,7 +9,8 @@ import torch
 import transformers as tf
 
 import steerline as sl
-from steerline_server.engines.items import CaseList, Item, TokenLogprobs
+from steerline_server.engines.edits.edit import CaseList
+from steerline_server.engines.items import Item, TokenLogprobs
 from steerline_server.engines.torch.plain import head as plain_head
 from steerline_server.engines.torch.shared import decoder
 from support import tiny

@@ -11,8 +11,11 @@ import pytest
 from steerline_data.positions import parse_positions
 from steerline_data.sites import Site
 from steerline_server.engines.checkpoint import find_checkpoint
+from steerline_server.engines.edits.edit import CaseList, Edit
 from steerline_server.engines.edits.operators import Direction, RankOne
-from steerline_server.engines.items import CaseList, Choices, Edit, Generation, Item, Sample
+from steerline_server.engines.generation import Generation
+from steerline_server.engines.items import Choices, Item
+from steerline_server.engines.readouts.sample import Sample
 from steerline_server.engines.torch.engine import TorchEngine
 from steerline_server.limits import Limits
 from steerline_server.scheduling.chunks import Usage

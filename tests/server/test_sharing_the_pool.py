@@ -12,7 +12,7 @@ from test_sliding_windows import MODELS
 
 import steerline as sl
 from steerline_data.sites import Site
-from steerline_server.engines.items import Shaping
+from steerline_server.engines.readouts.sample import Shaping
 from steerline_server.scheduling.chunks import Usage
 from steerline_server.scheduling.time_share import TimeShare
 from support import tiny

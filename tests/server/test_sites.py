@@ -8,7 +8,8 @@ from test_families import IGNORED
 
 import steerline as sl
 from steerline_data.sites import COMPONENTS, Site
-from steerline_server.engines.items import CaseList, Choices, Item, TokenLogprobs
+from steerline_server.engines.edits.edit import CaseList
+from steerline_server.engines.items import Choices, Item, TokenLogprobs
 from steerline_server.engines.torch.models.architectures import FAMILIES, CannotShare
 from support import tiny
 from support.in_process import InProcess, assert_greedy, reference_logprobs

@@ -7,9 +7,12 @@ import numpy as np
 
 from steerline_data.sites import Site
 from steerline_server.engines.checkpoint import find_checkpoint
+from steerline_server.engines.edits.edit import CaseList
 from steerline_server.engines.edits.from_steers import make_case
 from steerline_server.engines.edits.vector_resolver import VectorResolver
-from steerline_server.engines.items import CaseList, Choices, Generation, Item, Sample, States
+from steerline_server.engines.generation import Generation
+from steerline_server.engines.items import Choices, Item, States
+from steerline_server.engines.readouts.sample import Sample
 from steerline_server.engines.torch.engine import TorchEngine
 from steerline_server.limits import Limits
 from steerline_server.scheduling.chunks import Usage

@@ -52,7 +52,7 @@ def api(tiny_model, vectors, tmp_path_factory):
 
 
 def ask(api, route, spec, stream=False, **body):
-    return conformance_http.ask(api, "tiny", route, stream, **body, **(steered_by(**spec) if spec else {}))
+    return http_api.ask(api, "tiny", route, stream, **body, **(steered_by(**spec) if spec else {}))
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -119,8 +119,8 @@ def test_a_request_gives_the_same_tokens_on_our_torch_engine(api, tiny_model, ve
         for route in ("completions", "chat"):
             for more in ({}, {"repetition_penalty": 1.5, "presence_penalty": -2, "frequency_penalty": 0.3}):
                 body = steered_by([STEER]) | more | {"max_tokens": 12}
-                *here, logprobs = conformance_http.ask(ours, str(tiny_model()), route, **body)
-                *there, expected = conformance_http.ask(api, "tiny", route, **body)
+                *here, logprobs = http_api.ask(ours, str(tiny_model()), route, **body)
+                *there, expected = http_api.ask(api, "tiny", route, **body)
                 assert here == there and logprobs == pytest.approx(expected, abs=1e-3)
 
 

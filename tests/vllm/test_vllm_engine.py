@@ -11,7 +11,10 @@ from running import CRAMPED, flags
 import steerline as sl
 from steerline_data.sites import Site
 from steerline_server.engines.checkpoint import find_checkpoint
-from steerline_server.engines.items import CaseList, Generation, Item, Sample, States
+from steerline_server.engines.edits.edit import CaseList
+from steerline_server.engines.generation import Generation
+from steerline_server.engines.items import Item, States
+from steerline_server.engines.readouts.sample import Sample
 from steerline_server.engines.vllm.client.engine import VllmEngine
 from steerline_server.engines.vllm.client.start import engine_config
 

@@ -19,8 +19,9 @@ from steerline_server.calls.common import Backend, Progress, Request, Row, prepa
 from steerline_server.calls.lens import check_count, lens_columns
 from steerline_server.calls.score import score_table
 from steerline_server.calls.windows import positions_in
+from steerline_server.engines.edits.edit import CaseList
 from steerline_server.engines.edits.from_steers import check_positions
-from steerline_server.engines.items import CaseList, Choices, Item, States
+from steerline_server.engines.items import Choices, Item, States
 from steerline_server.engines.sae_reading import SaeReading
 from steerline_server.scheduling.chunks import Usage
 from steerline_server.tokenization.tokens import Piece

@@ -14,8 +14,9 @@ from steerline_data.errors import SteerlineError, error_context
 from steerline_data.positions import Positions
 from steerline_server.calls.common import Backend, Request, Row
 from steerline_server.calls.noise import Noise, Pushes, pushes_for
+from steerline_server.engines.edits.edit import Case, CaseList
 from steerline_server.engines.edits.from_steers import make_case
-from steerline_server.engines.items import Case, CaseList, Item, Output
+from steerline_server.engines.items import Item, Output
 from steerline_server.limits import OverLimit
 from steerline_server.scheduling.chunks import Usage
 from steerline_server.scheduling.sweeps import case_runs, sweep_groups

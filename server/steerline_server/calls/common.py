@@ -22,9 +22,11 @@ from steerline_data.store.manifest import FORMAT
 from steerline_server import metrics
 from steerline_server.calls.vector_sets import VectorSets
 from steerline_server.engines.base import ModelInfo
+from steerline_server.engines.edits.edit import Case
 from steerline_server.engines.edits.from_steers import check_positions, make_case
 from steerline_server.engines.edits.vector_resolver import VectorResolver
-from steerline_server.engines.items import Case, Ids, Output
+from steerline_server.engines.items import Output
+from steerline_server.engines.tokens import Ids
 from steerline_server.errors import Cancelled, NotFinite
 from steerline_server.limits import Limits
 from steerline_server.scheduling.scheduler import Scheduler

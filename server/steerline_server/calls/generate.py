@@ -11,7 +11,8 @@ from steerline_data.generating import Monitor, Sampling, Token
 from steerline_data.layers import model_layers
 from steerline_server.calls.common import Backend, Request, Row, prepare
 from steerline_server.calls.interleaving import interleaved
-from steerline_server.engines.items import Generation, Sample, Shaping
+from steerline_server.engines.generation import Generation
+from steerline_server.engines.readouts.sample import Sample, Shaping
 from steerline_server.errors import ContextTooLong, NotFinite
 from steerline_server.limits import OverLimit
 from steerline_server.scheduling.chunks import Usage

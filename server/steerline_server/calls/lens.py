@@ -13,8 +13,9 @@ from steerline_data.layers import LayerSpec, model_layers
 from steerline_data.sites import Site
 from steerline_data.specs import check_lens
 from steerline_server.calls.common import Backend, Progress
+from steerline_server.engines.edits.edit import CaseList
 from steerline_server.engines.edits.vector_resolver import VectorResolver
-from steerline_server.engines.items import CaseList, Item, Promoted
+from steerline_server.engines.items import Item, Promoted
 from steerline_server.scheduling.chunks import Usage
 
 

@@ -20,9 +20,10 @@ from steerline_data.positions import Positions
 from steerline_data.schemas import PUSH_EFFECTS, PUSHES
 from steerline_data.sites import Site
 from steerline_server.engines.base import ModelInfo
+from steerline_server.engines.edits.edit import Case, Edit
 from steerline_server.engines.edits.from_steers import in_order
 from steerline_server.engines.edits.operators import Direction, RankOne
-from steerline_server.engines.items import Case, Edit, Output
+from steerline_server.engines.items import Output
 
 # As a share of the state's norm: 1/32 of the dtype's step. That is enough to change a few roundings, and they the rest.
 # A quantised model may round its products' inputs about as coarsely as bfloat16 does.

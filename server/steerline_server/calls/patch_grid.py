@@ -18,11 +18,12 @@ from steerline_data.specs import PatchSpec
 from steerline_server.calls.common import Row
 from steerline_server.calls.noise import Pushes, pushes_for
 from steerline_server.engines.base import ModelInfo
-from steerline_server.engines.choices import common_prefix
 from steerline_server.engines.edits.coverage import cover
+from steerline_server.engines.edits.edit import CaseList, Edit
 from steerline_server.engines.edits.from_steers import in_order
 from steerline_server.engines.edits.operators import Patch
-from steerline_server.engines.items import CaseList, Choices, Edit, Item, States
+from steerline_server.engines.items import Choices, Item, States
+from steerline_server.engines.tokens import common_prefix
 
 _Cell = tuple[Sequence[int], Sequence[tuple[int, ...]], Sequence[Match]]  # its layers, heads and positions
 

@@ -5,7 +5,8 @@ from contextlib import aclosing
 
 from steerline_data.generating import Token
 from steerline_server.calls.common import Backend, Row
-from steerline_server.engines.items import CaseList, Item, Output, TokenLogprobs
+from steerline_server.engines.edits.edit import CaseList
+from steerline_server.engines.items import Item, Output, TokenLogprobs
 from steerline_server.scheduling.chunks import Usage
 
 

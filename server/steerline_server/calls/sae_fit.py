@@ -8,8 +8,10 @@ from numpy.typing import NDArray
 from steerline_data.prompt import Prompt
 from steerline_data.sae import Sae
 from steerline_data.sites import Site
-from steerline_server.engines.items import CaseList, Ids, Item, States
+from steerline_server.engines.edits.edit import CaseList
+from steerline_server.engines.items import Item, States
 from steerline_server.engines.sae_reading import SaeReading
+from steerline_server.engines.tokens import Ids
 from steerline_server.scheduling.chunks import Usage
 from steerline_server.scheduling.scheduler import Scheduler
 from steerline_server.tokenization.tokens import Tokenizer

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from steerline_data import schemas
 from steerline_server.calls.common import Backend, Request, Row, key_columns, prepare
-from steerline_server.engines.items import CaseList, Choices, Item, Output
+from steerline_server.engines.edits.edit import CaseList
+from steerline_server.engines.items import Choices, Item, Output
 from steerline_server.scheduling.chunks import Usage
 
 LOW_MASS = 0.01

@@ -9,7 +9,9 @@ from steerline_data.sites import Component, HeadSpec, Site, check_heads, check_s
 from steerline_data.steer import OPS
 from steerline_server.engines import sae_reading
 from steerline_server.engines.costs import Costs
-from steerline_server.engines.items import Generation, Item, Output, SampledToken, States, Stream
+from steerline_server.engines.generation import Generation, Stream
+from steerline_server.engines.items import Item, Output, States
+from steerline_server.engines.readouts.sample import SampledToken
 
 Pause = Callable[[], None]
 Following = Callable[[], Sequence[Item]]

@@ -1,6 +1,5 @@
 """A prompt's choices as a tree, so that choices that start alike share their tokens."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -24,8 +23,3 @@ def choice_tree(choices: tuple[tuple[int, ...], ...]) -> ChoiceTree:
         for depth, token in enumerate(choice)
     )
     return ChoiceTree(tuple(nodes), tuple(nodes[path[:-1]] if path else -1 for path in nodes), picks)
-
-
-def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
-    """How many tokens two sequences start with alike."""
-    return next((index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

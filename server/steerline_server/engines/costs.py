@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from steerline_server.engines.choices import choice_tree, common_prefix
+from steerline_server.engines.choices import choice_tree
 from steerline_server.engines.edits.coverage import cover_positions
 from steerline_server.engines.items import Item
+from steerline_server.engines.tokens import common_prefix
 
 _STEERED_SIZE = 1 / 4  # of a token: steered rows start late and hold no keys for long, so batches of them are large
 

@@ -1,68 +1,18 @@
 """The work that an engine is given, and what it gives back. An experiment is prompts x cases x readouts."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from steerline_data.positions import Positions
 from steerline_data.sae import Sae
 from steerline_data.sites import Site
-from steerline_server.engines.edits.operators import Gate, Operator
-
-Ids = tuple[int, ...]
-_GROWTH = 32  # tokens that a generation reserves room for at a time
-
-
-@dataclass(frozen=True, slots=True)
-class Edit:
-    """One steer at one site, which has at most one head."""
-
-    site: Site
-    positions: Positions
-    operator: Operator
-    gate: Gate | None = None
-    keep_norm: bool = False
-    steer: int = field(default=0, compare=False)  # which of the request's steers it comes from
-    # All that decides what it does to a token that it covers. Rows and cached keys are shared on this alone.
-    effect: Hashable = field(init=False, compare=False, repr=False)
-
-    def __post_init__(self) -> None:
-        effect = self.site, self.operator.key, self.gate and self.gate.key, self.keep_norm
-        object.__setattr__(self, "effect", effect)
-
-
-# One way of steering a prompt: edits in the order of their sites, and at one site in the order given.
-Case = tuple[Edit, ...]
-
-
-class CaseList(tuple[Case, ...]):
-    """Items that have the same cases share one, so that what follows from them is worked out once."""
-
-    @cached_property
-    def positions(self) -> tuple[Positions, ...]:
-        """Each that an edit has, once."""
-        return tuple(dict.fromkeys(edit.positions for case in self for edit in case))
-
-    @cached_property
-    def own_edits(self) -> NDArray[np.int64]:
-        """The case, entry in `positions` and fork layer of each edit. Those of the first case count only for it."""
-        background, entry = {id(edit) for edit in self[0]}, {one: at for at, one in enumerate(self.positions)}
-        own = ((at, edit) for at, case in enumerate(self) for edit in case if not at or id(edit) not in background)
-        table = [(at, entry[edit.positions], edit.site.fork_layer) for at, edit in own]
-        return np.array(table, np.int64).reshape(-1, 3).T
-
-    def part(self, run: slice, with_first: bool) -> "CaseList":
-        if (key := (run.start, run.stop, with_first)) not in self._parts:
-            self._parts[key] = CaseList((*self[:with_first], *self[run]))
-        return self._parts[key]
-
-    @cached_property
-    def _parts(self) -> dict[Hashable, "CaseList"]:
-        return {}
+from steerline_server.engines.edits.edit import CaseList
+from steerline_server.engines.generation import Stream
+from steerline_server.engines.readouts.sample import Sample, SampledToken
+from steerline_server.engines.tokens import Ids
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,74 +53,6 @@ class Promoted:
 
     directions: NDArray[np.float32]  # [directions, hidden]
     count: int
-
-
-class Shaping(NamedTuple):
-    """What else a draw depends on, by vLLM's names and definitions."""
-
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-
-    @property
-    def penalises(self) -> bool:
-        return self[1:] != (1, 0, 0)
-
-
-@dataclass(frozen=True, slots=True)
-class Sample:
-    """The readout of one more token."""
-
-    temperature: float = 0.0  # 0 is greedy
-    top_p: float = 1.0
-    top_k: int = 0  # 0 is off
-    seed: int | None = None
-    logprobs: int | None = None  # how many of the top tokens to report; None for no logprobs at all
-    probes: Sequence[tuple[Site, NDArray[np.float32]]] = ()  # a site and a unit direction for each monitor
-    shaping: Shaping = Shaping()  # noqa: RUF009
-
-
-@dataclass(frozen=True)
-class Generation:
-    """A prompt to continue. It ends after `max_tokens` tokens, or with one of `stop_tokens`."""
-
-    prompt: Ids
-    case: Case
-    sample: Sample
-    max_tokens: int
-    stop_tokens: frozenset[int] = frozenset()
-
-    @property
-    def longest(self) -> int:
-        """The most tokens that can come to have keys and values. The last one sampled never does."""
-        return len(self.prompt) + self.max_tokens - 1
-
-    def tokens_to_reserve(self, known: int) -> int:
-        """How many tokens to have room for, when so many are known: enough for the next few steps."""
-        return min(known + _GROWTH, self.longest)
-
-
-class Stream(Protocol):
-    """What an engine keeps of a generation from one step to the next. Only the engine's thread uses it."""
-
-    generation: Generation
-
-    def admit(self, tokens: Ids) -> bool:
-        """Reserves room for the keys and values of these tokens and of the next few, if there is room now."""
-        ...
-
-    def grow(self, tokens: Ids) -> bool:
-        """Says whether an admitted stream has room for these tokens, after reserving more if they have outgrown it."""
-        ...
-
-    def ready(self, tokens: Ids) -> int:
-        """How many of the tokens need no prefill. The last one is never among them: it runs when it is sampled."""
-        ...
-
-    def release(self) -> None:
-        """Gives up its room. It may be admitted again, and goes on where it was."""
-        ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -230,18 +112,6 @@ class Item:
             return replace(self, cases=self.cases.part(run, with_first=True))
         choices = replace(self.choices, baseline=False) if run.start and self.choices else self.choices
         return replace(self, cases=self.cases.part(run, with_first=False), choices=choices)
-
-
-@dataclass(frozen=True, slots=True)
-class SampledToken:
-    """A generated token, with what happened at the position that produced it."""
-
-    id: int
-    readings: Sequence[float]  # for each probe, after steering
-    acted: Sequence[bool]  # for each edit of the case: it covers that position, and its gate was open
-    logprob: float | None = None  # before temperature and truncation, as are those of `top_tokens`
-    top_tokens: Sequence[tuple[int, float]] = ()
-    finite: bool = True
 
 
 @dataclass(slots=True)

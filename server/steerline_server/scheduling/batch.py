@@ -6,7 +6,8 @@ import numpy as np
 
 from steerline_data.errors import SteerlineError
 from steerline_server.engines.base import Engine, Following, OutOfMemory, Pause
-from steerline_server.engines.items import CaseList, Choices, Item, Output
+from steerline_server.engines.edits.edit import CaseList
+from steerline_server.engines.items import Choices, Item, Output
 from steerline_server.limits import OverLimit
 
 

@@ -10,7 +10,11 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 
 from steerline_server.engines.base import SteppedEngine
-from steerline_server.engines.items import CaseList, Generation, Ids, Item, SampledToken, Stream
+from steerline_server.engines.edits.edit import CaseList
+from steerline_server.engines.generation import Generation, Stream
+from steerline_server.engines.items import Item
+from steerline_server.engines.readouts.sample import SampledToken
+from steerline_server.engines.tokens import Ids
 from steerline_server.scheduling.chunks import Chunk, Usage
 
 _MOST_RUNNING = 256  # bounds the time of a step

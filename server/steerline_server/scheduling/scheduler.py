@@ -16,7 +16,9 @@ from itertools import islice
 from steerline_data.errors import SteerlineError
 from steerline_server import metrics
 from steerline_server.engines.base import Engine, Following, SelfDrivenEngine, SteppedEngine
-from steerline_server.engines.items import Generation, Item, Output, SampledToken
+from steerline_server.engines.generation import Generation
+from steerline_server.engines.items import Item, Output
+from steerline_server.engines.readouts.sample import SampledToken
 from steerline_server.limits import Limits
 from steerline_server.scheduling.batch import compute, is_alive
 from steerline_server.scheduling.chunks import Chunk, Usage, cut_into_chunks

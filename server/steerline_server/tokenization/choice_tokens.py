@@ -5,8 +5,7 @@ from itertools import pairwise
 
 from steerline_data.errors import SteerlineError
 from steerline_data.prompt import Choice
-from steerline_server.engines.choices import common_prefix
-from steerline_server.engines.items import Ids
+from steerline_server.engines.tokens import Ids, common_prefix
 
 Encode = Callable[[Iterable[str]], Iterator[Ids]]
 _TAIL_TOKENS = 32

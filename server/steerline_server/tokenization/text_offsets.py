@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from steerline_data.generating import Token
-from steerline_server.engines.items import Ids
+from steerline_server.engines.tokens import Ids
 from steerline_server.tokenization.tokens import Tokenizer
 
 

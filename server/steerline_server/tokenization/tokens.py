@@ -8,7 +8,7 @@ from typing import Any
 
 from steerline_data.errors import SteerlineError
 from steerline_data.prompt import Prompt
-from steerline_server.engines.items import Ids
+from steerline_server.engines.tokens import Ids
 from steerline_server.errors import ContextTooLong
 from steerline_server.tokenization.chat import ChatTemplate, Options
 from steerline_server.tokenization.choice_tokens import Encode, check_distinct, join_choices

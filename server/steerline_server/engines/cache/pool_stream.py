@@ -8,7 +8,9 @@ import numpy as np
 
 from steerline_server.engines.cache.trie import KVCache, Node
 from steerline_server.engines.edits.coverage import cover
-from steerline_server.engines.items import Case, Generation, Ids
+from steerline_server.engines.edits.edit import Case
+from steerline_server.engines.generation import Generation
+from steerline_server.engines.tokens import Ids
 from steerline_server.engines.torch.readouts.sampling import Sampler
 
 

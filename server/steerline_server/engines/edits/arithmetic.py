@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from steerline_server.engines.edits.edit import Edit
 from steerline_server.engines.edits.operators import Patch, RankOne
-from steerline_server.engines.items import Edit
 from steerline_server.engines.torch.copies import upload
 
 TERMS = 7

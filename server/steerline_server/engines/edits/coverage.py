@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from steerline_data.positions import Positions
-from steerline_server.engines.items import Case
+from steerline_server.engines.edits.edit import Case
 
 
 @dataclass(frozen=True, slots=True)

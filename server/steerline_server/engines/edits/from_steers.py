@@ -7,9 +7,9 @@ from steerline_data.errors import SteerlineError, error_context
 from steerline_data.layers import model_layers
 from steerline_data.sites import Site
 from steerline_data.steer import Steer
+from steerline_server.engines.edits.edit import Case, Edit
 from steerline_server.engines.edits.operators import Direction, Feature, Gate, Operator, RankOne, Subspace
 from steerline_server.engines.edits.vector_resolver import VectorResolver
-from steerline_server.engines.items import Case, Edit
 
 
 def make_case(steers: Sequence[Steer], resolver: VectorResolver, per_site: int, background: Case = ()) -> Case:

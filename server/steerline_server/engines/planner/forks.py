@@ -14,7 +14,8 @@ import numpy as np
 
 from steerline_server.engines.choices import ChoiceTree, choice_tree
 from steerline_server.engines.edits.coverage import cover, cover_positions
-from steerline_server.engines.items import Case, Edit, Item
+from steerline_server.engines.edits.edit import Case, Edit
+from steerline_server.engines.items import Item
 from steerline_server.engines.planner.trees import NONE, Index
 
 

@@ -18,7 +18,8 @@ import numpy as np
 
 from steerline_data.sites import Site
 from steerline_server.engines.choices import choice_tree
-from steerline_server.engines.items import Edit, Item
+from steerline_server.engines.edits.edit import Edit
+from steerline_server.engines.items import Item
 from steerline_server.engines.planner.forks import Forks, Slots, Steerings
 from steerline_server.engines.planner.trees import NONE, Index, Trees
 

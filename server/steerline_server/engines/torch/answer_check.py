@@ -8,8 +8,9 @@ import torch
 from steerline_data.positions import parse_positions
 from steerline_data.sites import Site
 from steerline_server.engines.base import ModelInfo
+from steerline_server.engines.edits.edit import CaseList, Edit
 from steerline_server.engines.edits.operators import Patch
-from steerline_server.engines.items import CaseList, Choices, Edit, Item, Output
+from steerline_server.engines.items import Choices, Item, Output
 from steerline_server.engines.torch.memory import is_out_of_memory
 from steerline_server.engines.torch.models.own_pass import FAILURES, OwnPass
 

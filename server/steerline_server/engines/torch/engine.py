@@ -15,7 +15,8 @@ from steerline_server.engines.base import CacheInfo, Following, ModelInfo, OutOf
 from steerline_server.engines.checkpoint import Checkpoint
 from steerline_server.engines.checkpoint.errors import cannot_load
 from steerline_server.engines.costs import SharedCosts, UnsharedCosts
-from steerline_server.engines.items import Generation, Item, Output, Stream
+from steerline_server.engines.generation import Generation, Stream
+from steerline_server.engines.items import Item, Output
 from steerline_server.engines.torch.allocator import reuse_freed_memory
 from steerline_server.engines.torch.answer_check import wrong_answer
 from steerline_server.engines.torch.memory import batch_budget, is_out_of_memory, kv_budgets, memory_errors

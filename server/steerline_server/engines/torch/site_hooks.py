@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from steerline_server.engines.edits.arithmetic import add, effect_tables, only_adds, rounded, steer
+from steerline_server.engines.edits.edit import Edit
 from steerline_server.engines.edits.operators import Feature, Patch, Subspace
-from steerline_server.engines.items import Edit
 from steerline_server.engines.planner.trees import Index
 from steerline_server.engines.torch.copies import upload
 from steerline_server.engines.torch.sae_encoder import on_device

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from steerline_server.engines.edits.arithmetic import effect_tables
-from steerline_server.engines.items import Case
+from steerline_server.engines.edits.edit import Case
 from steerline_server.engines.torch.copies import upload
 from steerline_server.engines.vllm.options import KEY
 

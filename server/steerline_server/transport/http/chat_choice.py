@@ -5,7 +5,7 @@ import string
 from collections.abc import Sequence
 
 from steerline_data.generating import Token
-from steerline_server.engines.items import Ids
+from steerline_server.engines.tokens import Ids
 from steerline_server.tokenization.reply_parser import Delta, ReplyParser, ToolCall
 from steerline_server.transport.http.bodies import Chat
 from steerline_server.transport.http.logprobs import Json, Logprobs, id_of

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from steerline_data.generating import Token
-from steerline_server.engines.items import Ids
+from steerline_server.engines.tokens import Ids
 from steerline_server.tokenization.text_offsets import PlacedToken, PromptText, TokenPlacer
 from steerline_server.transport.http.bodies import Completion
 from steerline_server.transport.http.logprobs import Json, Logprobs, id_of

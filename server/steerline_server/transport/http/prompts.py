@@ -3,7 +3,7 @@
 from steerline_data.errors import error_context
 from steerline_data.prompt import Prompt
 from steerline_server.calls.common import Backend, Request
-from steerline_server.engines.items import Ids
+from steerline_server.engines.tokens import Ids
 from steerline_server.tokenization.tokens import Tokenizer
 from steerline_server.transport.http.bodies import Completion
 

@@ -8,7 +8,10 @@ from typing import Any
 import torch
 
 from steerline_server.engines.base import ModelInfo
-from steerline_server.engines.items import Generation, Ids, Item, SampledToken
+from steerline_server.engines.generation import Generation
+from steerline_server.engines.items import Item
+from steerline_server.engines.readouts.sample import SampledToken
+from steerline_server.engines.tokens import Ids
 from steerline_server.engines.torch.memory import is_out_of_memory
 from steerline_server.engines.torch.models.sites import ModelSites
 from steerline_server.engines.torch.plain.hooks import Fed, PlainHooks

@@ -12,7 +12,7 @@ import torch
 from steerline_data.errors import SteerlineError
 from steerline_data.sites import Site
 from steerline_server.engines.edits.coverage import cover
-from steerline_server.engines.items import Case
+from steerline_server.engines.edits.edit import Case
 from steerline_server.engines.torch.models.architectures import decoder_blocks
 from steerline_server.engines.torch.models.sites import ModelSites
 from steerline_server.engines.torch.site_hooks import Read, Turn, Visit

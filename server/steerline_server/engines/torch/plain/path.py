@@ -12,8 +12,11 @@ import torch
 
 from steerline_data.sites import Site
 from steerline_server.engines.base import CacheInfo, ModelInfo, Pause
-from steerline_server.engines.items import Case, Generation, Ids, Item, Output, Stream
+from steerline_server.engines.edits.edit import Case
+from steerline_server.engines.generation import Generation, Stream
+from steerline_server.engines.items import Item, Output
 from steerline_server.engines.planner.plan import last_layer
+from steerline_server.engines.tokens import Ids
 from steerline_server.engines.torch.models.architectures import decoder_blocks, kv_shape
 from steerline_server.engines.torch.models.sites import ModelSites
 from steerline_server.engines.torch.plain.generation import PlainGenerator, PlainStream, Room

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from steerline_server.engines.items import Item, Sample, SampledToken, Shaping
+from steerline_server.engines.items import Item
+from steerline_server.engines.readouts.sample import Sample, SampledToken, Shaping
 
 
 class Sampler:

@@ -12,7 +12,8 @@ from steerline_server import metrics
 from steerline_server.engines.base import CacheInfo, Following, ModelInfo, Pause
 from steerline_server.engines.cache.batch import CachedBatch
 from steerline_server.engines.cache.pool_stream import PoolStream
-from steerline_server.engines.items import Generation, Item, Output, Stream
+from steerline_server.engines.generation import Generation, Stream
+from steerline_server.engines.items import Item, Output
 from steerline_server.engines.planner.plan import Plan, make_plan
 from steerline_server.engines.planner.trees import Index
 from steerline_server.engines.torch.copies import upload

@@ -10,7 +10,7 @@ import torch
 
 from steerline_data.sites import Component
 from steerline_server.engines.cache.batch import Transfers
-from steerline_server.engines.items import Edit
+from steerline_server.engines.edits.edit import Edit
 from steerline_server.engines.planner.plan import Plan, pooled
 from steerline_server.engines.planner.trees import NONE, Index
 from steerline_server.engines.torch.attention.interface import AttentionBackend, Forest, Layout

@@ -9,7 +9,9 @@ from steerline_data.errors import SteerlineError
 from steerline_server.engines.base import CacheInfo, Following, Pause, SelfDrivenEngine
 from steerline_server.engines.checkpoint import Checkpoint
 from steerline_server.engines.costs import UnsharedCosts
-from steerline_server.engines.items import Generation, Item, Output, SampledToken
+from steerline_server.engines.generation import Generation
+from steerline_server.engines.items import Item, Output
+from steerline_server.engines.readouts.sample import SampledToken
 from steerline_server.engines.vllm.client.engine_client import EngineClient
 from steerline_server.engines.vllm.client.generating import run_generation
 from steerline_server.engines.vllm.client.scoring import run_items

@@ -8,7 +8,8 @@ from contextlib import aclosing
 from vllm.sampling_params import RequestOutputKind
 
 from steerline_server.engines.edits.coverage import cover
-from steerline_server.engines.items import Generation, SampledToken
+from steerline_server.engines.generation import Generation
+from steerline_server.engines.readouts.sample import SampledToken
 from steerline_server.engines.vllm.client.engine_client import EngineClient
 from steerline_server.engines.vllm.job import Job, Part, floats, pack_edits
 

@@ -5,9 +5,9 @@ import operator
 
 from steerline_data.vectors import Vectors
 from steerline_server.engines.base import ModelInfo
+from steerline_server.engines.edits.edit import Case
 from steerline_server.engines.edits.from_steers import make_case
 from steerline_server.engines.edits.vector_resolver import VectorResolver, check_fits
-from steerline_server.engines.items import Case
 from steerline_server.engines.request_spec import check_scorable, read_spec
 from steerline_server.engines.vllm.options import Options
 

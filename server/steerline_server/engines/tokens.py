@@ -1,0 +1,13 @@
+"""Sequences of token ids."""
+
+from collections.abc import Sequence
+
+Ids = tuple[int, ...]
+
+
+def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
+    """Counts the tokens that two sequences start with alike."""
+    for position, (mine, theirs) in enumerate(zip(a, b, strict=False)):
+        if mine != theirs:
+            return position
+    return min(len(a), len(b))
