@@ -16,6 +16,7 @@ import pytest
 from running import CRAMPED, flags, service
 
 import steerline as sl
+from conformance import http_api
 from conformance.http_api import HttpConformance, steered_by, write_presets
 from steerline_data.readers.vectors.gguf_files import write_gguf
 from support.reference import Reference
