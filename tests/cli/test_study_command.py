@@ -12,10 +12,10 @@ import yaml
 from typer.testing import CliRunner
 
 import steerline as sl
+from steerline.studies.model_work import label_choices
 from steerline_analysis.run.jobs import rate_job, read_jobs
 from steerline_analysis.study.data import load_study
 from steerline_cli.commands.study import app
-from steerline_cli.study_runner import label_choices
 from steerline_data.errors import SteerlineError
 from support.serving import COMMAND
 

@@ -95,11 +95,11 @@ def run(
     """Run the four phases on a model, and write the tables, figures and report."""
     from dataclasses import replace
 
+    from steerline.studies.model_work import run_study
     from steerline_analysis.run.folder import earlier_run
     from steerline_analysis.study import overrides
     from steerline_analysis.study.data import find_study, load_study
     from steerline_analysis.study.lint import lint_study
-    from steerline_cli.study_runner import run_study
 
     loaded = load_study(find_study(study), encoding)
     if quick:
