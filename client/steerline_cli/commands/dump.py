@@ -80,7 +80,7 @@ def dump(
     )
     if held and not steers and not project and not encode:
         raise SteerlineError("--vectors or --sae alone does nothing; add a --steer, --project or --encode")
-    with served.resuming_folder(out).open(ray, ray_workers) as client:
+    with served.resuming(out).open(ray, ray_workers) as client:
         if show_tokens:
             show_first(client, corpus.first.listed(), spec, held)
         if limit_tokens:

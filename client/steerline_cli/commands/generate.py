@@ -87,7 +87,7 @@ def generate(
     spec = GenerateSpec(sampling, steers, monitors, tabled, template_options=source.template_options, bos=source.bos)
     corpus = prompts.read_corpus(inputs, source.format(), keep if out else None, folder)
     given, rows = corpus.first, corpus.first.listed()
-    with served.resuming_folder(work_folder(file) if file else folder).open(ray, ray_workers) as client:
+    with served.resuming(work_folder(file) if file else folder).open(ray, ray_workers) as client:
         spec = replace(spec, cases=tabled and experiment.read(held, client.info()))
         each = cases_of(spec, client.info(), held)
         if show_tokens:

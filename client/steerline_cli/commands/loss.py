@@ -46,7 +46,7 @@ def loss(
     )
     if held and not spec.steers:
         raise SteerlineError("--vectors or --sae alone steers nothing; add a --steer, --cases or --alphas")
-    with served.resuming_folder(out).open(ray, ray_workers) as client:
+    with served.resuming(out).open(ray, ray_workers) as client:
         spec = replace(spec, cases=experiment.read(held, client.info()).with_steers(steers))
         if show_tokens:
             show_first(client, corpus.first.listed(), spec, held)

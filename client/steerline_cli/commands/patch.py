@@ -80,7 +80,7 @@ def patch(
     if (held := options.load_vectors(vectors, sae)) and not spec.steers:
         raise SteerlineError("--vectors or --sae alone steers nothing; add a --steer")
     pairs = given.with_sources(sources, reverse)
-    with served.resuming_folder(out).open(ray, ray_workers) as client:
+    with served.resuming(out).open(ray, ray_workers) as client:
         if show_tokens:
             show_first(client, list(pairs.prompts.values()), spec, held)
         ran, skipped = write_folder(

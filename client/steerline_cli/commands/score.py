@@ -56,7 +56,7 @@ def score(
     )
     if out:
         check_out(out, ".parquet", inputs)
-    with served.resuming_folder(out and work_folder(out)).open() as client:
+    with served.resuming(out and work_folder(out)).open() as client:
         if show_tokens:
             show_first(client, given.listed(), spec, held)
         with progress("Scoring") as report:

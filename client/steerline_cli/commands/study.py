@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +11,7 @@ import typer
 from steerline_cli.flags.groups import with_flag_groups
 from steerline_cli.flags.options import ModelFlags
 from steerline_cli.flags.prompts import Encoding, parse_template_options
+from steerline_cli.output.progress import StageDisplay
 from steerline_cli.output.terminal import echo
 from steerline_data.errors import SteerlineError
 
@@ -93,31 +95,24 @@ def run(
     encoding: Encoding = None,
 ) -> None:
     """Run the four phases on a model, and write the tables, figures and report."""
-    from dataclasses import replace
+    from steerline.studies import run_study
 
-    from steerline.studies.model_work import run_study
-    from steerline_analysis.run.folder import earlier_run
-    from steerline_analysis.study import overrides
-    from steerline_analysis.study.data import find_study, load_study
-    from steerline_analysis.study.lint import lint_study
-
-    loaded = load_study(find_study(study), encoding)
-    if quick:
-        loaded = loaded.quick()
-    if alpha is not None:
-        loaded = replace(loaded, spec=overrides.with_alpha(loaded.spec, alpha))
-    options = parse_template_options(template_option)
-    if options and loaded.spec.format == "raw":
-        raise SteerlineError("--template-option is for a chat template, and this study has `format: raw`")
-    if earlier := earlier_run(out):  # a bad --out is refused before the model loads
-        served = served.resuming(earlier.model.name, earlier.model.revision)
-    if warnings := lint_study(loaded):
-        _say(f"Warnings about the study's data: {len(warnings)}. `steerline study check {study}` lists them.")
-    with served.open() as client:
-        if as_published:
-            loaded = replace(loaded, spec=overrides.as_published(loaded.spec, client.info().model, alpha))
-        summary = run_study(client, loaded, out, options, _say)
-    _print_findings(summary, out)
+    template_options = parse_template_options(template_option)
+    with served.client_or_name() as model, closing(StageDisplay()) as stages:
+        finished = run_study(
+            study,
+            model,
+            out=out,
+            quick=quick,
+            as_published=as_published,
+            alpha=alpha,
+            template_options=template_options,
+            encoding=encoding,
+            **served.launch_options,
+            log=stages.say,
+            progress=stages.report,
+        )
+    _print_findings(finished.summary, out)
 
 
 @app.command()
@@ -144,10 +139,6 @@ def compare(
     for caution in cautions:
         echo(caution)
     echo(f"\nComparison: {out / PAGE}")
-
-
-def _say(message: str) -> None:
-    echo(message, err=True)
 
 
 def _print_findings(summary: Mapping[str, Any], folder: Path) -> None:

@@ -51,7 +51,7 @@ def sweep(
     )
     scoring.check_used(corpus.first, source.escapes)
     rows = corpus.first.listed()
-    with served.resuming_folder(out).open(ray, ray_workers) as client:
+    with served.resuming(out).open(ray, ray_workers) as client:
         info = client.info()
         spec = replace(spec, cases=(cases := experiment.read(held, info)))
         if show_tokens:

@@ -1,10 +1,10 @@
 """The flags that choose a model and steer it."""
 
 import re
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypedDict
 
 from typer import Option
 
@@ -51,8 +51,19 @@ Steers = Annotated[
 ]
 
 
+class LaunchFlags(TypedDict):
+    """The keywords of `steerline.launch`."""
+
+    dtype: str | None
+    device: str | None
+    engine: str | None
+    revision: str | None
+
+
 @dataclass(frozen=True)
 class ModelFlags:
+    """The flags that name a running server, or else a model to load for this command."""
+
     model: Model = None
     server: Server = None
     dtype: Dtype = None
@@ -60,38 +71,49 @@ class ModelFlags:
     device: Device = None
     revision: Revision = None
 
-    def resuming(self, model: str, revision: str) -> "ModelFlags":
-        """Loads the commit that a folder of `model`'s results began with, unless --revision says otherwise."""
-        if self.model and (folder := Path(self.model).expanduser()).is_dir():
-            from_hub = str(folder.resolve()) == model and "+" in revision  # an adapter, whose base may be
-        else:
-            from_hub = self.model == model
-        return replace(self, revision=revision) if from_hub and not self.revision else self
+    @property
+    def launch_options(self) -> LaunchFlags:
+        return LaunchFlags(dtype=self.dtype, device=self.device, engine=self.engine, revision=self.revision)
 
-    def resuming_folder(self, folder: Path | None) -> "ModelFlags":
+    def resuming(self, folder: Path | None) -> "ModelFlags":
+        """Returns flags that load the commit which `folder` began with, unless --revision names another."""
+        from steerline.revisions import revision_to_resume
         from steerline_data.store.manifest import begun_manifest
 
         stored = begun_manifest(folder) if folder else None
-        return self.resuming(stored.model, stored.revision) if stored else self
+        if not stored or not self.model or self.revision:
+            return self
+        revision = revision_to_resume(self.model, stored_model=stored.model, stored_revision=stored.revision)
+        return replace(self, revision=revision)
 
     def open(self, ray: str | None = None, ray_workers: int | None = None) -> AbstractContextManager["sl.Client"]:
+        """Returns a client of the server, or of the model, which is loaded here or on a Ray cluster's workers."""
         import steerline as sl
 
-        model, launch = self.model, {"dtype": self.dtype, "device": self.device, "engine": self.engine}
-        launch["revision"] = self.revision
-        if bool(model) == bool(self.server):
-            raise SteerlineError("give either --model MODEL or --server HOST:PORT")
-        if self.server and any(launch.values()):
-            raise SteerlineError("--dtype, --engine, --device and --revision go with --model; a server has its own")
-        if (ray and not model) or (ray_workers and not ray):
+        self._check()
+        if (ray and not self.model) or (ray_workers and not ray):
             raise SteerlineError("--ray goes with --model, and --ray-workers with --ray")
-        if ray and model:
-            require_extra("ray")
-            from steerline.on_ray.cluster import open_cluster
+        if not self.model:
+            return sl.connect(self.server or ())
+        if not ray:
+            return sl.launch(self.model, **self.launch_options)
+        require_extra("ray")
+        from steerline.on_ray.cluster import open_cluster
 
-            name = str(Path(model).resolve()) if Path(model).is_dir() else model  # workers start in other folders
-            return open_cluster(ray, ray_workers, {"model": name, **launch})
-        return sl.launch(model, **launch) if model else sl.connect(self.server or ())
+        folder = Path(self.model)
+        name = str(folder.resolve()) if folder.is_dir() else self.model  # workers start in other folders
+        return open_cluster(ray, ray_workers, {"model": name, **self.launch_options})
+
+    def client_or_name(self) -> AbstractContextManager["sl.Client | str"]:
+        """Returns a client of --server, or else the name that --model gives, for a call that loads it itself."""
+        self._check()
+        return nullcontext(self.model) if self.model else self.open()
+
+    def _check(self) -> None:
+        if bool(self.model) == bool(self.server):
+            raise SteerlineError("give either --model MODEL or --server HOST:PORT")
+        if self.server and any(self.launch_options.values()):
+            raise SteerlineError("--dtype, --engine, --device and --revision go with --model; a server has its own")
 
 
 def load_vectors(files: list[Path] | None, saes: list[str] | None = None) -> list["sl.Vectors | sl.Sae"]:
