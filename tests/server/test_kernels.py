@@ -1,43 +1,19 @@
-"""Attention, products, norms and softmax against float64, with each width of vector that this CPU can run."""
+"""Products, norms and softmax against float64, with each width of vector that this CPU can run."""
+# ruff: noqa: F811
 
 import copy
-import platform
 
-import numpy as np
 import pytest
 import torch
 import transformers
 from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
-from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from steerline_server.engines.edits.edit import CaseList
-from steerline_server.engines.items import Choices, Item
-from steerline_server.engines.planner.plan import Past, make_plan
-from steerline_server.engines.torch.attention.interface import NAME, AttentionContext, Forest, Scoring
-from steerline_server.engines.torch.attention.tiled import TiledAttention
 from steerline_server.engines.torch.kernels import library, modules, onednn
-from steerline_server.engines.torch.kernels.attention import CompiledAttention
-from steerline_server.engines.torch.kernels.library import find_kernels
 from steerline_server.engines.torch.kernels.softmax import CompiledSoftmax
+from support.kernels import CPU, dtype, kernels  # noqa: F401
 
-CPU = torch.device("cpu")
-ONE_TOKEN = Choices(((7,), (8,)))
-COMPILERS = ["cc", *(["cc -mno-avx512f", "cc -mno-avx"] if platform.machine() == "x86_64" else [])]
-POOL = 200  # cells
 ROUNDING = {torch.float32: 2**-24, torch.bfloat16: 2**-8}
-
-
-@pytest.fixture(params=list(ROUNDING), ids=["float32", "bfloat16"])
-def dtype(request):
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield request.param
-
-
-@pytest.fixture(params=COMPILERS)
-def kernels(request, dtype, monkeypatch):
-    monkeypatch.setenv("CC", request.param)
-    return find_kernels(dtype, CPU)
 
 
 def weights(linear):
@@ -121,120 +97,10 @@ def test_logprobs_top_tokens_and_divergences_are_exact_and_a_nan_stays_in_its_ro
     assert not kls[bases == rows][:8].any()
 
 
-def forest():
-    """Prompts that share nothing, a little or a lot, many that differ only in their last token, and some that follow
-    tokens of the pool: one row alone, a few, and many."""
-    prompts = [(*range(shared), *range(100 * own, 101 * own)) for shared in (0, 1, 45) for own in (3, 37, 70)]
-    prompts += [(*prompts[-1], last) for last in range(40)]
-    pasts, cells = [Past()] * len(prompts), np.random.default_rng(0).permutation(POOL)
-    for first, held, own in [(0, 1, 1), (1, 130, 1), (1, 70, 2), (1, 70, 60), (140, 9, 3), (150, 50, 1)]:
-        prompts.append(tuple(range(9000 + own, 9000 + held + 2 * own)))
-        pasts.append(Past(cells[first : first + held], cells[first : first + held]))
-    return make_plan([Item(prompt, CaseList([()]), ONE_TOKEN) for prompt in prompts], 1, pasts)
-
-
-def dense_attention(plan, q, k, v, pool, window, scoring):
-    """In float64, under a mask of every row against every row and every cell."""
-    row, visible = np.arange(len(plan.end)), np.zeros((len(plan.end), len(plan.end) + POOL), bool)
-    visible[:, : len(row)] = (row <= row[:, None]) & (row[:, None] < plan.end)
-    positions = np.tile(np.concatenate([plan.position, np.zeros(POOL, int)]), (len(row), 1))
-    for at in np.flatnonzero(plan.past >= 0):
-        columns = len(row) + plan.pasts[plan.past[at]]
-        visible[at, columns], positions[at, columns] = True, np.arange(len(columns))
-    visible &= positions > plan.position[:, None] - (window or 10**6)
-    k, v = (
-        torch.cat([own, pool[:, which]]).double().repeat_interleave(q.shape[1] // 2, 1)
-        for which, own in enumerate((k, v))
-    )
-    scores = torch.einsum("qhd,khd->hqk", q.double(), k) * scoring.scale
-    scores = (scores / scoring.cap).tanh() * scoring.cap if scoring.cap else scores
-    sinks = torch.full([q.shape[1]], -torch.inf) if scoring.sinks is None else scoring.sinks
-    scores = torch.cat(
-        [scores.masked_fill(~torch.from_numpy(visible), -torch.inf), sinks[:, None, None].expand(-1, len(row), 1)], 2
-    )
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :-1], v)
-
-
-def check_attention(make_backend, dtype, groups, dim, window, bias, cap, sinks):
-    plan = forest()
-    q, k, v = (torch.randn(len(plan.end), heads, dim).to(dtype) for heads in (2 * groups, 2, 2))
-    pool = torch.randn(POOL, 2, 2, dim).to(dtype)
-    q[..., :2] = k[..., :2] = pool[:, 0, :, :2] = bias
-    scoring = Scoring(0.3 * (24 / dim) ** 0.5, cap, torch.randn(2 * groups) * 3 if sinks else None)
-    dense, rows = dense_attention(plan, q, k, v, pool, window, scoring), np.arange(len(plan.end))
-    for chunk_rows, attends in [(32, rows >= 0), (101, rows % 7 < 2), (1 << 30, rows >= 0)]:
-        backend = make_backend(chunk_rows)
-        layout = backend.lay_out(
-            Forest(plan.end, plan.parent, plan.position, plan.past, plan.pasts), rows[~attends], rows[attends]
-        )
-        buffer = torch.full((len(rows), 2, 2, dim), torch.nan, dtype=dtype)
-        if layout.gathered is not None:
-            buffer = torch.cat([buffer, pool[layout.gathered]])
-        for chunks, own in [(layout.lending, rows[~attends]), (layout.attending, rows[attends])]:
-            parts = np.split(own, np.cumsum([chunk.count for chunk in chunks]))
-            contexts = [AttentionContext(backend, chunk, buffer, pool.flatten(1), window) for chunk in chunks]
-            ours = [backend.attend(q[at], k[at], v[at], one, scoring) for at, one in zip(parts, contexts, strict=False)]
-        tolerance = 2e-4 if dtype == torch.float32 else 0.04
-        torch.testing.assert_close(torch.cat(ours).double(), dense[attends], atol=tolerance, rtol=0)
-
-
-CASES = {
-    "grouped": (3, 24, None, 0, None, False),
-    "window": (1, 64, 8, 0, None, False),
-    "wide": (7, 128, 70, 0, None, False),
-    "more queries to a key than a tile holds": (50, 8, None, 0, None, False),
-    "scores in the hundreds, as Qwen2 has": (3, 24, None, 30, None, False),
-    "soft cap": (2, 24, 20, 0, 1.5, False),
-    "sinks": (2, 24, 20, 0, None, True),
-}
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_compiled_attention_equals_attention_under_a_dense_mask(kernels, case):
-    check_attention(lambda rows: CompiledAttention(kernels, rows), kernels.dtype, *CASES[case])
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_attention_in_torch_equals_attention_under_a_dense_mask(dtype, case):
-    check_attention(lambda rows: TiledAttention(rows, CPU), dtype, *CASES[case])
-
-
-def test_the_rotary_embedding_in_the_kernel_equals_transformers_own(kernels):
-    plan, backend = forest(), CompiledAttention(kernels, 1 << 30)
-    rows, pool = np.arange(len(plan.end)), torch.randn(POOL, 2, 2, 24).to(kernels.dtype)
-    q, k, v = (torch.randn(len(rows), heads, 24).to(kernels.dtype) for heads in (6, 2, 2))
-    turns = torch.randint(4, (plan.position.max() + 1, 12)).repeat(1, 2) * torch.pi / 2
-    cos, sin = turns.cos().round(), turns.sin().round()  # right angles, which need no rounding
-    turned = apply_rotary_pos_emb(q.float(), k.float(), cos[plan.position], sin[plan.position])
-    [chunk] = backend.lay_out(
-        Forest(plan.end, plan.parent, plan.position, plan.past, plan.pasts), rows[:0], rows
-    ).attending
-    context = AttentionContext(backend, chunk, pool.new_empty(len(rows), 2, 2, 24), pool.flatten(1), None)
-    expected = backend.attend(*(part.to(kernels.dtype) for part in turned), v, context, Scoring(0.3))
-    places, angles = ([part.data_ptr() for part in (q, k, v)], [144, 48, 48]), torch.stack([cos, sin], 1)
-    assert torch.equal(backend.call(*places, 6, context, Scoring(0.3), angles).view(q.shape), expected)
-
-
-def test_attention_grows_with_the_batch_and_not_with_its_square():
-    def pairs(prompts):
-        plan = make_plan([Item(tuple(range(p, p + 50)), CaseList([()]), ONE_TOKEN) for p in range(prompts)], 1)
-        rows, forest = np.arange(len(plan.end)), Forest(plan.end, plan.parent, plan.position, plan.past, plan.pasts)
-        [chunk] = TiledAttention(1 << 30, CPU).lay_out(forest, rows[:0], rows).attending
-        return sum(bucket.keys.numel() * bucket.queries.shape[1] for bucket in chunk.layout[1])
-
-    assert pairs(200) < 11 * pairs(20)
-
-
-def test_attention_refuses_an_argument_that_it_does_not_understand():
-    x = torch.ones(1, 1, 1, 2)
-    with pytest.raises(TypeError, match="position_bias"):
-        transformers.AttentionInterface()[NAME](None, x, x, x, None, scaling=1.0, position_bias=x)
-
-
 def test_a_torch_without_onednns_private_ops_does_without_them(monkeypatch):
     monkeypatch.setattr(torch.ops, "mkldnn", object())
-    assert not onednn.supports(torch.float32, torch.device("cpu"))
-    assert not onednn.supports(torch.bfloat16, torch.device("cpu"))
+    assert not onednn.supports(torch.float32, CPU)
+    assert not onednn.supports(torch.bfloat16, CPU)
 
 
 def test_kernels_are_compiled_once_and_kept_only_where_no_one_else_can_write(tmp_path, monkeypatch):

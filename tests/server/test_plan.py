@@ -31,7 +31,7 @@ def steps(*items):
 
 
 def rows_by_layer(*items):
-    return [step.layout.rows for step in steps(*items)]
+    return [step.layout.row_count for step in steps(*items)]
 
 
 def test_prompts_share_their_prefix_and_duplicates_cost_nothing():

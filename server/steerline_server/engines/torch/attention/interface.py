@@ -1,107 +1,154 @@
-"""Our attention, as transformers' blocks see it, and what each of its back ends does.
+"""Our attention function, as transformers' blocks call it, and what a back end must do for it.
 
-A block hands its `attention_mask` on to the attention function untouched. So that argument carries an AttentionContext.
+A batch is a forest of rows, each one token under one steering. A row attends to its *history*: the cached prefix of
+its tree, whose keys and values are in the KV pool, and then its ancestors and itself, whose keys and values the layer
+writes to its *KV buffer*. A layer takes two kinds of rows. An *attending row* goes through the whole block. A *KV-only
+row* leaves the block once its key and value are in the buffer, since nothing needs its output.
+
+A back end (`tiled.py`, or `kernels/attention.py`) works in two steps. Before the model starts, `lay_out` cuts a
+layer's rows into chunks and makes their indices. Inside the block, `attend` takes one chunk's queries, keys and values.
+
+A block hands its `attention_mask` on to the attention function untouched. So we pass an AttentionContext in that
+argument, and the block's own code needs no change.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from transformers import AttentionInterface
 
 from steerline_server.engines.planner.trees import Index
 
-NAME = "steerline_tree"
+NAME = "steerline_tree"  # of our attention function, among those that transformers knows
 
 
 @dataclass(frozen=True)
 class Forest:
-    """The rows that pass through one layer, as in a Plan."""
+    """The rows that pass through one layer, numbered from 0, depth first. Each array but `prefixes` is [rows].
 
-    end: Index
-    parent: Index
-    position: Index
-    past: Index
-    pasts: list[Index]
+    Row `q` attends to row `k` exactly when `k <= q < subtree_end[k]`. For example, with a tree that follows the pool's
+    slots 70 and 71, and one that follows nothing:
+
+        (70, 71) - 0 - 1 - 2      row            0     1     2     3     4     5
+                   |              subtree_end    4     3     3     4     6     6
+                   3              parent      NONE     0     1     0  NONE     4
+        4 - 5                     position       2     3     4     3     0     1
+                                  prefix         0     0     0     0  NONE  NONE      prefixes = [[70, 71]]
+    """
+
+    subtree_end: Index  # the first row after the row's descendants
+    parent: Index  # NONE for a root
+    position: Index  # of the row's token in its sequence, which is also how many tokens come before it
+    prefix: Index  # the row's entry in `prefixes`, or NONE. Rows with the same entry are consecutive.
+    prefixes: list[Index]  # each cached prefix's slots in the pool, by position
+
+    @property
+    def row_count(self) -> int:
+        return len(self.subtree_end)
 
 
 @dataclass(frozen=True)
-class Chunk:
-    """Rows that go through a block together."""
+class RowChunk:
+    """Rows that go through a block together. Each back end adds its own indices in a subclass."""
 
     count: int
-    position: torch.Tensor
-    layout: Any  # the back end's own
-    attends: bool  # else they only lend their keys and values to later rows
-    rotary: dict[Any, Any] = field(default_factory=dict)  # their rows of each rotary table
+    position: torch.Tensor  # [count]
+    attends: bool  # False for KV-only rows
+    # The rotary embedding's cosines and sines at these positions, by the table that they were taken from. The first
+    # layer to run the chunk looks them up, and the later layers that share the chunk find them here.
+    rotary: dict[Hashable, tuple[torch.Tensor, ...]] = field(default_factory=dict, init=False)
 
 
 @dataclass(frozen=True)
-class Layout:
-    lending: list[Chunk]
-    attending: list[Chunk]
-    rows: int
-    gathered: torch.Tensor | None = None  # the pool's cells that the back end wants in the KV buffer, after the rows
+class LayerLayout:
+    """One layer's rows, in chunks. The KV-only chunks run first, so that the attending rows find their keys."""
+
+    kv_only: list[RowChunk]
+    attending: list[RowChunk]
+    row_count: int  # of both kinds
+    # The pool's slots that must be copied into the KV buffer, after the rows, before any chunk runs. None if there are
+    # none, or if the back end reads the pool in place.
+    gathered_slots: torch.Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Scoring:
-    """How a query and a key make a weight."""
+    """How a query and its keys give weights: `softmax(cap * tanh(scale * q.k / cap))`, or `softmax(scale * q.k)`."""
 
     scale: float
-    cap: float | None = None  # a soft cap on the scores
-    sinks: torch.Tensor | None = None  # [heads]: logits that take a share of the attention and add nothing
+    cap: float | None = None
+    # [query heads]: one more logit in each head's softmax, which takes a share of the attention and has no value
+    sinks: torch.Tensor | None = None
 
 
 class AttentionBackend(Protocol):
     name: str
 
-    def lay_out(self, forest: Forest, lending: Index, attending: Index) -> Layout: ...
+    def lay_out(self, forest: Forest, kv_only: Index, attending: Index) -> LayerLayout:
+        """Cuts the forest's KV-only rows and its attending rows, both ascending, into chunks."""
+        ...
 
     def attend(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, context: "AttentionContext", scoring: Scoring
     ) -> torch.Tensor:
-        """Puts k and v into the KV buffer, then attends if the chunk does. All four are [rows, heads, dim]."""
+        """Writes the chunk's keys and values to the KV buffer, and returns its attention's output.
+
+        `q` and the output are [rows, query heads, dim], and `k` and `v` are [rows, kv heads, dim]. For a chunk of
+        KV-only rows the output is not filled in.
+        """
         ...
 
 
 @dataclass(frozen=True, slots=True)
 class AttentionContext:
+    """All that one call of one block's attention needs, besides its queries, keys and values."""
+
     backend: AttentionBackend
-    chunk: Chunk
-    buffer: torch.Tensor  # [the layer's rows, 2, kv heads, dim]: their keys and values, filled chunk by chunk
-    pool: torch.Tensor  # [cells, 2 * kv heads * dim]: this layer's part of the KV pool
-    window: int | None
+    chunk: RowChunk
+    # The KV buffer, [the layer's rows + its gathered slots, 2, kv heads, dim]: each entry's key, and then its value.
+    buffer: torch.Tensor
+    pool: torch.Tensor  # [slots, 2 * kv heads * dim]: this layer's part of the KV pool
+    window: int | None  # in a layer with a sliding window, how many tokens a row sees, itself included
 
 
 class KeysStored(Exception):
-    """Leaves a block, for rows of which nothing more is needed."""
+    """Raised to leave a block as soon as a chunk of KV-only rows has stored its keys and values."""
+
+
+def cut_rows(rows: Index, size: int) -> list[Index]:
+    """Returns the rows in runs of `size`, of which the last may be shorter."""
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
 def _tree_attention(
     module: torch.nn.Module,
-    query: torch.Tensor,  # [1, heads, rows, dim]
-    key: torch.Tensor,
-    value: torch.Tensor,
+    query: torch.Tensor,  # [1, query heads, rows, dim]
+    key: torch.Tensor,  # [1, kv heads, rows, dim]
+    value: torch.Tensor,  # [1, kv heads, rows, dim]
     attention_mask: AttentionContext,
-    *,  # No **kwargs: an argument that we do not know must fail rather than be ignored.
+    *,  # There is no **kwargs: an argument that we do not know must fail rather than be ignored.
     scaling: float,
     dropout: float = 0.0,
     softcap: float | None = None,
-    s_aux: torch.Tensor | None = None,
-    # None of these changes the result. The window is read from the model's own masks, when it is loaded.
+    s_aux: torch.Tensor | None = None,  # transformers' name for the sinks
+    # Blocks also pass these, and none changes the result. The context has the window, which is read from the model's
+    # own masks when it is loaded.
     sliding_window: int | None = None,
     position_ids: object = None,
     use_cache: object = None,
     cache_position: object = None,
 ) -> tuple[torch.Tensor, None]:
+    """Returns the output, [1, rows, query heads, dim], and None where transformers' functions return the weights."""
     if dropout:
         raise TypeError("tree attention has no dropout")
-    q, k, v = (part[0].transpose(0, 1) for part in (query, key, value))
-    out = attention_mask.backend.attend(q, k, v, attention_mask, Scoring(scaling, softcap, s_aux))
-    if not attention_mask.chunk.attends:
+    context = attention_mask
+    q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))  # each [rows, heads, dim]
+    output = context.backend.attend(q, k, v, context, Scoring(scale=scaling, cap=softcap, sinks=s_aux))
+    if not context.chunk.attends:
         raise KeysStored
-    return out[None], None
+    return output[None], None
 
 
 AttentionInterface.register(NAME, _tree_attention)

@@ -1,145 +1,344 @@
-"""Attention in PyTorch, on any device, at a cost that follows each row's own history and not the size of the batch.
+"""Attention over a forest of rows in PyTorch, on any device.
 
-Rows are in depth-first order. So all that a run of rows with one past (a tile) can see is the history of its first row,
-and the run itself. Tiles of like shape go through one batched call.
+One mask of every row against every row would cost the square of the batch. So the attending rows are cut into *tiles*:
+short runs of rows that have the same cached prefix. Rows are numbered depth first, so if a row of a tile sees a token
+from before the tile, the tile's first row sees it too. A tile therefore needs only these keys: the tokens before its
+first row (the cached prefix, and that row's ancestors), and the rows from its first to its last.
+
+A key is named by its *entry* in the layer's KV buffer, which holds the layer's rows and then a copy of the pool's slots
+that they attend to. Take seven rows after the slots 70 and 71, which are then the entries 7 and 8, and tiles of four:
+
+    (70, 71) - 0 - 1 - 2 - 3 - 4          row          0  1  2  3  4  5  6
+                   |                      position     2  3  4  5  6  4  5
+                   5 - 6                  subtree_end  7  7  5  5  5  7  7
+
+The tiles are the rows 0 to 3 and the rows 4 to 6. The second has these keys, and this mask:
+
+                    prefix  ancestors    own rows
+    entry            7  8   0  1  2  3   4  5  6
+    position         0  1   2  3  4  5   6  4  5
+    first_viewer     0  0   0  1  2  3   4  5  6
+    viewers_end      7  7   7  7  5  5   5  7  7
+    row 4 sees       x  x   x  x  x  x   x  .  .
+    row 5 sees       x  x   x  x  .  .   .  x  .
+    row 6 sees       x  x   x  x  .  .   .  x  x
+
+The indices are made once for each chunk, with NumPy, in three phases:
+
+1. `_cut_into_tiles` says which rows make each tile.
+2. `_list_keys` lists each tile's keys, and the rows that see each key.
+3. `_group_by_shape` finds tiles of like size, and `_make_bucket` pads each group to one shape, on the device.
+
+In each layer, a bucket then takes one batched call of PyTorch's attention.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from steerline_server.engines.planner.trees import NONE, Index
-from steerline_server.engines.torch.attention.interface import AttentionContext, Chunk, Forest, Layout, Scoring
+from steerline_server.engines.torch.attention.interface import (
+    AttentionContext,
+    Forest,
+    LayerLayout,
+    RowChunk,
+    Scoring,
+    cut_rows,
+)
 from steerline_server.engines.torch.copies import upload
 
-_KEYS_PER_CALL = 1 << 15  # bounds the gathered keys and values
-_KEY_STEP = 16  # CUDA wants aligned masks
+_KEYS_PER_BUCKET = 1 << 15  # bounds the memory that a bucket's copies of its keys and values take
+_KEY_STEP = 16  # a tile's keys are padded to a multiple of this, since CUDA wants aligned masks
+
+
+class _Tiles(NamedTuple):
+    """A chunk's tiles. Each array is [tiles]."""
+
+    start: Index  # where the tile's queries start among the chunk's rows
+    query_count: Index
+    # Its first and last row in the forest. KV-only rows may lie between them, which are keys and not queries.
+    first_row: Index
+    last_row: Index
+
+
+class _Keys(NamedTuple):
+    """Each tile's keys. Each array but `key_count` is [tiles, the most keys that a tile has]."""
+
+    key_count: Index  # [tiles]: how many keys the tile has, rounded up to a multiple of _KEY_STEP
+    entry: Index  # in the KV buffer
+    position: Index
+    # Row `q` sees the key if `first_viewer <= q < viewers_end`. No row sees the padding after a tile's last key.
+    first_viewer: Index
+    viewers_end: Index
+
+
+class _TileGroup(NamedTuple):
+    """The tiles that make one bucket, and the shape that each is padded to."""
+
+    tiles: Index
+    query_count: int
+    key_count: int
+
+
+class _HeadIndices(NamedTuple):
+    """Where a bucket's vectors lie, once each head of each row counts as a vector of its own."""
+
+    queries: torch.Tensor  # [tiles, kv heads, queries]: into the chunk's queries as [rows * kv heads, groups, dim]
+    keys_and_values: torch.Tensor  # [2, tiles, kv heads, keys]: into the KV buffer as [entries * 2 * kv heads, dim]
 
 
 @dataclass(frozen=True)
 class _Bucket:
-    queries: torch.Tensor  # [tiles, size]: places in the chunk
-    keys: torch.Tensor  # [tiles, keys]: places in the KV buffer
-    query_marks: torch.Tensor  # [2, tiles, size, 1]: row and position
-    key_marks: torch.Tensor  # [3, tiles, 1, keys]: the first row that sees it, the end of those, and its position
-    masks: dict[int | None, torch.Tensor] = field(default_factory=dict, init=False)  # by sliding window
-    _by_head: list[torch.Tensor] = field(default_factory=list, init=False)
+    """Tiles that are padded to one shape. Many layers may share it, so it keeps what its methods work out."""
 
-    def by_head(self, heads: int) -> list[torch.Tensor]:
-        """Places among all rows' key heads: the queries [tiles, heads, size], and [2, tiles, heads, keys]."""
-        if not self._by_head:
-            each = torch.arange(2 * heads, device=self.keys.device).view(2, 1, heads, 1)
-            self._by_head.extend([self.queries[:, None] * heads + each[0], self.keys[:, None] * 2 * heads + each])
-        return self._by_head
+    query_index: torch.Tensor  # [tiles, queries]: among the chunk's rows
+    query_row: torch.Tensor  # [tiles, queries, 1]: in the forest
+    query_position: torch.Tensor  # [tiles, queries, 1]
+    key_entry: torch.Tensor  # [tiles, keys]: in the KV buffer
+    key_position: torch.Tensor  # [tiles, 1, keys]
+    first_viewer: torch.Tensor  # [tiles, 1, keys], as in _Keys
+    viewers_end: torch.Tensor  # [tiles, 1, keys], as in _Keys
+    _head_indices: dict[int, _HeadIndices] = field(default_factory=dict, init=False)  # by the number of kv heads
+    _masks: dict[int | None, torch.Tensor] = field(default_factory=dict, init=False)  # by sliding window
+
+    def head_indices(self, kv_heads: int) -> _HeadIndices:
+        if kv_heads not in self._head_indices:
+            # An entry of the KV buffer is `2 * kv_heads` vectors: its key's heads, and then its value's.
+            within_entry = torch.arange(2 * kv_heads, device=self.key_entry.device).view(2, 1, kv_heads, 1)
+            head = within_entry[0]  # [1, kv heads, 1], counting from 0
+            self._head_indices[kv_heads] = _HeadIndices(
+                queries=self.query_index[:, None] * kv_heads + head,
+                keys_and_values=self.key_entry[:, None] * 2 * kv_heads + within_entry,
+            )
+        return self._head_indices[kv_heads]
 
     def mask(self, window: int | None) -> torch.Tensor:
-        """[tiles, 1, size, 1, keys]"""
-        if window not in self.masks:
-            (row, position), (first, end, key_position) = self.query_marks, self.key_marks
-            visible = (first <= row) & (row < end)
+        """Returns whether each query sees each key, as [tiles, 1, queries, 1, keys]. The 1s are for heads."""
+        if window not in self._masks:
+            visible = (self.first_viewer <= self.query_row) & (self.query_row < self.viewers_end)
             if window is not None:
-                visible &= key_position > position - window
-            self.masks[window] = visible[:, None, :, None]
-        return self.masks[window]
+                visible &= self.key_position > self.query_position - window
+            self._masks[window] = visible[:, None, :, None]
+        return self._masks[window]
+
+
+@dataclass(frozen=True)
+class _TiledChunk(RowChunk):
+    rows: torch.Tensor  # [count]: in the forest, and so also their entries in the KV buffer
+    buckets: list[_Bucket]  # none for KV-only rows
 
 
 class TiledAttention:
+    """The AttentionBackend that needs nothing but PyTorch."""
+
     name = "torch-attention"
 
     def __init__(self, chunk_rows: int, device: torch.device) -> None:
-        self._chunk_rows, self._device = chunk_rows, device
+        self._chunk_rows = chunk_rows
+        self._device = device
 
-    def lay_out(self, forest: Forest, lending: Index, attending: Index) -> Layout:
-        used = [forest.pasts[past] for past in np.unique(forest.past[attending]) if past != NONE]
-        cells = np.unique(np.concatenate(used)) if used else np.zeros(0, np.int64)
-
-        def chunks(rows: Index, attends: bool) -> list[Chunk]:
-            parts = (rows[at : at + self._chunk_rows] for at in range(0, len(rows), self._chunk_rows))
-            return [
-                Chunk(
-                    count=len(part),
-                    position=upload(forest.position[part], self._device),
-                    layout=(upload(part, self._device), self._buckets(forest, part, cells) if attends else []),
-                    attends=attends,
-                )
-                for part in parts
-            ]
-
-        gathered = upload(cells, self._device) if used else None
-        return Layout(chunks(lending, False), chunks(attending, True), len(forest.end), gathered)
+    def lay_out(self, forest: Forest, kv_only: Index, attending: Index) -> LayerLayout:
+        slots = _slots_attended_to(forest, attending)
+        kv_only_chunks = []
+        for rows in cut_rows(kv_only, self._chunk_rows):
+            kv_only_chunks.append(self._chunk(forest, rows, attends=False, buckets=[]))
+        attending_chunks = []
+        for rows in cut_rows(attending, self._chunk_rows):
+            tiles = _cut_into_tiles(forest, rows)
+            keys = _list_keys(forest, tiles, slots)
+            groups = _group_by_shape(tiles, keys)
+            buckets = [_make_bucket(forest, rows, tiles, keys, group, self._device) for group in groups]
+            attending_chunks.append(self._chunk(forest, rows, attends=True, buckets=buckets))
+        gathered_slots = upload(slots, self._device) if len(slots) else None
+        return LayerLayout(kv_only_chunks, attending_chunks, forest.row_count, gathered_slots)
 
     def attend(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, context: AttentionContext, scoring: Scoring
     ) -> torch.Tensor:
-        (rows, buckets), (heads, dim) = context.chunk.layout, k.shape[1:]
-        context.buffer.index_copy_(0, rows, torch.stack([k, v], 1))
-        # The query heads that share a key head are laid along the tile, so keys are never repeated.
-        grouped = q.reshape(len(q) * heads, -1, dim)  # [rows * kv heads, groups, dim]
-        stored, out = context.buffer.view(-1, dim), torch.empty_like(grouped)
-        for bucket in buckets:
-            queries, both = bucket.by_head(heads)
-            keys, values = _gather(stored, both)
-            attended = _attend(_gather(grouped, queries), keys, values, bucket.mask(context.window), scoring)
-            out.index_copy_(0, queries.flatten(), attended.reshape(-1, *grouped.shape[1:]))
-        return out.view(q.shape)
+        chunk = context.chunk
+        assert isinstance(chunk, _TiledChunk)
+        row_count, kv_heads, dim = k.shape
+        context.buffer.index_copy_(0, chunk.rows, torch.stack([k, v], 1))
 
-    def _buckets(self, forest: Forest, rows: Index, cells: Index) -> list[_Bucket]:
-        count, depth = len(forest.end), forest.position[rows].mean()
-        size = 32 if depth < 256 else 64 if depth < 512 else 256
-        starts = np.flatnonzero(np.diff(rows // size, prepend=-1) | np.diff(forest.past[rows], prepend=0))
-        counts = np.diff(starts, append=len(rows))
-        firsts, lasts = rows[starts], rows[starts + counts - 1]
-        history = forest.position[firsts]
-        widths = -(-(history + lasts - firsts + 1) // _KEY_STEP) * _KEY_STEP
-        # A tile's keys: its history, by position; then its own rows; then padding.
-        keys = np.arange(widths.max()) + (firsts - history)[:, None]
-        padding, keys = keys > lasts[:, None], np.minimum(keys, lasts[:, None])
-        # Row k is in the history of the tiles that start after it and before end[k].
-        after = firsts.searchsorted(np.arange(count), "right")
-        spans = np.maximum(firsts.searchsorted(forest.end) - after, 0)
-        ancestor = np.repeat(np.arange(count), spans)
-        tile = after[ancestor] + np.arange(len(ancestor)) - np.repeat(spans.cumsum() - spans, spans)
-        keys[tile, forest.position[ancestor]] = ancestor
-        for past in set(forest.past[firsts].tolist()) - {NONE}:
-            keys[forest.past[firsts] == past, : len(forest.pasts[past])] = count + cells.searchsorted(
-                forest.pasts[past]
-            )
-        own = np.minimum(keys, count - 1)
-        marks = np.stack([own, forest.end[own] * ~padding, forest.position[own]])
-        marks = np.where(
-            keys < count, marks, np.stack(np.broadcast_arrays(0, count, np.arange(keys.shape[1])))[:, None]
-        )
+        # Each kv head serves `groups` query heads. These are kept together, so that no key is copied once for each.
+        grouped_q = q.reshape(row_count * kv_heads, -1, dim)  # [rows * kv heads, groups, dim]
+        stored = context.buffer.view(-1, dim)  # [entries * 2 * kv heads, dim]
+        output = torch.empty_like(grouped_q)
+        for bucket in chunk.buckets:
+            indices = bucket.head_indices(kv_heads)
+            queries = _gather(grouped_q, indices.queries)
+            keys, values = _gather(stored, indices.keys_and_values)
+            attended = _masked_attention(queries, keys, values, bucket.mask(context.window), scoring)
+            # A tile is padded with repeats of its last query, which write the same output again.
+            output.index_copy_(0, indices.queries.flatten(), attended.reshape(-1, *grouped_q.shape[1:]))
+        return output.view(q.shape)
 
-        buckets = []
-        classes = np.ceil(2 * np.log2(widths)) * 64 + np.ceil(np.log2(counts) / 2)
-        for value in np.unique(classes):
-            alike = np.flatnonzero(classes == value)
-            width, height = widths[alike].max(), counts[alike].max()
-            step = max(1, _KEYS_PER_CALL // width)
-            for chosen in (alike[at : at + step] for at in range(0, len(alike), step)):
-                queries = starts[chosen, None] + np.minimum(np.arange(height), counts[chosen, None] - 1)
-                query_marks = np.stack([rows[queries], forest.position[rows[queries]]])[..., None]
-                parts = queries, keys[chosen, :width], query_marks, marks[:, chosen, None, :width]
-                buckets.append(_Bucket(*(upload(np.ascontiguousarray(part), self._device) for part in parts)))
-        return buckets
+    def _chunk(self, forest: Forest, rows: Index, attends: bool, buckets: list[_Bucket]) -> RowChunk:
+        position = upload(forest.position[rows], self._device)
+        return _TiledChunk(len(rows), position, attends, rows=upload(rows, self._device), buckets=buckets)
 
 
-def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: torch.Tensor, scoring: Scoring) -> torch.Tensor:
-    """q: [tiles, kv heads, size, groups, dim]; k and v: [tiles, kv heads, keys, dim]"""
-    mask = visible.expand(-1, -1, -1, q.shape[3], -1).flatten(2, 3)
+def _slots_attended_to(forest: Forest, attending: Index) -> Index:
+    """Returns the pool's slots that are in the cached prefix of any attending row, ascending."""
+    prefixes = [forest.prefixes[prefix] for prefix in np.unique(forest.prefix[attending]) if prefix != NONE]
+    if not prefixes:
+        return np.zeros(0, np.int64)
+    return np.unique(np.concatenate(prefixes))
+
+
+def _tile_span(mean_position: float) -> int:
+    """Returns how many of the forest's rows a tile may span.
+
+    Each tile copies the keys of all the tokens before it, so long sequences want few tiles. But each query is also
+    scored against all of its tile's rows, seen or not, so short sequences want small tiles.
+    """
+    if mean_position < 256:
+        return 32
+    if mean_position < 512:
+        return 64
+    return 256
+
+
+def _cut_into_tiles(forest: Forest, rows: Index) -> _Tiles:
+    """Starts a tile wherever the chunk's rows pass a multiple of the span, or change their cached prefix."""
+    span_number = rows // _tile_span(forest.position[rows].mean())
+    prefix = forest.prefix[rows]
+    starts_a_tile = np.ones(len(rows), bool)
+    starts_a_tile[1:] = (span_number[1:] != span_number[:-1]) | (prefix[1:] != prefix[:-1])
+    start = np.flatnonzero(starts_a_tile)
+    stop = np.append(start[1:], len(rows))
+    return _Tiles(start, query_count=stop - start, first_row=rows[start], last_row=rows[stop - 1])
+
+
+def _list_keys(forest: Forest, tiles: _Tiles, gathered_slots: Index) -> _Keys:
+    """Lists each tile's keys: the tokens before its first row, each in the column of its position; then its rows."""
+    tokens_before = forest.position[tiles.first_row]  # [tiles]
+    own_row_count = tiles.last_row - tiles.first_row + 1  # [tiles]
+    key_count = (tokens_before + own_row_count + _KEY_STEP - 1) // _KEY_STEP * _KEY_STEP
+    columns = np.arange(key_count.max())
+
+    # The tile's own rows count up from the column `tokens_before`. The earlier columns are overwritten below.
+    entry = columns + (tiles.first_row - tokens_before)[:, None]  # [tiles, columns]
+    is_padding = entry > tiles.last_row[:, None]
+    entry = np.minimum(entry, tiles.last_row[:, None])  # padding repeats the last row, whose key is sure to be stored
+
+    tile, ancestor = _ancestors(forest, tiles.first_row)
+    entry[tile, forest.position[ancestor]] = ancestor
+
+    tile_prefix = forest.prefix[tiles.first_row]
+    for prefix in set(tile_prefix.tolist()) - {NONE}:
+        slots = forest.prefixes[prefix]
+        entry[tile_prefix == prefix, : len(slots)] = forest.row_count + gathered_slots.searchsorted(slots)
+
+    # A row is seen by its own subtree. A token of the cached prefix is seen by every row of the tile.
+    is_cached = entry >= forest.row_count
+    row = np.where(is_cached, 0, entry)  # for a cached token, 0 is a valid index whose look-ups below are not used
+    position = np.where(is_cached, columns, forest.position[row])
+    first_viewer = np.where(is_cached, 0, row)
+    viewers_end = np.where(is_cached, forest.row_count, forest.subtree_end[row])
+    viewers_end[is_padding] = 0
+    return _Keys(key_count, entry, position, first_viewer, viewers_end)
+
+
+def _ancestors(forest: Forest, first_rows: Index) -> tuple[Index, Index]:
+    """Returns each pair of a tile and an ancestor of its first row, as two arrays of the same length.
+
+    Row `k` is an ancestor of the rows after it and before `subtree_end[k]`. The tiles' first rows ascend, so the tiles
+    that start among those rows are consecutive. In the module's example, this gives the tiles [1, 1, 1, 1] and the
+    ancestors [0, 1, 2, 3].
+    """
+    rows = np.arange(forest.row_count)
+    first_tile = first_rows.searchsorted(rows, "right")  # [rows]: the first tile that starts after the row
+    tiles_end = first_rows.searchsorted(forest.subtree_end)  # [rows]: the first that starts after its subtree
+    tile_count = tiles_end - first_tile
+
+    # Row `k` has the pairs from `first_pair[k]` on: one for each of its tiles, in order.
+    ancestor = np.repeat(rows, tile_count)  # [pairs]
+    first_pair = tile_count.cumsum() - tile_count  # [rows]
+    nth_tile = np.arange(len(ancestor)) - first_pair[ancestor]  # [pairs]
+    return first_tile[ancestor] + nth_tile, ancestor
+
+
+def _group_by_shape(tiles: _Tiles, keys: _Keys) -> Iterator[_TileGroup]:
+    """Yields the tiles of each bucket.
+
+    Fewer buckets take fewer calls, and need more padding. In one bucket, the tiles' numbers of keys are within a factor
+    of the square root of 2, and their numbers of queries within a factor of 4.
+    """
+    key_class = np.ceil(2 * np.log2(keys.key_count))  # the logarithm to the base sqrt(2), rounded up
+    query_class = np.ceil(np.log2(tiles.query_count) / 2)  # and that to the base 4
+    shape_class = key_class * (query_class.max() + 1) + query_class  # one number for each pair of classes
+    for value in np.unique(shape_class):
+        alike = np.flatnonzero(shape_class == value)
+        query_count = tiles.query_count[alike].max()
+        key_count = keys.key_count[alike].max()
+        tiles_per_bucket = max(1, _KEYS_PER_BUCKET // key_count)
+        for start in range(0, len(alike), tiles_per_bucket):
+            yield _TileGroup(alike[start : start + tiles_per_bucket], query_count, key_count)
+
+
+def _make_bucket(
+    forest: Forest, rows: Index, tiles: _Tiles, keys: _Keys, group: _TileGroup, device: torch.device
+) -> _Bucket:
+    """Pads the group's tiles to one shape, and copies their indices to the device. `rows` are the chunk's."""
+    last_query = tiles.query_count[group.tiles, None] - 1  # [tiles, 1]
+    within_tile = np.minimum(np.arange(group.query_count), last_query)  # [tiles, queries]: padding repeats the last
+    index = tiles.start[group.tiles, None] + within_tile
+    row = rows[index]
+
+    # Arrays of one shape are stacked, so that they travel to the device in one copy.
+    of_queries = np.stack([index, row, forest.position[row]])  # [3, tiles, queries]
+    of_keys = np.stack(  # [4, tiles, keys]
+        [
+            table[group.tiles, : group.key_count]
+            for table in (keys.entry, keys.position, keys.first_viewer, keys.viewers_end)
+        ]
+    )
+    query_index, query_row, query_position = upload(of_queries, device)
+    key_entry, key_position, first_viewer, viewers_end = upload(of_keys, device)
+    return _Bucket(
+        query_index=query_index,
+        query_row=query_row[:, :, None],
+        query_position=query_position[:, :, None],
+        key_entry=key_entry,
+        key_position=key_position[:, None],
+        first_viewer=first_viewer[:, None],
+        viewers_end=viewers_end[:, None],
+    )
+
+
+def _masked_attention(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: torch.Tensor, scoring: Scoring
+) -> torch.Tensor:
+    """Returns the attention's output for a bucket, [tiles, kv heads, queries * groups, dim].
+
+    q:        [tiles, kv heads, queries, groups, dim]
+    k and v:  [tiles, kv heads, keys, dim]
+    visible:  [tiles, 1, queries, 1, keys]
+    """
+    _, kv_heads, query_count, groups, _ = q.shape
+    # To a kv head, each of the query heads that it serves is one more query, with its row's mask.
+    q = q.flatten(2, 3)  # [tiles, kv heads, queries * groups, dim]
+    mask = visible.expand(-1, -1, -1, groups, -1).flatten(2, 3)  # [tiles, 1, queries * groups, keys]
     if not scoring.cap and scoring.sinks is None:
-        return torch.nn.functional.scaled_dot_product_attention(q.flatten(2, 3), k, v, mask, scale=scoring.scale)
-    scores = (q.flatten(2, 3) @ k.mT).float() * scoring.scale
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scoring.scale)
+
+    # PyTorch's function knows neither a cap nor sinks, so the softmax is written out.
+    scores = (q @ k.mT).float() * scoring.scale  # [tiles, kv heads, queries * groups, keys]
     if scoring.cap:
         scores = (scores / scoring.cap).tanh() * scoring.cap
     scores = scores.masked_fill(~mask, -torch.inf)
-    total = scores.logsumexp(-1, keepdim=True)
+    log_total = scores.logsumexp(-1, keepdim=True)
     if scoring.sinks is not None:
-        total = total.logaddexp(scoring.sinks.float().view(q.shape[1], -1).repeat(1, q.shape[2])[..., None])
-    return (scores - total).exp().to(v.dtype) @ v
+        sinks = scoring.sinks.float().view(kv_heads, groups).repeat(1, query_count)  # [kv heads, queries * groups]
+        log_total = log_total.logaddexp(sinks[..., None])
+    weights = (scores - log_total).exp()
+    return weights.to(v.dtype) @ v
 
 
-def _gather(rows: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-    """A faster `rows[index]`."""
-    return rows.index_select(0, index.flatten()).view(*index.shape, *rows.shape[1:])
+def _gather(table: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    """Returns `table[index]`, faster than that does."""
+    return table.index_select(0, index.flatten()).view(*index.shape, *table.shape[1:])

@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 from steerline_server.engines.torch.attention.interface import AttentionContext
-from steerline_server.engines.torch.kernels.attention import CompiledAttention
+from steerline_server.engines.torch.kernels.attention import CompiledAttention, StridedRows
 from steerline_server.engines.torch.kernels.library import Kernels
 from steerline_server.engines.torch.kernels.torch_ops import Attention, Weights, norm_weight
 
@@ -57,10 +57,16 @@ class FusedAttention(Attention):
 
     def _attend(self, qkv: torch.Tensor, context: AttentionContext, angles: torch.Tensor | None) -> torch.Tensor:
         assert isinstance(context.backend, CompiledAttention)
-        start, size, (q_width, k_width, _) = qkv.data_ptr(), qkv.element_size(), self._widths
-        pointers, strides = [start, start + q_width * size, start + (q_width + k_width) * size], [qkv.stride(1)] * 3
+        q_width, k_width, _ = self._widths
+        start = qkv.data_ptr()
+        stride = qkv.stride(1)
+        element_bytes = qkv.element_size()
+        q = StridedRows(start, stride)
+        k = StridedRows(start + q_width * element_bytes, stride)
+        v = StridedRows(start + (q_width + k_width) * element_bytes, stride)
         if self._head_norms:
             parts = (part.unflatten(2, (-1, self._dim)) for part in qkv.split(self._widths, 2))
-            normed = [norm(part).contiguous() for norm, part in zip(self._head_norms, parts, strict=False)]
-            pointers[:2], strides[:2] = [part.data_ptr() for part in normed], [q_width, k_width]
-        return context.backend.call(pointers, strides, q_width // self._dim, context, self._scoring, angles)
+            normed_q, normed_k = [norm(part).contiguous() for norm, part in zip(self._head_norms, parts, strict=False)]
+            q = StridedRows(normed_q.data_ptr(), q_width)
+            k = StridedRows(normed_k.data_ptr(), k_width)
+        return context.backend.attend_unchecked(q, k, v, q_width // self._dim, context, self._scoring, angles)

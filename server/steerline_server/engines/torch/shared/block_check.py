@@ -54,7 +54,9 @@ def checked_decoder(model: Any, family: Family, sites: ModelSites) -> tuple[Deco
 def _compare(decoder: Decoder, own: OwnPass, original_block: Callable[[int], torch.nn.Module]) -> None:
     """Each part starts from the model's own input to it, so that rounding does not build up."""
     rows = np.arange(TOKENS)
-    chain = Forest(end=np.full(TOKENS, TOKENS), parent=rows - 1, position=rows, past=np.full(TOKENS, NONE), pasts=[])
+    chain = Forest(
+        subtree_end=np.full(TOKENS, TOKENS), parent=rows - 1, position=rows, prefix=np.full(TOKENS, NONE), prefixes=[]
+    )
     layout = decoder.attention.lay_out(chain, rows[:0], rows)
     _require_close(decoder.embed(own.tokens, layout.attending[0].position), own.calls[0].input, "its embedding", own)
     for layer, call in enumerate(own.calls):
@@ -62,7 +64,7 @@ def _compare(decoder: Decoder, own: OwnPass, original_block: Callable[[int], tor
             _require_close(own.output(layer - 1), call.input, f"the input of its block {layer}", own)
         original = original_block(layer)  # one at a time, or the weights would be held twice
         decoder.use_kernels(layer)
-        decoder.reach(TOKENS)
+        decoder.extend_rotary_tables(TOKENS)
         nothing = call.input[:0]
         ours, _ = decoder.block(layer, call.input.clone(), nothing, layout, nothing, lambda: None, {})
         if not _is_close(ours, own.output(layer), own) and not _is_rounding(ours, original, layer, own):

@@ -1,11 +1,19 @@
-"""A model taken apart for the shared path: its embedding, each block's own `forward` on our attention, and its head."""
+"""A model taken apart for the shared path: its embedding, each block's own `forward` on our attention, and its head.
+
+The model's own forward pass is never called, since rows fork, are steered and are dropped between its blocks. What that
+pass does outside the blocks differs between models, and a `Family` describes it.
+
+States are [rows, hidden] in float32 here. A block takes them as one sequence, [1, rows, hidden], and only our attention
+knows which rows belong together.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
+from transformers import PreTrainedModel
 
 from steerline_data.sites import Component
 from steerline_server.engines.torch.allocator import in_parts
@@ -13,13 +21,13 @@ from steerline_server.engines.torch.attention.interface import (
     NAME,
     AttentionBackend,
     AttentionContext,
-    Chunk,
     KeysStored,
-    Layout,
+    LayerLayout,
+    RowChunk,
 )
 from steerline_server.engines.torch.attention.tiled import TiledAttention
 from steerline_server.engines.torch.kernels.attention import DIM_STEP, CompiledAttention
-from steerline_server.engines.torch.kernels.library import find_kernels
+from steerline_server.engines.torch.kernels.library import Kernels, find_kernels
 from steerline_server.engines.torch.kernels.softmax import CompiledSoftmax, Softmax
 from steerline_server.engines.torch.kernels.swap import Swapper
 from steerline_server.engines.torch.models.architectures import CannotShare, Family, decoder_blocks, kv_shape
@@ -28,132 +36,247 @@ from steerline_server.engines.torch.models.sites import ModelSites
 from steerline_server.engines.torch.readouts.head import all_float32_logits, float32_logits, is_plain_linear
 from steerline_server.engines.torch.site_hooks import Visit
 
+_CHUNK_ROWS_PER_THREAD = 384  # on a CPU, the intermediate results of so many rows stay in its cache
+_NARROW_HIDDEN = 64  # a model narrower than this, such as a test's, takes more rows at once in proportion
+_ALL_ROWS = 1 << 30  # a chunk that is larger than any batch
+_QUANTISED_HEAD_ROWS = 128  # how many rows' logits over the whole vocabulary are held at once
+
+
+class BlockOutput(NamedTuple):
+    states: torch.Tensor  # [attending rows, hidden]
+    kv_buffer: torch.Tensor  # the keys and values of all the layer's rows, as in AttentionContext.buffer
+
+
+class _RotaryTables(NamedTuple):
+    """The rotary embedding at every position so far, in the two forms that blocks take."""
+
+    # For a block with the model's own attention module: the cosines and the sines, each [1, positions, dim].
+    cos_and_sin: tuple[torch.Tensor, ...]
+    # For a fused block, the same as one float32 tensor, [positions, 2, dim]. None if no block is fused.
+    angles: torch.Tensor | None
+
 
 class Decoder:
-    """Uses the model up: its blocks then run only here."""
+    """Runs a model's parts one at a time. It changes the model, whose own forward pass no longer works afterwards."""
 
-    def __init__(self, model: Any, family: Family, sites: ModelSites, windows: Sequence[int | None]) -> None:
+    def __init__(
+        self, model: PreTrainedModel, family: Family, sites: ModelSites, windows: Sequence[int | None]
+    ) -> None:
+        self._family = family
+        self._config = model.config.get_text_config()
+        self._backbone: PreTrainedModel = model.get_decoder()  # the model without its head, and any vision tower
+        self._backbone.set_attn_implementation(NAME)
+        self._blocks = list(decoder_blocks(model))
+
         self.sites = sites
-        self._family, self._decoder, self._blocks = family, model.get_decoder(), list(decoder_blocks(model))
-        config = self._config = model.config.get_text_config()
-        self.windows, self.layers, self.hidden = windows, len(self._blocks), config.hidden_size
-        self.dtype, self.device, self.kv_shape = model.dtype, model.device, kv_shape(config)
-        self._kinds = [(config.layer_types[i],) if family.rotary == "by layer type" else () for i in range(self.layers)]
-        self._rotary: dict[tuple[str, ...], Any] = {}
-        self._positions = 0  # in the rotary tables
-        self._decoder.set_attn_implementation(NAME)
+        self.windows = windows  # each layer's sliding window, or None for full attention
+        self.layers = len(self._blocks)
+        self.hidden: int = self._config.hidden_size
+        self.kv_shape = kv_shape(self._config)
+        self.dtype = model.dtype
+        self.device = model.device
 
-        rows = _chunk_rows(self.hidden, self.device)
+        # Some families have a rotary embedding for each type of layer. In the others, every layer's type is None.
+        self._layer_types: list[str | None] = [None] * self.layers
+        if family.rotary == "by layer type":
+            self._layer_types = list(self._config.layer_types[: self.layers])
+        self._rotary_tables: dict[str | None, _RotaryTables] = {}  # by the type of layer
+        self._rotary_positions = 0  # how many the tables cover
+        # A block is *fused* once `use_kernels` has replaced its attention module with ours, which makes q, k and v in
+        # one product and looks the rotary embedding up by itself.
+        self._is_fused = [False] * self.layers
+
         kernels = find_kernels(self.dtype, self.device)
-        compiled = kernels and self.kv_shape[1] % DIM_STEP == 0 and CompiledAttention(kernels, rows)
-        self.attention: AttentionBackend = compiled or TiledAttention(rows, self.device)
         self._swapper = Swapper(kernels, self.dtype, self.device)
-        self._fused = [False] * self.layers  # whether a block's attention is ours, with the rotary embedding inside
+        self.attention = self._attention_backend(kernels)
         self.softmax = CompiledSoftmax(kernels) if kernels else Softmax()
-        others = [*["norm.c"] * family.llama_parts, "softmax.c"] if kernels else []
-        self.kernels = (self._swapper.products, self.attention.name, *others)
-        after = (getattr(self._decoder, name) for name in family.after_blocks)
-        self._after_blocks = in_dtype(torch.nn.Sequential(*filter(None, after)), torch.float32)
-        own_head = model.get_output_embeddings()
-        self._head = self._swapper.head(own_head)
-        self._plain_head = own_head if is_plain_linear(own_head) else None
-        self.logit_count = own_head.out_features
+        self.kernels = self._kernel_names(kernels)
+
+        self._after_blocks = self._modules_after_blocks()
+        model_head = model.get_output_embeddings()
+        self.logit_count: int = model_head.out_features
+        self._fast_head = self._swapper.head(model_head)  # which multiplies in the model's dtype
+        # The weights of a plain linear head can be widened to float32. Those of a quantised one cannot.
+        self._linear_head = model_head if is_plain_linear(model_head) else None
 
     def use_kernels(self, layer: int) -> None:
-        """Swaps the block's modules for faster ones. The originals' weights go when nothing else holds them."""
+        """Swaps the block's modules for faster ones. The originals' weights are freed when nothing else holds them."""
         block = self._blocks[layer]
         if self._family.llama_parts:
             activation = getattr(self._config, "hidden_act", None)
-            self._fused[layer] = self._swapper.llama_parts(block, activation, self.attention)
+            self._is_fused[layer] = self._swapper.llama_parts(block, activation, self.attention)
         self._swapper.linears(block)
         if self.dtype != torch.float32:
-            cast_inputs_of_parts(block, self.dtype)
-        self._positions = 0  # a fused block needs rotary tables of another form
+            cast_inputs_of_parts(block, self.dtype)  # the new modules too must round the float32 stream that they get
+        self._rotary_positions = 0  # so that the tables are made again, with the `angles` that a fused block takes
 
     def embed(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """The stream starts in float32, and stays so."""
-        embedded: torch.Tensor = self._family.embed(self._decoder, tokens[None], positions[None])[0]
-        return embedded.float()
+        """Returns the first block's input, [rows, hidden] in float32, for tokens and positions that are [rows]."""
+        embedded: torch.Tensor = self._family.embed(self._backbone, tokens[None], positions[None])
+        return embedded[0].float()
 
-    def reach(self, positions: int) -> None:
-        """Makes the rotary tables cover so many positions."""
-        if self._family.rotary == "none" or positions <= self._positions:
+    def extend_rotary_tables(self, positions: int) -> None:
+        """Makes the rotary tables cover at least so many positions. Call it before `block`."""
+        if self._family.rotary == "none" or positions <= self._rotary_positions:
             return
-        count = max(positions, min(2 * positions, self._config.max_position_embeddings))
-        like, ids = torch.zeros(1, dtype=self.dtype, device=self.device), torch.arange(count, device=self.device)[None]
-        for kind in set(self._kinds):
-            tables = self._decoder.rotary_emb(like, ids, *kind)
-            angles = torch.stack([table[0] for table in tables], 1).float() if any(self._fused) else None
-            if angles is not None and angles.shape[2] != self.kv_shape[1]:
-                raise CannotShare("its rotary embedding turns only a part of each head")
-            self._rotary[kind] = tables, angles
-        self._positions = count
+        # Doubling spares a growing generation a new table at each step. It stops at the model's stated length, past
+        # which some rotary embeddings change their frequencies.
+        doubled = min(2 * positions, self._config.max_position_embeddings)
+        count = max(positions, doubled)
+        for layer_type in set(self._layer_types):
+            self._rotary_tables[layer_type] = self._make_rotary_tables(layer_type, count)
+        self._rotary_positions = count
 
     def block(
         self,
         layer: int,
-        h: torch.Tensor,
-        lent: torch.Tensor,
-        layout: Layout,
+        attending: torch.Tensor,
+        kv_only: torch.Tensor,
+        layout: LayerLayout,
         pool: torch.Tensor,
         pause: Callable[[], None],
-        visits: Mapping[Component, Visit],  # of the sites inside the block
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The output for the attending rows `h`, which it may overwrite, and the KV buffer of those and of `lent`."""
-        gathered = 0 if layout.gathered is None else len(layout.gathered)
-        buffer = h.new_empty(layout.rows + gathered, 2, *self.kv_shape, dtype=self.dtype)
-        if layout.gathered is not None:
-            # A packed token lies past the end of a sliding layer, which masks it: any filled cell will do.
-            cells = layout.gathered % len(pool) if self.windows[layer] else layout.gathered
-            torch.index_select(pool, 0, cells, out=buffer[layout.rows :].flatten(1))
-        for chunk, x in zip(layout.lending, _split(lent, layout.lending), strict=True):
+        site_hooks: Mapping[Component, Visit],
+    ) -> BlockOutput:
+        """Runs one layer's rows through its block, a chunk at a time.
+
+        attending:   the states of the attending rows, [rows, hidden], which may be overwritten
+        kv_only:     the states of the KV-only rows, [rows, hidden]; not read if the layout has none
+        pool:        this layer's part of the KV pool, [slots, 2 * kv heads * dim]
+        pause:       is called before each chunk, and may run a more urgent batch through this same decoder
+        site_hooks:  steer and read the attending rows at sites inside the block
+        """
+        buffer = self._new_kv_buffer(layer, layout, pool)
+        for chunk, states in zip(layout.kv_only, _split(kv_only, layout.kv_only), strict=True):
             pause()
             with suppress(KeysStored):
-                self._forward(layer, x, chunk, buffer, pool)
-        start = 0
-        for chunk, x in zip(layout.attending, _split(h, layout.attending), strict=True):
-            pause()  # with no hook attached, since another batch may run here
-            visitors = {component: partial(visit, start=start) for component, visit in visits.items()}
-            with self.sites.hooks(self._blocks[layer], visitors) if visitors else nullcontext():
-                out = self._forward(layer, x, chunk, buffer, pool)
-            start += chunk.count
+                self._run_chunk(layer, states, chunk, buffer, pool)
+
+        rows_done = 0
+        for chunk, states in zip(layout.attending, _split(attending, layout.attending), strict=True):
+            pause()  # while no hook is attached, or it would steer the other batch
+            with self._hooks_attached(layer, site_hooks, rows_done):
+                output = self._run_chunk(layer, states, chunk, buffer, pool)
             if len(layout.attending) == 1:
-                return out, buffer
-            x.copy_(out)
-        return h, buffer
+                return BlockOutput(output, buffer)  # which saves the copy below
+            states.copy_(output)  # `states` is a view of `attending`
+            rows_done += chunk.count
+        return BlockOutput(attending, buffer)
 
     def logits(self, h: torch.Tensor) -> torch.Tensor:
-        if self.dtype == torch.float32 or self._plain_head is None:
-            return self.sampling_logits(h)
-        return self._family.logits(self._config, all_float32_logits(self._plain_head, self._after_blocks(h.float())))
+        """Returns [rows, vocabulary] from the last block's output. The product is in float32, unless quantised."""
+        if self.dtype == torch.float32 or self._linear_head is None:
+            return self.sampling_logits(h)  # there is nothing to widen
+        states = self._after_blocks(h.float())
+        return self._family.logits(self._config, all_float32_logits(self._linear_head, states))
 
     def logits_of(self, h: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-        if self._plain_head is None:  # a quantised one gives all of its logits or none
-            return in_parts(lambda part: self.logits(part)[:, tokens], 128, h)
+        """Returns `logits(h)[:, tokens]`, without computing the other tokens' logits where that can be avoided."""
+        if self._linear_head is None:  # a quantised head gives all of its logits or none
+            return in_parts(lambda states: self.logits(states)[:, tokens], _QUANTISED_HEAD_ROWS, h)
         states = self._after_blocks(h.float())
-        return self._family.logits(self._config, float32_logits(self._plain_head, states, tokens))
+        return self._family.logits(self._config, float32_logits(self._linear_head, states, tokens))
 
     def sampling_logits(self, h: torch.Tensor) -> torch.Tensor:
-        """From a product in the model's dtype, which a step of generation cannot afford to widen."""
+        """Returns `logits(h)` from a product in the model's dtype. A step of generation cannot afford a wider one."""
         states = self._after_blocks(h.float())
-        return self._family.logits(self._config, self._head(states.to(self.dtype)).float())
+        logits = self._fast_head(states.to(self.dtype))
+        return self._family.logits(self._config, logits.float())
 
-    def _forward(self, layer: int, x: torch.Tensor, chunk: Chunk, buffer: torch.Tensor, pool: torch.Tensor) -> Any:
+    def _attention_backend(self, kernels: Kernels | None) -> AttentionBackend:
+        chunk_rows = _chunk_rows(self.hidden, self.device)
+        _, head_dim = self.kv_shape
+        if kernels and head_dim % DIM_STEP == 0:
+            return CompiledAttention(kernels, chunk_rows)
+        return TiledAttention(chunk_rows, self.device)
+
+    def _kernel_names(self, kernels: Kernels | None) -> tuple[str, ...]:
+        """Returns the names of the kernels in use, for the server's `Info`."""
+        names = [self._swapper.products, self.attention.name]
+        if kernels:
+            if self._family.llama_parts:
+                names.append("norm.c")
+            names.append("softmax.c")
+        return tuple(names)
+
+    def _modules_after_blocks(self) -> torch.nn.Sequential:
+        """Returns a float32 copy of what lies between the last block and the head: usually just the final norm."""
+        modules = [getattr(self._backbone, name) for name in self._family.after_blocks]
+        present = [module for module in modules if module is not None]  # a model's settings may leave one out
+        return in_dtype(torch.nn.Sequential(*present), torch.float32)
+
+    def _make_rotary_tables(self, layer_type: str | None, count: int) -> _RotaryTables:
+        rotary_embedding = self._backbone.get_submodule("rotary_emb")
+        example = torch.zeros(1, dtype=self.dtype, device=self.device)  # from which it takes only the dtype and device
+        positions = torch.arange(count, device=self.device)[None]
+        if layer_type is None:
+            cos, sin = rotary_embedding(example, positions)
+        else:
+            cos, sin = rotary_embedding(example, positions, layer_type)
+        if not any(self._is_fused):
+            return _RotaryTables((cos, sin), angles=None)
+        _, head_dim = self.kv_shape
+        if cos.shape[-1] != head_dim:
+            raise CannotShare("its rotary embedding turns only a part of each head")
+        return _RotaryTables((cos, sin), angles=torch.stack([cos[0], sin[0]], 1).float())
+
+    def _new_kv_buffer(self, layer: int, layout: LayerLayout, pool: torch.Tensor) -> torch.Tensor:
+        """Returns room for the keys and values of the layer's rows, followed by those of the gathered slots."""
+        slots = layout.gathered_slots
+        entries = layout.row_count if slots is None else layout.row_count + len(slots)
+        buffer = torch.empty(entries, 2, *self.kv_shape, dtype=self.dtype, device=self.device)
+        if slots is not None:
+            if self.windows[layer]:
+                # Once the window has passed a generation's token, the pool keeps only its layers of full attention, and
+                # *packs* those into a slot whose number lies past the end of this layer's part. The window masks such
+                # a token here, so any finite key may stand in for it, and the remainder names a slot that is filled.
+                slots = slots % len(pool)
+            torch.index_select(pool, 0, slots, out=buffer[layout.row_count :].flatten(1))
+        return buffer
+
+    def _hooks_attached(
+        self, layer: int, site_hooks: Mapping[Component, Visit], start: int
+    ) -> AbstractContextManager[None]:
+        """Attaches the site hooks to the block for one chunk, which holds the attending rows from `start` on."""
+        if not site_hooks:
+            return nullcontext()
+        for_chunk = {component: partial(hook, start=start) for component, hook in site_hooks.items()}
+        return self.sites.hooks(self._blocks[layer], for_chunk)
+
+    def _run_chunk(
+        self, layer: int, states: torch.Tensor, chunk: RowChunk, buffer: torch.Tensor, pool: torch.Tensor
+    ) -> torch.Tensor:
+        """Returns the block's output for one chunk, [rows, hidden]. For KV-only rows it raises KeysStored instead."""
+        block = self._blocks[layer]
+        # The block hands its `attention_mask` on to our attention function, which finds all that it needs in it.
         context = AttentionContext(self.attention, chunk, buffer, pool, self.windows[layer])
         if self._family.rotary == "none":
-            return self._blocks[layer](x[None], attention_mask=context)[0]
-        tables, rotary = self._rotary[kind := self._kinds[layer]]
-        if not self._fused[layer]:
-            if kind not in chunk.rotary:
-                chunk.rotary[kind] = tuple(table.index_select(1, chunk.position) for table in tables)
-            rotary = chunk.rotary[kind]
-        return self._blocks[layer](x[None], attention_mask=context, position_embeddings=rotary)[0]
+            output: torch.Tensor = block(states[None], attention_mask=context)
+        else:
+            output = block(states[None], attention_mask=context, position_embeddings=self._rotary_for(layer, chunk))
+        return output[0]  # of [1, rows, hidden]
+
+    def _rotary_for(self, layer: int, chunk: RowChunk) -> torch.Tensor | tuple[torch.Tensor, ...] | None:
+        """Returns the block's `position_embeddings`: a fused block's whole table, or the chunk's cosines and sines."""
+        layer_type = self._layer_types[layer]
+        tables = self._rotary_tables[layer_type]
+        if self._is_fused[layer]:
+            return tables.angles
+        if layer_type not in chunk.rotary:
+            chunk.rotary[layer_type] = tuple(table.index_select(1, chunk.position) for table in tables.cos_and_sin)
+        return chunk.rotary[layer_type]
 
 
 def _chunk_rows(hidden: int, device: torch.device) -> int:
-    """On a CPU, a chunk's intermediate results stay in cache. Elsewhere a layer's rows go all at once."""
-    return 384 * max(64 // hidden, 1) * torch.get_num_threads() if device.type == "cpu" else 1 << 30
+    """Returns how many rows go through a block at once. On any device but a CPU, all of a layer's rows do."""
+    if device.type != "cpu":
+        return _ALL_ROWS
+    return _CHUNK_ROWS_PER_THREAD * max(_NARROW_HIDDEN // hidden, 1) * torch.get_num_threads()
 
 
-def _split(h: torch.Tensor, chunks: list[Chunk]) -> Sequence[torch.Tensor]:
-    return h.split([chunk.count for chunk in chunks]) if len(chunks) > 1 else [h] * len(chunks)
+def _split(states: torch.Tensor, chunks: list[RowChunk]) -> Sequence[torch.Tensor]:
+    """Returns a view of `states` for each chunk."""
+    if not chunks:
+        return []
+    if len(chunks) == 1:
+        return [states]
+    return torch.split(states, [chunk.count for chunk in chunks])

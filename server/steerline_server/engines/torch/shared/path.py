@@ -73,7 +73,7 @@ class SharedPath:
                     ahead.batch.close()
         for item, output in () if sound else zip(items, outputs, strict=True):
             output.finite_kv = item.stream is None or item.sample is not None
-        return outputs, sum(step.layout.rows for step in planned.steps if step.layout) / self._decoder.layers
+        return outputs, sum(step.layout.row_count for step in planned.steps if step.layout) / self._decoder.layers
 
     def _plan(self, items: Sequence[Item]) -> _Planned:
         decoder = self._decoder
@@ -91,7 +91,7 @@ class SharedPath:
         """The last layer's output, and whether its keys and values are finite. Nothing here waits for the device."""
         decoder, pool, device = self._decoder, self._pool, self._decoder.device
         _, _, plan, embedded, steps = planned
-        decoder.reach(int(plan.position.max(initial=0)) + 1)
+        decoder.extend_rotary_tables(int(plan.position.max(initial=0)) + 1)
 
         h = decoder.embed(upload(plan.token[embedded], device), upload(plan.position[embedded], device))
         buffer = h[:0]

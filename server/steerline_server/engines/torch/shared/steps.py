@@ -13,7 +13,7 @@ from steerline_server.engines.cache.batch import Transfers
 from steerline_server.engines.edits.edit import Edit
 from steerline_server.engines.planner.plan import Plan, pooled
 from steerline_server.engines.planner.trees import NONE, Index
-from steerline_server.engines.torch.attention.interface import AttentionBackend, Forest, Layout
+from steerline_server.engines.torch.attention.interface import AttentionBackend, Forest, LayerLayout
 from steerline_server.engines.torch.copies import upload
 from steerline_server.engines.torch.models.sites import ModelSites
 from steerline_server.engines.torch.site_hooks import Turn, Visit, batching_key
@@ -32,7 +32,7 @@ class Step:
 
     lend: torch.Tensor | None  # among the rows at hand, those of which only keys and values are needed
     keep: torch.Tensor | None  # those that go through the whole block; None for all
-    layout: Layout | None  # None if no row does either
+    layout: LayerLayout | None  # None if no row does either
     store_kv: Moves | None  # places in the KV buffer
     load: torch.Tensor | None  # cells of the states that come from the pool, which follow the block's output
     fork: torch.Tensor | None  # the rows at hand from now on, with a copy for each that forks here
