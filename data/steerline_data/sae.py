@@ -74,7 +74,7 @@ class Sae:
 
         `site`, `layer` and `center` supply what those lack. `bos` overrides whether its texts get a start token.
         """
-        from steerline_data.readers.saes import read_sae
+        from steerline_data.readers.saes.formats import read_sae
 
         try:
             with error_context(str(path)):
