@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pydantic
@@ -14,21 +14,10 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from steerline_data.errors import SteerlineError, error_context
-from steerline_data.sites import Component
+from steerline_data.readers.saes.formats import read_sae
+from steerline_data.sae_settings import SaeSettings
 
 KEY = "steerline_sae"  # in the metadata of its safetensors, which only ever travel to a server
-
-
-class SaeSettings(pydantic.BaseModel, frozen=True, extra="forbid"):
-    site: Component
-    layer: pydantic.NonNegativeInt
-    # Whether to subtract each state's mean over its width first. With None, a server finds out: see `Sae.on_model`.
-    center: bool | None = False
-    bos: bool = False  # it was trained on texts that are led by the model's start token
-    normalize: Literal["none", "constant_norm_rescale", "layer_norm"] = "none"
-    k: pydantic.PositiveInt | None = None  # only the k largest features are active
-    groupmax: bool = False  # those are the largest of each of k equal, consecutive groups
-    module_output: bool = False  # it reads a module's own output, which is the site only if no norm follows
 
 
 class Sae:
@@ -74,8 +63,6 @@ class Sae:
 
         `site`, `layer` and `center` supply what those lack. `bos` overrides whether its texts get a start token.
         """
-        from steerline_data.readers.saes.formats import read_sae
-
         try:
             with error_context(str(path)):
                 return cls(*read_sae(Path(path).absolute(), site, layer, center, bos), name)

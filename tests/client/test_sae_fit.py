@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import steerline as sl
-from steerline_data.sae import SaeSettings
+from steerline_data.sae_settings import SaeSettings
 from support.random_saes import random_sae
 from support.reference import encoded
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 import steerline as sl
-from steerline_data.sae import SaeSettings
+from steerline_data.sae_settings import SaeSettings
 
 KINDS = [{}, {"k": 5}, {"k": 4, "groupmax": True, "center": True}]
 KINDS += [{"normalize": "layer_norm"}, {"normalize": "constant_norm_rescale"}]

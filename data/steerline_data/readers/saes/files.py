@@ -15,7 +15,7 @@ from steerline_data.readers.formats.text import read_text
 from steerline_data.readers.vectors.arrays import as_float32
 from steerline_data.readers.vectors.numpy_files import read_npz
 from steerline_data.readers.vectors.safetensors_files import parse_safetensors
-from steerline_data.sae import SaeSettings
+from steerline_data.sae_settings import SaeSettings
 
 Weights = dict[str, NDArray[Any]]
 Found = dict[str, Any]  # the fields of SaeSettings that the files give

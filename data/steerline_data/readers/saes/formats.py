@@ -7,7 +7,7 @@ from steerline_data.readers.saes.files import Found, Weights, as_settings
 from steerline_data.readers.saes.gemma_scope import read_gemma_scope
 from steerline_data.readers.saes.saelens import read_saelens
 from steerline_data.readers.saes.sparsify import read_sparsify
-from steerline_data.sae import SaeSettings
+from steerline_data.sae_settings import SaeSettings
 from steerline_data.sites import check_site
 
 _READERS = {
