@@ -1,4 +1,4 @@
-"""A worker's own parts of a corpus, read from the files."""
+"""An input whose files every worker sees, so that each can read the rows of its own shards."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -16,53 +16,74 @@ from steerline_data.readers.prompts.labels import LabelReader
 
 
 @dataclass(frozen=True)
+class _FileIdentity:
+    """Tells a file from a copy of it, and from itself after a change."""
+
+    inode: int
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+    @classmethod
+    def of(cls, path: Path) -> "_FileIdentity | None":
+        """Returns None unless the path is a regular file."""
+        if not path.is_file():
+            return None
+        status = path.stat()
+        return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@dataclass(frozen=True)
 class SharedInput:
     files: PromptFiles
-    marks: list[tuple[int, ...] | None]
+    identities: list[_FileIdentity | None]  # of those files, as the command sees them
     label_types: pa.Schema | None
 
     @classmethod
     def of(cls, corpus: Corpus) -> "SharedInput | None":
-        """None where the rows are not just those of the files."""
+        """Returns None unless the corpus is all the rows of some regular files, and no others."""
         if corpus.files is None or corpus.files.form.sample is not None:
             return None
         files = files_among(corpus.files.inputs)
         if files != list(corpus.files.inputs):
             return None
         paths = [path.absolute() for path in expand(files)]
-        marks = list(map(_mark, paths))
-        return cls(replace(corpus.files, inputs=paths), marks, corpus.label_types) if all(marks) else None
+        identities = [_FileIdentity.of(path) for path in paths]
+        if None in identities:
+            return None
+        return cls(replace(corpus.files, inputs=paths), identities, corpus.label_types)
 
     def is_here(self) -> bool:
-        """Whether this machine has those very files. A copy, which might differ, is not taken for one."""
-        return list(map(_mark, files_among(self.files.inputs))) == self.marks
+        """Tells whether this machine has those very files. A copy, which might differ, is not taken for one."""
+        return [_FileIdentity.of(path) for path in files_among(self.files.inputs)] == self.identities
 
 
 class PartReader:
-    """Compressed text and CSV have no index of their rows, so others' rows are parsed and passed over."""
+    """Reads one worker's shards. Compressed text and CSV have no index, so the rows between are parsed and dropped."""
 
     def __init__(self, shared: SharedInput) -> None:
         if not shared.is_here():
             raise SteerlineError("the input has changed, or is not on this node; the same command resumes")
-        self.shared, self._labels = shared, LabelReader(shared.files.keep)
+        self._shared = shared
         self._tables: Iterator[UserTable] = shared.files.tables(BLOCK_ROWS)
         self._table = next(self._tables)
-        self._labels(self._table)  # the first block decides which columns are numbers
+        self._read_labels = LabelReader(shared.files.keep)
+        self._read_labels(self._table)  # the first block decides which columns are numbers
 
     def read(self, rows: range) -> Source | None:
-        """Those of the rows that there are. They lie in one block, and not in one before the last that was read."""
+        """Returns as many of these rows as the input has, or None if it has none of them.
+
+        They must lie in one block, which is not before that of the last rows that were read.
+        """
         while rows.start > self._table.numbers[-1] and self._table.more:
             self._table = next(self._tables)
-        table, start = self._table, rows.start - self._table.numbers[0]
-        assert start >= 0
-        if not (own := range(start, min(start + len(rows), len(table.rows)))):
+        table = self._table
+        offset = rows.start - table.numbers[0]
+        assert offset >= 0
+        in_table = range(offset, min(offset + len(rows), len(table.rows)))
+        if not in_table:
             return None
-        part = replace(table.take(own), later=True, more=table.more or own.stop < len(table.rows))
-        return as_streamed(
-            table_source(part, self.shared.files.form, self._labels, rows.start), self.shared.label_types
-        )
-
-
-def _mark(path: Path) -> tuple[int, ...] | None:
-    status = path.stat() if path.is_file() else None
-    return status and (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        more_follow = table.more or in_table.stop < len(table.rows)
+        shards_table = replace(table.take(in_table), later=True, more=more_follow)
+        block = table_source(shards_table, self._shared.files.form, self._read_labels, rows.start)
+        return as_streamed(block, self._shared.label_types)

@@ -3,8 +3,10 @@
 import socket
 import warnings
 from collections.abc import Callable, Coroutine, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from dataclasses import asdict, dataclass, replace
+from typing import Generic, TypeVar
+
+from google.protobuf.message import Message
 
 import steerline as sl
 from steerline.client import wait
@@ -12,10 +14,9 @@ from steerline.connection import Connection
 from steerline.on_ray.parts import PartReader, SharedInput
 from steerline.replica import ServerLost
 from steerline.runner import checks
+from steerline.runner.folders import Target, Targets, shards_to_write, write_shards
 from steerline.runner.padding import UnmaskedIds
-from steerline.runner.sinks import Targets, write_shards
 from steerline.runner.source import Source
-from steerline.runner.streaming import lacking
 from steerline.runner.task import Task
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.errors import SteerlineError
@@ -27,89 +28,159 @@ STARTS = 3  # of a model's process for one shard, which may be what ends it
 
 
 @dataclass(frozen=True)
-class Job:
-    task: Task[RunSpec]  # with no connection and no rows
-    targets: Targets
-    input: SharedInput | None = None
+class Launch:
+    """The arguments of `sl.launch`, with which each worker starts its server."""
+
+    model: str
+    dtype: str | None = None
+    device: str | None = None
+    engine: str | None = None
+    revision: str | None = None
+
+
+class _NoConnection(Connection):
+    """Stands in a task until a worker gives it the connection to its own server."""
+
+    def __init__(self) -> None:
+        pass
 
 
 @dataclass(frozen=True)
-class Part:
+class WorkOrder:
+    """What all the shards of a job have in common. Ray stores it once."""
+
+    info: sl.Info
+    spec: RunSpec
+    sets: Sequence[sl.Vectors | sl.Sae]
+    targets: Targets
+    input: SharedInput | None  # None if the command sends each shard's rows
+
+    @classmethod
+    def of(cls, task: Task[RunSpec], targets: Targets, input: SharedInput | None = None) -> "WorkOrder":
+        absolute = {kind: Target(target.folder.resolve(), target.manifest) for kind, target in targets.items()}
+        return cls(task.info, task.spec, task.sets, absolute, input)
+
+    def task(self, block: Source) -> Task[RunSpec]:
+        """Returns the job's task on these rows, as yet without a connection."""
+        return Task(_NoConnection(), self.info, self.spec, block, self.sets)
+
+
+@dataclass(frozen=True)
+class ExaminedShard:
     """What the command must know of a shard's rows, which it never sees, before the shard is written."""
 
     rows: range
-    ids: dict[int, str]
-    more: bool
-    lacking: bool
+    ids: dict[int, str]  # by row, as are `too_long` and `skipped`
+    is_last: bool
+    is_lacking: bool  # a folder has yet to get it
     too_long: dict[int, str]
-    skipped: dict[int, str]
+    skipped: dict[int, str]  # the rows that are too long or empty
     unmasked: Sequence[UnmaskedIds]
+
+
+@dataclass(frozen=True)
+class Outcome(Generic[T]):
+    """A worker's answer. Errors and warnings travel as values: Ray would retry an error, and bury both in its logs."""
+
+    result: T | SteerlineError
+    warnings: list[Warning]
 
 
 class Worker:
     def __init__(self) -> None:
         self._client: sl.Client | None = None
         self._reader: PartReader | None = None
-        self._checked_folders = False
+        self._has_checked_folders = False
 
-    def call(self, launch: dict[str, Any], method: str, *args: Any) -> tuple[Any, list[Warning], str]:
-        """Our errors and warnings travel as values: Ray would retry an error, and bury both in its logs."""
+    def call(self, launch: Launch, method: Callable[..., T], *args: object) -> Outcome[T]:
+        """Runs one of the methods below. The command calls nothing else."""
         self._launch = launch
+        result: T | SteerlineError
         with warnings.catch_warnings(record=True) as caught:
             try:
-                result, error = getattr(self, method)(*args), ""
-            except SteerlineError as cause:
-                result, error = None, str(cause) if method == "unary" else f"on {socket.gethostname()}: {cause}"
-        return result, [one.message for one in caught if isinstance(one.message, UserWarning)], error
+                result = method(self, *args)
+            except SteerlineError as error:
+                where = "" if method.__name__ == "unary" else f"on {socket.gethostname()}: "
+                result = SteerlineError(f"{where}{error}")
+        return Outcome(result, [record.message for record in caught if isinstance(record.message, UserWarning)])
 
     def unary(self, method: str, request: bytes) -> bytes:
-        message = getattr(pb, f"{method}Request").FromString(request)
-        return bytes(self._with_model(lambda connection: connection.unary(method, message)).SerializeToString())
+        """Passes a serialised request to this worker's server, and returns its serialised reply."""
+        request_type: type[Message] = getattr(pb, f"{method}Request")
+        message = request_type.FromString(request)
+        reply: Message = self._with_model(lambda connection: connection.unary(method, message))
+        return reply.SerializeToString()
 
     def sees(self, shared: SharedInput) -> bool:
         return shared.is_here()
 
-    def examine(self, job: Job, rows: range, skip_too_long: bool) -> Part | None:
-        """Reads a shard's rows, and checks them if it is not written yet. None past the input's end."""
-        self._check_folders(job)
-        if (source := self._read(job, rows)) is None:
+    def examine(self, order: WorkOrder, rows: range, skip_too_long: bool) -> ExaminedShard | None:
+        """Reads a shard's rows, and checks them if it is not written yet. Returns None past the input's end."""
+        self._check_folders(order)
+        block = self._read(order, rows)
+        if block is None:
             return None
-        task = replace(job.task, source=source)
-        if is_lacking := bool(lacking(task, job.targets)):
-            task = self._with_model(lambda to: checks.check_rows(replace(task, connection=to), skip_too_long))
-        return Part(
-            source.rows, source.ids(), source.more, is_lacking, dict(task.too_long), task.skipped, source.unmasked
+        task = order.task(block)
+        is_lacking = bool(shards_to_write(task, order.targets))
+        if is_lacking:
+            task = self._check_rows(task, skip_too_long)
+        return ExaminedShard(
+            rows=block.rows,
+            ids=block.ids(),
+            is_last=not block.more,
+            is_lacking=is_lacking,
+            too_long=dict(task.too_long),
+            skipped=task.skipped,
+            unmasked=block.unmasked,
         )
 
-    def name(self, job: Job, row: int) -> str:
-        source = self._read(job, range(row, row + 1))
-        assert source is not None
-        return source.name(row)
+    def name_of_row(self, order: WorkOrder, row: int) -> str:
+        """Returns what a message calls the row: its file, line and id."""
+        block = self._read(order, range(row, row + 1))
+        assert block is not None
+        return block.name(row)
 
-    def write(self, job: Job, given: Source | range, too_long: dict[int, str]) -> None:
-        """One shard, from the rows that are given or else from the input."""
-        self._check_folders(job)
-        source = self._read(job, given) if isinstance(given, range) else given
-        assert source is not None
-        task = replace(job.task, source=source, too_long=too_long)
-        self._with_model(lambda to: write_shards(replace(task, connection=to), job.targets, [task.rows], 0))
+    def read_and_write(self, order: WorkOrder, rows: range, too_long: dict[int, str]) -> None:
+        """Writes a shard that has been examined, from the input's files."""
+        block = self._read(order, rows)
+        assert block is not None
+        self.write(order, block, too_long)
 
-    def _read(self, job: Job, rows: range) -> Source | None:
-        assert job.input is not None
-        self._reader = self._reader or PartReader(job.input)
+    def write(self, order: WorkOrder, block: Source, too_long: dict[int, str]) -> None:
+        """Writes the shard that holds just these rows, which have been checked."""
+        self._check_folders(order)
+        task = replace(order.task(block), too_long=too_long)
+        self._with_model(
+            lambda connection: write_shards(replace(task, connection=connection), order.targets, [task.rows], 0)
+        )
+
+    def _check_rows(self, task: Task[RunSpec], skip_too_long: bool) -> Task[RunSpec]:
+        return self._with_model(
+            lambda connection: checks.check_rows(replace(task, connection=connection), skip_too_long)
+        )
+
+    def _read(self, order: WorkOrder, rows: range) -> Source | None:
+        assert order.input is not None
+        if self._reader is None:
+            self._reader = PartReader(order.input)
         return self._reader.read(rows)
 
-    def _check_folders(self, job: Job) -> None:
-        for folder, manifest in () if self._checked_folders else job.targets.values():
-            if not (folder / MANIFEST).exists() or read_manifest(folder).for_shard() != manifest.for_shard():
+    def _check_folders(self, order: WorkOrder) -> None:
+        """Refuses to work on a node that does not see the command's folders."""
+        if self._has_checked_folders:
+            return
+        for target in order.targets.values():
+            folder = target.folder
+            if not (folder / MANIFEST).exists() or read_manifest(folder).for_shard() != target.manifest.for_shard():
                 raise SteerlineError(f"{folder} is not the command's folder; --out must be shared by all nodes")
-        self._checked_folders = True
+        self._has_checked_folders = True
 
-    def _with_model(self, work: Callable[[Connection], Coroutine[Any, Any, T]]) -> T:
-        """Starts the model's process, and again if it dies."""
+    def _with_model(self, work: Callable[[Connection], Coroutine[object, object, T]]) -> T:
+        """Returns what `work` gives on this worker's server, whose process is started, and again if it dies."""
         for _ in range(STARTS):
             try:
-                self._client = self._client or sl.launch(**self._launch)
+                if self._client is None:
+                    self._client = sl.launch(**asdict(self._launch))
                 return wait(work(self._client.runner.connection))
             except ServerLost as error:
                 cause = error

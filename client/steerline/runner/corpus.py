@@ -1,4 +1,4 @@
-"""An input that is read as its job goes, a block of rows at a time."""
+"""A job's input, in blocks of rows: one block if the input is in hand, and many if it is read as the job goes."""
 
 import sqlite3
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -6,14 +6,14 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
 from steerline.runner.padding import UnmaskedIds
-from steerline.runner.source import Source
+from steerline.runner.source import Prompts, Source
 from steerline_data.errors import SteerlineError
-from steerline_data.labels import label_table
+from steerline_data.labels import Labels, label_table
 from steerline_data.readers.formats.frames import frame_tables, is_frame
 from steerline_data.readers.formats.inputs import Input
 from steerline_data.store.manifest import begun_manifest
@@ -24,151 +24,176 @@ if TYPE_CHECKING:
     from steerline_data.readers.prompts.prompt_format import PromptFormat
 
 BLOCK_ROWS = 1 << 14  # a multiple of every streamed job's rows in a shard
-Read = Callable[[int | None], Iterable[Source]]  # gives blocks of so many rows, or for None one block
+ReadBlocks = Callable[[int | None], Iterable[Source]]  # gives blocks of so many rows, or for None one block
 
 
 @dataclass(frozen=True)
 class PromptFiles:
-    """What a command was given, and how to read it. Another process can read its files too."""
+    """The files that a command was given, and how to read them. Another process can read them too."""
 
     inputs: Sequence[Input]
     form: "PromptFormat"
-    keep: list[str]
+    keep: list[str]  # the columns that become labels
 
-    def __call__(self, size: int | None) -> Iterator[Source]:
-        return table_sources(self.tables(size), self.form, self.keep)
+    def __call__(self, block_rows: int | None) -> Iterator[Source]:
+        return _table_blocks(self.tables(block_rows), self.form, self.keep)
 
-    def tables(self, size: int | None) -> Iterator["UserTable"]:
+    def tables(self, block_rows: int | None) -> Iterator["UserTable"]:
         from steerline_data.readers.prompts.reader import read_prompt_blocks
 
-        return read_prompt_blocks(self.inputs, self.form, size)
+        return read_prompt_blocks(self.inputs, self.form, block_rows)
 
 
 class Corpus:
-    """Its first block is read at once. One that has no other is an ordinary input, which is checked whole."""
+    """An input whose `first` block has been read. It is `streamed` if it has more, or if its folder began so."""
 
-    def __init__(self, read: Read, folder: Path | None) -> None:
-        """A folder that has been begun goes on as it began. Without a folder, the input is read whole."""
+    def __init__(self, read: ReadBlocks, folder: Path | None) -> None:
+        """Reads the first block. That is the whole input if there is no folder, or one that began with it whole."""
         stored = begun_manifest(folder) if folder else None
+        may_stream = stored.streamed if stored else folder is not None
         self.files = read if isinstance(read, PromptFiles) else None
-        self._folder, self._rest = (
-            folder,
-            iter(read(BLOCK_ROWS if folder and (not stored or stored.streamed) else None)),
-        )
-        self.first = next(self._rest)
+        self._folder = folder
+        self._later_blocks = iter(read(BLOCK_ROWS if may_stream else None))
+        self.first = next(self._later_blocks)
         self.streamed = stored.streamed if stored else self.first.more
 
     @classmethod
-    def of(cls, prompts: Any, labels: Any, folder: Path | None, scored: bool = True, pairs: bool = False) -> "Corpus":
-        """From a list, or from a polars frame or a `datasets` data set, whose `labels` may name its columns.
+    def whole(cls, block: Source) -> "Corpus":
+        """Returns the corpus that is this block and no more."""
+        return cls(lambda _: [block], None)
 
-        With `pairs`, a frame's columns `positive` and `negative` are each row's choices.
+    @classmethod
+    def of(
+        cls, prompts: Prompts, labels: Labels | None, folder: Path | None, scored: bool = True, pairs: bool = False
+    ) -> "Corpus":
+        """Reads a list, or a polars frame or a `datasets` data set, whose `labels` may name its columns.
+
+        Without `scored`, the prompts have no choices. With `pairs`, a frame's columns `positive` and `negative` are
+        each row's choices.
         """
+        if is_frame(prompts):
+            return cls._of_frame(prompts, labels, folder, scored, pairs)
+        block = Source.of(prompts, labels)
+        if not scored:
+            block = block.without_choices()
+        if folder and begun_manifest(folder):
+            return cls(block.blocks, folder)  # so that a list can finish what a streamed file began
+        return cls.whole(block)
 
-        def read(size: int | None) -> Iterable[Source]:
-            if not is_frame(prompts):
-                whole = Source.of(prompts, labels)
-                # A list is checked whole, unless it is to finish what a file began.
-                resumed = folder and begun_manifest(folder)
-                return (whole if scored else whole.without_choices()).blocks(size if resumed else None)
-            from steerline_data.readers.prompts.prompt_format import PromptFormat
+    @classmethod
+    def _of_frame(
+        cls, frame: object, labels: Labels | None, folder: Path | None, scored: bool, pairs: bool
+    ) -> "Corpus":
+        from steerline_data.readers.prompts.prompt_format import PromptFormat
 
-            if isinstance(labels, Mapping):
-                raise SteerlineError("with a frame or a data set, labels is a list of the names of its columns")
-            keep = [labels] if isinstance(labels, str) else list(labels or ())
-            return table_sources(frame_tables(prompts, size), PromptFormat(scored=scored, pairs=pairs), keep)
-
-        return cls(read, folder)
+        if isinstance(labels, Mapping):
+            raise SteerlineError("with a frame or a data set, labels is a list of the names of its columns")
+        keep = [labels] if isinstance(labels, str) else list(labels or ())
+        form = PromptFormat(scored=scored, pairs=pairs)
+        return cls(lambda block_rows: _table_blocks(frame_tables(frame, block_rows), form, keep), folder)
 
     def changed(self, change: Callable[[Iterator[Source]], Iterable[Source]]) -> "Corpus":
-        """Uses this one up."""
-        return Corpus(lambda _: change(chain([self.first], self._rest)), self._folder)
+        """Returns the corpus of the blocks that `change` makes of these. This corpus is used up."""
+        return Corpus(lambda _: change(chain([self.first], self._later_blocks)), self._folder)
 
     @property
     def label_types(self) -> pa.Schema | None:
-        """Those of every block of a streamed one."""
-        labels = self.first.labels
-        return labels and pa.schema(
-            [(one.name, pa.string() if one.type == pa.null() else one.type) for one in labels.schema]
-        )
+        """The types of a streamed corpus's labels: the first block's, with strings where it has only nulls."""
+        if not self.first.labels:
+            return None
+        fields = self.first.labels.schema
+        return pa.schema([(field.name, pa.string() if field.type == pa.null() else field.type) for field in fields])
 
     def blocks(self) -> Generator[Source]:
-        """For a streamed one, once."""
+        """Yields every block, and can do so once. Refuses an id that an earlier block has."""
+        if not self.streamed:
+            yield self.first
+            return
         with closing(SeenIds()) as seen:
-            for block in chain([self.first], self._rest):
+            for block in chain([self.first], self._later_blocks):
                 if repeated := seen.add(block.ids()):
-                    raise repeated_id(block.name(repeated[0]), repeated[1])
+                    raise repeated.error(block.name(repeated.row))
                 yield as_streamed(block, self.label_types)
 
 
+@dataclass(frozen=True)
+class RepeatedId:
+    row: int
+    earlier_row: int  # which has the same id
+
+    def error(self, row_name: str) -> SteerlineError:
+        return SteerlineError(f"{row_name} is also the id of row {self.earlier_row}; give it another")
+
+
 class SeenIds:
-    """On disk, beyond a small cache."""
+    """The ids of a streamed input's rows so far. They are kept on disk, beyond a small cache."""
 
     def __init__(self) -> None:
-        self._seen = sqlite3.connect("", check_same_thread=False)
-        self._seen.execute("create table ids (id text primary key, row integer) without rowid")
+        self._database = sqlite3.connect("", check_same_thread=False)
+        self._database.execute("create table ids (id text primary key, row integer) without rowid")
 
     def close(self) -> None:
-        self._seen.close()
+        self._database.close()
 
-    def add(self, ids: Mapping[int, str]) -> tuple[int, int] | None:
-        """The first of these rows whose id an earlier row has, and that row."""
-        before = self._seen.total_changes
-        self._seen.executemany("insert or ignore into ids (row, id) values (?, ?)", ids.items())
-        for row, id in ids.items() if self._seen.total_changes - before < len(ids) else ():
-            [(first,)] = self._seen.execute("select row from ids where id = ?", [id])
-            if first != row:
-                return row, first
+    def add(self, ids: Mapping[int, str]) -> RepeatedId | None:
+        """Adds the ids, which are given by row. Returns the first that an earlier row has, if any."""
+        inserted = self._database.executemany("insert or ignore into ids (row, id) values (?, ?)", ids.items())
+        if inserted.rowcount == len(ids):
+            return None
+        for row, id in ids.items():
+            [(first_row,)] = self._database.execute("select row from ids where id = ?", [id])
+            if first_row != row:
+                return RepeatedId(row, earlier_row=first_row)
         return None
 
 
-def repeated_id(name: str, first: int) -> SteerlineError:
-    return SteerlineError(f"{name} is also the id of row {first}; give it another")
-
-
-def table_sources(tables: Iterable["UserTable"], form: "PromptFormat", keep: list[str]) -> Iterator[Source]:
+def _table_blocks(tables: Iterable["UserTable"], form: "PromptFormat", keep: list[str]) -> Iterator[Source]:
     from steerline_data.readers.prompts.labels import LabelReader
 
-    read_labels, first = LabelReader(keep), 0
+    read_labels = LabelReader(keep)
+    first_row = 0
     for table in tables:
-        yield table_source(table, form, read_labels, first)
-        first += len(table.rows)
+        yield table_source(table, form, read_labels, first_row)
+        first_row += len(table.rows)
 
 
-def table_source(table: "UserTable", form: "PromptFormat", read_labels: "LabelReader", first: int) -> Source:
+def table_source(table: "UserTable", form: "PromptFormat", read_labels: "LabelReader", first_row: int) -> Source:
+    """Returns the block of a table's prompts and labels, whose rows count from `first_row`."""
     from steerline_data.readers.prompts.reader import read_prompts
 
-    rows, whole = read_prompts(table, form), not table.later and not table.more
-    labels = label_table(read_labels(table), len(rows))
-    source = Source.of(rows, None, first, may_be_empty=not whole)
-    unmasked = [] if form.reads(table, "attention_mask") else UnmaskedIds.among(source.prompts, "prompt")
-    return replace(source, labels=labels, more=table.more, places=() if whole else table.places, unmasked=unmasked)
+    prompts = read_prompts(table, form)
+    labels = label_table(read_labels(table), len(prompts))
+    is_whole_input = not table.later and not table.more
+    block = Source.of(prompts, None, first_row, may_be_empty=not is_whole_input)
+    unmasked = [] if form.reads(table, "attention_mask") else UnmaskedIds.among(block.prompts, "prompt")
+    places = () if is_whole_input else table.places
+    return replace(block, labels=labels, more=table.more, places=places, unmasked=unmasked)
 
 
 def as_streamed(block: Source, label_types: pa.Schema | None) -> Source:
-    return replace(block, streamed=True, labels=label_types and _with_types(block, label_types))
-
-
-def _with_types(block: Source, types: pa.Schema) -> pa.Table:
+    """Returns the block as one of a streamed input, all of whose blocks have labels of the same types."""
+    if not label_types:
+        return replace(block, streamed=True, labels=None)
     assert block.labels is not None
-    columns = []
-    for column, field in zip(block.labels.columns, types, strict=True):
-        try:
-            columns.append(column.cast(field.type))
-        except pa.ArrowException:
-            row = next(
-                (row for row, cell in zip(block.rows, column, strict=True) if not _fits(cell, field.type)), block.first
-            )
-            raise SteerlineError(
-                f"{block.name(row)}: its {field.name!r} is not {field.type}, as that column is in the first "
-                f"{BLOCK_ROWS:,} rows; mend it, or do not keep the column"
-            ) from None
-    return pa.table(columns, schema=types)
+    columns = [_cast(block, column, field) for column, field in zip(block.labels.columns, label_types, strict=True)]
+    return replace(block, streamed=True, labels=pa.table(columns, schema=label_types))
 
 
-def _fits(cell: pa.Scalar, kind: pa.DataType) -> bool:
+def _cast(block: Source, column: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedArray:
+    """Returns a column of the block's labels with the field's type, or names the first row that cannot have it."""
     try:
-        cell.cast(kind)
+        return column.cast(field.type)
+    except pa.ArrowException:
+        misfits = (row for row, cell in zip(block.rows, column, strict=True) if not _fits(cell, field.type))
+        raise SteerlineError(
+            f"{block.name(next(misfits, block.first))}: its {field.name!r} is not {field.type}, as that column is in "
+            f"the first {BLOCK_ROWS:,} rows; mend it, or do not keep the column"
+        ) from None
+
+
+def _fits(cell: pa.Scalar, wanted: pa.DataType) -> bool:
+    try:
+        cell.cast(wanted)
     except pa.ArrowException:
         return False
     return True

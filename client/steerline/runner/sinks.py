@@ -1,142 +1,112 @@
-"""Where a task's rows go: memory, folders of shards, one file, or a folder on the server's disk."""
+"""Where a task's rows go, other than a folder of the caller's: memory, one file, or a folder on the server's disk."""
 
 import asyncio
 import shutil
 import warnings
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import ExitStack, aclosing, closing
+from collections.abc import AsyncIterator, Sequence
+from contextlib import aclosing
 from functools import partial
-from itertools import chain
 from pathlib import Path
 
 import pyarrow as pa
 
 from steerline import wire
-from steerline.runner.generations import AT_ONCE
+from steerline.runner.corpus import Corpus
+from steerline.runner.folders import FolderJob, Targets, fill_by_blocks, fill_folders, write_shards
 from steerline.runner.in_flight import Advance, run_pieces
 from steerline.runner.task import Task
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.errors import SteerlineError
-from steerline_data.files import in_thread
-from steerline_data.specs import GenerateSpec, RunSpec
-from steerline_data.store.folder import Store, check_folder
-from steerline_data.store.manifest import Kind, Manifest, has_shards
-from steerline_data.store.shards import write_shard
+from steerline_data.specs import RunSpec
+from steerline_data.store.manifest import Kind, has_shards
 from steerline_data.store.single_file import join_shards, work_folder
 
-Targets = Mapping[Kind, tuple[Path, Manifest]]
-Fill = Callable[[Task[RunSpec], Targets, Sequence[range], int], Awaitable[None]]  # the missing shards, the rows done
+_LABEL_OVERHEAD_BYTES = 64  # what a row's labels may take in a message, beyond their text
 
 
 async def to_memory(task: Task[RunSpec]) -> dict[Kind, pa.Table]:
-    parts: dict[range, list[tuple[Kind, pa.Table]]] = {rows: [] for rows, _ in task.batches(task.rows)}
+    """Returns the task's table of each kind, in the order of the input."""
+    pieces = [rows for rows, _ in task.batches(task.rows)]
+    replies: dict[range, list[tuple[Kind, pa.Table]]] = {}
 
     async def gather(rows: range, advance: Advance) -> None:
-        parts[rows] = [part async for part in task.tables(rows, advance)]
+        replies[rows] = [reply async for reply in task.tables(rows, advance)]
 
-    await run_pieces(task, list(parts), gather, len(task.skipped))
-    tables = defaultdict(list)
-    for kind, table in chain.from_iterable(parts.values()):
-        tables[kind].append(table)
-    return {kind: pa.concat_tables(its) for kind, its in tables.items()}
-
-
-async def to_folders(task: Task[RunSpec], folders: Mapping[Kind, Path], fill: Fill) -> None:
-    """Has `fill` write the shards that the folders lack. If any folder is refused, none is touched."""
-    for kind, folder in folders.items():
-        check_folder(folder, task.manifest(kind))
-    with ExitStack() as opened:
-        stores: dict[Kind, Store] = {}
-
-        def open_stores() -> None:  # which reads the finished shards through
-            for kind, folder in folders.items():
-                store = Store(folder, task.manifest(kind))
-                stores[kind] = opened.enter_context(closing(store))
-
-        await in_thread(open_stores)
-        missing = sorted({rows for store in stores.values() for rows in store.missing()}, key=lambda rows: rows.start)
-        done = len(task.rows) - sum(map(len, missing))
-        task.report(done)
-        await fill(task, {kind: (store.folder, store.manifest) for kind, store in stores.items()}, missing, done)
-        for store in stores.values():
-            store.finish()
-        task.report(len(task.rows))
-
-
-async def write_shards(task: Task[RunSpec], targets: Targets, missing: Sequence[range], done: int) -> None:
-    """The `Fill` of this process. Writing a shard again is harmless."""
-
-    async def write(rows: range, advance: Advance) -> None:
-        with ExitStack() as stack:
-            files = {
-                kind: stack.enter_context(write_shard(folder, rows, manifest, task.shard_hash(rows)))
-                for kind, (folder, manifest) in targets.items()
-            }
-            async with aclosing(task.tables(rows, advance)) as tables:
-                async for kind, table in tables:
-                    await in_thread(files[kind].write, table)
-            await in_thread(stack.pop_all().close)
-
-    # A call holds one generation, and the server batches those that run together.
-    at_once = (2 if task.spec.cases else AT_ONCE) if isinstance(task.spec, GenerateSpec) else 1
-    await run_pieces(task, missing, write, done, at_once)
+    await run_pieces(task, pieces, gather, rows_done=len(task.skipped))
+    tables_by_kind = defaultdict(list)
+    for rows in pieces:
+        for kind, table in replies[rows]:
+            tables_by_kind[kind].append(table)
+    return {kind: pa.concat_tables(tables) for kind, tables in tables_by_kind.items()}
 
 
 async def to_file(task: Task[RunSpec], kind: Kind, out: Path) -> None:
-    """`out` appears when it is whole. Until then its rows gather in a folder beside it, which resumes."""
+    """Writes a checked task's table to `out`. Until it is whole, its rows gather in a folder that resumes."""
     folder = work_folder(out)
-    await to_folders(task, {kind: folder}, partial(_fill_work_folder, folder))
+
+    async def write(block_task: Task[RunSpec], targets: Targets, shards: Sequence[range], rows_done: int) -> None:
+        try:
+            await write_shards(block_task, targets, shards, rows_done)
+        except BaseException:
+            _keep_if_begun(folder)
+            raise
+
+    job = FolderJob(task, Corpus.whole(task.source), {kind: folder})
+    await fill_folders(job, partial(fill_by_blocks, write=write))
     if aside := await asyncio.to_thread(join_shards, out):
         warnings.warn(f"{out} held other results, which are now in {aside}", stacklevel=1)
 
 
-async def _fill_work_folder(
-    folder: Path, task: Task[RunSpec], targets: Targets, missing: Sequence[range], done: int
-) -> None:
-    try:
-        await write_shards(task, targets, missing, done)
-    except BaseException:
-        if has_shards(folder):
-            warnings.warn(f"the finished rows are kept in {folder}, and the same command resumes", stacklevel=1)
-        else:
-            shutil.rmtree(folder, ignore_errors=True)
-        raise
+def _keep_if_begun(folder: Path) -> None:
+    """Says where a failed job's rows are, or removes its work folder if it has none."""
+    if has_shards(folder):
+        warnings.warn(f"the finished rows are kept in {folder}, and the same command resumes", stacklevel=1)
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 async def to_server(task: Task[RunSpec], name: str) -> None:
+    """Has the server write a checked capture to the folder `name` under its --data-dir."""
     if task.connection.replicas > 1:
         raise SteerlineError("a dump on a server's own disk takes one server; for several replicas, write to a folder")
     header = pb.DumpHeader(
         name=name, capture=task.request(), rows=len(task.rows), input_hash=task.input_hash, skipped=task.skipped
     )
     labels = task.source.labels
-    label_bytes = (
-        {} if labels is None else {at: len(str(row).encode()) + 64 for at, row in enumerate(labels.to_pylist())}
-    )
-
+    # The rows are cut here and not in `messages`, where an error would not reach the caller.
+    pieces = [rows for rows, _ in task.batches(task.rows, _label_bytes(labels))]
     # grpc.aio replaces the status of a call that fails during a write, so we write only while the server listens.
-    attempts: list[asyncio.Semaphore] = []
-    runs = [rows for rows, _ in task.batches(task.rows, label_bytes)]  # here, where an error reaches the caller
+    # Each attempt at the call has a semaphore, which counts the messages that the server has asked for.
+    asked_for: list[asyncio.Semaphore] = []
 
     async def messages() -> AsyncIterator[pb.DumpRequest]:
-        attempts.append(ready := asyncio.Semaphore(0))
+        server_is_ready = asyncio.Semaphore(0)
+        asked_for.append(server_is_ready)
         yield pb.DumpRequest(header=header)
-        for rows, prompts in (batch for run in runs for batch in task.batches(run)):
-            theirs = b"" if labels is None else wire.table_bytes(labels.take(list(rows)))
-            await ready.acquire()
-            yield pb.DumpRequest(prompts=pb.DumpPrompts(prompts=prompts, labels=theirs))
+        for piece in pieces:
+            for rows, prompts in task.batches(piece):
+                encoded_labels = b"" if labels is None else wire.table_bytes(labels.take(list(rows)))
+                await server_is_ready.acquire()
+                yield pb.DumpRequest(prompts=pb.DumpPrompts(prompts=prompts, labels=encoded_labels))
 
     async def call() -> None:
         try:
             async with aclosing(task.stream("Dump", messages)) as replies:
                 async for reply in replies:
                     if reply.ready:
-                        attempts[-1].release()
+                        asked_for[-1].release()
                     else:
                         task.report(reply.prompts_done)
         finally:
-            for ready in attempts:  # so that a failed call's writer does not wait for ever
-                ready.release()
+            for semaphore in asked_for:  # so that a failed call's writer does not wait for ever
+                semaphore.release()
 
     await task.connection.retry(call)
+
+
+def _label_bytes(labels: pa.Table | None) -> dict[int, int]:
+    """Returns the most that each row's labels take in a message, by row."""
+    if labels is None:
+        return {}
+    return {row: len(str(record).encode()) + _LABEL_OVERHEAD_BYTES for row, record in enumerate(labels.to_pylist())}

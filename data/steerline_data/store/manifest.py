@@ -38,9 +38,13 @@ class Manifest(pydantic.BaseModel, frozen=True):
     complete: bool = False
 
     def shards(self) -> list[range]:
-        """The input rows that each shard covers. There is none for a range that was skipped whole."""
-        ranges = (range(at, min(at + self.shard_rows, self.rows)) for at in range(0, self.rows, self.shard_rows))
-        return [rows for rows in ranges if not all(row in self.skipped for row in rows)]
+        """Returns the input rows that each shard covers. A range that was skipped whole has no shard."""
+        return [rows for rows in self.cut_into_shards(range(self.rows)) if not all(row in self.skipped for row in rows)]
+
+    def cut_into_shards(self, block: range) -> list[range]:
+        """Returns the rows of each shard of a block, which starts where a shard does."""
+        starts = range(block.start, block.stop, self.shard_rows)
+        return [range(start, min(start + self.shard_rows, block.stop)) for start in starts]
 
     def kept(self, rows: range) -> list[int]:
         return [row for row in rows if row not in self.skipped]
