@@ -8,9 +8,9 @@ from typing import Self
 from steerline.connection import RETRY_SECONDS, Addresses, Connection
 from steerline.local_server import LocalServer
 from steerline.methods.common import Folder
+from steerline.methods.directions import DirectionMethods
 from steerline.methods.generation import GenerationMethods
 from steerline.methods.scores import ScoreMethods
-from steerline.methods.states import StateMethods
 from steerline.records import Info, Tokens
 from steerline.runner import checks
 from steerline.runner.runner import Runner
@@ -18,11 +18,12 @@ from steerline.runner.source import Prompts, Source
 from steerline_data.specs import TemplateOptions, TokenizeSpec
 
 
-class AsyncClient(ScoreMethods, StateMethods, GenerationMethods):
+class AsyncClient(ScoreMethods, DirectionMethods, GenerationMethods):
     """A served model. Make it inside a running event loop. docs/python.md describes the arguments.
 
     Wherever they appear, `labels` are columns to carry into the output, one value for each prompt, and
-    `progress(done, total)` is told how many prompts are finished.
+    `progress(done, total)` is told how many prompts are finished. With `out`, the rows go to that folder, and the same
+    call resumes it. `steerline.methods.options` lists the keywords that `**options` stands for.
     """
 
     def __init__(
@@ -33,7 +34,8 @@ class AsyncClient(ScoreMethods, StateMethods, GenerationMethods):
         tls_ca: Folder | None = None,
         retry_seconds: float = RETRY_SECONDS,
     ) -> None:
-        self.address, self.token = address, token
+        self.address = address
+        self.token = token
         self.runner = Runner(Connection(address, token, tls_ca, retry_seconds))
         self._server: LocalServer | None = None
 
@@ -52,11 +54,13 @@ class AsyncClient(ScoreMethods, StateMethods, GenerationMethods):
             {"model": os.fspath(model), "dtype": dtype, "device": device, "engine": engine, "revision": revision}
         )
         try:
-            client = cls(await asyncio.to_thread(server.wait_until_ready), token=server.token)
+            address = await asyncio.to_thread(server.wait_until_ready)
+            client = cls(address, token=server.token)
         except BaseException:
             server.stop()
             raise
-        client._server, client.runner.connection.may_return = server, False
+        client._server = server
+        client.runner.connection.may_return = False  # nobody would start it again
         return client
 
     async def __aenter__(self) -> Self:
@@ -85,4 +89,5 @@ class AsyncClient(ScoreMethods, StateMethods, GenerationMethods):
     ) -> list[Tokens]:
         """Checks the prompts and counts their tokens. With `pieces`, returns the tokens too."""
         spec = TokenizeSpec(choices=choices, window=window, pieces=pieces, template_options=template_options, bos=bos)
-        return await checks.tokenize(await self.runner.task(spec, Source.of(prompts)))
+        task = await self.runner.task(spec, Source.of(prompts))
+        return await checks.tokenize(task)

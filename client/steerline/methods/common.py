@@ -1,29 +1,27 @@
-"""What the methods share."""
+"""What the methods share: reading their prompts, making their cases, and running a job into memory or a folder."""
 
 import asyncio
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING
 
+from steerline.methods.options import CaseOptions, GridOptions, JobOptions, only
 from steerline.runner import sinks
 from steerline.runner.corpus import Corpus
 from steerline.runner.runner import Runner, VectorSets
 from steerline.runner.source import Prompts
-from steerline.runner.task import OnProgress
-from steerline_data.cases import Cases, NamedCases
+from steerline.runner.task import Task
+from steerline_data.cases import Cases
 from steerline_data.errors import SteerlineError
-from steerline_data.labels import Labels
-from steerline_data.layers import LayerSpec
 from steerline_data.prompt import listed
 from steerline_data.readers.formats.frames import is_frame
 from steerline_data.sae import Sae
-from steerline_data.sites import HeadSpec
-from steerline_data.specs import RunSpec
-from steerline_data.steer import Steer
+from steerline_data.specs import CaptureSpec, RunSpec, ScoreSpec, SweepSpec
 from steerline_data.store.manifest import Kind
-from steerline_data.store.results import load, to_frame
+from steerline_data.store.results import Results, load, to_frame
 from steerline_data.vectors import Vectors
 
 if TYPE_CHECKING:
@@ -33,59 +31,83 @@ Folder = str | os.PathLike[str]
 GridVectors = Vectors | Sae | Sequence[Vectors | Sae | str] | None
 
 
-class CaseOptions(TypedDict, total=False):
-    """Either `cases`, or a grid of the vectors x `layers` x `alphas`, whose steers have the other fields."""
-
-    cases: NamedCases | None
-    background: Sequence[Steer]
-    alphas: Sequence[float]
-    layers: LayerSpec
-    op: str
-    scale: str
-    positions: str
-    site: str
-    heads: HeadSpec
-
-
-def make_cases(vectors: GridVectors, options: CaseOptions) -> tuple[Cases, VectorSets]:
-    """A grid is over the names among `vectors` or, if there are none, over every vector of the sets there."""
-    if unknown := sorted(options.keys() - CaseOptions.__optional_keys__):
-        raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
-    given = (
-        [vectors] if isinstance(vectors, Vectors | Sae) else listed(vectors or (), object, "vectors", "names or sets")
-    )
-    names, sets = [one for one in given if isinstance(one, str)], [one for one in given if not isinstance(one, str)]
-    if not all(isinstance(one, Vectors | Sae) for one in sets):
-        raise SteerlineError(f"vectors must be a Vectors, or a list of names and sets; not {vectors!r:.60}")
-    if not names and options.get("alphas") is not None:
-        names = [name for one in sets if isinstance(one, Vectors) for name in one]
-    grid = {name: value for name, value in options.items() if name != "cases" and value is not None}
-    return Cases(names, named=options.get("cases"), **grid), sets  # type: ignore[arg-type]
-
-
 class Methods:
     runner: Runner
 
-    async def _frame(
-        self,
-        kind: Kind,
-        spec: RunSpec,
-        corpus: Corpus,
-        vectors: VectorSets,
-        progress: OnProgress | None,
-        out: Folder | None,
-        skip_too_long: bool,
-    ) -> "pl.DataFrame":
+
+@dataclass(frozen=True)
+class Job:
+    """A method's whole run over its prompts, ready to go to memory or to folders."""
+
+    runner: Runner
+    spec: RunSpec
+    corpus: Corpus
+    vectors: VectorSets
+    options: JobOptions
+
+    async def to_frame(self, kind: Kind, out: Folder | None) -> "pl.DataFrame":
+        """Returns the job's table. With `out` the rows go to that folder, and are read back from it."""
         if out is None:
-            task = await self.runner.checked_task(spec, corpus.first, vectors, progress, skip_too_long)
-            return to_frame((await sinks.to_memory(task))[kind])
-        await self.runner.to_folders(spec, corpus, {kind: Path(out)}, vectors, progress, skip_too_long)
-        return load(out).scan().collect()
+            tables = await sinks.to_memory(await self.task_for_memory())
+            return to_frame(tables[kind])
+        results = await self.to_folders({kind: out})
+        return results.scan().collect()
+
+    async def to_folders(self, folders: Mapping[Kind, Folder]) -> Results:
+        """Writes the rows that the folders lack, and returns the first folder's results."""
+        paths = {kind: Path(folder) for kind, folder in folders.items()}
+        progress = self.options.get("progress")
+        await self.runner.to_folders(self.spec, self.corpus, paths, self.vectors, progress, self._skips_too_long)
+        return load(next(iter(paths.values())))
+
+    async def task_for_memory(self) -> Task[RunSpec]:
+        """Returns the task, with its rows checked unless that would only add a round trip to what may be a small call.
+
+        The server checks each call of a score, a sweep or a capture before it runs any of it.
+        """
+        if isinstance(self.spec, ScoreSpec | SweepSpec | CaptureSpec) and not self._skips_too_long:
+            return await self.runner.task(self.spec, self.corpus.first, self.vectors, self.options.get("progress"))
+        return await self.checked_task()
+
+    async def checked_task(self) -> Task[RunSpec]:
+        progress = self.options.get("progress")
+        return await self.runner.checked_task(
+            self.spec, self.corpus.first, self.vectors, progress, self._skips_too_long
+        )
+
+    @property
+    def _skips_too_long(self) -> bool:
+        return self.options.get("skip_too_long", False)
 
 
 async def corpus_of(
-    prompts: Prompts, labels: Labels | None, out: Folder | None = None, scored: bool = True, pairs: bool = False
+    prompts: Prompts, options: JobOptions, out: Folder | None = None, scored: bool = True, pairs: bool = False
 ) -> Corpus:
-    """Without `out`, its first block is all of it. Without `scored`, its prompts have no choices."""
-    read = partial(Corpus.of, prompts, labels, None if out is None else Path(out), scored, pairs)
-    return await asyncio.to_thread(read) if is_frame(prompts) else read()
+    """Returns the prompts with their labels, as `Corpus.of` reads them. Without `out`, its first block is all of it."""
+    folder = None if out is None else Path(out)
+    read = partial(Corpus.of, prompts, options.get("labels"), folder, scored, pairs)
+    if is_frame(prompts):  # which may be lazy, and slow to read
+        return await asyncio.to_thread(read)
+    return read()
+
+
+def make_cases(vectors: GridVectors, options: CaseOptions) -> tuple[Cases, VectorSets]:
+    """Returns the cases, and the sets among `vectors`.
+
+    A grid is over the names among `vectors` or, if there are none, over every vector of those sets.
+    """
+    if isinstance(vectors, Vectors | Sae):
+        vectors = [vectors]
+    names: list[str] = []
+    sets: list[Vectors | Sae] = []
+    for member in listed(vectors or (), object, "vectors", "names or sets"):
+        if isinstance(member, str):
+            names.append(member)
+        elif isinstance(member, Vectors | Sae):
+            sets.append(member)
+        else:
+            raise SteerlineError(f"vectors must be a Vectors, or a list of names and sets; not {vectors!r:.60}")
+    if not names and options.get("alphas") is not None:
+        names = [name for vector_set in sets if isinstance(vector_set, Vectors) for name in vector_set]
+    not_none = {name: value for name, value in options.items() if value is not None}
+    return Cases(names, named=options.get("cases"), **only(GridOptions, not_none)), sets

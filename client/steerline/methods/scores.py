@@ -1,22 +1,18 @@
 """Scores: of prompts, under many cases, of whole texts, and under patches."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
-from steerline.methods.common import CaseOptions, Folder, GridVectors, Methods, corpus_of, make_cases
-from steerline.runner import sinks
+from steerline.methods.common import Folder, GridVectors, Job, Methods, corpus_of, make_cases
+from steerline.methods.options import LossOptions, ScoreOptions, SweepOptions, TextOptions, check_keywords, only
 from steerline.runner.corpus import Corpus
-from steerline.runner.runner import VectorSets
 from steerline.runner.source import Prompts
-from steerline.runner.task import OnProgress
 from steerline_data.errors import SteerlineError
-from steerline_data.labels import Labels
 from steerline_data.layers import LayerSpec
 from steerline_data.sites import DEFAULT_SITE, HeadSpec
-from steerline_data.specs import LossSpec, PatchSpec, ScoreSpec, SweepSpec, TemplateOptions
+from steerline_data.specs import LossSpec, PatchSpec, ScoreSpec, SweepSpec
 from steerline_data.steer import Steer
-from steerline_data.store.results import Results, load, to_frame
+from steerline_data.store.results import Results
 
 if TYPE_CHECKING:
     import polars as pl
@@ -28,40 +24,33 @@ class ScoreMethods(Methods):
         prompts: Prompts,
         choices: Sequence[str] = (),
         *,
-        values: Sequence[float] = (),
-        steers: Sequence[Steer] = (),
-        vectors: VectorSets = None,
-        template_options: TemplateOptions = None,
-        bos: bool = False,
-        labels: Labels | None = None,
-        progress: OnProgress | None = None,
+        out: Folder | None = None,
+        **options: Unpack[ScoreOptions],
     ) -> "pl.DataFrame":
-        """The probability of each choice after each prompt."""
-        spec = ScoreSpec(choices=choices, values=values, steers=steers, template_options=template_options, bos=bos)
-        corpus = await corpus_of(prompts, labels, pairs=not spec.choices)
-        task = await self.runner.task(spec, corpus.first, vectors, progress)
-        return to_frame((await sinks.to_memory(task))["score"])
+        """Returns the probability of each choice after each prompt."""
+        check_keywords("score", options, ScoreOptions)
+        job = await self._score_job(prompts, choices, out, options)
+        return await job.to_frame("score", out)
 
     async def dump_scores(
-        self,
-        prompts: Prompts,
-        choices: Sequence[str],
-        out: Folder,
-        *,
-        values: Sequence[float] = (),
-        steers: Sequence[Steer] = (),
-        vectors: VectorSets = None,
-        skip_too_long: bool = False,
-        template_options: TemplateOptions = None,
-        bos: bool = False,
-        labels: Labels | None = None,
-        progress: OnProgress | None = None,
+        self, prompts: Prompts, choices: Sequence[str], out: Folder, **options: Unpack[ScoreOptions]
     ) -> Results:
-        """`score` into a folder, resuming if it was interrupted."""
-        spec = ScoreSpec(choices=choices, values=values, steers=steers, template_options=template_options, bos=bos)
-        corpus = await corpus_of(prompts, labels, out, pairs=not spec.choices)
-        await self.runner.to_folders(spec, corpus, {"score": Path(out)}, vectors, progress, skip_too_long)
-        return load(out)
+        """Runs `score` into the folder `out`, and returns the folder without reading its rows."""
+        check_keywords("dump_scores", options, ScoreOptions)
+        job = await self._score_job(prompts, choices, out, options)
+        return await job.to_folders({"score": out})
+
+    async def _score_job(
+        self, prompts: Prompts, choices: Sequence[str], out: Folder | None, options: ScoreOptions
+    ) -> Job:
+        spec = ScoreSpec(
+            choices=choices,
+            values=options.get("values", ()),
+            steers=options.get("steers", ()),
+            **only(TextOptions, options),
+        )
+        corpus = await corpus_of(prompts, options, out, pairs=not spec.choices)
+        return Job(self.runner, spec, corpus, options.get("vectors"), options)
 
     async def sweep(
         self,
@@ -69,22 +58,13 @@ class ScoreMethods(Methods):
         choices: Sequence[str] = (),
         vectors: GridVectors = None,
         *,
-        values: Sequence[float] = (),
-        logprobs: bool = True,
-        template_options: TemplateOptions = None,
-        bos: bool = False,
-        labels: Labels | None = None,
-        progress: OnProgress | None = None,
-        **cases: Unpack[CaseOptions],
+        out: Folder | None = None,
+        **options: Unpack[SweepOptions],
     ) -> "pl.DataFrame":
-        """Scores under the baseline and under each of `cases`, or each of the vectors x `layers` x `alphas`."""
-        made, sets = make_cases(vectors, cases)
-        spec = SweepSpec(
-            made, choices=choices, values=values, logprobs=logprobs, template_options=template_options, bos=bos
-        )
-        corpus = await corpus_of(prompts, labels, pairs=not spec.choices)
-        task = await self.runner.task(spec, corpus.first, sets, progress)
-        return to_frame((await sinks.to_memory(task))["sweep"])
+        """Returns the scores under the baseline and each of `cases`, or each of the vectors x `layers` x `alphas`."""
+        check_keywords("sweep", options, SweepOptions)
+        job = await self._sweep_job(prompts, choices, vectors, out, options)
+        return await job.to_frame("sweep", out)
 
     async def dump_sweep(
         self,
@@ -92,26 +72,28 @@ class ScoreMethods(Methods):
         choices: Sequence[str] = (),
         vectors: GridVectors = None,
         out: Folder | None = None,
-        *,
-        values: Sequence[float] = (),
-        logprobs: bool = True,
-        skip_too_long: bool = False,
-        template_options: TemplateOptions = None,
-        bos: bool = False,
-        labels: Labels | None = None,
-        progress: OnProgress | None = None,
-        **cases: Unpack[CaseOptions],
+        **options: Unpack[SweepOptions],
     ) -> Results:
-        """`sweep` into the folder `out`, resuming if it was interrupted."""
+        """Runs `sweep` into the folder `out`, and returns the folder without reading its rows."""
+        check_keywords("dump_sweep", options, SweepOptions)
         if out is None:
             raise SteerlineError("dump_sweep needs out, a folder")
-        made, sets = make_cases(vectors, cases)
+        job = await self._sweep_job(prompts, choices, vectors, out, options)
+        return await job.to_folders({"sweep": out})
+
+    async def _sweep_job(
+        self, prompts: Prompts, choices: Sequence[str], vectors: GridVectors, out: Folder | None, options: SweepOptions
+    ) -> Job:
+        cases, sets = make_cases(vectors, options)
         spec = SweepSpec(
-            made, choices=choices, values=values, logprobs=logprobs, template_options=template_options, bos=bos
+            cases,
+            choices=choices,
+            values=options.get("values", ()),
+            logprobs=options.get("logprobs", True),
+            **only(TextOptions, options),
         )
-        corpus = await corpus_of(prompts, labels, out, pairs=not spec.choices)
-        await self.runner.to_folders(spec, corpus, {"sweep": Path(out)}, sets, progress, skip_too_long)
-        return load(out)
+        corpus = await corpus_of(prompts, options, out, pairs=not spec.choices)
+        return Job(self.runner, spec, corpus, sets, options)
 
     async def loss(
         self,
@@ -123,25 +105,19 @@ class ScoreMethods(Methods):
         steers: Sequence[Steer] = (),
         vectors: GridVectors = None,
         out: Folder | None = None,
-        skip_too_long: bool = False,
-        template_options: TemplateOptions = None,
-        bos: bool = False,
-        labels: Labels | None = None,
-        progress: OnProgress | None = None,
-        **cases: Unpack[CaseOptions],
+        **options: Unpack[LossOptions],
     ) -> "pl.DataFrame":
-        """Each text's mean nll and KL from the baseline, over the tokens `on`. `steers` are one case, "steered"."""
-        made, sets = make_cases(vectors, cases)
+        """Returns each text's mean nll, and its KL from the baseline, over the tokens `on`.
+
+        Any `steers` are one case, named "steered".
+        """
+        check_keywords("loss", options, LossOptions)
+        cases, sets = make_cases(vectors, options)
         spec = LossSpec(
-            made.with_steers(steers),
-            on=on,
-            per_token=per_token,
-            window=window,
-            template_options=template_options,
-            bos=bos,
+            cases.with_steers(steers), on=on, per_token=per_token, window=window, **only(TextOptions, options)
         )
-        corpus = await corpus_of(texts, labels, out, scored=False)
-        return await self._frame("loss", spec, corpus, sets, progress, out, skip_too_long)
+        corpus = await corpus_of(texts, options, out, scored=False)
+        return await Job(self.runner, spec, corpus, sets, options).to_frame("loss", out)
 
     async def patch(
         self,
@@ -155,28 +131,25 @@ class ScoreMethods(Methods):
         heads: HeadSpec = (),
         positions: str | None = None,
         reverse: bool = False,
-        values: Sequence[float] = (),
-        steers: Sequence[Steer] = (),
-        vectors: VectorSets = None,
         out: Folder | None = None,
-        skip_too_long: bool = False,
-        template_options: TemplateOptions = None,
-        bos: bool = False,
-        labels: Labels | None = None,
-        progress: OnProgress | None = None,
+        **options: Unpack[ScoreOptions],
     ) -> "pl.DataFrame":
-        """Scores each prompt with its source's states put in, one cell at a time. `reverse` swaps the two texts."""
+        """Returns each prompt's scores with its source's states put in, at one point of a grid at a time.
+
+        `reverse` swaps the two texts.
+        """
+        check_keywords("patch", options, ScoreOptions)
         spec = PatchSpec(
             choices=choices,
-            values=values,
+            values=options.get("values", ()),
             site=site,
             by=by,
             layers=layers,
             heads=heads,
             positions=positions,
-            steers=steers,
-            template_options=template_options,
-            bos=bos,
+            steers=options.get("steers", ()),
+            **only(TextOptions, options),
         )
-        pairs = (await corpus_of(prompts, labels)).first.with_sources(sources, reverse)
-        return await self._frame("patch", spec, Corpus(lambda _: [pairs], None), vectors, progress, out, skip_too_long)
+        unpaired = await corpus_of(prompts, options)
+        corpus = Corpus.whole(unpaired.first.with_sources(sources, reverse))
+        return await Job(self.runner, spec, corpus, options.get("vectors"), options).to_frame("patch", out)

@@ -1,0 +1,135 @@
+"""Directions among hidden states: finding one, reading it as tokens, and setting a monitor's threshold on it."""
+
+import asyncio
+from collections.abc import Hashable, Iterable, Sequence
+from contextlib import aclosing
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+
+from steerline import calibration, extraction, wire
+from steerline.calibration import Calibration
+from steerline.fitted import Fitted
+from steerline.methods.common import Job
+from steerline.methods.states import StateMethods, capture_in_memory
+from steerline.runner import checks
+from steerline.runner.corpus import Corpus
+from steerline.runner.runner import VectorSets
+from steerline.runner.source import Prompts, Source
+from steerline.runner.start_token import clear_of_the_sink
+from steerline.runner.task import OnProgress
+from steerline.v1 import steerline_pb2 as pb
+from steerline_data.errors import SteerlineError
+from steerline_data.generating import Monitor
+from steerline_data.layers import LayerSpec, parse_layers
+from steerline_data.positions import parse_positions
+from steerline_data.prompt import PromptLike, listed
+from steerline_data.sites import DEFAULT_SITE
+from steerline_data.specs import CaptureSpec, TemplateOptions, check_lens
+from steerline_data.store.results import to_frame
+from steerline_data.vectors import Vectors
+
+if TYPE_CHECKING:
+    import polars as pl
+
+
+class DirectionMethods(StateMethods):
+    async def extract(
+        self,
+        positive: Prompts | Iterable[Sequence[PromptLike]],
+        negative: Prompts | None = None,
+        *,
+        name: str = "direction",
+        unit: bool = False,
+        layers: LayerSpec = "all",
+        positions: str | None = None,
+        pool: str | None = None,
+        site: str = DEFAULT_SITE,
+        template_options: TemplateOptions = None,
+        bos: bool = False,
+        progress: OnProgress | None = None,
+    ) -> Fitted:
+        """Returns the mean difference between two sides' states, with its held-out accuracy. Give both sides, or pairs.
+
+        If any text would be read at position 0, all of them are led by the model's start token.
+        """
+        contrast = extraction.Contrast.of(positive, negative)
+        checks.check_padding(await self.runner.info(), contrast.unmasked)
+        asked = CaptureSpec(layers, positions, pool, site=site, template_options=template_options, bos=bos)
+        spec = await clear_of_the_sink(self.runner, asked, contrast.prompts)
+        corpus = Corpus.whole(Source.of(contrast.prompts))
+        states = await capture_in_memory(Job(self.runner, spec, corpus, None, {"progress": progress}))
+        fitted = await asyncio.to_thread(contrast.fitted, states, name, unit)
+        fitted.warn_of_chance()
+        return fitted
+
+    async def lens(
+        self, vectors: Vectors | Sequence[str], tokens: int = 10, *, layers: LayerSpec = "all"
+    ) -> "pl.DataFrame":
+        """Returns the tokens that each vector promotes, by layer. `vectors` is a set, or names that the server has."""
+        parsed_layers = parse_layers(layers)
+        if isinstance(vectors, Vectors):
+            checks.check_model(await self.runner.info(), vectors)
+            names = tuple(vectors)
+            sets = [vectors]
+        else:
+            names = listed(vectors, str, "vectors", "names, or a Vectors")
+            sets = []
+        request = pb.LensRequest(
+            vectors=names,
+            layers=() if parsed_layers == "all" else parsed_layers,
+            tokens=check_lens(tokens),
+            vector_sets=[vector_set.hash for vector_set in sets],
+        )
+
+        async def attempt() -> list[pa.Table]:
+            async with aclosing(self.runner.connection.stream("Lens", lambda: request, sets)) as replies:
+                return [wire.table_from_wire(reply.arrow) async for reply in replies if reply.arrow]
+
+        tables = await self.runner.connection.retry(attempt)
+        return to_frame(pa.concat_tables(tables))
+
+    async def calibrate(
+        self,
+        prompts: Prompts,
+        positive: Iterable[bool],
+        monitor: Monitor,
+        *,
+        positions: str,
+        false_alarm_rate: float = 0.05,
+        vectors: VectorSets = None,
+        groups: Iterable[Hashable] | None = None,
+        seed: int = 0,
+        template_options: TemplateOptions = None,
+        bos: bool = False,
+        progress: OnProgress | None = None,
+    ) -> Calibration:
+        """Sets the monitor's `above` so that at most `false_alarm_rate` of negative texts trip it, at any position.
+
+        Use the kind of text, and the `positions`, that will be monitored. Texts of one group stay in the same half.
+        """
+        block = Source.of(prompts)
+        if block.empty:
+            raise SteerlineError("calibrate needs a text in every row; leave the empty rows out, with their labels")
+        checks.check_padding(await self.runner.info(), block.unmasked)
+        texts = list(block.without_choices().prompts.values())
+        labels, held_out = calibration.split(texts, positive, groups, false_alarm_rate, seed)
+        projections = await self.capture(
+            texts,
+            layers=monitor.layer,
+            positions=positions,
+            project=[monitor.vector],
+            site=monitor.site,
+            heads=monitor.heads,
+            vectors=vectors,
+            template_options=template_options,
+            bos=bos,
+            progress=progress,
+        )
+        readings = projections.scan()
+        if not parse_positions(positions).names_position_0:
+            readings = calibration.without_the_sink(readings)
+        by_text = readings.select("row", "projection").sort("row").collect().group_by("row", maintain_order=True)
+        lowest = by_text.min()["projection"].to_numpy()  # [texts]
+        highest = by_text.max()["projection"].to_numpy()
+        return calibration.calibrate(monitor, lowest, highest, labels, held_out, false_alarm_rate)
