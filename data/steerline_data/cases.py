@@ -1,68 +1,93 @@
 """The cases of an experiment: named lists of steers, or a grid that is shorthand for them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import KW_ONLY, field, replace
+from typing import Annotated, Any, NamedTuple, Self
 
-from steerline_data.errors import SteerlineError, error_context
-from steerline_data.layers import LayerSpec, model_layers, parse_layers
-from steerline_data.prompt import check_steers, listed
-from steerline_data.sites import DEFAULT_SITE, HeadSpec, check_heads, described_site
-from steerline_data.steer import Steer
+from pydantic import BeforeValidator, InstanceOf, Strict, model_validator
+
+from steerline_data.errors import SteerlineError
+from steerline_data.field_types import Float32, HeadList, LayerList, Name, PositionsText, SiteName, not_a_float32
+from steerline_data.layers import LayerSpec, model_layers
+from steerline_data.sites import DEFAULT_SITE, check_heads, described_site
+from steerline_data.steer import OpName, ScaleName, Steer, SteerList
+from steerline_data.validation import checked_as, list_of, listed, record, refusal, such_that, tuple_of
 
 NamedCases = Mapping[str, Sequence[Steer]]
 LayersOf = Callable[[str], Sequence[int]]  # from a vector's name to the layers at which it has a row
+
+_Alpha = Annotated[Float32, refusal(not_a_float32("alpha"))]
+_CaseName = Annotated[Name, refusal("a case's name must be a string that is not empty, not {given!r:.40}")]
+_CaseSteers = Annotated[
+    Sequence[Steer],
+    tuple_of(InstanceOf[Steer]),
+    BeforeValidator(lambda given: [given] if isinstance(given, Steer) else given),
+]
+_NamedCases = Annotated[
+    NamedCases,
+    checked_as(Annotated[dict[_CaseName, _CaseSteers], Strict(False)]),  # not strict: any mapping will do
+    such_that(len),
+    refusal(
+        "cases must map one or more names to lists of steers, not {given!r:.60}",
+        of_member="case {key!r}: steers must be a list of Steer objects, not {given!r:.60}",
+    ),
+]
 
 
 class NamedCase(NamedTuple):
     name: str | None  # None for the baseline
     steers: Sequence[Steer]  # without the background
 
-    def columns(self) -> dict[str, Any]:
-        """Its name, and each of the grid's columns on which its steers agree."""
-        each = [_columns(steer) for steer in self.steers]
-        agreed = {key: value for key, value in (each[0] if each else {}).items() if all(e[key] == value for e in each)}
-        return {"case": self.name} | agreed
+    def columns(self) -> dict[str, object]:
+        """Returns the case's name, and each of the grid's columns on which its steers agree."""
+        agreed: dict[str, object] = {"case": self.name}
+        if self.steers:
+            first, *others = [_grid_columns(steer) for steer in self.steers]
+            for column, value in first.items():
+                if all(other[column] == value for other in others):
+                    agreed[column] = value
+        return agreed
 
 
-@dataclass(frozen=True)
+@record()
 class Cases:
-    """In the grid, `layers="all"` means the layers at which each vector has a row."""
+    """Either `named` cases, or a grid of `vectors` x `layers` x `alphas`, whose steers have the other fields.
 
-    vectors: Sequence[str] = ()
-    alphas: Sequence[float] = ()
+    In a grid, `layers="all"` means the layers at which each vector has a row.
+    """
+
+    vectors: Annotated[Sequence[str], list_of(str, "names, or a Vectors")] = ()
+    alphas: Annotated[Sequence[float], list_of(_Alpha, "numbers")] = ()
     _: KW_ONLY
-    layers: LayerSpec = "all"
-    op: str = "add"
-    scale: str = "absolute"
-    positions: str = "all"
-    site: str = DEFAULT_SITE
-    heads: HeadSpec = ()
-    named: NamedCases | None = field(default=None, hash=False)
-    background: Sequence[Steer] = ()  # acts in every case and in the baseline, before a case's own steers
+    layers: LayerList = "all"
+    op: OpName = "add"
+    scale: ScaleName = "absolute"
+    positions: PositionsText = "all"
+    site: SiteName = DEFAULT_SITE
+    heads: HeadList = ()
+    named: _NamedCases | None = field(default=None, hash=False)
+    background: SteerList = ()  # acts in every case and in the baseline, before a case's own steers
 
-    def __post_init__(self) -> None:
-        self._set(
-            vectors=listed(self.vectors, str, "vectors", "names, or a Vectors"),
-            alphas=listed(self.alphas, object, "alphas", "numbers"),
-            layers=parse_layers(self.layers),
-            heads=check_heads(self.heads, self.site),
-            background=listed(self.background, Steer, "background", "Steer objects"),
-        )
-        grid = (self.layers, self.op, self.scale, self.positions, self.site)
-        if not self.vectors and not self.alphas and grid == ("all", "add", "absolute", "all", DEFAULT_SITE):
-            self._set(named=None if self.named is None else _checked(self.named))
-            return
+    @model_validator(mode="after")
+    def _check_grid(self) -> Self:
+        check_heads(self.heads, self.site)
+        if not self._sets_a_field_of_the_grid():
+            return self
         if self.named is not None:
             raise SteerlineError(
                 "give either cases or a grid; in a case, each steer has its own alpha, layers, op, positions and site"
             )
         if self.op != "zero" and (not self.vectors or not self.alphas):
             raise SteerlineError("a grid needs at least one vector and one alpha")
-        self._set(alphas=tuple(steer.alpha for steer in self._grid_steers())[: len(self.alphas)])
+        self._first_vectors_steers()  # a steer refuses fields that do not go together
         for name, members in (("vectors", self.vectors), ("alphas", self.alphas)):
             if len(set(members)) < len(members):
                 raise SteerlineError(f"{name} must list each once, not {list(members)}")
+        return self
+
+    def _sets_a_field_of_the_grid(self) -> bool:
+        grid = (self.vectors, self.alphas, self.layers, self.op, self.scale, self.positions, self.site)
+        return grid != ((), (), "all", "add", "absolute", "all", DEFAULT_SITE)
 
     @property
     def is_grid(self) -> bool:
@@ -70,41 +95,56 @@ class Cases:
 
     @property
     def steers(self) -> list[Steer]:
-        """Every steer, but that a grid's first vector stands for the others."""
-        own = self._grid_steers() if self.is_grid else [s for steers in (self.named or {}).values() for s in steers]
-        return [*own, *self.background]
+        """Lists every steer, the background's last. In a grid, the first vector stands for the others."""
+        steers = []
+        if self.is_grid:
+            steers = self._first_vectors_steers()
+        elif self.named:
+            steers = [steer for case in self.named.values() for steer in case]
+        return [*steers, *self.background]
 
     def with_steers(self, steers: Sequence[Steer]) -> "Cases":
-        """Any steers are one case."""
-        if not (steers := check_steers(steers)):
+        """Returns cases in which the steers, if there are any, are the one case."""
+        steers = listed(steers, Steer, "steers", "Steer objects")
+        if not steers:
             return self
         if self.is_grid or self.named:
             raise SteerlineError("give either steers, or cases or a grid; a steer for every case is their background")
         return replace(self, named={"steered": steers})
 
     def count(self, layers: int, layers_of: LayersOf | None = None) -> int:
-        """Without the baseline. Without `layers_of`, the most that it can be."""
+        """Counts the cases, less the baseline. Without `layers_of`, returns the most that there can be."""
         if not self.is_grid:
             return len(self.named or ())
-        return sum(len(its) for _, its in self._layers(layers, layers_of)) * max(len(self.alphas), 1)
+        vector_layers = sum(len(self._grid_layers(vector, layers, layers_of)) for vector in self._grid_vectors())
+        return vector_layers * len(self._grid_alphas())
 
     def expanded(self, layers: int, layers_of: LayersOf) -> Iterator[NamedCase]:
-        """The baseline, then the cases: a grid's by vector, layer and alpha."""
+        """Yields the baseline and then the cases. A grid's come by vector, then layer, then alpha."""
         yield NamedCase(None, ())
-        yield from (NamedCase(*pair) for pair in (self.named or {}).items())
-        for vector, its in self._layers(layers, layers_of) if self.is_grid else ():
-            for layer in its:
-                for steer in self._grid_steers(vector, (layer,)):
-                    name = f"{vector} layer={layer} alpha={steer.alpha!r}" if vector else f"zero layer={layer}"
-                    yield NamedCase(name, (steer,))
+        if self.named:
+            for name, steers in self.named.items():
+                yield NamedCase(name, steers)
+        elif self.is_grid:
+            for vector in self._grid_vectors():
+                for layer in self._grid_layers(vector, layers, layers_of):
+                    for alpha in self._grid_alphas():
+                        name = f"{vector} layer={layer} alpha={alpha!r}" if vector else f"zero layer={layer}"
+                        yield NamedCase(name, (self._grid_steer(vector, (layer,), alpha),))
 
     def describe(self, layers: int) -> dict[str, Any]:
-        """The proto's fields."""
-        described: dict[str, Any] = {}
+        """Returns the proto's fields."""
+        described: dict[str, object] = {}
         if self.is_grid:
-            described = {name: getattr(self, name) for name in ("vectors", "alphas", "op", "scale", "positions")}
-            described["layers"] = () if self.layers == "all" else model_layers(self.layers, layers)
-            described |= described_site(self.site, check_heads(self.heads, self.site))
+            described = {
+                "vectors": self.vectors,
+                "alphas": self.alphas,
+                "op": self.op,
+                "scale": self.scale,
+                "positions": self.positions,
+                "layers": () if self.layers == "all" else model_layers(self.layers, layers),
+                **described_site(self.site, self.heads),
+            }
         if self.named:
             described["cases"] = [
                 {"name": name, "steers": [steer.describe(layers) for steer in steers]}
@@ -114,40 +154,41 @@ class Cases:
             described["background"] = [steer.describe(layers) for steer in self.background]
         return described
 
-    def _layers(self, layers: int, layers_of: LayersOf | None) -> Iterator[tuple[str, Sequence[int]]]:
-        for vector in self.vectors or [""]:
-            its = (
-                layers_of(vector)
-                if vector and layers_of and self.layers == "all"
-                else model_layers(self.layers, layers)
-            )
-            if not its:
-                raise SteerlineError(f"vector {vector!r} is zero at every layer")
-            yield vector, its
+    def _grid_vectors(self) -> Sequence[str | None]:
+        return self.vectors or [None]  # op "zero" takes none
 
-    def _grid_steers(self, vector: str | None = None, layers: LayerSpec | None = None) -> list[Steer]:
-        alike: dict[str, Any] = {name: getattr(self, name) for name in ("op", "scale", "positions", "site", "heads")}
-        vector = vector or next(iter(self.vectors), None)
-        return [Steer(vector, layers or self.layers, alpha=alpha, **alike) for alpha in self.alphas or [1.0]]
+    def _grid_alphas(self) -> Sequence[float]:
+        return self.alphas or [1.0]  # op "zero" takes none
 
-    def _set(self, **checked: object) -> None:
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
+    def _grid_layers(self, vector: str | None, layers: int, layers_of: LayersOf | None) -> Sequence[int]:
+        if vector and layers_of and self.layers == "all":
+            chosen = layers_of(vector)
+        else:
+            chosen = model_layers(self.layers, layers)
+        if not chosen:
+            raise SteerlineError(f"vector {vector!r} is zero at every layer")
+        return chosen
+
+    def _first_vectors_steers(self) -> list[Steer]:
+        """Returns a steer for each alpha, along the first vector at all of the grid's layers."""
+        vector = self._grid_vectors()[0]
+        return [self._grid_steer(vector, self.layers, alpha) for alpha in self._grid_alphas()]
+
+    def _grid_steer(self, vector: str | None, layers: LayerSpec, alpha: float) -> Steer:
+        return Steer(
+            vector,
+            layers,
+            op=self.op,
+            alpha=alpha,
+            scale=self.scale,
+            positions=self.positions,
+            site=self.site,
+            heads=self.heads,
+        )
 
 
-def _checked(cases: NamedCases) -> dict[str, tuple[Steer, ...]]:
-    if not isinstance(cases, Mapping) or not cases:
-        raise SteerlineError(f"cases must map one or more names to lists of steers, not {cases!r:.60}")
-    checked = {}
-    for name, steers in cases.items():
-        if not isinstance(name, str) or not name:
-            raise SteerlineError(f"a case's name must be a string that is not empty, not {name!r:.40}")
-        with error_context(f"case {name!r}"):
-            checked[name] = check_steers([steers] if isinstance(steers, Steer) else steers)
-    return checked
-
-
-def _columns(steer: Steer) -> dict[str, Any]:
+def _grid_columns(steer: Steer) -> dict[str, object]:
+    """Returns what a table says of one steer. A column is None where the steer has no single value for it."""
     layers = steer.layers if isinstance(steer.layers, tuple) else ()
     return {
         "vector": steer.vector if isinstance(steer.vector, str) else None,

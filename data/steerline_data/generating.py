@@ -3,53 +3,67 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from numbers import Integral
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, GetPydanticSchema, PlainValidator, SkipValidation, model_validator
 
 from steerline_data.errors import SteerlineError
-from steerline_data.layers import parse_layers
-from steerline_data.prompt import listed
-from steerline_data.sites import DEFAULT_SITE, HeadSpec, check_heads, check_site, described_site
-from steerline_data.steer import check_number
+from steerline_data.field_types import (
+    NOT_A_LAYER,
+    NOT_A_VECTOR,
+    HeadList,
+    Index,
+    Name,
+    Number,
+    SiteName,
+    WholeNumber,
+    checked_float,
+    not_a_float32,
+)
+from steerline_data.sites import DEFAULT_SITE, check_heads, described_site
+from steerline_data.validation import checked_as, list_of, record, refusal, such_that
 
 MAX_LOGPROBS = 20
-_OPTIONAL_BOUNDS = {
-    "min_p": (0, 1),
-    "repetition_penalty": (0.01, 100),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-}
+_INT32_MAX = 2**31 - 1
+_INT64_MAX = 2**63 - 1
+_LEAST_TEMPERATURE = 0.01  # vLLM would silently raise a smaller one to this
+# A manifest has these only where they differ from their defaults, which is how a folder of format 2 has them.
+_DESCRIBED_IF_SET = ("n", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
-@dataclass(frozen=True)
+@record()
 class Monitor:
     """Reads each token's projection on a vector. With `above` or `below`, a reading past it stops the generation."""
 
-    vector: str
-    layer: int
+    vector: Annotated[Name, refusal(NOT_A_VECTOR)]
+    layer: Annotated[Index, refusal(NOT_A_LAYER)]
     _: KW_ONLY
-    above: float | None = None
-    below: float | None = None
-    site: str = DEFAULT_SITE
-    heads: HeadSpec = ()
+    above: Number | None = None
+    below: Number | None = None
+    site: SiteName = DEFAULT_SITE
+    heads: HeadList = ()
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.vector, str) or not self.vector:
-            raise SteerlineError(f"vector must be a vector's name, not {self.vector!r:.40}")
-        object.__setattr__(self, "layer", parse_layers([self.layer])[0])
-        object.__setattr__(self, "heads", check_heads(self.heads, check_site(self.site)))
-        for side in ("above", "below"):
-            if getattr(self, side) is not None:
-                object.__setattr__(self, side, check_number(getattr(self, side), side))
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        check_heads(self.heads, self.site)
+        return self
 
-    def describe(self) -> dict[str, Any]:
-        """The proto's fields."""
-        fields = {name: getattr(self, name) for name in ("vector", "layer", "above", "below")}
-        return fields | described_site(self.site, check_heads(self.heads, self.site))
+    def describe(self) -> dict[str, object]:
+        """Returns the proto's fields."""
+        return {
+            "vector": self.vector,
+            "layer": self.layer,
+            "above": self.above,
+            "below": self.below,
+            **described_site(self.site, self.heads),
+        }
 
     def trips(self, reading: float) -> bool:
-        return (self.above is not None and reading > self.above) or (self.below is not None and reading < self.below)
+        too_high = self.above is not None and reading > self.above
+        too_low = self.below is not None and reading < self.below
+        return too_high or too_low
 
     @classmethod
     def from_json(cls, text: str) -> "Monitor":
@@ -60,66 +74,70 @@ class Monitor:
             raise SteerlineError(f"a monitor is the JSON {shape} ({error})") from None
 
 
-@dataclass(frozen=True)
+def _as_python_number(given: object) -> float:
+    """Keeps a whole number whole, since a manifest records `0` and `0.0` as they were written."""
+    number = checked_float(given)
+    return int(given) if isinstance(given, Integral) else number
+
+
+_Setting = Annotated[float, PlainValidator(_as_python_number), refusal(not_a_float32("{field}"))]
+_Temperature = Annotated[
+    _Setting,
+    such_that(lambda temperature: temperature == 0 or temperature >= _LEAST_TEMPERATURE),
+    refusal(f"temperature must be 0, for greedy, or at least {_LEAST_TEMPERATURE}; not {{given}}"),
+]
+_TopP = Annotated[
+    _Setting, such_that(lambda top_p: 0 < top_p <= 1), refusal("top_p must be over 0 and at most 1, not {given}")
+]
+_StopStrings = Annotated[
+    str | Sequence[str],
+    list_of(str, "strings"),
+    BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+    such_that(lambda strings: "" not in strings),
+    refusal("stop cannot hold an empty string"),
+]
+
+
+def _whole_from(least: int, most: int) -> GetPydanticSchema:
+    outside = refusal(f"{{field}} must be a whole number from {least} to {most}, not {{given!r}}")
+    return checked_as(Annotated[WholeNumber, Field(ge=least, le=most), outside])
+
+
+def _number_from(least: float, most: float) -> GetPydanticSchema:
+    outside = refusal(f"{{field}} must be from {least} to {most}, not {{given}}")
+    return checked_as(Annotated[_Setting, Field(ge=least, le=most), outside])
+
+
+@record()
 class Sampling:
-    """vLLM's names and defaults."""
+    """How a generation chooses its tokens, and when it ends. The names and the defaults are vLLM's."""
 
-    max_tokens: int = 16
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    seed: int | None = None
-    stop: str | Sequence[str] = ()
-    logprobs: int | None = None
-    ignore_eos: bool = False
+    max_tokens: Annotated[int, _whole_from(1, _INT32_MAX)] = 16
+    temperature: _Temperature = 1.0
+    top_p: _TopP = 1.0
+    top_k: Annotated[int, _whole_from(-1, _INT32_MAX)] = 0
+    seed: Annotated[int, _whole_from(0, _INT64_MAX)] | None = None
+    stop: _StopStrings = ()
+    logprobs: Annotated[int, _whole_from(0, MAX_LOGPROBS)] | None = None
+    ignore_eos: SkipValidation[bool] = False
     _: KW_ONLY
-    n: int = 1
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-
-    def __post_init__(self) -> None:
-        bounds = {
-            "max_tokens": (1, 2**31 - 1),
-            "n": (1, 2**31 - 1),
-            "top_k": (-1, 2**31 - 1),
-            "seed": (0, 2**63 - 1),
-            "logprobs": (0, MAX_LOGPROBS),
-        }
-        for name, (least, most) in bounds.items():
-            given = getattr(self, name)
-            if given is None and name in ("seed", "logprobs"):
-                continue
-            if isinstance(given, bool) or not isinstance(given, Integral) or not least <= int(given) <= most:
-                raise SteerlineError(f"{name} must be a whole number from {least} to {most}, not {given!r}")
-            object.__setattr__(self, name, int(given))
-        # vLLM would silently raise a smaller temperature to 0.01.
-        if check_number(self.temperature, "temperature") != 0 and self.temperature < 0.01:
-            raise SteerlineError(f"temperature must be 0, for greedy, or at least 0.01; not {self.temperature}")
-        if not 0 < check_number(self.top_p, "top_p") <= 1:
-            raise SteerlineError(f"top_p must be over 0 and at most 1, not {self.top_p}")
-        for name, (lowest, highest) in _OPTIONAL_BOUNDS.items():
-            if not lowest <= check_number(getattr(self, name), name) <= highest:
-                raise SteerlineError(f"{name} must be from {lowest} to {highest}, not {getattr(self, name)}")
-        stop = listed([self.stop] if isinstance(self.stop, str) else self.stop, str, "stop", "strings")
-        if "" in stop:
-            raise SteerlineError("stop cannot hold an empty string")
-        object.__setattr__(self, "stop", stop)
+    n: Annotated[int, _whole_from(1, _INT32_MAX)] = 1
+    min_p: Annotated[float, _number_from(0, 1)] = 0.0
+    repetition_penalty: Annotated[float, _number_from(0.01, 100)] = 1.0
+    presence_penalty: Annotated[float, _number_from(-2, 2)] = 0.0
+    frequency_penalty: Annotated[float, _number_from(-2, 2)] = 0.0
 
     def describe(self) -> dict[str, Any]:
-        """The proto's fields, as a manifest records them.
-
-        `n`, `min_p` and the penalties are left out at their defaults, which is how a folder of format 2 has them.
-        """
-        described = dict(vars(self))
-        for name in ("n", *_OPTIONAL_BOUNDS):
-            if described[name] == getattr(Sampling, name):
-                del described[name]
+        """Returns the proto's fields, as a manifest records them."""
+        described = {}
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            if setting.name not in _DESCRIBED_IF_SET or value != setting.default:
+                described[setting.name] = value
         return described
 
     def seed_of(self, unit: Literal["row", "sample"], number: int) -> int | None:
-        """The seed of one of a job's rows, or of one of a prompt's `n` samples.
+        """Returns the seed of one of a job's rows, or of one of a prompt's `n` samples.
 
         The first has the seed itself. The others' are hashed from it, so that no two seeds share a stream.
         """
@@ -136,9 +154,9 @@ class Token:
     token_id: int | None = None  # None when a monitor withheld the token
     text: str = ""  # whole characters; it lags the ids inside a character, or what may become a stop string
     readings: list[float] = field(default_factory=list)  # one for each monitor
-    steers: list[int] = field(default_factory=list)  # the indices of those that acted
+    steers: list[int] = field(default_factory=list)  # the indices of the steers that acted
     logprob: float | None = None
     top_logprobs: dict[int, float] = field(default_factory=dict)
     finish_reason: str | None = None  # on the last: "stop", "length" or "monitor"
-    monitor: int | None = None  # the index of the one that tripped
+    monitor: int | None = None  # the index of the monitor that tripped
     sample: int = 0  # which of the prompt's `n` samples it belongs to

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from itertools import groupby
 from numbers import Integral
 from typing import Literal
 
@@ -10,8 +9,9 @@ from steerline_data.errors import SteerlineError
 
 LayerSpec = str | int | Iterable[int]
 Layers = tuple[int, ...] | Literal["all"]
+INDEX_LIMIT = 2**31  # a layer, a head, a feature or a token id must fit an int32
 
-_RANGE = re.compile(r"\s*([0-9]{1,4})\s*(?:-\s*([0-9]{1,4})\s*)?")
+_RANGE = re.compile(r"\s*(?P<first>[0-9]{1,4})\s*(?:-\s*(?P<last>[0-9]{1,4})\s*)?")
 
 
 def parse_layers(spec: LayerSpec) -> Layers:
@@ -19,20 +19,11 @@ def parse_layers(spec: LayerSpec) -> Layers:
     if isinstance(spec, str):
         if spec == "all":
             return "all"
-        given: list[object] = []
-        for part in spec.split(","):
-            match = _RANGE.fullmatch(part)
-            span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else None
-            if not span:
-                raise SteerlineError(f"layers {spec!r} is not understood; use all, or a list such as 3,5-9")
-            given.extend(span)
+        layers = _layers_in_text(spec)
+    elif isinstance(spec, Iterable):
+        layers = [_as_layer(layer) for layer in spec]
     else:
-        given = list(spec) if isinstance(spec, Iterable) else [spec]
-    layers = []
-    for layer in given:
-        if isinstance(layer, bool) or not isinstance(layer, Integral) or not 0 <= int(layer) < 2**31:
-            raise SteerlineError(f"a layer is a whole number counted from 0, not {layer!r}")
-        layers.append(int(layer))
+        layers = [_as_layer(spec)]
     if not layers:
         raise SteerlineError("layers is empty; name at least one")
     if len(set(layers)) < len(layers):
@@ -41,7 +32,7 @@ def parse_layers(spec: LayerSpec) -> Layers:
 
 
 def model_layers(spec: LayerSpec, count: int) -> tuple[int, ...]:
-    """The layers that `spec` means in a model of `count` layers."""
+    """Returns the layers that `spec` means in a model of `count` layers."""
     layers = parse_layers(spec)
     if layers == "all":
         return tuple(range(count))
@@ -51,6 +42,32 @@ def model_layers(spec: LayerSpec, count: int) -> tuple[int, ...]:
 
 
 def format_layers(layers: Iterable[int]) -> str:
-    """The short form, such as `3,5-9`."""
-    runs = [[layer for _, layer in run] for _, run in groupby(enumerate(layers), lambda pair: pair[1] - pair[0])]
-    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) or "none"
+    """Returns the short form, such as `3,5-9`."""
+    runs: list[list[int]] = []  # of consecutive layers
+    for layer in layers:
+        if runs and layer == runs[-1][-1] + 1:
+            runs[-1].append(layer)
+        else:
+            runs.append([layer])
+    parts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return ",".join(parts) or "none"
+
+
+def _layers_in_text(text: str) -> list[int]:
+    layers: list[int] = []
+    for part in text.split(","):
+        run = range(0)
+        if match := _RANGE.fullmatch(part):
+            first = int(match["first"])
+            last = int(match["last"] or first)
+            run = range(first, last + 1)
+        if not run:
+            raise SteerlineError(f"layers {text!r} is not understood; use all, or a list such as 3,5-9")
+        layers.extend(run)
+    return layers
+
+
+def _as_layer(given: object) -> int:
+    if isinstance(given, bool) or not isinstance(given, (int, Integral)) or not 0 <= int(given) < INDEX_LIMIT:
+        raise SteerlineError(f"a layer is a whole number counted from 0, not {given!r}")
+    return int(given)

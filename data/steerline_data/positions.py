@@ -93,6 +93,12 @@ def parse_positions(text: str, skip_sink: bool = False) -> Positions:
     return _parsed(text, skip_sink)
 
 
+def check_positions(text: str) -> str:
+    """Returns the text as it is, if it can be parsed."""
+    parse_positions(text)
+    return text
+
+
 @lru_cache(maxsize=4096)
 def _parsed(text: str, skip_sink: bool) -> Positions:
     indices, slices, spans, after_prompt = [], [], [], False

@@ -1,27 +1,144 @@
 """A prompt, with what may differ from one prompt to the next."""
 
 import json
-import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from numbers import Integral, Real
-from types import UnionType
-from typing import Any
+from numbers import Integral
+from typing import Annotated, Any, NamedTuple, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    GetPydanticSchema,
+    InstanceOf,
+    PlainValidator,
+    Strict,
+    TypeAdapter,
+    model_validator,
+)
 
 from steerline_data.errors import SteerlineError, error_context
+from steerline_data.field_types import ChoiceValues, Index, WholeNumber
+from steerline_data.json_values import json_copy as json_copy
+from steerline_data.layers import INDEX_LIMIT
 from steerline_data.positions import SPAN_NAME
-from steerline_data.steer import Steer
+from steerline_data.steer import SteerList
 from steerline_data.tokenized import is_tokenizer_output, unpadded_rows
+from steerline_data.validation import checked_as, list_of, record, refusal, such_that, unwrapped
+from steerline_data.validation import listed as listed
 
-Message = Mapping[str, Any]  # as `apply_chat_template` takes it
+Message = Mapping[str, Any]  # as `apply_chat_template` takes it: a template may read any key
 Span = str | tuple[int, int]  # its text, or where it starts and stops
 Choice = str | int | Sequence[int]  # a text, or token ids, which a Prompt holds as a tuple
 _MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
-_MOST_NESTED = 64
 
 
-@dataclass(frozen=True, slots=True)
+def _checked_messages(messages: Sequence[Message]) -> tuple[Message, ...]:
+    checked = []
+    for index, message in enumerate(messages):
+        with error_context(f"message {index}"):
+            checked.append(_checked_message(message))
+    return tuple(checked)
+
+
+def _checked_message(given: Message) -> Message:
+    """Returns a copy in JSON's types, with its keys in their order. A template may write them in that order."""
+    if not isinstance(given.get("role"), str):
+        raise SteerlineError(f"it needs a role, which is a string; its keys are {list(given)!r:.100}")
+    content = unwrapped(given.get("content"))
+    if isinstance(content, list | tuple):
+        for part in content:
+            _check_text_part(part)
+    elif not isinstance(content, str | None):
+        raise SteerlineError(f"its content must be a string or a list of text parts, not {content!r:.60}")
+    for key in _MEDIA_KEYS:
+        if unwrapped(given.get(key)):
+            raise SteerlineError(f"it has {key!r}, and Steerline reads only text; leave that out")
+    message = json_copy(given)
+    if content is None and not message.get("tool_calls"):
+        raise SteerlineError(f"it needs a content, or tool_calls; its keys are {list(given)!r:.100}")
+    return message
+
+
+def _check_text_part(part: object) -> None:
+    match part:
+        case {"type": str(kind)} if kind != "text":
+            raise SteerlineError(f"it has a part of type {kind!r:.40}, and Steerline reads only text; leave it out")
+        case {"type": kind, "text": str()} if kind is not None:
+            return
+    raise SteerlineError(f'a part of its content must be {{"type": "text", "text": "..."}}, not {part!r:.60}')
+
+
+def _are_in_range(token_ids: Sequence[int]) -> bool:
+    return not token_ids or (min(token_ids) >= 0 and max(token_ids) < INDEX_LIMIT)
+
+
+def _token_ids(name: str) -> GetPydanticSchema:
+    """Checks a list of token ids, which its messages call `name`."""
+    whole = list_of(WholeNumber, "whole numbers", name)
+    out_of_range = refusal(f"{name} must be from 0 up to the size of the vocabulary")
+    return checked_as(Annotated[object, whole, such_that(_are_in_range), out_of_range])
+
+
+_CHOICE_IDS = TypeAdapter[tuple[int, ...]](
+    Annotated[tuple[int, ...], _token_ids("a choice's token ids")], config=ConfigDict(strict=True)
+)
+
+
+def _checked_choices(given: object) -> tuple[Choice, ...]:
+    """Returns a text for every choice, or else a tuple of token ids for every choice."""
+    choices = [unwrapped(choice) for choice in listed(given, object, "choices", "strings or token ids")]
+    texts = [choice for choice in choices if isinstance(choice, str)]
+    if len(texts) == len(choices):
+        return tuple(texts)
+    if texts:
+        raise SteerlineError(f"choices must be all strings or all token ids, not {given!r:.60}")
+    id_lists = [[choice] if isinstance(choice, Integral) else choice for choice in choices]
+    return tuple(_CHOICE_IDS.validate_python(ids) for ids in id_lists)
+
+
+def _checked_source(given: object) -> "Prompt | None":
+    if given is None or isinstance(given, Prompt):
+        return given
+    raise SteerlineError(f"source must be a Prompt, not {given!r:.60}")
+
+
+_Text = Annotated[str, refusal("text and prefill must be strings")]
+_Messages = Annotated[
+    Sequence[Message],
+    list_of(InstanceOf[Mapping[str, object]], "objects with a role and a content"),
+    AfterValidator(_checked_messages),
+]
+_SpanName = Annotated[
+    str,
+    such_that(lambda name: re.fullmatch(SPAN_NAME, name) and name != "prefill"),
+    refusal("{given!r:.80} cannot name a span; use letters, digits and _, and not 'prefill'"),
+]
+_SpanText = Annotated[str, such_that(str.strip)]
+_SpanOffsets = Annotated[
+    list[Index] | tuple[Index, ...],
+    such_that(lambda offsets: len(offsets) == 2 and offsets[0] < offsets[1]),
+    AfterValidator(tuple),
+]
+_Span = Annotated[_SpanText | _SpanOffsets, BeforeValidator(unwrapped)]
+_Spans = Annotated[
+    Mapping[str, Span],
+    checked_as(Annotated[dict[_SpanName, _Span], Strict(False)]),  # not strict: any mapping will do
+    refusal(
+        "spans must map names to texts or offsets, not {given!r:.60}",
+        of_member="span {key!r} must be some of the prompt's text, or its start and stop; not {given!r:.60}",
+    ),
+]
+
+
+class SpanPlace(NamedTuple):
+    text_index: int  # into the prompt's `texts`
+    extent: range  # of characters in that text, or of tokens in a prompt of token ids
+
+
+@record(slots=True)
 class Prompt:
     """Text, token ids or chat messages. Its `choices` and `values` replace the call's; its `steers` follow them.
 
@@ -29,89 +146,88 @@ class Prompt:
     A span's offsets count the characters of the text or of the last message from the user, or else the token ids.
     """
 
-    text: str | None = None
+    text: _Text | None = None
     _: KW_ONLY
-    token_ids: Sequence[int] = ()
-    messages: Sequence[Message] = ()
-    prefill: str = ""
-    id: str | None = None
-    choices: Sequence[Choice] = ()
-    values: Sequence[float] = ()
-    steers: Sequence[Steer] = ()
-    spans: Mapping[str, Span] = field(default_factory=dict, hash=False)
-    source: "Prompt | None" = None  # what `patch` takes states from
+    token_ids: Annotated[Sequence[int], _token_ids("token_ids")] = ()
+    messages: _Messages = ()
+    prefill: _Text = ""
+    id: Annotated[str, PlainValidator(str)] | None = None
+    choices: Annotated[Sequence[Choice], PlainValidator(_checked_choices)] = ()
+    values: ChoiceValues = ()
+    steers: SteerList = ()
+    spans: _Spans = field(default_factory=dict, hash=False)
+    source: Annotated["Prompt | None", PlainValidator(_checked_source)] = None  # what `patch` takes states from
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.text, str | None) or not isinstance(self.prefill, str):
-            raise SteerlineError("text and prefill must be strings")
-        token_ids = _check_token_ids(self.token_ids, "token_ids")
-        messages = []
-        for index, message in enumerate(
-            listed(self.messages, Mapping, "messages", "objects with a role and a content")
-        ):
-            with error_context(f"message {index}"):
-                messages.append(_check_message(message))
-        forms = bool(self.text) + bool(token_ids) + bool(messages)
-        if forms != 1:
-            problem = "the prompt is empty" if not forms else "the prompt has several forms"
+    @model_validator(mode="after")
+    def _check_fields_together(self) -> Self:
+        forms = [form for form in (self.text, self.token_ids, self.messages) if form]
+        if len(forms) != 1:
+            problem = "the prompt has several forms" if forms else "the prompt is empty"
             raise SteerlineError(f"{problem}; give one of text, token_ids and messages")
-        if self.prefill and not messages:
+        if self.prefill and not self.messages:
             raise SteerlineError("a prefill starts the assistant's answer, so it needs messages (or --chat)")
-        object.__setattr__(self, "token_ids", token_ids)
-        object.__setattr__(self, "messages", tuple(messages))
-        object.__setattr__(self, "id", None if self.id is None else str(self.id))
-        object.__setattr__(self, "choices", _own_choices(self.choices))
-        object.__setattr__(self, "values", check_values(self.values))
-        object.__setattr__(self, "steers", check_steers(self.steers))
-        if self.spans != {}:
-            if not isinstance(self.spans, Mapping):
-                raise SteerlineError(f"spans must map names to texts or offsets, not {self.spans!r:.60}")
-            object.__setattr__(self, "spans", {name: _as_span(name, span) for name, span in self.spans.items()})
-            for name in self.spans:
-                self.locate(name)
+        for name in self.spans:
+            self.locate(name)
+        return self
 
     def source_as_run(self) -> "Prompt":
-        """Its source is scored on its own choices, and under its own steers."""
+        """Returns the source as a patch runs it: with this prompt's id, choices and steers."""
         assert self.source is not None
         if self.source.steers or self.source.source:
             raise SteerlineError("a source cannot have steers or a source of its own; its prompt's steers act on both")
         return replace(self.source, id=self.id, choices=self.choices, values=self.values, steers=self.steers)
 
-    def locate(self, name: str) -> tuple[int, range]:
-        """A span's place: which of `texts` it is in, and where there."""
-        span, texts = self.spans[name], self.texts
-        if isinstance(span, tuple):
-            asked = [at for at, message in enumerate(self.messages) if message["role"] == "user"]
-            index = asked[-1] if asked else max(len(self.messages) - 1, 0)
-            if span[1] > (length := len(self.token_ids or texts[index])):
-                raise SteerlineError(f"span {name!r} ends at {span[1]}, past the prompt's length of {length}")
-            return index, range(*span)
+    def locate(self, name: str) -> SpanPlace:
+        """Returns which of `texts` a span is in, and where there."""
+        span = self.spans[name]
+        if isinstance(span, str):
+            return self._locate_text(name, span)
+        start, stop = span
+        text_index = self._last_question()
+        length = len(self.token_ids or self.texts[text_index])
+        if stop > length:
+            raise SteerlineError(f"span {name!r} ends at {stop}, past the prompt's length of {length}")
+        return SpanPlace(text_index, range(start, stop))
+
+    def _locate_text(self, name: str, span: str) -> SpanPlace:
         if self.token_ids:
             raise SteerlineError(f"span {name!r} is text and the prompt is token ids; give its start and stop")
-        found = [(index, at) for index, text in enumerate(texts) for at in _occurrences(span, text)]
-        if len(found) != 1:
-            problem = "more than once; give more of the text, or its offsets" if found else "nowhere"
+        places = [
+            SpanPlace(text_index, range(start, start + len(span)))
+            for text_index, text in enumerate(self.texts)
+            for start in _first_two_starts(span, text)
+        ]
+        if len(places) != 1:
+            problem = "more than once; give more of the text, or its offsets" if places else "nowhere"
             raise SteerlineError(f"span {name!r}: the prompt has {span!r:.60} {problem}")
-        [(index, at)] = found
-        return index, range(at, at + len(span))
+        return places[0]
+
+    def _last_question(self) -> int:
+        """Returns the index in `texts` of the user's last message, or else of the last message or the only text."""
+        from_the_user = [index for index, message in enumerate(self.messages) if message["role"] == "user"]
+        if from_the_user:
+            return from_the_user[-1]
+        return max(len(self.messages) - 1, 0)
 
     @property
     def choice_texts(self) -> list[str]:
-        """Its choices, if they are texts."""
+        """Lists the choices, if they are texts."""
         return [choice for choice in self.choices if isinstance(choice, str)]
 
     @property
     def choice_ids(self) -> list[tuple[int, ...]]:
-        """Its choices, if they are token ids."""
+        """Lists the choices, if they are token ids."""
         return [choice for choice in self.choices if isinstance(choice, tuple)]
 
     @property
     def texts(self) -> list[str]:
-        """The text; or each message's, and then the prefill."""
-        return [*map(message_text, self.messages), self.prefill] if self.messages else [self.text or ""]
+        """Lists the text alone, or each message's text and then the prefill."""
+        if self.messages:
+            return [*map(message_text, self.messages), self.prefill]
+        return [self.text or ""]
 
     def content(self) -> str:
-        """The same for two prompts that the model cannot tell apart."""
+        """Returns a string that is the same for two prompts that the model cannot tell apart."""
         # A template writes a tool call's arguments in their own order, so only a message's own keys are sorted.
         messages = [dict(sorted(message.items())) for message in self.messages]
         return json.dumps([self.text, self.token_ids, messages, self.prefill])
@@ -138,117 +254,34 @@ def as_prompt(given: PromptLike) -> Prompt:
         if len(rows) != 1:
             raise SteerlineError(f"it is a tokenizer's output for {len(rows)} texts; pass it in place of the list")
         return Prompt(token_ids=rows[0])
-    parts = listed(given, object, "a prompt that is not text", "token ids or messages")
-    if parts and isinstance(parts[0], Prompt):
+    members = listed(given, object, "a prompt that is not text", "token ids or messages")
+    if members and isinstance(members[0], Prompt):
         raise SteerlineError("it is a pair of prompts; to score a file's pairs, use sl.read_prompts(path, pairs=True)")
-    return Prompt(messages=parts) if parts and isinstance(parts[0], Mapping) else Prompt(token_ids=parts)
+    if members and isinstance(members[0], Mapping):
+        return Prompt(messages=members)
+    return Prompt(token_ids=members)
 
 
 def message_text(message: Message) -> str:
-    """A message's content as one string."""
+    """Returns a message's content as one string."""
     content = message.get("content") or ""
     return content if isinstance(content, str) else "".join(part["text"] for part in content)
 
 
 def is_plain(message: Message) -> bool:
-    """Whether it is a role and a string, and nothing else."""
+    """Tells whether a message is a role and a string, and nothing else."""
     return message.keys() == {"role", "content"} and isinstance(message["content"], str)
 
 
-def json_copy(value: Any, depth: int = 0) -> Any:
-    """A copy made of JSON's types alone, which is what a chat template is given."""
-    if depth > _MOST_NESTED:
-        raise SteerlineError(f"it is nested more than {_MOST_NESTED} deep")
-    value = _unwrapped(value)
-    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return {key: json_copy(member, depth + 1) for key, member in value.items()}
-    if isinstance(value, list | tuple):
-        return [json_copy(member, depth + 1) for member in value]
-    if isinstance(value, str | int | float | None):
-        return value
-    raise SteerlineError(f"{value!r:.60} is not JSON; use strings, numbers, lists, and objects whose keys are strings")
-
-
-def _as_span(name: object, given: Any) -> Span:
-    if not isinstance(name, str) or not re.fullmatch(SPAN_NAME, name) or name == "prefill":
-        raise SteerlineError(f"{name!r:.80} cannot name a span; use letters, digits and _, and not 'prefill'")
-    span = _unwrapped(given)
-    if isinstance(span, str) and span.strip():
-        return span
-    if isinstance(span, list | tuple) and [type(end) for end in span] == [int, int] and 0 <= span[0] < span[1] < 2**31:
-        return span[0], span[1]
-    raise SteerlineError(f"span {name!r} must be some of the prompt's text, or its start and stop; not {given!r:.60}")
-
-
-def _occurrences(part: str, text: str) -> list[int]:
-    """The first two, which may overlap."""
+def _first_two_starts(part: str, text: str) -> list[int]:
+    """Returns where `part` first occurs in the text, and where it next does, which may overlap the first."""
     first = text.find(part)
-    return [at for at in (first, text.find(part, first + 1)) if at >= 0]
+    second = text.find(part, first + 1)
+    return [start for start in (first, second) if start >= 0]
 
 
-def _check_message(given: Message) -> Message:
-    if not isinstance(given.get("role"), str):
-        raise SteerlineError(f"it needs a role, which is a string; its keys are {list(given)!r:.100}")
-    content = _unwrapped(given.get("content"))
-    if not isinstance(content, str | list | tuple | None):
-        raise SteerlineError(f"its content must be a string or a list of text parts, not {content!r:.60}")
-    for part in () if isinstance(content, str | None) else content:
-        kind = part.get("type") if isinstance(part, Mapping) else None
-        if isinstance(kind, str) and kind != "text":
-            raise SteerlineError(f"it has a part of type {kind!r:.40}, and Steerline reads only text; leave it out")
-        if kind is None or not isinstance(part.get("text"), str):
-            raise SteerlineError(f'a part of its content must be {{"type": "text", "text": "..."}}, not {part!r:.60}')
-    if media := [key for key in _MEDIA_KEYS if _unwrapped(given.get(key))]:
-        raise SteerlineError(f"it has {media[0]!r}, and Steerline reads only text; leave that out")
-    message: Message = json_copy(given)
-    if content is None and not message.get("tool_calls"):
-        raise SteerlineError(f"it needs a content, or tool_calls; its keys are {list(given)!r:.100}")
-    return message
-
-
-def _check_token_ids(given: object, name: str) -> tuple[int, ...]:
-    ids = listed(given, Integral, name, "whole numbers")
-    if not all(0 <= token < 2**31 and type(token) is not bool for token in ids):
-        raise SteerlineError(f"{name} must be from 0 up to the size of the vocabulary")
-    return tuple(map(int, ids))
-
-
-def _own_choices(given: object) -> tuple[Choice, ...]:
-    choices = [_unwrapped(choice) for choice in listed(given, object, "choices", "strings or token ids")]
-    texts = [choice for choice in choices if isinstance(choice, str)]
-    if len(texts) == len(choices):
-        return tuple(texts)
-    if texts:
-        raise SteerlineError(f"choices must be all strings or all token ids, not {given!r:.60}")
-    as_lists = ([choice] if isinstance(choice, Integral) else choice for choice in choices)
-    return tuple(_check_token_ids(ids, "a choice's token ids") for ids in as_lists)
-
-
-def check_choices(choices: Iterable[str]) -> tuple[str, ...]:
-    return listed(choices, str, "choices", "strings")
-
-
-def check_steers(steers: Iterable[Steer]) -> tuple[Steer, ...]:
-    return listed(steers, Steer, "steers", "Steer objects")
+_VALUES = TypeAdapter[Sequence[float]](ChoiceValues)
 
 
 def check_values(values: Iterable[float]) -> tuple[float, ...]:
-    numbers = tuple(map(float, listed(values, Real, "values", "numbers")))
-    if not all(map(math.isfinite, numbers)):
-        raise SteerlineError(f"values must be finite, not {list(numbers)}")
-    return numbers
-
-
-def listed(given: object, kind: type | UnionType, name: str, described: str) -> tuple[Any, ...]:
-    """The members of a list of `kind`. A lone string, a mapping, a set or a data frame would iterate misleadingly."""
-    misleading = isinstance(given, str | bytes | Mapping | set | frozenset) or hasattr(given, "columns")
-    if not misleading and isinstance(unwrapped := _unwrapped(given), Iterable) and not isinstance(unwrapped, str):
-        members = tuple(unwrapped)
-        if all(isinstance(member, kind) for member in members):
-            return members
-    raise SteerlineError(f"{name} must be a list of {described}, not {given!r:.60}")
-
-
-def _unwrapped(given: Any) -> Any:
-    """An array or a tensor as Python's own lists and numbers."""
-    return given.tolist() if hasattr(given, "tolist") else given
+    return tuple(_VALUES.validate_python(values))

@@ -1,6 +1,7 @@
 """Sites: the places in a model at which states are read and steered. docs/steering.md defines each."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Literal, NamedTuple, get_args
 
 from steerline_data.errors import SteerlineError
@@ -20,15 +21,17 @@ class Site(NamedTuple):
 
     @property
     def fork_layer(self) -> int:
-        """The last layer whose block has finished when the site is reached; -1 for none."""
-        return self.layer - (self.component != "resid_post")
+        """Returns the last layer whose block has finished when the site is reached; -1 for none."""
+        return self.layer if self.component == "resid_post" else self.layer - 1
 
     @property
     def order(self) -> tuple[int, int]:
+        """Returns a key that sorts sites as a forward pass reaches them."""
         return self.layer, COMPONENTS.index(self.component)
 
     @property
     def whole(self) -> "Site":
+        """Returns the same site without its choice of heads."""
         return Site(self.layer, self.component)
 
 
@@ -38,27 +41,37 @@ def check_site(site: object) -> Component:
     return site
 
 
-def check_heads(heads: HeadSpec | None, site: str) -> tuple[int, ...]:
+def parse_heads(heads: HeadSpec | None) -> tuple[int, ...]:
     """Reads `"3,5-9"`, one head or several. The order is kept."""
-    heads = tuple(heads) if isinstance(heads, Iterable) and not isinstance(heads, str) else heads
-    if heads is None or heads in ((), ""):
+    if not isinstance(heads, (tuple, str)) and isinstance(heads, Iterable):
+        heads = tuple(heads)
+    if heads is None or (isinstance(heads, (tuple, str)) and not heads):
         return ()
-    if site != "heads":
-        raise SteerlineError(f"heads go with the site 'heads', not {site!r}")
-    try:
+    with suppress(SteerlineError):  # whose message would speak of layers
         chosen = parse_layers(heads)
-    except SteerlineError:
-        chosen = "all"
-    if chosen == "all":
-        raise SteerlineError(f"heads must list each once, counted from 0, as in 3,5-9; not {heads!r:.60}")
+        if chosen != "all":
+            return chosen
+    raise SteerlineError(f"heads must list each once, counted from 0, as in 3,5-9; not {heads!r:.60}")
+
+
+def check_heads(heads: HeadSpec | None, site: str) -> tuple[int, ...]:
+    """Reads heads as `parse_heads` does, and refuses them at a site that has none."""
+    chosen = parse_heads(heads)
+    if chosen and site != "heads":
+        raise SteerlineError(f"heads go with the site 'heads', not {site!r}")
     return chosen
 
 
 def space_of(site: str) -> str:
-    """A vector may move among the sites of one space, as all that add to the stream are."""
+    """Names a site's space. A vector may move among the sites of one space, such as all that add to the stream."""
     return f"the {site}" if site in ("heads", "neurons") else STREAM
 
 
-def described_site(site: str, heads: tuple[int, ...] = ()) -> dict[str, object]:
-    """For a manifest. The defaults are left out, so that a request reads as it does in a folder of format 1."""
-    return ({} if site == DEFAULT_SITE else {"site": site}) | ({"heads": heads} if heads else {})
+def described_site(site: str, heads: HeadSpec = ()) -> dict[str, object]:
+    """Returns a manifest's fields. The defaults are left out, so that a request reads as in a folder of format 1."""
+    described: dict[str, object] = {}
+    if site != DEFAULT_SITE:
+        described["site"] = site
+    if heads:
+        described["heads"] = heads
+    return described
