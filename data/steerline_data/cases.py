@@ -7,7 +7,16 @@ from typing import Annotated, Any, NamedTuple, Self
 from pydantic import BeforeValidator, InstanceOf, Strict, model_validator
 
 from steerline_data.errors import SteerlineError
-from steerline_data.field_types import Float32, HeadList, LayerList, Name, PositionsText, SiteName, not_a_float32
+from steerline_data.field_types import (
+    NOT_A_VECTOR,
+    Float32,
+    HeadList,
+    LayerList,
+    Name,
+    PositionsText,
+    SiteName,
+    not_a_float32,
+)
 from steerline_data.layers import LayerSpec, model_layers
 from steerline_data.sites import DEFAULT_SITE, check_heads, described_site
 from steerline_data.steer import OpName, ScaleName, Steer, SteerList
@@ -16,6 +25,12 @@ from steerline_data.validation import checked_as, list_of, listed, record, refus
 NamedCases = Mapping[str, Sequence[Steer]]
 LayersOf = Callable[[str], Sequence[int]]  # from a vector's name to the layers at which it has a row
 
+_VectorNames = Annotated[
+    Sequence[str],
+    list_of(str, "names, or a Vectors"),
+    such_that(lambda names: "" not in names),
+    refusal(NOT_A_VECTOR.format(given="")),
+]
 _Alpha = Annotated[Float32, refusal(not_a_float32("alpha"))]
 _CaseName = Annotated[Name, refusal("a case's name must be a string that is not empty, not {given!r:.40}")]
 _CaseSteers = Annotated[
@@ -56,7 +71,7 @@ class Cases:
     In a grid, `layers="all"` means the layers at which each vector has a row.
     """
 
-    vectors: Annotated[Sequence[str], list_of(str, "names, or a Vectors")] = ()
+    vectors: _VectorNames = ()
     alphas: Annotated[Sequence[float], list_of(_Alpha, "numbers")] = ()
     _: KW_ONLY
     layers: LayerList = "all"

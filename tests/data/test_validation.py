@@ -94,6 +94,7 @@ def test_a_field_has_one_normal_form(record, field, given, normal):
         (Sampling(), "top_p", 0, "top_p must be over 0 and at most 1, not 0"),
         (Sampling(), "min_p", 2, "min_p must be from 0 to 1, not 2"),
         (Sampling(), "min_p", "0", "min_p must be a finite number that fits float32, not '0'"),
+        (GRID, "vectors", ["a", ""], "vector must be a vector's name, not ''"),
         (GRID, "alphas", [1, 1.0], "alphas must list each once, not [1.0, 1.0]"),
         (Cases(), "named", {"one": "a"}, "case 'one': steers must be a list of Steer objects, not 'a'"),
         (Cases(), "named", {}, "cases must map one or more names to lists of steers, not {}"),
