@@ -3,37 +3,31 @@
 import inspect
 import json
 import re
-import secrets
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
-from datetime import datetime
-from functools import cache, cached_property, partial
-from typing import Any
-
-import jinja2
-import jinja2.meta
-import jinja2.nodes
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 from steerline_data.errors import SteerlineError
-from steerline_data.prompt import Message, Prompt, message_text
+from steerline_data.prompt import Message, Prompt
+from steerline_server.tokenization import message_tracing
 from steerline_server.tokenization.special_tokens import MARK, SpecialTokens
+from steerline_server.tokenization.template_source import STANDARD_OPTIONS, arguments_of, with_fixed_date
 
-Options = Mapping[str, Any]  # the template's own arguments, such as `tools`
-# For templates that print the date, so that a prompt is the same when a dump resumes tomorrow.
-_TODAY = datetime(2024, 7, 26)
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Options = Mapping[str, object]  # the template's own arguments, such as `tools`
 THINKING_SWITCHES = ("enable_thinking", "thinking")
-_STANDARD_OPTIONS = {"tools", "documents"}  # which apply_chat_template has arguments for
 _SET_BY_THE_SERVER = {"messages", "conversations", "strftime_now", "raise_exception"}
-# Put into a copy of a chat, to see what the template does with each text.
-_TRACER = f"#{secrets.randbits(64)}."
+_TAG = re.compile(r"[<\[].+[>\]]")  # such as <|User|> or [INST]
 
 
-class TemplateDefaults(dict[str, Any]):
+class TemplateDefaults(dict[str, object]):
     """Options under which thinking is as the template has it, and is not switched off."""
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, stop_tokens: Collection[int]) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", stop_tokens: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self._stop_tokens = stop_tokens
 
@@ -42,195 +36,134 @@ class ChatTemplate:
         return SpecialTokens(self._tokenizer, {*self._stop_tokens, *self._turn_markers()})
 
     def check_options(self, options: Options) -> None:
+        """Refuses an option that the template would ignore, or that the server sets."""
         if not options:
             return
-        read = _variables(self.source(options))
-        arguments = set(inspect.signature(self._tokenizer.apply_chat_template).parameters) - _STANDARD_OPTIONS
-        reserved = {*arguments, *_SET_BY_THE_SERVER, *self._tokenizer.special_tokens_map}
+        arguments = arguments_of(self.source(options))
+        parameters = set(inspect.signature(self._tokenizer.apply_chat_template).parameters) - STANDARD_OPTIONS
+        reserved = {*parameters, *_SET_BY_THE_SERVER, *self._tokenizer.special_tokens_map}
         for name in options:
             if name in reserved:
                 raise SteerlineError(f"{name!r} is set by the server; leave it out")
-            if name not in read:
-                others = ", ".join(sorted(read - reserved)) or "no options"
+            if name not in arguments:
+                others = ", ".join(sorted(arguments - reserved)) or "no options"
                 raise SteerlineError(f"the model's chat template does not read {name!r:.60}; it reads {others}")
 
     def reads(self, name: str, options: Options) -> bool:
-        """Whether the template that these options choose has an argument of this name."""
-        return name in _variables(self.source(options))
+        """Returns whether the template that these options choose has an argument of this name."""
+        return name in arguments_of(self.source(options))
 
     def check_writes_tool_calls(self, messages: Sequence[Message], options: Options) -> None:
         """Refuses a chat in which the model would see a tool's result, and not the call that it answers."""
-        traced = []
-        owners = {}  # the index of the message that each traced name is in
-        for index, message in enumerate(messages):
-            if message["role"] != "assistant" or "tool_calls" not in message:
-                traced.append(message)
-                continue
-            calls = []
-            for number, call in enumerate(message["tool_calls"]):
-                name = _traced("", f"{index}.{number}")
-                owners[name] = index
-                calls.append({**call, "function": {**call["function"], "name": name}})
-            traced.append({**message, "tool_calls": calls})
-        if not owners:
-            return
-        apply = partial(self.apply, options=options, opens_answer=True)
-        written = set(re.findall(f"(?:{re.escape(_TRACER)}[^#]+#){{2}}", apply(_join_unread_parts(traced, apply))))
-        for name, index in owners.items():
-            if name not in written:
-                raise SteerlineError(
-                    f"the model's chat template leaves out a tool call of message {index}; take it out of tool_calls, "
-                    "and write it in the message's content as the model does"
-                )
+        render = partial(self.apply, options=options, opens_answer=True)
+        if dropped := message_tracing.messages_with_dropped_calls(messages, render):
+            raise SteerlineError(
+                f"the model's chat template leaves out a tool call of message {dropped[0]}; take it out of tool_calls, "
+                "and write it in the message's content as the model does"
+            )
 
     def render(self, prompt: Prompt, options: Options) -> str:
-        """The chat and its prefill. Where a message spells a special token, the text is for `special_tokens.encode`."""
-        switch = next((name for name in THINKING_SWITCHES if self.reads(name, options)), None)
-        if switch and options.keys().isdisjoint(THINKING_SWITCHES) and not isinstance(options, TemplateDefaults):
-            options = {switch: False, **options}
-        apply = partial(self.apply, opens_answer=opens_answer(prompt))
-        messages = _join_unread_parts(prompt.messages, partial(apply, options=options))
-        text = apply(messages, options)
-        if dropped := _unread(messages, partial(apply, options=options)):
+        """Returns the text of the chat and its prefill.
+
+        Where a message spells a special token, the text holds a `MARK`, and is for `special_tokens.encode`.
+        """
+        options = self._with_thinking_off_by_default(options)
+        opens = opens_answer(prompt)
+        render = partial(self.apply, options=options, opens_answer=opens)
+        messages = message_tracing.with_unreadable_parts_joined(prompt.messages, render)
+        text = render(messages)
+        if dropped := message_tracing.dropped_messages(messages, render):
             raise SteerlineError(
                 f"the model's chat template leaves out message {dropped[0]}, whose role is "
                 f"{messages[dropped[0]]['role']!r:.40}; give it a role that the template takes there, or remove it"
             )
-        return self._escaped(text, messages, options, apply) + prompt.prefill
-
-    def _escaped(
-        self,
-        text: str,
-        messages: Sequence[Message],
-        options: Options,
-        apply: Callable[[Sequence[Message], Options], str],
-    ) -> str:
-        """`text`, with the special tokens that came from the messages or the options marked."""
-        escape, spelled_in = self.special_tokens.escape, self.special_tokens.spelled_in
-        escaped_options = escape(options)
-        if escape(messages) == messages and escaped_options == options:
-            return text
-
-        def escaped(sparing: Collection[str]) -> str:
-            turns = [escape(turn, sparing if turn["role"] == "assistant" else ()) for turn in messages]
-            return apply(turns, escaped_options)
-
-        marked = escaped(sparing=())
-        if marked.replace(MARK, "") != text:
-            # The template looks for some of these tokens in the assistant's turns, as it does to cut reasoning.
-            answers = json.dumps([turn for turn in messages if turn["role"] == "assistant"], ensure_ascii=False)
-            spelled = set(spelled_in(answers))
-            marked = escaped({name for name in spelled if escaped(spelled - {name}).replace(MARK, "") != text})
-        if marked.replace(MARK, "") != text:
-            raise SteerlineError(
-                "the model's chat template acts on a special token that a message spells, so that it cannot stay text; "
-                "remove it, or send the templated chat as text"
-            )
-        return text if spelled_in(marked) == spelled_in(text) else marked
+        return self._with_marks(text, messages, options, opens) + prompt.prefill
 
     def apply(self, messages: Sequence[Message], options: Options, opens_answer: bool) -> str:
-        """The template's own text, with no defaults and no checks."""
-        template = _with_fixed_date(self.source(options))
+        """Returns the template's own text, with no defaults and no checks."""
+        template = with_fixed_date(self.source(options))
+        chat = [dict(message) for message in messages]
+        keywords: Mapping[str, Any] = options  # whose types only the template knows
         try:
-            rendered: str = self._tokenizer.apply_chat_template(
-                list(messages), chat_template=template, tokenize=False, add_generation_prompt=opens_answer, **options
+            text = self._tokenizer.apply_chat_template(
+                chat, chat_template=template, tokenize=False, add_generation_prompt=opens_answer, **keywords
             )
         except Exception as error:  # a template is a program, which fails on unforeseen input in any of Python's ways
-            null = [index for index, message in enumerate(messages) if message.get("content") is None]
-            hint = f"; message {null[0]} has no content, and this template may not take tool calls" if null else ""
-            raise SteerlineError(f"the model's chat template refuses these messages: {error}{hint}") from None
-        return rendered
+            problem = f"the model's chat template refuses these messages: {error}"
+            if without_content := [index for index, message in enumerate(messages) if message.get("content") is None]:
+                problem += f"; message {without_content[0]} has no content, and this template may not take tool calls"
+            raise SteerlineError(problem) from None
+        return str(text)
 
     def source(self, options: Options) -> str:
         """Returns the template's Jinja. A model may have one for chats with tools, and another for the rest."""
         if not self._tokenizer.chat_template:
             raise SteerlineError("this model has no chat template; send text, or use an instruction-tuned model")
+        tools: Any = options.get("tools")  # as the user gave them; `apply` refuses those of a wrong type
         try:
-            return str(self._tokenizer.get_chat_template(tools=options.get("tools")))
+            return self._tokenizer.get_chat_template(tools=tools)
         except ValueError:
             raise SteerlineError("this model has several chat templates, and no default one; send text") from None
 
-    def _turn_markers(self) -> list[int]:
-        """The added tokens that hand the turn over. DeepSeek's, for one, are not marked special."""
-        chat = [{"role": role, "content": _TRACER} for role in ("user", "assistant", "user")]
-        tags = {id: token.content for id, token in self._tokenizer.added_tokens_decoder.items()}
-        with suppress(SteerlineError, ValueError):  # the template does not take this chat, or does not write it all
-            _, to_assistant, to_user, _ = self.apply(chat, {}, opens_answer=False).split(_TRACER)
-            first, second = (
-                [id for id in ids if re.fullmatch(r"[<\[].+[>\]]", tags.get(id, ""))]
-                for ids in self._tokenizer([to_assistant, to_user], add_special_tokens=False)["input_ids"]
+    def _with_thinking_off_by_default(self, options: Options) -> Options:
+        if isinstance(options, TemplateDefaults) or not options.keys().isdisjoint(THINKING_SWITCHES):
+            return options
+        for switch in THINKING_SWITCHES:
+            if self.reads(switch, options):
+                return {switch: False, **options}
+        return options
+
+    def _with_marks(self, text: str, messages: Sequence[Message], options: Options, opens_answer: bool) -> str:
+        """Returns the chat's `text`, with a mark in each special token that came from the messages or the options."""
+        special = self.special_tokens
+        escaped_options = special.escape(options)
+        if escaped_options == options and all(special.escape(message) == message for message in messages):
+            return text
+
+        def render_marked(spared_in_answers: Collection[str]) -> str:
+            escaped = [
+                special.escape(message, spared_in_answers if message["role"] == "assistant" else ())
+                for message in messages
+            ]
+            return self.apply(escaped, escaped_options, opens_answer)
+
+        def differs_only_by_marks(marked: str) -> bool:
+            return marked.replace(MARK, "") == text
+
+        marked = render_marked(spared_in_answers=())
+        if not differs_only_by_marks(marked):
+            # The template looks for some of these tokens in the assistant's turns, as it does to cut reasoning.
+            # Those are the ones that change the text when they alone are marked, and they are left whole.
+            answers = [message for message in messages if message["role"] == "assistant"]
+            spelled = set(special.spelled_in(json.dumps(answers, ensure_ascii=False)))
+            looked_for = {name for name in spelled if not differs_only_by_marks(render_marked(spelled - {name}))}
+            marked = render_marked(looked_for)
+        if not differs_only_by_marks(marked):
+            raise SteerlineError(
+                "the model's chat template acts on a special token that a message spells, so that it cannot stay text; "
+                "remove it, or send the templated chat as text"
             )
-            return first[:1] + second  # what follows the first may be the assistant's own, such as <think>
-        return []
+        if special.spelled_in(marked) == special.spelled_in(text):  # no mark has broken up a token
+            return text
+        return marked
+
+    def _turn_markers(self) -> list[int]:
+        """Returns the added tokens that hand the turn over. DeepSeek's, for one, are not marked special."""
+        tracer = message_tracing.TRACER
+        chat = [{"role": role, "content": tracer} for role in ("user", "assistant", "user")]
+        try:
+            _, to_assistant, to_user, _ = self.apply(chat, {}, opens_answer=False).split(tracer)
+        except (SteerlineError, ValueError):  # the template does not take this chat, or does not write it all
+            return []
+        # What follows the first tag before an answer may be the assistant's own, such as <think>.
+        return self._added_tags_in(to_assistant)[:1] + self._added_tags_in(to_user)
+
+    def _added_tags_in(self, text: str) -> list[int]:
+        added = self._tokenizer.added_tokens_decoder
+        ids = self._tokenizer.encode(text, add_special_tokens=False)
+        return [id for id in ids if id in added and _TAG.fullmatch(added[id].content)]
 
 
 def opens_answer(prompt: Prompt) -> bool:
-    """Whether the chat goes on into a turn of the assistant's that is not yet closed."""
+    """Returns whether the chat goes on into a turn of the assistant's that is not yet closed."""
     return bool(prompt.prefill) or prompt.messages[-1]["role"] != "assistant"
-
-
-@cache
-def _with_fixed_date(template: str) -> str:
-    """Shadows `strftime_now` with a macro, since transformers passes no function of ours on to a template."""
-    if "strftime_now" not in template:
-        return template
-    fields = {f"%{letter}": _TODAY.strftime(f"%{letter}") for letter in "aAbBcdDeFHIjmMpSTUwWxXyYzZ"}
-    fields |= {f"%-{letter}": str(int(fields[f"%{letter}"])) for letter in "deHIjmMS"}
-    filters = "".join(f" | replace({field!r}, {text!r})" for field, text in fields.items())
-    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + template
-
-
-@cache
-def _variables(template: str) -> frozenset[str]:
-    """The names that a template reads from its caller."""
-    plain_jinja = re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", template)  # a tag that transformers adds
-    try:
-        parsed = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain_jinja)
-        undeclared = jinja2.meta.find_undeclared_variables(parsed)
-    except jinja2.TemplateError as error:
-        raise SteerlineError(f"the model's chat template is not valid Jinja: {error}") from None
-    # Jinja also counts the template's own variables, where they are set under an `if`. Those are set before they are
-    # read, and never asked for a default.
-    names = sorted(parsed.find_all(jinja2.nodes.Name), key=lambda name: (name.lineno, name.ctx == "store"))
-    own = {name for name, use in {name.name: name.ctx for name in reversed(names)}.items() if use == "store"}
-    for check in parsed.find_all((jinja2.nodes.Test, jinja2.nodes.Filter)):
-        if check.name in ("defined", "undefined", "default", "d") and isinstance(check.node, jinja2.nodes.Name):
-            own.discard(check.node.name)
-    return frozenset(undeclared - (own - _STANDARD_OPTIONS))
-
-
-def _join_unread_parts(messages: Sequence[Message], apply: Callable[[Sequence[Message]], str]) -> list[Message]:
-    """A template that takes only strings may fail on a list of parts, drop it, or print it as Python does."""
-    in_parts = {index for index, message in enumerate(messages) if isinstance(message.get("content"), list)}
-    if in_parts:
-        with suppress(SteerlineError):
-            in_parts &= {*_unread(messages, apply), *(index for index in in_parts if not messages[index]["content"])}
-    return [
-        {**turn, "content": message_text(turn)} if index in in_parts else turn for index, turn in enumerate(messages)
-    ]
-
-
-def _unread(messages: Sequence[Message], apply: Callable[[Sequence[Message]], str]) -> list[int]:
-    """The messages whose text the template does not write.
-
-    A tracer goes on both ends of each text, and either will do, since a template may cut reasoning from it.
-    """
-    traced, wanted = [], {}
-    for index, message in enumerate(messages):
-        content = message.get("content")
-        if isinstance(content, list):
-            wanted[index] = {f"{index}.{at}" for at in range(len(content))}
-            content = [
-                {**part, "text": _traced(part["text"], f"{index}.{at}"), "unread": _traced("", f"{index}.whole")}
-                for at, part in enumerate(content)
-            ]
-        elif message["role"] != "assistant" or not message.get("tool_calls"):  # which may stand in for the content
-            wanted[index] = {f"{index}"}
-            content = _traced(content or "", f"{index}")
-        traced.append({**message, "content": content} if index in wanted else message)
-    written = set(re.findall(f"{re.escape(_TRACER)}([^#]+)#", apply(traced)))
-    return [index for index, names in wanted.items() if not names <= written or f"{index}.whole" in written]
-
-
-def _traced(text: str, name: str) -> str:
-    return f"{_TRACER}{name}#{text}{_TRACER}{name}#"

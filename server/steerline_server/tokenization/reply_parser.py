@@ -6,7 +6,7 @@ transformers finds the regions. A whole reply is the sum of the deltas of its st
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Literal, NotRequired, Protocol, TypedDict
 
 from pydantic import BaseModel, JsonValue
 
@@ -16,11 +16,27 @@ from steerline_server.tokenization.response_templates import PARSE_ERRORS, TOOL_
 from steerline_server.tokenization.text_offsets import TokenPlacer
 from steerline_server.tokenization.tokens import Tokenizer
 
-if TYPE_CHECKING:
-    from transformers.utils.chat_parsing import ResponseParser
-
 REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")  # the names that templates and clients give it
-Event = dict[str, Any]  # from transformers: a region opens, has more text, or closes
+
+
+class RegionEvent(TypedDict):
+    """What transformers' parser reports: a region opens, has more text, or closes."""
+
+    type: Literal["region_open", "region_chunk", "region_close"]
+    field: str  # the region's name in the response template
+    text: NotRequired[str]  # of a chunk
+    value: NotRequired[JsonValue]  # of a region that closes: its content, parsed
+
+
+class _RegionParser(Protocol):
+    """transformers' `ResponseParser`, with the type of its events."""
+
+    initial_events: list[RegionEvent]  # those of the prompt
+
+    def feed(self, text: str) -> list[RegionEvent]: ...
+
+    def finalize(self) -> tuple[object, list[RegionEvent]]:
+        """Returns the whole message, and the last events."""
 
 
 @dataclass(frozen=True)
@@ -58,13 +74,13 @@ class ReplyParser:
         tools: Sequence[object],
         bytes_in_text: Callable[[int], bytes],
     ) -> None:
-        """`prompt` is the templated chat, which may have begun the reply: with `<think>`, or with a prefill.
+        """Starts after `prompt`, the templated chat, which may have begun the reply: with `<think>`, or a prefill.
 
         `tools` are those that the model may call. Without any, a call is content too.
         """
         self._takes_calls = bool(tools)
         self._tokenizer = tokenizer
-        self._fields: dict[str, reply_regions.Field] = template["fields"]
+        self._fields = template["fields"]
         self._bytes_in_text = bytes_in_text
         self._placer = TokenPlacer(bytes_in_text)
         self._text_length = 0
@@ -74,21 +90,23 @@ class ReplyParser:
         self._call_body = ""  # what the open call has so far inside its delimiters, with any part in the prompt
         self._trimmer = _Trimmer()
 
-        def start(prefix: str) -> "ResponseParser":
-            parser: ResponseParser = tokenizer.pretrained.get_response_parser(template, prefix=prefix, tools=tools)
+        def start(prefix: str) -> _RegionParser:
+            parser: _RegionParser = tokenizer.pretrained.get_response_parser(dict(template), prefix=prefix, tools=tools)
             return parser
 
         try:
             self._parser = start(prompt)
-            self._prompt_tail = _held_back(start(prompt))
+            self._prompt_tail = _held_back(start(prompt))  # which the parser will return as if the model wrote it
         except PARSE_ERRORS:  # the prefill has a malformed call
             self._parser = start("")
             self._prompt_tail = ""
         for event in self._parser.initial_events:
             self._follow_prompt(event)
+        # Once the parser is given up, all the rest of the reply is content.
         self._given_up = self._in_call and not self._takes_calls
 
     def add(self, token: Token) -> Delta:
+        """Returns what the token adds to the reply."""
         delta = Delta()
         text = self._with_special_tokens(token)
         self._unread += text
@@ -106,17 +124,17 @@ class ReplyParser:
 
     def _with_special_tokens(self, token: Token) -> str:
         """Returns the token's new text with the special tokens put back, since many delimiters are such tokens."""
-        start = self._text_length
+        text_start = self._text_length
         self._text_length += len(token.text)
         pieces = []
-        copied = 0
+        copied = 0  # characters of the token's text that are in `pieces`
         for placed in self._placer.add(token):
             id = placed.token.token_id
             if id is not None and not self._bytes_in_text(id):
-                at = max(placed.offset - start, copied)
+                offset = max(placed.offset - text_start, copied)
                 name = self._tokenizer.text(id)
-                pieces += [token.text[copied:at], name]
-                copied = at
+                pieces += [token.text[copied:offset], name]
+                copied = offset
                 self._special_names.add(name)
         return "".join(pieces) + token.text[copied:]
 
@@ -138,7 +156,8 @@ class ReplyParser:
         for event in self._parser.feed(text):
             self._follow(event, delta)
 
-    def _follow_prompt(self, event: Event) -> None:
+    def _follow_prompt(self, event: RegionEvent) -> None:
+        """Notes an event of the part of the reply that the prompt has. None of its text is sent."""
         if event["field"] == TOOL_CALLS:
             self._in_call = event["type"] != "region_close"
             if event["type"] == "region_chunk":
@@ -150,7 +169,8 @@ class ReplyParser:
         elif _stands_apart(event["field"]):
             self._trimmer.delimiter()
 
-    def _follow(self, event: Event, delta: Delta) -> None:
+    def _follow(self, event: RegionEvent, delta: Delta) -> None:
+        """Notes an event of the generated text, and adds what it completes to `delta`."""
         if self._given_up:
             return
         name = event["field"]
@@ -223,18 +243,21 @@ class _Trimmer:
             self._after_delimiter = False
 
     def delimiter(self) -> None:
+        """Notes that a region of reasoning or a call has opened or closed."""
         self._held = ""
         self._after_delimiter = True
 
     def finish(self) -> str:
+        """Returns the white space at the reply's end, which no delimiter has followed."""
         return self._held
 
 
 def _stands_apart(name: str) -> bool:
+    """Returns whether a region of this name is taken out of the content."""
     return name == TOOL_CALLS or name in REASONING_FIELDS
 
 
-def _held_back(parser: "ResponseParser") -> str:
+def _held_back(parser: _RegionParser) -> str:
     """Returns the end of the prompt that this parser holds as the start of a delimiter, and would return as text."""
     try:
         _, events = parser.finalize()
@@ -247,8 +270,10 @@ def _tool_calls(value: JsonValue) -> list[ToolCall]:
     """Returns the calls of one region. Raises ValueError if it has none, or one lacks a name or its arguments."""
     if not value:
         raise ValueError("the region has no call")
+    parsed_calls = value if isinstance(value, list) else [value]
     calls = []
-    for parsed in value if isinstance(value, list) else [value]:
+    for parsed in parsed_calls:
         function = _ParsedCall.model_validate(parsed).function
-        calls.append(ToolCall(function.name, json.dumps(function.arguments, ensure_ascii=False, allow_nan=False)))
+        arguments = json.dumps(function.arguments, ensure_ascii=False, allow_nan=False)
+        calls.append(ToolCall(function.name, arguments))
     return calls

@@ -1,21 +1,40 @@
 """What transformers' parser does not tell of a region: where its end was, and whether any of its text was skipped."""
 
 import re
-from typing import Any
+from typing import TypedDict
 
-Field = dict[str, Any]  # of a response template: the delimiters and the format of one kind of region
 _CLOSING_TAG = re.compile(r"</[^<>]*>")
 
 
-def _closing_pattern(field: Field) -> str | None:
+class ContentArguments(TypedDict, total=False):
+    tag_pattern: str  # in the format "xml-inline", it matches one argument
+    line_sep: str  # in "kv-lines", it stands between two arguments
+    kv_sep: str  # and this between an argument's name and its value
+
+
+class RegionFormat(TypedDict, total=False):
+    """One of a response template's `fields`: the delimiters and the format of one kind of region."""
+
+    open: str | list[str]
+    open_pattern: str
+    close: str | list[str]
+    close_pattern: str
+    repeats: bool
+    content: str  # the format of what is inside the delimiters, such as "json"
+    content_args: ContentArguments
+    transform: object
+
+
+def _closing_pattern(field: RegionFormat) -> str | None:
     """Returns the pattern of the delimiter that ends the field's regions, or None if they run to the reply's end."""
     if "close" not in field:
         return field.get("close_pattern")
-    literals = [field["close"]] if isinstance(field["close"], str) else field["close"]
+    close = field["close"]
+    literals = [close] if isinstance(close, str) else close
     return "|".join(re.escape(literal) for literal in sorted(literals, key=len, reverse=True))
 
 
-def text_after_region(field: Field, text: str, body: str) -> str:
+def text_after_region(field: RegionFormat, text: str, body: str) -> str:
     """Returns what follows the region that has just closed in this text. `body` is what was inside its delimiters."""
     rest = text
     if body in text:  # otherwise the text starts inside the region
@@ -25,12 +44,12 @@ def text_after_region(field: Field, text: str, body: str) -> str:
     return rest[delimiter.end() :] if delimiter else ""
 
 
-def parses_in_part(field: Field) -> bool:
-    """Whether the field's format takes the arguments that it finds and skips the rest. JSON parses whole or fails."""
+def parses_in_part(field: RegionFormat) -> bool:
+    """Returns whether the format takes the arguments that it finds and skips the rest. JSON parses whole or fails."""
     return field.get("content") in ("xml-inline", "kv-lines")
 
 
-def check_nothing_skipped(field: Field, body: str) -> None:
+def check_nothing_skipped(field: RegionFormat, body: str) -> None:
     """Raises ValueError if the body has text that is in none of its arguments, or two arguments that ran together."""
     options = field.get("content_args", {})
     skipped = ""

@@ -6,18 +6,28 @@ different ways.
 """
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from os.path import commonprefix
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Required, TypedDict
 
 from steerline_data.errors import SteerlineError
 from steerline_data.prompt import Message
 from steerline_server.tokenization.chat import ChatTemplate
+from steerline_server.tokenization.reply_regions import RegionFormat
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-ResponseTemplate = dict[str, Any]  # JSON, in the format of transformers' "Response parsing"
+
+class ResponseTemplate(TypedDict, total=False):
+    """JSON, in the format of transformers' "Response parsing"."""
+
+    start_anchor: str | list[str]  # the text after whose last occurrence in a prompt the reply starts
+    start_anchor_pattern: str
+    fields: Required[dict[str, RegionFormat]]
+
+
 TOOL_CALLS = "tool_calls"  # the name of their field
 PARSE_ERRORS = (ValueError, KeyError, RecursionError, re.error)  # for a text that a template cannot read
 
@@ -43,7 +53,7 @@ _HARMONY: ResponseTemplate = {
     },
 }
 _THINK_TAG = re.compile("</?think>")
-_THINK_FIELDS = {"reasoning": {"open": "<think>", "close": "</think>"}, "content": {}}
+_THINK_FIELDS: dict[str, RegionFormat] = {"reasoning": {"open": "<think>", "close": "</think>"}, "content": {}}
 
 # A chat in which the assistant calls a tool, to see how the chat template writes that.
 _QUESTION: Message = {"role": "user", "content": "Is it raining?"}
@@ -62,11 +72,12 @@ def find_response_template(tokenizer: "PreTrainedTokenizerBase", chat: ChatTempl
     """Returns the checkpoint's own template, else one that reads its tool calls, else one for its `<think>` block."""
     with suppress(AttributeError, ValueError):  # it has none, or one that this version of transformers cannot load
         tokenizer.get_response_parser(prefix="")
-        return dict(tokenizer.response_template)
+        shipped: ResponseTemplate = tokenizer.response_template
+        return shipped
     header = _assistant_header(chat)
     if not header:
         return None
-    if template := _that_reads_tool_calls(tokenizer, chat, header):
+    if template := _known_template_for_calls(tokenizer, chat, header):
         return template
     if _THINK_TAG.search(chat.source({})):
         return {"start_anchor": header, "fields": _THINK_FIELDS}
@@ -84,7 +95,7 @@ def _assistant_header(chat: ChatTemplate) -> str:
     return _THINK_TAG.split(added)[0].lstrip()
 
 
-def _that_reads_tool_calls(
+def _known_template_for_calls(
     tokenizer: "PreTrainedTokenizerBase", chat: ChatTemplate, header: str
 ) -> ResponseTemplate | None:
     """Returns the known template that gets a tool call back from the text that the chat template makes of it."""
@@ -97,17 +108,25 @@ def _that_reads_tool_calls(
     # `transformers serve` keeps these for checkpoints that ship none. Its function for them goes by the model's type.
     from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS
 
-    for known in (*_RESPONSE_TEMPLATE_FALLBACKS.values(), _HARMONY):
-        template: ResponseTemplate = dict(known)
-        anchor = template.get("start_anchor", [])
-        anchors = [anchor] if isinstance(anchor, str) else anchor
-        if not any(one in header for one in anchors):  # another family writes its calls so, under its own header
-            template.pop("start_anchor_pattern", None)
-            template["start_anchor"] = header
+    fallbacks: Iterable[Any] = _RESPONSE_TEMPLATE_FALLBACKS.values()  # JSON, to which transformers gives no type
+    for known in (*fallbacks, _HARMONY):
+        template = _anchored_at(header, known)
         try:
-            message, _ = tokenizer.get_response_parser(template, prefix=text).finalize()
+            message, _ = tokenizer.get_response_parser(dict(template), prefix=text).finalize()
         except PARSE_ERRORS:
             continue
         if [call["function"] for call in message.get(TOOL_CALLS, [])] == [_FUNCTION]:
             return template
     return None
+
+
+def _anchored_at(header: str, known: ResponseTemplate) -> ResponseTemplate:
+    """Returns a copy of the template whose replies start after `header`. Families may share a format, and no header."""
+    template = known.copy()
+    anchors = template.get("start_anchor", [])
+    if isinstance(anchors, str):
+        anchors = [anchors]
+    if not any(anchor in header for anchor in anchors):
+        template.pop("start_anchor_pattern", None)
+        template["start_anchor"] = header
+    return template

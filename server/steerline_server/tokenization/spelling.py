@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 REPLACEMENT = "\ufffd"  # what bytes that are not a whole character decode to
-_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # how SentencePiece names a byte
+_FALLBACK_BYTE = re.compile(r"<0x(?P<hex>[0-9A-Fa-f]{2})>")  # how SentencePiece names a byte
 _RARE_WORD = "zqxjzq"  # every vocabulary cuts it into pieces, which neither start nor end a word in its middle
 
 
@@ -45,7 +45,7 @@ class Spelling:
             return text.encode()
         name = str(self._tokenizer.convert_ids_to_tokens(token))
         if fallback := _FALLBACK_BYTE.fullmatch(name):
-            return bytes.fromhex(fallback[1])
+            return bytes.fromhex(fallback["hex"])
         alphabet = _byte_level_alphabet()
         if all(character in alphabet for character in name):
             return bytes(alphabet[character] for character in name)

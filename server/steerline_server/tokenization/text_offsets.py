@@ -56,7 +56,8 @@ class TokenPlacer:
         """Returns the tokens that the text has now reached. Those that a stop string cuts off stand at its end."""
         assert token.token_id is not None
         self._text_length += len(token.text)
-        self._waiting.append(PlacedToken(token, self._counter.add(self._bytes_in_text(token.token_id))))
+        offset = self._counter.add(self._bytes_in_text(token.token_id))
+        self._waiting.append(PlacedToken(token, offset))
         reached = []
         while self._waiting and (token.finish_reason or self._waiting[0].offset <= self._text_length):
             first = self._waiting.popleft()
@@ -66,14 +67,15 @@ class TokenPlacer:
 
 def text_as_given(tokenizer: Tokenizer, text: str, ids: Ids) -> PromptText:
     """Places a prompt's tokens in the text that they were made from. A BOS that was added to it stands at 0."""
-    found = tokenizer.pretrained(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    added = len(ids) - len(found["input_ids"])
-    if "offset_mapping" not in found:  # a tokenizer that is written in Python has none
-        own_offsets = text_of_ids(tokenizer, ids[added:]).offsets
-        return PromptText(text, [0] * added + [min(offset, len(text)) for offset in own_offsets])
-    offsets = [0] * added
+    encoding = tokenizer.pretrained(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    added_count = len(ids) - len(encoding["input_ids"])
+    offsets = [0] * added_count
+    if "offset_mapping" not in encoding:  # a tokenizer that is written in Python has none
+        decoded = text_of_ids(tokenizer, ids[added_count:])
+        offsets += [min(offset, len(text)) for offset in decoded.offsets]
+        return PromptText(text, offsets)
     previous_end = 0
-    for start, end in found["offset_mapping"]:
+    for start, end in encoding["offset_mapping"]:
         offsets.append(min(start, previous_end))  # a tokenizer may trim a token's leading space from its offsets
         previous_end = end
     return PromptText(text, offsets)
@@ -85,4 +87,5 @@ def text_of_ids(tokenizer: Tokenizer, ids: Ids) -> PromptText:
     if ids and not tokenizer.spell(ids[:1]).startswith(" "):
         pieces[0] = pieces[0].removeprefix(b" ")  # SentencePiece puts it before every text
     counter = OffsetCounter()
-    return PromptText(b"".join(pieces).decode(errors="replace"), [counter.add(piece) for piece in pieces])
+    offsets = [counter.add(piece) for piece in pieces]
+    return PromptText(b"".join(pieces).decode(errors="replace"), offsets)
