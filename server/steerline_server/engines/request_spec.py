@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Strict, ValidationError
 
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.layers import model_layers
@@ -15,26 +17,30 @@ from steerline_server.engines.edits.vector_resolver import check_fits
 KEY = "steerline"
 _SHAPE = '{"steers": [...]}, with "vectors": {NAME: {LAYER: [numbers]}} if it brings its own'
 
+_MOST_LAYER_DIGITS = 8  # a longer key is no layer's number, and is refused as it stands
 
-def read_spec(spec: object, model: ModelInfo) -> tuple[list[Steer], list[Vectors]]:
-    """Its steers, and the set that it brings, if any."""
-    if isinstance(spec, str):  # vLLM's `vllm_xargs` carries no nested values
-        try:
-            spec = json.loads(spec)
-        except (ValueError, RecursionError) as error:
-            raise SteerlineError(f"it is not JSON: {error}") from None
-    if not isinstance(spec, Mapping) or not isinstance(spec.get("steers"), list | tuple):
-        raise SteerlineError(f"it must be {_SHAPE}")
-    if unknown := spec.keys() - {"steers", "vectors"}:
-        raise SteerlineError(f"it has no field {unknown.pop()!r:.40}; it must be {_SHAPE}")
+
+class _SteeringSpec(BaseModel):
+    """The outline of a spec. `Steer` and `Vectors` check their own members."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    steers: Annotated[list[object], Strict()] | Annotated[tuple[object, ...], Strict()]
+    vectors: object = None
+
+
+def read_spec(given: object, model: ModelInfo) -> tuple[list[Steer], list[Vectors]]:
+    """Returns a spec's steers, and a list of the one vector set that it brings, or of none."""
+    spec = _parse(given)
     steers = []
-    for index, given in enumerate(spec["steers"]):
+    for index, steer in enumerate(spec.steers):
         with error_context(f"steer {index}"):
-            steers.append(given if isinstance(given, Steer) else steer_from_fields(given))
-    if spec.get("vectors") in (None, {}):
+            steers.append(steer if isinstance(steer, Steer) else steer_from_fields(steer))
+    if spec.vectors in (None, {}):
         return steers, []
     with error_context("vectors"):
-        return steers, [check_fits(_inline(spec["vectors"], model), model)]
+        vectors = check_fits(_inline_vectors(spec.vectors, model), model)
+    return steers, [vectors]
 
 
 def check_scorable(steers: Sequence[Steer]) -> None:
@@ -53,22 +59,44 @@ def check_scorable(steers: Sequence[Steer]) -> None:
 
 
 def _takes_all_after_the_first(positions: Positions) -> bool:
-    """Whether they take every token from position 1 on, in the prompt and after it, as '1:,answer' does."""
+    """Returns whether they take every token from position 1 on, in the prompt and after it, as '1:,answer' does."""
     covers_prompt = any(start in (None, 0, 1) and stop is None for start, stop in positions.slices)
     return covers_prompt and positions.after_prompt
 
 
-def _inline(given: object, model: ModelInfo) -> Vectors:
+def _parse(given: object) -> _SteeringSpec:
+    if isinstance(given, str):  # vLLM's `vllm_xargs` carries no nested values
+        try:
+            given = json.loads(given)
+        except (ValueError, RecursionError) as error:
+            raise SteerlineError(f"it is not JSON: {error}") from None
+    try:
+        return _SteeringSpec.model_validate(given)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        if first["type"] in ("extra_forbidden", "invalid_key"):
+            [name] = first["loc"]
+            raise SteerlineError(f"it has no field {name!r:.40}; it must be {_SHAPE}") from None
+        raise SteerlineError(f"it must be {_SHAPE}") from None
+
+
+def _inline_vectors(given: object, model: ModelInfo) -> Vectors:
     if isinstance(given, Vectors):
         return given
-    if not isinstance(given, Mapping) or any(isinstance(rows, str) for rows in given.values()):
+    if not isinstance(given, Mapping) or any(isinstance(vector, str) for vector in given.values()):
         raise SteerlineError("give {NAME: {LAYER: [numbers]}}; files are named when the server starts")
-    return Vectors({name: _rows(rows, model.layers) for name, rows in given.items()})
+    vectors = dict(given)
+    for name, vector in given.items():
+        if isinstance(vector, Mapping):  # and not an array of all layers
+            # The layers are checked first, because the highest sets the size of an array.
+            keys: list[Any] = [_layer_number(key) for key in vector]  # `model_layers` refuses any that is no number
+            layers = model_layers(keys, model.layers)
+            vectors[name] = dict(zip(layers, vector.values(), strict=True))
+    return Vectors(vectors)
 
 
-def _rows(rows: Any, count: int) -> Any:
-    if not isinstance(rows, Mapping):
-        return rows
-    # JSON's keys are strings. They are checked first because the highest layer sets the size of an array.
-    layers = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 9 else key for key in rows]
-    return dict(zip(model_layers(layers, count), rows.values(), strict=True))
+def _layer_number(key: object) -> object:
+    """Returns a key as a number if it spells one, since JSON's keys are strings."""
+    if isinstance(key, str) and key.isdecimal() and len(key) <= _MOST_LAYER_DIGITS:
+        return int(key)
+    return key
