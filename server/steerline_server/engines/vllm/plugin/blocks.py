@@ -4,15 +4,13 @@ A steer can overflow, and leave NaN in its request's blocks. Attention gives the
 zero, and zero times NaN is NaN: without this, one such request would spoil all those that later get its blocks.
 """
 
-from typing import Any
-
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 
-class _Cleared(KVCacheConfig):  # type: ignore[misc]
+class _ClearingConfig(KVCacheConfig):  # type: ignore[misc]
     needs_kv_cache_zeroing = False  # a read-only property in some versions, and a field in others
 
 
-def clear_new_blocks(kv_cache_config: Any) -> None:
-    kv_cache_config.__class__ = _Cleared
+def clear_new_blocks(kv_cache_config: KVCacheConfig) -> None:
+    kv_cache_config.__class__ = _ClearingConfig
     kv_cache_config.needs_kv_cache_zeroing = True

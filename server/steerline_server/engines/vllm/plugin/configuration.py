@@ -2,38 +2,45 @@
 
 import hashlib
 import os
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
+from vllm.config import VllmConfig
+from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
 import vllm
 from steerline_data.errors import SteerlineError
-from steerline_server.engines.vllm.options import KEY, Options, model_info
+from steerline_server.engines.vllm.options import KEY, PluginOptions, model_info
 from steerline_server.engines.vllm.plugin import validation
 from steerline_server.engines.vllm.plugin.subclasses import subclass_name
 
 _VERSIONS = ("0.32", "0.33", "0.34", "0.35", "0.36")
-_TABLE_BYTES = 256 << 20
-_STATE_BYTES = 512 << 20
+_OPTION_NAMES = {"vectors", "max_steers", "max_effects", "max_read_tokens", "_reads"}  # only our server sets the last
+_DEFAULT_MAX_STEERS = 4
+_TABLE_BYTES = 256 << 20  # the most that the table of effects takes by default
+_STATE_BYTES = 512 << 20  # and the states that the hooks keep in one step
+_EFFECT_BYTES_PER_DIMENSION = 8  # an effect has two directions in float32
 
 
 def check_version() -> None:
-    if ".".join(vllm.__version__.split(".")[:2]) not in _VERSIONS:
+    major_and_minor = ".".join(vllm.__version__.split(".")[:2])
+    if major_and_minor not in _VERSIONS:
         raise SteerlineError(
             f"Steerline supports vLLM {_VERSIONS[0]} to {_VERSIONS[-1]}, and this is {vllm.__version__}; "
             f'run: pip install "vllm=={_VERSIONS[-1]}.*"'
         )
 
 
-def choose_dtype(args: Any) -> None:
+def choose_dtype(args: EngineArgs) -> None:
     """On a CPU, replaces vLLM's "auto", which is half precision, where a small steer's effect is mostly rounding."""
     if args.dtype == "auto" and current_platform.is_cpu():
         args.dtype = "float32"
 
 
-def switch_on(config: Any) -> Any:
+def switch_on(config: VllmConfig) -> VllmConfig:
+    """Returns the configuration, changed so that vLLM runs our scheduler and worker with checked options."""
     _check_modes(config)
     options = _options(config.additional_config[KEY], config)
     # All of additional_config goes into the compile cache's key. So a graph without our code, or with an older
@@ -47,9 +54,11 @@ def switch_on(config: Any) -> Any:
     return config
 
 
-def _check_modes(config: Any) -> None:
-    """Each of these breaks "one row for each scheduled token, in order, through every layer", or gets round us."""
-    model, parallel, offload = config.model_config, config.parallel_config, config.offload_config
+def _check_modes(config: VllmConfig) -> None:
+    """Refuses the modes that get round us, or break "one row for each token, in order, through every layer"."""
+    model = config.model_config
+    parallel = config.parallel_config
+    offload = config.offload_config
     modes = {
         "speculative decoding": config.speculative_config,
         "data parallelism": parallel.data_parallel_size > 1,
@@ -68,14 +77,9 @@ def _check_modes(config: Any) -> None:
         raise SteerlineError(f"Steerline cannot steer with {' or '.join(used)}; start vLLM without it")
 
 
-def _options(given: object, config: Any) -> Options:
-    if not isinstance(given, dict) or given.keys() - {
-        "vectors",
-        "max_steers",
-        "max_effects",
-        "max_read_tokens",
-        "_reads",
-    }:
+def _options(given: object, config: VllmConfig) -> PluginOptions:
+    """Returns the user's options, checked, with the defaults that suit this model and scheduler."""
+    if not isinstance(given, dict) or not given.keys() <= _OPTION_NAMES:
         raise SteerlineError(
             f'additional_config["{KEY}"] is an object that may have vectors, max_steers, max_effects and '
             f"max_read_tokens; not {given!r:.200}"
@@ -83,23 +87,40 @@ def _options(given: object, config: Any) -> Options:
     files = given.get("vectors", [])
     if not isinstance(files, list) or not all(isinstance(file, str | os.PathLike) for file in files):
         raise SteerlineError(f"vectors must be a list of files, not {files!r:.200}")
-    model, max_steers = model_info(config), _count(given, "max_steers", default=4, least=1)
-    per_request = model.layers * max_steers
-    default = min(per_request * config.scheduler_config.max_num_seqs, _TABLE_BYTES // (8 * model.hidden))
-    max_effects = _count(given, "max_effects", default=max(default, per_request), least=per_request)
+    max_steers = _count(given, "max_steers", default=_DEFAULT_MAX_STEERS, least=1)
+    max_effects = _max_effects(given, config, max_steers)
+    max_read_tokens = _max_read_tokens(given, config)
     reads = bool(given.get("_reads"))
-    return Options(list(map(os.fspath, files)), max_steers, max_effects, reads, _read_tokens(given, config) * reads)
+    return PluginOptions(
+        vectors=[os.fspath(file) for file in files],
+        max_steers=max_steers,
+        max_effects=max_effects,
+        reads=reads,
+        max_read_tokens=max_read_tokens if reads else 0,
+    )
 
 
-def _read_tokens(given: dict[str, Any], config: Any) -> int:
-    model, scheduler = model_info(config), config.scheduler_config
-    step = scheduler.max_num_batched_tokens
-    least = min(scheduler.max_num_seqs, step) if scheduler.enable_chunked_prefill else step
-    default = _STATE_BYTES // (model.layers * model.hidden * config.model_config.dtype.itemsize)
-    return min(_count(given, "max_read_tokens", default=max(default, least), least=least), step)
+def _max_effects(given: Mapping[str, object], config: VllmConfig, max_steers: int) -> int:
+    model = model_info(config)
+    of_one_request = model.layers * max_steers
+    of_a_full_batch = of_one_request * config.scheduler_config.max_num_seqs
+    within_budget = _TABLE_BYTES // (_EFFECT_BYTES_PER_DIMENSION * model.hidden)
+    default = max(min(of_a_full_batch, within_budget), of_one_request)
+    return _count(given, "max_effects", default=default, least=of_one_request)
 
 
-def _count(given: dict[str, Any], name: str, default: int, least: int) -> int:
+def _max_read_tokens(given: Mapping[str, object], config: VllmConfig) -> int:
+    model = model_info(config)
+    scheduler = config.scheduler_config
+    step_tokens: int = scheduler.max_num_batched_tokens
+    # A step can be shortened to one token of each request, unless vLLM may not cut a prompt.
+    least = min(scheduler.max_num_seqs, step_tokens) if scheduler.enable_chunked_prefill else step_tokens
+    within_budget = _STATE_BYTES // (model.layers * model.hidden * config.model_config.dtype.itemsize)
+    asked = _count(given, "max_read_tokens", default=max(within_budget, least), least=least)
+    return min(asked, step_tokens)
+
+
+def _count(given: Mapping[str, object], name: str, default: int, least: int) -> int:
     value = given.get(name, default)
     if type(value) is not int or value < least:
         raise SteerlineError(f"{name} must be a whole number of at least {least}, not {value!r:.40}")
@@ -107,5 +128,8 @@ def _count(given: dict[str, Any], name: str, default: int, least: int) -> int:
 
 
 def _code_hash() -> str:
-    traced = [Path(__file__).with_name("hooks.py"), Path(__file__).parents[2] / "edits" / "arithmetic.py"]
+    """Returns a hash of the source files that torch.compile traces."""
+    plugin = Path(__file__).parent
+    engines = plugin.parent.parent
+    traced = [plugin / "hooks.py", engines / "edits" / "arithmetic.py"]
     return hashlib.sha256(b"".join(path.read_bytes() for path in traced)).hexdigest()

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,170 +10,263 @@ from numpy.typing import ArrayLike
 
 from steerline_server.engines.torch.copies import upload
 from steerline_server.engines.vllm.job import Job, Kind, Part, on_device
-from steerline_server.engines.vllm.plugin.hooks import Hook
-from steerline_server.engines.vllm.plugin.steering import Batch
+from steerline_server.engines.vllm.plugin.hooks import LayerHook
+from steerline_server.engines.vllm.plugin.steering import StepBatch
+
+_FLOAT_BYTES = 4
+_FIRST_KEPT = 1  # the first row of a hook's `states` that is read; row 0 takes all the tokens that are not
 
 
-class ReadRequest:
+class RequestReads:
     """What one request wants read at the layers that this worker holds."""
 
-    def __init__(self, job: Job, length: int, cells: Mapping[int, int], layers: range, device: torch.device) -> None:
+    def __init__(
+        self, job: Job, prompt_length: int, column_of_edit: Mapping[int, int], layers: range, device: torch.device
+    ) -> None:
         self.job = job
-        self.length = length  # of the request's prompt
-        self.unread = 0  # positions before this have been read, though a preemption may compute them again
-        self.probes = [index for index, (layer, _) in enumerate(job.probes) if layer in layers]
-        self.probe_layers = [job.probes[index][0] for index in self.probes]
-        if self.probes:
-            self.probe_directions = on_device([job.probes[index][1] for index in self.probes], device)
-        self.gates = {index: cells[index] for index in job.gated if index in cells}
-        captured = job.capture.layers if job.capture else []
-        self.columns = [index for index, layer in enumerate(captured) if layer in layers]
-        self.captured = [captured[index] for index in self.columns]
+        self.prompt_length = prompt_length
+        self.first_unread = 0  # positions before this have been read, though a preemption may compute them again
+
+        probes = {index: probe for index, probe in enumerate(job.probes) if probe[0] in layers}
+        self.probe_indices = list(probes)  # among all the request's probes
+        self.probe_layers = [layer for layer, _ in probes.values()]
+        if probes:
+            self.probe_directions = on_device(
+                [direction for _, direction in probes.values()], device
+            )  # [probes, hidden]
+
+        # For each gated edit, by its index, the column of the hooks' effects that it is in.
+        self.gate_columns = {index: column_of_edit[index] for index in job.gated if index in column_of_edit}
+        gate_layers = [job.edits[index].layer for index in self.gate_columns]
+
+        all_capture_layers = job.capture.layers if job.capture else []
+        self.capture_indices = [index for index, layer in enumerate(all_capture_layers) if layer in layers]
+        self.capture_layers = [all_capture_layers[index] for index in self.capture_indices]
         if job.capture and job.capture.directions:
-            self.directions = on_device([job.capture.directions], device)
-        self.layers = {*self.probe_layers, *self.captured, *(job.edits[index].layer for index in self.gates)}
+            self.capture_directions = on_device([job.capture.directions], device)  # [1, layers * vectors * hidden]
+
+        self.layers = {*self.probe_layers, *gate_layers, *self.capture_layers}
 
 
-class Reader:
-    def __init__(self, hooks: Mapping[int, Hook], places: torch.Tensor) -> None:
-        self._hooks, self._places = hooks, places
-        self._device = device = places.device
-        self._rows = np.zeros(0, np.int64)  # of the batch, which the hooks keep from their place 1 on
-        self._captures: list[tuple[ReadRequest, int, list[int]]] = []  # with its first place, and the batch's rows
-        self._watched: list[tuple[ReadRequest, int]] = []  # with the batch's row
-        self.scored: list[tuple[ReadRequest, int]] = []  # with its place among the batch's requests
+@dataclass(slots=True)
+class _CapturedRows:
+    """The rows of this step whose states one request captures."""
+
+    request: RequestReads
+    first_index: int  # of the first row's position, among all that the request captures
+    rows: list[int]
+
+
+@dataclass(slots=True)
+class _WatchedRow:
+    """The row of this step from which a request with probes or gates gets its next token."""
+
+    request: RequestReads
+    row: int
+
+
+@dataclass(slots=True)
+class _ScoredRequest:
+    """A request whose prompt ends in this step, and that wants the logprobs of some tokens after it."""
+
+    request: RequestReads
+    index: int  # among the batch's requests, each of which has a row of the logits
+
+
+class StepReader:
+    """In each step, `plan` comes before the forward pass, and `read_hooks` and `read_logits` after it."""
+
+    def __init__(self, hooks: Mapping[int, LayerHook], kept_at: torch.Tensor) -> None:
+        self._hooks = hooks
+        self._kept_at = kept_at  # [tokens], which all the hooks share
+        self._device = kept_at.device
+        self._kept_rows = np.zeros(0, np.int64)  # the batch's rows that the hooks keep, ascending
+        self._captured: list[_CapturedRows] = []
+        self._watched: list[_WatchedRow] = []
+        self._scored: list[_ScoredRequest] = []
         # Copies to the host are only started in a step. Each of these turns one into Parts when it has arrived.
         self._pending: list[Callable[[], Iterator[Part]]] = []
-        self._copied = None if device.type == "cpu" else torch.Event(device)  # follows the latest of those copies
+        self._latest_copy = None if self._device.type == "cpu" else torch.Event(self._device)
 
-    def plan(self, batch: Batch, requests: Sequence[ReadRequest | None]) -> set[int]:
+    @property
+    def wants_logits(self) -> bool:
+        return bool(self._scored)
+
+    def plan(self, batch: StepBatch, requests: Sequence[RequestReads | None]) -> set[int]:
         """Finds this step's rows to read, and returns the layers that must keep their states."""
-        self._captures, self._watched, self.scored = [], [], []
+        self._captured = []
+        self._watched = []
+        self._scored = []
         layers: set[int] = set()
-        ends, offsets = (batch.starts + batch.counts).tolist(), (batch.counts.cumsum() - batch.counts - batch.starts)
-        for index, (request, start, end, offset) in enumerate(
-            zip(requests, batch.starts.tolist(), ends, offsets.tolist(), strict=True)
+        starts = batch.first_positions.tolist()
+        stops = (batch.first_positions + batch.row_counts).tolist()
+        first_rows = (batch.row_counts.cumsum() - batch.row_counts).tolist()
+        for index, (request, start, stop, first_row) in enumerate(
+            zip(requests, starts, stops, first_rows, strict=True)
         ):
-            if request is None or end <= request.unread:
+            if request is None or stop <= request.first_unread:
                 continue
-            if request.job.capture and request.captured:
-                positions = request.job.capture.positions
-                first, stop = bisect_left(positions, max(start, request.unread)), bisect_left(positions, end)
-                if first < stop:
-                    self._captures.append((request, first, [offset + at for at in positions[first:stop]]))
-            if end >= request.length and (request.probes or request.gates):
-                self._watched.append((request, offset + end - 1))
-            if end == request.length and request.job.scored:
-                self.scored.append((request, index))
-            request.unread = end
+            position_to_row = first_row - start
+            if request.job.capture and request.capture_layers:
+                wanted = request.job.capture.positions
+                first_index = bisect_left(wanted, max(start, request.first_unread))
+                if positions := wanted[first_index : bisect_left(wanted, stop)]:
+                    rows = [position + position_to_row for position in positions]
+                    self._captured.append(_CapturedRows(request, first_index, rows))
+            if stop >= request.prompt_length and (request.probe_indices or request.gate_columns):
+                self._watched.append(_WatchedRow(request, stop - 1 + position_to_row))
+            if stop == request.prompt_length and request.job.scored:
+                self._scored.append(_ScoredRequest(request, index))
+            request.first_unread = stop
             layers |= request.layers
-        if layers or len(self._rows):
-            self._place([row for _, row in self._watched] + [row for _, _, rows in self._captures for row in rows])
+        if layers or len(self._kept_rows):  # otherwise the hooks keep nothing, as in the step before
+            self._keep([watched.row for watched in self._watched] + self._all_captured_rows())
         return layers
 
     def read_hooks(self) -> None:
-        if self._captures:
+        if self._captured:
             self._read_captures()
-        if probed := [(request, row) for request, row in self._watched if request.probes]:
-            self._read_probes(probed)
-        if gated := [(request, row) for request, row in self._watched if request.gates]:
-            self._read_gates(gated)
+        if with_probes := [watched for watched in self._watched if watched.request.probe_indices]:
+            self._read_probes(with_probes)
+        if with_gates := [watched for watched in self._watched if watched.request.gate_columns]:
+            self._read_gates(with_gates)
 
     def read_logits(self, logits: torch.Tensor) -> None:
-        """logits: [requests, vocabulary]. vLLM's own `logprob_token_ids` spoils the top logprobs of its neighbours."""
-        requests, rows = zip(*self.scored, strict=True)
-        logits = logits[self._index(rows)].float()
-        owners = [index for index, request in enumerate(requests) for _ in request.job.scored]
-        tokens = [token for request in requests for token in request.job.scored]
-        picked = self._to_host(logits.log_softmax(-1)[self._index(owners), self._index(tokens)])
-        top_tokens = self._to_host(logits.argmax(-1))
+        """Reads the scored tokens' logprobs from the logits [requests, vocabulary].
+
+        vLLM's own `logprob_token_ids` would spoil the top logprobs of the other requests in the batch.
+        """
+        jobs = [scored.request.job for scored in self._scored]
+        logits = logits[self._index([scored.index for scored in self._scored])].float()
+        token_counts = [len(job.scored) for job in jobs]
+        tokens = self._index([token for job in jobs for token in job.scored])
+        logprobs = self._to_host(logits.log_softmax(-1)[self._owners(token_counts), tokens])  # [scored tokens]
+        top_tokens = self._to_host(logits.argmax(-1))  # [scored requests]
 
         def parts() -> Iterator[Part]:
-            pieces = picked.split([len(request.job.scored) for request in requests])
-            for request, token, piece in zip(requests, top_tokens.tolist(), pieces, strict=True):
-                yield Part(request.job.ticket, "scores", 0, 1, [token], piece.numpy().tobytes())
+            for job, top_token, values in zip(jobs, top_tokens.tolist(), logprobs.split(token_counts), strict=True):
+                yield Part(job.ticket, "scores", place=0, count=1, columns=[top_token], data=values.numpy().tobytes())
 
         self._pending.append(parts)
 
     def take(self) -> list[Part]:
-        if self._copied and self._pending:
-            self._copied.synchronize()
-        pending, self._pending = self._pending, []
+        """Returns all that has been read since the last call, once it has reached the host."""
+        if self._latest_copy and self._pending:
+            self._latest_copy.synchronize()
+        pending = self._pending
+        self._pending = []
         return [part for parts in pending for part in parts()]
 
-    def _place(self, rows: list[int]) -> None:
-        self._rows, places = np.unique(np.array(rows, np.int64)), np.zeros(len(self._places), np.int64)
-        places[self._rows] = np.arange(1, len(self._rows) + 1)
-        self._places.copy_(self._index(places))
+    def _all_captured_rows(self) -> list[int]:
+        return [row for captured in self._captured for row in captured.rows]
 
-    def _kept(self, rows: list[int]) -> torch.Tensor:
-        return self._index(self._rows.searchsorted(rows) + 1)
+    def _keep(self, rows: list[int]) -> None:
+        """Tells the hooks to keep these rows of the batch, and no others."""
+        self._kept_rows = np.unique(np.array(rows, np.int64))
+        kept_at = np.zeros(len(self._kept_at), np.int64)
+        kept_at[self._kept_rows] = _FIRST_KEPT + np.arange(len(self._kept_rows))
+        self._kept_at.copy_(self._index(kept_at))
+
+    def _where_kept(self, rows: list[int]) -> torch.Tensor:
+        """Returns the rows of the hooks' `states` and `acted` that hold these rows of the batch."""
+        return self._index(_FIRST_KEPT + self._kept_rows.searchsorted(rows))
 
     def _gather(self, layers: set[int], rows: list[int]) -> tuple[torch.Tensor, dict[int, int]]:
-        """The states [rows, layers, hidden], and each layer's place in them."""
-        index = self._kept(rows)
-        states = torch.stack([self._hooks[layer].states[index] for layer in layers], dim=1)
-        return states, {layer: place for place, layer in enumerate(layers)}
+        """Returns the states [rows, layers, hidden], and each layer's index in them."""
+        index_of_layer = {layer: index for index, layer in enumerate(layers)}
+        kept_at = self._where_kept(rows)
+        states = torch.stack([self._hooks[layer].states[kept_at] for layer in index_of_layer], dim=1)
+        return states, index_of_layer
 
     def _read_captures(self) -> None:
-        layers = {layer for request, _, _ in self._captures for layer in request.captured}
-        states, place_of = self._gather(layers, [row for _, _, rows in self._captures for row in rows])
-        taken = []
-        for (request, first, rows), own in zip(
-            self._captures, states.split([len(rows) for _, _, rows in self._captures]), strict=True
-        ):
-            capture = request.job.capture
-            assert capture is not None
-            own = own[:, self._index([place_of[layer] for layer in request.captured])].float()
-            if capture.pooled:
-                own = own.sum(0, keepdim=True)
-            if capture.directions:
-                directions = request.directions.view(len(capture.layers), -1, own.shape[-1])[
-                    self._index(request.columns)
-                ]
-                own = torch.einsum("plh,lvh->plv", own, directions)
-            taken.append(
-                (Part(request.job.ticket, "states", first, len(rows), request.columns, b""), self._to_host(own))
+        layers = {layer for captured in self._captured for layer in captured.request.capture_layers}
+        all_states, index_of_layer = self._gather(layers, self._all_captured_rows())
+        states_by_request = all_states.split([len(captured.rows) for captured in self._captured])
+        headers = []
+        copies = []
+        for captured, states in zip(self._captured, states_by_request, strict=True):
+            request = captured.request
+            own_layers = self._index([index_of_layer[layer] for layer in request.capture_layers])
+            copies.append(self._to_host(self._reduced(request, states[:, own_layers].float())))
+            header = Part(
+                request.job.ticket,
+                "states",
+                place=captured.first_index,
+                count=len(captured.rows),
+                columns=request.capture_indices,
+                data=b"",
             )
-        self._pending.append(lambda: (replace(part, data=own.numpy().tobytes()) for part, own in taken))
-
-    def _read_probes(self, watched: list[tuple[ReadRequest, int]]) -> None:
-        requests = [request for request, _ in watched]
-        layers = [layer for request in requests for layer in request.probe_layers]
-        states, place_of = self._gather(set(layers), [row for _, row in watched])
-        owners = np.arange(len(requests)).repeat([len(request.probes) for request in requests])
-        states = states[self._index(owners), self._index([place_of[layer] for layer in layers])].float()
-        readings = (states * torch.cat([request.probe_directions for request in requests])).sum(-1)
-        self._hand_over(readings, [self._head(request, "probes", request.probes) for request in requests])
-
-    def _read_gates(self, watched: list[tuple[ReadRequest, int]]) -> None:
-        index = self._kept([row for _, row in watched])
-        acted = torch.cat([hook.acted[index] for hook in self._hooks.values()], dim=1)  # [requests, cells]
-        owners = [owner for owner, (request, _) in enumerate(watched) for _ in request.gates]
-        acted = acted[self._index(owners), self._index([cell for one, _ in watched for cell in one.gates.values()])]
-        self._hand_over(acted.float(), [self._head(request, "gates", list(request.gates)) for request, _ in watched])
-
-    @staticmethod
-    def _head(request: ReadRequest, kind: Kind, columns: list[int]) -> Part:
-        return Part(request.job.ticket, kind, request.unread - request.length, 1, columns, b"")
-
-    def _hand_over(self, values: torch.Tensor, heads: list[Part]) -> None:
-        """values: one for each column of each part."""
-        values = self._to_host(values)
+            headers.append(header)
 
         def parts() -> Iterator[Part]:
-            data, start = values.numpy().tobytes(), 0
-            for head in heads:
-                yield replace(head, data=data[start : (start := start + 4 * len(head.columns))])
+            for header, copy in zip(headers, copies, strict=True):
+                yield replace(header, data=copy.numpy().tobytes())
 
         self._pending.append(parts)
 
+    def _reduced(self, request: RequestReads, states: torch.Tensor) -> torch.Tensor:
+        """Returns the states [positions, layers, hidden], summed and projected if the request's capture says so."""
+        capture = request.job.capture
+        assert capture is not None
+        if capture.pooled:
+            states = states.sum(0, keepdim=True)
+        if capture.directions:
+            hidden = states.shape[-1]
+            all_directions = request.capture_directions.view(len(capture.layers), -1, hidden)
+            directions = all_directions[self._index(request.capture_indices)]  # [layers, vectors, hidden]
+            states = torch.einsum("plh,lvh->plv", states, directions)
+        return states
+
+    def _read_probes(self, watched_rows: list[_WatchedRow]) -> None:
+        requests = [watched.request for watched in watched_rows]
+        layers = [layer for request in requests for layer in request.probe_layers]  # [probes]
+        all_states, index_of_layer = self._gather(set(layers), [watched.row for watched in watched_rows])
+        owners = self._owners([len(request.probe_indices) for request in requests])
+        states = all_states[owners, self._index([index_of_layer[layer] for layer in layers])].float()
+        directions = torch.cat([request.probe_directions for request in requests])  # [probes, hidden], as the states
+        readings = (states * directions).sum(-1)
+        self._hand_over(readings, [_token_header(request, "probes", request.probe_indices) for request in requests])
+
+    def _read_gates(self, watched_rows: list[_WatchedRow]) -> None:
+        requests = [watched.request for watched in watched_rows]
+        kept_at = self._where_kept([watched.row for watched in watched_rows])
+        all_acted = torch.cat([hook.acted[kept_at] for hook in self._hooks.values()], dim=1)  # [requests, columns]
+        owners = self._owners([len(request.gate_columns) for request in requests])
+        columns = self._index([column for request in requests for column in request.gate_columns.values()])
+        acted = all_acted[owners, columns].float()  # [gated edits]
+        self._hand_over(acted, [_token_header(request, "gates", list(request.gate_columns)) for request in requests])
+
+    def _hand_over(self, values: torch.Tensor, headers: list[Part]) -> None:
+        """Starts to copy the values, which are one for each column of each header, in order."""
+        copy = self._to_host(values)
+
+        def parts() -> Iterator[Part]:
+            data = copy.numpy().tobytes()
+            start = 0
+            for header in headers:
+                stop = start + _FLOAT_BYTES * len(header.columns)
+                yield replace(header, data=data[start:stop])
+                start = stop
+
+        self._pending.append(parts)
+
+    def _owners(self, counts: list[int]) -> torch.Tensor:
+        """Returns the request that each value belongs to, where they have so many each: [2, 1] gives [0, 0, 1]."""
+        return self._index(np.arange(len(counts)).repeat(counts))
+
     def _index(self, values: ArrayLike) -> torch.Tensor:
-        """A list as an index would be a blocking copy, which waits for the forward pass."""
+        """Returns an index on the device. A list as an index would be a blocking copy, which waits for the model."""
         return upload(np.array(values, np.int64), self._device)
 
     def _to_host(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Starts a copy, and returns its destination, which may be read only in `take`."""
         copy = tensor.to("cpu", non_blocking=True)
-        if self._copied:
-            self._copied.record(torch.accelerator.current_stream(self._device))
+        if self._latest_copy:
+            self._latest_copy.record(torch.accelerator.current_stream(self._device))
         return copy
+
+
+def _token_header(request: RequestReads, kind: Kind, columns: list[int]) -> Part:
+    """Returns a part, without its data, about the token that the request generates in this step."""
+    tokens_generated = request.first_unread - request.prompt_length
+    return Part(request.job.ticket, kind, place=tokens_generated, count=1, columns=columns, data=b"")

@@ -4,56 +4,78 @@ import multiprocessing
 import os
 import signal
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from steerline_server.engines.vllm.job import Job
-from steerline_server.engines.vllm.options import Options
+from steerline_server.engines.vllm.options import PluginOptions
 from steerline_server.engines.vllm.plugin.blocks import clear_new_blocks
 
 if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.core.sched.scheduler import Scheduler as Base
+    from vllm.v1.request import Request
 else:
     Base = object
 
 
-class Mixin(Base):  # type: ignore[misc]
-    def __init__(self, *args: Any, **named: Any) -> None:
+class SchedulerMixin(Base):  # type: ignore[misc]
+    # vLLM's limits on one step, which we lower where needed.
+    max_num_active_reqs: int
+    max_num_scheduled_tokens: int
+
+    def __init__(self, *args: object, **named: object) -> None:
         clear_new_blocks(named["kv_cache_config"])
         super().__init__(*args, **named)
-        options = Options.of(self.vllm_config)
+        options = PluginOptions.of(self.vllm_config)
         self._max_effects = options.max_effects
-        self._seats: int = self.max_num_active_reqs
+        self._max_read_tokens = options.max_read_tokens
+        self._usual_requests = self.max_num_active_reqs
+        self._usual_tokens = self.max_num_scheduled_tokens
         self._most_effects = 0  # of any one request since the engine was last idle
-        self._step_tokens: int = self.max_num_scheduled_tokens
-        self._read_tokens = options.max_read_tokens
-        self.max_num_active_reqs: int
-        self.max_num_scheduled_tokens: int
         if options.reads:
             threading.Thread(target=_end_with_parent, daemon=True).start()
 
-    def add_request(self, request: Any) -> None:
+    def add_request(self, request: "Request") -> None:
         job = Job.of(request.sampling_params)
-        request.effects = {edit.key for edit in job.edits} if job else set()
-        request.more_reads = (
-            len(job.capture.positions) - 1 + bool(job.probes or job.gated) if job and job.capture else 0
-        )
-        self._most_effects = max(self._most_effects if self.requests else 0, len(request.effects))
+        request.effect_keys = {edit.key for edit in job.edits} if job else set()
+        request.extra_reads = _extra_reads(job) if job else 0
+        if not self.requests:
+            self._most_effects = 0
+        self._most_effects = max(self._most_effects, len(request.effect_keys))
         super().add_request(request)
 
-    def schedule(self, *args: Any, **named: Any) -> Any:
-        self.max_num_active_reqs = self._seats
-        if self._most_effects * self._seats > self._max_effects:
-            free = self._max_effects - len(set().union(*(request.effects for request in self.running)))
-            self.max_num_active_reqs = min(self._seats, len(self.running) + free // self._most_effects)
-        if 0 < self._read_tokens < self._step_tokens:
-            # A running request may read one token, and a capture more. If all that may not fit, the step is shorter.
-            fits = self._seats + sum(one.more_reads for one in self.requests.values()) <= self._read_tokens
-            self.max_num_scheduled_tokens = self._step_tokens if fits else self._read_tokens
+    def schedule(self, *args: object, **named: object) -> "SchedulerOutput":
+        self.max_num_active_reqs = self._requests_whose_effects_fit()
+        if 0 < self._max_read_tokens < self._usual_tokens:
+            self.max_num_scheduled_tokens = self._tokens_whose_states_fit()
         return super().schedule(*args, **named)
+
+    def _requests_whose_effects_fit(self) -> int:
+        """Returns how many requests may run, if each that starts brings as many new effects as any has."""
+        if self._most_effects * self._usual_requests <= self._max_effects:
+            return self._usual_requests
+        in_use: set[bytes] = set().union(*(request.effect_keys for request in self.running))
+        may_start = (self._max_effects - len(in_use)) // self._most_effects
+        return min(self._usual_requests, len(self.running) + may_start)
+
+    def _tokens_whose_states_fit(self) -> int:
+        """Returns how many tokens the step may have: as many as usual, unless it could read too many of them."""
+        most_reads = self._usual_requests + sum(request.extra_reads for request in self.requests.values())
+        return self._usual_tokens if most_reads <= self._max_read_tokens else self._max_read_tokens
+
+
+def _extra_reads(job: Job) -> int:
+    """Returns how many tokens a request may read in one step, beyond the one that every request is allowed."""
+    if not job.capture:
+        return 0
+    reads = len(job.capture.positions)
+    if job.probes or job.gated:
+        reads += 1
+    return reads - 1
 
 
 def _end_with_parent() -> None:
-    """vLLM's engine process would outlive a killed server, and keep its devices."""
+    """Ends vLLM's engine process with the server's. It would outlive one that is killed, and keep its devices."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os.kill(os.getpid(), signal.SIGTERM)

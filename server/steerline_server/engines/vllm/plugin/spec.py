@@ -9,18 +9,21 @@ from steerline_server.engines.edits.edit import Case
 from steerline_server.engines.edits.from_steers import make_case
 from steerline_server.engines.edits.vector_resolver import VectorResolver, check_fits
 from steerline_server.engines.request_spec import check_scorable, read_spec
-from steerline_server.engines.vllm.options import Options
+from steerline_server.engines.vllm.options import PluginOptions
 
 
 class SpecReader:
-    def __init__(self, model: ModelInfo, options: Options) -> None:
+    def __init__(self, model: ModelInfo, options: PluginOptions) -> None:
         self.model = model
         self._max_steers = options.max_steers
-        files = map(Vectors.load, options.vectors)
-        self._preloaded = [check_fits(functools.reduce(operator.or_, files), model)] if options.vectors else []
+        self._preloaded: list[Vectors] = []
+        if options.vectors:
+            joined = functools.reduce(operator.or_, map(Vectors.load, options.vectors))
+            self._preloaded.append(check_fits(joined, model))
         self._resolver = VectorResolver(model, self._preloaded)
 
     def case(self, spec: object, scores_prompt: bool) -> Case:
+        """Returns the spec's edits. `scores_prompt` says that the request asks for its prompt's logprobs."""
         steers, inline = read_spec(spec, self.model)
         if scores_prompt:
             check_scorable(steers)

@@ -5,16 +5,23 @@ vLLM looks such a class up by its dotted name, in another process. So the name s
 
 from importlib import import_module
 
+_MIXINS = {"scheduler": "SchedulerMixin", "worker": "WorkerMixin"}  # by the module of this package that has each
+
 
 def subclass_name(module: str, base: str) -> str:
-    """Names the class that has our `module`'s Mixin in front of the class with the dotted name `base`."""
+    """Returns the name of the class that has our `module`'s mixin in front of the class with the dotted name `base`.
+
+    For "worker" and "vllm.v1.Worker", that is this module's attribute "worker:vllm/v1/Worker".
+    """
     return f"{__name__}.{module}:{base.replace('.', '/')}"
 
 
 def __getattr__(name: str) -> type:
-    module, colon, path = name.partition(":")
+    """Makes the class that `subclass_name` named."""
+    module, colon, base_path = name.partition(":")
     if not colon:
         raise AttributeError(name)
-    *home, base = path.split("/")
-    bases = import_module(f"{__package__}.{module}").Mixin, getattr(import_module(".".join(home)), base)
-    return type(base, bases, {})
+    base_module, _, base_name = base_path.replace("/", ".").rpartition(".")
+    mixin = getattr(import_module(f"{__package__}.{module}"), _MIXINS[module])
+    base = getattr(import_module(base_module), base_name)
+    return type(base_name, (mixin, base), {})

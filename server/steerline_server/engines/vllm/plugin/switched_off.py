@@ -6,10 +6,9 @@ engine would not, assumes nothing of a method's arguments, and passes over whate
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from importlib import import_module
-from typing import Any
 
 KEY = "steerline"  # as in ../options.py, which takes too long to import
 _MESSAGE = (
@@ -47,18 +46,18 @@ def _guard_routes() -> None:
         route._check_model = _guard_body(route._check_model)
 
 
-def _guard_inputs(process_inputs: Callable[..., Any]) -> Callable[..., Any]:
+def _guard_inputs(process_inputs: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(process_inputs)
-    def guarded(processor: object, *args: object, **named: object) -> Any:
+    def guarded(processor: object, *args: object, **named: object) -> object:
         _check(processor, [*args, *named.values()])
         return process_inputs(processor, *args, **named)
 
     return guarded
 
 
-def _guard_body(check_model: Callable[..., Any]) -> Callable[..., Any]:
+def _guard_body(check_model: Callable[..., Awaitable[object]]) -> Callable[..., Awaitable[object]]:
     @functools.wraps(check_model)
-    async def guarded(route: object, *args: object, **named: object) -> Any:
+    async def guarded(route: object, *args: object, **named: object) -> object:
         if engine := getattr(route, "engine_client", None):  # a route that only tokenises has none
             _check(engine, [*args, *named.values()])
         return await check_model(route, *args, **named)
@@ -81,7 +80,7 @@ def _check(owner: object, arguments: Iterable[object]) -> None:
 
 
 def _has_steers(argument: object) -> bool:
-    """Looks in sampling parameters, in a request's body that holds some, and in the body of an OpenAI-style one."""
+    """Returns whether it has steers, as sampling parameters, a body that holds some, or an OpenAI-style body may."""
     sampling = getattr(argument, "sampling_params", argument)
-    places = (getattr(sampling, "extra_args", None), getattr(argument, "vllm_xargs", None))
-    return any(isinstance(place, Mapping) and KEY in place for place in places)
+    extras = (getattr(sampling, "extra_args", None), getattr(argument, "vllm_xargs", None))
+    return any(isinstance(extra, Mapping) and KEY in extra for extra in extras)

@@ -1,6 +1,6 @@
 """Our addition to vLLM's worker: follows its requests, and steers and reads each step."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import msgspec
 import torch
@@ -9,112 +9,138 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
 from steerline_data.errors import SteerlineError
 from steerline_server.engines.vllm.job import Job
-from steerline_server.engines.vllm.options import Options, is_eager, model_info
+from steerline_server.engines.vllm.options import PluginOptions, is_eager, model_info
 from steerline_server.engines.vllm.plugin import runner_v1, runner_v2
 from steerline_server.engines.vllm.plugin.blocks import clear_new_blocks
-from steerline_server.engines.vllm.plugin.hooks import Hook, attach, decoder_layers
-from steerline_server.engines.vllm.plugin.reader import Reader, ReadRequest
-from steerline_server.engines.vllm.plugin.steering import Batch, RequestEdits, Steering
+from steerline_server.engines.vllm.plugin.hooks import LayerHook, attach, decoder_layers
+from steerline_server.engines.vllm.plugin.reader import RequestReads, StepReader
+from steerline_server.engines.vllm.plugin.steering import RequestEdits, SteeringTables, StepBatch
 
 if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.model_executor.models import VllmModelForTextGeneration
+    from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+    from vllm.v1.kv_cache_interface import KVCacheConfig
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner as SecondRunner
+    from vllm.v1.worker.gpu_model_runner import GPUModelRunner as FirstRunner
     from vllm.v1.worker.gpu_worker import Worker as Base
 else:
     Base = object
 
 
-class Mixin(Base):  # type: ignore[misc]
-    def load_model(self, *args: Any, **named: Any) -> None:
+class WorkerMixin(Base):  # type: ignore[misc]
+    def load_model(self, *args: object, **named: object) -> None:
         super().load_model(*args, **named)
         _check_all_workers_steer()
-        self.steerline = Steps(self.model_runner, self.vllm_config)  # before the warm-up traces the model
+        self.steerline = SteeredRunner(self.model_runner, self.vllm_config)  # before the warm-up traces the model
 
-    def initialize_from_config(self, kv_cache_config: Any) -> None:
+    def initialize_from_config(self, kv_cache_config: "KVCacheConfig") -> None:
         clear_new_blocks(kv_cache_config)
         super().initialize_from_config(kv_cache_config)
 
     def take_steerline_parts(self) -> bytes:
-        """Called through `collective_rpc`."""
+        """Returns what this worker has read since the last call. Our server calls it through `collective_rpc`."""
         return bytes(msgspec.msgpack.encode(self.steerline.reader.take()))
 
 
-class Steps:
-    def __init__(self, runner: Any, config: Any) -> None:
-        options, info, model = Options.of(config), model_info(config), runner.get_model()
+class SteeredRunner:
+    """Hooks the model of one of vLLM's model runners, and wraps the runner's steps to feed and read those hooks."""
+
+    def __init__(self, runner: "FirstRunner | SecondRunner", config: "VllmConfig") -> None:
+        options = PluginOptions.of(config)
+        info = model_info(config)
+        model = runner.get_model()
         layers = decoder_layers(model, info.layers)
-        self._layers = range(min(layers), max(layers) + 1)
-        self._turns, self._device, self._eager = options.max_steers, runner.device, is_eager(config)
         tokens = config.scheduler_config.max_num_batched_tokens
-        self._steering = tables = Steering(
-            len(layers), self._turns, tokens, options.max_effects, info.hidden, self._device
-        )
-        places = torch.zeros(tokens, dtype=torch.int64, device=self._device)
-        states = places.new_zeros(1 + options.max_read_tokens, info.hidden, dtype=config.model_config.dtype)
-        self._hooks = {
-            layer: Hook(tables.slots[:, place], tables.directions, tables.terms, places, states.clone())
-            for place, layer in enumerate(layers)
-        }
-        for layer, hook in self._hooks.items():
-            attach(layers[layer], hook)
+        self._layers = range(min(layers), max(layers) + 1)
+        self._max_steers = options.max_steers
+        self._device = runner.device
+        self._eager = is_eager(config)
+
+        tables = SteeringTables(len(layers), self._max_steers, tokens, options.max_effects, info.hidden, self._device)
+        kept_at = torch.zeros(tokens, dtype=torch.int64, device=self._device)
+        self._tables = tables
+        self._hooks: dict[int, LayerHook] = {}
+        for index, (number, layer) in enumerate(layers.items()):
+            states = kept_at.new_zeros(1 + options.max_read_tokens, info.hidden, dtype=config.model_config.dtype)
+            self._hooks[number] = LayerHook(tables.effects[:, index], tables.directions, tables.terms, kept_at, states)
+            attach(layer, self._hooks[number])
         if self._device.type != "cpu":  # so that the KV cache is sized around our tensors
-            held = [tables.slots, tables.directions, *(hook.states for hook in self._hooks.values())]
+            held = [tables.effects, tables.directions, *(hook.states for hook in self._hooks.values())]
             runner.model_memory_usage += sum(tensor.nbytes for tensor in held)
 
+        # These two are by vLLM's id of a request, and lack those that have no edits here, or nothing to read.
         self.plans: dict[str, RequestEdits] = {}
-        self.requests: dict[str, ReadRequest] = {}
-        self.reader = Reader(self._hooks, places)
+        self.requests: dict[str, RequestReads] = {}
+        self.reader = StepReader(self._hooks, kept_at)
         # Every rank of a tensor-parallel group holds the whole stream. One reports it.
         self._reports = get_tp_group().rank_in_group == 0
-        self._stepping = False
-        self._execute, runner.execute_model = runner.execute_model, self._execute_model
-        (runner_v2 if hasattr(runner, "prepare_inputs") else runner_v1).on_batch(runner, self._prepare)
-        if options.reads:
-            self._heads = {head: head.head_dtype for head in model.modules() if isinstance(head, LogitsProcessor)}
-            _check_head(model)
-            self._logits, model.compute_logits = model.compute_logits, self._compute_logits
+        self._in_real_step = False  # and not in a warm-up, or a step without tokens
 
-    def _execute_model(self, scheduler_output: Any, *args: Any, **named: Any) -> Any:
+        self._wrap_runner(runner)
+        if options.reads:
+            self._wrap_head(model)
+
+    def _wrap_runner(self, runner: "FirstRunner | SecondRunner") -> None:
+        self._original_execute_model = runner.execute_model
+        runner.execute_model = self._execute_model
+        if hasattr(runner, "prepare_inputs"):
+            runner_v2.on_batch(runner, self._prepare)
+        else:
+            runner_v1.on_batch(runner, self._prepare)
+
+    def _wrap_head(self, model: "VllmModelForTextGeneration") -> None:
+        _check_head(model)
+        self._head_dtypes = {head: head.head_dtype for head in model.modules() if isinstance(head, LogitsProcessor)}
+        self._original_compute_logits = model.compute_logits
+        model.compute_logits = self._compute_logits
+
+    def _execute_model(self, scheduler_output: "SchedulerOutput", *args: object, **named: object) -> object:
         for finished in scheduler_output.finished_req_ids:
             self.plans.pop(finished, None)
             self.requests.pop(finished, None)
         for request in scheduler_output.scheduled_new_reqs:
-            # The second runner gets a preempted request as a new one.
-            known = request.req_id in self.plans or request.req_id in self.requests
-            if not known and request.sampling_params and (job := Job.of(request.sampling_params)):
-                self._add(request, job)
-        self._stepping = False
-        output = self._execute(scheduler_output, *args, **named)
-        if self._stepping and self._reports:
+            self._add(request)
+        self._in_real_step = False
+        output = self._original_execute_model(scheduler_output, *args, **named)
+        if self._in_real_step and self._reports:
             self.reader.read_hooks()
         return output
 
-    def _add(self, request: Any, job: Job) -> None:
-        plan = RequestEdits(job, self._layers, self._turns)
-        if plan.edits:
-            self.plans[request.req_id] = plan
+    def _add(self, request: "NewRequestData") -> None:
+        if request.req_id in self.plans or request.req_id in self.requests:
+            return  # the second runner gets a preempted request as a new one
+        job = Job.of(request.sampling_params) if request.sampling_params else None
+        if job is None:
+            return
+        edits = RequestEdits(job, self._layers, self._max_steers)
+        if edits.edits:
+            self.plans[request.req_id] = edits
         if job.ticket:
             length = len(request.prompt_token_ids)
-            self.requests[request.req_id] = ReadRequest(job, length, plan.cells, self._layers, self._device)
+            self.requests[request.req_id] = RequestReads(job, length, edits.column_of_edit, self._layers, self._device)
 
-    def _prepare(self, batch: Batch) -> None:
-        self._stepping = True
-        turns = self._steering.fill(batch, [self.plans.get(name) for name in batch.ids])
-        kept = self.reader.plan(batch, [self.requests.get(name) for name in batch.ids])
-        if self._eager:
-            for (layer, hook), count in zip(self._hooks.items(), turns, strict=True):
-                hook.turns, hook.keeps = count, layer in kept
+    def _prepare(self, batch: StepBatch) -> None:
+        self._in_real_step = True
+        steer_counts = self._tables.fill(batch, [self.plans.get(id) for id in batch.request_ids])
+        layers_read = self.reader.plan(batch, [self.requests.get(id) for id in batch.request_ids])
+        if self._eager:  # the hooks may then skip what this step does not need
+            for (layer, hook), steer_count in zip(self._hooks.items(), steer_counts, strict=True):
+                hook.steer_count = steer_count
+                hook.keeps_states = layer in layers_read
 
-    def _compute_logits(self, *args: Any, **named: Any) -> Any:
-        scoring = self._stepping and self.reader.scored
-        for head, dtype in self._heads.items():
+    def _compute_logits(self, *args: object, **named: object) -> torch.Tensor:
+        scoring = self._in_real_step and self.reader.wants_logits
+        for head, dtype in self._head_dtypes.items():
             head.head_dtype = torch.float32 if scoring else dtype  # in bfloat16, a logit near 20 is a multiple of 1/8
-        logits = self._logits(*args, **named)
+        logits: torch.Tensor = self._original_compute_logits(*args, **named)
         if scoring and self._reports:
             self.reader.read_logits(logits)
         return logits
 
 
 def _check_all_workers_steer() -> None:
-    """A machine that was started without the plugin would run its share unsteered. Now it fails to meet the others."""
+    """Meets the other workers. One that was started without the plugin fails here, and cannot run unsteered."""
     world = get_world_group()
     if world.world_size > 1:
         torch.distributed.all_gather_object([None] * world.world_size, "steerline", group=world.cpu_group)
