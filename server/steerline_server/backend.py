@@ -22,40 +22,33 @@ from steerline_server.tokenization.tokens import Tokenizer
 if TYPE_CHECKING:
     from steerline_server.engines.checkpoint import Checkpoint
 
+# The numbers of new objects after which Python collects garbage.
+_GC_THRESHOLD_WHILE_LOADING = 100_000
+_GC_THRESHOLD_WHILE_SERVING = 20_000  # the pool has an object for each token; the default would walk them every batch
+
 
 @contextmanager
-def _for_good() -> Iterator[None]:
-    """Loading makes a million objects that never die. Each full collection would walk them, and stall every call."""
-    gc.set_threshold(100_000)
+def _sparing_the_collector() -> Iterator[None]:
+    """Hides the million lasting objects that loading makes from full collections, which would stall every call."""
+    gc.set_threshold(_GC_THRESHOLD_WHILE_LOADING)
     try:
         yield
     finally:
-        gc.set_threshold(20_000)  # the pool has an object for each token, and the default would walk them every batch
+        gc.set_threshold(_GC_THRESHOLD_WHILE_SERVING)
     gc.collect()
     gc.freeze()
 
 
-@_for_good()
+@_sparing_the_collector()
 def load_backend(settings: Settings) -> Backend:
-    if settings.engine not in _ENGINES:
-        raise SteerlineError(f"engine {settings.engine!r} is not available; use torch or vllm")
-    if settings.engine == "vllm":
-        require_extra("vllm")
-        if settings.device:
-            raise SteerlineError("vLLM chooses its own devices; leave the device out, and set CUDA_VISIBLE_DEVICES")
-        if (settings.kv_cache_bytes, settings.prefix_cache_bytes) != (None, None):
-            raise SteerlineError("vLLM has a cache of its own; set it after --, as with --no-enable-prefix-caching")
-    elif settings.vllm_flags:
-        raise SteerlineError(f"{settings.vllm_flags[0]!r} is unexpected; options after -- go with --engine vllm")
+    _check_engine_settings(settings)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads cost more than one prompt's few texts
     # This takes seconds to import, which should not delay the errors above.
     from steerline_server.engines.checkpoint import find_checkpoint
 
     checkpoint = find_checkpoint(settings.model, settings.trust_remote_code, settings.revision)
     engine = _ENGINES[settings.engine](checkpoint, settings)
-    asked = settings.limits.prompt_tokens
-    longest = engine.default_prompt_tokens if asked == Limits.prompt_tokens else min(asked, engine.info.max_tokens)
-    limits = replace(settings.limits, prompt_tokens=longest)
+    limits = replace(settings.limits, prompt_tokens=_longest_prompt(settings.limits, engine))
     start_token = getattr(checkpoint.config.get_text_config(), "bos_token_id", None)
     tokenizer = Tokenizer(
         checkpoint.tokenizer, engine.info.vocabulary, limits.prompt_tokens, checkpoint.stop_tokens, start_token
@@ -71,6 +64,25 @@ def load_backend(settings: Settings) -> Backend:
         data_dir=settings.data_dir,
         generation_config=checkpoint.generation_config,
     )
+
+
+def _check_engine_settings(settings: Settings) -> None:
+    if settings.engine not in _ENGINES:
+        raise SteerlineError(f"engine {settings.engine!r} is not available; use torch or vllm")
+    if settings.engine == "vllm":
+        require_extra("vllm")
+        if settings.device:
+            raise SteerlineError("vLLM chooses its own devices; leave the device out, and set CUDA_VISIBLE_DEVICES")
+        if (settings.kv_cache_bytes, settings.prefix_cache_bytes) != (None, None):
+            raise SteerlineError("vLLM has a cache of its own; set it after --, as with --no-enable-prefix-caching")
+    elif settings.vllm_flags:
+        raise SteerlineError(f"{settings.vllm_flags[0]!r} is unexpected; options after -- go with --engine vllm")
+
+
+def _longest_prompt(limits: Limits, engine: Engine) -> int:
+    if limits.prompt_tokens == Limits.prompt_tokens:  # the user has set no limit
+        return engine.default_prompt_tokens
+    return min(limits.prompt_tokens, engine.info.max_tokens)
 
 
 def _torch_engine(checkpoint: "Checkpoint", settings: Settings) -> Engine:

@@ -11,8 +11,10 @@ from steerline_server.settings import Settings
 from steerline_server.transport import server
 
 
-def serve(limits: Mapping[str, str], engine: str, **settings: Any) -> None:
-    asyncio.run(server.serve(Settings(limits=Limits.of(limits, engine), engine=engine, **settings), _announce))
+def serve(limits: Mapping[str, str], engine: str, **other_settings: Any) -> None:
+    """Runs a server until a signal stops it. `other_settings` are fields of `Settings`."""
+    settings = Settings(limits=Limits.of(limits, engine), engine=engine, **other_settings)
+    asyncio.run(server.serve(settings, _announce))
 
 
 def _announce(address: str, info: ModelInfo, urls: Mapping[str, str]) -> None:

@@ -6,8 +6,11 @@ from dataclasses import dataclass, field, fields
 from steerline_data.errors import SteerlineError
 from steerline_server.host_memory import host_memory
 
-_WIDE = {"vector_bytes", "capture_bytes", "dump_prompts", "result_bytes", "patch_bytes"}  # int64 in the proto
-_ON_VLLM = {"steers_per_layer": 4}  # its compiled graph runs that many steers on every token, wanted or not
+# The limits that are int64 in the proto. The others are int32.
+_INT64_LIMITS = {"vector_bytes", "capture_bytes", "dump_prompts", "result_bytes", "patch_bytes"}
+_INT32_MAX = 2**31 - 1
+_INT64_MAX = 2**63 - 1
+_VLLM_DEFAULTS = {"steers_per_layer": 4}  # its compiled graph runs that many steers on every token, wanted or not
 
 
 class OverLimit(SteerlineError):
@@ -19,13 +22,13 @@ class Busy(OverLimit):
 
 
 def _room_for_vectors() -> int:
-    """An SAE of a 7B model takes 1 to 5 GB, and twice that while it is being uploaded."""
+    """Returns a quarter of the memory. An SAE of a 7B model takes 1 to 5 GB, and twice that during its upload."""
     return max(host_memory() // 4, 1 << 30)
 
 
 @dataclass(frozen=True)
 class Limits:
-    prompt_tokens: int = 2**31 - 1  # lowered to the model's own
+    prompt_tokens: int = _INT32_MAX  # lowered to the model's own
     prompts: int = 1 << 16
     choices: int = 1 << 12
     steers_per_layer: int = 256
@@ -41,18 +44,20 @@ class Limits:
 
     @classmethod
     def of(cls, given: Mapping[str, str], engine: str) -> "Limits":
-        """The engine's defaults, but for those that are given."""
-        names = [one.name for one in fields(cls)]
+        """Returns the limits that are given, as texts, and the engine's defaults for the others."""
+        names = [limit.name for limit in fields(cls)]
         for name, value in given.items():
             if name not in names:
                 raise SteerlineError(f"there is no limit {name!r}; they are {', '.join(names)}")
-            most = 2 ** (63 if name in _WIDE else 31) - 1
+            most = _INT64_MAX if name in _INT64_LIMITS else _INT32_MAX
             if not value.isdecimal() or not 1 <= int(value) <= most:
                 raise SteerlineError(f"the limit {name} must be a whole number from 1 to {most}, not {value!r}")
-        defaults = _ON_VLLM if engine == "vllm" else {}
-        return cls(**defaults | {name: int(value) for name, value in given.items()})
+        defaults = _VLLM_DEFAULTS if engine == "vllm" else {}
+        chosen = {name: int(value) for name, value in given.items()}
+        return cls(**(defaults | chosen))
 
     def check(self, name: str, amount: int, what: str, remedy: str) -> None:
-        """`what` follows the amount, as in "70000 prompts"."""
-        if amount > (limit := getattr(self, name)):
+        """Refuses an amount over the limit `name`. In the message, `what` follows it, as in "70000 prompts"."""
+        limit = getattr(self, name)
+        if amount > limit:
             raise OverLimit(f"{amount} {what} are over the limit of {limit}; {remedy}, or serve with --limit {name}=N")

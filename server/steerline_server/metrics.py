@@ -27,7 +27,8 @@ class _CacheCollector(Collector):
 
 REGISTRY = CollectorRegistry()
 ProcessCollector(registry=REGISTRY)
-REGISTRY.register(CACHE := _CacheCollector())
+CACHE = _CacheCollector()
+REGISTRY.register(CACHE)
 
 REQUESTS = Counter("steerline_requests", "Finished calls", ["method", "outcome"], registry=REGISTRY)
 ACTIVE = Gauge("steerline_active_calls", "Calls that are waiting or running", registry=REGISTRY)
@@ -47,16 +48,26 @@ BATCH = Histogram(
     "steerline_batch_tokens", "The work in each batch", buckets=[2**power for power in range(17)], registry=REGISTRY
 )
 
-_counted = threading.local()
+
+class _StageClock(threading.local):
+    counted_seconds = 0.0  # the processor time of this thread that has gone to some stage
+
+
+_clock = _StageClock()
 
 
 @contextmanager
 def stage(name: str) -> Iterator[None]:
-    """The block must not await. A stage inside it, as of a batch that cuts in, is counted only as itself."""
-    began, before = time.thread_time(), getattr(_counted, "seconds", 0.0)
+    """Counts the block's processor time towards a stage. The block must not await.
+
+    A stage inside it, as of a batch that cuts in, is counted only as itself.
+    """
+    began = time.thread_time()
+    counted_before = _clock.counted_seconds
     try:
         yield
     finally:
         spent = time.thread_time() - began
-        STAGES.labels(name).inc(max(spent - (getattr(_counted, "seconds", 0.0) - before), 0))
-        _counted.seconds = before + spent
+        in_inner_stages = _clock.counted_seconds - counted_before
+        STAGES.labels(name).inc(max(spent - in_inner_stages, 0))
+        _clock.counted_seconds = counted_before + spent

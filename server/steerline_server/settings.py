@@ -47,4 +47,5 @@ class Settings:
 
     @property
     def bracketed_host(self) -> str:
+        """Returns the host as it stands before a port, where an IPv6 address needs brackets."""
         return f"[{self.host}]" if ":" in self.host else self.host

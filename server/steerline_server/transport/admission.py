@@ -37,7 +37,7 @@ class Stopping(SteerlineError):
 
 @dataclass
 class Call:
-    """The transport fills in how it ended."""
+    """A call, as the limits, the metrics and the log see it. The transport fills in how it ended."""
 
     method: str
     peer: str
@@ -56,6 +56,7 @@ class Admission:
         self._active: Counter[Limit | None] = Counter()
         self._idle = asyncio.Event()
         self._idle.set()
+        # The metrics' thread calls this, so it sums a copy.
         metrics.ACTIVE.set_function(lambda: sum(list(self._active.values())))
 
     @property
@@ -69,6 +70,7 @@ class Admission:
 
     @contextmanager
     def tracking(self, call: Call) -> Iterator[None]:
+        """Counts the call as active for the length of the block, and then records it."""
         began = time.monotonic()
         if call.limit and call.weight > getattr(self._settings.limits, call.limit):
             call.weight = 1  # it can never fit, and is about to be told so
@@ -80,19 +82,14 @@ class Admission:
             self._active[call.limit] -= call.weight
             if not self._active.total():
                 self._idle.set()
-            self._note(call, time.monotonic() - began)
+            self._record(call, time.monotonic() - began)
 
     async def admit(self, call: Call, headers: Mapping[str, str], fingerprint: str | None) -> Backend:
-        """For a call that is being tracked. Waits for the model to load."""
-        if token := self._settings.token:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode(), token.encode()):
-                problem = "the token is wrong" if given else "this server needs a token"
-                raise Unauthenticated(f"{problem}; set STEERLINE_TOKEN, or send 'authorization: Bearer TOKEN'")
+        """Returns the backend once the model has loaded, or refuses the call, which must be inside `tracking`."""
+        self._check_token(headers)
         if not self._open:
             raise Stopping("the server is stopping")
-        if call.limit and self._active[call.limit] > (limit := getattr(self._settings.limits, call.limit)):
-            raise Busy(f"the server is busy with {limit} calls, which is its limit of {call.limit}; try again shortly")
+        self._check_not_busy(call)
         backend = await asyncio.shield(self.backend)
         if fingerprint not in (None, backend.fingerprint):
             raise OtherModel(
@@ -101,19 +98,47 @@ class Admission:
             )
         return backend
 
-    def _note(self, call: Call, seconds: float) -> None:
+    def _check_token(self, headers: Mapping[str, str]) -> None:
+        token = self._settings.token
+        if not token:
+            return
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode(), token.encode()):
+            problem = "the token is wrong" if given else "this server needs a token"
+            raise Unauthenticated(f"{problem}; set STEERLINE_TOKEN, or send 'authorization: Bearer TOKEN'")
+
+    def _check_not_busy(self, call: Call) -> None:
+        if call.limit is None:
+            return
+        most = getattr(self._settings.limits, call.limit)
+        if self._active[call.limit] > most:  # which counts this call already
+            raise Busy(f"the server is busy with {most} calls, which is its limit of {call.limit}; try again shortly")
+
+    def _record(self, call: Call, seconds: float) -> None:
         metrics.REQUESTS.labels(call.method, call.outcome).inc()
         metrics.LATENCY.labels(call.method).observe(seconds)
         if self._settings.log_calls or call.error:
-            record: dict[str, object] = {"time": datetime.now(UTC).isoformat(timespec="milliseconds")}
-            record |= {"method": call.method, "peer": call.peer, "outcome": call.outcome}
-            record |= {"error": call.error} if call.error else {}
-            record |= {name: round(value, 4) for name, value in {"seconds": seconds, **call.usage.figures()}.items()}
             with suppress(OSError):  # a full disk or a closed pipe under the log must not fail the call
-                print(json.dumps(record), file=sys.stderr, flush=True)
+                print(_log_line(call, seconds), file=sys.stderr, flush=True)
+
+
+def _log_line(call: Call, seconds: float) -> str:
+    record: dict[str, str | float] = {
+        "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+        "method": call.method,
+        "peer": call.peer,
+        "outcome": call.outcome,
+    }
+    if call.error:
+        record["error"] = call.error
+    figures = {"seconds": seconds, **call.usage.figures()}
+    for name, value in figures.items():
+        record[name] = round(value, 4)
+    return json.dumps(record)
 
 
 def where_it_failed(error: BaseException) -> str:
-    """The error's type and stack. Its message is left out, since it may quote a prompt."""
+    """Returns the error's type and stack. Its message is left out, since it may quote a prompt."""
     frames = traceback.extract_tb(error.__traceback__)
-    return f"{type(error).__name__} at " + " < ".join(f"{frame.filename}:{frame.lineno}" for frame in reversed(frames))
+    stack = " < ".join(f"{frame.filename}:{frame.lineno}" for frame in reversed(frames))
+    return f"{type(error).__name__} at {stack}"

@@ -5,6 +5,7 @@ from steerline_server.errors import NotFinite, NotFound
 from steerline_server.limits import OverLimit
 from steerline_server.transport.admission import OtherModel, Stopping, Unauthenticated
 
+# An error has the outcome of the first class here that it is an instance of.
 _OUTCOMES = (
     (Unauthenticated, "UNAUTHENTICATED"),
     (Stopping, "UNAVAILABLE"),
@@ -19,8 +20,13 @@ _OUTCOMES = (
 
 
 def outcome_of(error: Exception) -> str:
-    return next((outcome for kind, outcome in _OUTCOMES if isinstance(error, kind)), "INTERNAL")
+    for kind, outcome in _OUTCOMES:
+        if isinstance(error, kind):
+            return outcome
+    return "INTERNAL"
 
 
 def message_of(error: Exception) -> str:
-    return str(error) if isinstance(error, SteerlineError) else f"the server failed: {type(error).__name__}: {error}"
+    if isinstance(error, SteerlineError):
+        return str(error)
+    return f"the server failed: {type(error).__name__}: {error}"

@@ -13,7 +13,7 @@ import trustme
 from starlette.requests import ClientDisconnect
 
 from steerline_server.limits import Busy
-from steerline_server.transport.http.connection import Connection
+from steerline_server.transport.http.connection import ClientConnection
 from steerline_server.transport.http.exchange import Exchange, _while_connected
 from steerline_server.transport.http.reply_memory import ReplyMemory, token_bytes
 from support.serving import metric, serve, until
@@ -56,7 +56,7 @@ async def never(*_):
 
 
 def one_reply(memory, size, growing=True):
-    return memory.one_reply(size, Connection(never), growing)
+    return memory.one_reply(size, ClientConnection(never), growing)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +148,9 @@ async def unread_request(memory, size):
             memory.stop_growing(share)
             await exchange.reply({})
 
-    request = asyncio.create_task(_while_connected(answer, Exchange(None, None, b"", {}, Connection(send)), never))
+    request = asyncio.create_task(
+        _while_connected(answer, Exchange(None, None, b"", {}, ClientConnection(send)), never)
+    )
     await sending.wait()
     return request
 

@@ -4,25 +4,28 @@ import json
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Annotated, Any, Literal, TypeVar, cast
+from typing import Annotated, Literal, TypeVar, cast
 
 from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    JsonValue,
     StrictInt,
     StrictStr,
     ValidationError,
     field_validator,
     model_validator,
 )
-from pydantic_core import PydanticCustomError
+from pydantic_core import ErrorDetails, PydanticCustomError
 
 from steerline_data.errors import SteerlineError
 from steerline_data.generating import MAX_LOGPROBS
 from steerline_server.transport.http.errors import BadField
 
-B = TypeVar("B", bound="Body")
+BodyT = TypeVar("BodyT", bound="Body")
+_DEFAULT_COMPLETION_TOKENS = 16  # as in OpenAI's API
+# Fields that only label a request, and are ignored.
 _LABELS = {
     "user",
     "metadata",
@@ -33,7 +36,8 @@ _LABELS = {
     "prompt_cache_retention",
     "request_id",
 }
-_NEUTRAL: dict[str, list[Any]] = {  # besides null, which every field may be
+# The values, besides null, at which a field that is not implemented changes nothing.
+_NEUTRAL: dict[str, list[object]] = {
     "best_of": [1],
     "logit_bias": [{}],
     "suffix": [""],
@@ -62,16 +66,16 @@ class Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_what_changes_nothing(cls, given: Any) -> Any:
+    def _without_what_changes_nothing(cls, given: object) -> object:
         if not isinstance(given, Mapping):
             return given
-        return {
-            name: value
-            for name, value in given.items()
-            if value is not None
-            and name not in _LABELS
-            and (name in cls.model_fields or value not in _NEUTRAL.get(name, ()))
-        }
+        return {name: value for name, value in given.items() if not cls._changes_nothing(name, value)}
+
+    @classmethod
+    def _changes_nothing(cls, name: str, value: object) -> bool:
+        if value is None or name in _LABELS:
+            return True
+        return name not in cls.model_fields and value in _NEUTRAL.get(name, ())
 
 
 class StreamOptions(BaseModel):
@@ -81,7 +85,7 @@ class StreamOptions(BaseModel):
 
 
 class Generating(Body):
-    """A sampling field that is left out takes the checkpoint's default."""
+    """What a completion and a chat share. A sampling field that is left out takes the checkpoint's default."""
 
     max_tokens: _Count | None = None
     n: Annotated[StrictInt, Field(ge=1, lt=2**31)] = 1
@@ -100,17 +104,17 @@ class Generating(Body):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     prompt_logprobs: _Logprobs | None = None
-    vllm_xargs: dict[str, Any] = {}
+    vllm_xargs: dict[str, object] = {}
 
     @property
     @abstractmethod
     def token_limit(self) -> int | None:
-        """The most tokens that a choice may generate, or None for the rest of the context."""
+        """Returns the most tokens that a choice may generate, or None for the rest of the context."""
 
     @property
     @abstractmethod
     def top_count(self) -> int | None:
-        """How many of the likeliest tokens are listed beside each token, or None for no logprobs at all."""
+        """Returns how many of the likeliest tokens are listed beside each token, or None for no logprobs at all."""
 
     @property
     def echoes(self) -> bool:
@@ -118,12 +122,12 @@ class Generating(Body):
 
     @property
     def returns_prompt(self) -> bool:
-        """Whether the reply has the prompt's own tokens."""
+        """Returns whether the reply has the prompt's own tokens."""
         return self.echoes or self.prompt_logprobs is not None
 
     @property
     def prompt_top_count(self) -> int | None:
-        """How many of the likeliest tokens are read at each position of the prompt, or None if it is not scored."""
+        """Returns how many of the likeliest tokens are read at each position of the prompt; None for no scoring."""
         counts = []
         if self.echoes and self.top_count is not None:
             counts.append(self.top_count)
@@ -144,15 +148,16 @@ class Completion(Generating):
 
     @cached_property
     def prompts(self) -> Sequence[str | list[int]]:
+        """Returns the texts or lists of token ids, of which `prompt` may be one or several."""
         if isinstance(self.prompt, str):
             return [self.prompt]
         if not self.prompt or isinstance(self.prompt[0], int):
-            return [cast(list[int], self.prompt)]
+            return [cast(list[int], self.prompt)]  # pydantic has checked that the rest are like the first
         return self.prompt
 
     @property
     def token_limit(self) -> int:
-        return 16 if self.max_tokens is None else self.max_tokens
+        return _DEFAULT_COMPLETION_TOKENS if self.max_tokens is None else self.max_tokens
 
     @property
     def top_count(self) -> int | None:
@@ -164,11 +169,11 @@ class Completion(Generating):
 
 
 class Function(BaseModel):
-    """The fields are in vLLM's order, since a template writes them out as they are."""
+    """A tool's function. The fields are in vLLM's order, since a template writes them out as they are."""
 
     name: StrictStr
     description: str | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: dict[str, object] | None = None
     strict: bool | None = None
 
 
@@ -187,10 +192,10 @@ class Tool(BaseModel):
 class Conversation(Body):
     """What goes to the chat template."""
 
-    messages: list[dict[str, Any]]
+    messages: list[dict[str, object]]
     tools: list[Tool] = []
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, object] = {}
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
 
@@ -225,7 +230,7 @@ class Chat(Generating, Conversation):
 
 class Tokenize(Conversation):
     prompt: StrictStr | None = None
-    messages: list[dict[str, Any]] = []
+    messages: list[dict[str, object]] = []
     add_special_tokens: bool = True
     return_token_strs: bool = False
 
@@ -234,20 +239,30 @@ class Detokenize(Body):
     tokens: list[_Count]
 
 
-def parse(kind: type[B], data: bytes) -> B:
+def parse(kind: type[BodyT], data: bytes) -> BodyT:
+    """Returns the body, or raises an error that names its first bad field."""
     try:
-        given = json.loads(data)
-        json.dumps(given, ensure_ascii=False).encode()  # an escape can spell half of a surrogate pair
+        given = load_json(data)
     except (ValueError, RecursionError) as error:
         raise SteerlineError(f"the body is not valid JSON ({error})") from None
     try:
         return kind.model_validate(given)
     except ValidationError as error:
-        first = error.errors(include_input=False)[0]
-        field = str(first["loc"][0]) if first["loc"] else None
-        path = ".".join(map(str, first["loc"]))
-        if first["type"] == "extra_forbidden":
-            raise BadField(f"{path!r:.80} is not supported, and could change the result; leave it out", field) from None
-        subject = path if field == "tools" else field  # another field's path would name the members of its type
-        problem = first["msg"][0].lower() + first["msg"][1:]
-        raise BadField(f"{subject or 'the body'}: {problem}", field) from None
+        raise _bad_field(error.errors(include_input=False)[0]) from None
+
+
+def load_json(text: str | bytes) -> JsonValue:
+    """Returns the JSON's value. Raises ValueError too if an escape spells half of a surrogate pair."""
+    value: JsonValue = json.loads(text)
+    json.dumps(value, ensure_ascii=False).encode()
+    return value
+
+
+def _bad_field(error: ErrorDetails) -> BadField:
+    field = str(error["loc"][0]) if error["loc"] else None
+    path = ".".join(map(str, error["loc"]))
+    if error["type"] == "extra_forbidden":
+        return BadField(f"{path!r:.80} is not supported, and could change the result; leave it out", field)
+    subject = path if field == "tools" else field  # another field's path would name the members of its type
+    problem = error["msg"][0].lower() + error["msg"][1:]
+    return BadField(f"{subject or 'the body'}: {problem}", field)

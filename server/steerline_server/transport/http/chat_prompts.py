@@ -1,6 +1,5 @@
 """From a chat's messages, tools and reasoning effort to token ids, as `vllm serve` makes them."""
 
-import json
 from dataclasses import dataclass, replace
 
 from pydantic import JsonValue
@@ -10,7 +9,7 @@ from steerline_data.prompt import Message, Prompt, json_copy, message_text
 from steerline_server.tokenization.chat import THINKING_SWITCHES, ChatTemplate, Options, TemplateDefaults
 from steerline_server.tokenization.reply_parser import REASONING_FIELDS
 from steerline_server.tokenization.tokens import Tokenizer
-from steerline_server.transport.http.bodies import Conversation
+from steerline_server.transport.http.bodies import Conversation, load_json
 from steerline_server.transport.http.errors import BadField
 
 
@@ -27,6 +26,7 @@ class ChatPrompt:
 
 
 def chat_prompt(template: ChatTemplate, body: Conversation) -> ChatPrompt:
+    """Returns the body's chat. With `continue_final_message`, the assistant's last message becomes the prefill."""
     messages = []
     for index, given in enumerate(body.messages):
         with error_context(f"message {index}"):
@@ -34,15 +34,17 @@ def chat_prompt(template: ChatTemplate, body: Conversation) -> ChatPrompt:
     prompt = Prompt(messages=messages)
     if body.add_generation_prompt == body.continue_final_message:
         raise SteerlineError("give just one of add_generation_prompt and continue_final_message as true")
-    if body.continue_final_message != (prompt.messages[-1]["role"] == "assistant"):
+    *earlier_messages, last_message = prompt.messages
+    ends_with_assistant = last_message["role"] == "assistant"
+    if body.continue_final_message != ends_with_assistant:
         raise SteerlineError(
             "the messages must end with the user's or a tool's turn or, with continue_final_message, "
             "with the assistant's"
         )
     if body.continue_final_message:
-        if "tool_calls" in prompt.messages[-1]:
+        if "tool_calls" in last_message:
             raise SteerlineError("a message with tool_calls cannot be continued; follow it with the tools' results")
-        prompt = replace(prompt, messages=prompt.messages[:-1], prefill=message_text(prompt.messages[-1]))
+        prompt = replace(prompt, messages=earlier_messages, prefill=message_text(last_message))
     options = _template_options(template, body)
     template.check_writes_tool_calls(prompt.messages, options)
     return ChatPrompt(prompt, options)
@@ -67,20 +69,19 @@ def _for_the_template(given: Message) -> Message:
 
 
 def _with_parsed_arguments(call: JsonValue) -> JsonValue:
-    """OpenAI's clients send a call's arguments as a JSON string, which a template would quote a second time."""
+    """Returns the call with its arguments as an object. Clients send a JSON string, which a template would quote."""
     function = call.get("function") if isinstance(call, dict) else None
     if not isinstance(call, dict) or not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise SteerlineError('a tool call must be {"id": ..., "function": {"name": ..., "arguments": ...}}')
-    arguments = function.get("arguments") or {}
+    arguments: JsonValue = function.get("arguments") or {}
     if isinstance(arguments, str):
         try:
-            arguments = json.loads(arguments)
-            json.dumps(arguments, ensure_ascii=False).encode()  # an escape can spell half of a surrogate pair
+            arguments = load_json(arguments)
         except (ValueError, RecursionError) as error:
             raise SteerlineError(f"a tool call's arguments are not valid JSON ({error})") from None
     if not isinstance(arguments, dict):
         raise SteerlineError(f"a tool call's arguments must be a JSON object, not {arguments!r:.60}")
-    return call | {"function": function | {"arguments": arguments}}
+    return {**call, "function": {**function, "arguments": arguments}}
 
 
 def _template_options(template: ChatTemplate, body: Conversation) -> Options:
@@ -101,7 +102,8 @@ def _template_options(template: ChatTemplate, body: Conversation) -> Options:
         if template.reads("reasoning_effort", options):
             options["reasoning_effort"] = body.reasoning_effort
         if options.keys().isdisjoint(THINKING_SWITCHES):
-            options |= dict.fromkeys(THINKING_SWITCHES, body.reasoning_effort != "none")
+            thinks = body.reasoning_effort != "none"
+            options.update(dict.fromkeys(THINKING_SWITCHES, thinks))
     for switch in THINKING_SWITCHES:
         # Clients send such a switch to every model, and one without it has no thinking to switch.
         if not template.reads(switch, options):

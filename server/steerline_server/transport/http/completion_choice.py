@@ -6,11 +6,15 @@ from steerline_data.generating import Token
 from steerline_server.engines.tokens import Ids
 from steerline_server.tokenization.text_offsets import PlacedToken, PromptText, TokenPlacer
 from steerline_server.transport.http.bodies import Completion
-from steerline_server.transport.http.logprobs import Json, Logprobs, id_of
+from steerline_server.transport.http.logprobs import Logprobs, id_of
+from steerline_server.transport.http.reply_shapes import CompletionChoiceJson, PromptFieldsJson, add_prompt_fields
 
 
 class CompletionChoice:
-    """A `ChoiceWriter`. A token's id and logprob wait until the text has reached it, so that its offset is known."""
+    """The `ChoiceWriter` of a completion.
+
+    A token's id and logprob wait until the text has reached it, so that its offset is known.
+    """
 
     def __init__(self, body: Completion, logprobs: Logprobs, prompt_ids: Ids, echo: PromptText | None) -> None:
         self._body = body
@@ -23,11 +27,11 @@ class CompletionChoice:
         self._texts: list[str] = []
         self._placed: list[PlacedToken] = []
         self._generated_ids: list[int] = []
-        self._about_the_prompt: Json = {"prompt_token_ids": prompt_ids} if body.return_token_ids else {}
+        self._prompt_fields: PromptFieldsJson = {"prompt_token_ids": prompt_ids} if body.return_token_ids else {}
 
     def add_prompt(self, tokens: Sequence[Token]) -> None:
         if self._body.prompt_logprobs is not None:
-            self._about_the_prompt["prompt_logprobs"] = self._logprobs.of_prompt(tokens)
+            self._prompt_fields["prompt_logprobs"] = self._logprobs.of_prompt(tokens)
         if self._echo:
             self._texts.append(self._echo.text)
             self._placed += [
@@ -46,18 +50,23 @@ class CompletionChoice:
             self._generated_ids.append(id_of(placed.token))
             self._placed.append(PlacedToken(placed.token, self._echo_length + placed.offset))
 
-    def take(self) -> Json:
-        choice: Json = {"text": "".join(self._texts), "finish_reason": self._finish_reason, "logprobs": None}
+    def take(self, index: int) -> CompletionChoiceJson:
+        choice: CompletionChoiceJson = {
+            "index": index,
+            "text": "".join(self._texts),
+            "finish_reason": self._finish_reason,
+            "logprobs": None,
+        }
+        add_prompt_fields(choice, self._prompt_fields)
         if self._body.logprobs is not None:
             choice["logprobs"] = self._logprobs.of_completion(self._placed)
         if self._body.return_token_ids:
             choice["token_ids"] = self._generated_ids
-        choice |= self._about_the_prompt
         self._texts = []
         self._placed = []
         self._generated_ids = []
-        self._about_the_prompt = {}
+        self._prompt_fields = {}
         return choice
 
-    def take_beside_choices(self) -> Json:
+    def take_beside_choices(self) -> PromptFieldsJson:
         return {}

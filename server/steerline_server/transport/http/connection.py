@@ -5,10 +5,10 @@ import time
 
 from starlette.types import Message, Send
 
-_SENT_AT_ONCE = 1 << 16
+_BYTES_AT_ONCE = 1 << 16
 
 
-class Connection:
+class ClientConnection:
     def __init__(self, send: Send) -> None:
         self._send = send
         self._earlier_waits = 0.0  # in seconds
@@ -26,10 +26,10 @@ class Connection:
 
     async def write(self, data: bytes, last: bool) -> None:
         """Sends in parts, so that the call stays open, and counted, for as long as a slow client has not taken it."""
-        for start in range(0, len(data), _SENT_AT_ONCE):
+        for start in range(0, len(data), _BYTES_AT_ONCE):
             if start:
                 await asyncio.sleep(0)  # a send to a client that has gone returns at once, and lets nothing else run
-            stop = start + _SENT_AT_ONCE
+            stop = start + _BYTES_AT_ONCE
             more = stop < len(data) or not last
             await self._timed({"type": "http.response.body", "body": data[start:stop], "more_body": more})
 

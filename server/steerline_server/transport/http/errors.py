@@ -1,13 +1,28 @@
 """Failures in OpenAI's shape, with the statuses, codes and words that its clients look for."""
 
+from http import HTTPStatus
+
 from steerline_data.errors import SteerlineError
 from steerline_server.errors import ContextTooLong, PoolTooSmall
 from steerline_server.limits import Busy
 from steerline_server.transport.http.guards import Refused
+from steerline_server.transport.http.reply_shapes import ErrorJson
 from steerline_server.transport.outcomes import message_of, outcome_of
 
-_STATUSES = {"UNAUTHENTICATED": 401, "NOT_FOUND": 404, "UNAVAILABLE": 503, "INTERNAL": 500}
-_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error", 500: "server_error"}
+_STATUS_BY_OUTCOME = {
+    "UNAUTHENTICATED": HTTPStatus.UNAUTHORIZED,
+    "NOT_FOUND": HTTPStatus.NOT_FOUND,
+    "UNAVAILABLE": HTTPStatus.SERVICE_UNAVAILABLE,
+    "INTERNAL": HTTPStatus.INTERNAL_SERVER_ERROR,
+}
+_TYPE_BY_STATUS: dict[int, str] = {
+    HTTPStatus.UNAUTHORIZED: "authentication_error",
+    HTTPStatus.NOT_FOUND: "not_found_error",
+    HTTPStatus.TOO_MANY_REQUESTS: "rate_limit_error",
+    HTTPStatus.INTERNAL_SERVER_ERROR: "server_error",
+    HTTPStatus.SERVICE_UNAVAILABLE: "server_error",
+}
+_LONGEST_MESSAGE = 2000  # characters
 
 
 class BadField(SteerlineError):
@@ -22,20 +37,20 @@ def status_of(error: Exception) -> int:
     if isinstance(error, Refused):
         return error.status
     if isinstance(error, Busy):
-        return 429
-    return _STATUSES.get(outcome_of(error), 400)
+        return HTTPStatus.TOO_MANY_REQUESTS
+    return _STATUS_BY_OUTCOME.get(outcome_of(error), HTTPStatus.BAD_REQUEST)
 
 
-def body_of(error: Exception) -> dict[str, object]:
+def body_of(error: Exception) -> ErrorJson:
     if isinstance(error, ContextTooLong):
-        return error_body(400, _too_long(error), code="context_length_exceeded")
+        return error_body(HTTPStatus.BAD_REQUEST, _too_long(error), code="context_length_exceeded")
     field = error.field if isinstance(error, BadField) else None
     return error_body(status_of(error), message_of(error), field)
 
 
-def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> dict[str, object]:
-    kind = _TYPES.get(min(status, 500), "invalid_request_error")
-    return {"error": {"message": message[:2000], "type": kind, "param": param, "code": code or str(status)}}
+def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> ErrorJson:
+    kind = _TYPE_BY_STATUS.get(status, "invalid_request_error")
+    return {"error": {"message": message[:_LONGEST_MESSAGE], "type": kind, "param": param, "code": code or str(status)}}
 
 
 def _too_long(error: ContextTooLong) -> str:

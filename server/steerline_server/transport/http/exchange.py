@@ -6,6 +6,7 @@ import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from http import HTTPStatus
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
@@ -14,32 +15,42 @@ from steerline_server.calls.common import Backend
 from steerline_server.scheduling.chunks import Usage
 from steerline_server.settings import Settings
 from steerline_server.transport.admission import Admission, Call, Limit, where_it_failed
-from steerline_server.transport.http.connection import Connection
+from steerline_server.transport.http.connection import ClientConnection
 from steerline_server.transport.http.errors import body_of, status_of
 from steerline_server.transport.http.guards import check_host, read_body
 from steerline_server.transport.outcomes import outcome_of
 
+# A request with one of these is refused before its body has been read, and the rest is not read either.
+_CLOSING_STATUSES = (
+    HTTPStatus.UNAUTHORIZED,
+    HTTPStatus.FORBIDDEN,
+    HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
+    HTTPStatus.UNSUPPORTED_MEDIA_TYPE,
+)
+
 
 @dataclass
 class Exchange:
+    """An admitted request, and the way to answer it."""
+
     backend: Backend
     usage: Usage
     body: bytes
     path_params: Mapping[str, str]
-    connection: Connection
-    ended: threading.Event = field(default_factory=threading.Event)  # for work in a thread
+    connection: ClientConnection
+    ended: threading.Event = field(default_factory=threading.Event)  # tells work in a thread to stop
     streaming: bool = False
 
     async def reply(self, content: object) -> None:
-        await send_json(self.connection, 200, content)
+        await send_json(self.connection, HTTPStatus.OK, content)
 
     async def stream(self, chunks: AsyncGenerator[object]) -> None:
-        """Server-sent events. The status waits for the first, so that an early failure gets its own."""
+        """Sends the chunks as server-sent events. The status waits for the first, so an early failure gets its own."""
         async with aclosing(chunks):
             async for chunk in chunks:
                 if not self.streaming:
                     headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-                    await self.connection.start(200, headers)
+                    await self.connection.start(HTTPStatus.OK, headers)
                     self.streaming = True
                 await self.event(chunk)
         await self.end()
@@ -54,7 +65,7 @@ class Exchange:
 
 @dataclass(frozen=True)
 class Endpoint:
-    """An ASGI application."""
+    """The ASGI application of one route."""
 
     admission: Admission
     settings: Settings
@@ -65,12 +76,13 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         exchange = None
-        connection = Connection(send)
-        call = Call(self.route, "{}:{}".format(*scope.get("client") or ("", "")), self.limit)
+        connection = ClientConnection(send)
+        host, port = request.client or ("", "")
+        call = Call(self.route, f"{host}:{port}", self.limit)
         with self.admission.tracking(call):
             try:
                 check_host(request, self.settings)
-                backend = await self.admission.admit(call, request.headers, None)
+                backend = await self.admission.admit(call, request.headers, fingerprint=None)
                 body = await read_body(request) if request.method == "POST" else b""
                 exchange = Exchange(backend, call.usage, body, request.path_params, connection)
                 await _while_connected(self.handle, exchange, receive)
@@ -81,7 +93,8 @@ class Endpoint:
                 raise
             except Exception as error:
                 call.outcome = outcome_of(error)
-                call.error = where_it_failed(error) if call.outcome == "INTERNAL" else ""
+                if call.outcome == "INTERNAL":
+                    call.error = where_it_failed(error)
                 if exchange and exchange.streaming:
                     await exchange.event(body_of(error))
                     await exchange.end()
@@ -89,22 +102,26 @@ class Endpoint:
                     await send_json(connection, status_of(error), body_of(error))
 
 
-async def send_json(connection: Connection, status: int, content: object) -> None:
+async def send_json(connection: ClientConnection, status: int, content: object) -> None:
     body = json.dumps(content, allow_nan=False).encode()
     headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-    if status in (401, 403, 413, 415):  # the rest of a body that was refused is not read either
+    if status in _CLOSING_STATUSES:
         headers.append((b"connection", b"close"))
     await connection.start(status, headers)
     await connection.write(body, last=True)
 
 
 async def _while_connected(handle: Callable[[Exchange], Awaitable[None]], exchange: Exchange, receive: Receive) -> None:
-    async def gone() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+    """Runs `handle`. If the client goes or is cut off first, cancels it and raises ClientDisconnect."""
+
+    async def client_gone() -> None:
+        while True:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                return
 
     work = asyncio.ensure_future(handle(exchange))
-    tasks = [work, asyncio.create_task(gone()), asyncio.create_task(exchange.connection.hung_up.wait())]
+    tasks = [work, asyncio.create_task(client_gone()), asyncio.create_task(exchange.connection.hung_up.wait())]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         if not work.done():

@@ -7,8 +7,13 @@ from steerline_data.generating import Token
 from steerline_server.tokenization.text_offsets import PlacedToken
 from steerline_server.tokenization.tokens import Tokenizer
 from steerline_server.transport.http.bodies import Generating
-
-Json = dict[str, object]
+from steerline_server.transport.http.reply_shapes import (
+    ChatLogprobsJson,
+    ChatTokenJson,
+    CompletionLogprobsJson,
+    PromptLogprobJson,
+    PromptLogprobsJson,
+)
 
 
 class Logprobs:
@@ -23,36 +28,35 @@ class Logprobs:
             return b""
         return self._tokenizer.spelling.bytes_in_text(token)
 
-    def of_completion(self, placed: Sequence[PlacedToken]) -> Json:
-        tokens = [one.token for one in placed]
+    def of_completion(self, placed_tokens: Sequence[PlacedToken]) -> CompletionLogprobsJson:
+        tokens = [placed.token for placed in placed_tokens]
         return {
             "tokens": [self._name(id_of(token)) for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
             "top_logprobs": [self._top_by_name(token) for token in tokens],
-            "text_offset": [one.offset for one in placed],
+            "text_offset": [placed.offset for placed in placed_tokens],
         }
 
-    def of_chat(self, tokens: Sequence[Token]) -> Json:
+    def of_chat(self, tokens: Sequence[Token]) -> ChatLogprobsJson:
         content = []
         for token in tokens:
-            top = [self._chat_entry(id, logprob) for id, logprob in token.top_logprobs.items()]
-            content.append(self._chat_entry(id_of(token), token.logprob) | {"top_logprobs": top})
+            entry = self._chat_entry(id_of(token), token.logprob)
+            entry["top_logprobs"] = [self._chat_entry(id, logprob) for id, logprob in token.top_logprobs.items()]
+            content.append(entry)
         return {"content": content}
 
-    def of_prompt(self, tokens: Sequence[Token]) -> list[Json | None]:
+    def of_prompt(self, tokens: Sequence[Token]) -> PromptLogprobsJson:
         """Returns, for each position but the first, the prompt's own token and then the likeliest, by their ids."""
-        positions: list[Json | None] = [None]
+        positions: PromptLogprobsJson = [None]
         for token in tokens[1:]:
             ranks = {id: rank for rank, id in enumerate(token.top_logprobs, 1)}
             likeliest = islice(token.top_logprobs.items(), self._body.prompt_logprobs)
             # Clients take the first entry for the prompt's own token.
             listed = {id_of(token): token.logprob} | dict(likeliest)
-            positions.append(
-                {
-                    str(id): {"logprob": logprob, "rank": ranks.get(id), "decoded_token": self._tokenizer.text(id)}
-                    for id, logprob in listed.items()
-                }
-            )
+            by_id: dict[str, PromptLogprobJson] = {}
+            for id, logprob in listed.items():
+                by_id[str(id)] = {"logprob": logprob, "rank": ranks.get(id), "decoded_token": self._tokenizer.text(id)}
+            positions.append(by_id)
         return positions
 
     def _top_by_name(self, token: Token) -> dict[str, float] | None:
@@ -74,7 +78,7 @@ class Logprobs:
             by_name[name] = logprob
         return by_name
 
-    def _chat_entry(self, id: int, logprob: float | None) -> Json:
+    def _chat_entry(self, id: int, logprob: float | None) -> ChatTokenJson:
         return {"token": self._name(id), "logprob": logprob, "bytes": list(self.bytes_in_text(id))}
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from steerline_server.limits import Busy, OverLimit
-from steerline_server.transport.http.connection import Connection
+from steerline_server.transport.http.connection import ClientConnection
 
 _TOKEN_BYTES = 400  # that a reply holds for a token, as objects and as JSON
 _LOGPROB_BYTES = 400  # and for each of its logprobs
@@ -21,11 +21,11 @@ def token_bytes(top_logprobs: int | None) -> int:
 
 
 @dataclass(eq=False)
-class Share:
+class MemoryShare:
     """The bytes that one reply holds."""
 
     size: int
-    connection: Connection
+    connection: ClientConnection
     growing: bool  # whether it is still being gathered. Otherwise its client decides when it ends.
 
 
@@ -43,7 +43,7 @@ class ReplyMemory:
         self._budget = budget
         self._patience_seconds = patience_seconds
         self._held = 0
-        self._shares: set[Share] = set()
+        self._shares: set[MemoryShare] = set()
         self._changed = asyncio.Event()
 
     def check_fits(self, size: int) -> None:
@@ -52,11 +52,11 @@ class ReplyMemory:
             raise OverLimit(f"the reply could take {size} bytes, over the limit of {self._budget}; {_REMEDY}")
 
     @contextmanager
-    def one_reply(self, size: int, connection: Connection, growing: bool) -> Iterator[Share]:
+    def one_reply(self, size: int, connection: ClientConnection, growing: bool) -> Iterator[MemoryShare]:
         """Yields the share of a reply that starts at this size, and gives all of it back at the end."""
         if size and not self._make_room(size):
             raise Busy("the replies under way fill the server's result_bytes; try again shortly")
-        share = Share(size, connection, growing)
+        share = MemoryShare(size, connection, growing)
         self._shares.add(share)
         self._held += size
         try:
@@ -65,7 +65,7 @@ class ReplyMemory:
             self._shares.remove(share)
             self._release(share)
 
-    async def grow(self, share: Share, size: int) -> None:
+    async def grow(self, share: MemoryShare, size: int) -> None:
         """Adds to a reply's share, once there is room. Its generation pauses meanwhile, as an unread stream's does."""
         if share.size + size > self._budget:
             raise OverLimit(f"the reply has grown past the limit of {self._budget} bytes; {_REMEDY}")
@@ -77,12 +77,12 @@ class ReplyMemory:
         share.size += size
         self._held += size
 
-    def stop_growing(self, share: Share) -> None:
+    def stop_growing(self, share: MemoryShare) -> None:
         """Notes that the reply is whole, so that the next largest goes on without waiting for its client."""
         share.growing = False
         self._changed.set()
 
-    def _may_grow(self, share: Share, size: int) -> bool:
+    def _may_grow(self, share: MemoryShare, size: int) -> bool:
         if self._held + size <= self._budget:
             return True
         largest = max(other.size for other in self._shares if other.growing)
@@ -99,10 +99,10 @@ class ReplyMemory:
             self._release(largest)
         return True
 
-    def _is_overdue(self, share: Share) -> bool:
+    def _is_overdue(self, share: MemoryShare) -> bool:
         return share.connection.stalled_seconds() > self._patience_seconds
 
-    def _release(self, share: Share) -> None:
+    def _release(self, share: MemoryShare) -> None:
         self._held -= share.size
         share.size = 0
         self._changed.set()

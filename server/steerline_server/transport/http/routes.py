@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
+from http import HTTPStatus
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -23,6 +24,7 @@ from steerline_server.transport.http.exchange import Endpoint, Exchange
 from steerline_server.transport.http.generating import CheckedRequest, checked_chat, checked_completion
 from steerline_server.transport.http.prompts import text_ids
 from steerline_server.transport.http.reply_memory import ReplyMemory, token_bytes
+from steerline_server.transport.http.reply_shapes import ModelJson, ReplyJson, TokenizedJson
 from steerline_server.transport.http.steering import Models
 
 
@@ -64,14 +66,8 @@ class Routes:
     async def _answer(self, checked: CheckedRequest, exchange: Exchange) -> None:
         """Sends the reply. What is not streamed stays in memory until its client has taken it."""
         body = checked.body
-        prompt_bytes = 0
-        if body.returns_prompt:
-            lengths = [len(row.context) for row in checked.rows]
-            held_tokens = max(lengths) if body.stream else body.n * sum(lengths)  # a stream has one prompt at a time
-            prompt_bytes = held_tokens * token_bytes(body.prompt_top_count)
-        named_tokens = 0 if body.stream or body.token_limit is None else body.n * len(checked.rows) * body.token_limit
-        self._memory.check_fits(prompt_bytes + named_tokens * token_bytes(body.top_count))
-
+        prompt_bytes = _prompt_bytes(checked)
+        self._memory.check_fits(prompt_bytes + _generated_bytes(checked))
         with self._memory.one_reply(prompt_bytes, exchange.connection, growing=not body.stream) as share:
             if body.stream:
                 await exchange.stream(_chunks(checked, exchange))
@@ -94,7 +90,7 @@ class Routes:
         name = self._models.named(exchange.path_params["model"])
         await exchange.reply(self._described(exchange.backend, name))
 
-    def _described(self, backend: Backend, name: str) -> dict[str, object]:
+    def _described(self, backend: Backend, name: str) -> ModelJson:
         return {
             "id": name,
             "object": "model",
@@ -105,11 +101,12 @@ class Routes:
         }
 
     async def _tokenize(self, exchange: Exchange) -> None:
-        def tokenized() -> dict[str, object]:
+        def tokenized() -> TokenizedJson:
             body = bodies.parse(bodies.Tokenize, exchange.body)
             tokenizer = exchange.backend.tokenizer
             bos = self._models.wants_bos(exchange.backend, body.model)
-            if (body.prompt is None) == (not body.messages):
+            has_prompt = body.prompt is not None
+            if has_prompt == bool(body.messages):
                 raise SteerlineError("give either prompt or messages")
             if body.prompt is None:
                 ids = chat_prompt(tokenizer.chat, body).tokenised(tokenizer, bos).token_ids
@@ -124,19 +121,38 @@ class Routes:
         def spelled() -> str:
             body = bodies.parse(bodies.Detokenize, exchange.body)
             vocabulary = exchange.backend.model.vocabulary
-            self._models.named(body.model or self._models.name)
-            if (largest := max(body.tokens, default=0)) >= vocabulary:
+            self._models.named(body.model or self._models.name)  # which refuses an unknown one
+            largest = max(body.tokens, default=0)
+            if largest >= vocabulary:
                 raise SteerlineError(f"token id {largest} is outside the model's vocabulary of {vocabulary}")
             return exchange.backend.tokenizer.spell(body.tokens)
 
         await exchange.reply({"prompt": await asyncio.to_thread(spelled)})
 
     async def _health(self, request: HttpRequest) -> Response:
-        """Needs no token, as with gRPC."""
-        return Response(status_code=200 if self._admission.serving else 503)
+        """Says whether the server takes calls. It needs no token, as with gRPC."""
+        return Response(status_code=HTTPStatus.OK if self._admission.serving else HTTPStatus.SERVICE_UNAVAILABLE)
 
 
-async def _chunks(checked: CheckedRequest, exchange: Exchange) -> AsyncGenerator[object]:
+def _prompt_bytes(checked: CheckedRequest) -> int:
+    """Returns the memory that the reply takes for its prompts' own tokens."""
+    body = checked.body
+    if not body.returns_prompt:
+        return 0
+    lengths = [len(row.context) for row in checked.rows]
+    held_tokens = max(lengths) if body.stream else body.n * sum(lengths)  # a stream has one prompt at a time
+    return held_tokens * token_bytes(body.prompt_top_count)
+
+
+def _generated_bytes(checked: CheckedRequest) -> int:
+    """Returns the most memory that the reply takes for generated tokens, or 0 if it holds none or names no limit."""
+    body = checked.body
+    if body.stream or body.token_limit is None:
+        return 0
+    return len(checked.rows) * body.n * body.token_limit * token_bytes(body.top_count)
+
+
+async def _chunks(checked: CheckedRequest, exchange: Exchange) -> AsyncGenerator[ReplyJson]:
     async with aclosing(checked.choices.parts(exchange.usage)) as parts:
         async for part in parts:
             if isinstance(part, PromptPart):  # which is large, and is ready for each of `n` choices without a wait
@@ -149,8 +165,14 @@ async def _chunks(checked: CheckedRequest, exchange: Exchange) -> AsyncGenerator
 
 async def _tokenizer_info(exchange: Exchange) -> None:
     tokenizer = exchange.backend.tokenizer.pretrained
-    about = {"tokenizer_class": type(tokenizer).__name__, "chat_template": tokenizer.chat_template}
-    await exchange.reply(about | {name: getattr(tokenizer, name) for name in ("bos_token", "eos_token", "pad_token")})
+    info = {
+        "tokenizer_class": type(tokenizer).__name__,
+        "chat_template": tokenizer.chat_template,
+        "bos_token": tokenizer.bos_token,
+        "eos_token": tokenizer.eos_token,
+        "pad_token": tokenizer.pad_token,
+    }
+    await exchange.reply(info)
 
 
 def _no_route(request: HttpRequest, error: Exception) -> Response:
