@@ -1,1 +1,1 @@
-"""The readers of users' files, a module for each job."""
+"""The readers of users' files: tables of prompts or cases, vectors, and sparse autoencoders."""

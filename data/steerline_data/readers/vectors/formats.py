@@ -8,6 +8,7 @@ from steerline_data.readers.vectors.gguf_files import read_gguf
 from steerline_data.readers.vectors.layout import Placed, find_vectors, is_plain_set
 from steerline_data.readers.vectors.numpy_files import read_npy, read_npz
 from steerline_data.readers.vectors.safetensors_files import is_safetensors, parse_safetensors
+from steerline_data.readers.vectors.svec_files import read_svec
 from steerline_data.readers.vectors.torch_files import read_torch
 
 ENDINGS = (".safetensors", ".gguf", ".npy", ".npz", ".svec", ".pt", ".pth", ".bin")
@@ -20,16 +21,16 @@ def read_vector_file(path: Path, layers: Sequence[int] | None) -> tuple[Mapping[
     """
     content: object
     metadata: dict[str, str] = {}
-    match ".safetensors" if is_safetensors(path) else path.suffix.lower():
+    ending = ".safetensors" if is_safetensors(path) else path.suffix.lower()
+    match ending:
         case ".safetensors":
             content, metadata = parse_safetensors(path.read_bytes())
-            if "format_version" in metadata or (layers is None and is_plain_set(content, metadata)):
+            is_ours = "format_version" in metadata
+            if is_ours or (layers is None and is_plain_set(content, metadata)):
                 return content, metadata
         case ".gguf":
             content, metadata = read_gguf(path)
         case ".svec":
-            from steerline_data.readers.vectors.svec_files import read_svec  # its imports are slow
-
             content, metadata = read_svec(path)
         case ".npy":
             content = read_npy(path)

@@ -1,8 +1,7 @@
-"""safetensors, the format of a vector set."""
+"""safetensors, the format of a vector set. A file is its header's length, the header as JSON, and the tensors."""
 
 import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors
@@ -10,28 +9,34 @@ from numpy.typing import NDArray
 
 from steerline_data.errors import SteerlineError
 
-_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_LENGTH_BYTES = 8
+_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
 
 
 def is_safetensors(path: Path) -> bool:
-    """Goes by the content, a header's length and then the header: earlier releases saved a set under any ending."""
+    """Tells by the content and not by the ending, since earlier releases saved a set under any ending."""
     with path.open("rb") as file:
-        start = file.read(9)
-    return start[8:] == b"{" and int.from_bytes(start[:8], "little") < path.stat().st_size
+        header_length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        return file.read(1) == b"{" and header_length < path.stat().st_size
 
 
-def parse_safetensors(data: bytes) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
-    """The tensors, by name, and the metadata."""
+def parse_safetensors(data: bytes) -> tuple[dict[str, NDArray[np.floating]], dict[str, str]]:
+    """Returns the tensors, in the order of their names, and the metadata."""
+    tensors = {}
     try:
-        tensors = {name: _array(name, tensor) for name, tensor in sorted(safetensors.deserialize(data))}
+        for name, tensor in sorted(safetensors.deserialize(data)):
+            tensors[name] = _numbers(name, tensor["dtype"], tensor["data"]).reshape(tensor["shape"])
     except (safetensors.SafetensorError, ValueError) as error:
         raise SteerlineError(f"not a safetensors file ({error})") from None
-    return tensors, json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}
+    header_length = int.from_bytes(data[:_LENGTH_BYTES], "little")
+    header = json.loads(data[_LENGTH_BYTES : _LENGTH_BYTES + header_length])
+    return tensors, header.get("__metadata__") or {}
 
 
-def _array(name: str, tensor: dict[str, Any]) -> NDArray[Any]:
-    if tensor["dtype"] not in _DTYPES:
-        raise SteerlineError(f"vector {name!r} is {tensor['dtype']}; save it as float32")
-    array = np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]]).reshape(tensor["shape"])
-    # NumPy has no bfloat16, which is the upper half of a float32.
-    return (array.astype(np.uint32) << 16).view(np.float32) if tensor["dtype"] == "BF16" else array
+def _numbers(name: str, dtype: str, data: bytes) -> NDArray[np.floating]:
+    if dtype == "BF16":  # NumPy has no bfloat16, which is the upper half of a float32
+        upper_halves = np.frombuffer(data, "<u2")
+        return (upper_halves.astype(np.uint32) << 16).view(np.float32)
+    if dtype not in _DTYPES:
+        raise SteerlineError(f"vector {name!r} is {dtype}; save it as float32")
+    return np.frombuffer(data, _DTYPES[dtype])

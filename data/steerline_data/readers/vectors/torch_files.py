@@ -1,14 +1,17 @@
 """What `torch.save` writes, read with `weights_only` so that no code in it runs."""
 
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from steerline_data.errors import SteerlineError
 from steerline_data.extras import require_extra
 from steerline_data.readers.vectors.arrays import check_archive
+
+_Global = Callable[..., object] | tuple[Callable[..., object], str]  # alone, or with the name that a pickle gives it
+_NUMBER_TYPES = "efd" + np.typecodes["AllInteger"]  # NumPy's codes for float16, float32, float64 and the integers
 
 
 def read_torch(path: Path) -> object:
@@ -29,8 +32,13 @@ def read_torch(path: Path) -> object:
         ) from None
 
 
-def _numpy_globals() -> list[Any]:
-    """What the pickle of an array of numbers names, under NumPy 1's module and NumPy 2's."""
-    rebuilders: list[Any] = [sample.__reduce__()[0] for sample in (np.empty(0), np.float32(0))]
-    named = [(one, f"numpy.{core}.multiarray.{one.__name__}") for one in rebuilders for core in ("core", "_core")]
-    return [np.ndarray, np.dtype, *named, *(type(np.dtype(code)) for code in "efd" + np.typecodes["AllInteger"])]
+def _numpy_globals() -> list[_Global]:
+    """Returns the classes and functions that the pickle of an array or a scalar of numbers names."""
+    allowed: list[_Global] = [np.ndarray, np.dtype]
+    allowed.extend(type(np.dtype(code)) for code in _NUMBER_TYPES)
+    for sample in (np.empty(0), np.float32(0)):
+        rebuild = sample.__reduce__()[0]  # the function that a pickle of it calls
+        assert callable(rebuild)
+        allowed.append((rebuild, f"numpy.core.multiarray.{rebuild.__name__}"))  # as NumPy 1 saved it
+        allowed.append((rebuild, f"numpy._core.multiarray.{rebuild.__name__}"))  # as NumPy 2 does
+    return allowed
