@@ -6,7 +6,6 @@ import os
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pydantic
@@ -24,25 +23,26 @@ class Sae:
     """With `p = (x - b_in) @ w_enc + b_enc`, a feature's activation is `p` where that is over 0 and its threshold.
 
     It reconstructs `x` as `activations @ w_dec + b_dec`. Without a `b_dec`, that is `b_in`.
+
+    `w_enc` is [width, features] and `w_dec` is [features, width]. `b_in` and `b_dec` are [width], and `b_enc` and
+    `threshold` are [features].
     """
 
-    mean_state: NDArray[np.float32] | None = None  # of the model that it runs on, once a server has measured that
+    mean_state: NDArray[np.float32] | None = None  # [width]: its model's, once a server has measured that
 
-    def __init__(self, weights: Mapping[str, NDArray[Any]], settings: SaeSettings, name: str | None = None) -> None:
+    def __init__(
+        self, weights: Mapping[str, NDArray[np.floating]], settings: SaeSettings, name: str | None = None
+    ) -> None:
         if "b_in" in weights:
             weights = {"b_dec": weights["b_in"], **weights}
-        shapes = {key: array.shape for key, array in weights.items()}
-        self.width, self.features = (*shapes.get("w_enc", ()), 0, 0)[:2]
-        d, f = self.width, self.features
-        fitting = {"w_enc": (d, f), "w_dec": (f, d), "b_in": (d,), "b_dec": (d,), "b_enc": (f,), "threshold": (f,)}
-        if not d * f or shapes != fitting:
-            raise SteerlineError(f"its tensors' shapes do not fit together: {shapes}")
+        self.width, self.features = _width_and_features(weights)
         self.weights = {key: np.ascontiguousarray(weights[key], np.float32) for key in sorted(weights)}
         if not all(np.isfinite(array).all() for array in self.weights.values()):
             raise SteerlineError("its weights hold NaN or infinity")
-        if settings.k and (settings.k > f or (settings.groupmax and f % settings.k)):
-            raise SteerlineError(f"its k of {settings.k} does not fit its {f} features")
-        self.settings, self.site, self.layer = settings, settings.site, settings.layer
+        _check_k(settings, self.features)
+        self.settings = settings
+        self.site = settings.site
+        self.layer = settings.layer
         self.name = name or f"sae-{self.content[:8]}"
 
     def __repr__(self) -> str:
@@ -65,12 +65,13 @@ class Sae:
         """
         try:
             with error_context(str(path)):
-                return cls(*read_sae(Path(path).absolute(), site, layer, center, bos), name)
+                weights, settings = read_sae(Path(path).absolute(), site=site, layer=layer, center=center, bos=bos)
+                return cls(weights, settings, name)
         except OSError as error:
             raise SteerlineError(f"cannot read {error.filename or path}: {error.strerror}") from None
 
     def on_model(self, mean_state: NDArray[np.float32], center: bool) -> "Sae":
-        """A copy that shares its weights and its `hash`, with what a server has found out by running its model."""
+        """Returns a copy that shares its weights and its `hash`, with what a server has measured on its model."""
         settled = copy.copy(self)
         settled.content = self.content  # fixes the cached hash before the settings change
         settled.mean_state = mean_state
@@ -83,7 +84,7 @@ class Sae:
 
     @cached_property
     def content(self) -> str:
-        """SHA-256 over its weights and the settings that it came with."""
+        """Returns the SHA-256 of its weights and of the settings that it came with."""
         digest = hashlib.sha256(f"{self.settings.model_dump_json()} {self.width}".encode())
         for array in self.weights.values():
             digest.update(array.data)
@@ -91,15 +92,44 @@ class Sae:
 
     @property
     def hash(self) -> str:
-        """Names it on a server."""
+        """Returns the key under which a server holds it."""
         return hashlib.sha256(f"{self.content} {self.name}".encode()).hexdigest()
 
     def _to_bytes(self) -> bytes:
         return safetensors.numpy.save(self.weights, {KEY: self.settings.model_dump_json(), "name": self.name})
 
     @classmethod
-    def _from_stored(cls, weights: Mapping[str, NDArray[Any]], metadata: Mapping[str, str]) -> "Sae":
+    def _from_stored(cls, weights: Mapping[str, NDArray[np.floating]], metadata: Mapping[str, str]) -> "Sae":
         try:
-            return cls(weights, SaeSettings.model_validate_json(metadata[KEY]), metadata.get("name"))
+            settings = SaeSettings.model_validate_json(metadata[KEY])
         except pydantic.ValidationError as error:
             raise SteerlineError(f"the SAE's settings are not understood ({error})") from None
+        return cls(weights, settings, metadata.get("name"))
+
+
+def _width_and_features(weights: Mapping[str, NDArray[np.floating]]) -> tuple[int, int]:
+    """Returns the shape of the encoder, having checked that these are the six tensors and that they agree with it."""
+    shapes = {key: array.shape for key, array in weights.items()}
+    misfit = SteerlineError(f"its tensors' shapes do not fit together: {shapes}")
+    if len(shapes.get("w_enc", ())) != 2:
+        raise misfit
+    width, features = shapes["w_enc"]
+    expected = {
+        "w_enc": (width, features),
+        "w_dec": (features, width),
+        "b_in": (width,),
+        "b_dec": (width,),
+        "b_enc": (features,),
+        "threshold": (features,),
+    }
+    if width == 0 or features == 0 or shapes != expected:
+        raise misfit
+    return width, features
+
+
+def _check_k(settings: SaeSettings, features: int) -> None:
+    if settings.k is None:
+        return
+    has_unequal_groups = settings.groupmax and features % settings.k != 0
+    if settings.k > features or has_unequal_groups:
+        raise SteerlineError(f"its k of {settings.k} does not fit its {features} features")

@@ -1,10 +1,9 @@
-"""What the readers of SAEs share: their files, and the names that tools give to sites."""
+"""What the readers of SAEs share: reading a config and weights, and checking that we implement all that they hold."""
 
 import json
-import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pydantic
@@ -15,35 +14,20 @@ from steerline_data.readers.formats.text import read_text
 from steerline_data.readers.vectors.arrays import as_float32
 from steerline_data.readers.vectors.numpy_files import read_npz
 from steerline_data.readers.vectors.safetensors_files import parse_safetensors
-from steerline_data.sae_settings import SaeSettings
 
-Weights = dict[str, NDArray[Any]]
-Found = dict[str, Any]  # the fields of SaeSettings that the files give
-_BLOCK = re.compile(r"(?:.*\.)?(?:blocks|layers|h)[._](\d{1,4})(?:\.(.+))?")
-_SITES = {  # by what follows the block's name, in TransformerLens and among transformers' modules
-    **dict.fromkeys(["hook_resid_pre", "hook_in", "input"], "resid_pre"),
-    **dict.fromkeys(["attn.hook_z", "attn.o.hook_in", "self_attn.o_proj.input"], "heads"),
-    **dict.fromkeys(["hook_attn_out", "attn.hook_out"], "attn_out"),
-    **dict.fromkeys(["hook_resid_mid", "ln2.hook_in"], "resid_mid"),
-    **dict.fromkeys(["mlp.hook_post", "mlp.out.hook_in"], "neurons"),
-    **dict.fromkeys(["hook_mlp_out", "mlp.hook_out", "post_feedforward_layernorm.output"], "mlp_out"),
-    **dict.fromkeys(["hook_resid_post", "hook_out", "output", ""], "resid_post"),
-}
-_MODULES = {"mlp": "mlp_out", "self_attn": "attn_out", "attn": "attn_out", "attention": "attn_out"}
+SaeWeights = dict[str, NDArray[np.floating]]
+StatedSettings = dict[str, object]  # those fields of SaeSettings that the files or their path give, not yet validated
+Config = TypeVar("Config", bound=pydantic.BaseModel)
 
 
-def place_of(hook: object) -> Found:
-    """The site and layer that a hook's or a module's name stands for. Empty if it names no block."""
-    if not (match := _BLOCK.fullmatch(str(hook))):
-        return {}
-    if match[2] in _MODULES:
-        return {"site": _MODULES[match[2]], "layer": int(match[1]), "module_output": True}
-    if (within := match[2] or "") not in _SITES:
-        raise SteerlineError(f"it reads {hook!r:.80}, which is not among Steerline's sites")
-    return {"site": _SITES[within], "layer": int(match[1])}
+class StoredSae(NamedTuple):
+    """What another tool's files say, in the terms of `Sae`."""
+
+    weights: SaeWeights
+    stated: StatedSettings
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path) -> dict[str, object]:
     try:
         config = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
@@ -53,43 +37,62 @@ def read_config(path: Path) -> dict[str, Any]:
     return config
 
 
-def read_weights(path: Path) -> Weights:
-    """By their names in lower case."""
-    found = read_npz(path) if path.suffix == ".npz" else parse_safetensors(path.read_bytes())[0]
+def supported_config(config: Mapping[str, object], schema: type[Config]) -> Config:
+    """Returns the config as a `schema`, whose fields allow only the values that Steerline implements."""
     try:
-        return {name.lower(): as_float32(array) for name, array in (found if isinstance(found, dict) else {}).items()}
+        return schema.model_validate(config)
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        raise unimplemented(str(fault["loc"][0]), fault["input"]) from None
+
+
+def unimplemented(setting: str, value: object) -> SteerlineError:
+    return SteerlineError(f"Steerline does not implement its setting {setting}={value!r:.60}")
+
+
+def read_weights(path: Path) -> SaeWeights:
+    """Returns the file's tensors as float32, by their names in lower case."""
+    tensors: object
+    if path.suffix == ".npz":
+        tensors = read_npz(path)
+    else:
+        tensors, _ = parse_safetensors(path.read_bytes())
+    if not isinstance(tensors, dict):  # one array without a name
+        return {}
+    try:
+        return {name.lower(): as_float32(array) for name, array in tensors.items()}
     except ValueError as error:
         raise SteerlineError(f"{path.name}: {error}") from None
 
 
-def require_tensors(weights: Weights, names: Collection[str]) -> None:
-    """Exactly these, in shapes that fit: one more would be a setting that we ignore."""
+def require_tensors(weights: SaeWeights, names: Collection[str]) -> None:
+    """Requires exactly these tensors, in shapes that fit the decoder's. One more would be a setting that we ignore."""
     if missing := [name for name in names if name not in weights]:
         raise SteerlineError(f"it lacks the tensor {missing[0]!r}")
     if extra := [name for name in weights if name not in names]:
         raise SteerlineError(f"it has the tensor {extra[0]!r}, for a setting that Steerline does not implement")
-    features, width = (*weights["w_dec"].shape, 0, 0)[:2]
+    if weights["w_dec"].ndim != 2:
+        raise _misfit(weights, "w_dec")
+    features, width = weights["w_dec"].shape
     shapes = {"w_dec": (features, width), "w_enc": (width, features), "b_dec": (width,)}
-    if odd := [name for name in names if weights[name].shape != shapes.get(name, (features,))]:
-        raise SteerlineError(f"its tensor {odd[0]!r} has the shape {list(weights[odd[0]].shape)}, which does not fit")
+    for name in names:
+        if weights[name].shape != shapes.get(name, (features,)):  # every other tensor has a number for each feature
+            raise _misfit(weights, name)
 
 
-def refuse_settings(config: Mapping[str, Any], supported: Mapping[str, Collection[Any]]) -> None:
-    for name, values in supported.items():
-        if config.get(name) is not None and config[name] not in values:
-            raise SteerlineError(f"Steerline does not implement its setting {name}={config[name]!r:.60}")
-
-
-def common_form(weights: Weights, subtracts_b_dec: bool) -> Weights:
-    return {name: weights[name] for name in ("w_enc", "b_enc", "w_dec", "b_dec")} | {
-        "b_in": weights["b_dec"] * subtracts_b_dec,
+def common_form(weights: SaeWeights, subtracts_b_dec: bool) -> SaeWeights:
+    """Returns the six tensors of `Sae`. `subtracts_b_dec` says whether the encoder's input is the state less b_dec."""
+    # Multiplying by 0 keeps each sign, unlike np.zeros_like. Folders record a hash of these bytes, -0.0 included.
+    b_in = weights["b_dec"] if subtracts_b_dec else weights["b_dec"] * 0
+    return {
+        "w_enc": weights["w_enc"],
+        "b_enc": weights["b_enc"],
+        "w_dec": weights["w_dec"],
+        "b_dec": weights["b_dec"],
+        "b_in": b_in,
         "threshold": weights.get("threshold", np.zeros_like(weights["b_enc"])),
     }
 
 
-def as_settings(found: Found) -> SaeSettings:
-    try:
-        return SaeSettings(**found)
-    except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        raise SteerlineError(f"its {first['loc'][0]} is {first['input']!r:.40}: {first['msg'].lower()}") from None
+def _misfit(weights: SaeWeights, name: str) -> SteerlineError:
+    return SteerlineError(f"its tensor {name!r} has the shape {list(weights[name].shape)}, which does not fit")

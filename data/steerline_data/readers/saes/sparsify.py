@@ -1,28 +1,48 @@
 """sparsify's folders, each of which is named after the module that it reads."""
 
 from pathlib import Path
+from typing import Literal
+
+import pydantic
 
 from steerline_data.readers.saes.files import (
-    Found,
-    Weights,
+    StoredSae,
     common_form,
-    place_of,
     read_config,
     read_weights,
-    refuse_settings,
     require_tensors,
+    supported_config,
 )
+from steerline_data.readers.saes.hook_names import settings_of_hook
 
-_SUPPORTED = {"activation": ["topk", "groupmax"], "transcode": [False], "skip_connection": [False], "signed": [False]}
+
+class _SparsifyConfig(pydantic.BaseModel, defer_build=True):
+    activation: Literal["topk", "groupmax"] | None = None
+    transcode: Literal[False] | None = None
+    skip_connection: Literal[False] | None = None
+    signed: Literal[False] | None = None
+    k: object = None  # SaeSettings checks it
 
 
-def read_sparsify(path: Path) -> tuple[Weights, Found]:
-    config, weights = read_config(path.with_name("cfg.json")), read_weights(path)
-    refuse_settings(config, _SUPPORTED)  # type: ignore[arg-type]
-    if (training := path.parent.with_name("config.json")).is_file():  # older releases say it only there
-        refuse_settings(read_config(training), {"transcode": [False]})
-    if {"encoder.weight", "encoder.bias"} <= weights.keys():
-        weights["w_enc"], weights["b_enc"] = weights.pop("encoder.weight").T, weights.pop("encoder.bias")
+class _TrainingConfig(pydantic.BaseModel, defer_build=True):
+    """The config of a whole run, one folder up. Older releases of sparsify mark a transcoder only there."""
+
+    transcode: Literal[False] | None = None
+
+
+def read_sparsify(path: Path) -> StoredSae:
+    config = supported_config(read_config(path.with_name("cfg.json")), _SparsifyConfig)
+    training_config = path.parent.with_name("config.json")
+    if training_config.is_file():
+        supported_config(read_config(training_config), _TrainingConfig)
+
+    weights = read_weights(path)
+    if "encoder.weight" in weights and "encoder.bias" in weights:
+        weights["w_enc"] = weights.pop("encoder.weight").T  # a torch Linear keeps [features, width]
+        weights["b_enc"] = weights.pop("encoder.bias")
     require_tensors(weights, ["w_enc", "b_enc", "w_dec", "b_dec"])
-    found = {"k": config.get("k") or 0, "groupmax": config.get("activation") == "groupmax"}
-    return common_form(weights, subtracts_b_dec=True), place_of(path.parent.name) | found
+
+    stated = settings_of_hook(path.parent.name)
+    stated["k"] = config.k or 0  # a missing k is refused as 0, where None would mean that all features may be active
+    stated["groupmax"] = config.activation == "groupmax"
+    return StoredSae(common_form(weights, subtracts_b_dec=True), stated)
