@@ -1,29 +1,45 @@
-"""What one cell holds: a list, or nothing."""
+"""What one cell may hold, apart from a text or a number: a list, a formula's error, or nothing."""
 
 import csv
 import json
-from typing import Any
 
 from steerline_data.errors import SteerlineError
 from steerline_data.readers.formats.json_files import parse_cell
 
 
+class FormulaError(str):
+    """What a workbook's cell shows in place of a value, such as #NAME?."""
+
+
 def is_blank(cell: object) -> bool:
-    return cell is None or cell == [] or (isinstance(cell, str) and not cell.strip())
+    if isinstance(cell, str):
+        return not cell.strip()
+    return cell is None or cell == []
 
 
-def list_cell(cell: object, column: str) -> Any:
-    """A list, which a CSV cell holds as JSON, with or without the brackets."""
+def is_text_or_integer(cell: object) -> bool:
+    """Tells whether `str(cell)` is what the user wrote. That of a bool or a float may not be."""
+    return type(cell) in (str, int)
+
+
+def list_cell(cell: object, column: str) -> object:
+    """Returns the list that a text holds as JSON, with or without the brackets, and an empty one for no cell.
+
+    Any other cell is returned as it is, so the caller checks that it has a list.
+    """
+    if cell is None:
+        return []
     if not isinstance(cell, str):
-        return [] if cell is None else cell
+        return cell
+    bracketed = cell if cell.lstrip().startswith("[") else f"[{cell}]"
     try:
-        return parse_cell(cell if cell.lstrip().startswith("[") else f"[{cell}]")
+        return parse_cell(bracketed)
     except ValueError:
         raise SteerlineError(f"{column} must be a JSON list, not {cell!r:.60}") from None
 
 
 def split_row(text: str) -> list[str]:
-    """One CSV row, with its spaces kept."""
+    """Returns the cells of one CSV row, with their spaces kept."""
     try:
         return next(csv.reader([text], strict=True), [])
     except csv.Error as error:
@@ -31,7 +47,7 @@ def split_row(text: str) -> list[str]:
 
 
 def check_characters(cells: object) -> None:
-    """JSON can hold half of an emoji, as when a text was cut in JavaScript. No tokenizer or file format takes that."""
+    """Refuses half of an emoji, which JSON holds where JavaScript cut a text, and no tokenizer or format takes."""
     try:
         json.dumps(cells, ensure_ascii=False, default=str).encode()
     except UnicodeEncodeError as error:

@@ -1,38 +1,47 @@
 """The bytes of a text file that may be compressed."""
 
-from collections import deque
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
 
 from steerline_data.errors import SteerlineError
-from steerline_data.readers.formats.limits import MIB, Limits
+from steerline_data.readers.formats.limits import MIB, UnpackLimits
 
 CODECS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
+# No format has more cells than it has of these marks. A parser would build all the cells before we could count them.
+_CELL_MARKS = b",;\t[{"
 
 
-def unpack(path: Path, limits: Limits) -> Iterator[bytes]:
+def unpack(path: Path, limits: UnpackLimits) -> Iterator[bytes]:
+    """Returns the file's bytes, unpacked if its ending names a codec, in chunks of one MiB."""
     codec = CODECS.get(path.suffix.lower())
-    if codec and limits.checked_first:
-        deque(_chunks(path, codec, limits), 0)
-    return _chunks(path, codec, limits)
+    if codec is None:
+        return _plain_chunks(path)
+    if limits.checked_first:
+        for _ in _unpacked_chunks(path, codec, limits):
+            pass
+    return _unpacked_chunks(path, codec, limits)
 
 
-def _chunks(path: Path, codec: str | None, limits: Limits) -> Iterator[bytes]:
-    size = lines = separators = 0
+def _plain_chunks(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
-        if not codec:
-            yield from iter(partial(file.read, MIB), b"")
-            return
+        while chunk := file.read(MIB):
+            yield chunk
+
+
+def _unpacked_chunks(path: Path, codec: str, limits: UnpackLimits) -> Iterator[bytes]:
+    size = 0
+    lines = 0
+    cell_marks = 0
+    with path.open("rb") as file:
         try:
             stream = pa.input_stream(file, compression=codec)
             while chunk := stream.read(MIB):
+                size += MIB
                 lines += max(chunk.count(b"\n"), chunk.count(b"\r"))
-                # No format has more cells than these marks, and a parser would build them all before we could count.
-                separators += len(chunk) - len(chunk.translate(None, b",;\t[{"))
-                limits.check(size=(size := size + MIB), rows=lines, cells=separators)
+                cell_marks += len(chunk) - len(chunk.translate(None, delete=_CELL_MARKS))
+                limits.check(size=size, rows=lines, cells=cell_marks)
                 yield chunk
         except (pa.ArrowException, OSError) as error:
             raise SteerlineError(f"not a whole {codec} file ({error})") from None

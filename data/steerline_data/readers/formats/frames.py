@@ -1,33 +1,63 @@
-"""Tables that a program has in hand: polars frames, lazy or not, and the data sets of `datasets`."""
+"""Tables that a program has in hand: polars frames, lazy or not, and the data sets of `datasets`.
 
-from collections.abc import Iterator
+Neither library is imported: polars is slow to import, and datasets need not be installed.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Protocol, Self, runtime_checkable
+
+from steerline_data.readers.formats.blocks import in_blocks, table_rows
+from steerline_data.readers.formats.columns import UserTable
 
 if TYPE_CHECKING:
-    from steerline_data.readers.formats.columns import UserTable
+    import polars as pl
 
 _ROWS_AT_ONCE = 4096
-_KINDS = {"polars": ("DataFrame", "LazyFrame"), "datasets": ("Dataset", "IterableDataset")}
+_CLASS_NAMES = {"polars": ("DataFrame", "LazyFrame"), "datasets": ("Dataset", "IterableDataset")}
+
+
+@runtime_checkable
+class _PolarsFrame(Protocol):
+    def lazy(self) -> "pl.LazyFrame": ...
+
+
+@runtime_checkable
+class _DataSet(Protocol):
+    def with_format(self, type: None) -> Self: ...
+
+    def iter(self, batch_size: int) -> Iterable[Mapping[str, Sequence[object]]]: ...
 
 
 def is_frame(given: object) -> bool:
-    """By name, so that neither library has to be imported."""
-    return any(kind.__name__ in _KINDS.get(kind.__module__.partition(".")[0], ()) for kind in type(given).__mro__)
+    """Tells by the names of its class and its base classes."""
+    for kind in type(given).__mro__:
+        package, _, _ = kind.__module__.partition(".")
+        if kind.__name__ in _CLASS_NAMES.get(package, ()):
+            return True
+    return False
 
 
-def frame_tables(frame: Any, size: int | None) -> Iterator["UserTable"]:
-    from steerline_data.readers.formats.tables import as_row, in_blocks
-
-    name = Path("the frame" if hasattr(frame, "lazy") else "the data set")
-    rows = ((name, f"row {number}", as_row(f"row {number}", record)) for number, record in enumerate(_records(frame)))
-    return in_blocks(rows, [name], False, size)
-
-
-def _records(frame: Any) -> Iterator[dict[str, Any]]:
-    if hasattr(frame, "lazy"):
-        for batch in frame.lazy().collect_batches(chunk_size=_ROWS_AT_ONCE):
-            yield from batch.iter_rows(named=True)
+def frame_tables(frame: object, size: int | None) -> Iterator[UserTable]:
+    """Returns the rows of something that `is_frame` accepts, in blocks of `size`, or for None in one."""
+    if isinstance(frame, _PolarsFrame):
+        name = Path("the frame")
+        records = _polars_records(frame)
     else:
-        for columns in frame.with_format(None).iter(_ROWS_AT_ONCE):
-            yield from (dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True))
+        assert isinstance(frame, _DataSet)
+        name = Path("the data set")
+        records = _data_set_records(frame)
+    numbered = ((f"row {number}", record) for number, record in enumerate(records))
+    return in_blocks(table_rows(name, numbered), [name], untyped=False, size=size)
+
+
+def _polars_records(frame: _PolarsFrame) -> Iterator[dict[str, object]]:
+    for batch in frame.lazy().collect_batches(chunk_size=_ROWS_AT_ONCE):
+        yield from batch.iter_rows(named=True)
+
+
+def _data_set_records(data_set: _DataSet) -> Iterator[dict[str, object]]:
+    as_python_objects = data_set.with_format(None)
+    for columns in as_python_objects.iter(_ROWS_AT_ONCE):
+        for cells in zip(*columns.values(), strict=True):
+            yield dict(zip(columns, cells, strict=True))

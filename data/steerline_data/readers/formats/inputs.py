@@ -19,5 +19,5 @@ Input = Path | Typed
 
 
 def files_among(inputs: Sequence[Input]) -> list[Path]:
-    """Returns those that can be opened again, and by another process."""
+    """Returns the inputs that can be opened again, and by another process."""
     return [given for given in inputs if isinstance(given, Path) and given != STANDARD_INPUT]

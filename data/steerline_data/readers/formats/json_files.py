@@ -2,123 +2,175 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
 
 from steerline_data.errors import SteerlineError, error_context
-from steerline_data.readers.formats.headers import Placed, column_name
+from steerline_data.readers.formats.headers import FileRecords, column_name
 from steerline_data.readers.formats.limits import MAX_DEPTH, measure, too_deep
 
-LIST_COLUMNS = ("messages", "conversations", "token_ids", "input_ids")
+LIST_COLUMNS = ("messages", "conversations", "token_ids", "input_ids")  # a list in one of these is a single prompt
 _NOT_SPACE = re.compile(r"\S")
+_LIST_INDEX = re.compile(r"-?[0-9]{1,9}")
+_GROWTH = 4  # a value that is cut short gets this many times as much more text, so that it is parsed only a few times
+_SHOWN_CHARACTERS = 20  # of the text at a fault
 
 
-def read_json(text: Iterator[str], expected: Collection[str], field: str | None, lines: bool) -> Placed:
-    """An array's items, one value after another, or the array at `field` of an object."""
-    values = _values(text)
-    first, second = next(values, None), next(values, None)
+def read_json(pieces: Iterator[str], expected: Collection[str], field: str | None, lines: bool) -> FileRecords:
+    """Yields one value after another, an array's items, or those of the array at `field` of an object.
+
+    `pieces` are of whole lines. `lines` says that the ending is one of JSON Lines, so that a lone object is a row.
+    """
+    values = _values(pieces)
+    first = next(values, None)
     if first is None:
         return
+    second = next(values, None)
     if second is not None:
         if field:
             raise SteerlineError("--field picks a list from one JSON object, and this file is JSON Lines")
-        yield from (first, second)
+        yield first
+        yield second
         yield from values
-    elif isinstance(items := _at_field(first[1], field) if field else first[1], list):
-        yield from ((f"item {number}", item) for number, item in enumerate(items, 1))
-    elif not field and (lines or not isinstance(items, dict) or _is_one_row(items, expected)):
+        return
+
+    _, document = first
+    items = _at_field(document, field) if field else document
+    if isinstance(items, list):
+        for number, item in enumerate(items, 1):
+            yield f"item {number}", item
+    elif not field and (lines or _is_one_row(document, expected)):
         yield first
     else:
-        raise SteerlineError(f"say with --field which list holds the rows; {_fields(first[1])}")
+        raise SteerlineError(f"say with --field which list holds the rows; {_advice_on_fields(document)}")
 
 
-def parse_cell(text: str) -> Any:
-    """Raises ValueError if it is not JSON."""
+def parse_cell(text: str) -> object:
+    """Returns the value that a cell holds as JSON, and raises ValueError if it holds none."""
     try:
         value = json.loads(text)
     except RecursionError:
         raise too_deep() from None
-    measure(value)
+    measure(value)  # refuses a value that is nested too deeply
     return value
 
 
-def member(value: object, key: str) -> Any:
-    """One step of a dotted path: an object's key, in any case, or a list's index. Raises LookupError."""
+def member(value: object, key: str) -> object:
+    """Takes one step of a dotted path: an object's key, in any case, or a list's index. Raises LookupError."""
     if isinstance(value, dict):
-        return value[key] if key in value else {column_name(k): v for k, v in value.items()}[column_name(key)]
-    if isinstance(value, list) and re.fullmatch(r"-?[0-9]{1,9}", key):
+        if key in value:
+            return value[key]
+        by_column_name = {column_name(name): inner for name, inner in value.items()}
+        return by_column_name[column_name(key)]
+    if isinstance(value, list) and _LIST_INDEX.fullmatch(key):
         return value[int(key)]
     raise KeyError(key)
 
 
-def _values(pieces: Iterator[str]) -> Iterator[tuple[str, Any]]:
-    """From pieces of whole lines. No string holds a line feed, so a value that is cut short fails at the very end."""
-    decoder, text, start, end, line, count = json.JSONDecoder(), "", 0, 0, 1, 0
+def _values(pieces: Iterator[str]) -> FileRecords:
+    """Yields each value at the top of the text, with the line on which it begins.
+
+    The pieces are of whole lines, and no JSON string holds a line feed. So a value that goes on in the next piece
+    fails at the very end of the text in hand, and any other failure is a fault of the file.
+    """
+    decoder = json.JSONDecoder()
+    text = ""
+    start = 0  # of the latest value, in `text`
+    end = 0  # of the latest value that was whole
+    line = 1  # of `start`, in the file
+    is_first = True
     while True:
-        if not (found := _NOT_SPACE.search(text, end)):
-            if (piece := next(pieces, None)) is None:
+        match = _NOT_SPACE.search(text, end)
+        if not match:
+            piece = next(pieces, None)
+            if piece is None:
                 return
-            line, text, start, end = line + text.count("\n", start), piece, 0, 0
+            line += text.count("\n", start)
+            text = piece
+            start, end = 0, 0
             continue
-        line, start = line + text.count("\n", start, found.start()), found.start()
+        line += text.count("\n", start, match.start())
+        start = match.start()
+
         try:
             value, end = decoder.raw_decode(text, start)
         except RecursionError:
             raise SteerlineError(f"line {line}: {too_deep()}") from None
         except ValueError as error:
-            at = getattr(error, "pos", start)
-            if at == len(text) and (more := _at_least(pieces, 4 * (len(text) - start))):
-                text, start, end = text[start:] + more, 0, 0
-                continue
-            place = "the file" if text[start] == "[" and not count else f"line {line}"
-            cause = f"{error.msg}: line {line + text.count(chr(10), start, at)}" if hasattr(error, "msg") else error
-            raise SteerlineError(
-                f"{place} is not valid JSON ({cause}), near {text[at : at + 20].split(chr(10))[0]!r}"
-            ) from None
-        if text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH:
+            is_cut_short = isinstance(error, json.JSONDecodeError) and error.pos == len(text)
+            more = _take_at_least(pieces, _GROWTH * (len(text) - start)) if is_cut_short else ""
+            if not more:
+                raise _invalid_json(error, text, start, line, is_first) from None
+            text = text[start:] + more
+            start, end = 0, 0
+            continue
+
+        brackets = text.count("[", start, end) + text.count("{", start, end)
+        if brackets > MAX_DEPTH:  # with fewer, it cannot be nested too deeply
             with error_context(f"line {line}"):
                 measure(value)
-        count += 1
+        is_first = False
         yield f"line {line}", value
 
 
-def _at_least(pieces: Iterator[str], size: int) -> str:
+def _invalid_json(error: ValueError, text: str, start: int, line: int, is_first: bool) -> SteerlineError:
+    """Describes the fault in the value that begins at `text[start]`, on `line` of the file."""
+    if isinstance(error, json.JSONDecodeError):
+        position = error.pos
+        line_of_fault = line + text.count("\n", start, position)
+        cause = f"{error.msg}: line {line_of_fault}"
+    else:  # such as a number of too many digits
+        position = start
+        cause = str(error)
+    subject = "the file" if is_first and text[start] == "[" else f"line {line}"
+    near, _, _ = text[position : position + _SHOWN_CHARACTERS].partition("\n")
+    return SteerlineError(f"{subject} is not valid JSON ({cause}), near {near!r}")
+
+
+def _take_at_least(pieces: Iterator[str], characters: int) -> str:
+    """Returns the next pieces, joined, until they have so many characters or there are no more."""
     taken = []
-    while size > 0 and (piece := next(pieces, None)) is not None:
+    length = 0
+    for piece in pieces:
         taken.append(piece)
-        size -= len(piece)
+        length += len(piece)
+        if length >= characters:
+            break
     return "".join(taken)
 
 
 def _at_field(document: object, field: str) -> object:
-    if isinstance(document, dict) and field in document:
+    if isinstance(document, dict) and field in document:  # a key may itself hold a dot
         return document[field]
-    found = document
+    part = document
     try:
         for key in field.split("."):
-            found = member(found, key)
+            part = member(part, key)
     except LookupError:
-        raise SteerlineError(f"it has no field {field!r}; {_fields(document)}") from None
-    return found
+        raise SteerlineError(f"it has no field {field!r}; {_advice_on_fields(document)}") from None
+    return part
 
 
-def _is_one_row(record: dict[str, Any], expected: Collection[str]) -> bool:
-    cells = {column_name(key): value for key, value in record.items()}
-    if named := cells.keys() & expected:
-        return any(name in LIST_COLUMNS or not isinstance(cells[name], list) for name in named)
+def _is_one_row(document: object, expected: Collection[str]) -> bool:
+    """Tells whether a file's only value is a row, and not an object that holds lists of rows."""
+    if not isinstance(document, dict):
+        return True
+    cells = {column_name(key): value for key, value in document.items()}
+    if expected_names := cells.keys() & expected:
+        return any(name in LIST_COLUMNS or not isinstance(cells[name], list) for name in expected_names)
     return not any(isinstance(value, list | dict) for value in cells.values())
 
 
-def _fields(document: object) -> str:
-    names = ", ".join(map(repr, _lists(document))) if isinstance(document, dict) else ""
+def _advice_on_fields(document: object) -> str:
     if isinstance(document, list):
         return "the file is itself a list, so leave --field out"
-    return f"its lists are {names:.400}" if names else "it holds no list; save the rows as an array of objects"
+    if isinstance(document, dict) and (paths := list(_paths_of_lists(document))):
+        return f"its lists are {', '.join(map(repr, paths)):.400}"
+    return "it holds no list; save the rows as an array of objects"
 
 
-def _lists(record: dict[str, Any], prefix: str = "") -> Iterator[str]:
+def _paths_of_lists(record: Mapping[str, object], prefix: str = "") -> Iterator[str]:
     for key, value in record.items():
         if isinstance(value, list):
             yield prefix + key
         elif isinstance(value, dict):
-            yield from _lists(value, f"{prefix}{key:.80}.")
+            yield from _paths_of_lists(value, f"{prefix}{key:.80}.")

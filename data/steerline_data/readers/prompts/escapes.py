@@ -15,20 +15,19 @@ _ESCAPE = re.compile(r"\\(.)")
 
 def unescape(text: str) -> str:
     """Puts its character in place of each escape. Any other backslash stays."""
-    return _ESCAPE.sub(lambda found: _MEANINGS.get(found[1], found[0]), text)
+    return _ESCAPE.sub(lambda match: _MEANINGS.get(match[1], match[0]), text)
 
 
 def warn_of_escapes(table: UserTable, cells: Sequence[object]) -> None:
     r"""Names the flag for a file in which every text has a \n. JSON and Parquet can hold real line breaks."""
     if not table.untyped or table.later:
         return
-    has_one: dict[Path, list[bool]] = defaultdict(list)
-    for index, cell in enumerate(cells):
+    texts_by_file: dict[Path, list[str]] = defaultdict(list)
+    for place, cell in zip(table.places, cells, strict=True):
         if isinstance(cell, str) and not is_blank(cell):
-            path, _ = table.places[index]
-            has_one[path].append("\\n" in cell and "\n" not in cell)
-    for path, of_its_texts in has_one.items():
-        if all(of_its_texts):
+            texts_by_file[place.path].append(cell)
+    for path, texts in texts_by_file.items():
+        if all("\\n" in text and "\n" not in text for text in texts):
             warnings.warn(
                 f"{path}: every text has a \\n, which is read as a backslash and an n; if it means a line break, "
                 "give --escapes",

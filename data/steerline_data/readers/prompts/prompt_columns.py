@@ -1,72 +1,98 @@
-"""The columns of a table that make up a prompt: its text, messages or token ids, its id, prefill and spans."""
+"""The columns of a table that hold a prompt's content: its text, its messages or its token ids."""
 
-import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection
+from typing import NamedTuple
 
 from steerline_data.errors import SteerlineError
 from steerline_data.readers.formats.cells import is_blank, list_cell
 from steerline_data.readers.formats.columns import UserTable
-from steerline_data.readers.prompts.conversations import Message, has_system, is_copy, read_messages
+from steerline_data.readers.prompts.conversations import Conversation, is_copy, read_messages
 from steerline_data.readers.prompts.prompt_format import EMPTY_ADVICE, PromptFormat
 from steerline_data.readers.prompts.templates import Template
 from steerline_data.tokenized import without_padding
 
 PROMPT_COLUMNS = ("text", "messages", "conversations", "token_ids")
-_OFFSETS = re.compile(r"\s*\[\s*(\d{1,9})\s*,\s*(\d{1,9})\s*\]\s*")
+
+
+class Content(NamedTuple):
+    """A row's prompt, in which just one of these is filled."""
+
+    text: str | None
+    messages: Conversation
+    token_ids: object  # `Prompt` checks them
 
 
 class PromptColumns:
-    """The columns of a table that make up its prompts."""
+    """Reads the content of each row's prompt."""
 
     def __init__(self, table: UserTable, form: PromptFormat) -> None:
+        self._table = table
         self._form = form
-        self._sources = _sources(table, form)
+        self._columns = _content_columns(table, form)
         self._systems = form.optional_column(table, "system")
         self._masks = form.optional_column(table, "attention_mask")
-        # The cells that are text, as the file has them.
-        self.texts = self._sources.get("text", []) if form.template is None else []
 
     def is_empty(self, index: int) -> bool:
-        return all(is_blank(cells[index]) for cells in self._sources.values())
+        return all(is_blank(cells[index]) for cells in self._columns.values())
 
-    def content(self, index: int) -> tuple[Any, list[Message], Any]:
-        """The row's text, messages and token ids, of which one is filled."""
-        cells = {name: column[index] for name, column in self._sources.items()}
-        text = cells.get("text")
-        if self._form.template is None:  # a template has applied --escapes to its cells
-            text = self._form.text(text)
-        token_ids = self._unpadded(list_cell(cells.get("token_ids"), "token_ids"), index)
-        if not isinstance(text, str | None):
-            advice = "--messages-column" if isinstance(text, list) else "--template '{COLUMN}', or a dotted path"
-            raise SteerlineError(f"prompts must be strings, and this one is {text!r:.60}; try {advice}")
-        messages, conversations = (
-            read_messages(cells.get(name), name, self._systems[index]) for name in ("messages", "conversations")
-        )
-        forms = {"text": text, "messages": messages, "conversations": conversations, "token_ids": token_ids}
-        messages = messages or conversations
-        if text and is_copy(text, messages):
-            text = forms["text"] = None
-        if len(filled := [name for name, value in forms.items() if value]) > 1:
+    def content(self, index: int) -> Content:
+        """Returns the row's prompt, and refuses a row that has none, or several."""
+        token_ids = self._token_ids(index)
+        text = self._text(index)
+        messages = self._messages("messages", index)
+        sharegpt_messages = self._messages("conversations", index)
+        conversation = messages or sharegpt_messages
+        if text and conversation and is_copy(text, conversation):
+            text = None
+
+        by_column = {"text": text, "messages": messages, "conversations": sharegpt_messages, "token_ids": token_ids}
+        filled = [name for name, value in by_column.items() if value]
+        if not filled:
+            raise SteerlineError(f"the prompt is empty; {EMPTY_ADVICE}")
+        if len(filled) > 1:
             raise SteerlineError(
                 f"both its {filled[0]!r} and its {filled[1]!r} hold a prompt; "
                 "choose with --text-column, --messages-column or --ignore-column"
             )
-        if not filled:
-            raise SteerlineError(f"the prompt is empty; {EMPTY_ADVICE}")
-        return text, messages, token_ids
+        return Content(text, conversation, token_ids)
 
-    def check_token_spans(self, index: int, spans: Mapping[str, Any]) -> None:
+    def check_token_spans(self, index: int, span_names: Collection[str]) -> None:
         """Refuses spans of token ids that were padded on the left, since they may or may not count the pads."""
-        if not spans or is_blank(self._masks[index]):
+        if not span_names or is_blank(self._masks[index]):
             return
-        if not list_cell(self._masks[index], "attention_mask")[0]:
+        mask = list_cell(self._masks[index], "attention_mask")
+        if isinstance(mask, list) and not mask[0]:
             raise SteerlineError(
-                f"its token ids are padded on the left, and its span {next(iter(spans))!r} may or may not count the "
-                "pads; give the ids without them, and count from the first real token"
+                f"its token ids are padded on the left, and its span {next(iter(span_names))!r} may or may not count "
+                "the pads; give the ids without them, and count from the first real token"
             )
 
-    def _unpadded(self, token_ids: Any, index: int) -> Any:
+    def warn_of_texts(self) -> None:
+        """Points out what the texts may hold by mistake, if they are the file's own cells."""
+        if self._form.template is None and "text" in self._columns:
+            self._form.warn_of_texts(self._table, self._columns["text"])
+
+    def _text(self, index: int) -> str | None:
+        if "text" not in self._columns:
+            return None
+        cell = self._columns["text"][index]
+        if not isinstance(cell, str | None):
+            advice = "--messages-column" if isinstance(cell, list) else "--template '{COLUMN}', or a dotted path"
+            raise SteerlineError(f"prompts must be strings, and this one is {cell!r:.60}; try {advice}")
+        if cell is None or self._form.template is not None:  # a template has applied --escapes to its cells
+            return cell
+        return self._form.unescaped(cell)
+
+    def _messages(self, column: str, index: int) -> Conversation:
+        if column not in self._columns:
+            return []
+        return read_messages(self._columns[column][index], column, self._systems[index])
+
+    def _token_ids(self, index: int) -> object:
+        """Returns the row's token ids, less those that its attention mask marks as padding."""
+        if "token_ids" not in self._columns:
+            return []
+        token_ids = list_cell(self._columns["token_ids"][index], "token_ids")
         if not token_ids or is_blank(self._masks[index]):
             return token_ids
         mask = list_cell(self._masks[index], "attention_mask")
@@ -75,73 +101,21 @@ class PromptColumns:
         return without_padding(token_ids, mask)
 
 
-def _sources(table: UserTable, form: PromptFormat) -> dict[str, list[Any]]:
-    """Returns the cells of each column that may hold the prompt, under that column's default name."""
+def _content_columns(table: UserTable, form: PromptFormat) -> dict[str, list[object]]:
+    """Returns the cells of each column that may hold the prompt, under that column's name in PROMPT_COLUMNS."""
     hint = "; name the one that holds the prompts with --text-column or --messages-column"
     if form.template is not None:
-        return {"text": Template(form.template).fill(table, form.text)}
+        return {"text": list(Template(form.template).fill(table, form.unescaped))}
     if form.text_column is not None:
         return {"text": table.column(form.text_column, hint)}
     if form.messages_column is not None:
         return {"messages": table.column(form.messages_column, hint)}
-    if found := {name: table.column(name) for name in PROMPT_COLUMNS if form.reads(table, name)}:
-        return found
+    if usual := [name for name in PROMPT_COLUMNS if form.reads(table, name)]:
+        return {name: table.column(name) for name in usual}
     if form.reads(table, "input_ids"):  # a tokenised data set often keeps its texts, which then come first
         return {"token_ids": table.column("input_ids")}
-    if form.scored and not form.pairs and set(form.side_columns) <= set(table.columns):
+    has_sides = all(name in table.columns for name in form.side_columns)
+    if has_sides and form.scored and not form.pairs:
         hint += ". To score pairs on their own answers, give no --choices; sl.read_prompts takes pairs=True"
     table.require("text", hint=hint)
     raise SteerlineError(f"the column 'text' is ignored{hint}")
-
-
-def check_used(table: UserTable, form: PromptFormat, conversations: list[list[Message]]) -> None:
-    """What the flags and the file give must reach some prompt. Takes each prompt's messages before --system."""
-    if not conversations and not table.more and not table.later:
-        raise SteerlineError(f"{table.paths[0]}: every row is empty")
-    if form.system and conversations and not table.later and all(map(has_system, conversations)):
-        raise SteerlineError("every conversation has a system message of its own, so none would use --system")
-    if any(conversations) and not all(map(is_blank, form.optional_column(table, "tools"))):
-        raise SteerlineError(
-            f"{table.paths[0]}: a column of tools does not reach the chat template; give --ignore-column tools "
-            "and, if the prompts should have them, --template-option tools=JSON"
-        )
-
-
-def read_ids(table: UserTable, form: PromptFormat) -> list[str]:
-    if not form.id_column and not form.reads(table, "id"):
-        return [str(number) for number in table.numbers]
-    column = form.id_column or "id"
-    seen: dict[str, int] = {}
-    for index, cell in enumerate(table.column(column)):
-        if is_blank(cell):
-            raise SteerlineError(f"{table.where(index)}: its {column!r} is empty; give every row an id, or none")
-        if (first := seen.setdefault(str(cell).strip(), index)) != index:
-            raise SteerlineError(
-                f"{table.where(index)}: id {str(cell).strip()!r:.80} is also used at {table.where(first)}; "
-                "name another --id-column, or number the rows with --ignore-column id"
-            )
-    return list(seen)
-
-
-def read_prefills(table: UserTable, form: PromptFormat) -> list[Any]:
-    own = [form.text(cell) for cell in form.optional_column(table, "prefill")]
-    if form.prefill and not table.later and all(own) and form.prefill not in own:
-        raise SteerlineError(
-            "every row has its own prefill, so none would use --prefill; add --ignore-column prefill, or leave it out"
-        )
-    return [cell or form.prefill for cell in own]
-
-
-def read_spans(table: UserTable, form: PromptFormat) -> list[dict[str, Any]]:
-    """For each row. A cell holds the span's text, or its start and stop as a list."""
-    columns = {name: table.column(column or name) for name, _, column in (one.partition("=") for one in form.span)}
-    spans: list[dict[str, Any]] = [{} for _ in table.rows]
-    for name, cells in columns.items():
-        for own, cell in zip(spans, cells, strict=True):
-            if is_blank(cell):
-                continue
-            if table.untyped and (offsets := _OFFSETS.fullmatch(str(cell))):
-                own[name] = tuple(map(int, offsets.groups()))
-            else:
-                own[name] = str(cell) if type(cell) is int else form.text(cell)
-    return spans

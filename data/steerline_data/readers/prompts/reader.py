@@ -2,24 +2,28 @@
 
 from collections.abc import Iterator, Sequence
 
-from steerline_data.errors import error_context
 from steerline_data.prompt import EmptyRow, Prompt
 from steerline_data.readers.formats.columns import UserTable
 from steerline_data.readers.formats.inputs import Input
 from steerline_data.readers.prompts.choices import ChoiceColumns
-from steerline_data.readers.prompts.pairs import PairColumns, is_scored_as_pairs, read_questions
-from steerline_data.readers.prompts.prompt_columns import PromptColumns, check_used, read_ids, read_prefills, read_spans
+from steerline_data.readers.prompts.pair_columns import PairColumns
+from steerline_data.readers.prompts.prompt_columns import PromptColumns
 from steerline_data.readers.prompts.prompt_format import PromptFormat
+from steerline_data.readers.prompts.questions import is_scored_as_pairs, read_questions
+from steerline_data.readers.prompts.rows import CommonCells, ConvertedRow, read_rows
 
 
 def read_prompt_table(inputs: Sequence[Input], form: PromptFormat) -> UserTable:
     """Returns the rows that are to be prompts: all of them, or the sample."""
     [table] = form.tables(inputs, None)
-    return table if form.sample is None else form.sampled(table, _empty_rows(table, form))
+    if form.sample is None:
+        return table
+    columns = PairColumns(table, form) if is_scored_as_pairs(table, form) else _PromptRows(table, form)
+    return form.sampled(table, columns.is_empty)
 
 
 def read_prompt_blocks(inputs: Sequence[Input], form: PromptFormat, size: int | None) -> Iterator[UserTable]:
-    """`read_prompt_table`, as it goes. A sample needs all of the rows first."""
+    """Yields the rows of `read_prompt_table` in blocks of `size`. A sample needs all rows first, and is one block."""
     if form.sample is None:
         yield from form.tables(inputs, size)
     else:
@@ -27,35 +31,39 @@ def read_prompt_blocks(inputs: Sequence[Input], form: PromptFormat, size: int | 
 
 
 def read_prompts(table: UserTable, form: PromptFormat) -> list[Prompt | EmptyRow]:
+    """Returns a prompt for each row, or an EmptyRow for one that --skip-empty leaves out."""
     if is_scored_as_pairs(table, form):
         return read_questions(table, form)
-    columns = PromptColumns(table, form)
-    prefills = read_prefills(table, form)
-    choice_columns = ChoiceColumns(table, form)
-    spans = read_spans(table, form)
-    prompts: list[Prompt | EmptyRow] = []
-    conversations = []
-    for index, identifier in enumerate(read_ids(table, form)):
-        if form.skip_empty and (columns.is_empty(index) or choice_columns.is_empty(index)):
-            prompts.append(EmptyRow(identifier))
-            continue
-        with error_context(table.where(index)):
-            text, messages, token_ids = columns.content(index)
-            if token_ids:
-                columns.check_token_spans(index, spans[index])
-            choices, values = choice_columns.of_row(index)
-            own = {"id": identifier, "choices": choices, "values": values, "spans": spans[index]}
-            prompts.append(form.prompt(text, messages, prefills[index], token_ids=token_ids, **own))
-            conversations.append(messages)
-    check_used(table, form, conversations)
-    form.warn_of_texts(table, columns.texts)
-    choice_columns.warn_of_joined_words(prompts)
+    rows = _PromptRows(table, form)
+    prompts = read_rows(table, form, rows.is_empty, rows.convert)
+    rows.columns.warn_of_texts()
+    rows.choice_columns.warn_of_joined_words(prompts)
     return prompts
 
 
-def _empty_rows(table: UserTable, form: PromptFormat) -> list[bool]:
-    if is_scored_as_pairs(table, form):
-        return PairColumns(table, form).empty
-    columns = PromptColumns(table, form)
-    choice_columns = ChoiceColumns(table, form)
-    return [columns.is_empty(index) or choice_columns.is_empty(index) for index in range(len(table.rows))]
+class _PromptRows:
+    """A table with one prompt in each row, and perhaps the row's own choices."""
+
+    def __init__(self, table: UserTable, form: PromptFormat) -> None:
+        self._form = form
+        self.columns = PromptColumns(table, form)
+        self.choice_columns = ChoiceColumns(table, form)
+
+    def is_empty(self, index: int) -> bool:
+        return self.columns.is_empty(index) or self.choice_columns.is_empty(index)
+
+    def convert(self, row: CommonCells) -> ConvertedRow[Prompt]:
+        content = self.columns.content(row.index)
+        if content.token_ids:
+            self.columns.check_token_spans(row.index, row.spans)
+        prompt = self._form.prompt(
+            content.text,
+            content.messages,
+            token_ids=content.token_ids,
+            prefill=row.prefill,
+            id=row.id,
+            choices=self.choice_columns.choices(row.index),
+            values=self.choice_columns.values(row.index),
+            spans=row.spans,
+        )
+        return ConvertedRow(prompt, [content.messages])

@@ -11,9 +11,15 @@ from steerline_data.readers.prompts.reader import read_prompts
 
 
 def read_sources(table: UserTable, form: PromptFormat, column: str, spans: Sequence[str]) -> list[Prompt | EmptyRow]:
-    """Read as the prompts are. `spans` take the place of the format's of the same names."""
-    chats = form.messages_column is not None or any(isinstance(cell, list) for cell in table.column(column))
-    text, messages = (None, column) if chats else (column, None)
-    own = replace(form, text_column=text, messages_column=messages, template=None, span=[*form.span, *spans])
+    """Returns each row's source, read as its prompt is. `spans` take the place of the format's of the same names."""
+    holds_messages = form.messages_column is not None or any(isinstance(cell, list) for cell in table.column(column))
+    source_form = replace(
+        form,
+        text_column=None if holds_messages else column,
+        messages_column=column if holds_messages else None,
+        template=None,
+        span=[*form.span, *spans],
+        scored=False,
+    )
     with error_context("the sources"):
-        return read_prompts(table, replace(own, scored=False))
+        return read_prompts(table, source_form)

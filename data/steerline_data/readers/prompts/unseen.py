@@ -14,8 +14,12 @@ _KINDS: dict[str, Callable[[str], bool]] = {
 
 
 def warn_of_unseen(table: UserTable, cells: Sequence[object]) -> None:
-    """The text is never changed: a researcher may mean every character of it. Programs write JSON and Parquet."""
-    for kind, is_in in _KINDS.items() if table.untyped else ():
-        if found := [at for at, cell in enumerate(cells) if isinstance(cell, str) and cell.strip() and is_in(cell)]:
-            more = f", as {len(found) - 1:,} more do" * (len(found) > 1)
-            warnings.warn(f"{table.where(found[0])}: the text has {kind}{more}; it is read as it is", stacklevel=1)
+    """Warns once of each kind. The text is never changed: a researcher may mean every character of it."""
+    if not table.untyped:  # JSON and Parquet are written by programs
+        return
+    texts = {index: cell for index, cell in enumerate(cells) if isinstance(cell, str) and cell.strip()}
+    for kind, occurs_in in _KINDS.items():
+        if indices := [index for index, text in texts.items() if occurs_in(text)]:
+            first, *others = indices
+            more = f", as {len(others):,} more do" if others else ""
+            warnings.warn(f"{table.where(first)}: the text has {kind}{more}; it is read as it is", stacklevel=1)
