@@ -1,5 +1,6 @@
 """`summary` against figures worked out another way, and `plot` for every table."""
 
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +18,9 @@ GRID = {"vectors": ["held"], "alphas": [-1, 1]}
 
 def test_a_sweeps_effect_is_paired_with_each_prompts_baseline(client):
     table = client.sweep(TEXTS, ["1", "2"], **GRID, **LABELS)
-    for by, own in ((None, table), ("half", table.filter(half="$a^"))):
-        steered = own.filter(layer=2, alpha=1)
-        test = stats.ttest_rel(steered["expected"], own.filter(pl.col("case").is_null())["expected"])
+    for by, group in ((None, table), ("half", table.filter(half="$a^"))):
+        steered = group.filter(layer=2, alpha=1)
+        test = stats.ttest_rel(steered["expected"], group.filter(pl.col("case").is_null())["expected"])
         row = sl.summary(table, by).filter(layer=2, alpha=1).row(0, named=True)
         assert (row["low"], row["high"]) == pytest.approx(tuple(test.confidence_interval()))
         assert (row["effect"], row["kl"]) == pytest.approx((np.mean(test.confidence_interval()), steered["kl"].mean()))
@@ -33,28 +34,33 @@ def test_a_loss_is_weighted_by_tokens_whichever_table_it_is(client):
     tokens = client.loss(TEXTS, per_token=True, **GRID)
     means = tokens.group_by("case", maintain_order=True).agg(nll=-pl.col("logprob").mean(), kl=pl.col("kl").mean())
     for table in (tokens, client.loss(TEXTS, **GRID)):
-        found = sl.summary(table)
-        np.testing.assert_allclose(found.select("nll", "kl"), means.select("nll", "kl"), atol=1e-5)
-        np.testing.assert_allclose(found["effect"], means["nll"] - means["nll"][0], atol=1e-5)
+        summary = sl.summary(table)
+        np.testing.assert_allclose(summary.select("nll", "kl"), means.select("nll", "kl"), atol=1e-5)
+        np.testing.assert_allclose(summary["effect"], means["nll"] - means["nll"][0], atol=1e-5)
 
 
 def test_a_patchs_effect_is_the_same_whichever_choice_comes_first(client):
     sources = [[*ids[:2], 301, *ids[3:]] for ids in TEXTS]
-    mixed = [sl.Prompt(token_ids=ids, choices=["1", "2"][:: (-1) ** row]) for row, ids in enumerate(TEXTS)]
+    orders = cycle([["1", "2"], ["2", "1"]])
+    mixed = [sl.Prompt(token_ids=ids, choices=next(orders)) for ids in TEXTS]
     table = client.patch(TEXTS, sources, ["1", "2"], positions="2", by="layer")
-    odds = np.array(table["logprobs"].to_list()).reshape(6, 6, 2) @ [1, -1]
-    gap, change = odds[:, 1] - odds[:, 0], odds[:, 2:] - odds[:, :1]
-    for found in (table, client.patch(mixed, sources, positions="2", by="layer")):
-        np.testing.assert_allclose(sl.summary(found)["effect"], np.sign(gap) @ change / abs(gap).sum(), atol=1e-4)
+    # [prompts, runs, choices]. The runs are the prompt, the source, and a patch at each of the 4 layers.
+    logprobs = np.array(table["logprobs"].to_list()).reshape(len(TEXTS), 6, 2)
+    log_odds = logprobs[..., 0] - logprobs[..., 1]
+    gap = log_odds[:, 1] - log_odds[:, 0]  # [prompts]
+    change = log_odds[:, 2:] - log_odds[:, :1]  # [prompts, layers]
+    expected = np.sign(gap) @ change / abs(gap).sum()
+    for patches in (table, client.patch(mixed, sources, positions="2", by="layer")):
+        np.testing.assert_allclose(sl.summary(patches)["effect"], expected, atol=1e-4)
 
 
 def test_the_top_features_leave_out_position_0(client):
     dump = client.capture(TEXTS, encode=random_sae("resid_post", 1, 64), positions="all")
     later = dump.scan().filter(pl.col("position") > 0).collect()
     active = later.explode("features", "activations").filter(features=dump.summary()["feature"][0])
-    assert dump.summary().select("mean", "share").row(0) == pytest.approx(
-        (active["activations"].sum() / len(later), len(active) / len(later))
-    )
+    mean = active["activations"].sum() / len(later)
+    share = len(active) / len(later)
+    assert dump.summary().select("mean", "share").row(0) == pytest.approx((mean, share))
 
 
 def test_a_dumps_means_leave_out_position_0_unless_it_is_all_there_is(client):
@@ -72,23 +78,25 @@ def reversed_sources():
 
 
 TABLES = {
-    "score": lambda on: on.score(TEXTS, [" Yes", " No"], **LABELS),
-    "grid": lambda on: on.sweep(TEXTS, ["1", "2"], **GRID, **LABELS),
-    "doses": lambda on: on.sweep(TEXTS, ["1", "2"], layers=[1], logprobs=False, **GRID, **LABELS),
-    "cases": lambda on: on.sweep(TEXTS, ["1", "2"], cases={"$x^": [sl.Steer("held", [1, 2])], "y": []}, **LABELS),
-    "loss": lambda on: on.loss(TEXTS, **GRID, **LABELS),
-    "baseline": lambda on: on.loss(TEXTS, per_token=True, **LABELS),
-    "positions": lambda on: on.patch(TEXTS, reversed_sources(), ["1", "2"], **LABELS),
-    "heads": lambda on: on.patch(TEXTS, reversed_sources(), ["1"], site="heads", by="layer,head", **LABELS),
-    "layers": lambda on: on.patch(TEXTS, reversed_sources(), ["1", "2"], site="mlp_out", by="layer", **LABELS),
-    "whole": lambda on: on.patch(TEXTS, reversed_sources(), ["1", "2"], site="mlp_out", by=(), **LABELS),
-    "texts": lambda on: on.complete(TEXTS, max_tokens=2, **GRID, **LABELS),
-    "states": lambda on: on.capture(TEXTS, **LABELS),
-    "projections": lambda on: on.capture(TEXTS, layers=[1, 2], project=["held"], **LABELS),
-    "lens": lambda on: on.capture(TEXTS, lens=2, **LABELS),
-    "features": lambda on: on.capture(TEXTS, encode=random_sae("resid_post", 1, 64), **LABELS),
-    "directions": lambda on: on.lens(["held"]),
-    "probe": lambda on: on.extract(TEXTS, reversed_sources()),
+    "score": lambda client: client.score(TEXTS, [" Yes", " No"], **LABELS),
+    "grid": lambda client: client.sweep(TEXTS, ["1", "2"], **GRID, **LABELS),
+    "doses": lambda client: client.sweep(TEXTS, ["1", "2"], layers=[1], logprobs=False, **GRID, **LABELS),
+    "cases": lambda client: client.sweep(
+        TEXTS, ["1", "2"], cases={"$x^": [sl.Steer("held", [1, 2])], "y": []}, **LABELS
+    ),
+    "loss": lambda client: client.loss(TEXTS, **GRID, **LABELS),
+    "baseline": lambda client: client.loss(TEXTS, per_token=True, **LABELS),
+    "positions": lambda client: client.patch(TEXTS, reversed_sources(), ["1", "2"], **LABELS),
+    "heads": lambda client: client.patch(TEXTS, reversed_sources(), ["1"], site="heads", by="layer,head", **LABELS),
+    "layers": lambda client: client.patch(TEXTS, reversed_sources(), ["1", "2"], site="mlp_out", by="layer", **LABELS),
+    "whole": lambda client: client.patch(TEXTS, reversed_sources(), ["1", "2"], site="mlp_out", by=(), **LABELS),
+    "texts": lambda client: client.complete(TEXTS, max_tokens=2, **GRID, **LABELS),
+    "states": lambda client: client.capture(TEXTS, **LABELS),
+    "projections": lambda client: client.capture(TEXTS, layers=[1, 2], project=["held"], **LABELS),
+    "lens": lambda client: client.capture(TEXTS, lens=2, **LABELS),
+    "features": lambda client: client.capture(TEXTS, encode=random_sae("resid_post", 1, 64), **LABELS),
+    "directions": lambda client: client.lens(["held"]),
+    "probe": lambda client: client.extract(TEXTS, reversed_sources()),
 }
 
 
@@ -113,6 +121,8 @@ def test_a_heat_map_has_the_tokens_on_its_axis(client):
 
 
 def test_the_releases_sweep_has_a_summary():
-    found = sl.load(next(Path(__file__).parents[1].glob("fixtures/releases/**/sweep"))).summary()
-    assert found["effect"][0] == 0 != found["effect"][1]
-    assert found["kl"].is_null().all()
+    folder = next(Path(__file__).parents[1].glob("fixtures/releases/**/sweep"))
+    summary = sl.load(folder).summary()
+    assert summary["effect"][0] == 0
+    assert summary["effect"][1] != 0
+    assert summary["kl"].is_null().all()

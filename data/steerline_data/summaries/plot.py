@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import matplotlib as mpl
 import polars as pl
@@ -14,12 +15,14 @@ from matplotlib.figure import Figure
 from steerline_data.errors import SteerlineError
 from steerline_data.files import atomic_write
 from steerline_data.summaries import panels
-from steerline_data.summaries.panels import Panel
-from steerline_data.summaries.summary import Kind, Summary
+from steerline_data.summaries.charts import Panel, label
+from steerline_data.summaries.summary import Summary, SummaryKind
 
 _MOST_ROWS = 12
 _STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
-_PANELS: dict[Kind, Callable[[pl.DataFrame], list[Panel]]] = {
+_SHOWN_WITHIN_A_PANEL = ("case", "layer", "alpha", "head", "position")
+# The other kinds have all of their groups in one panel.
+_PANELS: dict[SummaryKind, Callable[[pl.DataFrame], list[Panel]]] = {
     "sweep": panels.of_cases,
     "loss": panels.of_cases,
     "patch": panels.of_patch,
@@ -29,42 +32,70 @@ _PANELS: dict[Kind, Callable[[pl.DataFrame], list[Panel]]] = {
 }
 
 
-class Picture(Figure):
+class NotebookFigure(Figure):
     """Shows itself in a notebook."""
 
     def _repr_png_(self) -> bytes:
+        png = io.BytesIO()
         with _styled():
-            self.savefig(png := io.BytesIO(), format="png")
+            self.savefig(png, format="png")
         return png.getvalue()
 
 
+class _PanelRow(NamedTuple):
+    title: str
+    panels: list[Panel]
+
+
 def plot_summary(summary: Summary, path: str | os.PathLike[str] | None = None) -> Figure:
-    kind, table, by = summary
-    rows: list[tuple[str, list[Panel]]] = [("", panels.of_means(table, by))] if kind not in _PANELS else []
-    if not rows:
-        by = [name for name in by if name not in ("case", "layer", "alpha", "head", "position")]
-        if "vector" in table.columns and "vector" not in by and (kind == "lens" or panels.is_grid(table)):
-            by, table = [*by, "vector"], table.filter(pl.col("vector").is_not_null())
-        groups = table.partition_by(by, as_dict=True) if by else {(): table}
-        if len(groups) > _MOST_ROWS:
-            raise SteerlineError(f"{len(groups)} values of {', '.join(by)} are too many for a figure; filter the table")
-        for key, part in groups.items():
-            title = ", ".join(f"{name} = {value}" for name, value in zip(by, key, strict=True))
-            rows.append((title, _PANELS[kind](part)))
+    """Returns the summary's figure, and saves it if there is a path."""
+    if summary.kind in _PANELS:
+        rows = _row_for_each_group(summary)
+    else:
+        rows = [_PanelRow("", panels.of_means(summary.table, summary.by))]
     with _styled():
-        heights = [max(panel.height for panel in its) for _, its in rows]
-        width = max(sum(panel.width for panel in its) for _, its in rows)
-        figure = Picture(figsize=(width, sum(heights)), dpi=120, layout="constrained")
-        grid = figure.add_gridspec(len(rows), max(len(its) for _, its in rows), height_ratios=heights)
-        for row, (title, its) in enumerate(rows):
-            for column, panel in enumerate(its):
-                panel.draw(axes := figure.add_subplot(grid[row, column]))
-                axes.set_title(panels.label(title, 80) if column == 0 else "", loc="left")
+        figure = _drawn(rows)
         if path is not None:
-            check_picture_path(path := Path(path))
-            with atomic_write(path) as partial:
-                figure.savefig(partial, format=path.suffix[1:].lower())
+            _save(figure, Path(path))
     return figure
+
+
+def _row_for_each_group(summary: Summary) -> list[_PanelRow]:
+    table = summary.table
+    by = [column for column in summary.by if column not in _SHOWN_WITHIN_A_PANEL]
+    may_split_by_vector = "vector" in table.columns and "vector" not in by
+    if may_split_by_vector and (summary.kind == "lens" or panels.is_grid(table)):
+        by.append("vector")
+        table = table.filter(pl.col("vector").is_not_null())  # the baseline has none
+    groups = table.partition_by(by, as_dict=True) if by else {(): table}
+    if len(groups) > _MOST_ROWS:
+        raise SteerlineError(f"{len(groups)} values of {', '.join(by)} are too many for a figure; filter the table")
+    rows = []
+    for values, group in groups.items():
+        title = ", ".join(f"{column} = {value}" for column, value in zip(by, values, strict=True))
+        rows.append(_PanelRow(title, _PANELS[summary.kind](group)))
+    return rows
+
+
+def _drawn(rows: list[_PanelRow]) -> Figure:
+    heights = [max(panel.height for panel in row.panels) for row in rows]
+    width = max(sum(panel.width for panel in row.panels) for row in rows)
+    columns = max(len(row.panels) for row in rows)
+    figure = NotebookFigure(figsize=(width, sum(heights)), dpi=120, layout="constrained")
+    grid = figure.add_gridspec(len(rows), columns, height_ratios=heights)
+    for row_index, row in enumerate(rows):
+        for column, panel in enumerate(row.panels):
+            axes = figure.add_subplot(grid[row_index, column])
+            panel.draw(axes)
+            if column == 0:
+                axes.set_title(label(row.title, longest=80), loc="left")
+    return figure
+
+
+def _save(figure: Figure, path: Path) -> None:
+    check_picture_path(path)
+    with atomic_write(path) as partial:
+        figure.savefig(partial, format=path.suffix.removeprefix(".").lower())
 
 
 def check_picture_path(path: Path) -> None:
