@@ -30,9 +30,9 @@ def error_context(subject: str) -> Iterator[None]:
         raise
 
 
-def check_format(found: object, newest: int, subject: object) -> None:
+def check_format(stored: object, newest: int, subject: object) -> None:
     """Refuses a stored format that this release does not know."""
-    if str(found) not in {str(version) for version in range(1, newest + 1)}:
+    if str(stored) not in {str(version) for version in range(1, newest + 1)}:
         raise SteerlineError(
-            f"{subject} has format version {found}, and this Steerline reads up to {newest}; upgrade Steerline"
+            f"{subject} has format version {stored}, and this Steerline reads up to {newest}; upgrade Steerline"
         )

@@ -12,6 +12,7 @@ _MODULES = {
 
 
 def require_extra(extra: str) -> None:
+    """Refuses to go on if a module of the extra is missing. It imports none of them."""
     if missing := [module for module in _MODULES[extra] if find_spec(module) is None]:
         raise SteerlineError(
             f"this needs the {extra} extra ({missing[0]} is not installed); "

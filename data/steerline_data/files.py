@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from steerline_data.errors import CannotWrite
 
-PARTIAL = ".partial"
+PARTIAL = ".partial"  # the ending of a file that is still being written
 Result = TypeVar("Result")
 
 
@@ -31,6 +31,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turns an OSError, such as a full disk, into a `CannotWrite` that names the path."""
     try:
         yield
     except OSError as error:

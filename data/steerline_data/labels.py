@@ -11,6 +11,7 @@ Labels = Mapping[str, Iterable[object]] | Sequence[str]  # or, for prompts that 
 
 
 def label_table(labels: Labels | None, rows: int) -> pa.Table | None:
+    """Returns the labels as a table with a row for each of `rows` prompts, or None if there are none."""
     if not isinstance(labels, Mapping | None):
         raise SteerlineError(f"labels must map each column's name to a value for each prompt, not {labels!r:.60}")
     columns = {}
@@ -28,10 +29,13 @@ def with_labels(table: pa.Table, labels: pa.Table | None, rows: Sequence[int] | 
     """Adds to each of the table's rows the labels of its prompt. `labels` is for `rows`, or else for every row."""
     if labels is None:
         return table
-    if rows is None or isinstance(rows, range):
-        taken = labels.take(pc.subtract(table["row"], rows.start if rows else 0))
+    if rows is None:
+        label_indices = table["row"]
+    elif isinstance(rows, range):
+        label_indices = pc.subtract(table["row"], rows.start)
     else:
-        taken = labels.take(pc.index_in(table["row"], pa.array(rows, pa.int64())))
+        label_indices = pc.index_in(table["row"], pa.array(rows, pa.int64()))
+    taken = labels.take(label_indices)
     for name in labels.column_names:
         if name.lower() in table.column_names:
             raise SteerlineError(f"cannot keep a column named {name!r}: the output has its own; rename it")

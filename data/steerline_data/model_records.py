@@ -6,12 +6,12 @@ from collections.abc import Mapping
 
 from steerline_data.readers.vectors.gguf_files import MODEL_HINT, NO_HINT
 
-_KEYS = ("model", "architecture", "model_layers", MODEL_HINT, "bos")
+_MODEL_KEYS = ("model", "architecture", "model_layers", MODEL_HINT, "bos")
 
 
 def model_record(metadata: Mapping[str, str]) -> dict[str, str]:
     """Returns the part of a set's metadata that stays true of whatever is computed from the set."""
-    record = {key: metadata[key] for key in _KEYS if key in metadata}
+    record = {key: metadata[key] for key in _MODEL_KEYS if key in metadata}
     if record.get(MODEL_HINT) == NO_HINT:
         del record[MODEL_HINT]
     return record
@@ -19,7 +19,7 @@ def model_record(metadata: Mapping[str, str]) -> dict[str, str]:
 
 def joined_record(first: Mapping[str, str], second: Mapping[str, str]) -> dict[str, str]:
     """Returns the record of a set that is made of two. It has room for one model, so it warns if they name two."""
-    if "architecture" in second and "architecture" not in first:
+    if "architecture" in second and "architecture" not in first:  # the fuller record is the one to keep
         first, second = second, first
     if "architecture" not in second:  # else the caller can compare them exactly
         first_name = first.get("model")
@@ -38,8 +38,12 @@ def same_family(model_type: str, other: str) -> bool:
 
     So Qwen2.5 is of qwen2's family and gptoss of gpt_oss's, while gpt2 is not of gpt_neox's.
     """
-    first, second = (re.sub("[0-9].*|[^a-z]", "", name.lower()) for name in (model_type, other))
-    return first == second
+    return _family(model_type) == _family(other)
+
+
+def _family(model_type: str) -> str:
+    before_digits = re.sub("[0-9].*", "", model_type.lower())
+    return re.sub("[^a-z]", "", before_digits)
 
 
 def _warn_of_two_models(kept: str, dropped: str) -> None:

@@ -4,28 +4,31 @@ import pyarrow as pa
 
 _KEY = [("row", pa.int64()), ("id", pa.string())]
 _PER_CHOICE = pa.list_(pa.float64())
-_SCORE = [("probs", _PER_CHOICE), ("logprobs", _PER_CHOICE), ("mass", pa.float64()), ("expected", pa.float64())]
+_PROBS = ("probs", _PER_CHOICE)
+_LOGPROBS = ("logprobs", _PER_CHOICE)
+_MASS = ("mass", pa.float64())
+_EXPECTED = ("expected", pa.float64())
+_SCORE = [_PROBS, _LOGPROBS, _MASS, _EXPECTED]
+_VECTOR = ("vector", pa.string())
+_LAYER = ("layer", pa.int32())
 _TOKEN = [("position", pa.int32()), ("token_id", pa.int32())]
-_PLACE = [("layer", pa.int32()), *_TOKEN]
-_CASE, _SITE, _KL = ("case", pa.string()), ("site", pa.string()), ("kl", pa.float64())
-_GRID = [
-    ("vector", pa.string()),
-    ("layer", pa.int32()),
-    ("op", pa.string()),
-    ("scale", pa.string()),
-    ("alpha", pa.float64()),
-]
+_PLACE = [_LAYER, *_TOKEN]
+_CASE = ("case", pa.string())
+_SITE = ("site", pa.string())
+_KL = ("kl", pa.float64())
+_GRID = [_VECTOR, _LAYER, ("op", pa.string()), ("scale", pa.string()), ("alpha", pa.float64())]
 
 CASE = pa.schema([_CASE, *_GRID, _SITE])
 SCORE = pa.schema([*_KEY, *_SCORE])
-SWEEP = pa.schema([*_KEY, *_GRID, _SCORE[0], _SCORE[3], *_SCORE[1:3], _CASE, _SITE, _KL])
+SWEEP = pa.schema([*_KEY, *_GRID, _PROBS, _EXPECTED, _LOGPROBS, _MASS, _CASE, _SITE, _KL])
 LOSS = pa.schema([*_KEY, *CASE, ("tokens", pa.int32()), ("nll", pa.float64()), _KL])
 TOKEN_LOSS = pa.schema([*_KEY, *CASE, *_TOKEN, ("logprob", pa.float64()), ("greedy", pa.bool_()), _KL])
+# What says, in a patch's table, which run a row is of and what was patched in it.
 CELL = pa.schema(
     [
         ("run", pa.string()),
         _SITE,
-        ("layer", pa.int32()),
+        _LAYER,
         ("head", pa.int32()),
         ("position", pa.int32()),
         ("token", pa.string()),
@@ -33,16 +36,18 @@ CELL = pa.schema(
     ]
 )
 PATCH = pa.schema([*_KEY, *CELL, *_SCORE])
+
 # In half precision, a sweep, a loss and a patch end with what a few pushes too small to matter did: rounding alone.
 PUSHES = 3
 # Each push's change in the first choice's probability (a sweep), in the nll (a loss) or in the log-odds (a patch).
 PUSH_EFFECTS = pa.field("push_effects", pa.list_(pa.float64()))
 PUSH_EXPECTED = pa.field("push_expected", pa.list_(pa.float64()))  # in a sweep, each one's change in `expected`
 PUSH_KL = pa.field("push_kl", pa.float64())  # in a sweep and a loss, their mean KL
+
 _LENS = [("top_ids", pa.list_(pa.int32())), ("top_tokens", pa.list_(pa.string()))]
-PROJECTIONS = pa.schema([*_KEY, *_PLACE, ("vector", pa.string()), ("projection", pa.float32()), _SITE])
+PROJECTIONS = pa.schema([*_KEY, *_PLACE, _VECTOR, ("projection", pa.float32()), _SITE])
 STATE_LENS = pa.schema([*_KEY, *_PLACE, *_LENS, ("top_logprobs", pa.list_(pa.float32())), _SITE])
-VECTOR_LENS = pa.schema([*_GRID[:2], *_LENS, ("top_logits", pa.list_(pa.float32()))])
+VECTOR_LENS = pa.schema([_VECTOR, _LAYER, *_LENS, ("top_logits", pa.list_(pa.float32()))])
 FEATURES = pa.schema(
     [
         *_KEY,
@@ -57,7 +62,7 @@ FEATURES = pa.schema(
 
 
 def generations(monitored: bool, cases: bool, sampled: bool) -> pa.Schema:
-    """With `sampled`, a prompt has several samples."""
+    """Returns the columns of generated texts. With `sampled`, a prompt has several samples."""
     columns = [*_KEY]
     if cases:
         columns += CASE
@@ -70,4 +75,5 @@ def generations(monitored: bool, cases: bool, sampled: bool) -> pa.Schema:
 
 
 def activations(width: int) -> pa.Schema:
+    """Returns the columns of captured states that are `width` wide."""
     return pa.schema([*_KEY, *_PLACE, ("activation", pa.list_(pa.float32(), width)), _SITE])

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeGuard
 
 from steerline_data.errors import SteerlineError, error_context
+from steerline_data.validation import unwrapped
 
 
 def is_tokenizer_output(given: object) -> TypeGuard[Mapping[str, object]]:
@@ -33,26 +34,25 @@ def without_padding(ids: Sequence[int], mask: Sequence[int]) -> list[int]:
     attended = [position for position, value in enumerate(mask) if value]
     if not attended:
         raise SteerlineError("its attention_mask leaves no token; leave the row out")
-    own = list(ids[attended[0] : attended[-1] + 1])
-    if len(own) != len(attended):
+    unpadded = list(ids[attended[0] : attended[-1] + 1])
+    if len(unpadded) != len(attended):
         raise SteerlineError(
             "its attention_mask hides tokens in the middle, and a prompt's tokens are all read; "
             "give the ids that you mean as a list"
         )
-    return own
+    return unpadded
 
 
 def _rows(given: object, name: str) -> list[list[int]]:
-    """Reads [tokens] or [prompts, tokens]. A Prompt checks the ids themselves."""
+    """Returns [prompts, tokens], given that or one prompt's [tokens]. A Prompt checks the ids themselves."""
     values = _as_list(given)
     if not isinstance(values, list):
         raise SteerlineError(f"{name} must be a list, an array or a tensor, not {given!r:.60}")
     members = [_as_list(value) for value in values]
     rows = [member for member in members if isinstance(member, list)]
-    return rows if len(rows) == len(members) else [values]
+    is_a_batch = len(rows) == len(members)
+    return rows if is_a_batch else [values]
 
 
 def _as_list(given: object) -> object:
-    if hasattr(given, "tolist"):
-        return given.tolist()
-    return list(given) if isinstance(given, tuple) else given
+    return list(given) if isinstance(given, tuple) else unwrapped(given)

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -22,7 +21,7 @@ from steerline_data.readers.vectors.formats import read_vector_file
 from steerline_data.readers.vectors.gguf_files import MODEL_HINT, NO_HINT, write_gguf
 from steerline_data.readers.vectors.layout import Placed
 from steerline_data.readers.vectors.writable import check_writable, is_gguf
-from steerline_data.sites import STREAM, check_site, space_of
+from steerline_data.sites import DEFAULT_SITE, STREAM, check_site, space_of
 
 FORMAT = 2  # a set of heads or neurons has it, since a reader of version 1 would put those into the stream
 _SITE = "steerline_site"  # in a file's metadata
@@ -64,8 +63,8 @@ class Vectors(Mapping[str, Rows]):
         if isinstance(vectors, Vectors):
             self.layers_assumed: frozenset[str] = vectors.layers_assumed
         else:
-            arrays = [name for name, given in vectors.items() if not isinstance(given, Mapping)]
-            self.layers_assumed = frozenset(name for name in arrays if _has_no_gap(self[name]))
+            bare_arrays = [name for name, given in vectors.items() if not isinstance(given, Mapping)]
+            self.layers_assumed = frozenset(name for name in bare_arrays if _has_no_gap(self[name]))
 
     def __getitem__(self, name: str) -> Rows:
         return self._rows[name]
@@ -80,14 +79,17 @@ class Vectors(Mapping[str, Rows]):
         return isinstance(other, Vectors) and self.hash == other.hash
 
     def __repr__(self) -> str:
-        return f"Vectors({', '.join(f'{name}: {list(rows.shape)}' for name, rows in self.items())})"
+        shapes = ", ".join(f"{name}: {list(rows.shape)}" for name, rows in self.items())
+        return f"Vectors({shapes})"
 
     def layers(self, name: str) -> list[int]:
-        """The layers at which the vector has a row."""
-        return [int(layer) for layer in np.flatnonzero(self[name].any(axis=1))]
+        """Returns the layers at which the vector has a row."""
+        has_a_row = self[name].any(axis=1)  # [layers]
+        return [int(layer) for layer in np.flatnonzero(has_a_row)]
 
     @property
     def space(self) -> str:
+        """Names what the vectors are directions in: the residual stream, the heads or the neurons."""
         return space_of(self.site) if self.site else STREAM
 
     @property
@@ -97,7 +99,9 @@ class Vectors(Mapping[str, Rows]):
     @cached_property
     def hash(self) -> str:
         """Names this set on a server: SHA-256 over its space, names, shapes and bytes."""
-        digest = hashlib.sha256(b"" if self.space == STREAM else self.space.encode())
+        digest = hashlib.sha256()
+        if self.space != STREAM:
+            digest.update(self.space.encode())
         for name in sorted(self):
             digest.update(json.dumps([name, *self[name].shape]).encode())
             digest.update(self[name].data)
@@ -139,21 +143,23 @@ class Vectors(Mapping[str, Rows]):
         """Moves each row down a layer, for vectors that count the embeddings as row 0, as `hidden_states` does."""
         if empty := [name for name, rows in self.items() if not rows[1:].any()]:
             raise SteerlineError(f"vector {empty[0]!r} has no row but the embeddings'")
-        return _derived({name: rows[1:] for name, rows in self.items()}, self.metadata, self.site, self.layers_assumed)
+        moved = {name: rows[1:] for name, rows in self.items()}
+        return _derived(moved, self.metadata, self.site, self.layers_assumed)
 
     def only(self, names: Iterable[str]) -> "Vectors":
-        """The set less its other vectors."""
+        """Returns a set of the named vectors alone."""
         return _derived({name: self[name] for name in names}, self.metadata, self.site, self.layers_assumed)
 
     def renamed(self, name: str) -> "Vectors":
-        """The set's only vector, under another name."""
+        """Returns the set's only vector, under another name."""
         if len(self) > 1:
             raise SteerlineError(f"the set has several vectors; pick one with `only` first: {', '.join(self)}")
         [rows] = self.values()
-        return _derived({name: rows}, self.metadata, self.site, [name] if self.layers_assumed else [])
+        layers_assumed = [name] if self.layers_assumed else []
+        return _derived({name: rows}, self.metadata, self.site, layers_assumed)
 
     def only_layers(self, layers: LayerSpec) -> "Vectors":
-        """The set with its rows at other layers set to zero.
+        """Returns the set with its rows at other layers set to zero.
 
         Each vector keeps its depth, by which a server still knows one that counts the embeddings as a layer.
         """
@@ -162,10 +168,10 @@ class Vectors(Mapping[str, Rows]):
             return self
         kept = {}
         for name, rows in self.items():
-            own = self.layers(name)
-            present = [layer for layer in chosen if layer in own]
-            absent = [layer for layer in chosen if layer not in own]
-            problem = f"vector {name!r} has no row at layers {format_layers(absent)}; it has {format_layers(own)}"
+            filled = self.layers(name)
+            present = [layer for layer in chosen if layer in filled]
+            absent = [layer for layer in chosen if layer not in filled]
+            problem = f"vector {name!r} has no row at layers {format_layers(absent)}; it has {format_layers(filled)}"
             if not present:
                 raise SteerlineError(f"{problem}, so choose among those")
             if absent:
@@ -175,7 +181,7 @@ class Vectors(Mapping[str, Rows]):
         return _derived(kept, self.metadata, self.site, self.layers_assumed)
 
     def for_any_model(self) -> "Vectors":
-        """The same vectors without the record of their model, so that they steer any model that they fit."""
+        """Returns the same vectors without the record of their model, so that they steer any model that they fit."""
         of_the_model = ("model", "revision", "architecture", "model_layers", MODEL_HINT)
         metadata = {key: value for key, value in self.metadata.items() if key not in of_the_model}
         return Vectors(self, metadata, site=self.site)
@@ -184,15 +190,18 @@ class Vectors(Mapping[str, Rows]):
         """Refuses a model of another architecture or depth than the one recorded. A fine-tune has the same."""
         if "architecture" not in self.metadata:
             return
-        recorded = self.metadata["architecture"], self.metadata.get("model_layers", str(layers))
-        if recorded != (architecture, str(layers)):
+        recorded_model = self.metadata.get("model", "a model")
+        recorded_architecture = self.metadata["architecture"]
+        recorded_layers = self.metadata.get("model_layers", str(layers))
+        if recorded_architecture != architecture or recorded_layers != str(layers):
             raise SteerlineError(
-                f"vector {next(iter(self))!r} was made on {self.metadata.get('model', 'a model')} ({recorded[0]}, "
-                f"{recorded[1]} layers), and would mean nothing in {model} ({architecture}, {layers} layers); to use "
-                "it anyway, take `vectors.for_any_model()`, or run `steerline vectors convert FROM TO --any-model`"
+                f"vector {next(iter(self))!r} was made on {recorded_model} ({recorded_architecture}, {recorded_layers} "
+                f"layers), and would mean nothing in {model} ({architecture}, {layers} layers); to use it anyway, "
+                "take `vectors.for_any_model()`, or run `steerline vectors convert FROM TO --any-model`"
             )
 
     def _picked(self, name: str) -> "Vectors":
+        """Returns the vector of that name, or else the only vector under that name."""
         if len(self) == 1:
             return self.renamed(name)
         if name not in self:
@@ -214,21 +223,25 @@ class Vectors(Mapping[str, Rows]):
         write_gguf(path, self[name], model_hint, record)
 
     def _to_bytes(self) -> bytes:
-        ours = {"format_version": "1" if self.space == STREAM else str(FORMAT)}
+        """Returns the set as a safetensors file, which is also how it travels to a server."""
+        bookkeeping = {"format_version": "1" if self.space == STREAM else str(FORMAT)}
         if self.site:
-            ours[_SITE] = self.site
+            bookkeeping[_SITE] = self.site
         for name, rows in self.items():
             assumed = name in self.layers_assumed
             if assumed != _has_no_gap(rows):  # else a reader tells it from the rows
-                ours[_LAYERS_OF + name] = "assumed" if assumed else "stated"
-        return safetensors.numpy.save(self._rows, self.metadata | ours)
+                bookkeeping[_LAYERS_OF + name] = "assumed" if assumed else "stated"
+        return safetensors.numpy.save(self._rows, self.metadata | bookkeeping)
 
     @classmethod
     def _from_stored(cls, vectors: Mapping[str, Placed], metadata: dict[str, str]) -> "Vectors":
-        # What `vectors extract` wrote before there were sites, and control vectors, are of a block's output.
-        of_blocks = {"format_version", "method"} <= metadata.keys() or MODEL_HINT in metadata
+        """Makes a set from a file's tensors, and takes the keys that `_to_bytes` adds out of `metadata`."""
+        # A file may name no site. If `vectors extract` wrote it, or it is a control vector, it is of a block's output.
+        is_extracted = "format_version" in metadata and "method" in metadata
+        is_control_vector = MODEL_HINT in metadata
+        default_site = DEFAULT_SITE if is_extracted or is_control_vector else None
         check_format(metadata.pop("format_version", FORMAT), FORMAT, "the vector set")
-        site = metadata.pop(_SITE, "resid_post" if of_blocks else None)
+        site = metadata.pop(_SITE, default_site)
         noted = {name: metadata.pop(f"{_LAYERS_OF}{name}", None) for name in vectors}
         stored = Vectors(vectors, metadata, site=site)
         stored.layers_assumed |= {name for name, note in noted.items() if note == "assumed"}
@@ -254,32 +267,33 @@ class Vectors(Mapping[str, Rows]):
         return self + -other
 
     def __neg__(self) -> "Vectors":
-        return self._each(np.negative)
+        return self._mapped(np.negative)
 
     def __mul__(self, factor: float) -> "Vectors":
-        return self._each(lambda rows: rows * factor)
+        return self._mapped(lambda rows: rows * factor)
 
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: float) -> "Vectors":
-        return self._each(lambda rows: rows / divisor)
+        return self._mapped(lambda rows: rows / divisor)
 
-    def _each(self, change: Callable[[Rows], Any]) -> "Vectors":
+    def _mapped(self, change: Callable[[Rows], ArrayLike]) -> "Vectors":
+        """Returns the set with `change` applied to each vector. Of the metadata, only its model's record holds."""
         changed = {name: change(rows) for name, rows in self.items()}
         return _derived(changed, model_record(self.metadata), self.site, self.layers_assumed)
 
     def _combined(self, other: "Vectors", rows: Mapping[str, Rows]) -> "Vectors":
+        """Returns a set of `rows`, which were made from this set's and the other's."""
         assumed = self.layers_assumed | other.layers_assumed
         return _derived(rows, self._model_with(other), self._site_with(other), assumed)
 
     def _model_with(self, other: "Vectors") -> dict[str, str]:
-        """What is made of two sets is held to the model of either."""
-        own = model_record(self.metadata)
-        if "architecture" in own and "model_layers" in own:
-            other.check_made_for(
-                own.get("model", "the other set's model"), own["architecture"], int(own["model_layers"])
-            )
-        return joined_record(own, model_record(other.metadata))
+        """Returns the model's record for a set that is made of two, and refuses two of different architectures."""
+        record = model_record(self.metadata)
+        if "architecture" in record and "model_layers" in record:
+            model = record.get("model", "the other set's model")
+            other.check_made_for(model, record["architecture"], int(record["model_layers"]))
+        return joined_record(record, model_record(other.metadata))
 
     def _site_with(self, other: "Vectors") -> str | None:
         if self.site and other.site and self.space != other.space:
@@ -288,12 +302,13 @@ class Vectors(Mapping[str, Rows]):
 
 
 def combined_hash(*hashes: str) -> str:
-    """What a manifest records of the sets that a request could draw on."""
-    return "+".join(sorted({one for joined in hashes for one in joined.split("+")} - {""}))
+    """Returns what a manifest records of the sets that a request could draw on. Each hash may itself be combined."""
+    single_hashes = {single for combined in hashes for single in combined.split("+") if single}
+    return "+".join(sorted(single_hashes))
 
 
 def _derived(
-    rows: Mapping[str, Rows], metadata: Mapping[str, str], site: str | None, layers_assumed: Collection[str]
+    rows: Mapping[str, ArrayLike], metadata: Mapping[str, str], site: str | None, layers_assumed: Collection[str]
 ) -> Vectors:
     """Makes a set from other sets' arrays, whose form no longer shows whether their layers were stated."""
     derived = Vectors(rows, metadata, site=site)
@@ -307,23 +322,30 @@ def _has_no_gap(rows: Rows) -> bool:
 
 
 def _as_rows(given: ArrayLike | Mapping[int, ArrayLike]) -> Rows:
+    """Returns a read-only copy of one vector."""
     try:
-        if isinstance(given, Mapping):
-            layers = np.array(parse_layers(given.keys()))
-            if layers.max() >= _MOST_LAYERS:
-                raise SteerlineError(f"layer {layers.max()} is beyond any model's; the keys must be layers")
-            present = np.stack([np.atleast_1d(as_float32(row).squeeze()) for row in given.values()])
-            if present.ndim != 2:
-                raise ValueError(f"each has the shape {list(present.shape[1:])}")
-            rows = np.zeros((layers.max() + 1, present.shape[1]), np.float32)
-            rows[layers] = present
-        else:
-            rows = as_float32(given).copy(order="C")
+        rows = _placed_at_layers(given) if isinstance(given, Mapping) else as_float32(given).copy(order="C")
     except (TypeError, ValueError, RuntimeError) as error:
         raise SteerlineError(f"its rows must be float arrays of one width ({error})") from None
     if rows.ndim != 2 or not rows.size:
         raise SteerlineError(f"its shape is {list(rows.shape)}; give [layers, hidden], or {{layer: row}} in Python")
-    if not np.isfinite(rows).all():
-        raise SteerlineError(f"layer {np.argmin(np.isfinite(rows).all(axis=1))} holds NaN or infinity")
+    is_finite = np.isfinite(rows).all(axis=1)  # [layers]
+    if not is_finite.all():
+        raise SteerlineError(f"layer {np.flatnonzero(~is_finite)[0]} holds NaN or infinity")
     rows.flags.writeable = False
+    return rows
+
+
+def _placed_at_layers(given: Mapping[int, ArrayLike]) -> Rows:
+    """Turns `{layer: row}` into an array that is zero at the other layers, and ends at the last that is given."""
+    layers = np.array(parse_layers(given.keys()))
+    last_layer = layers.max()
+    if last_layer >= _MOST_LAYERS:
+        raise SteerlineError(f"layer {last_layer} is beyond any model's; the keys must be layers")
+    # A row may come as [1, hidden], or as [1, 1, hidden].
+    stacked = np.stack([np.atleast_1d(as_float32(row).squeeze()) for row in given.values()])  # [given layers, hidden]
+    if stacked.ndim != 2:
+        raise ValueError(f"each has the shape {list(stacked.shape[1:])}")
+    rows = np.zeros((last_layer + 1, stacked.shape[1]), np.float32)
+    rows[layers] = stacked
     return rows

@@ -1,6 +1,7 @@
 """A saved set has the format that its ending names, and still knows its model and how it got its layers."""
 
 import warnings
+from itertools import permutations
 
 import gguf
 import numpy as np
@@ -27,7 +28,7 @@ def warnings_of(client, vectors):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         client.score(["the cat"], ["1", "2"], steers=[sl.Steer(next(iter(vectors)), [0])], vectors=vectors)
-    return [str(one.message) for one in caught if one.category is UserWarning]
+    return [str(warning.message) for warning in caught if warning.category is UserWarning]
 
 
 def test_a_set_saved_as_gguf_is_a_control_vector(tmp_path):
@@ -66,7 +67,8 @@ def test_extract_refuses_before_it_reads_a_prompt_or_loads_a_model(flags, messag
 
 
 def test_extract_and_fit_write_gguf(server, client, tmp_path):
-    cats, dogs = ([f"{number} the {animal}" for number in range(10)] for animal in ("cat", "dog"))
+    cats = [f"{number} the cat" for number in range(10)]
+    dogs = [f"{number} the dog" for number in range(10)]
     (tmp_path / "cats.txt").write_text("\n".join(cats))
     (tmp_path / "dogs.txt").write_text("\n".join(dogs))
     files = [tmp_path / "cats.txt", tmp_path / "dogs.txt"]
@@ -74,8 +76,8 @@ def test_extract_and_fit_write_gguf(server, client, tmp_path):
     states = client.dump(cats + dogs, tmp_path / "dump", layers=[2], labels={"cat": [1] * 10 + [0] * 10}).to_numpy()
     run("vectors", "fit", tmp_path / "dump", "--target", "cat", "--out", tmp_path / "fitted.gguf")
     for name in ("extracted.gguf", "fitted.gguf"):
-        found = directions(tmp_path / name)["direction.2"]
-        np.testing.assert_allclose(found, (states[:10] - states[10:]).mean(axis=(0, 1)), atol=1e-4)
+        direction = directions(tmp_path / name)["direction.2"]
+        np.testing.assert_allclose(direction, (states[:10] - states[10:]).mean(axis=(0, 1)), atol=1e-4)
     with pytest.raises(sl.SteerlineError, match="must end in"):
         run("vectors", "fit", tmp_path / "dump", "--target", "no such column", "--out", tmp_path / "v.pt")
 
@@ -138,8 +140,8 @@ def test_what_is_computed_from_another_model_s_set_gets_its_warning(client, reco
 )
 @pytest.mark.filterwarnings("error")
 def test_joining_the_sets_of_two_models_warns(first, second):
-    one, other = sl.Vectors({"v": ROWS}, first), sl.Vectors({"w": ROWS}, second)
-    for left, right in ((one, other), (other, one)):
+    sets = [sl.Vectors({"v": ROWS}, first), sl.Vectors({"w": ROWS}, second)]
+    for left, right in permutations(sets):
         with pytest.warns(match="one set was made on"):
             left | right
         assert (left + left).metadata == left.metadata

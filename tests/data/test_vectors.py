@@ -14,7 +14,8 @@ def test_a_set_survives_a_file_with_its_metadata_and_hash(tmp_path):
 
 
 def test_metadata_is_optional_and_a_newer_format_is_refused(tmp_path):
-    path, tensors = tmp_path / "v.safetensors", {"v": np.ones((1, 2), np.float32)}
+    path = tmp_path / "v.safetensors"
+    tensors = {"v": np.ones((1, 2), np.float32)}
     safetensors.numpy.save_file(tensors, path)
     assert Vectors.load(path) == Vectors(tensors)
     safetensors.numpy.save_file(tensors, path, {"format_version": "3"})
@@ -24,7 +25,7 @@ def test_metadata_is_optional_and_a_newer_format_is_refused(tmp_path):
 
 def test_the_hash_covers_names_shapes_and_bytes():
     sets = [{"a": np.ones((2, 2))}, {"b": np.ones((2, 2))}, {"a": np.ones((1, 4))}, {"a": np.eye(2)}]
-    assert len({Vectors(each).hash for each in sets}) == 4
+    assert len({Vectors(given).hash for given in sets}) == 4
 
 
 def test_a_set_does_not_change_with_the_array_that_it_came_from():
