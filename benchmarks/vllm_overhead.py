@@ -81,11 +81,10 @@ class Service:
     def run(self, prompts: list[list[int]], monitors: int = 0) -> Iterator[int]:
         """Its steps are not ours to take, so the whole run counts as one."""
         from steerline_data.sites import Site
-        from steerline_server.engines.generation import Generation
-        from steerline_server.engines.readouts.sample import Sample
+        from steerline_server.engines.generation import Generation, MonitorDirection, Sample
 
         layers = np.linspace(0, len(self.rows) - 1, monitors, dtype=int).tolist()
-        sample = Sample(probes=[(Site(layer), self.rows[layer]) for layer in layers])
+        sample = Sample(monitors=[MonitorDirection(Site(layer), self.rows[layer]) for layer in layers])
 
         async def one(ids: list[int]) -> list[int]:
             return [token.id async for token in self.engine.generate(Generation(tuple(ids), (), sample, NEW), NEW + 1)]

@@ -9,7 +9,8 @@ from scipy import stats
 
 import steerline as sl
 from steerline_server.engines.edits.edit import CaseList
-from steerline_server.engines.items import Item, TokenLogprobs
+from steerline_server.engines.items import Item
+from steerline_server.engines.readouts.own_tokens import OwnTokens, TokenLogprobs
 from support import tiny
 from support.in_process import InProcess
 from support.serving import serve
@@ -91,8 +92,9 @@ def test_large_logits_do_not_round_away_a_steer_at_the_last_layer(tmp_path):
     def measured(dtype):
         served = InProcess(tmp_path, VECTORS, dtype)
         cases = CaseList([(), served.case([sl.Steer("v0", [3], alpha=0.01, scale="relative")])])
-        [output] = served.run([Item(tuple(UNRELATED[0]), cases, tokens_scored=TokenLogprobs(range(1, 10), kl=True))])
-        return output.logprobs[1] - output.logprobs[0], output.kl[1]
+        [output] = served.run([Item(tuple(UNRELATED[0]), cases, (OwnTokens(range(1, 10), kl=True),))])
+        scored = output.of(TokenLogprobs)
+        return scored.logprobs[1] - scored.logprobs[0], scored.kl[1]
 
     for half, truth in zip(measured("bfloat16"), measured("float32"), strict=True):
         assert np.linalg.norm(half - truth) < 0.2 * np.linalg.norm(truth)

@@ -11,7 +11,8 @@ from conformance.scores import CHOICES, TEXTS, Conformance, Served
 from steerline_data.sites import Site
 from steerline_server.engines.checkpoint import find_checkpoint
 from steerline_server.engines.edits.edit import CaseList
-from steerline_server.engines.items import Item, States
+from steerline_server.engines.items import Item
+from steerline_server.engines.readouts.states import Activations, States, StateValues
 from steerline_server.engines.torch.engine import TorchEngine
 from support import tiny
 from support.reference import Reference, assert_scores_equal, assert_states_equal
@@ -82,12 +83,12 @@ def test_a_batch_of_several_chunks_keeps_to_the_rule_in_both_dtypes(architecture
     monkeypatch.setenv("CC", compiler)
     prompts = np.random.default_rng(0).integers(2, tiny.VOCABULARY, (12, 150))
     prompts[:, :20] = prompts[0, :20]
-    checkpoint, read = find_checkpoint(str(tiny_model(architecture))), States((Site(2),), range(150))
+    checkpoint, read = find_checkpoint(str(tiny_model(architecture))), States((Site(2),), range(150), Activations(64))
     ours, theirs = {}, {}
     for dtype in ("float32", "bfloat16"):
-        items = [Item(tuple(ids), CaseList([()]), states=read) for ids in prompts.tolist()]
+        items = [Item(tuple(ids), CaseList([()]), (read,)) for ids in prompts.tolist()]
         outputs, _ = TorchEngine(checkpoint, dtype, "cpu").run(items, lambda: None)
-        ours[dtype] = np.array([output.states[:, 0] for output in outputs])
+        ours[dtype] = np.array([output.of(StateValues).values[:, 0] for output in outputs])
         with torch.no_grad():
             model = Reference(tiny_model(architecture), getattr(torch, dtype)).model
             theirs[dtype] = model(torch.tensor(prompts), output_hidden_states=True).hidden_states[3].float().numpy()

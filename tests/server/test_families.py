@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import steerline as sl
+from steerline_server.engines.readouts.choices import ChoiceLogprobs
+from steerline_server.engines.readouts.states import StateValues
 from steerline_server.engines.torch.kernels import onednn
 from steerline_server.engines.torch.models.architectures import FAMILIES, Family
 from support import tiny
@@ -115,8 +117,8 @@ def scores_and_states(served):
 def assert_outputs_equal(outputs, reference, vectors):
     for prompt, scored, read in zip(PROMPTS, outputs, outputs[len(PROMPTS) :], strict=False):
         expected = [reference_logprobs(reference, prompt, CHOICES, steers, vectors) for steers in CASES]
-        np.testing.assert_allclose(scored.logprobs, expected, atol=1e-3, rtol=0)
-        assert_states_equal(read.states, reference.states(prompt, CASES[1], vectors).swapaxes(0, 1))
+        np.testing.assert_allclose(scored.of(ChoiceLogprobs).logprobs, expected, atol=1e-3, rtol=0)
+        assert_states_equal(read.of(StateValues).values, reference.states(prompt, CASES[1], vectors).swapaxes(0, 1))
 
 
 def assert_scores_and_states_equal(served, reference):
@@ -214,8 +216,8 @@ def test_longrope_scores_each_choice_as_if_alone_and_generates_across_its_switch
     for some in (choices, choices[2:]):
         [output] = served.run([served.item(prompt, choices=some, layers=[3])])
         expected = reference_logprobs(reference, prompt, some, [], vectors)
-        np.testing.assert_allclose(output.logprobs[0], expected, atol=1e-3, rtol=0)
-        assert_states_equal(output.states[:, 0], reference.states(prompt)[3])
+        np.testing.assert_allclose(output.of(ChoiceLogprobs).logprobs[0], expected, atol=1e-3, rtol=0)
+        assert_states_equal(output.of(StateValues).values[:, 0], reference.states(prompt)[3])
     [tokens] = served.generate([served.generation(prompt, count=6)])
     for count in range(6):
         assert_greedy(reference, prompt + [token.id for token in tokens[:count]], [], vectors, [tokens[count]])

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import steerline as sl
 from steerline.calibration import calibrate
-from steerline_server.engines.readouts.sample import Sample
+from steerline_server.engines.generation import Sample
 from steerline_server.engines.torch.readouts.sampling import sample
 from steerline_server.tokenization.text_stream import TextStream
 

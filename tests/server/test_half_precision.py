@@ -8,6 +8,8 @@ from transformers.models.falcon.modeling_falcon import FalconDecoderLayer
 import steerline as sl
 from conformance.half_precision import PROMPTS, HalfPrecisionConformance, assert_as_close_as_transformers
 from conformance.scores import Served
+from steerline_server.engines.readouts.choices import ChoiceLogprobs
+from steerline_server.engines.readouts.states import StateValues
 from support.in_process import InProcess, reference_logprobs
 from support.reference import Reference
 
@@ -38,8 +40,8 @@ def test_the_stream_is_float32_into_and_out_of_every_block(name, dtype, tiny_mod
         served.run([served.item(PROMPTS[0], [steers], layers=range(4), site=site)])
         for site in ("resid_post", "resid_pre")
     )
-    np.testing.assert_array_equal(entering.states[:, 1:], leaving.states[:, :-1])
-    states = torch.tensor(leaving.states)
+    np.testing.assert_array_equal(entering.of(StateValues).values[:, 1:], leaving.of(StateValues).values[:, :-1])
+    states = torch.tensor(leaving.of(StateValues).values)
     held_by_dtype = states.to(getattr(torch, dtype)).float() == states
     assert held_by_dtype.float().mean(dim=(0, 2)).max() < 0.1  # at each layer
 
@@ -52,7 +54,10 @@ def test_a_model_whose_blocks_cannot_take_a_float32_stream_keeps_its_own(tiny_mo
 
     monkeypatch.setattr(FalconDecoderLayer, "forward", multiplies_the_stream_itself)
     served = InProcess(tiny_model("falcon"), vectors, "bfloat16")
-    ours = [output.logprobs[0] for output in served.run([served.item(one, choices=[[9], [10]]) for one in PROMPTS])]
+    ours = [
+        output.of(ChoiceLogprobs).logprobs[0]
+        for output in served.run([served.item(one, choices=[[9], [10]]) for one in PROMPTS])
+    ]
     references = [Reference(tiny_model("falcon"), dtype) for dtype in (torch.bfloat16, torch.float32)]
     own, exact = ([reference_logprobs(r, prompt, [[9], [10]], [], None) for prompt in PROMPTS] for r in references)
     assert_as_close_as_transformers(ours, own, exact)

@@ -10,7 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from steerline_data.sites import Site
 from steerline_server.engines.edits.edit import CaseList
-from steerline_server.engines.items import Item, States
+from steerline_server.engines.generation import MonitorDirection
+from steerline_server.engines.items import Item
+from steerline_server.engines.readouts.states import Activations, Features, StateLens, States
 from steerline_server.engines.torch.kernels import onednn
 from steerline_server.engines.torch.shared.path import SharedPath
 from support.random_saes import KINDS, random_sae
@@ -72,11 +74,15 @@ def test_no_family_reads_back_under_any_steer_or_readout(name, tiny_model, monke
 
     monkeypatch.setattr(SharedPath, "_run_layers", run_watched)
     cases = [[random_steer(rng, served.info, saes)] for _ in range(24)]
-    reads = [States((Site(2),), [3, 5], **how) for how in ({}, {"pooled": True}, {"lens": 2})]
-    reads += [States((Site(sae.layer, sae.site),), [3], sae=sae) for sae in saes]
+    reads = [
+        States((Site(2),), [3, 5], Activations(served.info.hidden)),
+        States((Site(2),), [3, 5], Activations(served.info.hidden), pooled=True),
+        States((Site(2),), [3, 5], StateLens(2)),
+    ]
+    reads += [States((Site(sae.layer, sae.site),), [3], Features(sae)) for sae in saes]
     served.run(
-        [served.item(STEM, cases, [[9], [10, 11]]), *(Item(tuple(STEM), CaseList([()]), states=s) for s in reads)]
+        [served.item(STEM, cases, [[9], [10, 11]]), *(Item(tuple(STEM), CaseList([()]), (read,)) for read in reads)]
     )
-    probes = [(Site(1), rows["a-resid_post"][1])]
-    served.generate([served.generation(STEM, case, 2, probes=probes) for case in cases[:4]])
+    monitors = [MonitorDirection(Site(1), rows["a-resid_post"][1])]
+    served.generate([served.generation(STEM, case, 2, monitors=monitors) for case in cases[:4]])
     assert len(watched) >= 3

@@ -30,7 +30,7 @@ def test_a_batch_with_a_nan_leaves_nothing_for_the_one_that_was_planned_on_it(ti
     [output, _], _ = served.engine.run(
         [overflowing, served.item(STEMS[0], choices=CHOICES)], lambda: None, lambda: second
     )
-    assert not output.finite()
+    assert not output.is_finite()
     assert served.engine.cache_info().used_bytes == 0
     assert_same(served.run(second), cold.run(second))
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import steerline as sl
+from steerline_server.engines.readouts.states import StateValues
 from steerline_server.limits import Limits
 from steerline_server.scheduling.batch import compute
 from steerline_server.scheduling.chunks import Usage
@@ -82,7 +83,7 @@ def random_call(rng, known):
         if overflows:
             items.append(on.item(prompts[0], [[OVERFLOW]], CHOICES))
         outputs, _ = compute(on.engine, items, pause, tuple)
-        assert [output.finite() for output in outputs] == [True] * 3 + [False] * overflows
+        assert [output.is_finite() for output in outputs] == [True] * 3 + [False] * overflows
         return outputs[:3]
 
     return call
@@ -98,10 +99,11 @@ def assert_same(ours, cold):
             assert (one.id, one.acted) == (other.id, other.acted)
             assert one.logprob == pytest.approx(other.logprob, abs=1e-3)
             continue
-        if other.logprobs is not None:
-            np.testing.assert_allclose(one.logprobs, other.logprobs, atol=1e-3, rtol=0)
-        if other.states is not None:
-            assert_states_equal(one.states, other.states)
+        for result, expected in zip(one.results, other.results, strict=True):
+            if isinstance(expected, StateValues):
+                assert_states_equal(result.values, expected.values)
+            else:
+                np.testing.assert_allclose(result.logprobs, expected.logprobs, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,9 @@ import transformers as tf
 
 import steerline as sl
 from steerline_server.engines.edits.edit import CaseList
-from steerline_server.engines.items import Item, TokenLogprobs
+from steerline_server.engines.items import Item
+from steerline_server.engines.readouts.choices import ChoiceLogprobs
+from steerline_server.engines.readouts.own_tokens import OwnTokens, TokenLogprobs
 from steerline_server.engines.torch.plain import head as plain_head
 from steerline_server.engines.torch.shared import decoder
 from support import tiny
@@ -60,7 +62,7 @@ def scores(reference, vectors):
 
 def served_scores(served):
     outputs = served.run([served.item(prompt, [STEERS], CHOICES) for prompt in PROMPTS])
-    return np.array([output.logprobs[0] for output in outputs])
+    return np.array([output.of(ChoiceLogprobs).logprobs[0] for output in outputs])
 
 
 @pytest.mark.parametrize("name", PATHS)
@@ -78,9 +80,9 @@ def test_four_bits_give_the_kl_that_transformers_does(name, checkpoint, vectors)
     reference = Reference(checkpoint(name, 4))
     prompt = PROMPTS[0]
     cases = CaseList([(), served.case(STEERS)])
-    scored = TokenLogprobs(range(1, len(prompt)), kl=True)
-    [output] = served.run([Item(tuple(prompt), cases, tokens_scored=scored)])
-    _, steered_kl = output.kl
+    scored = OwnTokens(range(1, len(prompt)), kl=True)
+    [output] = served.run([Item(tuple(prompt), cases, (scored,))])
+    _, steered_kl = output.of(TokenLogprobs).kl
 
     _, baseline = reference.run(prompt, len(prompt), [], vectors)
     _, steered = reference.run(prompt, len(prompt), STEERS, vectors)
@@ -144,7 +146,7 @@ def test_in_eight_bits_a_neighbour_that_overflows_spoils_no_other_score(checkpoi
     served = InProcess(checkpoint("llama", 8), vectors)
     wild = served.item(PROMPTS[0], [[sl.Steer("a", [0], alpha=1e30)]], CHOICES)
     spoilt, *outputs = served.run([wild, *(served.item(prompt, [STEERS], CHOICES) for prompt in PROMPTS)])
-    assert np.isnan(spoilt.logprobs).all()
+    assert np.isnan(spoilt.of(ChoiceLogprobs).logprobs).all()
     own, exact = (scores(Reference(checkpoint("llama", bits)), vectors) for bits in (8, None))
-    ours = np.array([output.logprobs[0] for output in outputs])
+    ours = np.array([output.of(ChoiceLogprobs).logprobs[0] for output in outputs])
     assert np.linalg.norm(ours - exact) <= 1.5 * np.linalg.norm(own - exact)

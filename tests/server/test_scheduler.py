@@ -13,9 +13,9 @@ from steerline_data.sites import Site
 from steerline_server.engines.checkpoint import find_checkpoint
 from steerline_server.engines.edits.edit import CaseList, Edit
 from steerline_server.engines.edits.operators import Direction, RankOne
-from steerline_server.engines.generation import Generation
-from steerline_server.engines.items import Choices, Item
-from steerline_server.engines.readouts.sample import Sample
+from steerline_server.engines.generation import Generation, Sample
+from steerline_server.engines.items import Item
+from steerline_server.engines.readouts.choices import ChoiceLogprobs, Choices
 from steerline_server.engines.torch.engine import TorchEngine
 from steerline_server.limits import Limits
 from steerline_server.scheduling.chunks import Usage
@@ -26,7 +26,9 @@ from support.serving import until
 class Watched:
     def __init__(self, engine):
         self.engine, self.info, self.batch_tokens = engine, engine.info, 100
-        self.costs, self.cache_info = engine.costs, engine.cache_info
+        self.costs = engine.costs
+        self.cache_info = engine.cache_info
+        self.is_alive = engine.is_alive
         self.started, self.finished = [], []
         self.entered, self.go = threading.Event(), threading.Event()
 
@@ -46,7 +48,7 @@ def engine(request, tiny_model):
 
 
 def item(first, case=()):
-    return Item((first, *range(2, 21)), CaseList([case]), Choices(((5,), (6,))))
+    return Item((first, *range(2, 21)), CaseList([case]), (Choices(((5,), (6,))),))
 
 
 def play(engine, first, others, cancel_first=False):
@@ -117,7 +119,11 @@ def test_callers_that_call_again_at_once_stay_in_one_batch(engine, monkeypatch, 
 def test_a_small_call_overtakes_a_bulk_batch_that_has_begun(engine):
     watched, (bulk, _) = play(engine, [item(first) for first in range(100, 120)], [[item(1)]])
     assert watched.finished[:2] == [[1], [100, 101, 102, 103, 104]]
-    np.testing.assert_allclose(bulk[0].logprobs, engine.run([item(100)], lambda: None)[0][0].logprobs, atol=1e-4)
+    np.testing.assert_allclose(
+        bulk[0].of(ChoiceLogprobs).logprobs,
+        engine.run([item(100)], lambda: None).outputs[0].of(ChoiceLogprobs).logprobs,
+        atol=1e-4,
+    )
 
 
 def test_a_cancelled_call_stops_costing_compute(engine):
@@ -130,14 +136,14 @@ def test_a_failure_or_a_nan_reaches_only_its_own_caller_and_leaves_nothing_behin
     def steered(first, direction, alpha):
         return item(first, (Edit(Site(1), parse_positions("all"), RankOne(Direction(first, direction), alpha)),))
 
-    before = engine.run([item(10)], lambda: None)[0][0].logprobs
+    before = engine.run([item(10)], lambda: None).outputs[0].of(ChoiceLogprobs).logprobs
     unit = np.full(64, 1 / 8, np.float32)
     _, (_, good, broken) = play(engine, [item(1)], [[item(10)], [steered(11, unit[:3], 1)]])
     _, (_, beside_nan, nan) = play(engine, [item(1)], [[item(10)], [steered(10, unit, 3e38)]])
     assert isinstance(broken, ValueError)
-    assert not nan[0].finite()
+    assert not nan[0].is_finite()
     for outputs in (good, beside_nan):
-        np.testing.assert_allclose(outputs[0].logprobs, before, atol=1e-4)
+        np.testing.assert_allclose(outputs[0].of(ChoiceLogprobs).logprobs, before, atol=1e-4)
 
 
 def test_a_cancelled_generation_frees_its_room_and_running_ones_do_not_hold_up_scoring(engine):

@@ -12,7 +12,7 @@ from test_sliding_windows import MODELS
 
 import steerline as sl
 from steerline_data.sites import Site
-from steerline_server.engines.readouts.sample import Shaping
+from steerline_server.engines.generation import MonitorDirection, Penalties
 from steerline_server.scheduling.chunks import Usage
 from steerline_server.scheduling.time_share import TimeShare
 from support import tiny
@@ -161,17 +161,17 @@ def test_generations_that_may_each_fill_the_pool_start_together(architecture, ti
 
 def varied_generations(served):
     """Returns generations with every kind of state that must outlast being set aside."""
-    probes = [(Site(2), np.full(64, 1 / 8, np.float32))]
+    monitors = [MonitorDirection(Site(2), np.full(64, 1 / 8, np.float32))]
     gated = sl.Steer("a", [1], alpha=0.5, when={"vector": "b", "above": 0})
     on_answer = sl.Steer("a", [1], alpha=0.3, scale="relative", positions="answer")
     on_prompt = sl.Steer("b", [0], positions="last")
-    penalties = Shaping(min_p=0.01, repetition_penalty=1.3, presence_penalty=0.5, frequency_penalty=0.2)
+    penalised = {"min_p": 0.01, "penalties": Penalties(repetition=1.3, presence=0.5, frequency=0.2)}
     first, second, third = prompts(3, 12)
     return [
         served.generation(first, count=90),
-        served.generation(second, [gated, on_prompt], 90, temperature=1, seed=1, probes=probes, shaping=penalties),
-        served.generation(second, [on_answer], 90, temperature=1, top_p=0.9, seed=2, probes=probes),
-        served.generation(third, [on_prompt, on_answer, gated], 90, probes=probes, shaping=penalties),
+        served.generation(second, [gated, on_prompt], 90, temperature=1, seed=1, monitors=monitors, **penalised),
+        served.generation(second, [on_answer], 90, temperature=1, top_p=0.9, seed=2, monitors=monitors),
+        served.generation(third, [on_prompt, on_answer, gated], 90, monitors=monitors, **penalised),
     ]
 
 

@@ -9,7 +9,10 @@ from test_families import IGNORED
 import steerline as sl
 from steerline_data.sites import COMPONENTS, Site
 from steerline_server.engines.edits.edit import CaseList
-from steerline_server.engines.items import Choices, Item, TokenLogprobs
+from steerline_server.engines.items import Item
+from steerline_server.engines.readouts.choices import ChoiceLogprobs, Choices
+from steerline_server.engines.readouts.own_tokens import OwnTokens, TokenLogprobs
+from steerline_server.engines.readouts.states import StateValues
 from steerline_server.engines.torch.models.architectures import FAMILIES, CannotShare
 from support import tiny
 from support.in_process import InProcess, assert_greedy, reference_logprobs
@@ -52,7 +55,9 @@ def test_a_family_has_its_sites_whose_two_sums_hold_and_which_equal_the_referenc
     steers = [sl.Steer(f"a-{site}", [1], site=site, positions="3:") for site in served.info.site_widths]
     for case in ([], steers):
         items = {site: served.item(STEM, [case], layers=range(4), site=site) for site in served.info.site_widths}
-        states = {site: one.states for site, one in zip(items, served.run(list(items.values())), strict=True)}
+        states = {
+            site: one.of(StateValues).values for site, one in zip(items, served.run(list(items.values())), strict=True)
+        }
         for site, ours in states.items():
             assert_states_equal(ours, reference.states(STEM, case, rows, site).swapaxes(0, 1))
         if not case and name != "opt-350m":
@@ -132,12 +137,12 @@ def test_random_cases_give_the_references_scores_and_kl(deep):
         background, prompts = steers(rng, 1), prompts_of(rng)
         cases = [background, *([*background, *steers(rng)] for _ in range(3))]
         choices = Choices(tuple(map(tuple, CHOICES[: rng.choice([1, 3])])), kl=True)
-        outputs = served.run([Item(tuple(prompt), CaseList(map(served.case, cases)), choices) for prompt in prompts])
+        outputs = served.run([Item(tuple(prompt), CaseList(map(served.case, cases)), (choices,)) for prompt in prompts])
         for prompt, output in zip(prompts, outputs, strict=True):
             expected = [reference_logprobs(reference, prompt, choices.tokens, case, rows) for case in cases]
-            np.testing.assert_allclose(output.logprobs, expected, atol=1e-3, rtol=0)
+            np.testing.assert_allclose(output.of(ChoiceLogprobs).logprobs, expected, atol=1e-3, rtol=0)
             nexts = np.array([reference.run(prompt, len(prompt), case, rows)[1][-1] for case in cases])
-            np.testing.assert_allclose(output.kl[:, 0], kl(nexts[0], nexts), atol=1e-3, rtol=0)
+            np.testing.assert_allclose(output.of(ChoiceLogprobs).kl[:, 0], kl(nexts[0], nexts), atol=1e-3, rtol=0)
 
 
 def test_random_steers_give_the_references_states_at_a_random_site(deep):
@@ -147,7 +152,9 @@ def test_random_steers_give_the_references_states_at_a_random_site(deep):
         asked = [(prompt, steers(rng), range(rng.integers(len(prompt)), len(prompt))) for prompt in prompts_of(rng)]
         outputs = served.run([served.item(p, [case], layers=layers, positions=at, site=site) for p, case, at in asked])
         for (prompt, case, at), output in zip(asked, outputs, strict=True):
-            assert_states_equal(output.states, reference.states(prompt, case, rows, site)[layers][:, at].swapaxes(0, 1))
+            assert_states_equal(
+                output.of(StateValues).values, reference.states(prompt, case, rows, site)[layers][:, at].swapaxes(0, 1)
+            )
 
 
 def test_random_cases_give_the_references_logprobs_and_kl_for_every_token(deep, monkeypatch):
@@ -156,13 +163,15 @@ def test_random_cases_give_the_references_logprobs_and_kl_for_every_token(deep, 
     for rng in map(np.random.default_rng, range(200, 208)):
         [prompt, _], cases = prompts_of(rng), [steers(rng) for _ in range(rng.integers(1, 4))]
         at = np.sort(rng.choice(np.arange(1, len(prompt)), rng.integers(1, len(prompt)), replace=False))
-        scored = TokenLogprobs(at.tolist(), kl=True)
-        [output] = served.run([Item(tuple(prompt), CaseList(map(served.case, cases)), tokens_scored=scored)])
+        scored = OwnTokens(at.tolist(), kl=True)
+        [output] = served.run([Item(tuple(prompt), CaseList(map(served.case, cases)), (scored,))])
         logprobs = np.array([reference.run(prompt, len(prompt), case, rows)[1][at - 1] for case in cases])
         tokens = np.array(prompt)[at]
-        np.testing.assert_allclose(output.logprobs, logprobs[:, range(len(at)), tokens], atol=1e-3, rtol=0)
-        np.testing.assert_allclose(output.kl, kl(logprobs[0], logprobs), atol=1e-3, rtol=0)
-        assert (output.greedy == (logprobs.argmax(-1) == tokens)).all()
+        np.testing.assert_allclose(
+            output.of(TokenLogprobs).logprobs, logprobs[:, range(len(at)), tokens], atol=1e-3, rtol=0
+        )
+        np.testing.assert_allclose(output.of(TokenLogprobs).kl, kl(logprobs[0], logprobs), atol=1e-3, rtol=0)
+        assert (output.of(TokenLogprobs).greedy == (logprobs.argmax(-1) == tokens)).all()
 
 
 def test_random_steers_give_the_references_greedy_tokens_readings_and_gates(deep):

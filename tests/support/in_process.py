@@ -10,9 +10,10 @@ from steerline_server.engines.checkpoint import find_checkpoint
 from steerline_server.engines.edits.edit import CaseList
 from steerline_server.engines.edits.from_steers import make_case
 from steerline_server.engines.edits.vector_resolver import VectorResolver
-from steerline_server.engines.generation import Generation
-from steerline_server.engines.items import Choices, Item, States
-from steerline_server.engines.readouts.sample import Sample
+from steerline_server.engines.generation import Generation, Sample
+from steerline_server.engines.items import Item
+from steerline_server.engines.readouts.choices import Choices
+from steerline_server.engines.readouts.states import Activations, States
 from steerline_server.engines.torch.engine import TorchEngine
 from steerline_server.limits import Limits
 from steerline_server.scheduling.chunks import Usage
@@ -30,11 +31,13 @@ class InProcess:
         return make_case(steers, VectorResolver(self.info, self.sets or [self.vectors]), 99)
 
     def item(self, prompt, cases=((),), choices=(), layers=(), positions=None, site="resid_post"):
-        states = (
-            States(tuple(Site(layer, site) for layer in layers), positions or range(len(prompt))) if layers else None
-        )
-        endings = Choices(tuple(map(tuple, choices))) if choices else None
-        return Item(tuple(prompt), CaseList([self.case(steers) for steers in cases]), endings, states)
+        readouts = []
+        if choices:
+            readouts.append(Choices(tuple(map(tuple, choices))))
+        if layers:
+            sites = tuple(Site(layer, site) for layer in layers)
+            readouts.append(States(sites, positions or range(len(prompt)), Activations(self.info.width(sites[0]))))
+        return Item(tuple(prompt), CaseList([self.case(steers) for steers in cases]), tuple(readouts))
 
     def run(self, items, pause=lambda: None):
         outputs, self.work = self.engine.run(items, pause)

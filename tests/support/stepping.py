@@ -4,7 +4,7 @@ import asyncio
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
-from steerline_server.engines.readouts.sample import SampledToken
+from steerline_server.engines.generation import SampledToken
 from steerline_server.scheduling.batch import compute
 from steerline_server.scheduling.chunks import Usage
 from steerline_server.scheduling.generations import Generations

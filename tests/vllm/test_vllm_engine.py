@@ -12,9 +12,9 @@ import steerline as sl
 from steerline_data.sites import Site
 from steerline_server.engines.checkpoint import find_checkpoint
 from steerline_server.engines.edits.edit import CaseList
-from steerline_server.engines.generation import Generation
-from steerline_server.engines.items import Item, States
-from steerline_server.engines.readouts.sample import Sample
+from steerline_server.engines.generation import Generation, MonitorDirection, Sample
+from steerline_server.engines.items import Item
+from steerline_server.engines.readouts.states import Activations, States
 from steerline_server.engines.vllm.client.engine import VllmEngine
 from steerline_server.engines.vllm.client.start import engine_config
 
@@ -39,7 +39,7 @@ def assert_nothing_left(engine):
 
 
 def generation(max_tokens, stop_tokens=()):
-    sample = Sample(probes=[(Site(1), np.ones(64, np.float32) / 8)])
+    sample = Sample(monitors=[MonitorDirection(Site(1), np.ones(64, np.float32) / 8)])
     return Generation((5, 6), (), sample, max_tokens, frozenset(stop_tokens))
 
 
@@ -79,7 +79,10 @@ def test_a_generation_whose_reader_falls_far_behind_is_ended(engine):
 
 
 def test_abandoning_a_batch_aborts_its_requests(engine):
-    items = [Item((token,) * 700, CaseList([()]), states=States((Site(0),), range(700))) for token in range(2, 300)]
+    items = [
+        Item((token,) * 700, CaseList([()]), (States((Site(0),), range(700), Activations(64)),))
+        for token in range(2, 300)
+    ]
     until = time.monotonic() + 1
 
     def pause():

@@ -21,8 +21,12 @@ from steerline_server.calls.score import score_table
 from steerline_server.calls.windows import positions_in
 from steerline_server.engines.edits.edit import CaseList
 from steerline_server.engines.edits.from_steers import check_positions
-from steerline_server.engines.items import Choices, Item, States
-from steerline_server.engines.sae_reading import SaeReading
+from steerline_server.engines.items import Item
+from steerline_server.engines.readouts.base import Readout
+from steerline_server.engines.readouts.choices import ChoiceLogprobs, Choices
+from steerline_server.engines.readouts.direction_lens import TopTokens
+from steerline_server.engines.readouts.sae_reading import SaeReading
+from steerline_server.engines.readouts.states import Activations, Features, Projections, StateLens, States, StateValues
 from steerline_server.scheduling.chunks import Usage
 from steerline_server.tokenization.tokens import Piece
 
@@ -41,19 +45,11 @@ class _Part:
 
 async def capture(backend: Backend, request: Request, spec: CaptureSpec, usage: Usage) -> AsyncGenerator[Progress]:
     wanted = await asyncio.to_thread(_wanted, backend, request, spec)
-    if wanted.sae and wanted.sae.settings.bos:
+    if isinstance(wanted.view, Features) and wanted.view.sae.settings.bos:
         request = replace(request, bos=True)
-    pooled, position_bytes = wanted.pooled, 4 * len(wanted.sites) * backend.model.state_width(wanted)
-    parts = await asyncio.to_thread(list, _parts(backend, request, spec, position_bytes))
-    items = (
-        Item(
-            part.piece.ids,
-            CaseList([part.row.case]),
-            Choices(part.row.choices) if part.row.choices and part.last else None,
-            replace(wanted, positions=part.positions),
-        )
-        for part in parts
-    )
+    pooled = wanted.pooled
+    parts = await asyncio.to_thread(list, _parts(backend, request, spec, wanted.position_bytes))
+    items = (_item(part, wanted) for part in parts)
     total, weight = 0.0, 0  # of the means of the windows of the prompt at hand
     at = taken = done = 0  # the part at hand, its positions that have come, and the prompts that are finished
     warned = False
@@ -62,8 +58,7 @@ async def capture(backend: Backend, request: Request, spec: CaptureSpec, usage: 
             ready, scored = [], []
             for output in outputs:
                 part = parts[at]
-                values = part.row.checked(output).states
-                assert values is not None
+                values = part.row.checked(output).of(StateValues).values
                 if pooled:
                     total, weight = total + values.astype(float) * len(part.positions), weight + len(part.positions)
                     if part.last:
@@ -74,7 +69,7 @@ async def capture(backend: Backend, request: Request, spec: CaptureSpec, usage: 
                 taken += len(values)
                 if pooled or taken == len(part.positions):
                     at, taken, done = at + 1, 0, done + part.last
-                if output.logprobs is not None:
+                if output.find(ChoiceLogprobs):
                     scored.append((part.row, output))
             scores, warning = score_table(backend, *zip(*scored, strict=True)) if scored else (None, "")
             with metrics.stage("table"):
@@ -83,21 +78,30 @@ async def capture(backend: Backend, request: Request, spec: CaptureSpec, usage: 
             warned |= bool(warning)
 
 
+def _item(part: _Part, wanted: States) -> Item:
+    readouts: list[Readout] = [replace(wanted, positions=part.positions)]
+    if part.row.choices and part.last:
+        readouts.append(Choices(part.row.choices))
+    return Item(part.piece.ids, CaseList([part.row.case]), tuple(readouts))
+
+
 def _wanted(backend: Backend, request: Request, spec: CaptureSpec) -> States:
     """But for the positions."""
     model, resolver, pooled = backend.model, request.resolver, spec.pool is not None
     if spec.sae_name:
         model.require("features")
         sae = resolver.sae(spec.sae_name)
-        return States((Site(sae.layer, sae.site),), (), pooled, sae=sae)
+        return States((Site(sae.layer, sae.site),), (), Features(sae), pooled)
     if spec.lens:
         check_count(backend, spec.lens)
     sites = tuple(model.site(layer, spec.site, spec.heads) for layer in model_layers(spec.layers, model.layers))
+    if spec.lens:
+        return States(sites, (), StateLens(spec.lens), pooled)
     if not spec.project:
-        return States(sites, (), pooled, lens=spec.lens or 0)
+        return States(sites, (), Activations(model.width(sites[0])), pooled)
     with error_context("project"):
         directions = np.array([[resolver.probe(name, site) for name in spec.project] for site in sites])
-    return States(tuple(site.whole for site in sites), (), pooled, directions)
+    return States(tuple(site.whole for site in sites), (), Projections(directions), pooled)
 
 
 def _parts(backend: Backend, request: Request, spec: CaptureSpec, position_bytes: int) -> Iterator[_Part]:
@@ -143,9 +147,11 @@ def _table(backend: Backend, ready: list[tuple[_Part, Values]], wanted: States, 
     if spec.project:
         names = pa.array(spec.project).take(np.arange(len(owner)) % per_site)
         return pa.table([*columns, names, flat.ravel(), site], schema=schemas.PROJECTIONS)
-    if wanted.lens:
-        return pa.table([*columns, *lens_columns(backend, flat), site], schema=schemas.STATE_LENS)
-    if wanted.sae:
+    if isinstance(wanted.view, StateLens):
+        return pa.table(
+            [*columns, *lens_columns(backend, TopTokens.from_columns(flat)), site], schema=schemas.STATE_LENS
+        )
+    if isinstance(wanted.view, Features):
         reading = SaeReading.of(flat)
         active = _active_features(reading.activations)
         distances = reading.squared_error, reading.squared_deviation

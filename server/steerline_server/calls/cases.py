@@ -16,7 +16,9 @@ from steerline_server.calls.common import Backend, Request, Row
 from steerline_server.calls.noise import Noise, Pushes, pushes_for
 from steerline_server.engines.edits.edit import Case, CaseList
 from steerline_server.engines.edits.from_steers import make_case
-from steerline_server.engines.items import Item, Output
+from steerline_server.engines.items import Item
+from steerline_server.engines.outputs import Output
+from steerline_server.engines.readouts.logprobs import Logprobs
 from steerline_server.limits import OverLimit
 from steerline_server.scheduling.chunks import Usage
 from steerline_server.scheduling.sweeps import case_runs, sweep_groups
@@ -92,7 +94,7 @@ async def run_cases(
     0:3 and 3:6, the first would be held back, and the second would yield the cases 0:3, without the pushes.
     """
     arrived: list[Output] = []  # the first runs of the item at hand, until all of its pushes are in
-    leading = Output()  # of its baseline and its pushes
+    leading = Output(())  # of its baseline and its pushes
     async with aclosing(_in_order(backend, items, usage)) as stream:
         async for runs in stream:
             ready = []
@@ -112,7 +114,7 @@ async def run_cases(
                     arrived = []
                     leading = so_far.of_cases(slice(count + 1))
                     output = Output.joined([so_far.of_cases(slice(1)), so_far.of_cases(slice(count + 1, None))])
-                ready.append(CaseRun(run.item, cases, output, own.noise(leading, cases)))
+                ready.append(CaseRun(run.item, cases, output, own.noise(leading.of(Logprobs), cases)))
             yield ready
 
 

@@ -25,7 +25,7 @@ from steerline_server.engines.base import ModelInfo
 from steerline_server.engines.edits.edit import Case
 from steerline_server.engines.edits.from_steers import check_positions, make_case
 from steerline_server.engines.edits.vector_resolver import VectorResolver
-from steerline_server.engines.items import Output
+from steerline_server.engines.outputs import Output
 from steerline_server.engines.tokens import Ids
 from steerline_server.errors import Cancelled, NotFinite
 from steerline_server.limits import Limits
@@ -100,7 +100,7 @@ class Row:
         return row_name(self.number, self.id)
 
     def checked(self, output: Output) -> Output:
-        if not output.finite():
+        if not output.is_finite():
             raise NotFinite(f"{self}: the result holds NaN or infinity; lower alpha or, in float16, use another dtype")
         return output
 

@@ -11,8 +11,7 @@ from steerline_data.generating import Monitor, Sampling, Token
 from steerline_data.layers import model_layers
 from steerline_server.calls.common import Backend, Request, Row, prepare
 from steerline_server.calls.interleaving import interleaved
-from steerline_server.engines.generation import Generation
-from steerline_server.engines.readouts.sample import Sample, Shaping
+from steerline_server.engines.generation import Generation, MonitorDirection, Penalties, Sample
 from steerline_server.errors import ContextTooLong, NotFinite
 from steerline_server.limits import OverLimit
 from steerline_server.scheduling.chunks import Usage
@@ -96,17 +95,21 @@ async def _one_sample(
     tokenizer = backend.tokenizer
     if len(monitors) > _MOST_MONITORS:
         raise OverLimit(f"{len(monitors)} monitors are over the limit of {_MOST_MONITORS}; capture projections instead")
-    probes = []
+    directions = []
     for index, monitor in enumerate(monitors):
         with error_context(f"monitor {index}"):
             [layer] = model_layers(monitor.layer, backend.model.layers)
             site = backend.model.site(layer, monitor.site, monitor.heads)
-            probes.append((site.whole, request.resolver.probe(monitor.vector, site)))
-    shaping = Shaping(
-        sampling.min_p, sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
-    )
+            directions.append(MonitorDirection(site.whole, request.resolver.probe(monitor.vector, site)))
     sample = Sample(
-        sampling.temperature, sampling.top_p, max(sampling.top_k, 0), sampling.seed, sampling.logprobs, probes, shaping
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        top_k=max(sampling.top_k, 0),
+        min_p=sampling.min_p,
+        penalties=Penalties(sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty),
+        seed=sampling.seed,
+        logprobs=sampling.logprobs,
+        monitors=directions,
     )
     stop_tokens = frozenset() if sampling.ignore_eos else tokenizer.stop_tokens
     generation = Generation(row.context, row.case, sample, sampling.max_tokens, stop_tokens)

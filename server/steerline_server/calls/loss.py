@@ -13,7 +13,8 @@ from steerline_server.calls.cases import Experiment, in_messages, run_cases
 from steerline_server.calls.common import Backend, Progress, Request, Row, prepare
 from steerline_server.calls.loss_tables import LossTables, Window
 from steerline_server.calls.windows import positions_in
-from steerline_server.engines.items import Item, TokenLogprobs
+from steerline_server.engines.items import Item
+from steerline_server.engines.readouts.own_tokens import OwnTokens
 from steerline_server.scheduling.chunks import Usage
 from steerline_server.tokenization.tokens import Piece
 
@@ -56,9 +57,10 @@ def _checked(
             chosen = list(_predicted(backend, row, spec))
             for number, (piece, predicted) in enumerate(chosen, 1):
                 cases = experiment.for_row(row, partial(_check_steer, piece=piece, end=predicted[-1]))
-                item = Item(piece.ids, cases, tokens_scored=TokenLogprobs(predicted, kl=reads_kl))
+                item = Item(piece.ids, cases, (OwnTokens(predicted, kl=reads_kl),))
                 places = [piece.offset + at for at in predicted]
-                windows.append(Window(text, item, places, is_last=number == len(chosen)))
+                token_ids = [piece.ids[at] for at in predicted]
+                windows.append(Window(text, item, places, token_ids, is_last=number == len(chosen)))
     return rows, windows
 
 

@@ -13,6 +13,7 @@ from steerline_server.calls.cases import CaseRun
 from steerline_server.calls.common import Row, key_columns
 from steerline_server.calls.noise import push_effects_column
 from steerline_server.engines.items import Item
+from steerline_server.engines.readouts.own_tokens import TokenLogprobs
 
 Columns = Mapping[str, NDArray[Any]]
 
@@ -23,6 +24,7 @@ class Window(NamedTuple):
     text: int  # its place among the request's texts
     item: Item
     places: Sequence[int]  # of its predicted tokens, in the whole text
+    token_ids: Sequence[int]  # of those tokens
     is_last: bool  # of its text
 
 
@@ -88,13 +90,12 @@ class LossTables:
         return self._table(text, places, means | {"tokens": np.full(len(places), tokens, np.int32)})
 
     def _token_rows(self, window: Window, run: CaseRun, figures: Columns) -> pa.Table:
-        assert run.output.greedy is not None
         cases = np.arange(run.cases.start, run.cases.stop)
         columns = {name: np.concatenate(values) for name, values in figures.items()}
         columns["logprob"] = -columns.pop("nll")
-        columns["greedy"] = run.output.greedy.ravel()
+        columns["greedy"] = run.output.of(TokenLogprobs).greedy.ravel()
         columns["position"] = np.tile(window.places, len(cases))
-        columns["token_id"] = np.tile(window.item.predicted, len(cases))
+        columns["token_id"] = np.tile(window.token_ids, len(cases))
         return self._table(window.text, cases.repeat(len(window.places)), columns)
 
     def _table(self, text: int, cases: NDArray[np.int64], figures: Columns) -> pa.Table:
@@ -111,9 +112,8 @@ class LossTables:
 
 def _figures(row: Row, run: CaseRun) -> dict[str, NDArray[np.float64]]:
     """Each that was measured, by its column's name, as [cases, tokens]. `push_effects` adds an axis of pushes."""
-    output = row.checked(run.output)
-    assert output.logprobs is not None
-    figures = {"nll": -output.logprobs, "kl": output.kl}
+    scored = row.checked(run.output).of(TokenLogprobs)
+    figures = {"nll": -scored.logprobs, "kl": scored.kl}
     if run.noise is not None:
         figures |= {"push_effects": -run.noise.logprobs.swapaxes(1, 2), "push_kl": run.noise.kl}
     return {name: values for name, values in figures.items() if values is not None}

@@ -23,7 +23,7 @@ from steerline_server.engines.base import ModelInfo
 from steerline_server.engines.edits.edit import Case, Edit
 from steerline_server.engines.edits.from_steers import in_order
 from steerline_server.engines.edits.operators import Direction, RankOne
-from steerline_server.engines.items import Output
+from steerline_server.engines.readouts.logprobs import Logprobs
 
 # As a share of the state's norm: 1/32 of the dtype's step. That is enough to change a few roundings, and they the rest.
 # A quantised model may round its products' inputs about as coarsely as bfloat16 does.
@@ -62,9 +62,8 @@ class Pushes:
         """The cases as they are run."""
         return [cases[0], *self.cases, *cases[1:]]
 
-    def noise(self, leading: Output, run: slice) -> Noise:
-        """For a run of the list's cases, from the output of the baseline and the pushes."""
-        assert leading.logprobs is not None
+    def noise(self, leading: Logprobs, run: slice) -> Noise:
+        """For a run of the list's cases, from the logprobs of the baseline and the pushes."""
         places = self.place_of[run]
         kl = None if leading.kl is None else leading.kl[places].mean(axis=1)
         return Noise(leading.logprobs[places] - leading.logprobs[0], kl)

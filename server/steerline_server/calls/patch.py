@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from steerline_data import schemas
 from steerline_data.errors import SteerlineError, error_context
@@ -17,10 +18,17 @@ from steerline_server.calls.common import Backend, Progress, Request, key_column
 from steerline_server.calls.noise import Noise, push_effects_column
 from steerline_server.calls.patch_grid import PatchGrid
 from steerline_server.calls.score import Scores, low_mass_warning, score_columns
-from steerline_server.engines.items import Output
+from steerline_server.engines.outputs import Output
+from steerline_server.engines.readouts.choices import ChoiceLogprobs
+from steerline_server.engines.readouts.states import StateValues
 from steerline_server.scheduling.chunks import Usage
 
 _ROW_BYTES = 128  # of the table, less its id and what it has for each choice
+
+
+class _SourceRun(NamedTuple):
+    scores: ChoiceLogprobs
+    states: NDArray[np.float32] | None  # [positions, layers, width]; None if no patch would change anything
 
 
 class _Patched(NamedTuple):
@@ -55,17 +63,7 @@ async def patch(backend: Backend, request: Request, spec: PatchSpec, usage: Usag
 
 
 async def _run(backend: Backend, grids: Sequence[PatchGrid], usage: Usage) -> list[_Patched]:
-    sources: list[Output] = []
-    parts = []
-    async with aclosing(backend.scheduler.run((grid.source_item() for grid in grids), usage)) as stream:
-        async for outputs in stream:
-            for output in outputs:
-                parts += [] if output.states is None else [output.states]
-                if output.logprobs is not None:
-                    with error_context("its source"):
-                        whole = replace(output, states=np.concatenate(parts) if parts else None)
-                        sources.append(grids[len(sources)].row.checked(whole))
-                    parts = []
+    sources = await _run_sources(backend, grids, usage)
     made = await asyncio.to_thread(list, (g.item(one.states) for g, one in zip(grids, sources, strict=True)))
     items = [work.item for work in made]
     pushes = [work.pushes for work in made]
@@ -77,14 +75,30 @@ async def _run(backend: Backend, grids: Sequence[PatchGrid], usage: Usage) -> li
     return [_in_rows(own, source, work.case_of_cell) for own, source, work in zip(runs, sources, made, strict=True)]
 
 
-def _in_rows(runs: Sequence[CaseRun], source: Output, case_of_cell: list[int]) -> _Patched:
+async def _run_sources(backend: Backend, grids: Sequence[PatchGrid], usage: Usage) -> list[_SourceRun]:
+    sources: list[_SourceRun] = []
+    parts = []  # of the states of the source at hand, whose scores come with the last part
+    async with aclosing(backend.scheduler.run((grid.source_item() for grid in grids), usage)) as stream:
+        async for outputs in stream:
+            for output in outputs:
+                with error_context("its source"):
+                    grids[len(sources)].row.checked(output)
+                if states := output.find(StateValues):
+                    parts.append(states.values)
+                if scores := output.find(ChoiceLogprobs):
+                    sources.append(_SourceRun(scores, np.concatenate(parts) if parts else None))
+                    parts = []
+    return sources
+
+
+def _in_rows(runs: Sequence[CaseRun], source: _SourceRun, case_of_cell: list[int]) -> _Patched:
     case_of_row = [0, 0, *case_of_cell]  # the source's row starts as a copy of the prompt's
-    own = Output.joined([run.output for run in runs])
-    logprobs = own.by_case["logprobs"][case_of_row]
-    logprobs[1] = source.by_case["logprobs"][0]
+    own = ChoiceLogprobs.joined([run.output.of(ChoiceLogprobs) for run in runs])
+    logprobs = own.logprobs[case_of_row]
+    logprobs[1] = source.scores.logprobs[0]
     noises = [run.noise.logprobs for run in runs if run.noise is not None]
     noise = Noise(np.concatenate(noises)[case_of_row], kl=None) if noises else None
-    return _Patched(Output(logprobs, top_token=own.top_token), noise)
+    return _Patched(Output((ChoiceLogprobs(logprobs, kl=None, top_token=own.top_token),)), noise)
 
 
 def _grids(backend: Backend, request: Request, spec: PatchSpec) -> list[PatchGrid]:

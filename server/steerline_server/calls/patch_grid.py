@@ -22,7 +22,10 @@ from steerline_server.engines.edits.coverage import cover
 from steerline_server.engines.edits.edit import CaseList, Edit
 from steerline_server.engines.edits.from_steers import in_order
 from steerline_server.engines.edits.operators import Patch
-from steerline_server.engines.items import Choices, Item, States
+from steerline_server.engines.items import Item
+from steerline_server.engines.readouts.base import Readout
+from steerline_server.engines.readouts.choices import Choices
+from steerline_server.engines.readouts.states import Activations, States
 from steerline_server.engines.tokens import common_prefix
 
 _Cell = tuple[Sequence[int], Sequence[tuple[int, ...]], Sequence[Match]]  # its layers, heads and positions
@@ -54,12 +57,11 @@ class PatchGrid:
         self.state_bytes = 4 * len(self._read) * len(self._layers) * model.width(site.whole)
 
     def source_item(self) -> Item:
-        states = (
-            States(tuple(Site(layer, self._site.component) for layer in self._layers), self._read)
-            if self._read
-            else None
-        )
-        return Item(self._source.context, CaseList([self._source.case]), Choices(self._source.choices), states)
+        readouts: list[Readout] = [Choices(self._source.choices)]
+        if self._read:
+            sites = tuple(Site(layer, self._site.component) for layer in self._layers)
+            readouts.append(States(sites, self._read, Activations(self._model.width(sites[0]))))
+        return Item(self._source.context, CaseList([self._source.case]), tuple(readouts))
 
     def item(self, states: NDArray[np.float32] | None) -> PatchWork:
         """The prompt under each cell, from the source's states."""
@@ -80,7 +82,7 @@ class PatchGrid:
             cases += [in_order([*self.row.case, *edits])] if edits else []
         if pushes := pushes_for(self._model, cases):
             cases = pushes.among(cases)
-        return PatchWork(Item(self.row.context, CaseList(cases), Choices(self.row.choices)), pushes, case_of_cell)
+        return PatchWork(Item(self.row.context, CaseList(cases), (Choices(self.row.choices),)), pushes, case_of_cell)
 
     def columns(self, spell: Callable[[int], str]) -> pa.Table:
         """For the prompt, the source, and each cell."""

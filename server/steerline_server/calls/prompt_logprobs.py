@@ -6,7 +6,8 @@ from contextlib import aclosing
 from steerline_data.generating import Token
 from steerline_server.calls.common import Backend, Row
 from steerline_server.engines.edits.edit import CaseList
-from steerline_server.engines.items import Item, Output, TokenLogprobs
+from steerline_server.engines.items import Item
+from steerline_server.engines.readouts.own_tokens import OwnTokens, TokenLogprobs
 from steerline_server.scheduling.chunks import Usage
 
 
@@ -25,21 +26,18 @@ async def prompt_logprobs(
             scored.append(at)
     scored.sort(key=lambda at: rows[at].context)  # so that those which start alike are in one batch
     items = (
-        Item(row.context, CaseList([row.case]), tokens_scored=TokenLogprobs(range(1, len(row.context)), top=top or 0))
+        Item(row.context, CaseList([row.case]), (OwnTokens(range(1, len(row.context)), top=top or 0),))
         for row in (rows[at] for at in scored)
     )
     places = iter(scored)
     async with aclosing(backend.scheduler.run(items, usage)) as stream:
         async for outputs in stream:
             for output, at in zip(outputs, places, strict=False):
-                yield at, _tokens(rows[at], rows[at].checked(output))
+                yield at, _tokens(rows[at], rows[at].checked(output).of(TokenLogprobs))
 
 
-def _tokens(row: Row, output: Output) -> list[Token]:
-    assert output.logprobs is not None
-    tops: list[dict[int, float]] = [{} for _ in row.context[1:]]
-    if output.top_ids is not None and output.top_logprobs is not None:
-        each = zip(output.top_ids[0].tolist(), output.top_logprobs[0].tolist(), strict=True)
-        tops = [dict(zip(ids, logprobs, strict=True)) for ids, logprobs in each]
-    later = zip(row.context[1:], output.logprobs[0].tolist(), tops, strict=True)
+def _tokens(row: Row, scored: TokenLogprobs) -> list[Token]:
+    each = zip(scored.top_ids[0].tolist(), scored.top_logprobs[0].tolist(), strict=True)
+    tops = [dict(zip(ids, logprobs, strict=True)) for ids, logprobs in each]
+    later = zip(row.context[1:], scored.logprobs[0].tolist(), tops, strict=True)
     return [Token(row.context[0]), *(Token(id, logprob=logprob, top_logprobs=top) for id, logprob, top in later)]

@@ -9,8 +9,9 @@ from steerline_data.prompt import Prompt
 from steerline_data.sae import Sae
 from steerline_data.sites import Site
 from steerline_server.engines.edits.edit import CaseList
-from steerline_server.engines.items import Item, States
-from steerline_server.engines.sae_reading import SaeReading
+from steerline_server.engines.items import Item
+from steerline_server.engines.readouts.sae_reading import SaeReading
+from steerline_server.engines.readouts.states import Activations, Features, States, StateValues
 from steerline_server.engines.tokens import Ids
 from steerline_server.scheduling.chunks import Usage
 from steerline_server.scheduling.scheduler import Scheduler
@@ -55,8 +56,8 @@ async def _fit(scheduler: Scheduler, tokens: Ids, trial: Sae) -> SaeReading:
 async def _mean(scheduler: Scheduler, tokens: Ids, sae: Sae, encoded: bool) -> NDArray[np.float32]:
     """The mean, without position 0, of the states at the SAE's site or else of what the SAE reads from them."""
     sites = (Site(sae.layer, sae.site),)
-    wanted = States(sites, range(1, len(tokens)), pooled=True, sae=sae if encoded else None)
-    async with aclosing(scheduler.run([Item(tokens, CaseList([()]), states=wanted)], Usage())) as stream:
+    view = Features(sae) if encoded else Activations(scheduler.engine.info.width(sites[0]))
+    wanted = States(sites, range(1, len(tokens)), view, pooled=True)
+    async with aclosing(scheduler.run([Item(tokens, CaseList([()]), (wanted,))], Usage())) as stream:
         [output] = await anext(stream)
-    assert output.states is not None
-    return output.states.ravel()
+    return output.of(StateValues).values.ravel()

@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from steerline_data import schemas
 from steerline_server.calls.common import Backend, Request, Row, key_columns, prepare
 from steerline_server.engines.edits.edit import CaseList
-from steerline_server.engines.items import Choices, Item, Output
+from steerline_server.engines.items import Item
+from steerline_server.engines.outputs import Output
+from steerline_server.engines.readouts.choices import ChoiceLogprobs, Choices
 from steerline_server.scheduling.chunks import Usage
 
 LOW_MASS = 0.01
@@ -29,9 +31,7 @@ class Scores:
 
     @classmethod
     def of(cls, row: Row, output: Output) -> "Scores":
-        logprobs = row.checked(output).logprobs
-        assert logprobs is not None
-        return cls.from_logprobs(logprobs, row.values)
+        return cls.from_logprobs(row.checked(output).of(ChoiceLogprobs).logprobs, row.values)
 
     @classmethod
     def from_logprobs(cls, logprobs: NDArray[np.float64], values: Sequence[float] | None) -> "Scores":
@@ -76,7 +76,7 @@ def score_columns(parts: Sequence[Scores], hidden: NDArray[np.bool_] | None = No
 async def score(backend: Backend, request: Request, usage: Usage) -> tuple[list[Row], pa.Table, str]:
     """The prompts as checked, their score table, and a warning or ''."""
     rows = await asyncio.to_thread(list, prepare(backend, request, need_choices=True))
-    items = (Item(row.context, CaseList([row.case]), Choices(row.choices)) for row in rows)
+    items = (Item(row.context, CaseList([row.case]), (Choices(row.choices),)) for row in rows)
     async with aclosing(backend.scheduler.run(items, usage)) as stream:
         outputs = [output async for some in stream for output in some]
     return rows, *score_table(backend, rows, outputs)
@@ -90,9 +90,10 @@ def score_table(backend: Backend, rows: Sequence[Row], outputs: Sequence[Output]
 
 
 def low_mass_warning(backend: Backend, row: Row, output: Output, scores: Scores) -> str:
-    if scores.mass[0] >= LOW_MASS or output.top_token is None:
+    top_token = output.of(ChoiceLogprobs).top_token
+    if scores.mass[0] >= LOW_MASS or top_token is None:
         return ""
     return (
         f"{row}: the choices hold only {scores.mass[0]:.2g} of the probability, and the model would have said "
-        f"{backend.tokenizer.text(output.top_token)!r}; check their spelling and leading space, and the `mass` column"
+        f"{backend.tokenizer.text(top_token)!r}; check their spelling and leading space, and the `mass` column"
     )

@@ -18,7 +18,9 @@ from steerline_server.calls.cases import CaseRun, Experiment, in_messages, run_c
 from steerline_server.calls.common import Backend, Progress, Request, Row, key_columns, prepare
 from steerline_server.calls.noise import Noise, push_effects_column
 from steerline_server.calls.score import LOW_MASS, Scores, low_mass_warning, score_columns
-from steerline_server.engines.items import Choices, Item, Output
+from steerline_server.engines.items import Item
+from steerline_server.engines.outputs import Output
+from steerline_server.engines.readouts.choices import ChoiceLogprobs, Choices
 from steerline_server.scheduling.chunks import Usage
 
 _ROW_BYTES = 128  # of the table, less its names and what it has for each choice
@@ -60,7 +62,7 @@ def _table(
         **key_columns([rows[run.item] for run in runs], list(map(len, cases))),
         **dict(zip(named.column_names, named.columns, strict=True)),
         **score_columns(scores, np.concatenate(hidden)),
-        "kl": _kl_column([run.output.kl for run in runs], len(named)),
+        "kl": _kl_column([run.output.of(ChoiceLogprobs).kl for run in runs], len(named)),
     }
     table = pa.table(columns, schemas.SWEEP)
     if noises := [run.noise for run in runs if run.noise is not None]:
@@ -132,5 +134,5 @@ def _items(backend: Backend, request: Request, experiment: Experiment, spec: Swe
                 )
             check = partial(Positions.check, length=len(row.context), continued=max(map(len, row.choices)) > 1)
             choices = Choices(row.choices, logits_suffice=not spec.logprobs, kl=kl)
-            items.append(Item(row.context, experiment.for_row(row, check), choices))
+            items.append(Item(row.context, experiment.for_row(row, check), (choices,)))
     return rows, items

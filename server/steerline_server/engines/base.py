@@ -7,14 +7,24 @@ from dataclasses import dataclass
 from steerline_data.errors import SteerlineError
 from steerline_data.sites import Component, HeadSpec, Site, check_heads, check_site
 from steerline_data.steer import OPS
-from steerline_server.engines import sae_reading
 from steerline_server.engines.costs import Costs
-from steerline_server.engines.generation import Generation, Stream
-from steerline_server.engines.items import Item, Output, States
-from steerline_server.engines.readouts.sample import SampledToken
+from steerline_server.engines.edits.edit import CaseList
+from steerline_server.engines.generation import Generation, SampledToken, Stream
+from steerline_server.engines.items import Item
+from steerline_server.engines.outputs import BatchOutput
+from steerline_server.engines.readouts.choices import Choices
 
-Pause = Callable[[], None]
-Following = Callable[[], Sequence[Item]]
+Pause = Callable[[], None]  # lets the scheduler run another batch, or abandon this one by raising
+Following = Callable[[], Sequence[Item]]  # takes the next bulk batch from the scheduler's queue
+
+
+def never_pause() -> None:
+    """The `Pause` of a batch that nothing may interrupt."""
+
+
+def nothing_follows() -> Sequence[Item]:
+    """The `Following` of a batch after which there is nothing to plan."""
+    return ()
 
 
 @dataclass(frozen=True)
@@ -43,30 +53,25 @@ class ModelInfo:
     readouts: tuple[str, ...] = ("choices", "states", "sample", "nll", "kl", "lens", "features")
 
     def site(self, layer: int, component: str, heads: HeadSpec = ()) -> Site:
-        """Refuses what the model or the engine lacks."""
+        """Returns the site, or refuses one that the model or the engine lacks."""
         if component not in self.site_widths:
-            lacker = "the vllm engine" if self.engine == "vllm" else self.model
-            raise SteerlineError(f"{lacker} has no site {component!r}; its sites are {', '.join(self.site_widths)}")
-        if (chosen := check_heads(heads, component)) and max(chosen) >= self.heads:
+            subject = "the vllm engine" if self.engine == "vllm" else self.model
+            raise SteerlineError(f"{subject} has no site {component!r}; its sites are {', '.join(self.site_widths)}")
+        chosen = check_heads(heads, component)
+        if chosen and max(chosen) >= self.heads:
             raise SteerlineError(f"head {max(chosen)} is out of range; this model's heads are 0-{self.heads - 1}")
         return Site(layer, check_site(component), chosen)
 
     def require(self, name: str) -> None:
-        """An operator or a readout."""
+        """Refuses an operator or a readout that the engine lacks."""
         if name not in (*self.operators, *self.readouts):
             raise SteerlineError(f"the {self.engine} engine does not support {name!r}; use the torch engine")
 
     def width(self, site: Site) -> int:
         whole = self.site_widths[site.component]
-        return whole // self.heads * len(site.heads) if site.heads else whole
-
-    def state_width(self, states: States) -> int:
-        """The floats that are read for each position and site."""
-        if states.directions is not None:
-            return int(states.directions.shape[1])
-        if states.sae:
-            return states.sae.features + sae_reading.DISTANCES
-        return 2 * states.lens or self.width(states.sites[0])
+        if not site.heads:
+            return whole
+        return whole // self.heads * len(site.heads)
 
 
 @dataclass(frozen=True)
@@ -90,12 +95,12 @@ class Engine(ABC):
     info: ModelInfo
     batch_tokens: int  # the budget that suits the device
     default_prompt_tokens: int  # the limit on a prompt, unless the server is given one
-    longest_generation: int  # in tokens with its prompt, that it has room for
+    longest_generation: int  # the most tokens that it has room for in one generation, with its prompt
     costs: Costs
 
     @abstractmethod
-    def run(self, items: Sequence[Item], pause: Pause, following: Following = tuple) -> tuple[list[Output], float]:
-        """Gives each item's output, and the work done in passes of one token through all layers.
+    def run(self, items: Sequence[Item], pause: Pause, following: Following = nothing_follows) -> BatchOutput:
+        """Computes each item's readouts.
 
         Calls `pause` wherever another `run` may safely start and finish. It may ask once for the `following`
         batch, to plan it while the device is busy. That batch must then be run, if only to be left at its first pause.
@@ -104,6 +109,15 @@ class Engine(ABC):
     @abstractmethod
     def cache_info(self) -> CacheInfo:
         """Any thread may call it."""
+
+    def is_alive(self) -> bool:
+        """Tries the smallest of items. A refusal is an answer: only an engine that fails unexpectedly is dead."""
+        smallest = Item(tokens=(0,), cases=CaseList([()]), readouts=(Choices(((0,),)),))
+        try:
+            self.run([smallest], never_pause)
+        except Exception as error:
+            return isinstance(error, OutOfMemory | SteerlineError)
+        return True
 
 
 class SteppedEngine(Engine):

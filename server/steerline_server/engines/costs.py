@@ -1,60 +1,72 @@
 """What items take of a batch's token budget, on an engine that shares work and on one that does not."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from steerline_server.engines.choices import choice_tree
 from steerline_server.engines.edits.coverage import cover_positions
 from steerline_server.engines.items import Item
 from steerline_server.engines.tokens import common_prefix
 
-_STEERED_SIZE = 1 / 4  # of a token: steered rows start late and hold no keys for long, so batches of them are large
+# What a steered row counts for, as a share of a token. Such rows start late and hold no keys for long, so a batch can
+# have many of them.
+_STEERED_SIZE = 1 / 4
 
 
 class Cost(NamedTuple):
-    size: float  # rows, which take memory
-    work: float  # tokens through the whole model, and never less than the size
+    size: float  # in rows, which take memory
+    work: float  # in tokens through the whole model; never less than the size
+
+
+class CaseCosts(NamedTuple):
+    """What each of an item's cases adds to the tokens that they all share."""
+
+    size: NDArray[np.float64]  # [cases]
+    work: NDArray[np.float64]  # [cases]
 
 
 class Costs(ABC):
-    """`after` is the item that comes before this one in its batch."""
+    """In each method, `previous` is the item that comes before this one in its batch."""
 
     @abstractmethod
-    def common(self, item: Item, after: Item | None) -> int:
-        """The tokens that all of the item's cases share."""
+    def common(self, item: Item, previous: Item | None) -> int:
+        """Counts the tokens that are computed once for all of the item's cases."""
 
     @abstractmethod
-    def by_case(self, item: Item, after: Item | None) -> NDArray[np.float64]:
-        """[2, cases]: the size and the work that each adds to those."""
+    def by_case(self, item: Item, previous: Item | None) -> CaseCosts: ...
 
     @abstractmethod
-    def steered_alike(self, item: Item, after: Item) -> float:
-        """The share of the steered tokens that only one of two items need compute; 0 if their cases differ."""
+    def steered_alike(self, item: Item, previous: Item) -> float:
+        """Returns the share of the steered tokens that only one of two items need compute; 0 if their cases differ."""
 
-    def of(self, items: Sequence[Item], after: Item | None = None) -> Cost:
-        following = list(zip(items, [after, *items], strict=False))
-        common = sum(self.common(*pair) for pair in following)
-        size, work = np.concatenate([self.by_case(*pair) for pair in following], axis=1).sum(axis=1).tolist()
-        return Cost(max(common + size, 1), max(common + work, 1))
+    def of(self, items: Sequence[Item], previous: Item | None = None) -> Cost:
+        size = 0.0
+        work = 0.0
+        for item, before in with_previous(items, previous):
+            common = self.common(item, before)
+            cases = self.by_case(item, before)
+            size += common + float(cases.size.sum())
+            work += common + float(cases.work.sum())
+        return Cost(max(size, 1), max(work, 1))
 
 
 class UnsharedCosts(Costs):
-    """Each case and each branch of the choices is a pass over the whole prompt."""
+    """Each case, and each branch of the tree of continuations, is a pass over the whole prompt."""
 
-    def common(self, item: Item, after: Item | None) -> int:
+    def common(self, item: Item, previous: Item | None) -> int:
         return 0
 
-    def by_case(self, item: Item, after: Item | None) -> NDArray[np.float64]:
-        tree = choice_tree(item.endings)
-        parents = set(tree.parents)
-        tokens = sum(len(item.tokens) + len(path) for node, path in enumerate(tree.paths) if node not in parents)
-        return np.full((2, len(item.cases)), float(tokens))
+    def by_case(self, item: Item, previous: Item | None) -> CaseCosts:
+        inner_nodes = set(item.tree.parents[1:])
+        branches = [path for node, path in enumerate(item.tree.paths) if node not in inner_nodes]
+        tokens = sum(len(item.tokens) + len(branch) for branch in branches)
+        each_case = np.full(len(item.cases), float(tokens))
+        return CaseCosts(size=each_case, work=each_case)
 
-    def steered_alike(self, item: Item, after: Item) -> float:
+    def steered_alike(self, item: Item, previous: Item) -> float:
         return 0
 
 
@@ -64,40 +76,58 @@ class SharedCosts(Costs):
     def __init__(self, layers: int) -> None:
         self._layers = layers
 
-    def common(self, item: Item, after: Item | None) -> int:
-        return _rows(item) - (common_prefix(item.tokens, after.tokens) if after else 0)
+    def common(self, item: Item, previous: Item | None) -> int:
+        if previous is None:
+            return _token_count(item)
+        return _token_count(item) - common_prefix(item.tokens, previous.tokens)
 
-    def by_case(self, item: Item, after: Item | None) -> NDArray[np.float64]:
-        """The first case is a background, whose rows the others share as far as they can."""
-        costs = np.zeros((2, len(item.cases)))
-        if steered := item.cases.positions:
-            alike = _alike(item, after) if after and after.cases == item.cases else 0
-            own = np.array([_rows(item) - max(at, alike) for at in cover_positions(steered, len(item.tokens)).firsts])
-            case, positions, fork_layer = item.cases.own_edits
-            np.maximum.at(costs[0], case, own[positions] * _STEERED_SIZE)
-            np.maximum.at(
-                costs[1], case, own[positions] * np.maximum(1 - (fork_layer + 1) / self._layers, _STEERED_SIZE)
-            )
+    def by_case(self, item: Item, previous: Item | None) -> CaseCosts:
+        """A case costs what its dearest edit does. The edits that it has from the first case count only there."""
+        costs = CaseCosts(size=np.zeros(len(item.cases)), work=np.zeros(len(item.cases)))
+        if not item.cases.positions:
+            return costs
+        shared_tokens = 0
+        if previous is not None and previous.cases == item.cases:
+            shared_tokens = _steered_common_prefix(item, previous)
+        first_steered = np.array(cover_positions(item.cases.positions, len(item.tokens)).firsts)
+        steered_tokens = _token_count(item) - np.maximum(first_steered, shared_tokens)  # for each of `cases.positions`
+
+        edits = item.cases.own_edits
+        rows = steered_tokens[edits.positions]
+        share_of_layers = 1 - (edits.fork_layer + 1) / self._layers
+        np.maximum.at(costs.size, edits.case, rows * _STEERED_SIZE)
+        np.maximum.at(costs.work, edits.case, rows * np.maximum(share_of_layers, _STEERED_SIZE))
         return costs
 
-    def steered_alike(self, item: Item, after: Item) -> float:
-        if after.cases != item.cases:
+    def steered_alike(self, item: Item, previous: Item) -> float:
+        if previous.cases != item.cases:
             return 0
-        first = min(cover_positions(item.cases.positions, len(item.tokens)).firsts, default=0)
-        return (_alike(item, after) - first) / max(len(item.tokens) - first, 1)
+        first_steered = min(cover_positions(item.cases.positions, len(item.tokens)).firsts, default=0)
+        shared = _steered_common_prefix(item, previous) - first_steered
+        return shared / max(len(item.tokens) - first_steered, 1)
+
+
+def with_previous(items: Sequence[Item], previous: Item | None = None) -> Iterator[tuple[Item, Item | None]]:
+    """Pairs each item with the one before it. The first is paired with `previous`."""
+    return zip(items, [previous, *items], strict=False)
 
 
 def unshared_tokens(item: Item) -> int:
-    """The work of running each case and choice alone."""
-    return len(item.cases) * sum(len(item.tokens) + len(choice) - 1 for choice in item.endings or [(0,)])
+    """Counts the tokens that it would take to run each case and each continuation alone."""
+    continuations = item.continuations or ((),)
+    return len(item.cases) * sum(len(item.tokens) + len(continuation) for continuation in continuations)
 
 
-def _rows(item: Item) -> int:
-    return len(item.tokens) + len(choice_tree(item.endings).paths) - 1
+def _token_count(item: Item) -> int:
+    return len(item.tokens) + len(item.tree.added_tokens)
 
 
-def _alike(item: Item, other: Item) -> int:
-    """How many tokens both start with that are also steered alike: positions may count from either's end."""
-    mine, theirs = (cover_positions(item.cases.positions, len(one.tokens)) for one in (item, other))
-    parting = (at for at in (*mine.starts, *theirs.starts) if mine.at(at) != theirs.at(at))
-    return min([common_prefix(item.tokens, other.tokens), *parting])
+def _steered_common_prefix(item: Item, other: Item) -> int:
+    """Counts the tokens that two items with the same cases start with, and that are steered alike in both.
+
+    Positions may count from a prompt's end, so the same token can be steered in one prompt and not in the other.
+    """
+    mine = cover_positions(item.cases.positions, len(item.tokens))
+    theirs = cover_positions(item.cases.positions, len(other.tokens))
+    differences = [position for position in (*mine.starts, *theirs.starts) if mine.at(position) != theirs.at(position)]
+    return min([common_prefix(item.tokens, other.tokens), *differences])

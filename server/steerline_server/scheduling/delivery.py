@@ -15,27 +15,30 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from steerline_server import metrics
-from steerline_server.engines.items import Output
+from steerline_server.engines.outputs import Output
+from steerline_server.engines.readouts.base import LongResult
 from steerline_server.scheduling.chunks import Chunk
 
 _CHUNKS_AHEAD = 2  # of a reader: enough to keep the model busy
 _STALL_SECONDS = 1.0  # that a reader may keep its leases waiting, in all, before they can be taken from it
 _COPIES = 6  # of a message on its way: its outputs, table, Arrow stream, protobuf, bytes and gRPC's own
 _LARGEST_MESSAGE = 2 << 20
-_ROW_BYTES = 48  # of the columns beside a state
 
 
 class ResultBudget:
     """Only the event loop uses it."""
 
     def __init__(self, total: int, most_calls: int) -> None:
-        self._leasable = self._free = total // 2
+        self._leasable = total // 2
+        self._free = self._leasable
         self.largest_item = self._leasable // 2
         self._message_share = (total - self._leasable) / _COPIES / (1 + math.log(most_calls))
         self.deliveries: dict[Delivery, None] = {}  # the oldest first
-        self._turn, self._released = asyncio.Lock(), asyncio.Event()
+        self._lease_queue = asyncio.Lock()  # held by the caller that has waited longest for a lease
+        self._released = asyncio.Event()
 
     @property
     def leased(self) -> int:
@@ -48,15 +51,18 @@ class ResultBudget:
         return self._leasable // (2 * _CHUNKS_AHEAD * max(len(self.deliveries), 1))
 
     def try_lease(self, size: int) -> bool:
-        granted = not size or (size <= self._free and not self._turn.locked())
-        self._free -= size * granted
-        return granted
+        """Takes a lease if that needs no wait, and passes nobody who is waiting."""
+        if size and (size > self._free or self._lease_queue.locked()):
+            return False
+        self._free -= size
+        return True
 
     async def lease(self, size: int) -> None:
-        """First come, first served. What could never fit gets the whole budget to itself."""
-        async with self._turn:
+        """Waits for a lease, first come, first served. What could never fit gets the whole budget to itself."""
+        async with self._lease_queue:
             while self._free < min(size, self._leasable):
-                if stalled := next((one for one in self.deliveries if one.is_stalled()), None):
+                stalled = next((delivery for delivery in self.deliveries if delivery.is_stalled()), None)
+                if stalled is not None:
                     stalled.drop()
                     continue
                 self._released.clear()
@@ -74,7 +80,7 @@ class _Pending:
     chunk: Chunk
     lease: int | None = None  # None until it is queued
     items_taken: int = 0
-    positions_taken: int = 0  # of the next item's states
+    positions_taken: int = 0  # of the next item's long result
 
 
 class Delivery:
@@ -82,10 +88,13 @@ class Delivery:
 
     def __init__(self, budget: ResultBudget, chunks: Iterator[Chunk], submit: Callable[[Chunk, bool], None]) -> None:
         """`submit` queues a chunk, and is told whether that is the call's only one."""
-        self._budget, self._chunks, self._submit = budget, chunks, submit
+        self._budget = budget
+        self._chunks = chunks
+        self._submit = submit
         self._ahead: deque[_Pending] = deque()
-        self._cut = 0
-        self._stalled_for, self._stalled_at = 0.0, math.inf
+        self._chunks_cut = 0
+        self._stalled_for = 0.0  # seconds that the caller has spent on earlier messages of the chunk at hand
+        self._stalled_at = math.inf  # when it was given the message that it has now, if it has one
 
     async def outputs(self) -> AsyncGenerator[list[Output]]:
         self._budget.deliveries[self] = None
@@ -93,7 +102,8 @@ class Delivery:
             while self._look_ahead():
                 first = self._ahead[0]
                 if first.lease is None:
-                    await self._budget.lease(size := self._lease_for(first))
+                    size = self._lease_for(first)
+                    await self._budget.lease(size)
                     self._queue(first, size)
                     self._look_ahead()
                 await asyncio.wrap_future(first.chunk.result)
@@ -122,53 +132,60 @@ class Delivery:
     def _look_ahead(self) -> bool:
         """Queues the next chunks as far as there is room at once. Says whether any are left."""
         with metrics.stage("cut"):
-            while len(self._ahead) < _CHUNKS_AHEAD and (chunk := next(self._chunks, None)):
+            for chunk in islice(self._chunks, _CHUNKS_AHEAD - len(self._ahead)):
                 self._ahead.append(_Pending(chunk))
-                self._cut += 1
+                self._chunks_cut += 1
         for pending in self._ahead:
             if pending.lease is None:
-                if not self._budget.try_lease(size := self._lease_for(pending)):
+                size = self._lease_for(pending)
+                if not self._budget.try_lease(size):
                     break
                 self._queue(pending, size)
         return bool(self._ahead)
 
     def _lease_for(self, pending: _Pending) -> int:
         """Results that are a small part of a message need none, so a small call never waits for a large one's room."""
-        return 0 if pending.chunk.result_bytes <= self._budget.message_bytes() // 2 else pending.chunk.result_bytes
+        if pending.chunk.result_bytes <= self._budget.message_bytes() // 2:
+            return 0
+        return pending.chunk.result_bytes
 
     def _queue(self, pending: _Pending, lease: int) -> None:
         pending.lease = lease
-        self._submit(pending.chunk, self._cut == 1)
+        self._submit(pending.chunk, self._chunks_cut == 1)
 
     def _withdraw(self, pending: _Pending) -> None:
         """Lets go of its outputs, and leaves it ready to be queued again for those that were not taken."""
-        if not pending.chunk.result.cancel() and not pending.chunk.result.exception():
-            pending.chunk.result.result().clear()  # an awaited future is in a cycle, and lives until a full collection
+        chunk = pending.chunk
+        was_computed = not chunk.result.cancel()
+        if was_computed and not chunk.result.exception():
+            chunk.result.result().clear()  # an awaited future is in a cycle, and lives until a full collection
         self._budget.release(pending.lease or 0)
-        counted = 0 if pending.chunk.result.cancelled() else pending.chunk.tokens
-        items, tokens = pending.chunk.items[pending.items_taken :], pending.chunk.tokens - counted
-        pending.chunk = replace(pending.chunk, items=items, tokens=tokens, result=Future())
-        pending.lease, pending.items_taken = None, 0
+        uncounted_tokens = 0 if was_computed else chunk.tokens  # the call's usage counts each token once
+        untaken = chunk.items[pending.items_taken :]
+        pending.chunk = replace(chunk, items=untaken, tokens=uncounted_tokens, result=Future())
+        pending.lease = None
+        pending.items_taken = 0
 
 
 def _take(pending: _Pending, room: int) -> list[Output]:
-    """Copies of the next outputs. One with many states comes in parts, the last of which has its logprobs."""
-    outputs, taken = pending.chunk.result.result(), list[Output]()
+    """Returns the chunk's next outputs, up to about `room` bytes.
+
+    A long result comes in parts, each as an output. The item's other results come with the last part.
+    """
+    outputs = pending.chunk.result.result()
+    taken: list[Output] = []
     while pending.items_taken < len(outputs) and (room > 0 or not taken):
-        output, states = outputs[pending.items_taken], outputs[pending.items_taken].states
-        if states is not None:
-            _, sites, width = states.shape
-            wanted = pending.chunk.items[pending.items_taken].states
-            rows = width if wanted and wanted.directions is not None else 1  # each projection is a row of the table
-            each = sites * (4 * width + _ROW_BYTES * rows)
-            stop = pending.positions_taken + max(room // each, 1)
-            part = states[pending.positions_taken : stop].copy()
-            room -= each * len(part)
-            pending.positions_taken = stop if stop < len(states) else 0
-            if pending.positions_taken:
-                return [*taken, Output(states=part)]
-            output = replace(output, states=part)
-        room -= sum(part.nbytes for part in output.by_case.values())
+        output = outputs[pending.items_taken]
+        if long := output.find(LongResult):
+            position_bytes = long.message_bytes // long.position_count
+            stop = pending.positions_taken + max(room // position_bytes, 1)
+            part = long.of_positions(slice(pending.positions_taken, stop))
+            if stop < long.position_count:
+                pending.positions_taken = stop
+                return [*taken, Output((part,))]
+            pending.positions_taken = 0
+            output = Output(tuple(part if result is long else result for result in output.results))
+        room -= sum(result.message_bytes for result in output.results)
         taken.append(output)
         pending.items_taken += 1
     return taken

@@ -8,16 +8,16 @@ computes what the cache has lost. The oldest that is running never gives way, an
 import asyncio
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from steerline_server.engines.base import SteppedEngine
-from steerline_server.engines.edits.edit import CaseList
-from steerline_server.engines.generation import Generation, Stream
+from steerline_server.engines.generation import Generation, SampledToken, Stream
 from steerline_server.engines.items import Item
-from steerline_server.engines.readouts.sample import SampledToken
 from steerline_server.engines.tokens import Ids
 from steerline_server.scheduling.chunks import Chunk, Usage
 
 _MOST_RUNNING = 256  # bounds the time of a step
+_NOT_FINITE = SampledToken(0, readings=(), acted=(), finite=False)  # tells the reader that a prefill held a NaN
 Event = SampledToken | Exception | None  # None ends the generation
 
 
@@ -31,41 +31,49 @@ class _Running:
     admitted: bool = False
     over: bool = False
     counted: int = 0  # tokens that have been reported as work done or saved
-    sent: int = 0
-    taken: int = 0
+    sent: int = 0  # tokens that have been put in the queue
+    taken: int = 0  # tokens that the reader has taken from it
 
     @property
     def stalled(self) -> bool:
         return self.sent - self.taken >= self.backlog
 
 
+class _Message(NamedTuple):
+    running: _Running
+    event: Event
+
+
 class Generations:
     def __init__(self, engine: SteppedEngine, prefill_tokens: int, wake: Callable[[], None]) -> None:
-        """`prefill_tokens` is for one step, and so is all that scoring and the running generations wait for."""
-        self._engine, self._prefill_tokens, self._wake = engine, prefill_tokens, wake
-        self._all: list[_Running] = []  # appended to by the event loop; only the scheduler's thread removes
+        """One step prefills at most `prefill_tokens`, so scoring and the running generations never wait for more."""
+        self._engine = engine
+        self._prefill_tokens = prefill_tokens
+        self._wake = wake
+        self._all: list[_Running] = []  # the oldest first. The event loop appends; only the scheduler's thread removes.
         self._loop: asyncio.AbstractEventLoop
 
     async def generate(self, generation: Generation, usage: Usage, backlog: int) -> AsyncGenerator[SampledToken]:
         """Closing the generator frees its room."""
         self._loop = asyncio.get_running_loop()
-        self._all.append(running := _Running(self._engine.stream(generation), generation.prompt, backlog))
+        running = _Running(self._engine.stream(generation), generation.prompt, backlog)
+        self._all.append(running)
         self._wake()
         try:
-            while made := await running.queue.get():
-                if isinstance(made, Exception):
-                    raise made
+            while event := await running.queue.get():
+                if isinstance(event, Exception):
+                    raise event
                 running.taken += 1
-                if running.sent - running.taken >= backlog - 1:
+                if running.sent - running.taken >= backlog - 1:  # it had stalled, and may now go on
                     self._wake()
                 usage.computed_tokens = running.usage.computed_tokens
-                yield made
+                yield event
         finally:
             running.over = True
             self._wake()
 
     def have_work(self) -> bool:
-        return any(one.over or not one.stalled for one in self._all)
+        return any(running.over or not running.stalled for running in self._all)
 
     def share_room(self) -> list[_Running]:
         """Gives the generations the room that there is, and returns those that can take a step."""
@@ -73,97 +81,108 @@ class Generations:
         everyone = list(self._all)
         stepping = []
         short_of_room = False
-        for one in everyone:
-            if one.admitted and not one.stalled:
-                if self._grow(one, everyone):
-                    stepping.append(one)
+        for running in everyone:
+            if running.admitted and not running.stalled:
+                if self._grow(running, everyone):
+                    stepping.append(running)
                 else:
                     short_of_room = True
         if short_of_room:
             return stepping
-        for one in everyone:
-            if not one.admitted and not one.stalled:
-                if not self._admit(one, everyone):
+        for running in everyone:
+            if not running.admitted and not running.stalled:
+                if not self._admit(running, everyone):
                     break  # so that a long one is not passed over
-                stepping.append(one)
+                stepping.append(running)
         return stepping
 
     def next_steps(self) -> dict[Chunk, _Running]:
-        steps, room = {}, self._prefill_tokens
-        for one in self.share_room():
-            generation, ready = one.stream.generation, one.stream.ready(one.tokens)
-            if ready == len(one.tokens) - 1:
-                item = Item(one.tokens, CaseList([generation.case]), sample=generation.sample, stream=one.stream)
-            elif room > 0:
-                item = Item(
-                    one.tokens[: min(ready + room, len(one.tokens) - 1)], CaseList([generation.case]), stream=one.stream
-                )
-                room -= len(item.tokens) - ready
+        """Makes a chunk of one item for each generation that can take a step."""
+        steps = {}
+        prefill_room = self._prefill_tokens
+        for running in self.share_room():
+            ready = running.stream.ready(running.tokens)
+            unready = len(running.tokens) - 1 - ready
+            if unready == 0:
+                item = Item.decode_step(running.stream, running.tokens)
+            elif prefill_room > 0:
+                prefilled = min(unready, prefill_room)
+                prefill_room -= prefilled
+                item = Item.prefill_step(running.stream, running.tokens[: ready + prefilled])
             else:
                 continue
-            steps[Chunk(one.usage, [item], len(item.tokens) - ready, max(len(item.tokens) - one.counted, 0))] = one
-            one.counted = max(one.counted, len(item.tokens))
+            uncounted = max(len(item.tokens) - running.counted, 0)  # none, if it was set aside and computes them again
+            running.counted += uncounted
+            chunk = Chunk(running.usage, [item], work=len(item.tokens) - ready, tokens=uncounted)
+            steps[chunk] = running
         return steps
 
     def advance(self, steps: dict[Chunk, _Running]) -> None:
         """Hands out what the steps have made."""
-        events: list[tuple[_Running, Event]] = []
-        for chunk, one in steps.items():
-            if not chunk.result.done():
-                continue
-            if isinstance(error := chunk.result.exception(), Exception):
-                one.over = True
-                events.append((one, error))
-                continue
-            [output], generation = chunk.result.result(), one.stream.generation
-            token = output.token if output.finite_kv else SampledToken(0, (), (), finite=False)
-            if token:
-                one.tokens, one.sent = (*one.tokens, token.id), one.sent + 1
-                events.append((one, token))
-                if one.sent == generation.max_tokens or token.id in generation.stop_tokens or not token.finite:
-                    one.over = True
-                    events.append((one, None))
+        messages = []
+        for chunk, running in steps.items():
+            if chunk.result.done():
+                messages += [_Message(running, event) for event in _take_step(running, chunk)]
         self._drop_ended()
-        if events and not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(_deliver, events)
+        if messages and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(_deliver, messages)
 
-    def _grow(self, one: _Running, everyone: list[_Running]) -> bool:
+    def _grow(self, running: _Running, everyone: list[_Running]) -> bool:
         """Finds room for its next step. If only older ones have any, it keeps what it has and waits."""
-        while not one.stream.grow(one.tokens):
-            younger = everyone[everyone.index(one) + 1 :]
+        while not running.stream.grow(running.tokens):
+            younger = everyone[everyone.index(running) + 1 :]
             if not _set_aside_one([*_stalled(everyone), *reversed(younger)]):
                 return False
         return True
 
-    def _admit(self, one: _Running, everyone: list[_Running]) -> bool:
+    def _admit(self, running: _Running, everyone: list[_Running]) -> bool:
         """Takes no room from one that is being read, or two could set each other aside at every token."""
-        while sum(other.admitted for other in everyone) >= _MOST_RUNNING or not one.stream.admit(one.tokens):
+        while sum(other.admitted for other in everyone) >= _MOST_RUNNING or not running.stream.admit(running.tokens):
             if not _set_aside_one(_stalled(everyone)):
                 return False
-        one.admitted = True
+        running.admitted = True
         return True
 
     def _drop_ended(self) -> None:
-        for ended in [one for one in self._all if one.over]:
+        for ended in [running for running in self._all if running.over]:
             self._all.remove(ended)
             if ended.admitted:
                 ended.stream.release()
 
 
+def _take_step(running: _Running, finished: Chunk) -> list[Event]:
+    """Moves a generation on by a step that has been run, and returns what its reader is to be told."""
+    error = finished.result.exception()
+    if isinstance(error, Exception):
+        running.over = True
+        return [error]
+    [output] = finished.result.result()
+    token = output.find(SampledToken) if output.finite_kv else _NOT_FINITE
+    if token is None:  # it was a part of the prefill
+        return []
+    running.tokens = (*running.tokens, token.id)
+    running.sent += 1
+    generation = running.stream.generation
+    if running.sent == generation.max_tokens or token.id in generation.stop_tokens or not token.finite:
+        running.over = True
+        return [token, None]
+    return [token]
+
+
 def _stalled(generations: list[_Running]) -> list[_Running]:
-    return [one for one in generations if one.stalled]
+    return [running for running in generations if running.stalled]
 
 
 def _set_aside_one(candidates: list[_Running]) -> bool:
     """Takes the room of the first that has any, and says whether one did."""
-    for one in candidates:
-        if one.admitted:
-            one.stream.release()
-            one.admitted = False
+    for running in candidates:
+        if running.admitted:
+            running.stream.release()
+            running.admitted = False
             return True
     return False
 
 
-def _deliver(events: list[tuple[_Running, Event]]) -> None:
-    for one, event in events:
-        one.queue.put_nowait(event)
+def _deliver(messages: list[_Message]) -> None:
+    for message in messages:
+        message.running.queue.put_nowait(message.event)

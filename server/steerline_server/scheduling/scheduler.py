@@ -15,19 +15,20 @@ from itertools import islice
 
 from steerline_data.errors import SteerlineError
 from steerline_server import metrics
-from steerline_server.engines.base import Engine, Following, SelfDrivenEngine, SteppedEngine
-from steerline_server.engines.generation import Generation
-from steerline_server.engines.items import Item, Output
-from steerline_server.engines.readouts.sample import SampledToken
+from steerline_server.engines.base import Engine, Following, SelfDrivenEngine, SteppedEngine, nothing_follows
+from steerline_server.engines.generation import Generation, SampledToken
+from steerline_server.engines.items import Item
+from steerline_server.engines.outputs import BatchOutput, Output
 from steerline_server.limits import Limits
-from steerline_server.scheduling.batch import compute, is_alive
+from steerline_server.scheduling.batch import compute
 from steerline_server.scheduling.chunks import Chunk, Usage, cut_into_chunks
 from steerline_server.scheduling.delivery import Delivery, ResultBudget
 from steerline_server.scheduling.generations import Generations
 from steerline_server.scheduling.time_share import TimeShare
 
 _PATIENCE = 0.1  # how long to wait for a small batch's callers to call again, as a share of the time that it took
-_PREFILL_SHARE = 8  # of the budget, in a step of the generations
+_PREFILL_DIVISOR = 8  # a step of the generations prefills at most the token budget over this
+_LEAST_BACKLOG = 16  # tokens that may always wait for a generation's reader
 
 
 class _Abandoned(Exception):
@@ -40,7 +41,8 @@ class _Dead(BaseException):
 
 class Scheduler:
     def __init__(self, engine: Engine, limits: Limits, batch_tokens: int | None = None) -> None:
-        self.engine, self.budget = engine, batch_tokens or engine.batch_tokens
+        self.engine = engine
+        self.budget = batch_tokens or engine.batch_tokens  # in tokens, for one batch
         self.results = ResultBudget(limits.result_bytes, limits.streams + limits.queued_calls)
         self._backlog_bytes = limits.result_bytes // (2 * limits.streams)  # of one generation's unread tokens
         self._small: deque[Chunk] = deque()
@@ -48,10 +50,12 @@ class Scheduler:
         self._wake = threading.Condition()
         self._generations = None
         if isinstance(engine, SteppedEngine):
-            self._generations = Generations(engine, max(self.budget // _PREFILL_SHARE, 1), self._notify)
+            self._generations = Generations(engine, max(self.budget // _PREFILL_DIVISOR, 1), self._notify)
         self._closed = False
         self._share = TimeShare()
-        self._awaited, self._awaited_until = 0, 0.0  # small calls
+        # How many small calls are expected for the next urgent batch, and until when they are waited for.
+        self._awaited = 0
+        self._awaited_until = 0.0
         self.died: Future[BaseException] = Future()  # gets the cause, if the engine can run nothing more
         metrics.QUEUED.set_function(self._queued)
         metrics.RESULTS.set_function(lambda: self.results.leased)
@@ -60,17 +64,16 @@ class Scheduler:
         self._thread.start()
 
     def run(self, items: Iterable[Item | list[Item]], usage: Usage) -> AsyncGenerator[list[Output]]:
-        """The items' outputs in order, a message's worth at a time. Those in a list stay in one batch.
+        """Yields the items' outputs in order, a message's worth at a time. Items in a list stay in one batch.
 
-        An output with many states comes as several, by position. Closing the generator withdraws what is left.
+        An output with a `LongResult` may come as several, by position. Closing the generator withdraws what is left.
         """
-        chunks = cut_into_chunks(items, usage, self.engine, self.budget, self.results.chunk_bytes)
+        chunks = cut_into_chunks(items, usage, self.engine.costs, self.budget, self.results.chunk_bytes)
         return Delivery(self.results, chunks, self._submit).outputs()
 
     async def generate(self, generation: Generation, usage: Usage) -> AsyncGenerator[SampledToken]:
-        """Sets the usage's `computed_tokens`."""
-        token_bytes = 256 + 32 * len(generation.sample.probes) + 8 * len(generation.case)
-        backlog = max(self._backlog_bytes // (token_bytes + 128 * (generation.sample.logprobs or 0)), 16)
+        """Yields the generation's tokens, and sets the usage's `computed_tokens`."""
+        backlog = max(self._backlog_bytes // generation.token_bytes, _LEAST_BACKLOG)
         if self._generations:
             async with aclosing(self._generations.generate(generation, usage, backlog)) as tokens:
                 async for token in tokens:
@@ -78,7 +81,9 @@ class Scheduler:
         elif isinstance(self.engine, SelfDrivenEngine):
             async with aclosing(self.engine.generate(generation, backlog)) as tokens:
                 async for token in tokens:
-                    metrics.COMPUTED.inc(work := 1 if usage.computed_tokens else len(generation.prompt))
+                    is_first = usage.computed_tokens == 0
+                    work = len(generation.prompt) if is_first else 1
+                    metrics.COMPUTED.inc(work)
                     usage.computed_tokens += work
                     yield token
 
@@ -94,7 +99,10 @@ class Scheduler:
     def _submit(self, chunk: Chunk, whole_call: bool) -> None:
         with self._wake:
             chunk.queued_at = time.monotonic()
-            (self._small if whole_call and chunk.work <= self.budget / 2 else self._bulk).append(chunk)
+            if whole_call and chunk.work <= self.budget / 2:
+                self._small.append(chunk)
+            else:
+                self._bulk.append(chunk)
             self._wake.notify()
 
     def _notify(self) -> None:
@@ -128,17 +136,19 @@ class Scheduler:
         return bool(other_work) or len(self._small) >= self._awaited or self._queued() >= self.budget
 
     def _run_bulk(self) -> None:
-        """One batch, and each that the engine has asked for meanwhile in order to plan ahead."""
+        """Runs one batch, and each that the engine has asked for meanwhile in order to plan ahead."""
         if self._generations:  # one that found too little room beside the last batch must not lose it to this one
             self._generations.share_room()
         taken = self._take(self._bulk)
 
         def following() -> list[Item]:
-            taken.extend(() if self._urgent() else self._take(self._bulk))
+            if not self._urgent():
+                taken.extend(self._take(self._bulk))
             return [item for chunk in taken for item in chunk.items]
 
         while taken:
-            batch, taken = taken, []
+            batch = taken
+            taken = []
             self._run(batch, interruptible=True, following=following)
 
     def _run_urgent(self) -> None:
@@ -151,39 +161,35 @@ class Scheduler:
 
     def _check_engine(self, error: Exception) -> None:
         """After some faults, such as CUDA's, everything fails until the process ends."""
-        if not isinstance(error, SteerlineError) and not is_alive(self.engine):
+        if not isinstance(error, SteerlineError) and not self.engine.is_alive():
             raise _Dead from error
 
     def _take(self, lane: deque[Chunk]) -> list[Chunk]:
+        """Takes the lane's first chunk, and as many more as fit a batch with it."""
         batch: list[Chunk] = []
-        cost, results = 0.0, 0
-        while lane and (
-            not batch
-            or (cost + lane[0].work <= self.budget and results + lane[0].result_bytes <= self.results.largest_item)
-        ):
-            chunk = lane.popleft()
-            if not chunk.result.cancelled():
-                batch.append(chunk)
-                cost, results = cost + chunk.work, results + chunk.result_bytes
-                chunk.usage.queue_seconds += time.monotonic() - max(chunk.queued_at, chunk.usage.served_until)
+        work = 0.0
+        result_bytes = 0
+        while lane:
+            chunk = lane[0]
+            fits = work + chunk.work <= self.budget and result_bytes + chunk.result_bytes <= self.results.largest_item
+            if batch and not fits:
+                break
+            lane.popleft()
+            if chunk.result.cancelled():
+                continue
+            batch.append(chunk)
+            work += chunk.work
+            result_bytes += chunk.result_bytes
+            chunk.usage.queue_seconds += time.monotonic() - max(chunk.queued_at, chunk.usage.served_until)
         return batch
 
-    def _run(self, batch: list[Chunk], interruptible: bool, following: Following = tuple) -> None:
-        lent = 0.0
-
-        def pause() -> None:
-            nonlocal lent
-            if self._closed or all(chunk.result.cancelled() for chunk in batch):
-                raise _Abandoned
-            if interruptible and self._urgent() and self._share.may_cut_in(now := time.monotonic()):
-                self._run_urgent()
-                lent += time.monotonic() - now
-
+    def _run(self, batch: list[Chunk], interruptible: bool, following: Following = nothing_follows) -> None:
+        """Runs the chunks as one batch or, if that fails, one by one, so that only the caller at fault fails."""
         if not batch:
             return
-        start = time.monotonic()
         try:
-            outputs, work = compute(self.engine, [item for chunk in batch for item in chunk.items], pause, following)
+            self._run_together(batch, interruptible, following)
+            return
         except _Abandoned:
             return
         except Exception as error:
@@ -192,22 +198,44 @@ class Scheduler:
                 with suppress(InvalidStateError):  # cancelled meanwhile
                     batch[0].result.set_exception(error)
                 return
-        else:
-            if not interruptible:  # counted before the answers go out, or a quick caller would count twice
-                self._awaited = sum(not chunk.items[0].stream for chunk in batch) + len(self._small)
-                self._awaited_until = time.monotonic() + _PATIENCE * (time.monotonic() - start)
-            remaining, cost = iter(outputs), sum(chunk.work for chunk in batch)
-            metrics.BATCH.observe(work)
-            metrics.COMPUTED.inc(work)
-            metrics.SAVED.inc(max(sum(chunk.tokens for chunk in batch) - work, 0))
-            for chunk in batch:
-                chunk.usage.tokens += chunk.tokens
-                chunk.usage.compute_seconds += time.monotonic() - start - lent
-                chunk.usage.served_until = time.monotonic()
-                chunk.usage.computed_tokens += work * chunk.work / cost
-                own = list(islice(remaining, len(chunk.items)))
-                with suppress(InvalidStateError):
-                    chunk.result.set_result(own)
-            return
-        for chunk in batch:  # so that a failure reaches only the caller that caused it
+        for chunk in batch:  # out of the `except`, whose traceback holds the batch's tensors
             self._run([chunk], interruptible)
+
+    def _run_together(self, batch: list[Chunk], interruptible: bool, following: Following) -> None:
+        interrupted_seconds = 0.0
+
+        def pause() -> None:
+            nonlocal interrupted_seconds
+            if self._closed or all(chunk.result.cancelled() for chunk in batch):
+                raise _Abandoned
+            if interruptible and self._urgent():
+                now = time.monotonic()
+                if self._share.may_cut_in(now):
+                    self._run_urgent()
+                    interrupted_seconds += time.monotonic() - now
+
+        start = time.monotonic()
+        computed = compute(self.engine, [item for chunk in batch for item in chunk.items], pause, following)
+        end = time.monotonic()
+        if not interruptible:  # counted before the answers go out, or a quick caller would count twice
+            small_calls = sum(chunk.items[0].stream is None for chunk in batch)
+            self._awaited = small_calls + len(self._small)
+            self._awaited_until = end + _PATIENCE * (end - start)
+        _hand_out(batch, computed, end - start - interrupted_seconds)
+
+
+def _hand_out(batch: list[Chunk], computed: BatchOutput, seconds: float) -> None:
+    """Gives each chunk its outputs, and charges its call with a share of the batch's work."""
+    metrics.BATCH.observe(computed.work)
+    metrics.COMPUTED.inc(computed.work)
+    metrics.SAVED.inc(max(sum(chunk.tokens for chunk in batch) - computed.work, 0))
+    estimated_work = sum(chunk.work for chunk in batch)
+    outputs = iter(computed.outputs)
+    for chunk in batch:
+        chunk.usage.tokens += chunk.tokens
+        chunk.usage.compute_seconds += seconds
+        chunk.usage.served_until = time.monotonic()
+        chunk.usage.computed_tokens += computed.work * chunk.work / estimated_work
+        chunk_outputs = list(islice(outputs, len(chunk.items)))
+        with suppress(InvalidStateError):  # cancelled meanwhile
+            chunk.result.set_result(chunk_outputs)

@@ -10,7 +10,7 @@ from steerline_server.engines.cache.pool_stream import PoolStream, token_keys
 from steerline_server.engines.cache.trie import STATES, KVCache, Node
 from steerline_server.engines.edits.coverage import cover, cover_positions
 from steerline_server.engines.items import Item
-from steerline_server.engines.planner.plan import Past, Plan, Version, last_layer, pooled
+from steerline_server.engines.planner.plan import Past, Plan, Version, pooled
 from steerline_server.engines.planner.trees import NONE, Index
 
 
@@ -89,8 +89,8 @@ class CachedBatch:
         self._cache.end_batch(self._ticket)
 
     def _look_up(self, item: Item) -> Past:
-        top, case, stream = last_layer(item, self._layers), item.cases[0], item.stream
-        first_output = item.read_positions[0]
+        top, case, stream = item.last_layer(self._layers), item.cases[0], item.stream
+        first_output = item.read_span.start
         steered: Sequence[Node] = ()
         if isinstance(stream, PoolStream):
             steered = stream.nodes if len(stream.nodes) <= first_output else stream.nodes[:first_output]
@@ -100,9 +100,9 @@ class CachedBatch:
                 keys = token_keys(item.tokens, case, item.prompt_length, 0, first_output)
                 steered = self._pin_some(self._cache.root.path(keys, top))
             cells = _cells(steered)
-        unsteered = [] if item.sample or not self._cache.retained else self._unsteered(item, len(steered), top)
+        unsteered = [] if item.is_decode_step or not self._cache.retained else self._unsteered(item, len(steered), top)
         # The unsteered rows are worth having only if they cost nothing up to where the steered ones start.
-        forks = len(unsteered) >= len(steered) and not item.sample
+        forks = len(unsteered) >= len(steered) and not item.is_decode_step
         self._paths.append((unsteered if forks else None, steered))
         if self._cache.retained and not stream:
             self._cache.queried_tokens += len(item.tokens)
@@ -157,7 +157,7 @@ class CachedBatch:
             node, cells = self._claim(node, token, last_kv, 1)
             self.transfers.kv += [(row, cell, 0, last_kv) for cell in cells]
             # A capture's states are the bulk of its work, and its caller has them already.
-            if last_output != NONE and not item.states:
+            if last_output != NONE and not any(readout.gives_states for readout in item.readouts):
                 _, cells = self._claim(node, STATES, last_output, self._state_cells)
                 self.transfers.states += [(row, last_output, *cells)] * bool(cells)
 
@@ -169,7 +169,7 @@ class CachedBatch:
         path: Sequence[Node],
     ) -> None:
         """Each layer of a node comes from the row that stands for the token at that layer."""
-        top = last_layer(item, self._layers)
+        top = item.last_layer(self._layers)
         bounds = [*(min(version.fork_layer, top) for version in versions), top]
         spans = [(v.rows.tolist(), low + 1, high) for v, (low, high) in zip(versions, pairwise(bounds), strict=True)]
         stop = start + len(versions[0].rows)
@@ -226,8 +226,10 @@ def _needs(item: Item, start: int, top: int) -> tuple[list[int], list[int]]:
         forks[:start] = forks[start]
         kv, state = np.clip(forks, 0, top), np.where(forks < top, forks, NONE)
         state[:start] = NONE
-    outputs = [] if item.stream else [*item.read_positions, *([length - 1] if item.choices else ())]
+    outputs = [] if item.stream else [position for readout in item.readouts for position in readout.positions_read]
+    if item.continuations:
+        outputs.append(length - 1)
     state[outputs] = kv[outputs]
-    inside = item.states and any(site.component != "resid_post" for site in item.states.sites)
+    inside = any(site.component != "resid_post" for readout in item.readouts for site in readout.sites_read(top + 1))
     stop = outputs[0] if inside else max(outputs, default=length) + 1  # the pool holds only blocks' outputs
     return kv[:stop].tolist(), state.tolist()

@@ -11,7 +11,6 @@ from steerline_server.engines.edits.coverage import cover
 from steerline_server.engines.edits.edit import Case
 from steerline_server.engines.generation import Generation
 from steerline_server.engines.tokens import Ids
-from steerline_server.engines.torch.readouts.sampling import Sampler
 
 
 def token_keys(tokens: Ids, case: Case, prompt_length: int, start: int, stop: int) -> Iterator[Hashable]:
@@ -35,10 +34,8 @@ class PoolStream:
     and are packed as the window passes them: see `KVPool.pack`.
     """
 
-    def __init__(
-        self, generation: Generation, cache: KVCache, layers: int, sampler: Sampler, sliding: Sliding | None
-    ) -> None:
-        self.generation, self.sampler = generation, sampler
+    def __init__(self, generation: Generation, cache: KVCache, layers: int, sliding: Sliding | None) -> None:
+        self.generation = generation
         self._cache, self._last_layer, self._sliding = cache, layers - 1, sliding
         self.nodes: list[Node] = []
         self.cells = np.empty(generation.longest, np.int64)  # of `nodes`, then unset

@@ -1,8 +1,9 @@
-"""An edit, and the lists of them that steer a prompt."""
+"""An edit, and the lists of edits that steer a prompt."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,33 +27,55 @@ class Edit:
     effect: Hashable = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        effect = self.site, self.operator.key, self.gate and self.gate.key, self.keep_norm
-        object.__setattr__(self, "effect", effect)
+        gate_key = None if self.gate is None else self.gate.key
+        object.__setattr__(self, "effect", (self.site, self.operator.key, gate_key, self.keep_norm))
 
 
 # One way of steering a prompt: edits in the order of their sites, and at one site in the order given.
 Case = tuple[Edit, ...]
 
 
+class OwnEdits(NamedTuple):
+    """The edits of a list of cases, less those that a later case has from the first. Each array is [edits]."""
+
+    case: NDArray[np.int64]
+    positions: NDArray[np.int64]  # an entry of `CaseList.positions`
+    fork_layer: NDArray[np.int64]
+
+
 class CaseList(tuple[Case, ...]):
-    """Items that have the same cases share one, so that what follows from them is worked out once."""
+    """Items that have the same cases share one list, so that what follows from the cases is worked out once."""
 
     @cached_property
     def positions(self) -> tuple[Positions, ...]:
-        """Each that an edit has, once."""
+        """The distinct `positions` of its edits."""
         return tuple(dict.fromkeys(edit.positions for case in self for edit in case))
 
     @cached_property
-    def own_edits(self) -> NDArray[np.int64]:
-        """The case, entry in `positions` and fork layer of each edit. Those of the first case count only for it."""
-        background, entry = {id(edit) for edit in self[0]}, {one: at for at, one in enumerate(self.positions)}
-        own = ((at, edit) for at, case in enumerate(self) for edit in case if not at or id(edit) not in background)
-        table = [(at, entry[edit.positions], edit.site.fork_layer) for at, edit in own]
-        return np.array(table, np.int64).reshape(-1, 3).T
+    def own_edits(self) -> OwnEdits:
+        background = {id(edit) for edit in self[0]}
+        entry_of = {positions: entry for entry, positions in enumerate(self.positions)}
+        case_numbers = []
+        edits = []
+        for number, case in enumerate(self):
+            for edit in case:
+                if number == 0 or id(edit) not in background:
+                    case_numbers.append(number)
+                    edits.append(edit)
+        return OwnEdits(
+            case=np.array(case_numbers, np.int64),
+            positions=np.array([entry_of[edit.positions] for edit in edits], np.int64),
+            fork_layer=np.array([edit.site.fork_layer for edit in edits], np.int64),
+        )
 
     def part(self, run: slice, with_first: bool) -> "CaseList":
-        if (key := (run.start, run.stop, with_first)) not in self._parts:
-            self._parts[key] = CaseList((*self[:with_first], *self[run]))
+        """Returns a run of its cases, led by the first case if `with_first`. The same run is always the same list."""
+        key = (run.start, run.stop, with_first)
+        if key not in self._parts:
+            cases = self[run]
+            if with_first:
+                cases = (self[0], *cases)
+            self._parts[key] = CaseList(cases)
         return self._parts[key]
 
     @cached_property

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from steerline_server.engines.choices import ChoiceTree, choice_tree
 from steerline_server.engines.edits.coverage import cover, cover_positions
 from steerline_server.engines.edits.edit import Case, Edit
 from steerline_server.engines.items import Item
 from steerline_server.engines.planner.trees import NONE, Index
+from steerline_server.engines.token_tree import TokenTree
 
 
 class Run(NamedTuple):
@@ -53,7 +53,7 @@ class Slots(NamedTuple):
 class Forks:
     """Stage 0 is the unsteered rows. `ends` has each case's last stage."""
 
-    def __init__(self, stages: Sequence[Stage], ends: Sequence[int], choices: ChoiceTree) -> None:
+    def __init__(self, stages: Sequence[Stage], ends: Sequence[int], choices: TokenTree) -> None:
         self._stages, self.ends, self._choices = stages, np.array(ends), choices
         self._before = np.array([0, *(stage.before for stage in stages)])
         self._counts = np.array([sum(run.length for run in stage.runs) for stage in stages], np.int64)
@@ -67,10 +67,13 @@ class Forks:
             stage = np.where(earlier, self._before[stage], stage)
         return np.asarray(self._shift[stage if self.count else 0 * stage] + tokens)
 
-    @cached_property
-    def scored(self) -> Index:
-        """[cases, nodes of the choice tree]"""
-        return self.slots(self.ends[:, None], np.arange(-len(self._choices.paths), 0))
+    def stages_at(self, fork_layers: tuple[int, ...]) -> Index:
+        """[cases, layers]"""
+        layers = np.array([NONE, *(one.layer for one in self._stages)])
+        stages = self.ends[:, None].repeat(len(fork_layers), axis=1)
+        while (later := layers[stages] > fork_layers).any():
+            stages = np.where(later, self._before[stages], stages)
+        return stages
 
     @cached_property
     def chain(self) -> list[tuple[int, int]]:
@@ -127,7 +130,7 @@ class Steerings:
 
     def forks(self, item: Item, start: int) -> Forks:
         """For the tokens from `start` on."""
-        choices, length = choice_tree(item.endings), len(item.tokens)
+        choices, length = item.tree, len(item.tokens)
         coverage = cover_positions(item.cases.positions, item.prompt_length)
         firsts = [max(first, start) for first in coverage.firsts]
         runs = tuple((len(span), edits) for span, edits in coverage.runs(min(firsts, default=length), length + 1))

@@ -16,14 +16,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from steerline_data.sites import Site
-from steerline_server.engines.choices import choice_tree
 from steerline_server.engines.edits.edit import Edit
 from steerline_server.engines.items import Item
 from steerline_server.engines.planner.forks import Forks, Slots, Steerings
 from steerline_server.engines.planner.trees import NONE, Index, Trees
+from steerline_server.engines.token_tree import token_tree
 
-_UNSTEERED = Forks([], [0], choice_tree(()))
+_UNSTEERED = Forks([], [0], token_tree(()))
 
 
 def pooled(cell: Any) -> Any:
@@ -64,50 +63,35 @@ class Plan:
     steering: Index  # the row's entry in `steerings`
     pasts: list[Index]  # the pool's cells, by position
     steerings: list[tuple[Edit, ...]]
-    scored: dict[int, Index]  # by item, [cases, nodes of its choice tree, or its `read_positions`]
-    read: dict[int, Index]  # by item, [its `read_sites`, positions]
+    reads: list[list[Index]]
     versions: list[list[Version]]  # for each item. With several cases, only the unsteered one.
-
-
-def last_layer(item: Item, layers: int) -> int:
-    return layers - 1 if item.choices or item.states is None else max(site.layer for site in item.states.sites)
-
-
-def read_sites(item: Item) -> Sequence[Site]:
-    """Those that are read: for its states or, in a sample, for its monitors and gates."""
-    if item.sample:
-        gated = (edit.site.whole for edit in item.cases[0] if edit.gate)
-        return sorted({*gated, *(site for site, _ in item.sample.probes)})
-    return item.states.sites if item.states else ()
 
 
 def make_plan(items: Sequence[Item], layers: int, pasts: Sequence[Past] | None = None) -> Plan:
     pasts = pasts or [Past()] * len(items)
     rows, steerings = _Rows(), Steerings(items)
-    scored, read = dict[int, Index](), dict[int, Index]()  # slots, until their rows are known
+    reads = list[list[Index]]()  # slots, until their rows are known
     outputs, lent, versions = list[tuple[Index, Any]](), list[tuple[int, int]](), list[list[Version]]()
     decoded = Counter(_decoded(item, past) for item, past in zip(items, pasts, strict=True))
-    for index, (item, past) in enumerate(zip(items, pasts, strict=True)):
-        start, top = len(past.steered), last_layer(item, layers)
+    for item, past in zip(items, pasts, strict=True):
+        start, top = len(past.steered), item.last_layer(layers) if item.tokens else NONE
         # A generated token that no other item has needs no unsteered row to fork from.
         alone = (key := _decoded(item, past)) is not None and decoded[key] == 1
         forks = _UNSTEERED if alone else steerings.forks(item, start)
         origin = rows.add(item, past, steerings.at(item, start) if alone else 0, forks)
-        end, positions = len(item.tokens) + len(choice_tree(item.endings).paths) - 1, item.read_positions
-        if item.choices or item.sample or item.tokens_scored:
-            slots = (
-                forks.slots(forks.ends[:, None], np.subtract(positions, end)) if item.tokens_scored else forks.scored
-            )
-            scored[index] = origin + slots
-            outputs.append((scored[index], top))
-        if sites := read_sites(item):
-            stages = [next(one for layer, one in reversed(forks.chain) if layer <= site.fork_layer) for site in sites]
-            read[index] = origin + forks.slots(np.array(stages)[:, None], np.subtract(positions, end))
-            outputs.append((read[index], [[site.layer] for site in sites]))
-        tokens = np.arange(start - end, (len(item.tokens) if item.choices else positions[-1] + 1) - end)
+        end = len(item.tokens) + len(item.tree.added_tokens)
+        reads.append([])
+        for readout in item.readouts:
+            sites = readout.sites_read(layers)
+            nodes = [len(item.tokens) - 1 + n for one in readout.continuations for n in item.tree.nodes_along(one)]
+            read = np.array([*readout.positions_read, *nodes], np.int64) - end
+            stages = forks.stages_at(tuple(site.fork_layer for site in sites))
+            reads[-1].append(origin + forks.slots(stages[:, :, None], read))
+            outputs.append((reads[-1][-1], np.array([site.layer for site in sites], np.int64)[:, None]))
+        tokens = np.arange(start - end, item.read_span.stop - end)
         chain = forks.chain[: None if len(item.cases) == 1 else 1]
         versions.append([Version(layer, origin + forks.slots(stage, tokens)) for layer, stage in chain])
-        if len(item.cases) == 1:
+        if len(item.cases) == 1 and item.tokens:
             lent.append((next(one.rows[-1] for one in reversed(versions[-1]) if one.fork_layer < top), top))
     rows.fork()
     wanted = rows.need(outputs, lent)
@@ -115,15 +99,14 @@ def make_plan(items: Sequence[Item], layers: int, pasts: Sequence[Past] | None =
     for slots, own in wanted:
         slots[...] = numbers[own]
     by_slot = np.where(rows.by_slot < 0, rows.by_slot, np.append(numbers, NONE)[np.maximum(rows.by_slot, NONE)])
-    plan.scored.update(scored)
-    plan.read.update(read)
+    plan.reads.extend(reads)
     plan.versions.extend([Version(layer, by_slot[slots]) for layer, slots in own] for own in versions)
     return plan
 
 
 def _decoded(item: Item, past: Past) -> tuple[int, int] | None:
     """The last cell and the new token, for a step of a generation."""
-    if item.sample is None or len(past.steered) != len(item.tokens) - 1:
+    if not item.is_decode_step or len(past.steered) != len(item.tokens) - 1:
         return None
     return int(past.steered[-1]) if len(past.steered) else NONE, item.tokens[-1]
 
@@ -150,7 +133,7 @@ class _Rows:
 
     def add(self, item: Item, past: Past, steering: int, forks: Forks) -> int:
         """Makes the unsteered rows of its tokens after `past.steered` and of its choice tree. Gives its origin."""
-        start, length, choices = len(past.steered), len(item.tokens), choice_tree(item.endings)
+        start, length, choices = len(past.steered), len(item.tokens), item.tree
         tokens = [*item.tokens[start:], *(path[-1] for path in choices.paths[1:])]
         parents = [*range(start - 1, length - 1), *(length - 1 + node for node in choices.parents[1:])]
         rows, known, positions = pooled(past.base[start:]).tolist(), self._unsteered, self._positions
@@ -257,8 +240,7 @@ class _Rows:
             steering=steering[order],
             pasts=[self._pasts[last] for last in last_tokens],
             steerings=steerings,
-            scored={},
-            read={},
+            reads=[],
             versions=[],
         ), numbers
 

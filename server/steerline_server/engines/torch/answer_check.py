@@ -1,24 +1,27 @@
 """The last check at the start: a score, through the very code that answers calls, against the model's own logits."""
 
-from collections.abc import Callable, Sequence
-
 import numpy as np
 import torch
 
 from steerline_data.positions import parse_positions
 from steerline_data.sites import Site
-from steerline_server.engines.base import ModelInfo
+from steerline_server.engines.base import ModelInfo, never_pause, nothing_follows
 from steerline_server.engines.edits.edit import CaseList, Edit
 from steerline_server.engines.edits.operators import Patch
-from steerline_server.engines.items import Choices, Item, Output
+from steerline_server.engines.items import Item
+from steerline_server.engines.readouts.choices import ChoiceLogprobs, Choices
 from steerline_server.engines.torch.memory import is_out_of_memory
 from steerline_server.engines.torch.models.own_pass import FAILURES, OwnPass
+from steerline_server.engines.torch.plain.path import PlainPath
+from steerline_server.engines.torch.shared.path import SharedPath
 
 _CHOICES = 16
-_ROUNDING, _COARSE_ROUNDING = 1e-4, 0.05  # as shares of the largest logit
+# The error that is allowed, as a share of the largest logit: in float32, and in half precision or when quantised.
+_ROUNDING = 1e-4
+_COARSE_ROUNDING = 0.05
 
 
-def wrong_answer(run: Callable[[Sequence[Item]], list[Output]], own: OwnPass, model: ModelInfo) -> str:
+def wrong_answer(path: SharedPath | PlainPath, own: OwnPass, model: ModelInfo) -> str:
     """Says how the score differs from the model's own, or gives ''.
 
     The model's own last states are patched in, since the blocks' rounding builds up too far to compare through them.
@@ -30,17 +33,21 @@ def wrong_answer(run: Callable[[Sequence[Item]], list[Output]], own: OwnPass, mo
     cases = [(Edit(last_block, everywhere, Patch(states, np.arange(len(states)))),) for _ in range(2)]
     tokens = np.unique(np.linspace(0, model.vocabulary - 1, _CHOICES).astype(int)).tolist()
     choices = Choices(tuple((token,) for token in tokens), logits_suffice=True)
+    item = Item(tuple(own.tokens.tolist()), CaseList(cases), (choices,))
     try:
         with torch.inference_mode():
-            [output] = run([Item(tuple(own.tokens.tolist()), CaseList(cases), choices)])
+            [output] = path.run([item], never_pause, nothing_follows).outputs
     except FAILURES as failure:
         if is_out_of_memory(failure):
             raise
         return f"our score of it fails ({type(failure).__name__}: {failure})"
-    assert output.logprobs is not None
 
     logits = own.logits[-1]
-    whole, partial = output.logprobs - logits.log_softmax(-1)[tokens].cpu().numpy()
-    error = np.abs([whole, partial - partial.mean()]).max()  # the second is off by a constant
-    allowed = (_COARSE_ROUNDING if own.rounds_coarsely else _ROUNDING) * max(float(logits.abs().max()), 1)
-    return "" if error <= allowed else f"our scores differ from its own by {error:.2g} nats"
+    expected = logits.log_softmax(-1)[tokens].cpu().numpy()
+    first_errors, second_errors = output.of(ChoiceLogprobs).logprobs - expected
+    second_errors -= second_errors.mean()  # bare logits are off by a constant
+    error = np.abs([first_errors, second_errors]).max()
+    share = _COARSE_ROUNDING if own.rounds_coarsely else _ROUNDING
+    if error <= share * max(float(logits.abs().max()), 1):
+        return ""
+    return f"our scores differ from its own by {error:.2g} nats"

@@ -11,12 +11,21 @@ from typing import Any
 import torch
 
 from steerline_data.errors import SteerlineError
-from steerline_server.engines.base import CacheInfo, Following, ModelInfo, OutOfMemory, Pause, SteppedEngine
+from steerline_server.engines.base import (
+    CacheInfo,
+    Following,
+    ModelInfo,
+    OutOfMemory,
+    Pause,
+    SteppedEngine,
+    nothing_follows,
+)
 from steerline_server.engines.checkpoint import Checkpoint
 from steerline_server.engines.checkpoint.errors import cannot_load
 from steerline_server.engines.costs import SharedCosts, UnsharedCosts
 from steerline_server.engines.generation import Generation, Stream
-from steerline_server.engines.items import Item, Output
+from steerline_server.engines.items import Item
+from steerline_server.engines.outputs import BatchOutput
 from steerline_server.engines.torch.allocator import reuse_freed_memory
 from steerline_server.engines.torch.answer_check import wrong_answer
 from steerline_server.engines.torch.memory import batch_budget, is_out_of_memory, kv_budgets, memory_errors
@@ -32,7 +41,6 @@ from steerline_server.engines.torch.models.loading import load_model, memory_err
 from steerline_server.engines.torch.models.own_pass import FAILURES, own_pass
 from steerline_server.engines.torch.models.sites import ModelSites, find_sites
 from steerline_server.engines.torch.plain.path import PlainPath, token_bytes
-from steerline_server.engines.torch.readouts.head import promoted
 from steerline_server.engines.torch.shared.block_check import checked_decoder
 from steerline_server.engines.torch.shared.decoder import Decoder
 from steerline_server.engines.torch.shared.kv_pool import cell_bytes
@@ -77,25 +85,17 @@ class TorchEngine(SteppedEngine):
         self._recovering = 0
         reuse_freed_memory()
 
-    def run(self, items: Sequence[Item], pause: Pause, following: Following = tuple) -> tuple[list[Output], float]:
+    def run(self, items: Sequence[Item], pause: Pause, following: Following = nothing_follows) -> BatchOutput:
         try:
             with torch.inference_mode(), memory_errors():
-                if not (passes := _passes(items)):
-                    outputs, work = list[Output](), 0.0
-                elif isinstance(self._path, SharedPath):
-                    outputs, work = self._path.run(passes, pause, lambda: _passes(following()))
-                else:
-                    outputs, work = self._path.run(passes, pause)
-                for index, item in enumerate(items):
-                    if item.promoted:
-                        outputs.insert(index, promoted(self._path.head, item.promoted, self.info.vocabulary))
+                batch = self._path.run(items, pause, following)
         except OutOfMemory:
             self._recovering = _RECOVERY_BATCHES
             raise
         if self._recovering == 1:
             reuse_freed_memory()
         self._recovering = max(self._recovering - 1, 0)
-        return outputs, work
+        return batch
 
     def stream(self, generation: Generation) -> Stream:
         tokens, budget = generation.longest, self.cache_info().kv_cache_bytes
@@ -108,10 +108,6 @@ class TorchEngine(SteppedEngine):
 
     def cache_info(self) -> CacheInfo:
         return self._path.cache_info()
-
-
-def _passes(items: Sequence[Item]) -> list[Item]:
-    return [item for item in items if not item.promoted]
 
 
 def _describe(checkpoint: Checkpoint, model: Any, sites: ModelSites) -> ModelInfo:
@@ -181,12 +177,7 @@ def _decoder(model: Any, family: Family, sites: ModelSites, info: ModelInfo) -> 
     """Uses the model up, even if it raises CannotShare."""
     decoder, own = checked_decoder(model, family, sites)
     trial = SharedPath(decoder, info, kv_cache_bytes=cell_bytes(decoder), prefix_cache_bytes=0)
-
-    def answer(items: Sequence[Item]) -> list[Output]:
-        outputs, _work = trial.run(items, pause=lambda: None, following=lambda: ())
-        return outputs
-
-    if fault := wrong_answer(answer, own, info):
+    if fault := wrong_answer(trial, own, info):
         raise CannotShare(fault)
     return decoder
 
@@ -198,12 +189,7 @@ def _plain_path(model: Any, info: ModelInfo, sites: ModelSites, kv_cache_bytes: 
             advice = "; use --dtype bfloat16 or float32" if model.dtype == torch.float16 else ""
             raise SteerlineError(f"its own logits are not finite in {info.dtype}{advice}")
         path = PlainPath(model, info, sites, kv_cache_bytes)
-
-        def answer(items: Sequence[Item]) -> list[Output]:
-            outputs, _work = path.run(items, pause=lambda: None)
-            return outputs
-
-        if fault := wrong_answer(answer, own, info):
+        if fault := wrong_answer(path, own, info):
             raise SteerlineError(fault)
     return path
 

@@ -3,25 +3,29 @@
 import inspect
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from steerline_server.engines.base import ModelInfo
-from steerline_server.engines.generation import Generation
-from steerline_server.engines.items import Item
-from steerline_server.engines.readouts.sample import SampledToken
+from steerline_server.engines.generation import Generation, SampledToken
 from steerline_server.engines.tokens import Ids
 from steerline_server.engines.torch.memory import is_out_of_memory
 from steerline_server.engines.torch.models.sites import ModelSites
-from steerline_server.engines.torch.plain.hooks import Fed, PlainHooks
-from steerline_server.engines.torch.readouts.sampling import Sampler, sample_tokens
+from steerline_server.engines.torch.plain.hooks import FedSequence, PlainHooks
+from steerline_server.engines.torch.readouts.sampling import DecodeStep, Sampler, sample_tokens
 
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by the model, and transformers' release
+# The argument that takes a model's cache. Its name depends on the model, and on the release of transformers.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+# How far logits with the cache may be from those without, as a share of their norm.
+_FLOAT32_TOLERANCE = 1e-3
+_HALF_TOLERANCE = 0.1
 
 
 @dataclass
-class Room:
+class TokenBudget:
     """The tokens that the generations' own caches may hold together."""
 
     capacity: int
@@ -29,81 +33,122 @@ class Room:
 
 
 class PlainStream:
-    def __init__(self, generation: Generation, room: Room, sampler: Sampler) -> None:
-        self.generation, self.sampler, self._room = generation, sampler, room
-        self._reserved = 0  # tokens
-        self.cache: Any = None
-        self.cached = 0  # tokens
+    """The plain path's `Stream`."""
+
+    def __init__(self, generation: Generation, budget: TokenBudget, sampler: Sampler) -> None:
+        self.generation = generation
+        self.sampler = sampler
+        self.cache: object | None = None  # the model's own
+        self.cached_tokens = 0
+        self._budget = budget
+        self._reserved_tokens = 0
 
     def admit(self, tokens: Ids) -> bool:
         return self.grow(tokens)
 
     def grow(self, tokens: Ids) -> bool:
-        if len(tokens) <= self._reserved:
+        if len(tokens) <= self._reserved_tokens:
             return True
-        more = self.generation.tokens_to_reserve(len(tokens)) - self._reserved
-        if self._room.reserved + more > self._room.capacity:
+        more = self.generation.tokens_to_reserve(len(tokens)) - self._reserved_tokens
+        if self._budget.reserved + more > self._budget.capacity:
             return False
-        self._room.reserved += more
-        self._reserved += more
+        self._budget.reserved += more
+        self._reserved_tokens += more
         return True
 
     def ready(self, tokens: Ids) -> int:
-        return len(tokens) - 1  # not every cache can take a prompt in parts, so the first sample is fed all of it
+        return len(tokens) - 1  # not every cache can take a prompt in parts, so the first decode step is fed all of it
 
     def release(self) -> None:
-        self._room.reserved -= self._reserved
-        self._reserved = 0
-        self.cache, self.cached = None, 0
+        self._budget.reserved -= self._reserved_tokens
+        self._reserved_tokens = 0
+        self.drop_cache()
+
+    def drop_cache(self) -> None:
+        self.cache = None
+        self.cached_tokens = 0
+
+
+class PlainStep(NamedTuple):
+    token: SampledToken
+    computed_tokens: int
+
+
+class _Prediction(NamedTuple):
+    logits: torch.Tensor  # [1, vocabulary], after the last token
+    cache: object | None  # with the tokens that were fed
 
 
 class PlainGenerator:
-    def __init__(self, model: Any, info: ModelInfo, sites: ModelSites) -> None:
-        self._model, self._sites, self._vocabulary, self._rope_switch = model, sites, info.vocabulary, info.rope_switch
-        self._cache_name = next((n for n in _CACHE_NAMES if n in inspect.signature(model.forward).parameters), None)
+    def __init__(self, model: PreTrainedModel, info: ModelInfo, sites: ModelSites) -> None:
+        self._model = model
+        self._info = info
+        self._sites = sites
+        arguments = inspect.signature(model.forward).parameters
+        self._cache_name = next((name for name in _CACHE_NAMES if name in arguments), None)
         if self._cache_name and not self._cache_works():
             self._cache_name = None  # each token then takes a pass over all before it
 
-    def step(self, item: Item, stream: PlainStream) -> tuple[SampledToken, int]:
-        """The next token, and how many were computed for it."""
-        tokens, [case], probes = item.tokens, item.cases, stream.generation.sample.probes
-        # LongRoPE's keys change when a sequence outgrows the switch.
-        usable = stream.cached == len(tokens) - 1 and stream.cached != self._rope_switch
-        cache, span = (stream.cache, range(stream.cached, len(tokens))) if usable else (None, range(len(tokens)))
-        stream.cache, stream.cached = None, 0  # a pass that fails leaves it half written
-        readings = [0.0] * len(probes)
+    def step(self, stream: PlainStream, tokens: Ids) -> PlainStep:
+        """Samples the token after `tokens`."""
+        generation = stream.generation
+        last = len(tokens) - 1
+        # LongRoPE's keys all change when a sequence outgrows the switch.
+        if stream.cached_tokens == last and last != self._info.rope_switch:
+            cache = stream.cache
+            fed = range(last, len(tokens))
+        else:
+            cache = None
+            fed = range(len(tokens))
+        stream.drop_cache()  # a pass that fails leaves it half written
 
-        def read(index: int, h: torch.Tensor) -> None:
-            readings[index] = float(h[0].float() @ torch.from_numpy(probes[index][1]).to(h.device))
+        monitors = generation.sample.monitors
+        readings = [0.0] * len(monitors)
 
-        hooks = PlainHooks(self._model, self._sites, [Fed(case, item.prompt_length, span)])
-        for index, (site, _) in enumerate(probes):
-            hooks.read(site, 0, span[-1:], partial(read, index))
+        def read(number: int, states: torch.Tensor) -> None:
+            direction = torch.from_numpy(monitors[number].direction).to(states.device)
+            readings[number] = float(states[0].float() @ direction)
+
+        hooks = PlainHooks(self._model, self._sites, [FedSequence(generation.case, len(generation.prompt), fed)])
+        for number, monitor in enumerate(monitors):
+            hooks.read(monitor.site, sequence=0, positions=np.array([last]), take=partial(read, number))
         with hooks.attached():
-            logits, stream.cache = self._forward(tokens[span.start :], cache)
-        stream.cached = 0 if stream.cache is None else len(tokens)
-        did_act = [hooks.acted(0, index) for index in range(len(case))]
-        return sample_tokens(logits, [stream.sampler], [item], [readings], [did_act])[0], len(span)
+            prediction = self._predict(tokens[fed.start :], cache)
+        if prediction.cache is not None:
+            stream.cache = prediction.cache
+            stream.cached_tokens = len(tokens)
 
-    def _forward(self, tokens: Ids, cache: Any) -> tuple[torch.Tensor, Any]:
-        """The last position's logits [1, vocabulary], and the cache with these tokens in it."""
-        ids, name = torch.tensor([tokens], device=self._model.device), self._cache_name
-        with self._model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][:, -1:]):
-            output = self._model(input_ids=ids, use_cache=bool(name), **({name: cache} if name else {}))
-        return output.logits[:, -1, : self._vocabulary].float(), getattr(output, name, None) if name else None
+        acted = [hooks.acted(sequence=0, edit=number) for number in range(len(generation.case))]
+        [token] = sample_tokens(prediction.logits, [DecodeStep(stream.sampler, tokens, readings, acted)])
+        return PlainStep(token, len(fed))
+
+    def _predict(self, tokens: Ids, cache: object | None) -> _Prediction:
+        def only_the_last_state(head: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
+            return inputs[0][:, -1:]
+
+        ids = torch.tensor([tokens], device=self._model.device)
+        with self._model.get_output_embeddings().register_forward_pre_hook(only_the_last_state):
+            if self._cache_name is None:
+                output = self._model(input_ids=ids, use_cache=False)
+                cache = None
+            else:
+                output = self._model(input_ids=ids, use_cache=True, **{self._cache_name: cache})
+                cache = getattr(output, self._cache_name, None)
+        return _Prediction(output.logits[:, -1, : self._info.vocabulary].float(), cache)
 
     @torch.inference_mode()
     def _cache_works(self) -> bool:
         """Some models keep their state in their modules, or need more than their cache to know where they are."""
-        tokens = tuple((7 * at + 10) % self._vocabulary for at in range(8))
+        tokens = tuple((7 * position + 10) % self._info.vocabulary for position in range(8))  # any will do
         try:
-            _, cache = self._forward(tokens[:-2], None)
-            whole, _ = self._forward(tokens, None)
-            self._forward(tokens[::-1], None)  # as another generation would, in between
-            stepped, _ = self._forward(tokens[-1:], self._forward(tokens[-2:-1], cache)[1])
+            prefilled = self._predict(tokens[:-2], None)
+            whole = self._predict(tokens, None)
+            self._predict(tokens[::-1], None)  # as another generation would, in between
+            one_more = self._predict(tokens[-2:-1], prefilled.cache)
+            stepped = self._predict(tokens[-1:], one_more.cache)
         except (AttributeError, TypeError, ValueError, IndexError, KeyError, RuntimeError) as error:
             if is_out_of_memory(error):
                 raise
             return False
-        tolerance = 1e-3 if self._model.dtype == torch.float32 else 0.1
-        return bool((stepped - whole).norm() <= tolerance * whole.norm())
+        tolerance = _FLOAT32_TOLERANCE if self._model.dtype == torch.float32 else _HALF_TOLERANCE
+        return bool((stepped.logits - whole.logits).norm() <= tolerance * whole.logits.norm())

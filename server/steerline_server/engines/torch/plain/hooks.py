@@ -13,12 +13,13 @@ from steerline_data.errors import SteerlineError
 from steerline_data.sites import Site
 from steerline_server.engines.edits.coverage import cover
 from steerline_server.engines.edits.edit import Case
+from steerline_server.engines.planner.indices import Positions
 from steerline_server.engines.torch.models.architectures import decoder_blocks
 from steerline_server.engines.torch.models.sites import ModelSites
 from steerline_server.engines.torch.site_hooks import Read, Turn, Visit
 
 
-class Fed(NamedTuple):
+class FedSequence(NamedTuple):
     """One sequence of a batch: how it is steered, and which of its positions this pass is fed."""
 
     case: Case
@@ -29,7 +30,7 @@ class Fed(NamedTuple):
 class PlainHooks:
     """For one forward pass over a batch that is padded on the right."""
 
-    def __init__(self, model: Any, sites: ModelSites, batch: Sequence[Fed]) -> None:
+    def __init__(self, model: Any, sites: ModelSites, batch: Sequence[FedSequence]) -> None:
         self._blocks, self._device, self._sites, self._batch = decoder_blocks(model), model.device, sites, batch
         self._length = max(len(fed.span) for fed in batch)
         self._visits: dict[Site, Visit] = defaultdict(Visit)
@@ -45,7 +46,7 @@ class PlainHooks:
                     if run.stop == span.stop:
                         self._last_turns[sequence, index] = turn
 
-    def read(self, site: Site, sequence: int, positions: Sequence[int], take: Callable[[torch.Tensor], None]) -> None:
+    def read(self, site: Site, sequence: int, positions: Positions, take: Callable[[torch.Tensor], None]) -> None:
         """`take` gets the states [positions, width], after their site's edits."""
         self._visits[site.whole].reads.append(Read(self._places(sequence, positions), take, self._device))
 
@@ -69,5 +70,5 @@ class PlainHooks:
             )
         visit(x)
 
-    def _places(self, sequence: int, positions: Sequence[int]) -> np.ndarray[Any, np.dtype[np.int64]]:
+    def _places(self, sequence: int, positions: Positions | range) -> np.ndarray[Any, np.dtype[np.int64]]:
         return np.array(positions, np.int64) - self._batch[sequence].span.start + sequence * self._length

@@ -1,87 +1,124 @@
-"""Sampling tokens."""
+"""Sampling tokens from logits."""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
-from steerline_server.engines.items import Item
-from steerline_server.engines.readouts.sample import Sample, SampledToken, Shaping
+from steerline_server.engines.generation import NO_PENALTIES, Generation, Sample, SampledToken
+from steerline_server.engines.tokens import Ids
+
+_SMALLEST_NOISE = 1e-30  # so that its logarithm is finite
+
+
+class _Drawn(NamedTuple):
+    position: int
+    token: torch.Tensor
 
 
 class Sampler:
     """One generation's source of randomness. A step that is run again gets the same token."""
 
-    def __init__(self, settings: Sample, device: torch.device) -> None:
-        self.settings = settings
+    def __init__(self, generation: Generation, device: torch.device) -> None:
+        self.settings = generation.sample
+        self._prompt_length = len(generation.prompt)
+        self._penalises = self.settings.penalties != NO_PENALTIES
         self._generator = torch.Generator(device)
-        self._generator.manual_seed(self._generator.seed() if settings.seed is None else settings.seed)
-        self._latest: tuple[int, torch.Tensor] | None = None  # a position, and the token sampled for it
+        seed = self._generator.seed() if self.settings.seed is None else self.settings.seed
+        self._generator.manual_seed(seed)
+        self._latest: _Drawn | None = None
 
-    def sample(self, logits: torch.Tensor, position: int) -> torch.Tensor:
-        if self._latest is None or self._latest[0] != position:
-            self._latest = position, sample(logits, self.settings, self._generator)
-        return self._latest[1]
+    @property
+    def takes_the_top_token(self) -> bool:
+        return self.settings.temperature == 0 and not self._penalises
+
+    def choose(self, logits: torch.Tensor, tokens: Ids) -> torch.Tensor:
+        """Returns the token to put after `tokens`, from its float32 logits [vocabulary]."""
+        if self._penalises:
+            logits = self._penalised(logits, tokens)
+        if self.settings.temperature == 0:
+            return logits.argmax()
+        position = len(tokens)
+        if self._latest is None or self._latest.position != position:
+            self._latest = _Drawn(position, sample(logits, self.settings, self._generator))
+        return self._latest.token
+
+    def _penalised(self, logits: torch.Tensor, tokens: Ids) -> torch.Tensor:
+        """The penalty for repetition counts the prompt's tokens too. The other two count only those generated."""
+        penalties = self.settings.penalties
+        seen = torch.tensor(tokens, device=logits.device)
+        seen_logits = logits[seen]
+        factor = torch.where(seen_logits > 0, 1 / penalties.repetition, penalties.repetition)
+        logits = logits.index_put((seen,), seen_logits * factor)
+        times_generated = torch.bincount(seen[self._prompt_length :], minlength=len(logits))
+        return logits - penalties.frequency * times_generated - penalties.presence * (times_generated > 0)
 
 
 def sample(logits: torch.Tensor, settings: Sample, generator: torch.Generator) -> torch.Tensor:
-    """From float32 logits [vocabulary]: temperature, then min_p, then top_k, then top_p, as in vLLM."""
+    """Draws a token from float32 logits [vocabulary]: temperature, then min_p, then top_k, then top_p, as in vLLM."""
     logits = logits / settings.temperature
-    if settings.shaping.min_p:
-        logits = logits.masked_fill(logits < logits.max() + math.log(settings.shaping.min_p), -torch.inf)
+    if settings.min_p:
+        floor = logits.max() + math.log(settings.min_p)
+        logits = logits.masked_fill(logits < floor, -torch.inf)
     if 0 < settings.top_k < len(logits):
-        logits = logits.masked_fill(logits < logits.topk(settings.top_k).values[-1], -torch.inf)
-    # A race with noise for each token. Unlike a point on the cumulative sum, its winner survives the rounding that
-    # differs from batch to batch, so a seed gives the same text among any neighbours.
-    noise = torch.empty_like(logits).exponential_(generator=generator).clamp_min_(1e-30)
+        floor = logits.topk(settings.top_k).values[-1]
+        logits = logits.masked_fill(logits < floor, -torch.inf)
+
+    # The Gumbel-max trick: each token gets its own noise, and the highest wins. Unlike a point on the cumulative sum,
+    # the winner survives the rounding that differs from batch to batch, so a seed gives the same text in any batch.
+    noise = torch.empty_like(logits).exponential_(generator=generator).clamp_min_(_SMALLEST_NOISE)
     race = logits - noise.log()
     if settings.top_p == 1:
         return race.argmax()
+
     # The first winner is usually in the nucleus, so testing winners is far quicker than sorting the vocabulary.
     probs = logits.softmax(-1)
-    # They are compared as doubles: in float32 a tiny top_p is 0, which even the top token would fail.
-    while probs.masked_fill(probs <= probs[winner := race.argmax()], 0).sum().item() >= settings.top_p:
-        race.masked_fill_(probs <= probs[winner], -torch.inf)
-    return winner
+    while True:
+        winner = race.argmax()
+        no_likelier = probs <= probs[winner]
+        # This is a Python float: in float32 a tiny top_p is 0, which even the top token would fail.
+        mass_above = probs.masked_fill(no_likelier, 0).sum().item()
+        if mass_above < settings.top_p:
+            return winner
+        race.masked_fill_(no_likelier, -torch.inf)
 
 
-def sample_tokens(
-    logits: torch.Tensor,
-    samplers: Sequence[Sampler],
-    items: Sequence[Item],
-    readings: Sequence[Sequence[float]],
-    acted: Sequence[Sequence[bool]],
-) -> list[SampledToken]:
-    """A token from each row of float32 logits [rows, vocabulary]."""
+class DecodeStep(NamedTuple):
+    """One generation's step, once the model has run: all that goes into its next token but the logits."""
+
+    sampler: Sampler
+    tokens: Ids  # so far
+    readings: Sequence[float]  # as in `SampledToken`
+    acted: Sequence[bool]  # as in `SampledToken`
+
+
+def sample_tokens(logits: torch.Tensor, steps: Sequence[DecodeStep]) -> list[SampledToken]:
+    """Samples a token for each step, from its row of the float32 logits [steps, vocabulary]."""
     chosen = top_tokens(logits)
-    largest = logits.gather(1, chosen[:, None])[:, 0].tolist()
-    finite = [all(map(math.isfinite, (top, *own))) for top, own in zip(largest, readings, strict=True)]
-    for row, (sampler, item) in enumerate(zip(samplers, items, strict=True)):
-        settings = sampler.settings
-        # A NaN may be a neighbour's, and must not use up a draw.
-        if finite[row] and (settings.temperature or settings.shaping.penalises):
-            own = _penalised(logits[row], item, settings.shaping) if settings.shaping.penalises else logits[row]
-            chosen[row] = sampler.sample(own, len(item.tokens)) if settings.temperature else own.argmax()
+    top_logits = logits.gather(1, chosen[:, None])[:, 0].tolist()
+    finite = []
+    for row, (step, top_logit) in enumerate(zip(steps, top_logits, strict=True)):
+        finite.append(math.isfinite(top_logit) and all(map(math.isfinite, step.readings)))
+        # A NaN may have come from another item of the batch, and must not use up a draw.
+        if finite[row] and not step.sampler.takes_the_top_token:
+            chosen[row] = step.sampler.choose(logits[row], step.tokens)
+
     tokens = []
-    for row, (token, sampler) in enumerate(zip(chosen.tolist(), samplers, strict=True)):
-        logprob, top = None, []
-        if sampler.settings.logprobs is not None:
+    for row, (step, token) in enumerate(zip(steps, chosen.tolist(), strict=True)):
+        logprob = None
+        top: list[tuple[int, float]] = []
+        if step.sampler.settings.logprobs is not None:
             logprobs = logits[row].log_softmax(-1)
-            values, ids = logprobs.topk(sampler.settings.logprobs)
-            logprob, top = logprobs[token].item(), list(zip(ids.tolist(), values.tolist(), strict=True))
-        tokens.append(SampledToken(token, readings[row], acted[row], logprob, top, finite[row]))
+            logprob = logprobs[token].item()
+            best = logprobs.topk(step.sampler.settings.logprobs)
+            top = list(zip(best.indices.tolist(), best.values.tolist(), strict=True))
+        tokens.append(SampledToken(token, step.readings, step.acted, logprob, top, finite[row]))
     return tokens
 
 
-def _penalised(logits: torch.Tensor, item: Item, shaping: Shaping) -> torch.Tensor:
-    """For repetition, the prompt's tokens count too."""
-    tokens = torch.tensor(item.tokens, device=logits.device)
-    counts, seen = torch.bincount(tokens[item.prompt_length :], minlength=len(logits)), logits[tokens]
-    factor = torch.where(seen > 0, 1 / shaping.repetition_penalty, shaping.repetition_penalty)
-    logits = logits.index_put((tokens,), seen * factor)
-    return logits - shaping.frequency_penalty * counts - shaping.presence_penalty * (counts > 0)
-
-
 def top_tokens(logits: torch.Tensor) -> torch.Tensor:
-    """A NaN wins. On a CPU, NumPy's argmax is vectorised and PyTorch's is not."""
-    return torch.from_numpy(logits.numpy().argmax(-1)) if logits.device.type == "cpu" else logits.argmax(-1)
+    """Returns each row's likeliest token, or one whose logit is NaN."""
+    if logits.device.type == "cpu":  # there, NumPy's argmax is vectorised and PyTorch's is not
+        return torch.from_numpy(logits.numpy().argmax(-1))
+    return logits.argmax(-1)

@@ -1,53 +1,115 @@
-"""From a site's states on the device to an item's output."""
+"""Computes `States`. Each site's states are pooled and viewed on the device, and only then copied to the host."""
 
-from collections.abc import Sequence
-from functools import reduce
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from steerline_server.engines.base import ModelInfo
-from steerline_server.engines.items import States
+from steerline_server.engines.readouts.states import Activations, Features, Projections, StateLens, States, StateValues
+from steerline_server.engines.torch.allocator import in_parts
 from steerline_server.engines.torch.copies import Download, upload
-from steerline_server.engines.torch.readouts.head import Head, lens
-from steerline_server.engines.torch.sae_encoder import on_device
+from steerline_server.engines.torch.readouts.head import rows_at_once, top_columns
+from steerline_server.engines.torch.readouts.reader import ForwardPass, Reader, Wanted
+from steerline_server.engines.torch.sae_encoder import Encoder, on_device
+
+# From a site's number among the readout's sites, and its states [rows, the site's width], to [rows, the view's width].
+_Viewer = Callable[[int, torch.Tensor], torch.Tensor]
 
 
-class StateReader:
-    """Gathers states site by site, reduced on the device, for readouts that differ only in positions."""
+class StatesReader(Reader[States]):
+    def __init__(self, wanted: Sequence[Wanted[States]], forward: ForwardPass) -> None:
+        self._count = len(wanted)
+        members: dict[Hashable, list[int]] = defaultdict(list)
+        for number, one in enumerate(wanted):
+            key = _same_call(one.readout) if forward.items_run_together else number
+            members[key].append(number)
+        self._groups = {
+            tuple(numbers): _StateGroup([wanted[number] for number in numbers], forward) for numbers in members.values()
+        }
 
-    def __init__(self, readouts: Sequence[States], model: ModelInfo, head: Head) -> None:
-        first, device = readouts[0], head.device
-        self._wanted, self._model, self._head = first, model, head
-        self._counts = [len(one.positions) for one in readouts]
-        self._directions = None if first.directions is None else upload(first.directions, device)
-        self._heads = upload(np.array(first.sites[0].heads), device) if first.sites[0].heads else None
-        self._encoder = on_device(first.sae, device) if first.sae else None
-        rows = len(readouts) if first.pooled else sum(self._counts)
-        self._states = Download((len(first.sites), rows, model.state_width(first)), device)
+    def results(self, final_states: torch.Tensor) -> list[StateValues]:
+        results: dict[int, StateValues] = {}
+        for numbers, group in self._groups.items():
+            results.update(zip(numbers, group.results(), strict=True))
+        return [results[number] for number in range(self._count)]
 
-    def put(self, slot: int, states: torch.Tensor) -> None:
-        """Takes [each readout's positions in turn, the site's width] for their `slot`-th site."""
-        if self._heads is not None:
-            states = states.unflatten(1, (self._model.heads, -1)).index_select(1, self._heads).flatten(1)
-        if self._wanted.pooled:
-            states = torch.stack([self._total(part) / len(part) for part in states.split(self._counts)])
-        elif self._encoder:
-            states = self._encoder.read(states)
-        if self._directions is not None:
-            states = states.float() @ self._directions[slot].T
-        if self._wanted.lens:
-            states = lens(self._head, states, self._wanted.lens, self._model.vocabulary)
-        self._states.put(slot, states)
 
-    def results(self) -> list[NDArray[np.float32]]:
-        """[positions, sites, width] for each readout."""
-        ends = np.arange(1, len(self._counts)) if self._wanted.pooled else np.cumsum(self._counts[:-1], dtype=int)
-        return np.split(self._states.result().swapaxes(0, 1), ends)
+def _same_call(readout: States) -> Hashable:
+    """Returns a key that the readouts of one call share.
 
-    def _total(self, states: torch.Tensor) -> torch.Tensor:
-        if not self._encoder:
-            return states.float().sum(0)
-        sums = (self._encoder.read(part).sum(0) for part in states.split(self._encoder.rows_at_once))
-        return reduce(torch.Tensor.add_, sums)
+    A group's results are views of one array, which must go when their call is done with them. So two calls share no
+    group, however alike they are.
+    """
+    return id(readout.sites), id(readout.view), readout.pooled
+
+
+class _StateGroup:
+    """Readouts that differ only in their positions, and so take one read at each site."""
+
+    def __init__(self, wanted: Sequence[Wanted[States]], forward: ForwardPass) -> None:
+        readout = wanted[0].readout
+        device = forward.head.device
+        self._readout = readout
+        self._position_counts = [len(one.readout.positions) for one in wanted]
+        self._heads_in_model = forward.model.heads
+        self._chosen_heads = upload(np.array(readout.sites[0].heads), device) if readout.sites[0].heads else None
+        self._encoder = on_device(readout.view.sae, device) if isinstance(readout.view, Features) else None
+        self._viewer = _viewer(readout, forward)
+
+        self._result_lengths = [1] * len(wanted) if readout.pooled else self._position_counts
+        self._values = Download((len(readout.sites), sum(self._result_lengths), readout.view.width), device)
+        rows = np.concatenate([one.rows[0] for one in wanted], axis=1)  # [sites, each readout's positions in turn]
+        for site_number, site in enumerate(readout.sites):
+            forward.read(site, rows[site_number], partial(self._take, site_number))
+
+    def results(self) -> list[StateValues]:
+        values = self._values.result().swapaxes(0, 1)  # [each readout's positions in turn, sites, width]
+        starts = np.cumsum(self._result_lengths[:-1], dtype=int)
+        return [StateValues(part, self._readout.view) for part in np.split(values, starts)]
+
+    def _take(self, site_number: int, states: torch.Tensor) -> None:
+        if self._chosen_heads is not None:
+            by_head = states.unflatten(1, (self._heads_in_model, -1))
+            states = by_head.index_select(1, self._chosen_heads).flatten(1)
+        if not self._readout.pooled:
+            values = self._viewer(site_number, states)
+        elif self._encoder is not None:  # an SAE is not linear, and it is the mean of its features that is wanted
+            parts = states.split(self._position_counts)
+            values = torch.stack([_mean_reading(self._encoder, part) for part in parts])
+        else:
+            parts = states.split(self._position_counts)
+            means = torch.stack([part.float().sum(0) / len(part) for part in parts])
+            values = self._viewer(site_number, means)
+        self._values.put(site_number, values)
+
+
+def _viewer(readout: States, forward: ForwardPass) -> _Viewer:
+    """Uploads what the view needs now, so that nothing waits for the device during the pass."""
+    head = forward.head
+    vocabulary = forward.model.vocabulary
+    match readout.view:
+        case Activations():
+            return lambda _, states: states
+        case Projections(directions):
+            on_the_device = upload(directions, head.device)
+            return lambda site_number, states: states.float() @ on_the_device[site_number].T
+        case Features(sae):
+            encoder = on_device(sae, head.device)
+            return lambda _, states: encoder.read(states)
+        case StateLens(count):
+
+            def top_of(states: torch.Tensor) -> torch.Tensor:
+                return top_columns(head.logits(states).log_softmax(-1), count, vocabulary)
+
+            return lambda _, states: in_parts(top_of, rows_at_once(head), states)
+
+
+def _mean_reading(encoder: Encoder, states: torch.Tensor) -> torch.Tensor:
+    """Encodes a few states at a time, since their features take far more memory than they do."""
+    first, *others = states.split(encoder.rows_at_once)
+    total = encoder.read(first).sum(0)
+    for part in others:
+        total += encoder.read(part).sum(0)
+    return total / len(states)

@@ -5,23 +5,29 @@ from contextlib import ExitStack, closing
 from operator import is_
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from steerline_data.sites import COMPONENTS
 from steerline_server import metrics
 from steerline_server.engines.base import CacheInfo, Following, ModelInfo, Pause
 from steerline_server.engines.cache.batch import CachedBatch
-from steerline_server.engines.cache.pool_stream import PoolStream
 from steerline_server.engines.generation import Generation, Stream
-from steerline_server.engines.items import Item, Output
+from steerline_server.engines.items import Item
+from steerline_server.engines.outputs import BatchOutput, Output
 from steerline_server.engines.planner.plan import Plan, make_plan
 from steerline_server.engines.planner.trees import Index
+from steerline_server.engines.readouts.next_token import NextToken
 from steerline_server.engines.torch.copies import upload
+from steerline_server.engines.torch.readouts.batch import READERS, BatchReaders, ReaderTypes
 from steerline_server.engines.torch.readouts.sampling import Sampler
 from steerline_server.engines.torch.shared.decoder import Decoder
+from steerline_server.engines.torch.shared.forward_pass import SharedPass
 from steerline_server.engines.torch.shared.kv_pool import KVPool
-from steerline_server.engines.torch.shared.readouts import Readouts
+from steerline_server.engines.torch.shared.next_token import NextTokenReader, SamplingStream
 from steerline_server.engines.torch.shared.steps import Step, make_steps
+
+_READERS: ReaderTypes = {**READERS, NextToken: NextTokenReader}
 
 
 class _Planned(NamedTuple):
@@ -32,9 +38,15 @@ class _Planned(NamedTuple):
     steps: list[Step]
 
 
+def _reads(items: Sequence[Item], plan: Plan) -> list[list[Index]]:
+    planned = iter(plan.reads)
+    no_rows = np.zeros((1, 0, 0), np.int64)
+    return [next(planned) if item.tokens else [no_rows] * len(item.readouts) for item in items]
+
+
 class SharedPath:
     def __init__(self, decoder: Decoder, model: ModelInfo, kv_cache_bytes: int, prefix_cache_bytes: int) -> None:
-        self._decoder, self._model, self.head = decoder, model, decoder
+        self._decoder, self._model = decoder, model
         self._pool = KVPool(decoder, kv_cache_bytes, prefix_cache_bytes)
         self._ahead: _Planned | None = None
 
@@ -42,10 +54,11 @@ class SharedPath:
         return self._pool.info()
 
     def stream(self, generation: Generation) -> Stream:
-        sampler = Sampler(generation.sample, self._decoder.device)
-        return PoolStream(generation, self._pool.cache, self._decoder.layers, sampler, self._pool.sliding)
+        stream = SamplingStream(generation, self._pool.cache, self._decoder.layers, self._pool.sliding)
+        stream.sampler = Sampler(generation, self._decoder.device)
+        return stream
 
-    def run(self, items: Sequence[Item], pause: Pause, following: Following) -> tuple[list[Output], float]:
+    def run(self, items: Sequence[Item], pause: Pause, following: Following) -> BatchOutput:
         if self._ahead and len(items) == len(self._ahead.items) and all(map(is_, items, self._ahead.items)):
             planned, self._ahead = self._ahead, None
         else:
@@ -53,7 +66,8 @@ class SharedPath:
         sound, ahead = False, None
         with closing(planned.batch) as batch:
             with metrics.stage("model"):
-                readouts = Readouts(items, planned.plan, planned.steps, self._model, self._decoder)
+                forward = SharedPass(planned.steps, self._model, self._decoder)
+                readers = BatchReaders(items, _reads(items, planned.plan), forward, _READERS)
                 h, finite_kv = self._run_layers(planned, pause)
                 self._pool.copy(batch.transfers.copies)
                 self._pool.pack(batch.transfers.packs)
@@ -62,8 +76,8 @@ class SharedPath:
             try:
                 ahead = self._plan(later) if (later := following()) else None
                 with metrics.stage("head"):
-                    outputs = readouts.outputs(h)
-                    sound = bool(finite_kv) and all(output.finite() for output in outputs)
+                    outputs = [Output(results) for results in readers.results(h)]
+                    sound = bool(finite_kv) and all(output.is_finite() for output in outputs)
             finally:
                 # Attention spreads a NaN to its row's neighbours, so a batch that has one keeps nothing.
                 if sound:
@@ -71,17 +85,19 @@ class SharedPath:
                     self._ahead = ahead or self._ahead
                 elif ahead:
                     ahead.batch.close()
-        for item, output in () if sound else zip(items, outputs, strict=True):
-            output.finite_kv = item.stream is None or item.sample is not None
-        return outputs, sum(step.layout.row_count for step in planned.steps if step.layout) / self._decoder.layers
+        if not sound:
+            outputs = [output if output.results else Output((), finite_kv=False) for output in outputs]
+        work = sum(step.layout.row_count for step in planned.steps if step.layout) / self._decoder.layers
+        return BatchOutput(outputs, work)
 
     def _plan(self, items: Sequence[Item]) -> _Planned:
         decoder = self._decoder
+        passing = [item for item in items if item.tokens]
         with metrics.stage("plan"), ExitStack() as on_failure:
-            batch = CachedBatch(self._pool.cache, items, decoder.layers, self._pool.state_cells)
+            batch = CachedBatch(self._pool.cache, passing, decoder.layers, self._pool.state_cells)
             on_failure.callback(batch.close)
             pasts = batch.pasts()
-            plan = make_plan(items, decoder.layers, pasts)
+            plan = make_plan(passing, decoder.layers, pasts)
             batch.reserve(plan, pasts)
             embedded, steps = make_steps(plan, decoder.attention, decoder.sites, decoder.device, batch.transfers)
             on_failure.pop_all()

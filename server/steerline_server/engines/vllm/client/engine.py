@@ -6,12 +6,12 @@ from concurrent.futures import wait
 from dataclasses import replace
 
 from steerline_data.errors import SteerlineError
-from steerline_server.engines.base import CacheInfo, Following, Pause, SelfDrivenEngine
+from steerline_server.engines.base import CacheInfo, Following, Pause, SelfDrivenEngine, nothing_follows
 from steerline_server.engines.checkpoint import Checkpoint
 from steerline_server.engines.costs import UnsharedCosts
-from steerline_server.engines.generation import Generation
-from steerline_server.engines.items import Item, Output
-from steerline_server.engines.readouts.sample import SampledToken
+from steerline_server.engines.generation import Generation, SampledToken
+from steerline_server.engines.items import Item
+from steerline_server.engines.outputs import BatchOutput
 from steerline_server.engines.vllm.client.engine_client import EngineClient
 from steerline_server.engines.vllm.client.generating import run_generation
 from steerline_server.engines.vllm.client.scoring import run_items
@@ -41,7 +41,7 @@ class VllmEngine(SelfDrivenEngine):
     def cache_info(self) -> CacheInfo:
         return CacheInfo()
 
-    def run(self, items: Sequence[Item], pause: Pause, following: Following = tuple) -> tuple[list[Output], float]:
+    def run(self, items: Sequence[Item], pause: Pause, following: Following = nothing_follows) -> BatchOutput:
         future = self._client.submit(run_items(self._client, items, self.info.hidden))
         try:
             while not wait([future], _PAUSE_SECONDS).done:

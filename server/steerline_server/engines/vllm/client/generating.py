@@ -8,8 +8,7 @@ from contextlib import aclosing
 from vllm.sampling_params import RequestOutputKind
 
 from steerline_server.engines.edits.coverage import cover
-from steerline_server.engines.generation import Generation
-from steerline_server.engines.readouts.sample import SampledToken
+from steerline_server.engines.generation import Generation, SampledToken
 from steerline_server.engines.vllm.client.engine_client import EngineClient
 from steerline_server.engines.vllm.job import Job, Part, floats, pack_edits
 
@@ -22,7 +21,7 @@ async def run_generation(
     at_first, later = (
         [index in cover(case, length).at(at) for index in range(len(case))] for at in (length - 1, length)
     )
-    probes = [(site.layer, direction.tobytes()) for site, direction in sample.probes]
+    probes = [(site.layer, direction.tobytes()) for site, direction in sample.monitors]
     gated = [index for index, edit in enumerate(case) if edit.gate]
     async with client.tickets(1) as inboxes:
         ((ticket, inbox),) = inboxes.items()
@@ -36,7 +35,10 @@ async def run_generation(
             top_p=sample.top_p,
             top_k=sample.top_k,
             seed=sample.seed,
-            **sample.shaping._asdict(),
+            min_p=sample.min_p,
+            repetition_penalty=sample.penalties.repetition,
+            presence_penalty=sample.penalties.presence,
+            frequency_penalty=sample.penalties.frequency,
             logprobs=sample.logprobs or 0,  # always the token's own, which shows a state that has turned NaN
             output_kind=RequestOutputKind.DELTA,
         )

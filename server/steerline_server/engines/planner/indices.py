@@ -1,0 +1,23 @@
+"""The kinds of integer that the planner and its executors keep in arrays.
+
+All are arrays of int64. The names say what an array's entries are, and a comment beside each array gives its shape.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tokens = NDArray[np.int64]  # ids in the vocabulary
+Positions = NDArray[np.int64]  # places in a sequence, from 0
+Layers = NDArray[np.int64]
+Rows = NDArray[np.int64]  # rows of a batch: each is one token, with one history and one steering
+Slots = NDArray[np.int64]  # places in the KV pool
+Places = NDArray[np.int64]  # places along the first axis of a tensor, which holds only some of a batch's rows
+Entries = NDArray[np.int64]  # places in a list, which the comment beside the array names
+Counts = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+NO_ROW = -1
+NO_SLOT = -1
+NO_ENTRY = -1
+NO_LAYER = -1  # as the last layer at which something is needed: it is needed at none
+EMBEDDING = -1  # as a layer: the embedding counts as the layer before layer 0

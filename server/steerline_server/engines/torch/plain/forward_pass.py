@@ -1,0 +1,98 @@
+"""The plain path's side of `ForwardPass`: which positions of which sequences the readers have asked for."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from steerline_data.sites import Site
+from steerline_server.engines.base import ModelInfo
+from steerline_server.engines.planner.indices import Places, Positions, Rows
+from steerline_server.engines.readouts.base import last_output
+from steerline_server.engines.torch.copies import upload
+from steerline_server.engines.torch.plain.sequences import TokenSequence
+from steerline_server.engines.torch.readouts.head import Head
+from steerline_server.engines.torch.readouts.reader import TakeStates
+
+
+class SequenceRead(NamedTuple):
+    site: Site
+    positions: Positions
+    take: TakeStates
+
+
+class _RowsOfSequence(NamedTuple):
+    """Those of some rows that lie in one sequence."""
+
+    sequence: TokenSequence
+    places: Places  # among the rows that were asked for
+    positions: Positions  # in the sequence
+
+
+class PlainPass:
+    """Once the readers have asked, call `allocate_final_states`, and then run each sequence with its `reads`."""
+
+    items_run_together = False
+
+    def __init__(self, sequences: Sequence[TokenSequence], model: ModelInfo, head: Head) -> None:
+        self.model = model
+        self.head = head
+        self.reads: dict[TokenSequence, list[SequenceRead]] = defaultdict(list)
+        self._sequences = sequences
+        self._first_rows = np.array([sequence.first_row for sequence in sequences], np.int64)
+        self._final_count = 0
+        self._final_states = torch.empty(0)
+
+    def read(self, site: Site, rows: Rows, take: TakeStates) -> None:
+        parts = list(self._by_sequence(rows))
+        gathering = _Gathering(len(parts), take)
+        for part in parts:
+            self.reads[part.sequence].append(SequenceRead(site, part.positions, partial(gathering.put, part.places)))
+
+    def keep_final(self, rows: Rows) -> Places:
+        distinct, entry = np.unique(rows, return_inverse=True)
+        first_place = self._final_count
+        self._final_count += len(distinct)
+        for part in self._by_sequence(distinct):
+            take = partial(self._put_final, first_place + part.places)
+            self.reads[part.sequence].append(SequenceRead(last_output(self.model.layers), part.positions, take))
+        return first_place + entry.reshape(rows.shape)
+
+    def allocate_final_states(self) -> torch.Tensor:
+        """Returns the tensor [places, hidden] that the reads of `keep_final` will fill."""
+        self._final_states = torch.empty(self._final_count, self.model.hidden, device=self.head.device)
+        return self._final_states
+
+    def _put_final(self, places: Places, states: torch.Tensor) -> None:
+        self._final_states[upload(places, self.head.device)] = states.float()
+
+    def _by_sequence(self, rows: Rows) -> Iterator[_RowsOfSequence]:
+        owners = self._first_rows.searchsorted(rows, "right") - 1
+        for owner in np.unique(owners).tolist():
+            sequence = self._sequences[owner]
+            places = np.flatnonzero(owners == owner)
+            yield _RowsOfSequence(sequence, places, rows[places] - sequence.first_row)
+
+
+class _Gathering:
+    """Holds the states of one read until each sequence that has some of them has run."""
+
+    def __init__(self, sequences: int, take: TakeStates) -> None:
+        self._sequences = sequences
+        self._take = take
+        self._places: list[Places] = []
+        self._states: list[torch.Tensor] = []
+
+    def put(self, places: Places, states: torch.Tensor) -> None:
+        if self._sequences == 1:
+            self._take(states)
+            return
+        self._places.append(places)
+        self._states.append(states)
+        if len(self._states) == self._sequences:
+            order = upload(np.argsort(np.concatenate(self._places)), states.device)
+            self._take(torch.cat(self._states)[order])
+            self._states.clear()

@@ -1,0 +1,51 @@
+"""Computes `OwnTokens`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from steerline_server.engines.planner.indices import Places
+from steerline_server.engines.readouts.own_tokens import OwnTokens, TokenLogprobs
+from steerline_server.engines.torch.readouts.logprobs import NO_KL, Answers, Questions, answer_over_vocabulary
+from steerline_server.engines.torch.readouts.reader import ForwardPass, Reader, Wanted
+
+
+class OwnTokensReader(Reader[OwnTokens]):
+    def __init__(self, wanted: Sequence[Wanted[OwnTokens]], forward: ForwardPass) -> None:
+        self._head = forward.head
+        self._wanted = wanted
+        self._questions = [_questions(one, forward.keep_final(one.rows[:, 0])) for one in wanted]
+
+    def results(self, final_states: torch.Tensor) -> list[TokenLogprobs]:
+        top = max(1, *(one.readout.top for one in self._wanted))  # `greedy` needs the likeliest token
+        answers = answer_over_vocabulary(self._head, final_states, Questions.joined(self._questions), top)
+        results = []
+        start = 0
+        for one, questions in zip(self._wanted, self._questions, strict=True):
+            stop = start + len(questions.state)
+            results.append(_result(one, questions, answers, slice(start, stop)))
+            start = stop
+        return results
+
+
+def _questions(wanted: Wanted[OwnTokens], states: Places) -> Questions:
+    """`states` is [cases, positions]: the final state that predicts each token."""
+    cases = len(states)
+    tokens = [wanted.item.tokens[position] for position in wanted.readout.positions]
+    baselines = states[0] if wanted.readout.kl else np.full(len(tokens), NO_KL)
+    return Questions(states.ravel(), np.tile(tokens, cases), np.tile(baselines, cases))
+
+
+def _result(wanted: Wanted[OwnTokens], questions: Questions, answers: Answers, own: slice) -> TokenLogprobs:
+    """Copies the item's part of the batch's answers, so that the rest need not be kept for it."""
+    readout = wanted.readout
+    shape = (len(wanted.item.cases), len(readout.positions))
+    top_shape = (*shape, readout.top)
+    return TokenLogprobs(
+        logprobs=answers.logprob[own].reshape(shape).astype(np.float64),
+        kl=answers.kl[own].reshape(shape).astype(np.float64) if readout.kl else None,
+        greedy=(answers.top_ids[own, 0] == questions.token).reshape(shape),
+        top_ids=answers.top_ids[own, : readout.top].reshape(top_shape).copy(),
+        top_logprobs=answers.top_logprobs[own, : readout.top].reshape(top_shape).astype(np.float64),
+    )

@@ -1,0 +1,105 @@
+"""Computes `NextToken` on the shared path, for the decode steps of all generations in a batch at once."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from steerline_data.sites import Site
+from steerline_server.engines.cache.pool_stream import PoolStream
+from steerline_server.engines.edits.coverage import cover
+from steerline_server.engines.generation import SampledToken
+from steerline_server.engines.readouts.next_token import NextToken
+from steerline_server.engines.torch.copies import upload
+from steerline_server.engines.torch.readouts.reader import ForwardPass, Reader, Wanted
+from steerline_server.engines.torch.readouts.sampling import DecodeStep, Sampler, sample_tokens
+from steerline_server.engines.torch.shared.forward_pass import SharedPass
+
+
+class SamplingStream(PoolStream):
+    """A generation on the shared path: its slots in the KV pool, and the sampler that it keeps between steps."""
+
+    sampler: Sampler
+
+
+class _Reading(NamedTuple):
+    """Names one monitor's reading in one decode step."""
+
+    step: int  # its place among the batch's decode steps
+    monitor: int  # its place among that generation's monitors
+
+
+class NextTokenReader(Reader[NextToken]):
+    def __init__(self, wanted: Sequence[Wanted[NextToken]], forward: ForwardPass) -> None:
+        assert isinstance(forward, SharedPass)
+        self._wanted = wanted
+        self._forward = forward
+        # Each step has one case and one token, and its first site is the head's.
+        self._final_places = forward.keep_final(np.array([one.rows[0, 0, 0] for one in wanted]))
+        # The monitors' readings, in the order in which the pass takes them.
+        self._readings: list[_Reading] = []
+        self._reading_values: list[torch.Tensor] = []
+        self._read_monitors()
+
+    def results(self, final_states: torch.Tensor) -> list[SampledToken]:
+        decoder = self._forward.decoder
+        logits = decoder.sampling_logits(final_states[upload(self._final_places, decoder.device)])
+        steps = []
+        for one, readings in zip(self._wanted, self._readings_by_step(), strict=True):
+            assert isinstance(one.item.stream, SamplingStream)
+            steps.append(DecodeStep(one.item.stream.sampler, one.item.tokens, readings, self._edits_that_acted(one)))
+        # A head may be padded beyond the vocabulary.
+        return sample_tokens(logits[:, : self._forward.model.vocabulary], steps)
+
+    def _read_monitors(self) -> None:
+        """Arranges one read at each monitored site, for all of the generations."""
+        at_site: dict[Site, list[_Reading]] = defaultdict(list)
+        for step, one in enumerate(self._wanted):
+            for number, monitor in enumerate(one.readout.generation.sample.monitors):
+                at_site[monitor.site].append(_Reading(step, number))
+        for site, readings in at_site.items():
+            rows = []
+            directions = []
+            for reading in readings:
+                one = self._wanted[reading.step]
+                rows.append(_watched_row(one, site))
+                directions.append(one.readout.generation.sample.monitors[reading.monitor].direction)
+            on_device = upload(np.array(directions), self._forward.head.device)
+            self._forward.read(site, np.array(rows), partial(self._take_readings, readings, on_device))
+
+    def _take_readings(self, readings: list[_Reading], directions: torch.Tensor, states: torch.Tensor) -> None:
+        """`directions` and `states` are [readings, the site's width]."""
+        self._readings += readings
+        self._reading_values.append(torch.linalg.vecdot(states.float(), directions))
+
+    def _readings_by_step(self) -> list[list[float]]:
+        by_step = [[0.0] * len(one.readout.generation.sample.monitors) for one in self._wanted]
+        if self._readings:
+            values = torch.cat(self._reading_values).tolist()
+            for reading, value in zip(self._readings, values, strict=True):
+                by_step[reading.step][reading.monitor] = value
+        return by_step
+
+    def _edits_that_acted(self, wanted: Wanted[NextToken]) -> list[bool]:
+        """Says of each edit of the generation's case whether it acted on the step's token."""
+        generation = wanted.readout.generation
+        acted = [False] * len(generation.case)
+        edits_so_far = Counter[Site]()  # that cover the token, at each site
+        for number in cover(generation.case, len(generation.prompt)).at(wanted.readout.position):
+            edit = generation.case[number]
+            site = edit.site.whole
+            if edit.gate is None:
+                acted[number] = True
+            else:
+                acted[number] = self._forward.gate_was_open(site, _watched_row(wanted, site), edits_so_far[site])
+            edits_so_far[site] += 1
+        return acted
+
+
+def _watched_row(wanted: Wanted[NextToken], site: Site) -> int:
+    """Returns the row that holds the step's token at a monitor's or a gate's site. These follow the head's site."""
+    site_number = 1 + wanted.readout.generation.watched_sites.index(site)
+    return int(wanted.rows[0, site_number, 0])
