@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, field, replace
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, NamedTuple, Self
 
 from pydantic import BeforeValidator, InstanceOf, Strict, model_validator
 
@@ -147,7 +147,7 @@ class Cases:
                         name = f"{vector} layer={layer} alpha={alpha!r}" if vector else f"zero layer={layer}"
                         yield NamedCase(name, (self._grid_steer(vector, (layer,), alpha),))
 
-    def describe(self, layers: int) -> dict[str, Any]:
+    def describe(self, layers: int) -> dict[str, object]:
         """Returns the proto's fields."""
         described: dict[str, object] = {}
         if self.is_grid:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from numbers import Integral
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, GetPydanticSchema, PlainValidator, SkipValidation, model_validator
 
@@ -127,7 +127,7 @@ class Sampling:
     presence_penalty: Annotated[float, _number_from(-2, 2)] = 0.0
     frequency_penalty: Annotated[float, _number_from(-2, 2)] = 0.0
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, object]:
         """Returns the proto's fields, as a manifest records them."""
         described = {}
         for setting in fields(self):

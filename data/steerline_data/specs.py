@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, field
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import (
     AfterValidator,
@@ -38,7 +38,7 @@ from steerline_data.sites import DEFAULT_SITE, STREAM, check_heads, described_si
 from steerline_data.steer import Steer, SteerList
 from steerline_data.validation import checked_as, list_of, record, refusal, such_that
 
-TemplateOptions = Mapping[str, Any] | None
+TemplateOptions = Mapping[str, object] | None
 _AXES = ("layer", "head", "position")  # by which a patch may be laid out
 _MOST_LENS_TOKENS = 100
 
@@ -91,7 +91,7 @@ class Spec:
     template_options: _TemplateOptions = field(default_factory=dict, hash=False)
     bos: Flag = False  # each text is led by the model's start token
 
-    def describe(self, layers: int) -> dict[str, Any]:
+    def describe(self, layers: int) -> dict[str, object]:
         """Returns the fields, fit to store as JSON, with their defaults spelled out for a model of so many layers."""
         described: dict[str, object] = {"template_options": self.template_options}
         if self.bos:
@@ -105,7 +105,7 @@ class TokenizeSpec(Spec):
     window: Annotated[WholeNumber, _NOT_A_WINDOW] | None = None
     pieces: Flag = False
 
-    def describe(self, layers: int) -> dict[str, Any]:
+    def describe(self, layers: int) -> dict[str, object]:
         return {
             "template_options": self.template_options,
             "bos": self.bos,
@@ -121,7 +121,7 @@ class ScoreSpec(Spec):
     values: ChoiceValues = ()
     steers: SteerList = ()
 
-    def describe(self, layers: int) -> dict[str, Any]:
+    def describe(self, layers: int) -> dict[str, object]:
         return {
             "choices": self.choices,
             "values": self.values,
@@ -175,7 +175,7 @@ class CaptureSpec(ScoreSpec):
     def parsed_positions(self) -> Positions:
         return parse_positions(self.where, skip_sink=bool(self.pool))
 
-    def describe(self, layers: int) -> dict[str, Any]:
+    def describe(self, layers: int) -> dict[str, object]:
         described = {
             "layers": () if self.encode else model_layers(self.layers, layers),
             "positions": self.where,
@@ -199,7 +199,7 @@ class CasesSpec(Spec):
     def steers(self) -> list[Steer]:
         return self.cases.steers
 
-    def describe(self, layers: int) -> dict[str, Any]:
+    def describe(self, layers: int) -> dict[str, object]:
         return self.cases.describe(layers) | super().describe(layers)
 
 
@@ -215,7 +215,7 @@ class SweepSpec(CasesSpec):
             raise SteerlineError("a sweep needs at least one vector and one alpha, or else cases")
         return self
 
-    def describe(self, layers: int) -> dict[str, Any]:
+    def describe(self, layers: int) -> dict[str, object]:
         return {"choices": self.choices, "values": self.values, "logprobs": self.logprobs, **super().describe(layers)}
 
 
@@ -243,7 +243,7 @@ class LossSpec(CasesSpec):
             raise SteerlineError(f"on={self.on!r} selects only the first token, which nothing predicts")
         return sorted(chosen - {0})
 
-    def describe(self, layers: int) -> dict[str, Any]:
+    def describe(self, layers: int) -> dict[str, object]:
         described: dict[str, object] = {"on": self.on, "per_token": self.per_token}
         if self.window:
             described["window"] = self.window
@@ -268,7 +268,7 @@ class PatchSpec(Spec):
         check_heads(self.heads, self.site)
         return self
 
-    def describe(self, layers: int) -> dict[str, Any]:
+    def describe(self, layers: int) -> dict[str, object]:
         return {
             "choices": self.choices,
             "values": self.values,
@@ -300,7 +300,7 @@ class GenerateSpec(Spec):
     def seed(self, row: int) -> int | None:
         return self.sampling.seed_of("row", row)
 
-    def describe(self, layers: int) -> dict[str, Any]:
+    def describe(self, layers: int) -> dict[str, object]:
         described = self.sampling.describe()
         described["steers"] = [steer.describe(layers) for steer in self.steers]
         described["monitors"] = [monitor.describe() for monitor in self.monitors]

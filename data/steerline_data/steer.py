@@ -49,7 +49,7 @@ class _GateBelow(TypedDict):
 
 
 _Gate = Annotated[
-    Mapping[str, Any],
+    Mapping[str, Any],  # the type of a value depends on its key
     checked_as(_GateAbove | _GateBelow),
     BeforeValidator(lambda given: dict(given) if isinstance(given, Mapping) else given),
     refusal('when must be {{"vector": NAME, "above": NUMBER}}, or the same with "below"; not {given!r:.80}'),
