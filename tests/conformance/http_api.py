@@ -22,7 +22,7 @@ IDS = {"return_token_ids": True, "ignore_eos": True}
 
 
 def write_presets(folder, vectors):
-    """The flags of a server with HTTP, the vectors and the presets."""
+    """Writes the vectors and the presets, and returns the flags of a server that has them and HTTP."""
     vectors.save(folder / "vectors.safetensors")
     lines = (json.dumps({"case": name, "steers": steers}) for name, steers in PRESETS.items())
     (folder / "presets.jsonl").write_text("\n".join(lines))
@@ -34,7 +34,7 @@ def steered_by(steers, **spec):
 
 
 def ask(api, model, route, stream=False, **body):
-    """The prompt's ids, and the ids and logprobs of a greedy answer."""
+    """Returns the prompt's ids, and the ids and logprobs of a greedy answer."""
     common = {"model": model, "max_tokens": 4, "temperature": 0, "stream": stream, "extra_body": IDS | body}
     if route == "chat":
         reply = api.chat.completions.create(messages=MESSAGES, logprobs=True, **common)
@@ -44,12 +44,19 @@ def ask(api, model, route, stream=False, **body):
     choices = [chunk.choices[0] for chunk in chunks if chunk.choices[0].logprobs]
     ids = [token for choice in choices for token in choice.token_ids]
     if route == "chat":
-        return chunks[0].prompt_token_ids, ids, [one.logprob for choice in choices for one in choice.logprobs.content]
-    return choices[0].prompt_token_ids, ids, [one for choice in choices for one in choice.logprobs.token_logprobs]
+        logprobs = [entry.logprob for choice in choices for entry in choice.logprobs.content]
+        return chunks[0].prompt_token_ids, ids, logprobs
+    logprobs = [logprob for choice in choices for logprob in choice.logprobs.token_logprobs]
+    return choices[0].prompt_token_ids, ids, logprobs
 
 
 def expected_logprobs(http, ids, prompt_length, steers):
+    """Returns the reference's logprobs [tokens, vocabulary], for steers that are given as JSON."""
     return http.reference.run(ids, prompt_length, [sl.Steer(**steer) for steer in steers], http.vectors)[1]
+
+
+def token_ids_of(choices):
+    return [tuple(choice.token_ids) for choice in choices]
 
 
 class HttpConformance:
@@ -57,23 +64,25 @@ class HttpConformance:
     @pytest.mark.parametrize("route", ["completions", "chat"])
     def test_every_way_to_steer_equals_the_reference(self, http, route, stream):
         everywhere, answer = PRESETS.values()
-        own, inline = [answer[0] | {"vector": "c"}], {"c": {n: http.vectors["a"][n].tolist() for n in (1, 2)}}
-        tokenizer, firsts = http.reference.tokenizer, set()
-        chat = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
+        answer_by_inline_vector = [answer[0] | {"vector": "c"}]
+        inline = {"c": {layer: http.vectors["a"][layer].tolist() for layer in (1, 2)}}
+        first_logprobs = set()
+        chat = http.reference.tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
         for model, body, steers in [
             (http.model, {}, []),
             (http.model, steered_by(answer), answer),
-            (http.model, steered_by(own, vectors=inline), answer),
+            (http.model, steered_by(answer_by_inline_vector, vectors=inline), answer),
             ("in the answer", {}, answer),
             ("everywhere", steered_by(answer), everywhere + answer),
         ]:
             prompt, ids, logprobs = ask(http.api, model, route, stream, **body)
             assert prompt == (chat if route == "chat" else http.reference.encode(TEXTS[0]))
             expected = expected_logprobs(http, prompt + ids[:-1], len(prompt), steers)[len(prompt) - 1 :]
-            assert ids == expected.argmax(-1).tolist() and len(ids) == 4
+            assert ids == expected.argmax(-1).tolist()
+            assert len(ids) == 4
             assert logprobs == pytest.approx(expected.max(-1), abs=1e-3)
-            firsts.add(round(float(expected[0].max()), 2))
-        assert len(firsts) == 3
+            first_logprobs.add(round(float(expected[0].max()), 2))
+        assert len(first_logprobs) == 3  # so the steers did act
 
     def test_a_request_of_lm_eval_gets_every_prompt_tokens_logprob_and_one_token_more(self, http):
         start = http.reference.encode(TEXTS[0])[1:]  # and no BOS is added
@@ -87,16 +96,17 @@ class HttpConformance:
             tokens = [*ids[1:], expected[-1].argmax()]
             first, *ours = choice.logprobs.token_logprobs
             best = [max(top.values()) for top in choice.logprobs.top_logprobs[1:]]
-            assert first is None and ours == pytest.approx(expected[np.arange(len(ids)), tokens], abs=1e-3)
+            assert first is None
+            assert ours == pytest.approx(expected[np.arange(len(ids)), tokens], abs=1e-3)
             assert best == pytest.approx(expected.max(-1), abs=1e-3)
             assert np.equal(ours, best).tolist() == (expected.argmax(-1) == tokens).tolist()
 
     @pytest.mark.parametrize("positions", ["last", "answer", "prompt", "-2:", "0,-1", "1:", "2:,answer"])
     def test_a_steer_that_needs_the_contexts_end_is_refused_where_that_is_not_known(self, http, positions):
-        own = steered_by([{"vector": "a", "layers": [1], "positions": positions}])
+        in_the_request = steered_by([{"vector": "a", "layers": [1], "positions": positions}])
         complete = partial(http.api.completions.create, prompt=[[5, 6, 7]], max_tokens=1)
         chat = partial(http.api.chat.completions.create, messages=MESSAGES, max_tokens=1)
-        for model, steering in [("in the answer", {}), (http.model, own), ("everywhere", own)]:
+        for model, steering in [("in the answer", {}), (http.model, in_the_request), ("everywhere", in_the_request)]:
             for create, asked in [
                 (complete, {"echo": True, "logprobs": 0}),
                 (complete, {"prompt_logprobs": 0}),
@@ -104,7 +114,7 @@ class HttpConformance:
             ]:
                 with pytest.raises(openai.BadRequestError, match=r"depend on where the context ends.*'1:,answer'"):
                     create(model=model, extra_body=steering | asked)
-        assert complete(model=http.model, extra_body=own | {"echo": True}).choices  # which scores nothing
+        assert complete(model=http.model, extra_body=in_the_request | {"echo": True}).choices  # which scores nothing
 
     def test_a_prompt_is_scored_under_the_positions_that_the_refusal_recommends(self, http):
         ids = [5, 6, 7, 8, 9]
@@ -112,7 +122,7 @@ class HttpConformance:
         asked = {"model": http.model, "prompt": ids, "max_tokens": 1, "echo": True, "logprobs": 0}
         ours = http.api.completions.create(**asked, extra_body=steered_by(steers)).choices[0].logprobs.token_logprobs
         for context in (2, 4):  # wherever the context ends
-            expected = http.reference.run(ids, context, [sl.Steer(**steers[0])], http.vectors)[1]
+            expected = expected_logprobs(http, ids, context, steers)
             assert ours[1:5] == pytest.approx(expected[np.arange(4), ids[1:]], abs=1e-3)
 
     @pytest.mark.parametrize("count", [0, 2])
@@ -123,21 +133,20 @@ class HttpConformance:
         asked["extra_body"]["prompt_logprobs"] = count
         steers = PRESETS["everywhere"] + steers
         if route == "chat":
-            about = http.api.chat.completions.create(messages=MESSAGES, **asked)
+            about_prompt = http.api.chat.completions.create(messages=MESSAGES, **asked)
         else:
             start = http.reference.encode(TEXTS[0])
             likeliest = int(expected_logprobs(http, start, len(start), steers)[-1].argmax())
-            [about] = http.api.completions.create(prompt=[*start, likeliest], **asked).choices
-            assert about.prompt_logprobs[-1][str(likeliest)]["rank"] == 1
-            assert about.logprobs is None
-        ids = about.prompt_token_ids
-        first, *later = about.prompt_logprobs
+            [about_prompt] = http.api.completions.create(prompt=[*start, likeliest], **asked).choices
+            assert about_prompt.prompt_logprobs[-1][str(likeliest)]["rank"] == 1
+            assert about_prompt.logprobs is None
+        ids = about_prompt.prompt_token_ids
+        first, *later = about_prompt.prompt_logprobs
         assert first is None
-        for own, listed, expected in zip(
-            ids[1:], later, expected_logprobs(http, ids, len(ids), steers)[:-1], strict=True
-        ):
+        expected_by_position = expected_logprobs(http, ids, len(ids), steers)[:-1]
+        for prompt_token, listed, expected in zip(ids[1:], later, expected_by_position, strict=True):
             ranked = np.argsort(-expected).tolist()
-            assert list(map(int, listed)) == list(dict.fromkeys([own, *ranked[:count]]))
+            assert list(map(int, listed)) == list(dict.fromkeys([prompt_token, *ranked[:count]]))
             for id, entry in listed.items():
                 assert entry["logprob"] == pytest.approx(expected[int(id)], abs=1e-3)
                 rank = ranked.index(int(id)) + 1
@@ -162,7 +171,7 @@ class HttpConformance:
     def test_neighbouring_seeds_share_no_sample(self, http):
         def samples(seed):
             asked = {"prompt": "the cat", "max_tokens": 6, "n": 8, "seed": seed, "extra_body": IDS}
-            return {tuple(one.token_ids) for one in http.api.completions.create(model=http.model, **asked).choices}
+            return set(token_ids_of(http.api.completions.create(model=http.model, **asked).choices))
 
         assert len(samples(0) | samples(1)) == 16
 
@@ -172,25 +181,30 @@ class HttpConformance:
             return http.api.completions.create(model=http.model, prompt=["the cat", "a"], **asked).choices
 
         choices = sample(0)
-        assert [one.prompt_token_ids for one in choices] == [
+        assert [choice.prompt_token_ids for choice in choices] == [
             http.reference.encode(text) for text in ("the cat", "a") for _ in range(3)
         ]
-        ids = [tuple(one.token_ids) for one in choices]
+        ids = token_ids_of(choices)
         assert len(set(ids)) == 6
-        assert ids == [tuple(one.token_ids) for one in sample(0)] != [tuple(one.token_ids) for one in sample(9)]
+        assert token_ids_of(sample(0)) == ids
+        assert token_ids_of(sample(9)) != ids
 
     def test_penalties_shape_the_choice_and_not_the_logprobs(self, http):
         penalties = {"repetition_penalty": 1.5, "presence_penalty": -2, "frequency_penalty": 0.3}
         body = {"max_tokens": 12, "temperature": 0, "logprobs": 0, "extra_body": IDS | penalties}
         [choice] = http.api.completions.create(model=http.model, prompt=TEXTS[0], **body).choices
-        prompt, ids = choice.prompt_token_ids, choice.token_ids
-        logits = http.reference.logits(prompt + ids[:-1])[len(prompt) - 1 :]
-        assert ids != logits.argmax(-1).tolist()
-        for at, row in enumerate(logits):
-            counts = np.bincount(ids[:at], minlength=len(row))
-            seen = np.isin(np.arange(len(row)), prompt + ids[:at])
-            shaped = np.where(seen, np.where(row > 0, row / 1.5, row * 1.5), row) + 2 * (counts > 0) - 0.3 * counts
-            assert ids[at] == shaped.argmax()
-            assert choice.logprobs.token_logprobs[at] == pytest.approx(
-                row[ids[at]] - np.logaddexp.reduce(row), abs=1e-3
-            )
+        prompt = choice.prompt_token_ids
+        ids = choice.token_ids
+        logits_by_step = http.reference.logits(prompt + ids[:-1])[len(prompt) - 1 :]
+        assert ids != logits_by_step.argmax(-1).tolist()
+        for step, logits in enumerate(logits_by_step):
+            times_generated = np.bincount(ids[:step], minlength=len(logits))
+            seen = np.isin(np.arange(len(logits)), prompt + ids[:step])
+            repetition = penalties["repetition_penalty"]
+            if_seen = np.where(logits > 0, logits / repetition, logits * repetition)
+            penalised = np.where(seen, if_seen, logits)
+            penalised = penalised - np.where(times_generated > 0, penalties["presence_penalty"], 0)
+            penalised = penalised - penalties["frequency_penalty"] * times_generated
+            assert ids[step] == penalised.argmax()
+            logprobs = logits - np.logaddexp.reduce(logits)
+            assert choice.logprobs.token_logprobs[step] == pytest.approx(logprobs[ids[step]], abs=1e-3)

@@ -43,7 +43,8 @@ def tuned_server(tiny_model, tmp_path_factory):
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder / "model")
     with serve(folder / "model", "--data-dir", folder / "data") as process:
-        process.data_dir, process.tokenizer = folder / "data", tokenizer
+        process.data_dir = folder / "data"
+        process.tokenizer = tokenizer
         yield process
         process.kill()  # it would wait for a thread that a failing test has left at work
 
@@ -74,7 +75,8 @@ def test_a_tokenizer_that_appends_an_end_token_gives_the_numbers_of_one_that_doe
     assert tuned_server.tokenizer("the cat")["input_ids"][-1] == 1
     assert ids(tuned, "the cat") == ids(client, "the cat")
     assert ids(tuned, "the cat</s>") == [*ids(client, "the cat"), 1]
-    ours, plain = (each.score(["the cat"], YES_NO)["logprobs"][0].to_list() for each in (tuned, client))
+    ours = tuned.score(["the cat"], YES_NO)["logprobs"][0].to_list()
+    plain = client.score(["the cat"], YES_NO)["logprobs"][0].to_list()
     assert ours == pytest.approx(plain, abs=1e-5)
 
 
@@ -100,8 +102,8 @@ def test_a_message_that_the_template_drops_is_refused(tuned):
 
 
 def test_a_template_may_trim_content_and_cut_reasoning(tuned, tuned_server):
-    answers = ["<think>hm</think> so ", "<think>hm</think>", ""]
-    for chat in ([*ASKED, {"role": "assistant", "content": answer}, *ASKED] for answer in answers):
+    for answer in ("<think>hm</think> so ", "<think>hm</think>", ""):
+        chat = [*ASKED, {"role": "assistant", "content": answer}, *ASKED]
         assert ids(tuned, chat) == templated(tuned_server.tokenizer, chat)
 
 
@@ -112,16 +114,22 @@ def test_thinking_is_off_by_default(tuned, tuned_server):
 @pytest.mark.parametrize("options", [{"enable_thinking": True}, {"tools": [{"name": "clock", "about": "é"}]}])
 def test_template_options_reach_every_call(tuned, tuned_server, vectors, options):
     expected = templated(tuned_server.tokenizer, ASKED, **options)
-    assert ids(tuned, ASKED, template_options=options) == expected != ids(tuned, ASKED)
-    calls = [
-        lambda prompt, **more: tuned.score([prompt], ["~", "^"], **more)["logprobs"].to_list(),
-        lambda prompt, **more: tuned.sweep([prompt], ["~", "^"], vectors=vectors, alphas=[1], **more)[
-            "probs"
-        ].to_list(),
-        lambda prompt, **more: tuned.capture([prompt], layers=[1], **more).to_numpy(),
-        lambda prompt, **more: [token.logprob for token in tuned.generate(prompt, temperature=0, logprobs=0, **more)],
-    ]
-    for call in calls:
+    assert ids(tuned, ASKED, template_options=options) == expected
+    assert ids(tuned, ASKED) != expected
+
+    def score(prompt, **more):
+        return tuned.score([prompt], ["~", "^"], **more)["logprobs"].to_list()
+
+    def sweep(prompt, **more):
+        return tuned.sweep([prompt], ["~", "^"], vectors=vectors, alphas=[1], **more)["probs"].to_list()
+
+    def capture(prompt, **more):
+        return tuned.capture([prompt], layers=[1], **more).to_numpy()
+
+    def generate(prompt, **more):
+        return [token.logprob for token in tuned.generate(prompt, temperature=0, logprobs=0, **more)]
+
+    for call in (score, sweep, capture, generate):
         np.testing.assert_allclose(call(ASKED, template_options=options), call(expected), atol=1e-4)
     [name] = options
     tuned.dump_on_server([ASKED], name, layers=[1], template_options=options)
@@ -161,15 +169,14 @@ def test_a_conversation_is_as_transformers_renders_it(tuned, tuned_server, tuned
     assert ids(tuned, chat) == templated(tuned_server.tokenizer, chat)
     assert ids(client, chat) == templated(reference.tokenizer, chat)
     prompt = pb.Prompt(messages=[pb.ChatMessage(json=json.dumps(message)) for message in chat])
-    assert tuned_stub.Tokenize(pb.TokenizeRequest(prompts=[prompt], pieces=True)).results[0].token_ids == ids(
-        tuned, chat
-    )
+    [result] = tuned_stub.Tokenize(pb.TokenizeRequest(prompts=[prompt], pieces=True)).results
+    assert result.token_ids == ids(tuned, chat)
 
 
 def test_text_parts_are_joined_for_a_template_that_takes_strings(tuned, client):
     [chat] = chats("content_parts.jsonl")
-    for each in (tuned, client):  # one template fails on a list, and the other prints it
-        assert ids(each, chat) == ids(each, [{"role": "user", "content": "Name a tree."}])
+    for model in (tuned, client):  # one template fails on a list, and the other prints it
+        assert ids(model, chat) == ids(model, [{"role": "user", "content": "Name a tree."}])
 
 
 @pytest.mark.parametrize(
@@ -205,7 +212,8 @@ def test_a_closed_turn_is_not_continued(client):
 
 
 def test_stop_strings_are_limited(client):
-    assert list(client.generate("a", stop=["~" * 255 + chr(48 + n) for n in range(64)], max_tokens=1))
+    most_and_longest = [f"{number:~>256}" for number in range(64)]
+    assert list(client.generate("a", stop=most_and_longest, max_tokens=1))
     for stop, message in (([f"~{n}" for n in range(65)], "--limit stop_strings"), ("~" * 257, "limit of 256")):
         with pytest.raises(sl.SteerlineError, match=message):
             list(client.generate("a", stop=stop))
@@ -213,8 +221,8 @@ def test_stop_strings_are_limited(client):
 
 def test_tokenising_ends_with_its_call(tuned_server, tuned_stub):
     def running_threads():
-        tasks = Path(f"/proc/{tuned_server.pid}/task").glob("*/stat")
-        return sum(task.read_text().rpartition(")")[2].split()[0] == "R" for task in tasks)
+        statuses = Path(f"/proc/{tuned_server.pid}/task").glob("*/status")
+        return sum("State:\tR" in status.read_text() for status in statuses)
 
     hours_of_work = pb.CaptureRequest(
         prompts=[pb.Prompt(text="the cat " * 20)] * 20_000, choices=[f" {n:04}" for n in range(4096)]

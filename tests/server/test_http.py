@@ -81,7 +81,7 @@ def test_a_model_whose_chat_template_has_no_place_for_tools_is_refused_them(http
 
 @pytest.fixture(scope="module")
 def tuned(tiny_model, tmp_path_factory):
-    """A checkpoint with sampling defaults and a chat template of its own, beside a small KV pool."""
+    """Yields a function that chats with a checkpoint with its own sampling defaults and template, on a small pool."""
     folder = shutil.copytree(tiny_model(), tmp_path_factory.mktemp("tuned") / "model")
     settings = {"do_sample": True, "top_k": 1, "max_new_tokens": 5, "eos_token_id": 1}
     (folder / "generation_config.json").write_text(json.dumps(settings))
@@ -148,4 +148,6 @@ def test_a_kv_pool_that_is_too_small_is_a_shorter_context(tuned):
 def test_a_preset_that_cannot_run_stops_the_start(steerline, tiny_model, tmp_path):
     (tmp_path / "p.jsonl").write_text(json.dumps({"case": "calm", "steers": [{"vector": "z", "layers": [1]}]}))
     done = steerline("serve", tiny_model(), "--port", 0, "--http-port", 0, "--presets", tmp_path / "p.jsonl")
-    assert done.returncode and "preset 'calm'" in done.stderr and "'z'" in done.stderr
+    assert done.returncode != 0
+    assert "preset 'calm'" in done.stderr
+    assert "'z'" in done.stderr

@@ -87,6 +87,7 @@ def test_tokenize_counts_it(http, body):
 def test_an_echo_has_the_logprobs_that_follow_it_and_the_text_without_it(http):
     [choice] = http.api.completions.create(model="clamped", prompt=TEXT, echo=True, logprobs=0, max_tokens=0).choices
     ids = [START, *http.reference.encode(TEXT)]
-    expected = http.reference.run(ids, len(ids), [sl.Steer(**CLAMP | {"sae": http.sae})])[1]
+    clamp = sl.Steer(**(CLAMP | {"sae": http.sae}))
+    expected = http.reference.run(ids, len(ids), [clamp])[1]
     assert choice.logprobs.token_logprobs[1:] == pytest.approx(expected[np.arange(len(ids) - 1), ids[1:]], abs=1e-3)
     assert (choice.text, choice.logprobs.text_offset) == (TEXT, [0, 0, 3, 7])

@@ -23,7 +23,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    """Its KV pool holds no more than one whole context."""
+    """Yields a server whose KV pool holds no more than one whole context."""
     flags = ["--http-port", 0, "--metrics-port", 0, "--limit", "result_bytes=1000000", "--kv-cache-bytes", 4 << 20]
     with serve(folder, *flags) as process:
         yield process
@@ -73,9 +73,11 @@ def test_an_agent_calls_tools_and_answers_from_their_results(ask, api, folder):
     calls = [{"function": call.function.model_dump()} for call in first.message.tool_calls]
     for call, (_, arguments) in zip(calls, CALLS, strict=True):
         call["function"]["arguments"] = arguments
-    own_turn = {"role": "assistant", "content": "", "reasoning_content": REASONING, "tool_calls": calls}
+    assistant_turn = {"role": "assistant", "content": "", "reasoning_content": REASONING, "tool_calls": calls}
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    expected = tokenizer.apply_chat_template([QUESTION, own_turn, *results], tools=TOOLS, add_generation_prompt=True)
+    expected = tokenizer.apply_chat_template(
+        [QUESTION, assistant_turn, *results], tools=TOOLS, add_generation_prompt=True
+    )
     assert second.prompt_token_ids == expected["input_ids"]
     counted = api.post(str(api.base_url.join("/tokenize")), body={"messages": messages, "tools": TOOLS}, cast_to=object)
     assert counted["tokens"] == expected["input_ids"]
@@ -131,7 +133,7 @@ def test_replies_that_do_not_fit_in_memory_together_wait_for_each_other(api, fol
     assert [reply.result().usage.completion_tokens for reply in replies] == [100] * 6
 
 
-def turn(**call):
+def chat_with_call(**call):
     return [QUESTION, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "rain"}]
 
 
@@ -147,11 +149,20 @@ def turn(**call):
         ({"tools": [{"type": "function", "function": {}}]}, "tools.0.function.name"),
         ({"chat_template_kwargs": {"tools": TOOLS}}, "give it in one place"),
         ({"reasoning_effort": "some"}, "reasoning_effort"),
-        ({"messages": turn(function={"name": "a", "arguments": "{"})}, "message 1: .* not valid JSON"),
-        ({"messages": turn(function={"name": "a", "arguments": '{"a": "\\ud800"}'})}, "message 1: .* not valid JSON"),
-        ({"messages": turn(function={"name": "a", "arguments": "[1]"})}, "message 1: .* must be a JSON object"),
-        ({"messages": turn(name="a")}, "message 1: a tool call must be"),
-        ({"messages": turn(function={"name": "a"})[:2], "continue_final_message": True}, "cannot be continued"),
+        ({"messages": chat_with_call(function={"name": "a", "arguments": "{"})}, "message 1: .* not valid JSON"),
+        (
+            {"messages": chat_with_call(function={"name": "a", "arguments": '{"a": "\\ud800"}'})},
+            "message 1: .* not valid JSON",
+        ),
+        (
+            {"messages": chat_with_call(function={"name": "a", "arguments": "[1]"})},
+            "message 1: .* must be a JSON object",
+        ),
+        ({"messages": chat_with_call(name="a")}, "message 1: a tool call must be"),
+        (
+            {"messages": chat_with_call(function={"name": "a"})[:2], "continue_final_message": True},
+            "cannot be continued",
+        ),
     ],
     ids=lambda value: f"{value!s:.40}",
 )

@@ -26,15 +26,10 @@ ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 
 def chat_template(header, call, end, opening=""):
     """Returns a chat template that starts a turn, writes a call and ends a turn in these ways."""
-    return (
-        "{{ tools | tojson if tools }}{% for m in messages %}{% set role = m.role %}" + header + "{{ m.content }}"
-        "{% for one in m.tool_calls or [] %}{% set call = one.function %}"
-        + call
-        + "{% endfor %}"
-        + end
-        + "{% endfor %}"
-        "{% if add_generation_prompt %}{% set role = 'assistant' %}" + header + opening + "{% endif %}"
-    )
+    calls = "{% for entry in m.tool_calls or [] %}{% set call = entry.function %}" + call + "{% endfor %}"
+    turn = "{% set role = m.role %}" + header + "{{ m.content }}" + calls + end
+    answer = "{% if add_generation_prompt %}{% set role = 'assistant' %}" + header + opening + "{% endif %}"
+    return "{{ tools | tojson if tools }}{% for m in messages %}" + turn + "{% endfor %}" + answer
 
 
 CHATML = "<|im_start|>{{ role }}\n"
@@ -59,17 +54,21 @@ class Parsed(NamedTuple):
     calls: tuple = ()
 
 
+def server_tokenizer(pretrained, stop_tokens):
+    return Tokenizer(pretrained, vocabulary=1000, max_tokens=1000, stop_tokens=stop_tokens)
+
+
 @pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])
 def tokenizer_for(request, tiny_model):
     @functools.cache
     def make(family):
         if request.param == "sentencepiece":
-            own = sentence_piece.tokenizer()
+            pretrained = sentence_piece.tokenizer()
         else:
-            own = transformers.AutoTokenizer.from_pretrained(tiny_model())
-        own.add_tokens(SPECIAL + ENDS, special_tokens=True)
-        own.chat_template = TEMPLATES[family]
-        return Tokenizer(own, 1000, 1000, frozenset(own.convert_tokens_to_ids(ENDS)))
+            pretrained = transformers.AutoTokenizer.from_pretrained(tiny_model())
+        pretrained.add_tokens(SPECIAL + ENDS, special_tokens=True)
+        pretrained.chat_template = TEMPLATES[family]
+        return server_tokenizer(pretrained, frozenset(pretrained.convert_tokens_to_ids(ENDS)))
 
     return make
 
@@ -93,7 +92,9 @@ def parse(tokenizer, reply, prefill="", tools=TOOLS, stop=()):
         else:
             deltas.append(parser.add(Token(id, text)))
     calls = tuple((call.name, json.loads(call.arguments)) for delta in deltas for call in delta.tool_calls)
-    return Parsed("".join(delta.content for delta in deltas), "".join(delta.reasoning for delta in deltas), calls)
+    content = "".join(delta.content for delta in deltas)
+    reasoning = "".join(delta.reasoning for delta in deltas)
+    return Parsed(content, reasoning, calls)
 
 
 @pytest.mark.parametrize(
@@ -190,7 +191,7 @@ def test_transformers_still_has_its_private_table_of_response_templates():
 
 def test_a_chat_template_that_writes_no_calls_does_not_need_that_table(tokenizer_for, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers.cli.serving.utils", None)
-    tokenizer = Tokenizer(tokenizer_for("think").pretrained, 1000, 1000, frozenset())
+    tokenizer = server_tokenizer(tokenizer_for("think").pretrained, frozenset())
     assert parse(tokenizer, "Hm.</think> Yes") == Parsed("Yes", "Hm.")
 
 
@@ -219,13 +220,13 @@ def test_a_checkpoints_own_response_template_reads_a_format_that_is_not_known(to
     calls = {"open": "CALL ", "close": ";", "repeats": True, "content": "json", "transform": {"function": "{content}"}}
     config["response_template"] = {"start_anchor": "[assistant]", "fields": {"tool_calls": calls, "content": {}}}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    tokenizer = Tokenizer(transformers.AutoTokenizer.from_pretrained(tmp_path), 1000, 1000, unknown.stop_tokens)
+    tokenizer = server_tokenizer(transformers.AutoTokenizer.from_pretrained(tmp_path), unknown.stop_tokens)
     reply = 'So: CALL {"name": "weather", "arguments": {"city": "Oslo"}};</s>'
     assert parse(tokenizer, reply) == Parsed("So:", calls=(OSLO,))
 
 
 def test_a_line_that_is_no_argument_makes_a_call_of_lines_content(tokenizer_for):
-    tokenizer = Tokenizer(tokenizer_for("unknown").pretrained, 1000, 1000, tokenizer_for("unknown").stop_tokens)
+    tokenizer = server_tokenizer(tokenizer_for("unknown").pretrained, tokenizer_for("unknown").stop_tokens)
     function = {"name": "weather", "arguments": "{content}"}
     calls = {"open": "CALL\n", "close": ";", "content": "kv-lines", "transform": {"function": function}}
     tokenizer.response_template = {"start_anchor": "[assistant]", "fields": {"tool_calls": calls, "content": {}}}

@@ -17,6 +17,8 @@ from support.reference import Reference
 from support.sentence_piece import generated_text, token_bytes, token_text
 from support.serving import serve
 
+BOS, EOS = 0, 1  # in both tokenizers
+
 
 @pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])
 def server(request, tiny_model, tmp_path_factory):
@@ -132,18 +134,21 @@ def test_a_stop_string_and_the_end_of_text_token_end_a_generation(client, refere
     assert text == generated_text(reference.tokenizer, [token.token_id for token in free])
     stop = next(token.text for token in free[3:] if token.text)
     stopped = list(client.generate(TEXTS[0], max_tokens=30, temperature=0, stop=stop))
-    assert ("".join(t.text for t in stopped), stopped[-1].finish_reason) == (text.partition(stop)[0], "stop")
+    assert "".join(token.text for token in stopped) == text[: text.index(stop)]
+    assert stopped[-1].finish_reason == "stop"
 
-    to_eos = towards(reference, 1).sdk | {"temperature": 0}
-    assert [(t.token_id, t.text, t.finish_reason) for t in client.generate("a", **to_eos)] == [(1, "", "stop")]
+    to_eos = towards(reference, EOS).sdk | {"temperature": 0}
+    [only] = client.generate("a", **to_eos)
+    assert (only.token_id, only.text, only.finish_reason) == (EOS, "", "stop")
     assert len(list(client.generate("a", **to_eos, ignore_eos=True))) == 16
 
 
 def test_a_stop_string_may_spell_a_special_token(client, reference):
-    to_bos = towards(reference, 0).sdk | {"temperature": 0}
+    to_bos = towards(reference, BOS).sdk | {"temperature": 0}
     for stop, count, reason in (("<s>", 1, "stop"), ("<s><s>", 2, "stop"), ("s>", 4, "length"), ("<s>a", 4, "length")):
         tokens = list(client.generate("a", stop=stop, max_tokens=4, **to_bos))
-        assert ([(t.token_id, t.text) for t in tokens], tokens[-1].finish_reason) == ([(0, "")] * count, reason)
+        assert [(token.token_id, token.text) for token in tokens] == [(BOS, "")] * count
+        assert tokens[-1].finish_reason == reason
 
 
 def test_a_stream_has_the_whole_replys_text_which_a_stop_string_ends(server, api, tokenizer):
@@ -152,15 +157,15 @@ def test_a_stream_has_the_whole_replys_text_which_a_stop_string_ends(server, api
     [choice] = whole.choices
     text = choice.message.content
     assert text == generated_text(tokenizer, choice.token_ids)
-    assert [len(one.top_logprobs) for one in choice.logprobs.content] == [3] * 20
+    assert [len(entry.top_logprobs) for entry in choice.logprobs.content] == [3] * 20
     *chunks, last = api.chat.completions.create(**asked, stream=True, stream_options={"include_usage": True})
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == text
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * 19 + ["length"]
     assert (chunks[0].choices[0].delta.role, last.usage) == ("assistant", whole.usage)
 
-    stop = next(one for one in text[len(text) // 2 :] if one.isascii())
+    stop = next(character for character in text[len(text) // 2 :] if character.isascii())
     [stopped] = api.chat.completions.create(**asked, stop=stop).choices
-    assert (stopped.message.content, stopped.finish_reason) == (text.partition(stop)[0], "stop")
+    assert (stopped.message.content, stopped.finish_reason) == (text[: text.index(stop)], "stop")
 
 
 @pytest.mark.parametrize("as_ids", [False, True])
@@ -168,16 +173,17 @@ def test_a_chats_bytes_join_to_its_text(server, api, tokenizer, as_ids):
     body = {"return_token_ids": True, "return_tokens_as_token_ids": as_ids}
     asked = {"messages": MESSAGES, "n": 8, "seed": 0, "max_tokens": 30, "logprobs": True, "extra_body": body}
     for choice in api.chat.completions.create(model=server.model, **asked).choices:
-        joined = b"".join(bytes(one.bytes) for one in choice.logprobs.content)
+        joined = b"".join(bytes(entry.bytes) for entry in choice.logprobs.content)
         assert joined.decode(errors="replace").rstrip("\ufffd") == choice.message.content
         assert choice.message.content == generated_text(tokenizer, choice.token_ids)
         names = [f"token_id:{id}" if as_ids else token_text(tokenizer, id) for id in choice.token_ids]
-        assert [one.token for one in choice.logprobs.content] == names
+        assert [entry.token for entry in choice.logprobs.content] == names
 
 
 def test_a_part_of_a_character_has_its_own_byte_and_the_end_token_has_none(server, api, reference):
     asked = {"model": server.model, "messages": MESSAGES, "max_tokens": 1, "temperature": 0, "logprobs": True}
-    for token, expected in [(reference.encode("😀")[-4], [0xF0]), (1, [])]:
+    first_of_four_bytes = reference.encode("😀")[-4]
+    for token, expected in [(first_of_four_bytes, [0xF0]), (EOS, [])]:
         reply = api.chat.completions.create(**asked, top_logprobs=1, extra_body=towards(reference, token).http)
         [entry] = reply.choices[0].logprobs.content
         assert entry.bytes == entry.top_logprobs[0].bytes == expected
@@ -188,7 +194,7 @@ def complete(api, stream, **asked):
     reply = api.completions.create(stream=stream, **asked)
     choices = [chunk.choices[0] for chunk in reply] if stream else reply.choices
     lists = ("tokens", "text_offset", "token_logprobs", "top_logprobs")
-    joined = {name: [one for choice in choices for one in getattr(choice.logprobs, name)] for name in lists}
+    joined = {name: [entry for choice in choices for entry in getattr(choice.logprobs, name)] for name in lists}
     return SimpleNamespace(text="".join(choice.text for choice in choices), **joined)
 
 
@@ -196,15 +202,18 @@ def complete(api, stream, **asked):
 def test_offsets_point_into_an_echo_and_what_follows_it(server, api, reference, says_dog, stream):
     asked = {"model": server.model, "echo": True, "logprobs": 1, "max_tokens": 2, "temperature": 0}
     text = "the😀 cat</s> sat"
-    for prompt, start in [(text, ""), (reference.encode(text, special=False), ""), (reference.encode(text), "<s>")]:
-        found = complete(api, stream, prompt=prompt, extra_body=says_dog.http, **asked)
-        start += server.first_space if start else ""
-        assert found.text == f"{start}{text} dog dog"
-        assert found.tokens[-9:] == [*["\ufffd"] * 4, " cat", "</s>", " sat", " dog", " dog"]
-        assert found.text_offset[-9:] == [len(start) + offset for offset in (3, 3, 3, 3, 4, 8, 12, 16, 20)]
-        assert found.text_offset[0] == 0
+    for prompt, start in [
+        (text, ""),
+        (reference.encode(text, special=False), ""),
+        (reference.encode(text), f"<s>{server.first_space}"),
+    ]:
+        completion = complete(api, stream, prompt=prompt, extra_body=says_dog.http, **asked)
+        assert completion.text == f"{start}{text} dog dog"
+        assert completion.tokens[-9:] == [*["\ufffd"] * 4, " cat", "</s>", " sat", " dog", " dog"]
+        assert completion.text_offset[-9:] == [len(start) + offset for offset in (3, 3, 3, 3, 4, 8, 12, 16, 20)]
+        assert completion.text_offset[0] == 0
         as_ids = says_dog.http | {"return_tokens_as_token_ids": True}
-        assert complete(api, stream, prompt=prompt, extra_body=as_ids, **asked).text_offset == found.text_offset
+        assert complete(api, stream, prompt=prompt, extra_body=as_ids, **asked).text_offset == completion.text_offset
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -212,27 +221,27 @@ def test_offsets_point_into_a_text_of_stray_bytes(server, api, tokenizer, stream
     asked = {"model": server.model, "prompt": "a", "seed": 0, "max_tokens": 60, "logprobs": 0, "extra_body": IDS}
     ids = api.completions.create(**asked).choices[0].token_ids
     pieces = [b"" if id in tokenizer.all_special_ids else token_bytes(tokenizer, id) for id in ids]
-    found = complete(api, stream, **asked)
-    for piece, so_far, offset in zip(pieces, accumulate(pieces), found.text_offset, strict=True):
+    completion = complete(api, stream, **asked)
+    for piece, so_far, offset in zip(pieces, accumulate(pieces), completion.text_offset, strict=True):
         if piece:
             to_its_first_byte = so_far[: len(so_far) - len(piece) + 1]
-            assert offset == min(len(to_its_first_byte.decode(errors="replace")) - 1, len(found.text))
+            assert offset == min(len(to_its_first_byte.decode(errors="replace")) - 1, len(completion.text))
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_tokens_of_a_stop_string_stand_at_the_end_of_the_text(server, api, says_dog, stream):
     asked = {"prompt": "a", "logprobs": 0, "temperature": 0, "stop": "og dog dog", "extra_body": says_dog.http}
-    found = complete(api, stream, model=server.model, **asked)
-    assert (found.text, found.text_offset) == (" d", [0, 2, 2])
+    completion = complete(api, stream, model=server.model, **asked)
+    assert (completion.text, completion.text_offset) == (" d", [0, 2, 2])
 
 
 def test_a_tokens_name_finds_its_own_logprob_among_others_that_are_spelt_alike(server, api, reference):
     ids = reference.encode("😀é中" * 3)
-    found = complete(api, False, model=server.model, prompt=ids, echo=True, logprobs=20, max_tokens=0)
+    completion = complete(api, False, model=server.model, prompt=ids, echo=True, logprobs=20, max_tokens=0)
     expected = reference.run(ids, len(ids))[1][np.arange(len(ids) - 1), ids[1:]]
-    by_name = [top[name] for name, top in zip(found.tokens[1:], found.top_logprobs[1:], strict=True)]
+    by_name = [top[name] for name, top in zip(completion.tokens[1:], completion.top_logprobs[1:], strict=True)]
     assert by_name == pytest.approx(expected, abs=1e-3)
-    assert min(map(len, found.top_logprobs[1:])) >= 20
+    assert min(map(len, completion.top_logprobs[1:])) >= 20
 
 
 def test_prompt_logprobs_keep_spaces(server, api):
@@ -244,10 +253,9 @@ def test_prompt_logprobs_keep_spaces(server, api):
 @pytest.mark.parametrize("prompt", [TEXTS[0], " the cat", "<s>[user] a</s>"])
 def test_an_echo_starts_with_the_prompt(server, api, prompt):
     asked = {"model": server.model, "prompt": prompt, "temperature": 0}
-    plain, echoed, alone = (
-        api.completions.create(**asked, **more).choices[0]
-        for more in ({}, {"echo": True}, {"echo": True, "max_tokens": 0})
-    )
+    [plain] = api.completions.create(**asked).choices
+    [echoed] = api.completions.create(**asked, echo=True).choices
+    [alone] = api.completions.create(**asked, echo=True, max_tokens=0).choices
     assert (echoed.text, alone.text, alone.finish_reason) == (prompt + plain.text, prompt, "length")
 
 

@@ -35,6 +35,7 @@ _SCRIPTS = [
 
 
 def save(folder):
+    """Saves the model and its tokenizer, and returns the folder."""
     tiny.save("llama", folder, max_position_embeddings=4096)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     pieces = list(dict.fromkeys(piece for script in _SCRIPTS for piece in script))
@@ -53,7 +54,7 @@ def save(folder):
         model.model.norm.weight.fill_(1)
         for script in _SCRIPTS:
             for piece, following in pairwise(script):
-                dimension = pieces.index(piece)
+                dimension = pieces.index(piece)  # of the stream, which this piece alone sets
                 model.model.embed_tokens.weight[ids[piece], dimension] = 1
                 model.lm_head.weight[ids[following], dimension] = 5
     model.save_pretrained(folder)

@@ -15,7 +15,7 @@ _CORPUS = "the cat sat on the mat and the dog ran in the park, quickly. Is it so
 
 
 def tokenizer():
-    """Returns one that marks spaces with ▁, falls back to bytes, and strips the first space when it decodes."""
+    """Returns a tokenizer that marks spaces with ▁, falls back to bytes, and strips the first space when it decodes."""
     learner = Tokenizer(models.BPE())
     learner.pre_tokenizer = pre_tokenizers.Metaspace()
     reserved = _SPECIAL + _BYTES
@@ -38,9 +38,9 @@ def tokenizer():
 def copy_model(source, folder):
     """Copies a tiny model, with this tokenizer in place of its own."""
     shutil.copytree(source, folder)
-    own = tokenizer()
-    own.chat_template = transformers.AutoTokenizer.from_pretrained(source).chat_template
-    own.save_pretrained(folder)
+    replacement = tokenizer()
+    replacement.chat_template = transformers.AutoTokenizer.from_pretrained(source).chat_template
+    replacement.save_pretrained(folder)
     return folder
 
 

@@ -3,15 +3,17 @@
 from steerline_cli.main import main
 from steerline_server.engines.torch.engine import TorchEngine
 
-FLUKE, POISON = (300, 300), (301, 301)
-run, seen = TorchEngine.run, set()
+FLUKE = (300, 300)  # this prompt fails its own batch
+POISON = (301, 301)  # this one fails every batch from then on
+real_run = TorchEngine.run
+seen = set()
 
 
 def breakable(self, items, *rest):
     seen.update(item.tokens for item in items)
     if POISON in seen or any(item.tokens == FLUKE for item in items):
         raise RuntimeError("a secret prompt upset the device")
-    return run(self, items, *rest)
+    return real_run(self, items, *rest)
 
 
 if __name__ == "__main__":

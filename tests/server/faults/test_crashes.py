@@ -1,3 +1,5 @@
+"""Jobs that are killed, or whose disk fills, and that then resume."""
+
 import errno
 import os
 import resource

@@ -1,15 +1,13 @@
-"""The HTTP port against callers who lack a token, go away, stall, or are a web page."""
+"""The HTTP port against callers who go away, stall, or are a web page."""
 
 import asyncio
 import json
 import socket
-import ssl
 from contextlib import closing
-from http.client import HTTPConnection, HTTPSConnection
+from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
 import pytest
-import trustme
 from starlette.requests import ClientDisconnect
 
 from steerline_server.limits import Busy
@@ -29,10 +27,9 @@ def open_server(tiny_model):
         yield server
 
 
-def send(server, body=SHORT, headers=JSON, method="POST", path="/v1/completions", context=None):
-    """The connection, whose reply has not been read."""
-    place = urlsplit(server.url).netloc
-    connection = HTTPSConnection(place, context=context, timeout=60) if context else HTTPConnection(place, timeout=60)
+def send(server, body=SHORT, headers=JSON, method="POST", path="/v1/completions"):
+    """Sends a request, and returns its connection, whose reply has not been read."""
+    connection = HTTPConnection(urlsplit(server.url).netloc, timeout=60)
     connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, headers)
     return connection
 
@@ -84,10 +81,8 @@ def test_a_web_page_or_a_bad_body_gets_an_error_and_no_cors(open_server, request
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_goes_away_ends_its_work(open_server, stream):
-    before, cancelled = (
-        metric(open_server, "tokens_computed_total"),
-        metric(open_server, "requests_total", outcome="CANCELLED"),
-    )
+    before = metric(open_server, "tokens_computed_total")
+    cancelled = metric(open_server, "requests_total", outcome="CANCELLED")
     connection = send(open_server, LONG | {"stream": stream})
     until(lambda: metric(open_server, "tokens_computed_total") > before)
     connection.close()
@@ -131,7 +126,8 @@ def test_replies_that_outgrow_the_memory_together_all_end_within_twice_its_size(
             await asyncio.wait_for(asyncio.gather(*map(reply, range(8))), 60)
 
     asyncio.run(beside_a_stalled_one())
-    assert len(totals) == 80 and stalled_size + max(totals) <= 200
+    assert len(totals) == 80
+    assert stalled_size + max(totals) <= 200
 
 
 async def unread_request(memory, size):
@@ -148,9 +144,8 @@ async def unread_request(memory, size):
             memory.stop_growing(share)
             await exchange.reply({})
 
-    request = asyncio.create_task(
-        _while_connected(answer, Exchange(None, None, b"", {}, ClientConnection(send)), never)
-    )
+    exchange = Exchange(backend=None, usage=None, body=b"", path_params={}, connection=ClientConnection(send))
+    request = asyncio.create_task(_while_connected(answer, exchange, receive=never))
     await sending.wait()
     return request
 
@@ -217,13 +212,14 @@ def test_a_stalled_stream_pauses_and_a_drain_lets_it_finish(tiny_model):
     limits = ["--limit", "streams=8", "--limit", "result_bytes=4000000", "--grace-seconds", 200]
     with serve(tiny_model(), "--http-port", 0, "--metrics-port", 0, *limits) as server:
         refused = send(server, LONG).getresponse()
-        assert refused.status == 400 and "or stream it" in json.load(refused)["error"]["message"]
+        assert refused.status == 400
+        assert "or stream it" in json.load(refused)["error"]["message"]
 
         stalled = stall(server, LONG | {"stream": True, "return_tokens_as_token_ids": True})
         work = [0]
 
         def paused():
-            """Another's whole generation passes, and the stalled one takes no step."""
+            """Returns whether the stalled stream takes no step during another request's whole generation."""
             assert send(server, SHORT | {"max_tokens": 8, "ignore_eos": True}).getresponse().status == 200
             work.append(metric(server, "tokens_computed_total"))
             return work[-1] - work[-2] < 12
@@ -234,27 +230,6 @@ def test_a_stalled_stream_pauses_and_a_drain_lets_it_finish(tiny_model):
         until(lambda: send(server, None, {}, "GET", "/health").getresponse().status == 503)
         assert send(server).getresponse().status == 503
         events = stalled.read().decode().split("\n\n")
-        assert (len(events), events[-2]) == (8002, "data: [DONE]")
+        assert events[-2:] == ["data: [DONE]", ""]
+        assert len(events[:-2]) == LONG["n"] * LONG["max_tokens"]
         assert server.wait(60) == 0
-
-
-def test_the_token_and_the_certificate_are_those_of_grpc(tiny_model, tmp_path):
-    authority, context = trustme.CA(), ssl.create_default_context()
-    authority.configure_trust(context)
-    certificate = authority.issue_cert("127.0.0.1")
-    certificate.cert_chain_pems[0].write_to_path(tmp_path / "cert")
-    certificate.private_key_pem.write_to_path(tmp_path / "key")
-    (tmp_path / "token").write_text("sesame")
-    flags = ["--tls-cert", tmp_path / "cert", "--tls-key", tmp_path / "key", "--token-file", tmp_path / "token"]
-    with (tmp_path / "log").open("w") as log, serve(tiny_model(), "--http-port", 0, *flags, stderr=log) as server:
-
-        def status(token, **request):
-            headers = JSON | ({"Authorization": f"Bearer {token}"} if token else {})
-            return send(server, headers=headers, context=context, **request).getresponse().status
-
-        assert [status(token) for token in ("sesame", "sesam", None)] == [200, 401, 401]
-        assert [status(None, path=path) for path in ("/v1/chat/completions", "/tokenize", "/detokenize")] == [401] * 3
-        paths = ("/v1/models", "/v1/models/a", "/tokenizer_info", "/health")
-        assert [status(None, method="GET", path=path, body=None) for path in paths] == [401, 401, 401, 200]
-    lines = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines() if line.startswith("{")]
-    assert (lines[0]["method"], lines[0]["outcome"]) == ("/v1/completions", "OK") and "sesam" not in str(lines)

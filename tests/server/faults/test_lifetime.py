@@ -1,3 +1,5 @@
+"""A server from its start to its end, and what its callers see of that."""
+
 import json
 import subprocess
 import sys
@@ -14,9 +16,15 @@ from steerline.v1.steerline_pb2_grpc import SteerlineServiceStub
 from support.serving import free_port, health, serve, until, wait_until_serving
 
 
+def port_of(server):
+    _, port = server.address.split(":")
+    return port
+
+
 def test_health_follows_loading_and_draining_and_sigterm_finishes_accepted_work_within_the_grace(tiny_model):
-    address = f"127.0.0.1:{(port := free_port())}"
-    prompts = [{"token_ids": one} for one in np.random.default_rng(0).integers(2, 300, (160, 250)).tolist()]
+    port = free_port()
+    address = f"127.0.0.1:{port}"
+    prompts = [{"token_ids": ids} for ids in np.random.default_rng(0).integers(2, 300, (160, 250)).tolist()]
     request = pb.CaptureRequest(prompts=prompts, positions="all")  # more than the buffers between us hold
     with serve(tiny_model(), "--grace-seconds", 15, port=port, wait=False) as server:
         assert until(lambda: health(address)) == "NOT_SERVING"
@@ -24,8 +32,11 @@ def test_health_follows_loading_and_draining_and_sigterm_finishes_accepted_work_
         assert health(address) == "SERVING"
         with grpc.insecure_channel(address) as channel, sl.connect(address, retry_seconds=0.5) as client:
             stub = SteerlineServiceStub(channel)
-            read, stalled = stub.Capture(request), stub.Capture(request)
-            next(read), next(stalled), client.info()
+            read = stub.Capture(request)
+            stalled = stub.Capture(request)
+            next(read)
+            next(stalled)
+            client.info()
             server.terminate()
             until(lambda: health(address) == "NOT_SERVING")
             with pytest.raises(sl.SteerlineError, match=r"went away, and did not return in 0\.5 s"):
@@ -41,10 +52,11 @@ def test_a_failed_batch_leaves_the_server_up_and_a_dead_engine_ends_it(tiny_mode
     with serve(tiny_model(), command=command, stderr=subprocess.PIPE) as server:
         with sl.connect(server.address, retry_seconds=0) as client:
             with pytest.raises(sl.SteerlineError, match="the server failed: RuntimeError"):
-                client.score([[300, 300]], ["1"])
-            assert (len(client.score(["a"], ["1"])), health(server.address)) == (1, "SERVING")
+                client.score([[300, 300]], ["1"])  # breakable.py's FLUKE
+            assert len(client.score(["a"], ["1"])) == 1
+            assert health(server.address) == "SERVING"
             with pytest.raises(sl.SteerlineError, match="went away"):
-                client.score([[301, 301]], ["1"])
+                client.score([[301, 301]], ["1"])  # and its POISON
         assert health(server.address) != "SERVING"
         assert server.wait(60) == 1
         log = server.stderr.read()
@@ -66,7 +78,7 @@ def test_a_job_does_not_go_on_with_a_server_that_came_back_with_another_model(ti
             if done > 256 and first.poll() is None:
                 first.kill()
                 first.wait()
-                stack.enter_context(serve(tiny_model("qwen3"), port=first.address.split(":")[1]))
+                stack.enter_context(serve(tiny_model("qwen3"), port=port_of(first)))
 
         with pytest.raises(sl.SteerlineError, match="changed during the job"):
             client.dump([f"the cat sat {number} times" for number in range(900)], tmp_path, progress=swap)
@@ -79,9 +91,11 @@ def test_a_server_that_cannot_start_says_why(steerline, server, tiny_model, tmp_
     config = json.loads((tiny_model() / "config.json").read_text()) | {"intermediate_size": 10**11}
     (tmp_path / "config.json").write_text(json.dumps(config))
     for flags, message in [
-        (["--port", server.address.split(":")[1]], "the port is taken"),
+        (["--port", port_of(server)], "the port is taken"),
         (["--limit", "prompt=5"], "there is no limit 'prompt'; they are prompt_tokens"),
         (["--port", 0], "too little memory"),
     ]:
         failed = steerline("serve", tmp_path, *flags)
-        assert (failed.returncode, message in failed.stderr, "Traceback" in failed.stderr) == (1, True, False), failed
+        assert failed.returncode == 1, failed
+        assert message in failed.stderr
+        assert "Traceback" not in failed.stderr

@@ -1,4 +1,4 @@
-"""Sound requests and vector files with random harm done to them get a result or an error of ours, and nothing else."""
+"""Valid requests and vector files with random harm done to them get a result or an error of ours, and nothing else."""
 
 import random
 from contextlib import suppress
@@ -35,19 +35,23 @@ REQUESTS = {
 
 
 def harmed(data, count, within=None):
+    """Yields `count` copies of the data, each changed in one or two places among its first `within` bytes."""
     rng = random.Random(len(data))
     for _ in range(count):
         changed = bytearray(data)
         for _ in range(rng.randint(1, 2)):
-            at = rng.randrange(min(within or len(changed), len(changed)))
-            changed[at : at + rng.choice([1, 1, 1, 1, 0, 4])] = [rng.choice([0, 0x7F, 0xFF, 0x39, rng.randrange(256)])]
+            offset = rng.randrange(len(changed[:within]))
+            new_byte = rng.choice([0, 0x7F, 0xFF, ord("9"), rng.randrange(256)])
+            replaced_count = rng.choice([1, 1, 1, 1, 0, 4])  # so that the data sometimes grows or shrinks
+            changed[offset : offset + replaced_count] = [new_byte]
         yield bytes(changed)
 
 
 def outcome(call, request):
     try:
         reply = call(request)
-        list(reply) if isinstance(reply, grpc.Call) else None
+        if isinstance(reply, grpc.Call):  # a stream, which fails only when it is read
+            list(reply)
     except grpc.RpcError as error:
         assert error.code() in REFUSALS, (request, error)
         return "refused"
@@ -74,25 +78,32 @@ def test_harmed_labels_in_a_dump(stub):
         yield pb.DumpRequest(header={"name": f"harmed{number}", "rows": 2, "capture": {"layers": [0]}})
         yield pb.DumpRequest(prompts={"prompts": PROMPTS[:2], "labels": labels})
 
-    sound = wire.table_bytes(label_table({"kind": ["a", "b"], "size": [1, 2]}, 2))
-    assert {outcome(stub.Dump, dump(*one)) for one in enumerate(harmed(sound, 150))} == {"answered", "refused"}
+    valid = wire.table_bytes(label_table({"kind": ["a", "b"], "size": [1, 2]}, 2))
+    outcomes = {outcome(stub.Dump, dump(number, labels)) for number, labels in enumerate(harmed(valid, 150))}
+    assert outcomes == {"answered", "refused"}
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("suffix", [".safetensors", ".gguf", ".npy", ".pt"])
 def test_a_harmed_vector_file(tmp_path, suffix):
-    path, rows = tmp_path / f"v{suffix}", np.vstack([np.zeros(8), np.ones((3, 8))]).astype(np.float32)
-    {
+    path = tmp_path / f"v{suffix}"
+    rows = np.vstack([np.zeros(8), np.ones((3, 8))]).astype(np.float32)
+    writers = {
         ".safetensors": lambda: sl.Vectors({"v": rows}).save(path),
         ".gguf": lambda: write_gguf(path, rows, "llama", {}),
         ".npy": lambda: np.save(path, rows),
         ".pt": lambda: torch.save(torch.from_numpy(rows), path),
-    }[suffix]()
+    }
+    writers[suffix]()
     outcomes = set()
     for data in harmed(path.read_bytes(), 300):
         path.write_bytes(data)
         try:
-            outcomes.add(all(np.isfinite(one).all() for one in sl.Vectors.load(path).values()))
+            vectors = sl.Vectors.load(path)
         except sl.SteerlineError as error:
-            outcomes.add("refused" if path.name in str(error) else error)
-    assert outcomes == {True, "refused"}
+            assert path.name in str(error)
+            outcomes.add("refused")
+        else:
+            assert all(np.isfinite(vector).all() for vector in vectors.values())
+            outcomes.add("read")
+    assert outcomes == {"read", "refused"}

@@ -35,12 +35,14 @@ def ids(count, length, seed=0):
 
 @pytest.fixture(scope="module")
 def wide_model(tmp_path_factory):
-    tiny.save("llama", folder := tmp_path_factory.mktemp("wide"), intermediate_size=1 << 15, num_hidden_layers=2)
+    folder = tmp_path_factory.mktemp("wide")
+    tiny.save("llama", folder, intermediate_size=1 << 15, num_hidden_layers=2)
     return folder
 
 
 @contextmanager
 def cap(server, spare):
+    """Lets the server take only `spare` more bytes of memory, for the length of the block."""
     process = psutil.Process(server.pid)
     process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data + spare, resource.RLIM_INFINITY))
     yield server
@@ -55,7 +57,8 @@ def limited(wide_model, tmp_path_factory):
         asyncio.run(together(server.address, 8))  # so that its threads have their stacks
         client.capture(["a"])
         with grpc.insecure_channel(server.address) as channel:
-            server.client, server.stub = client, SteerlineServiceStub(channel)
+            server.client = client
+            server.stub = SteerlineServiceStub(channel)
             yield server
 
 
@@ -67,35 +70,40 @@ def capped(limited):
 
 async def together(address, count):
     async with sl.AsyncClient(address) as client:
-        return await asyncio.gather(*(client.score([one], CHOICES) for one in ids(count, 20)))
+        return await asyncio.gather(*(client.score([prompt], CHOICES) for prompt in ids(count, 20)))
 
 
 def refusal(call, request):
     with pytest.raises(grpc.RpcError) as caught:
         reply = call(request)
-        list(reply) if isinstance(reply, grpc.Call) else None
+        if isinstance(reply, grpc.Call):  # a stream, which fails only when it is read
+            list(reply)
     return caught.value
 
 
 def test_a_request_past_a_limit_is_refused_before_any_compute(capped):
     assert capped.client.info().limits == vars(Limits()) | LIMITS
-    stub, one, many = capped.stub, [{"text": "a"}], [f"{number}." for number in range(301)]
-    key = stub.PutVectors(iter([pb.PutVectorsRequest(chunk=sl.Vectors({"v": np.ones((2, 64))})._to_bytes())]))
-    grid = {"vector_sets": [key.vector_set], "vectors": ["v"], "alphas": range(400_000)}
+    stub = capped.stub
+    one_prompt = [{"text": "a"}]
+    many_choices = [f"{number}." for number in range(301)]
+    vectors = sl.Vectors({"v": np.ones((2, 64))})
+    uploaded = stub.PutVectors(iter([pb.PutVectorsRequest(chunk=vectors._to_bytes())]))
+    grid = {"vector_sets": [uploaded.vector_set], "vectors": ["v"], "alphas": range(400_000)}
     endless = (pb.PutVectorsRequest(chunk=bytes(1 << 20)) for _ in range(10_000))
     before = metric(capped, "tokens_computed_total")
     for call, request, message in [
-        (stub.Score, pb.ScoreRequest(prompts=one * 500_000, choices=CHOICES), "--limit prompts="),
-        (stub.Score, pb.ScoreRequest(prompts=one, choices=many), "--limit choices="),
-        (stub.Sweep, pb.SweepRequest(prompts=one, choices=CHOICES, **grid), "--limit sweep_grid="),
+        (stub.Score, pb.ScoreRequest(prompts=one_prompt * 500_000, choices=CHOICES), "--limit prompts="),
+        (stub.Score, pb.ScoreRequest(prompts=one_prompt, choices=many_choices), "--limit choices="),
+        (stub.Sweep, pb.SweepRequest(prompts=one_prompt, choices=CHOICES, **grid), "--limit sweep_grid="),
         (stub.Capture, pb.CaptureRequest(prompts=[{"text": "~" * 999}], positions="all"), "--limit capture_bytes="),
         (stub.Dump, iter([pb.DumpRequest(header={"name": "a", "rows": 2**62})]), "--limit dump_prompts="),
         (stub.PutVectors, endless, "limit of 100000 bytes"),
     ]:
         error = refusal(call, request)
-        assert (error.code(), message in error.details()) == (grpc.StatusCode.RESOURCE_EXHAUSTED, True), error
+        assert error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED, error
+        assert message in error.details()
     for text in ("~" * 1001, "the cat " * 400_000):
-        error = refusal(stub.Score, pb.ScoreRequest(prompts=[{"text": text}], choices=many[:300]))
+        error = refusal(stub.Score, pb.ScoreRequest(prompts=[{"text": text}], choices=many_choices[:300]))
         assert "the limit is 1000" in error.details()
     assert metric(capped, "tokens_computed_total") == before
 
@@ -105,10 +113,11 @@ def test_a_full_queue_refuses_unary_calls_while_streams_wait_and_the_sdk_backs_o
     calls = [limited.stub.Score.future(pb.ScoreRequest(**request)) for _ in range(12)]
     streams = [limited.stub.Capture(pb.CaptureRequest(**request)) for _ in range(6)]
     assert {call.code() for call in calls} == {grpc.StatusCode.OK, grpc.StatusCode.RESOURCE_EXHAUSTED}
-    assert all(b"SERVER_BUSY" in rpc_status.from_call(c).details[0].value for c in calls if c.exception())
+    assert all(b"SERVER_BUSY" in rpc_status.from_call(call).details[0].value for call in calls if call.exception())
     assert [list(stream)[-1].prompts_done for stream in streams] == [1] * 6
 
-    refused, reference = metric(limited, "requests_total", outcome="RESOURCE_EXHAUSTED"), Reference(wide_model)
+    refused = metric(limited, "requests_total", outcome="RESOURCE_EXHAUSTED")
+    reference = Reference(wide_model)
     for prompt, table in zip(ids(12, 20), asyncio.run(together(limited.address, 12)), strict=True):
         assert_scores_equal(table.row(0, named=True), reference.logprobs(prompt, CHOICES))
     assert metric(limited, "requests_total", outcome="RESOURCE_EXHAUSTED") > refused
@@ -122,7 +131,9 @@ def test_a_batch_that_does_not_fit_in_memory_is_split_by_prompts_or_by_steers(tm
     """A token takes 1 MB in one tensor here, and a chunk has hundreds of them. Eight prompts of 20 tokens need
     320 MB and four need 160, so that no size comes near the cap, whatever freed memory the server still holds."""
     tiny.save("gpt2", tmp_path, n_inner=1 << 18, n_embd=8, n_layer=2, activation_function="relu")
-    reference, prompts, vectors = Reference(tmp_path), ids(32, 20), sl.Vectors({"v": np.eye(2, 8)})
+    reference = Reference(tmp_path)
+    prompts = ids(32, 20)
+    vectors = sl.Vectors({"v": np.eye(2, 8)})
     with serve(tmp_path, "--device", "cpu") as server, sl.connect(server.address) as client:
         client.score(prompts[:1], CHOICES)  # so that its threads have their stacks
         with cap(server, 200 << 20):
@@ -131,8 +142,8 @@ def test_a_batch_that_does_not_fit_in_memory_is_split_by_prompts_or_by_steers(tm
             with pytest.raises(sl.SteerlineError, match="too little memory for one prompt of 1000 tokens"):
                 client.score(ids(1, 1000), CHOICES)
             assert len(client.score(prompts[:1], CHOICES)) == 1
-    for at in (0, 15, 31):
-        assert_scores_equal(rows[at], reference.logprobs(prompts[at], CHOICES))
+    for index in (0, 15, 31):
+        assert_scores_equal(rows[index], reference.logprobs(prompts[index], CHOICES))
     for row in swept.to_dicts()[1::7]:
         steers = [sl.Steer("v", [0], alpha=row["alpha"])]
         assert_scores_equal(row, reference.logprobs(prompts[0], CHOICES, steers, vectors))
@@ -153,24 +164,26 @@ print(before - psutil.Process().memory_info().rss)
     assert int(subprocess.check_output([sys.executable, "-c", program])) > 90 << 20
 
 
-def steady(server):
-    """The tokens computed, once the model has nothing left to do."""
+def computed_when_idle(server):
+    """Returns the tokens that the server has computed for others, once it has nothing left to do for them."""
+    probe_tokens = 30 * 100
     seen = [-1]
 
     def unchanged():
         with sl.connect(server.address) as client:
             client.score(ids(30, 100, next(SEEDS)), CHOICES)  # new prompts, which wait behind any bulk work
         seen.append(metric(server, "tokens_computed_total"))
-        return abs(seen[-1] - seen[-2] - 3000) < 100
+        return abs(seen[-1] - seen[-2] - probe_tokens) < 100
 
     until(unchanged)
-    return seen[-1] - 3000 * (len(seen) - 1)
+    return seen[-1] - probe_tokens * (len(seen) - 1)
 
 
 @pytest.mark.parametrize("ending", ["stops reading", "CANCELLED", "DEADLINE_EXCEEDED"])
 def test_a_caller_that_stalls_cancels_or_expires_stops_costing_compute_and_blocks_no_one(server, ending):
-    request = pb.CaptureRequest(prompts=[{"token_ids": one} for one in ids(2000, 250)], positions="all")  # 512 MB
-    before, ended = metric(server, "tokens_computed_total"), metric(server, "requests_total", outcome=ending)
+    request = pb.CaptureRequest(prompts=[{"token_ids": prompt} for prompt in ids(2000, 250)], positions="all")  # 512 MB
+    before = metric(server, "tokens_computed_total")
+    ended = metric(server, "requests_total", outcome=ending)
     resident = psutil.Process(server.pid).memory_info().rss
     # Otherwise the client widens its window by the link's timing, and takes in tens of megabytes that nobody reads.
     with grpc.insecure_channel(server.address, [("grpc.http2.bdp_probe", 0)]) as channel:
@@ -181,9 +194,9 @@ def test_a_caller_that_stalls_cancels_or_expires_stops_costing_compute_and_block
             stream.cancel()
         if ending != "stops reading":
             until(lambda: metric(server, "requests_total", outcome=ending) > ended)
-        assert steady(server) - before < 50_000  # of 500,000
+        assert computed_when_idle(server) - before < 50_000  # of 500,000
         assert psutil.Process(server.pid).memory_info().rss - resident < 200e6
-        assert metric(server, "active_calls") == (ending == "stops reading")
+        assert metric(server, "active_calls") == (1 if ending == "stops reading" else 0)
 
 
 def test_a_loss_keeps_no_memory_for_the_logits_that_it_has_been_through(vectors, tmp_path):
@@ -191,5 +204,6 @@ def test_a_loss_keeps_no_memory_for_the_logits_that_it_has_been_through(vectors,
     with serve(tmp_path) as server, sl.connect(server.address) as client:
         resident = psutil.Process(server.pid).memory_info().rss
         client.loss(ids(1, 1000), vectors=[vectors, "a"], layers=[2], alphas=range(1, 9))  # 1.8 GB of logits
-        peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())[1]
-    assert (int(peak) << 10) - resident < 600e6
+        status = Path(f"/proc/{server.pid}/status").read_text()
+    peak_kib = int(re.search(r"VmHWM:\s*(\d+)", status).group(1))
+    assert 1024 * peak_kib - resident < 600e6

@@ -9,16 +9,20 @@ from support.crashes import assert_same_rows, job
 from support.serving import COMMAND, metric, serve, until
 
 
+def is_in_mid_sweep(server):
+    has_answered = metric(server, "requests_total", method="Sweep", outcome="OK") > 0
+    return has_answered and metric(server, "active_calls") > 0
+
+
 def test_replicas_share_a_job_and_each_row_is_there_once_when_one_dies(server, steerline, tiny_model, tmp_path):
-    arguments, out = job("sweep", tmp_path, 16), tmp_path / "out"
+    arguments = job("sweep", tmp_path, 16)
+    out = tmp_path / "out"
     flags = ["--vectors", server.data_dir.with_name("held.safetensors"), "--metrics-port", 0]
     with serve(tiny_model(), *flags, stderr=subprocess.DEVNULL) as other:
         servers = ["--server", other.address, "--server", server.address]
         command = [COMMAND, *map(str, arguments), *servers, "--out", out]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as running:
-            until(
-                lambda: metric(other, "requests_total", method="Sweep", outcome="OK") and metric(other, "active_calls")
-            )
+            until(lambda: is_in_mid_sweep(other))
             other.kill()
             assert len(list(out.glob("part-*"))) < 16
             assert f"Going on without {other.address}" in running.stderr.read()

@@ -17,25 +17,30 @@ from support import tiny
 from support.reference import Reference, assert_scores_equal, assert_states_equal
 from support.serving import metric, serve, until
 
-BUDGET, STREAMS, WIDTH, LAYERS = 64 << 20, 102, 1024, 16  # a token's states take 64 KiB
+BUDGET = 64 << 20
+STREAMS = 102
+WIDTH, LAYERS = 1024, 16  # a token's states take 64 KiB
 PROMPTS = np.random.default_rng(0).integers(2, 300, (8, 60)).tolist()  # 31 MB
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    tiny.save("llama", folder := tmp_path_factory.mktemp("deep"), hidden_size=WIDTH, num_hidden_layers=LAYERS)
+    folder = tmp_path_factory.mktemp("deep")
+    tiny.save("llama", folder, hidden_size=WIDTH, num_hidden_layers=LAYERS)
     flags = [f"--limit=result_bytes={BUDGET}", f"--limit=streams={STREAMS}", "--prefix-cache-bytes=0"]
     with (
         serve(folder, *flags, "--metrics-port", 0, stderr=subprocess.DEVNULL) as server,
         sl.connect(server.address) as server.client,
     ):
         server.client.capture(PROMPTS, positions="all")  # so that its threads have their stacks
-        server.reference, process = Reference(folder), psutil.Process(server.pid)
+        server.reference = Reference(folder)
+        process = psutil.Process(server.pid)
         process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data + (400 << 20), resource.RLIM_INFINITY))
         yield server
 
 
 def stalled(server, stack):
+    """Starts a capture on a connection of its own, and returns its stream, which takes in only what is read."""
     # Otherwise the client widens its window by the link's timing, and takes in what nobody reads.
     options = [("grpc.http2.bdp_probe", 0), ("grpc.use_local_subchannel_pool", 1)]
     channel = stack.enter_context(grpc.insecure_channel(server.address, options))
@@ -48,7 +53,7 @@ def test_a_hundred_stalled_readers_stay_within_the_budget_and_hold_no_one_up(ser
     resident = psutil.Process(server.pid).memory_info().rss
     with ExitStack() as stack:
         streams = [stalled(server, stack) for _ in range(100)]
-        firsts = [next(stream) for stream in streams]
+        first_replies = [next(stream) for stream in streams]
         assert 0 < metric(server, "result_bytes") <= BUDGET
         assert psutil.Process(server.pid).memory_info().rss - resident < BUDGET + (64 << 20)
 
@@ -58,11 +63,11 @@ def test_a_hundred_stalled_readers_stay_within_the_budget_and_hold_no_one_up(ser
         assert_states_equal(server.client.capture(PROMPTS, positions="all").to_numpy(), expected)
 
         # The first has had its results dropped meanwhile, and still gets each row once.
-        tables = [wire.table_from_wire(reply.arrow) for reply in (firsts[0], *streams[0]) if reply.arrow]
+        tables = [wire.table_from_wire(reply.arrow) for reply in (first_replies[0], *streams[0]) if reply.arrow]
         states = np.concatenate([table["activation"].combine_chunks().flatten() for table in tables])
         assert_states_equal(states.reshape(expected.shape), expected)
 
-        more = [stalled(server, stack) for _ in range(STREAMS - 99)]
+        more = [stalled(server, stack) for _ in range(STREAMS - 99)]  # the other 99 are still open
         until(lambda: metric(server, "active_calls") == STREAMS)
         with pytest.raises(grpc.RpcError, match="its limit of streams"):
             next(stalled(server, stack))
