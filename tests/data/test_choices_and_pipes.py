@@ -9,9 +9,10 @@ import pytest
 import steerline as sl
 from steerline_data.prompt import EmptyRow
 
-CASES = Path(__file__).parents[1] / "fixtures" / "user_files"
+USER_FILES = Path(__file__).parents[1] / "fixtures" / "user_files"
 ASK = {"role": "user", "content": "Is it?"}
-YES, NO = ({"role": "assistant", "content": answer} for answer in ("Yes", "No"))
+YES = {"role": "assistant", "content": "Yes"}
+NO = {"role": "assistant", "content": "No"}
 pytestmark = pytest.mark.filterwarnings("error")
 
 
@@ -20,8 +21,12 @@ def read(tmp_path):
     """Reads a string as a CSV file, and anything else as JSON."""
 
     def prompts(content, reader=sl.read_prompts, **options):
-        path = tmp_path / ("p.csv" if isinstance(content, str) else "p.json")
-        path.write_text(content if isinstance(content, str) else json.dumps(content))
+        if isinstance(content, str):
+            path = tmp_path / "p.csv"
+            path.write_text(content)
+        else:
+            path = tmp_path / "p.json"
+            path.write_text(json.dumps(content))
         return reader(path, **options)
 
     return prompts
@@ -29,6 +34,8 @@ def read(tmp_path):
 
 @pytest.fixture
 def piped(monkeypatch):
+    """Returns the texts of the prompts that are read from standard input."""
+
     def texts(content, **options):
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content.encode())))
         return [prompt.text for prompt in sl.read_prompts("-", **options)]
@@ -38,7 +45,7 @@ def piped(monkeypatch):
 
 def test_ids_are_read_as_programs_write_them(read):
     columns = {"choice_id_columns": ["right_id", "wrong_id"]}
-    [prompt] = sl.read_prompts(CASES / "pairs_answer_ids.csv", text_column="clean", **columns)
+    [prompt] = sl.read_prompts(USER_FILES / "pairs_answer_ids.csv", text_column="clean", **columns)
     assert prompt.choices == ((10598,), (14708,))
     assert read("text,right_id,wrong_id\nx,12.0, 7", **columns)[0].choices == ((12,), (7,))
     assert read([{"text": "x", "right_id": [0], "wrong_id": 0}], **columns)[0].choices == ((0,), (0,))
@@ -53,7 +60,8 @@ def test_a_cell_that_may_not_be_one_id_is_refused(read, cell):
 def test_named_columns_pass_over_a_column_of_choices_and_its_values(read):
     row = {"text": "x\n", "choices": ["oak", "elm", "ash"], "values": [1, 2, 3]}
     [prompt] = read([row | {"gold": " A"}], choice_columns=["gold", "choices.1"])
-    assert (prompt.choices, prompt.values) == ((" A", "elm"), ())
+    assert prompt.choices == (" A", "elm")
+    assert prompt.values == ()
 
 
 def test_a_row_that_lacks_a_choice_is_empty_and_does_not_count_in_a_sample(read):
@@ -61,7 +69,8 @@ def test_a_row_that_lacks_a_choice_is_empty_and_does_not_count_in_a_sample(read)
     with pytest.raises(sl.SteerlineError, match=r"line 2: one of its choices \(a, b\) is empty.*--skip-empty"):
         read(table, choice_columns=["a", "b"])
     *skipped, kept = read(table, choice_columns=["a", "b"], skip_empty=True, sample=1)
-    assert (kept.id, {type(row) for row in skipped}) == ("20", {EmptyRow})
+    assert kept.id == "20"
+    assert {type(row) for row in skipped} == {EmptyRow}
 
 
 def test_a_choice_keeps_its_text_and_a_word_that_it_joins_is_pointed_out(read):
@@ -77,7 +86,8 @@ def test_a_question_and_its_choice_spell_the_prompt_that_extract_reads(read, que
     [asked] = read(rows, pairs=True, **options)
     [sides] = read(rows, sl.read_pairs, **options)
     for side, choice in zip(sides, asked.choices, strict=True):
-        assert (asked.messages, asked.texts[-1] + choice) == (side.messages, side.texts[-1])
+        assert asked.messages == side.messages
+        assert asked.texts[-1] + choice == side.texts[-1]
 
 
 @pytest.mark.parametrize(
@@ -118,7 +128,9 @@ def test_escapes_are_read_once_in_every_text_of_a_row(read):
     table = "text,prefill,a,b,part\n" + r"x\ny \\n \d,p\tq,\n,\t,x\ny"
     options = {"escapes": True, "chat": True, "choice_columns": ["a", "b"], "span": ["part"]}
     [prompt] = read(table, **options)
-    assert (prompt.texts, prompt.choices, prompt.spans) == (["x\ny \\n \\d", "p\tq"], ("\n", "\t"), {"part": "x\ny"})
+    assert prompt.texts == ["x\ny \\n \\d", "p\tq"]
+    assert prompt.choices == ("\n", "\t")
+    assert prompt.spans == {"part": "x\ny"}
     assert read(table, escapes=True, template=r"\\n{text}", ignore_column=["prefill"])[0].text == "\\nx\ny \\n \\d"
     [sides] = read("text,positive,negative\n" + r"q\n,a\nb,c", sl.read_pairs, escapes=True)
     assert [side.text for side in sides] == ["q\na\nb", "q\nc"]
@@ -174,7 +186,9 @@ def test_the_format_that_was_chosen_for_standard_input_is_said(piped, capsys, co
     assert not capsys.readouterr().err
     piped(content)
     printed = capsys.readouterr()
-    assert (printed.out, said in printed.err, "--stdin-format" in printed.err) == ("", True, True)
+    assert printed.out == ""
+    assert said in printed.err
+    assert "--stdin-format" in printed.err
 
 
 def test_a_pair_s_answers_take_the_row_s_values_unless_those_are_for_other_choices(read):

@@ -3,7 +3,6 @@
 import io
 import json
 import struct
-import subprocess
 import sys
 import zipfile
 
@@ -13,40 +12,38 @@ import torch
 import yaml
 
 from steerline_analysis.study.data import shipped_studies
+from support.capped import run_capped
 
-# One process runs the command on every file, and forks for each so that one that hits a cap spoils no other.
-CAPPED = """
-import os, resource, sys
-import psutil, torch, gguf, steerline_analysis.study.lint, steerline_data.vectors
-from steerline_cli.main import main
-
-for file in sys.argv[1:]:
-    if not os.fork():
-        resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + (1 << 30),) * 2)
-        resource.setrlimit(resource.RLIMIT_CPU, (10, 10))
-        os.dup2(os.open(file + ".said", os.O_WRONLY | os.O_CREAT), 2)
-        sys.argv[1:] = ["study", "check", file] if file.endswith(".yaml") else ["vectors", "show", file]
-        try:
-            main()
-        except BaseException as error:
-            print(error if isinstance(error, SystemExit) else repr(error), file=sys.stderr, flush=True)
-        os._exit(0)  # a full exit takes a second, with torch imported
-    os.wait()
-"""
 GUILT = shipped_studies()["guilt"]
+GGUF_VERSION = 3
+GGUF_UINT8 = 0
+GGUF_STRING = 8
+GGUF_ARRAY = 9
 
 
-def gguf(tensors, values, rest=b""):
-    return b"GGUF" + struct.pack("<IQQ", 3, tensors, values) + rest
+def gguf_header(tensors, fields):
+    return b"GGUF" + struct.pack("<IQQ", GGUF_VERSION, tensors, fields)
+
+
+def gguf_with_one_field(kind, value):
+    name = struct.pack("<Q", 1) + b"k"
+    return gguf_header(tensors=0, fields=1) + name + struct.pack("<I", kind) + value
+
+
+def start_of_gguf_array(kind_of_members, length):
+    return struct.pack("<IQ", kind_of_members, length)
 
 
 def npy(shape):
-    np.lib.format.write_array_header_1_0(file := io.BytesIO(), {"descr": "<f4", "fortran_order": False, "shape": shape})
+    """Returns the header of a .npy file, without its numbers."""
+    file = io.BytesIO()
+    np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
     return file.getvalue()
 
 
 def archive(name, data, claimed=None):
-    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as zipped:
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as zipped:
         zipped.writestr(name, data)
         zipped.getinfo(name).file_size = claimed or len(data)
     return file.getvalue()
@@ -58,24 +55,37 @@ def safetensors(name, shape):
 
 
 def pt(content):
-    torch.save(content, file := io.BytesIO())
+    file = io.BytesIO()
+    torch.save(content, file)
     return file.getvalue()
 
 
 def study(factors):
     spec = yaml.safe_load(GUILT.read_text())
-    spec["factors"] += [spec["factors"][0] | {"name": f"f{n}"} for n in range(factors - 2)]
-    spec["vignettes"]["slots"] += [f"f{n}" for n in range(factors - 2)]
+    added = [f"f{number}" for number in range(factors - len(spec["factors"]))]
+    spec["factors"] += [spec["factors"][0] | {"name": name} for name in added]
+    spec["vignettes"]["slots"] += added
     return yaml.safe_dump(spec).encode()
 
 
-KEY = struct.pack("<Q", 1) + b"k"
-ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 12))
-FILES = {
-    "array.gguf": (gguf(0, 1, KEY + struct.pack("<IIQ", 9, 0, 2**40)), "claims 1,099,511,627,777 values"),
-    "nested.gguf": (gguf(0, 1, KEY + struct.pack("<I", 9) + struct.pack("<IQ", 9, 1) * 5000), "not a whole GGUF"),
-    "string.gguf": (gguf(0, 1, KEY + struct.pack("<IQ", 8, 2**63)), "not a whole GGUF"),
-    "tensors.gguf": (gguf(2**40, 0), "damaged, or it is a model"),
+def nested_aliases(levels):
+    """Returns YAML in which each level is a list of nine aliases of the level before."""
+    lines = ["a0: &a0 [x, x]"]
+    for level in range(1, levels + 1):
+        aliases = ", ".join([f"*a{level - 1}"] * 9)
+        lines.append(f"a{level}: &a{level} [{aliases}]")
+    lines.append(f"version: *a{levels}")
+    return "\n".join(lines).encode()
+
+
+FILES = {  # each file's bytes, and a part of the message that refuses it
+    "array.gguf": (
+        gguf_with_one_field(GGUF_ARRAY, start_of_gguf_array(GGUF_UINT8, 2**40)),
+        "claims 1,099,511,627,777 values",
+    ),
+    "nested.gguf": (gguf_with_one_field(GGUF_ARRAY, start_of_gguf_array(GGUF_ARRAY, 1) * 5000), "not a whole GGUF"),
+    "string.gguf": (gguf_with_one_field(GGUF_STRING, struct.pack("<Q", 2**63)), "not a whole GGUF"),
+    "tensors.gguf": (gguf_header(tensors=2**40, fields=0), "damaged, or it is a model"),
     "shape.npy": (npy((2**20, 2**20)), "not a .npy file"),
     "shape.npz": (archive("v.npy", npy((2**20, 2**20))), "not a .npz file"),
     "packed.npz": (archive("v.npy", npy((2**15, 2**14)), claimed=2**31), "far more than its own size"),
@@ -90,24 +100,28 @@ FILES = {
     "sparse.pt": (pt(torch.empty(2**15, 2**15, layout=torch.sparse_coo)), "far more than its own size"),
     "repeats.pt": (pt([[[torch.ones(4)] * 1000] * 1000] * 1000), "far more than its own size"),
     "packed.pt": (archive("v/data/0", b"", claimed=2**31), "far more than its own size"),
-    "aliases.yaml": (f"{ALIASES}version: *a11".encode(), "line 6: its aliases"),
+    "aliases.yaml": (nested_aliases(11), "line 6: its aliases"),
     "deep.yaml": (b"version: 1\ntitle: " + b"[" * 5000 + b"]" * 5000, "line 2: it is nested over 20 levels"),
     "factors.yaml": (study(24), "at most 12"),
 }
 
 
 @pytest.fixture(scope="module")
-def said(tmp_path_factory):
+def stderr(tmp_path_factory):
+    """Maps each file's name to what the command that reads it printed."""
     folder = tmp_path_factory.mktemp("claims")
+    commands = {}
     for name, (data, _) in FILES.items():
         (folder / name).write_bytes(data)
-    subprocess.run([sys.executable, "-c", CAPPED, *FILES], cwd=folder, check=True, timeout=300)
-    return {name: (folder / f"{name}.said").read_text() for name in FILES}
+        commands[name] = ["study", "check", name] if name.endswith(".yaml") else ["vectors", "show", name]
+    imports = ["torch", "gguf", "steerline_analysis.study.lint", "steerline_data.vectors"]
+    return run_capped(folder, commands, imports=imports, more_bytes=1 << 30, seconds=10)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the caps are Linux's")
 @pytest.mark.parametrize("name", FILES)
-def test_the_file_is_refused_in_one_line(said, name):
-    (line,) = said[name].splitlines()
+def test_the_file_is_refused_in_one_line(stderr, name):
+    _, message = FILES[name]
+    [line] = stderr[name].splitlines()
     assert line.startswith(f"Error: {name}")
-    assert FILES[name][1] in line
+    assert message in line

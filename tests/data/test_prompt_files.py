@@ -1,3 +1,5 @@
+"""How a file of prompts is read, whatever its encoding, delimiter, title or format."""
+
 import datetime
 
 import openpyxl
@@ -10,11 +12,12 @@ from steerline_data.readers.prompts.prompt_format import PromptFormat
 from steerline_data.readers.prompts.reader import read_prompt_table, read_prompts
 
 CLEAN = 'id,text,label\n007, café; au lait ,1\nNA,"null, or\n""so""",0\n'
-EXPECTED = [("007", " café; au lait "), ("NA", 'null, or\n"so"')]
+IDS_AND_TEXTS = [("007", " café; au lait "), ("NA", 'null, or\n"so"')]
 pytestmark = pytest.mark.filterwarnings("ignore:.*a space at its start or end")
 
 
 def table(tmp_path, content, name="p.csv", encoding=None):
+    """Saves the bytes or the text, and returns the table that is read from them."""
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     return read_prompt_table([tmp_path / name], PromptFormat(encoding=encoding))
 
@@ -35,7 +38,7 @@ def table(tmp_path, content, name="p.csv", encoding=None):
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
     read = table(tmp_path, content)
-    assert [(prompt.id, prompt.text) for prompt in read_prompts(read, PromptFormat())] == EXPECTED
+    assert [(prompt.id, prompt.text) for prompt in read_prompts(read, PromptFormat())] == IDS_AND_TEXTS
     assert read_labels(read, ["label", "id"]) == {"label": [1, 0], "id": ["007", "NA"]}
 
 
@@ -58,10 +61,12 @@ def test_a_title_above_the_header_is_skipped_with_a_warning(tmp_path, title):
     with pytest.warns(match="the header is row"):
         read = table(tmp_path, title + CLEAN)
     assert read.rows == table(tmp_path, CLEAN).rows
-    assert read.where(0).endswith(f"line {title.count(chr(10)) + 2}")
+    header_line = len(title.splitlines()) + 1
+    assert read.where(0).endswith(f"line {header_line + 1}")
 
 
 def workbook(path, **sheets):
+    """Saves each list of rows as a sheet, whose A4 shows three digits, and returns the table that is read."""
     book = openpyxl.Workbook()
     for title, rows in sheets.items():
         sheet = book.create_sheet(title)
@@ -73,7 +78,14 @@ def workbook(path, **sheets):
 
 
 def test_a_workbook_reads_as_it_is_shown(tmp_path):
-    rows = [["Prompts"], [], ["ID", "Text ", "label"], [7, EXPECTED[0][1], 1.0], [], ["NA", 'null, or_x000D_\n"so"', 0]]
+    rows = [
+        ["Prompts"],
+        [],
+        ["ID", "Text ", "label"],
+        [7, " café; au lait ", 1.0],
+        [],
+        ["NA", 'null, or_x000D_\n"so"', 0],
+    ]
     with pytest.warns(match="the header is row 3"):
         assert workbook(tmp_path / "p.xlsx", notes=[["about"]], data=rows).rows == table(tmp_path, CLEAN).rows
     odd = workbook(tmp_path / "p.xlsx", data=[["text", "kind"], [0.25, True], [datetime.date(2026, 3, 1)]])
@@ -85,14 +97,12 @@ def test_a_workbook_reads_as_it_is_shown(tmp_path):
 
 
 def test_several_files_and_globs_are_one_table(tmp_path):
-    for name, content in {
-        "b.csv": "label;Text\n2;two",
-        "a.csv": "text,label\none,1",
-        "c[1].tsv": "text\nthree",
-    }.items():
-        (tmp_path / name).write_text(content)
+    (tmp_path / "b.csv").write_text("label;Text\n2;two")
+    (tmp_path / "a.csv").write_text("text,label\none,1")
+    (tmp_path / "c[1].tsv").write_text("text\nthree")
     read = read_prompt_table([tmp_path / "*.csv", tmp_path / "c[1].tsv"], PromptFormat())
-    assert [(p.id, p.text) for p in read_prompts(read, PromptFormat())] == [("0", "one"), ("1", "two"), ("2", "three")]
+    prompts = read_prompts(read, PromptFormat())
+    assert [(prompt.id, prompt.text) for prompt in prompts] == [("0", "one"), ("1", "two"), ("2", "three")]
     assert read_labels(read, ["label"]) == {"label": [1, 2, None]}
     for names, message in [(["a.csv", "*.csv"], r"a\.csv is given twice"), (["*.json"], "no such file")]:
         with pytest.raises(SteerlineError, match=message):

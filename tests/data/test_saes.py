@@ -1,4 +1,4 @@
-"""Other tools' SAEs, against their own libraries. saes/write.py made the files."""
+"""Other tools' SAEs, against their own libraries. fixtures/saes/write.py made the files."""
 
 import json
 import shutil
@@ -15,30 +15,41 @@ from support.reference import encoded
 
 SAES = Path(__file__).parents[1] / "fixtures" / "saes"
 NAMES = sorted(path.parent.name for path in SAES.glob("*/expected.npz"))
-CLAMPED, VALUE = 3, 2.5
+CLAMPED_FEATURE = 3  # as in write.py
+CLAMPED_VALUE = 2.5
+# sparsify's folders are named after what they read. All of SAELens's read resid_pre at layer 2.
+SPARSIFY_SITES = {"layers.1": ("resid_post", 1), "layers.3.mlp": ("mlp_out", 3)}
+CPU = torch.device("cpu")
 
 
 def assert_as_its_library(sae, name):
-    expected, encoder = np.load(SAES / name / "expected.npz"), Encoder(sae, torch.device("cpu"))
-    x = torch.tensor(expected["x"])
+    expected = np.load(SAES / name / "expected.npz")
+    encoder = Encoder(sae, CPU)
+    x = torch.tensor(expected["x"])  # [states, width]
     assert 0.1 < (expected["features"] > 0).mean() < 0.7
     np.testing.assert_allclose(encoder.encode(x), expected["features"], atol=1e-5)
     np.testing.assert_allclose([encoded(sae, row)[0] for row in expected["x"]], expected["features"], atol=1e-5)
-    shift = encoder.clamping_shift(x, torch.full([len(x)], CLAMPED), torch.full([len(x)], VALUE))
+    shift = encoder.clamping_shift(x, torch.full([len(x)], CLAMPED_FEATURE), torch.full([len(x)], CLAMPED_VALUE))
     np.testing.assert_allclose(shift, expected["shift"], atol=1e-4)
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_features_and_clamps_equal_the_librarys_own(name):
     sae = sl.Sae.load(SAES / name)
-    place = {"layers.1": ("resid_post", 1), "layers.3.mlp": ("mlp_out", 3)}.get(name, ("resid_pre", 2))
-    assert (sae.site, sae.layer, sae.width, sae.features, len(NAMES)) == (*place, 8, 12, 11)
+    assert len(NAMES) == 11
+    assert (sae.site, sae.layer) == SPARSIFY_SITES.get(name, ("resid_pre", 2))
+    assert (sae.width, sae.features) == (8, 12)
     assert_as_its_library(sae, name)
     assert sl.Sae.load(SAES / name / "cfg.json").hash == sae.hash
 
 
+def test_the_hash_that_folders_record_stays_the_same():
+    """This SAE's `b_in` is zeros, some of them negative."""
+    assert sl.Sae.load(SAES / "no_b_dec").hash == "4a60945d75ca6b7881a695a549b65ae5216669a214896e3b33b8c82299b23bbc"
+
+
 def gemma_scope(path):
-    """The JumpReLU's weights, with `b_dec` folded in, since Gemma Scope does not subtract it."""
+    """Saves the JumpReLU's weights at `path`, with `b_dec` folded in, since Gemma Scope does not subtract it."""
     weights = safetensors.numpy.load_file(SAES / "jumprelu" / "sae_weights.safetensors")
     weights["b_enc"] -= weights["b_dec"] @ weights["W_enc"]
     path.parent.mkdir(parents=True)
@@ -79,8 +90,10 @@ def test_a_place_that_the_files_lack_must_be_given_and_one_that_they_have_must_a
 
 
 def changed(tmp_path, name, config=(), tensors=()):
+    """Returns a copy of an SAE's folder, with these settings and tensors added or replaced."""
     folder = shutil.copytree(SAES / name, tmp_path / name)
-    (folder / "cfg.json").write_text(json.dumps(json.loads((folder / "cfg.json").read_text()) | dict(config)))
+    stored_config = json.loads((folder / "cfg.json").read_text())
+    (folder / "cfg.json").write_text(json.dumps(stored_config | dict(config)))
     [path] = folder.glob("*.safetensors")
     safetensors.numpy.save_file(safetensors.numpy.load_file(path) | dict(tensors), path)
     return folder
@@ -100,6 +113,7 @@ def changed(tmp_path, name, config=(), tensors=()):
         ("old_topk", {}, {"scaling_factor": np.full(12, 2.0)}, "'scaling_factor'"),
         ("standard", {}, {"b_enc": np.zeros(1)}, "'b_enc' has the shape"),
         ("standard", {}, {"b_enc": np.full(12, np.nan)}, "NaN"),
+        ("standard", {}, {"W_dec": np.zeros(12)}, "'w_dec' has the shape"),
         ("layers.1", {"transcode": True}, {}, "transcode=True"),
         ("layers.1", {}, {"W_skip": np.zeros((8, 8))}, "'w_skip'"),
         ("layers.3.mlp", {"k": 5}, {}, "k of 5 does not fit"),
@@ -113,10 +127,9 @@ def test_what_is_not_implemented_is_refused_by_name(name, config, tensors, cause
 def test_an_sae_of_a_model_with_centred_weights_centres_its_input(tmp_path):
     config = {"model_from_pretrained_kwargs": {"center_writing_weights": True}}
     sae = sl.Sae.load(changed(tmp_path, "old_topk", config, {"scaling_factor": np.ones(12)}))
-    x, centred, plain = (
-        torch.randn(4, 8),
-        *(Encoder(s, torch.device("cpu")) for s in (sae, sl.Sae.load(SAES / "old_topk"))),
-    )
+    centred = Encoder(sae, CPU)
+    plain = Encoder(sl.Sae.load(SAES / "old_topk"), CPU)
+    x = torch.randn(4, 8)
     np.testing.assert_allclose(centred.encode(x + 5), plain.encode(x - x.mean(1, keepdim=True)), atol=1e-5)
 
 

@@ -1,3 +1,5 @@
+"""The shapes in which data sets keep prompts, conversations, pairs and labels."""
+
 import json
 from pathlib import Path
 
@@ -11,15 +13,14 @@ from steerline_data.readers.prompts.pairs import read_pairs
 from steerline_data.readers.prompts.prompt_format import PromptFormat
 from steerline_data.readers.prompts.reader import read_prompt_table, read_prompts
 
-CASES = Path(__file__).parents[1] / "fixtures" / "user_files"
-ASK, YES, NO = (
-    {"role": "user", "content": "Is it?"},
-    {"role": "assistant", "content": "Yes"},
-    {"role": "assistant", "content": "No"},
-)
+USER_FILES = Path(__file__).parents[1] / "fixtures" / "user_files"
+ASK = {"role": "user", "content": "Is it?"}
+YES = {"role": "assistant", "content": "Yes"}
+NO = {"role": "assistant", "content": "No"}
 
 
 def prompts(path, content=None, **flags):
+    """Returns the file's prompts. Any content is saved there first: a string as it is, and the rest as JSON."""
     if content is not None:
         path.write_text(content if isinstance(content, str) else json.dumps(content))
     form = PromptFormat(**flags)
@@ -27,6 +28,7 @@ def prompts(path, content=None, **flags):
 
 
 def pair(tmp_path, row, **flags):
+    """Returns the positive and the negative prompt of a file with this one row."""
     (tmp_path / "p.json").write_text(json.dumps([row]))
     [sides] = read_pairs([tmp_path / "p.json"], PromptFormat(**flags))
     return sides
@@ -50,7 +52,7 @@ def test_a_row_of_data_is_never_the_header(tmp_path, content):
 def test_a_space_after_each_delimiter_is_not_part_of_the_cell(tmp_path):
     with pytest.warns(match="line 4: the text has a space at its start or end; it is read as it is"):
         read = prompts(tmp_path / "p.csv", 'id, text\na, "well, well"\nb, plain\nc, " Yes"')
-    assert [one.text for one in read] == ["well, well", "plain", " Yes"]
+    assert [prompt.text for prompt in read] == ["well, well", "plain", " Yes"]
 
 
 def test_numbers_are_numbers_however_they_are_written_and_codes_are_not(tmp_path):
@@ -75,10 +77,10 @@ def test_characters_that_do_not_show_are_kept_and_pointed_out(tmp_path, text, ki
 
 def test_content_parts_and_tool_calls_pass_whole_and_parquets_nulls_do_not(tmp_path):
     for name in ("content_parts.jsonl", "tool_call.jsonl"):
-        assert list(prompts(CASES / name)[0].messages) == json.loads((CASES / name).read_text())["messages"]
-    messages = [ASK, YES | {"weight": 1}]
-    pl.DataFrame({"messages": [[ASK | {"weight": None}, messages[1]]]}).write_parquet(tmp_path / "p.parquet")
-    assert list(prompts(tmp_path / "p.parquet")[0].messages) == messages
+        assert list(prompts(USER_FILES / name)[0].messages) == json.loads((USER_FILES / name).read_text())["messages"]
+    with_null = [ASK | {"weight": None}, YES | {"weight": 1}]
+    pl.DataFrame({"messages": [with_null]}).write_parquet(tmp_path / "p.parquet")
+    assert list(prompts(tmp_path / "p.parquet")[0].messages) == [ASK, YES | {"weight": 1}]
 
 
 def test_sharegpts_system_prompt_and_tool_turns_become_messages(tmp_path):
@@ -116,8 +118,10 @@ def test_sharegpts_system_prompt_and_tool_turns_become_messages(tmp_path):
 )
 def test_an_answer_gets_a_space_only_where_words_would_run_together(tmp_path, question, answer, joined):
     row = {"text": question, "positive": answer, "negative": "no"}
-    assert pair(tmp_path, row)[0] == Prompt(joined)
-    assert pair(tmp_path, row, chat=True)[0].prefill == str(answer)
+    as_text, _ = pair(tmp_path, row)
+    assert as_text == Prompt(joined)
+    as_chat, _ = pair(tmp_path, row, chat=True)
+    assert as_chat.prefill == str(answer)
 
 
 def test_a_pair_with_an_empty_response_is_skipped_whole(tmp_path):
@@ -135,7 +139,8 @@ def test_a_text_that_is_the_conversation_in_a_template_gives_way_to_it(tmp_path)
 
 def test_preference_data_is_read_with_its_question_once(tmp_path):
     expected = (Prompt(messages=[ASK, YES]), Prompt(messages=[ASK, NO]))
-    whole, answers = {"positive": [ASK, YES], "negative": [ASK, NO]}, {"positive": [YES], "negative": [NO]}
+    whole = {"positive": [ASK, YES], "negative": [ASK, NO]}
+    answers = {"positive": [YES], "negative": [NO]}
     assert pair(tmp_path, whole | {"prompt": "Is it?"}) == expected
     assert pair(tmp_path, whole | {"text": "Is it?"}) == expected
     assert pair(tmp_path, answers | {"prompt": [ASK]}, messages_column="prompt") == expected

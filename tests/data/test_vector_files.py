@@ -29,6 +29,13 @@ def control_vector(path, tensors, architecture="controlvector"):
     return path
 
 
+def save_array(path, array):
+    if path.suffix == ".npy":
+        np.save(path, array)
+    else:
+        torch.save(torch.tensor(array), path)
+
+
 def test_direction_n_is_layer_n_exactly_with_layer_0_and_gaps(tmp_path):
     tensors = {"direction.10": ROWS[3], "direction.0": ROWS[0], "direction.2": ROWS[2].astype(np.float16)}
     loaded = sl.Vectors.load(control_vector(tmp_path / "happy.gguf", tensors))
@@ -57,8 +64,10 @@ def test_a_gguf_file_that_is_no_control_vector_is_refused(tmp_path, tensors, arc
 @pytest.mark.parametrize("suffix", [".gguf", ".npy", ".pt"])
 def test_a_file_that_is_cut_short_is_refused(tmp_path, suffix):
     path = tmp_path / f"v{suffix}"
-    save = {".gguf": lambda: control_vector(path, {"direction.1": ROWS[0]}), ".npy": lambda: np.save(path, ROWS)}
-    save.get(suffix, lambda: torch.save(torch.tensor(ROWS), path))()
+    if suffix == ".gguf":
+        control_vector(path, {"direction.1": ROWS[0]})
+    else:
+        save_array(path, ROWS)
     whole = path.read_bytes()
     for length in (0, 3, 10, 30, 70, 130, len(whole) - 40):
         path.write_bytes(whole[:length])
@@ -68,13 +77,14 @@ def test_a_file_that_is_cut_short_is_refused(tmp_path, suffix):
 
 def test_the_gguf_that_we_write_has_what_llama_cpp_and_repeng_need_and_no_layer_0(steerline, tmp_path):
     sl.Vectors({"v": {0: ROWS[0], 1: ROWS[1], 3: ROWS[3]}, "w": ROWS}).save(tmp_path / "set.safetensors")
-    files = [tmp_path / "set.safetensors", tmp_path / "out.gguf"]
-    assert "choose one with --name: v, w" in steerline("vectors", "convert", *files).stderr
-    result = steerline("vectors", "convert", *files, "--name", "v", "--model-hint", "llama")
+    out = tmp_path / "out.gguf"
+    command = ["vectors", "convert", tmp_path / "set.safetensors", out]
+    assert "choose one with --name: v, w" in steerline(*command).stderr
+    result = steerline(*command, "--name", "v", "--model-hint", "llama")
     assert "layer 0 is left out" in result.stderr
     assert "layers 1,3" in result.stdout
-    assert files[1].read_bytes()[:16] == b"GGUF" + struct.pack("<IQ", 3, 2)
-    reader = gguf.GGUFReader(files[1])
+    assert out.read_bytes().startswith(b"GGUF" + struct.pack("<IQ", 3, 2))  # version 3, and two tensors
+    reader = gguf.GGUFReader(out)
     keys = ("general.architecture", "controlvector.model_hint", "controlvector.layer_count")
     assert [reader.fields[key].contents() for key in keys] == ["controlvector", "llama", 2]
     assert {tensor.name: tensor.data.tobytes() for tensor in reader.tensors} == {
@@ -94,7 +104,7 @@ def test_the_gguf_that_we_write_has_what_llama_cpp_and_repeng_need_and_no_layer_
 @pytest.mark.parametrize("suffix", [".npy", ".pt"])
 def test_a_bare_array_s_rows_go_to_their_layers(tmp_path, suffix, content, layers, expected):
     path = tmp_path / f"v{suffix}"
-    np.save(path, content) if suffix == ".npy" else torch.save(torch.tensor(content), path)
+    save_array(path, content)
     convert(path, tmp_path / "out.safetensors", layers=layers)
     assert sl.Vectors.load(tmp_path / "out.safetensors") == sl.Vectors(expected)
 
@@ -125,6 +135,8 @@ def test_layers_are_never_guessed(tmp_path):
 
 
 class Touches:
+    """Makes a file when it is unpickled."""
+
     def __init__(self, path):
         self.path = path
 
@@ -146,9 +158,10 @@ def test_the_vectors_flag_takes_them_as_they_are_and_checks_their_width(steerlin
     control_vector(tmp_path / "g.gguf", {"direction.1": ROWS[1]})
     torch.save(torch.tensor(ROWS), tmp_path / "t.pt")
     score = ["score", tmp_path / "p.txt", "--choices=1,2", "--server", server.address, "--out", tmp_path / "s.parquet"]
-    steers = ['--steer={"vector": "g", "layers": [1]}', '--steer={"vector": "t", "layers": [2]}']
-    steerline(*score, "--vectors", tmp_path / "g.gguf", "--vectors", tmp_path / "t.pt", *steers)
+    gguf_steer = '--steer={"vector": "g", "layers": [1]}'
+    torch_steer = '--steer={"vector": "t", "layers": [2]}'
+    steerline(*score, "--vectors", tmp_path / "g.gguf", "--vectors", tmp_path / "t.pt", gguf_steer, torch_steer)
     expected = reference.logprobs(TEXTS[2], ["1", "2"], [sl.Steer("v", [1, 2])], {"v": ROWS})
     assert_scores_equal(pl.read_parquet(tmp_path / "s.parquet").row(0, named=True), expected)
     control_vector(tmp_path / "g.gguf", {"direction.1": ROWS[1, :48]})
-    assert "was it made for another model?" in steerline(*score, "--vectors", tmp_path / "g.gguf", steers[0]).stderr
+    assert "was it made for another model?" in steerline(*score, "--vectors", tmp_path / "g.gguf", gguf_steer).stderr

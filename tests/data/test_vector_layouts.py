@@ -12,15 +12,17 @@ from typer.testing import CliRunner
 import steerline as sl
 from steerline_cli.main import app
 
-CASES = Path(__file__).parents[1] / "fixtures" / "user_files"
+USER_FILES = Path(__file__).parents[1] / "fixtures" / "user_files"
 ROWS = torch.tensor(np.random.default_rng(0).normal(size=(5, 64)), dtype=torch.float32)
 
 
 @pytest.fixture
 def converted(tmp_path):
-    def convert(source, *flags):
+    """Returns the set that `steerline vectors convert` makes of a file."""
+
+    def convert(file, *flags):
         out = tmp_path / "out.safetensors"
-        result = CliRunner().invoke(app, ["vectors", "convert", str(source), str(out), *flags], catch_exceptions=False)
+        result = CliRunner().invoke(app, ["vectors", "convert", str(file), str(out), *flags], catch_exceptions=False)
         assert result.exit_code == 0, result.output
         return sl.Vectors.load(out)
 
@@ -29,6 +31,8 @@ def converted(tmp_path):
 
 @pytest.fixture
 def saved(tmp_path):
+    """Saves with torch, and returns the path."""
+
     def save(content, name="v.pt"):
         torch.save(content, tmp_path / name)
         return tmp_path / name
@@ -54,21 +58,26 @@ def by_number(rows):
     ],
 )
 def test_an_ordinary_file_is_read_with_its_own_layers(converted, file, name, rows):
-    assert converted(CASES / file) == sl.Vectors({name: rows(CASES / file)}) == sl.Vectors.load(CASES / file)
+    assert (
+        converted(USER_FILES / file)
+        == sl.Vectors({name: rows(USER_FILES / file)})
+        == sl.Vectors.load(USER_FILES / file)
+    )
 
 
 def test_one_row_goes_where_it_is_told_and_notes_become_metadata(converted):
-    row = safetensors.torch.load_file(CASES / "one_row.safetensors")["calm"]
-    assert converted(CASES / "one_row.safetensors", "--layers", "14") == sl.Vectors({"calm": {14: row}})
+    row = safetensors.torch.load_file(USER_FILES / "one_row.safetensors")["calm"]
+    assert converted(USER_FILES / "one_row.safetensors", "--layers", "14") == sl.Vectors({"calm": {14: row}})
     with pytest.raises(sl.SteerlineError, match="--layers N"):
-        converted(CASES / "one_row.safetensors")
-    assert converted(CASES / "tensor_with_metadata.pt").metadata == {"model": "smol"}
+        converted(USER_FILES / "one_row.safetensors")
+    assert converted(USER_FILES / "tensor_with_metadata.pt").metadata == {"model": "smol"}
 
 
 def test_numpy_arrays_inside_a_torch_file_are_read(converted, saved):
     given = saved({"v": {3: ROWS[0].numpy(), 4: ROWS[1].double().numpy()}, "score": np.float32(0.5)})
     assert converted(given) == sl.Vectors({"v": {3: ROWS[0], 4: ROWS[1]}})
-    assert converted(CASES / "numpy_inside.pt", "--layers", "7")["dir"][7, 0] == np.frombuffer(b"\x1eD\xe7=", "<f4")
+    first_number_in_file = np.frombuffer(b"\x1eD\xe7=", "<f4")
+    assert converted(USER_FILES / "numpy_inside.pt", "--layers", "7")["dir"][7, 0] == first_number_in_file
 
 
 @pytest.mark.parametrize(
@@ -89,7 +98,7 @@ def test_layers_that_a_file_names_are_those_of_one_vector(converted, saved, cont
 
 def test_layers_in_a_file_are_never_overruled_or_taken_for_names(converted, saved, tmp_path):
     with pytest.raises(sl.SteerlineError, match="no row at layers 1-2; it has 10-11"):
-        converted(CASES / "string_layer_keys.pt", "--layers", "1,2")
+        converted(USER_FILES / "string_layer_keys.pt", "--layers", "1,2")
     assert converted(saved({"v": ROWS[0], "layer": 3})) == sl.Vectors({"v": {3: ROWS[0]}})
     assert converted(saved({"v": ROWS, "layer": 3})) == sl.Vectors({"v": ROWS})
     safetensors.torch.save_file({"v": ROWS[:1]}, tmp_path / "v.safetensors", {"layer": "3"})
@@ -173,7 +182,7 @@ def test_a_set_with_the_embeddings_is_refused_with_advice_that_works(converted, 
         score(converted(saved(ROWS)).only_layers([1]))
     score(sl.Vectors({"v": {1: ROWS[2]}}))  # so that both below start from the prefix cache, and round alike
     assert score(converted(saved(ROWS), "--drop-embeddings")) == score(sl.Vectors({"v": {1: ROWS[2]}}))
-    file = CASES / "with_embedding_row.pt"
+    file = USER_FILES / "with_embedding_row.pt"
     assert converted(file, "--drop-embeddings") == sl.Vectors({file.stem: torch.load(file)[1:]})
 
 
