@@ -56,6 +56,13 @@ def test_a_code_page_is_read_when_it_is_named_and_a_byte_order_mark_overrules_th
         table(tmp_path, CLEAN.encode("cp1252"), encoding="utf-8")
 
 
+def test_utf_16_without_a_byte_order_mark_is_read_only_if_its_order_is_named(tmp_path):
+    unmarked = CLEAN.encode("utf-16-le")
+    with pytest.raises(SteerlineError, match=r"cannot be decoded.*--encoding"):
+        table(tmp_path, unmarked, encoding="utf-16")
+    assert table(tmp_path, unmarked, encoding="utf-16-le").rows == table(tmp_path, CLEAN).rows
+
+
 @pytest.mark.parametrize("title", ["My prompts\n", "My prompts, all of them;;\n\nMay;2026;\n", "sep=,\n"])
 def test_a_title_above_the_header_is_skipped_with_a_warning(tmp_path, title):
     with pytest.warns(match="the header is row"):

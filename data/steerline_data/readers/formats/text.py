@@ -52,6 +52,10 @@ def _decoded(chunks: Iterable[bytes], encoding: str) -> Iterator[str]:
         around = error.object[max(error.start - _SHOWN_BYTES, 0) : error.end]
         name = encoding if error.encoding == "charmap" else error.encoding  # Python's name for every code page
         raise SteerlineError(f"it cannot be decoded: line {line} is not {name} at {around!r}; {_REMEDY}") from None
+    except UnicodeError as error:  # names no bytes, as when utf-16 finds no byte-order mark
+        raise SteerlineError(
+            f"it cannot be decoded as {encoding} ({error}); name another encoding, as in --encoding utf-16-le"
+        ) from None
 
 
 def _named_encoding(name: str) -> webencodings.Encoding:
