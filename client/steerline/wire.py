@@ -1,92 +1,149 @@
-"""Conversion between protobuf messages and our own types, for the SDK and the server alike."""
+"""Conversion between protobuf messages and our own types, for the SDK and the server alike.
+
+A spec's request is made in `runner/messages.py`, and read in the server's `transport/grpc/specs.py`.
+"""
 
 import json
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import pyarrow as pa
+from google.protobuf.message import Message as ProtoMessage
+from pydantic import JsonValue
 
 from steerline.records import Info
 from steerline.v1 import steerline_pb2 as pb
-from steerline_data.cases import Cases
 from steerline_data.errors import SteerlineError, error_context
-from steerline_data.generating import Monitor, Sampling, Token
-from steerline_data.prompt import Message, Prompt, is_plain
-from steerline_data.specs import CaptureSpec, LossSpec, PatchSpec, SweepSpec
+from steerline_data.generating import Token
+from steerline_data.prompt import Choice, Message, Prompt, Span, is_plain
 from steerline_data.steer import Steer
 
+M = TypeVar("M", bound=ProtoMessage)
 MESSAGE_BYTES = 4_000_000  # leaves room for the small fields under gRPC's default of 4 MiB
-VECTOR_SET_NOT_FOUND, SERVER_BUSY = "VECTOR_SET_NOT_FOUND", "SERVER_BUSY"  # reasons in a status
+_TABLE_SHARE = 0.9  # of a message, for a table's own bytes; Arrow's framing comes on top
+# The reasons that a status may give.
+VECTOR_SET_NOT_FOUND = "VECTOR_SET_NOT_FOUND"
+SERVER_BUSY = "SERVER_BUSY"
 FINGERPRINT = "steerline-fingerprint"  # a key in a call's metadata
+
+
+def message_of(kind: type[M], fields: Mapping[str, object]) -> M:
+    """Returns a message from its fields by name, as a spec or a steer describes them. Protobuf checks their types."""
+    return kind(**fields)
+
+
+def set_fields(message: ProtoMessage, *names: str) -> dict[str, Any]:
+    """Returns the fields that are set, or those of them that are named, so that our own defaults apply to the rest."""
+    return {field.name: value for field, value in message.ListFields() if not names or field.name in names}
 
 
 def steers_from_wire(messages: Sequence[pb.Steer]) -> list[Steer]:
     steers = []
     for index, message in enumerate(messages):
         with error_context(f"steer {index}"):
-            fields = _set_fields(message)
-            if "when" in fields:
-                fields["when"] = _set_fields(message.when)
-            if "subspace" in fields:
-                if "vector" in fields:
-                    raise SteerlineError("give either vector or subspace")
-                fields["vector"] = list(fields.pop("subspace"))
-            steers.append(Steer(**fields))
+            steers.append(_steer_from_wire(message))
     return steers
+
+
+def _steer_from_wire(message: pb.Steer) -> Steer:
+    fields = set_fields(message)
+    if message.HasField("when"):
+        fields["when"] = set_fields(message.when)
+    if message.subspace:
+        if message.vector:
+            raise SteerlineError("give either vector or subspace")
+        fields["vector"] = list(fields.pop("subspace"))
+    return Steer(**fields)
 
 
 def prompt_to_wire(prompt: Prompt, layers: int) -> pb.Prompt:
     try:
-        return pb.Prompt(
-            id=prompt.id,
-            text=prompt.text,
-            token_ids=prompt.token_ids,
-            messages=map(_message_to_wire, prompt.messages),
-            prefill=prompt.prefill,
-            choices=prompt.choice_texts,
-            choice_ids=[pb.TokenIds(ids=ids) for ids in prompt.choice_ids],
-            values=prompt.values,
-            steers=[steer.describe(layers) for steer in prompt.steers],
-            spans=[
-                pb.Span(name=name, text=span)
-                if isinstance(span, str)
-                else pb.Span(name=name, start=span[0], stop=span[1])
-                for name, span in prompt.spans.items()
-            ],
-            source=prompt_to_wire(prompt.source, layers) if prompt.source else None,
-        )
+        message = _without_content(prompt, layers)
+        message.text = prompt.text or ""
+        message.token_ids.extend(prompt.token_ids)
+        message.messages.extend(map(_turn_to_wire, prompt.messages))
+        message.prefill = prompt.prefill
+        message.spans.extend(_span_to_wire(name, span) for name, span in prompt.spans.items())
     except UnicodeError as error:
         raise SteerlineError(f"it is not valid Unicode ({error})") from None
+    if prompt.source:
+        message.source.CopyFrom(prompt_to_wire(prompt.source, layers))
+    return message
+
+
+def encoded_prompt_to_wire(prompt: Prompt, packed: bytes, layers: int) -> pb.Prompt:
+    """Returns the prompt with its tokens in place of its text. `packed` is a pb.Prompt that has only encodings."""
+    message = _without_content(prompt, layers)
+    message.MergeFromString(packed)
+    return message
+
+
+def _without_content(prompt: Prompt, layers: int) -> pb.Prompt:
+    """Returns the fields that go with a prompt's text and with its encoding alike."""
+    return pb.Prompt(
+        id=prompt.id,
+        choices=prompt.choice_texts,
+        choice_ids=[pb.TokenIds(ids=ids) for ids in prompt.choice_ids],
+        values=prompt.values,
+        steers=[steer.describe(layers) for steer in prompt.steers],
+    )
 
 
 def prompt_from_wire(message: pb.Prompt) -> Prompt:
-    messages = []
+    """Reads a prompt that has text, token ids or messages."""
+    turns = []
     for index, turn in enumerate(message.messages):
         with error_context(f"message {index}"):
-            messages.append(_message_from_wire(turn))
-    fields = _set_fields(message)
-    fields.update(messages=messages, steers=steers_from_wire(message.steers))
-    if "choice_ids" in fields:
-        if message.choices:
-            raise SteerlineError("give either choices or choice_ids")
-        fields["choices"] = [list(choice.ids) for choice in fields.pop("choice_ids")]
-    if message.spans:
-        fields["spans"] = {span.name: span.text or (span.start, span.stop) for span in message.spans}
-        if len(fields["spans"]) < len(message.spans) or any(span.text and span.stop for span in message.spans):
-            raise SteerlineError("each span needs a name of its own, and either a text or a start and a stop")
-    if "source" in fields:
+            turns.append(_turn_from_wire(turn))
+    source = None
+    if message.HasField("source"):
         with error_context("its source"):
-            fields["source"] = prompt_from_wire(message.source)
-    return Prompt(**fields)
+            source = prompt_from_wire(message.source)
+    return Prompt(
+        message.text or None,
+        token_ids=list(message.token_ids),
+        messages=turns,
+        prefill=message.prefill,
+        id=message.id if message.HasField("id") else None,
+        choices=choices_from_wire(message),
+        values=list(message.values),
+        steers=steers_from_wire(message.steers),
+        spans=_spans_from_wire(message.spans),
+        source=source,
+    )
 
 
-def _message_to_wire(message: Message) -> pb.ChatMessage:
-    if is_plain(message):
-        return pb.ChatMessage(**message)
-    return pb.ChatMessage(json=json.dumps(message, ensure_ascii=False))
+def choices_from_wire(message: pb.Prompt) -> tuple[Choice, ...]:
+    if not message.choice_ids:
+        return tuple(message.choices)
+    if message.choices:
+        raise SteerlineError("give either choices or choice_ids")
+    return tuple(tuple(choice.ids) for choice in message.choice_ids)
 
 
-def _message_from_wire(turn: pb.ChatMessage) -> Message:
+def _span_to_wire(name: str, span: Span) -> pb.Span:
+    if isinstance(span, str):
+        return pb.Span(name=name, text=span)
+    start, stop = span
+    return pb.Span(name=name, start=start, stop=stop)
+
+
+def _spans_from_wire(messages: Sequence[pb.Span]) -> dict[str, Span]:
+    spans: dict[str, Span] = {}
+    for span in messages:
+        if span.name in spans or (span.text and span.stop):
+            raise SteerlineError("each span needs a name of its own, and either a text or a start and a stop")
+        spans[span.name] = span.text or (span.start, span.stop)
+    return spans
+
+
+def _turn_to_wire(turn: Message) -> pb.ChatMessage:
+    if is_plain(turn):
+        return message_of(pb.ChatMessage, turn)
+    return pb.ChatMessage(json=json.dumps(turn, ensure_ascii=False))
+
+
+def _turn_from_wire(turn: pb.ChatMessage) -> Message:
     if not turn.json:
         return {"role": turn.role, "content": turn.content}
     if turn.role or turn.content:
@@ -94,86 +151,68 @@ def _message_from_wire(turn: pb.ChatMessage) -> Message:
     return object_from_wire(turn.json, "json")
 
 
-def object_from_wire(text: str, name: str) -> dict[str, Any]:
-    """A field that holds a JSON object. An empty field is an empty object."""
+def object_from_wire(text: str, name: str) -> dict[str, JsonValue]:
+    """Reads a field that holds a JSON object. An empty field is an empty object."""
     try:
-        found = json.loads(text or "{}")
-        json.dumps(found, ensure_ascii=False).encode()  # an escape can spell half of a surrogate pair
+        parsed = json.loads(text or "{}")
+        json.dumps(parsed, ensure_ascii=False).encode()  # an escape can spell half of a surrogate pair
     except (ValueError, RecursionError) as error:
         raise SteerlineError(f"{name} is not valid JSON ({error})") from None
-    if not isinstance(found, dict):
+    if not isinstance(parsed, dict):
         raise SteerlineError(f"{name} must be a JSON object, not {text:.60}")
-    return found
-
-
-def reading_from_wire(message: pb.CaptureRequest) -> CaptureSpec:
-    states = ("layers", "positions", "pool", "project", "window", "site", "heads", "lens", "encode")
-    return CaptureSpec(**_set_fields(message, *states))
-
-
-def sweep_from_wire(message: pb.SweepRequest) -> SweepSpec:
-    if message.logprobs and message.no_logprobs:
-        raise SteerlineError("give either logprobs or no_logprobs")
-    return SweepSpec(_cases_from_wire(message), logprobs=not message.no_logprobs)
-
-
-def loss_from_wire(message: pb.LossRequest) -> LossSpec:
-    return LossSpec(_cases_from_wire(message), **_set_fields(message, "on", "per_token", "window"))
-
-
-def patch_from_wire(message: pb.PatchRequest) -> PatchSpec:
-    return PatchSpec(by=list(message.by), **_set_fields(message, "site", "layers", "heads", "positions"))
-
-
-def _cases_from_wire(message: pb.SweepRequest | pb.LossRequest) -> Cases:
-    named: dict[str, list[Steer]] = {}
-    for case in message.cases:
-        with error_context(f"case {case.name!r}"):
-            if case.name in named:
-                raise SteerlineError("an earlier case has the same name")
-            named[case.name] = steers_from_wire(case.steers)
-    with error_context("background"):
-        background = steers_from_wire(message.background)
-    grid = _set_fields(message, "vectors", "alphas", "layers", "op", "scale", "positions", "site", "heads")
-    return Cases(**grid, named=named or None, background=background)
-
-
-def sampling_from_wire(message: pb.GenerateRequest) -> Sampling:
-    return Sampling(**{name: value for name, value in _set_fields(message).items() if name in vars(Sampling())})
-
-
-def monitors_from_wire(messages: Sequence[pb.Monitor]) -> list[Monitor]:
-    monitors = []
-    for index, message in enumerate(messages):
-        with error_context(f"monitor {index}"):
-            monitors.append(Monitor(**{"vector": "", "layer": None, **_set_fields(message)}))
-    return monitors
+    return parsed
 
 
 def token_from_wire(message: pb.GenerateResponse) -> Token:
-    fields = _set_fields(message)
-    fields.pop("usage", None)
-    top = dict(sorted(message.top_logprobs.items(), key=lambda pair: -pair[1]))
-    fields.update(readings=list(message.readings), steers=list(message.steers), top_logprobs=top)
-    return Token(**fields)
+    likeliest_first = sorted(message.top_logprobs, key=message.top_logprobs.__getitem__, reverse=True)
+    return Token(
+        token_id=message.token_id if message.HasField("token_id") else None,
+        text=message.text,
+        readings=list(message.readings),
+        steers=list(message.steers),
+        logprob=message.logprob if message.HasField("logprob") else None,
+        top_logprobs={token: message.top_logprobs[token] for token in likeliest_first},
+        finish_reason=message.finish_reason or None,
+        monitor=message.monitor if message.HasField("monitor") else None,
+        sample=message.sample,
+    )
 
 
 def info_from_wire(message: pb.InfoResponse) -> Info:
-    plain = {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
-    vectors = {vector.name: list(vector.layers) for vector in message.vectors}
-    plain.update(limits=_set_fields(message.limits), vectors=vectors)
-    plain.update(
-        {name: list(plain[name]) for name in ("kernels", "sites", "operators", "readouts", "saes", "saes_with_bos")}
+    return Info(
+        model=message.model,
+        revision=message.revision,
+        architecture=message.architecture,
+        layers=message.layers,
+        hidden=message.hidden,
+        dtype=message.dtype,
+        engine=message.engine,
+        path=message.path,
+        device=message.device,
+        limits=set_fields(message.limits),
+        vectors={vector.name: list(vector.layers) for vector in message.vectors},
+        vectors_hash=message.vectors_hash,
+        fingerprint=message.fingerprint,
+        results_format=message.results_format,
+        path_reason=message.path_reason,
+        kernels=list(message.kernels),
+        sites=list(message.sites),
+        operators=list(message.operators),
+        readouts=list(message.readouts),
+        site_widths={site: message.site_widths[site] for site in message.sites},
+        heads=message.heads,
+        saes=list(message.saes),
+        saes_with_bos=list(message.saes_with_bos),
+        adds_bos=message.adds_bos,
+        pad_tokens=list(message.pad_tokens),
+        cache={field.name: 0 for field in pb.CacheInfo.DESCRIPTOR.fields} | set_fields(message.cache),
     )
-    plain["pad_tokens"] = list(message.pad_tokens)
-    plain["site_widths"] = {site: message.site_widths[site] for site in message.sites}
-    plain["cache"] = {field.name: getattr(message.cache, field.name) for field in pb.CacheInfo.DESCRIPTOR.fields}
-    return Info(**plain)
 
 
 def table_to_wire(table: pa.Table) -> Iterator[bytes]:
-    """The table as Arrow IPC streams that each fit a message."""
-    step = max(1, int(0.9 * MESSAGE_BYTES * len(table) / max(table.nbytes, 1)))
+    """Yields the table as Arrow IPC streams that each fit a message."""
+    rows_that_fit = int(_TABLE_SHARE * MESSAGE_BYTES * len(table) / max(table.nbytes, 1))
+    step = max(rows_that_fit, 1)
     for start in range(0, len(table), step):
         part = table.slice(start, step)
         data = table_bytes(part)
@@ -181,7 +220,7 @@ def table_to_wire(table: pa.Table) -> Iterator[bytes]:
             yield data
         elif len(part) == 1:
             raise SteerlineError(f"one row of the result takes {len(data)} bytes, more than a message holds")
-        else:
+        else:  # its rows are larger than the table's mean
             yield from table_to_wire(part.slice(0, len(part) // 2))
             yield from table_to_wire(part.slice(len(part) // 2))
 
@@ -195,8 +234,3 @@ def table_bytes(table: pa.Table) -> bytes:
 
 def table_from_wire(data: bytes) -> pa.Table:
     return pa.ipc.open_stream(data).read_all()
-
-
-def _set_fields(message: Any, *names: str) -> dict[str, Any]:
-    """Of those named, if any. Leaves out what is unset, so that our types' own defaults apply."""
-    return {field.name: value for field, value in message.ListFields() if not names or field.name in names}

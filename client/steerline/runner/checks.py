@@ -4,8 +4,10 @@ import re
 import warnings
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from steerline.records import Info, Tokens
+from steerline.runner.encodings import Encodings
 from steerline.runner.generations import generation_schema
 from steerline.runner.padding import UnmaskedIds
 from steerline.runner.task import Task
@@ -14,7 +16,7 @@ from steerline_data.errors import SteerlineError, error_context
 from steerline_data.labels import with_labels
 from steerline_data.model_records import model_record, same_family
 from steerline_data.patching import Tokenised, align
-from steerline_data.positions import Positions
+from steerline_data.positions import Positions, Spans
 from steerline_data.prompt import Prompt
 from steerline_data.readers.vectors.gguf_files import MODEL_HINT
 from steerline_data.sae import Sae
@@ -35,9 +37,18 @@ from steerline_data.specs import (
 from steerline_data.store.manifest import FORMAT
 from steerline_data.vectors import Vectors
 
+_MOST_IDS_NAMED = 10
+
+
+class _TokenisedRow(NamedTuple):
+    row: int
+    sent: pb.Prompt
+    tokens: pb.Tokens
+
 
 def check_server(info: Info) -> None:
-    if (served := info.results_format or 1) != FORMAT:
+    served = info.results_format or 1
+    if served != FORMAT:
         raise SteerlineError(
             f"the server gives results of format {served} and this client those of format {FORMAT}, and some requests "
             f"mean different things in the two; upgrade the {'server' if served < FORMAT else 'client'}"
@@ -50,7 +61,8 @@ def check_padding(info: Info, batches: Sequence[UnmaskedIds]) -> None:
 
 
 def check_sets(info: Info, sets: Sequence[Vectors | Sae]) -> None:
-    if (size := sum(one.nbytes for one in sets)) > info.limits["vector_bytes"]:
+    size = sum(vectors.nbytes for vectors in sets)
+    if size > info.limits["vector_bytes"]:
         raise SteerlineError(
             f"the vectors take {size} bytes, and the server holds {info.limits['vector_bytes']}; "
             "serve with --limit vector_bytes=N"
@@ -88,7 +100,7 @@ def _warn_of_few_rows(info: Info, vectors: Vectors) -> None:
 
 
 def check_model(info: Info, vectors: Vectors) -> None:
-    """A server checks this too, but not for a set that it already holds under other metadata."""
+    """Refuses another model's vectors. So does a server, but not if it already holds them under other metadata."""
     vectors.check_made_for(info.model, info.architecture, info.layers)
     if "architecture" in vectors.metadata:
         return
@@ -110,60 +122,77 @@ def check_model(info: Info, vectors: Vectors) -> None:
 
 
 async def tokenize(task: Task[TokenizeSpec]) -> list[Tokens]:
-    """One for each row. A row that is empty, or that no request can hold, has a count of 0."""
+    """Returns each row's tokens. A row that is empty, or that no request can hold, has a count of 0."""
     task = replace(task, too_long=task.over_a_message())
-    found = {
-        row: Tokens(
-            one.count, list(one.choice_tokens), list(one.token_ids), list(one.pieces), one.too_long, _spans(one)
-        )
-        async for row, one in _tokens(task)
-    }
-    return [found.get(row) or Tokens(0, [], [], [], row in task.too_long) for row in task.rows]
+    by_row = {row: _as_record(tokens) async for row, _, tokens in _tokenised(task)}
+    for row in task.skipped:
+        by_row[row] = Tokens(count=0, choice_tokens=[], token_ids=[], pieces=[], too_long=row in task.too_long)
+    return [by_row[row] for row in task.rows]
 
 
 async def check_rows(task: Task[RunSpec], skip_too_long: bool) -> Task[RunSpec]:
-    """The task, less the prompts that are too long if those are to be skipped."""
-    spec, limit = task.spec, task.info.limits["prompt_tokens"]
-    room = limit - spec.sampling.max_tokens if isinstance(spec, GenerateSpec) else limit
-    if room < 1:
-        raise SteerlineError(f"max_tokens leaves no room for a prompt in the model's {limit} tokens; lower it")
+    """Returns the task with its prompts' tokens, less the prompts that are too long if those are to be skipped."""
+    spec = task.spec
+    source = task.source
+    longest_prompt = task.info.limits["prompt_tokens"]
     if isinstance(spec, GenerateSpec):
-        with_labels(generation_schema(spec).empty_table(), task.source.labels)
-    found, steered = task.over_a_message(), {steer.parsed_positions() for steer in steers_of(spec)}
-    async for row, tokens in _tokens(_counting(replace(task, too_long=dict(found)))):
-        if tokens.too_long or (isinstance(spec, GenerateSpec) and tokens.count > room):
-            found[row] = task.source.id(row)
-        else:
-            with error_context(task.source.name(row)):
-                _check_row(spec, steered, task.source.prompts[row], tokens)
-    if not found:
-        return task
-    problem, remedy = (
-        too_long(task.info, [found[row] for row in sorted(found)]),
-        "cut them with --window in a dump or a loss",
-    )
-    if isinstance(spec, GenerateSpec):
-        problem, remedy = f"with max_tokens {spec.sampling.max_tokens}, {problem}", "lower max_tokens"
-    elif window_of(spec):
-        problem, remedy = f"prompts over the 4 MB that a request holds: {_named(list(found.values()))}", "split them"
-    if not skip_too_long or (len(found) == len(task.source.prompts) and not task.source.streamed):
+        if spec.sampling.max_tokens >= longest_prompt:
+            raise SteerlineError(
+                f"max_tokens leaves no room for a prompt in the model's {longest_prompt} tokens; lower it"
+            )
+        longest_prompt -= spec.sampling.max_tokens
+        with_labels(generation_schema(spec).empty_table(), source.labels)  # refuses a label with a column's name
+    steered = {steer.parsed_positions() for steer in steers_of(spec)}
+    too_long_ids = task.over_a_message()
+    encodings = Encodings(spec, source)
+    counting = Task(task.connection, task.info, counting_spec(spec), source, too_long=dict(too_long_ids))
+    async for row, sent, tokens in _tokenised(counting):
+        if tokens.too_long or (isinstance(spec, GenerateSpec) and tokens.count > longest_prompt):
+            too_long_ids[row] = source.id(row)
+            continue
+        with error_context(source.name(row)):
+            _check_row(spec, steered, source.prompts[row], tokens)
+        encodings.keep(row, sent, tokens)
+    if too_long_ids:
+        _refuse_or_warn(task, too_long_ids, skip_too_long)
+        task = replace(task, too_long=too_long_ids)
+    return replace(task, encodings=encodings)
+
+
+def _refuse_or_warn(task: Task[RunSpec], too_long_ids: dict[int, str], skip_too_long: bool) -> None:
+    rows = sorted(too_long_ids)
+    ids = [too_long_ids[row] for row in rows]
+    if isinstance(task.spec, GenerateSpec):
+        problem = f"with max_tokens {task.spec.sampling.max_tokens}, {too_long(task.info, ids)}"
+        remedy = "lower max_tokens"
+    elif window_of(task.spec):
+        problem = f"prompts over the 4 MB that a request holds: {_named(ids)}"
+        remedy = "split them"
+    else:
+        problem = too_long(task.info, ids)
+        remedy = "cut them with --window in a dump or a loss"
+    none_is_left = len(ids) == len(task.source.prompts) and not task.source.streamed
+    if not skip_too_long or none_is_left:
         raise SteerlineError(
-            f"{task.source.where(min(found))}{problem}; shorten them, {remedy}, or leave them out with --skip-too-long"
+            f"{task.source.where(rows[0])}{problem}; shorten them, {remedy}, or leave them out with --skip-too-long"
         )
     warnings.warn(f"{problem}; skipping them", stacklevel=1)
-    return replace(task, too_long=found)
 
 
 def too_long(info: Info, ids: Sequence[str]) -> str:
+    """Returns the start of a message about the prompts with these ids."""
     return f"prompts over the limit of {info.limits['prompt_tokens']} tokens: {_named(ids)}"
 
 
 def _named(ids: Sequence[str]) -> str:
-    return "id " + ", ".join(map(repr, ids[:10])) + f" and {len(ids) - 10} more" * (len(ids) > 10)
+    named = "id " + ", ".join(map(repr, ids[:_MOST_IDS_NAMED]))
+    if len(ids) > _MOST_IDS_NAMED:
+        return f"{named} and {len(ids) - _MOST_IDS_NAMED} more"
+    return named
 
 
 def counting_spec(spec: Spec) -> TokenizeSpec:
-    """Asks for the tokens that `spec` runs."""
+    """Returns the spec that asks for the tokens that `spec` runs."""
     return TokenizeSpec(
         choices=choices_of(spec),
         window=window_of(spec),
@@ -172,61 +201,99 @@ def counting_spec(spec: Spec) -> TokenizeSpec:
     )
 
 
-def _counting(task: Task[Spec]) -> Task[TokenizeSpec]:
-    return Task(task.connection, task.info, counting_spec(task.spec), task.source, too_long=task.too_long)
-
-
-async def _tokens(task: Task[TokenizeSpec]) -> AsyncGenerator[tuple[int, pb.Tokens]]:
-    # With pieces, a reply is several times its request.
-    for rows, prompts in task.batches(task.rows, swell=16 if task.spec.pieces else 1):
-        request = task.request(prompts=prompts, first_row=rows.start)
+async def _tokenised(task: Task[TokenizeSpec]) -> AsyncGenerator[_TokenisedRow]:
+    for prompts in task.batches(task.rows):
         try:
-            reply = await task.connection.unary("Tokenize", request, task.info.fingerprint)
+            reply = await task.connection.unary("Tokenize", task.request_for(prompts), task.info.fingerprint)
         except SteerlineError as error:
-            if (row := re.match(r"prompt (\d+)", str(error))) and int(row[1]) in rows:
-                error.args = (f"{task.source.where(int(row[1]))}{error}",)
+            # The server names the prompt by its row, and only we know where that is in the user's files.
+            named = re.match(r"prompt (?P<row>\d+)", str(error))
+            if named and int(named["row"]) in prompts.rows:
+                error.args = (f"{task.source.where(int(named['row']))}{error}",)
             raise
-        for pair in zip(rows, reply.results, strict=True):
-            yield pair
+        for row, sent, tokens in zip(prompts.rows, prompts.messages, reply.results, strict=True):
+            yield _TokenisedRow(row, sent, tokens)
 
 
 def _check_row(spec: RunSpec, steered: set[Positions], prompt: Prompt, tokens: pb.Tokens) -> None:
-    length, spans = tokens.count, _spans(tokens)
+    """Refuses what the run would refuse of this prompt. `steered` has the positions of the spec's steers."""
     if isinstance(spec, CasesSpec) and prompt.steers:
         raise SteerlineError("prompts cannot have steers of their own here; give cases, or a background")
     if isinstance(spec, LossSpec):
-        length = min(length, spec.window or length)  # of its first window
-        if predicted := spec.predicted(length, spans):
-            for positions in steered:
-                check_acts_before(positions.bound(spans), length, predicted[-1])
+        _check_loss(spec, steered, tokens)
+        return
+    positions = [*steered, *(steer.parsed_positions() for steer in prompt.steers)]
+    if isinstance(spec, GenerateSpec):
+        _check_can_continue(prompt)
+        _check_steers("a steer", positions, tokens, continued=spec.sampling.max_tokens > 1)
         return
     if isinstance(spec, CaptureSpec):
         if spec.window:
             return  # positions are then chosen in each piece
-        spec.parsed_positions().bound(spans).check(length)
-    elif isinstance(spec, GenerateSpec):
-        if prompt.messages and prompt.messages[-1]["role"] == "assistant" and not prompt.prefill:
-            raise SteerlineError(
-                "the chat ends with the assistant's finished turn, so there is nothing to continue; "
-                "give that text as the prefill, or end with the user's turn"
-            )
-    elif not (prompt.choices or spec.choices):
+        spec.parsed_positions().bound(_spans(tokens)).check(tokens.count)
+    elif not prompt.choices and not spec.choices:
         raise SteerlineError("it has no choices; give some for the call, or for each prompt")
-    if not isinstance(spec, GenerateSpec) and spec.values and prompt.choices and not prompt.values:
-        if spec.choices and prompt.choices != spec.choices:
-            raise SteerlineError("it has its own choices, which the call's values are not for; give it values too")
-        if len(spec.values) != len(prompt.choices):
-            raise SteerlineError(f"there are {len(spec.values)} values for its {len(prompt.choices)} choices")
-    runs = [tokens]
+    _check_values(spec.choices, spec.values, prompt)
     if isinstance(spec, PatchSpec):
-        runs.append(tokens.source)
-        align(spec.positions, *(Tokenised(run.count, _spans(run)) for run in runs))
-    for run, subject in zip(runs, ("a steer", "a steer on its source"), strict=False):
-        longest = spec.sampling.max_tokens if isinstance(spec, GenerateSpec) else max(run.choice_tokens, default=1)
-        with error_context(subject):
-            for positions in (*steered, *(steer.parsed_positions() for steer in prompt.steers)):
-                positions.bound(_spans(run)).check(run.count, longest > 1)
+        align(spec.positions, _tokenised_run(tokens), _tokenised_run(tokens.source))
+    _check_steers("a steer", positions, tokens, continued=_has_long_choice(tokens))
+    if isinstance(spec, PatchSpec):
+        _check_steers("a steer on its source", positions, tokens.source, continued=_has_long_choice(tokens.source))
 
 
-def _spans(tokens: pb.Tokens) -> dict[str, range]:
+def _check_loss(spec: LossSpec, steered: set[Positions], tokens: pb.Tokens) -> None:
+    """Checks the text's first window."""
+    length = min(tokens.count, spec.window) if spec.window else tokens.count
+    spans = _spans(tokens)
+    if predicted := spec.predicted(length, spans):
+        for positions in steered:
+            check_acts_before(positions.bound(spans), length, predicted[-1])
+
+
+def _check_can_continue(prompt: Prompt) -> None:
+    if prompt.messages and prompt.messages[-1]["role"] == "assistant" and not prompt.prefill:
+        raise SteerlineError(
+            "the chat ends with the assistant's finished turn, so there is nothing to continue; "
+            "give that text as the prefill, or end with the user's turn"
+        )
+
+
+def _check_values(choices: Sequence[str], values: Sequence[float], prompt: Prompt) -> None:
+    """Refuses a prompt with choices of its own that would take the call's `values`, if those are not for them."""
+    if not values or not prompt.choices or prompt.values:
+        return
+    if choices and prompt.choices != choices:
+        raise SteerlineError("it has its own choices, which the call's values are not for; give it values too")
+    if len(values) != len(prompt.choices):
+        raise SteerlineError(f"there are {len(values)} values for its {len(prompt.choices)} choices")
+
+
+def _check_steers(subject: str, steered: Sequence[Positions], tokens: pb.Tokens, continued: bool) -> None:
+    """Refuses a steer that would act on nothing. With `continued`, tokens run through the model after the prompt."""
+    spans = _spans(tokens)
+    with error_context(subject):
+        for positions in steered:
+            positions.bound(spans).check(tokens.count, continued)
+
+
+def _has_long_choice(tokens: pb.Tokens) -> bool:
+    return max(tokens.choice_tokens, default=1) > 1
+
+
+def _tokenised_run(tokens: pb.Tokens) -> Tokenised:
+    return Tokenised(tokens.count, _spans(tokens))
+
+
+def _as_record(tokens: pb.Tokens) -> Tokens:
+    return Tokens(
+        count=tokens.count,
+        choice_tokens=list(tokens.choice_tokens),
+        token_ids=list(tokens.token_ids),
+        pieces=list(tokens.pieces),
+        too_long=tokens.too_long,
+        spans=dict(_spans(tokens)),
+    )
+
+
+def _spans(tokens: pb.Tokens) -> Spans:
     return {span.name: range(span.start, span.stop) for span in tokens.spans}

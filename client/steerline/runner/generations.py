@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Coroutine, Iterable, Sequence
 from itertools import islice
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 
@@ -17,34 +17,53 @@ from steerline_data.sae import Sae
 from steerline_data.specs import GenerateSpec
 from steerline_data.vectors import Vectors
 
-AT_ONCE = 64
+AT_ONCE = 64  # generations that are under way on each replica
+_STARTED_AHEAD = 4 * AT_ONCE
 T = TypeVar("T")
 
 
+class Completion(NamedTuple):
+    """The samples of one prompt under one case."""
+
+    row: int
+    case: NamedCase
+    table: pa.Table
+
+
 def cases_of(spec: GenerateSpec, info: Info, sets: Sequence[Vectors | Sae]) -> list[NamedCase]:
-    if spec.cases is None or spec.steers:
-        return [NamedCase("steered" if spec.steers else None, spec.steers)]
-    known = info.vectors | {name: one.layers(name) for one in sets if isinstance(one, Vectors) for name in one}
-    if unknown := [name for name in spec.cases.vectors if name not in known]:
-        raise SteerlineError(f"vector {unknown[0]!r} is unknown; known vectors: {', '.join(known) or 'none'}")
-    if (count := spec.cases.count(info.layers, known.__getitem__)) > (limit := info.limits["sweep_grid"]):
+    """Returns the cases under which each prompt is continued. The spec's own steers are the only one."""
+    if spec.steers:
+        return [NamedCase("steered", spec.steers)]
+    if spec.cases is None:
+        return [NamedCase(None, ())]
+    layers_by_vector = dict(info.vectors)
+    for vectors in sets:
+        if isinstance(vectors, Vectors):
+            layers_by_vector.update({name: vectors.layers(name) for name in vectors})
+    for name in spec.cases.vectors:
+        if name not in layers_by_vector:
+            raise SteerlineError(f"vector {name!r} is unknown; known vectors: {', '.join(layers_by_vector) or 'none'}")
+    count = spec.cases.count(info.layers, layers_by_vector.__getitem__)
+    limit = info.limits["sweep_grid"]
+    if count > limit:
         raise SteerlineError(f"{count} cases are over the limit of {limit}; split them")
-    return list(spec.cases.expanded(info.layers, known.__getitem__))
+    return list(spec.cases.expanded(info.layers, layers_by_vector.__getitem__))
 
 
-async def in_order(works: Iterable[Coroutine[Any, Any, T]]) -> AsyncGenerator[T]:
-    """Starts several ahead of the one that it waits for, so that a long one leaves no slot idle."""
+async def in_order(works: Iterable[Coroutine[object, None, T]]) -> AsyncGenerator[T]:
+    """Yields each result in turn. Several start ahead, so that a long one does not leave the server idle."""
     waiting = iter(works)
-    ahead = deque(map(asyncio.create_task, islice(waiting, 4 * AT_ONCE)))
+    started = deque(map(asyncio.create_task, islice(waiting, _STARTED_AHEAD)))
     try:
-        while ahead:
-            yield await ahead[0]
-            ahead.popleft()
-            ahead.extend(map(asyncio.create_task, islice(waiting, 1)))
+        while started:
+            yield await started[0]
+            started.popleft()
+            if work := next(waiting, None):
+                started.append(asyncio.create_task(work))
     finally:
-        for task in ahead:
+        for task in started:
             task.cancel()
-        await asyncio.gather(*ahead, return_exceptions=True)
+        await asyncio.gather(*started, return_exceptions=True)
 
 
 def generation_schema(spec: GenerateSpec) -> pa.Schema:
@@ -52,13 +71,13 @@ def generation_schema(spec: GenerateSpec) -> pa.Schema:
 
 
 def generation_table(spec: GenerateSpec, row: int, id: str, case: NamedCase, mixed: Sequence[Token]) -> pa.Table:
-    """A row for each sample of one prompt under one case, from the tokens of all of them."""
+    """Returns a row for each sample of one prompt under one case, from the tokens of all of them."""
     samples: list[list[Token]] = [[] for _ in range(spec.sampling.n)]
     for token in mixed:
         samples[token.sample].append(token)
     records = [
-        case.columns()
-        | {
+        {
+            **case.columns(),
             "row": row,
             "id": id,
             "sample": number,

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -22,16 +22,33 @@ from steerline_data.specs import (
 )
 from steerline_data.store.manifest import Kind
 
-METHODS: dict[type[Spec], str] = {
-    TokenizeSpec: "Tokenize",
-    ScoreSpec: "Score",
-    SweepSpec: "Sweep",
-    LossSpec: "Loss",
-    PatchSpec: "Patch",
-    CaptureSpec: "Capture",
-    GenerateSpec: "Generate",
+SpecMessage = (
+    pb.TokenizeRequest
+    | pb.ScoreRequest
+    | pb.SweepRequest
+    | pb.LossRequest
+    | pb.PatchRequest
+    | pb.CaptureRequest
+    | pb.GenerateRequest
+)
+TableReply = pb.ScoreResponse | pb.SweepResponse | pb.LossResponse | pb.PatchResponse | pb.CaptureResponse
+
+
+class Rpc(NamedTuple):
+    name: str
+    request: type[SpecMessage]
+
+
+RPCS: dict[type[Spec], Rpc] = {
+    TokenizeSpec: Rpc("Tokenize", pb.TokenizeRequest),
+    ScoreSpec: Rpc("Score", pb.ScoreRequest),
+    SweepSpec: Rpc("Sweep", pb.SweepRequest),
+    LossSpec: Rpc("Loss", pb.LossRequest),
+    PatchSpec: Rpc("Patch", pb.PatchRequest),
+    CaptureSpec: Rpc("Capture", pb.CaptureRequest),
+    GenerateSpec: Rpc("Generate", pb.GenerateRequest),
 }
-_KINDS: dict[type, Kind] = {
+_KINDS: dict[type[TableReply], Kind] = {
     pb.SweepResponse: "sweep",
     pb.LossResponse: "loss",
     pb.PatchResponse: "patch",
@@ -39,23 +56,37 @@ _KINDS: dict[type, Kind] = {
 }
 
 
-def request_message(spec: Spec, layers: int, **more: Any) -> Any:
-    fields = (replace(spec, cases=None) if isinstance(spec, GenerateSpec) else spec).describe(layers)
+def request_message(spec: Spec, layers: int, **more: object) -> SpecMessage:
+    """Returns the spec's request for a model of so many layers, with `more` of the request's fields."""
+    if isinstance(spec, GenerateSpec):
+        spec = replace(spec, cases=None)  # each case is a call of its own, which has the case's steers
+    fields = spec.describe(layers)
     fields["template_options"] = json.dumps(spec.template_options, ensure_ascii=False) if spec.template_options else ""
     if isinstance(spec, SweepSpec):
         fields["no_logprobs"] = not spec.logprobs
-    return getattr(pb, f"{METHODS[type(spec)]}Request")(**fields | more)
+    return wire.message_of(RPCS[type(spec)].request, {**fields, **more})
 
 
-def reply_tables(reply: Any, first_row: int) -> Iterator[tuple[Kind, pa.Table]]:
+def reply_tables(reply: TableReply, first_row: int) -> Iterator[tuple[Kind, pa.Table]]:
+    """Yields the reply's table, if it has one, with the kind of folder that it belongs in."""
     if isinstance(reply, pb.ScoreResponse):
-        records = [
-            {"row": row, "id": one.id, "probs": list(one.probs), "logprobs": list(one.logprobs), "mass": one.mass}
-            | {"expected": one.expected if one.HasField("expected") else None}
-            for row, one in enumerate(reply.results, first_row)
-        ]
-        yield "score", pa.Table.from_pylist(records, schemas.SCORE)
+        yield "score", _score_table(reply, first_row)
     elif reply.arrow:
         yield _KINDS[type(reply)], wire.table_from_wire(reply.arrow)
     elif isinstance(reply, pb.CaptureResponse) and reply.scores:
         yield "score", wire.table_from_wire(reply.scores)
+
+
+def _score_table(reply: pb.ScoreResponse, first_row: int) -> pa.Table:
+    records = [
+        {
+            "row": row,
+            "id": result.id,
+            "probs": list(result.probs),
+            "logprobs": list(result.logprobs),
+            "mass": result.mass,
+            "expected": result.expected if result.HasField("expected") else None,
+        }
+        for row, result in enumerate(reply.results, first_row)
+    ]
+    return pa.Table.from_pylist(records, schemas.SCORE)

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequenc
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import pyarrow as pa
 
@@ -16,38 +16,73 @@ from steerline import wire
 from steerline.connection import Connection
 from steerline.records import Info
 from steerline.runner import generations
-from steerline.runner.messages import METHODS, reply_tables, request_message
+from steerline.runner.encodings import Encodings
+from steerline.runner.generations import Completion
+from steerline.runner.messages import RPCS, SpecMessage, reply_tables, request_message
 from steerline.runner.source import Source
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.cases import NamedCase
 from steerline_data.errors import LowMassWarning, SteerlineError, error_context
 from steerline_data.generating import Token
 from steerline_data.labels import with_labels
+from steerline_data.prompt import Prompt
 from steerline_data.sae import Sae
-from steerline_data.specs import CaptureSpec, CasesSpec, GenerateSpec, LossSpec, PatchSpec, Spec, choices_of
+from steerline_data.specs import (
+    CaptureSpec,
+    CasesSpec,
+    GenerateSpec,
+    LossSpec,
+    PatchSpec,
+    Spec,
+    TokenizeSpec,
+    choices_of,
+)
 from steerline_data.steer import Steer
 from steerline_data.store.manifest import SHARD_ROWS, Kind, Manifest
 from steerline_data.vectors import Vectors, combined_hash
 
 S = TypeVar("S", bound=Spec, covariant=True)
-OnProgress = Callable[[int, Any], None]  # prompts done, and prompts in all or, until a streamed input ends, None
+# It is told the prompts done, and the prompts in all. That is an int, or None until a streamed input ends, and a
+# caller who gives a list need not accept None.
+OnProgress = Callable[[int, Any], None]
 _PROMPTS_PER_CALL = 1024
 _SHARD_SCORES = 1 << 14
-_TYPICAL_TOKENS = 64
-_BYTES_PER_CHOICE = 24  # in a reply to Score
-_PARTICULARS = re.compile(r"""\(id .*?\)|(?<!\w)('.*?'|".*?")|[-+.\de]*\d""")
+_TYPICAL_TOKENS = 64  # in a prompt
+_LEAST_ROOM = 1024  # bytes of a request that its spec must leave for prompts
+# What a prompt takes in a reply to Score, beside its id.
+_BYTES_PER_RESULT = 64
+_BYTES_PER_CHOICE = 24
+# What it takes in a reply to Tokenize, for each byte of its text.
+_ENCODING_SWELL = 3
+_PIECES_SWELL = 16
+_TEMPLATE_BYTES = 1024  # of text that a chat template may add
+_PARTICULARS = re.compile(r"""\(id .*?\)|(?<!\w)('.*?'|".*?")|[-+.\de]*\d""")  # a warning's ids, quotes and numbers
 
 
 class FirstWarnings:
     """Gives the first warning of each kind (a baseline's, a steer's), where there is one for each call or shard."""
 
     def __init__(self, category: type[Warning] = LowMassWarning) -> None:
-        self._kinds, self._category = set[str](), category
+        self._category = category
+        self._kinds: set[str] = set()
 
     def __call__(self, warning: str) -> None:
-        if (kind := _PARTICULARS.sub("", warning).replace(" ", "")) not in self._kinds:
+        kind = _PARTICULARS.sub("", warning).replace(" ", "")
+        if kind not in self._kinds:
             self._kinds.add(kind)
             warnings.warn(warning, self._category, stacklevel=1)
+
+
+class CallPrompts(NamedTuple):
+    """The consecutive prompts that one call takes."""
+
+    rows: range
+    messages: list[pb.Prompt]
+
+
+class _SizedPrompt(NamedTuple):
+    message: pb.Prompt
+    size: int  # a bound on its bytes in a request, and in a reply to Score
 
 
 @dataclass(frozen=True)
@@ -60,9 +95,16 @@ class Task(Generic[S]):
     progress: OnProgress | None = None
     too_long: Mapping[int, str] = field(default_factory=dict)  # the ids of the prompts to leave out, by row
     warn: Callable[[str], None] = field(default_factory=FirstWarnings)
+    encodings: Encodings | None = None  # the prompts' tokens, once they have been checked
+
+    def __post_init__(self) -> None:
+        # A copy of a checked task that has another spec or other prompts must not run on the first one's tokens.
+        if self.encodings and not self.encodings.are_for(self.spec, self.source):
+            object.__setattr__(self, "encodings", None)
 
     @cached_property
     def skipped(self) -> dict[int, str]:
+        """The ids of the rows that are empty or too long, by row."""
         return dict(sorted({**self.source.empty, **self.too_long}.items()))
 
     @cached_property
@@ -74,6 +116,12 @@ class Task(Generic[S]):
         return self.source.rows
 
     def manifest(self, kind: Kind) -> Manifest:
+        """Returns the manifest of a new folder. A streamed job's says nothing yet of its input."""
+        streamed = self.source.streamed
+        shard_rows = self._shard_rows()
+        if streamed:  # a power of two, so that a block holds whole shards
+            shard_rows = 2 ** (shard_rows.bit_length() - 1)
+        reads_heads = isinstance(self.spec, CaptureSpec) and self.spec.site == "heads"
         return Manifest(
             kind=kind,
             model=self.info.model,
@@ -83,27 +131,34 @@ class Task(Generic[S]):
             architecture=self.info.architecture,
             model_layers=self.info.layers,
             request=self.spec.describe(self.info.layers),
-            streamed=self.source.streamed,
-            input_hash="" if self.source.streamed else self.input_hash,
+            streamed=streamed,
+            input_hash="" if streamed else self.input_hash,
             vectors_hash=combined_hash(self.info.vectors_hash, *(vectors.hash for vectors in self.sets)),
-            model_heads=self.info.heads if isinstance(self.spec, CaptureSpec) and self.spec.site == "heads" else 0,
-            rows=0 if self.source.streamed else len(self.source),
-            shard_rows=1 << self._shard_rows().bit_length() - 1 if self.source.streamed else self._shard_rows(),
-            skipped={} if self.source.streamed else self.skipped,
+            model_heads=self.info.heads if reads_heads else 0,
+            rows=0 if streamed else len(self.source),
+            shard_rows=shard_rows,
+            skipped={} if streamed else self.skipped,
         )
 
     def shard_hash(self, rows: range) -> str:
-        """Of a streamed job's input for one shard; else ''."""
+        """Returns the hash of a streamed job's input for one shard, or '' if the job is not streamed."""
         if not self.source.streamed:
             return ""
         part = self.source.part(rows)
-        return part.hash(self.info.layers) + ("" if part.labels is None else f" {part.labels.schema.types}")
+        digest = part.hash(self.info.layers)
+        return digest if part.labels is None else f"{digest} {part.labels.schema.types}"
 
-    def request(self, **more: Any) -> Any:
-        sets = {"vector_sets": [vectors.hash for vectors in self.sets]} if self.sets else {}
-        return request_message(self.spec, self.info.layers, **sets, **more)
+    def request(self) -> pb.CaptureRequest:
+        """Returns a capture's request without prompts, as the header of a Dump holds it."""
+        request = self._request()
+        assert isinstance(request, pb.CaptureRequest)
+        return request
+
+    def request_for(self, prompts: CallPrompts) -> SpecMessage:
+        return self._request(prompts=prompts.messages, first_row=prompts.rows.start)
 
     def stream(self, method: str, request: Callable[[], Any]) -> AsyncGenerator[Any]:
+        """Yields a call's replies. The stubs, whose method is found by name, have no types."""
         return self.connection.stream(method, request, self.sets, self.info.fingerprint)
 
     def report(self, done: int) -> None:
@@ -111,68 +166,90 @@ class Task(Generic[S]):
             self.progress(done, None if self.source.more else self.rows.stop)
 
     def over_a_message(self) -> dict[int, str]:
-        """The ids of the prompts that no request can hold, by row."""
-        return {row: self.source.id(row) for row in self.source.prompts if self._message(row)[1] > self._room}
+        """Returns the ids of the prompts that no request can hold, by row."""
+        return {row: self.source.id(row) for row in self.source.prompts if self._prompt(row).size > self._room}
 
-    def batches(
-        self, rows: range, extra_bytes: Mapping[int, int] | None = None, swell: int = 1
-    ) -> Iterator[tuple[range, list[pb.Prompt]]]:
-        """Runs of consecutive prompts whose request and reply both fit a message."""
+    def batches(self, rows: range, extra_bytes: Mapping[int, int] | None = None) -> Iterator[CallPrompts]:
+        """Yields runs of consecutive prompts whose request and reply both fit a message.
+
+        `extra_bytes` is what else the request will hold for each row.
+        """
         most = min(_PROMPTS_PER_CALL, self.info.limits["prompts"])
-        first, used = rows.start, 0
-        batch: list[pb.Prompt] = []
-        for row in (row for row in rows if row not in self.skipped):
-            message, size = self._message(row)
-            if (size := size + (extra_bytes[row] if extra_bytes else 0)) > self._room:
+        first = rows.start
+        used = 0
+        messages: list[pb.Prompt] = []
+        for row in rows:
+            if row in self.skipped:
+                continue
+            message, size = self._prompt(row)
+            if extra_bytes:
+                size += extra_bytes[row]
+            if size > self._room:
                 raise SteerlineError(
                     f"{self.source.name(row)} takes {size} bytes and a request holds {self._room}; shorten or split it"
                 )
-            if used + swell * size > self._room or len(batch) == most or row != first + len(batch):
-                if batch:
-                    yield range(first, first + len(batch)), batch
-                first, used, batch = row, 0, []
-            batch.append(message)
-            used += swell * size
-        if batch:
-            yield range(first, first + len(batch)), batch
+            size = self._with_its_tokens(size)
+            follows_a_gap = row != first + len(messages)
+            if used + size > self._room or len(messages) == most or follows_a_gap:
+                if messages:
+                    yield CallPrompts(range(first, first + len(messages)), messages)
+                first = row
+                used = 0
+                messages = []
+            messages.append(message)
+            used += size
+        if messages:
+            yield CallPrompts(range(first, first + len(messages)), messages)
 
-    async def tables(self, rows: range, advance: Callable[[int], None]) -> AsyncGenerator[tuple[Kind, pa.Table]]:
-        """The results of those rows, in order. `advance` is told how many of them are done."""
+    def tables(self, rows: range, advance: Callable[[int], None]) -> AsyncGenerator[tuple[Kind, pa.Table]]:
+        """Yields the results of those rows, in order. `advance` is told how many of them are done."""
         if isinstance(self.spec, GenerateSpec):
-            asked = ((row, case) for row in rows if row not in self.skipped for case in self._cases)
-            async with aclosing(generations.in_order(self._completion(*one) for one in asked)) as completions:
-                async for row, case, table in completions:
-                    yield "generate", with_labels(table, self.source.labels, self.rows)
-                    if case is self._cases[-1] and len(rows) > 1:
-                        advance(row + 1 - rows.start)
-            return
-        for run, prompts in self.batches(rows):
-            request = partial(self.request, prompts=prompts, first_row=run.start)
-            async with aclosing(self.stream(METHODS[type(self.spec)], request)) as replies:
-                async for reply in replies:
-                    for kind, table in reply_tables(reply, run.start):
-                        yield kind, with_labels(table, self.source.labels, self.rows)
-                    if reply.warning:
-                        self.warn(reply.warning)
-                    done = len(run) if isinstance(reply, pb.ScoreResponse) else reply.prompts_done
-                    advance(run.start - rows.start + done)
+            return self._generated_tables(rows, advance)
+        return self._computed_tables(rows, advance)
 
     async def generate(self, row: int, steers: Sequence[Steer]) -> AsyncGenerator[Token]:
         assert isinstance(self.spec, GenerateSpec)
-        [(_, [prompt])] = self.batches(range(row, row + 1))
+        [prompts] = self.batches(range(row, row + 1))
+        [prompt] = prompts.messages
         described = [steer.describe(self.info.layers) for steer in steers]
-        request = partial(self.request, prompt=prompt, steers=described, seed=self.spec.seed(row))
+        request = partial(self._request, prompt=prompt, steers=described, seed=self.spec.seed(row))
         async with aclosing(self.stream("Generate", request)) as replies:
             async for reply in replies:
                 yield wire.token_from_wire(reply)
 
-    async def _completion(self, row: int, case: NamedCase) -> tuple[int, NamedCase, pa.Table]:
+    async def _computed_tables(
+        self, rows: range, advance: Callable[[int], None]
+    ) -> AsyncGenerator[tuple[Kind, pa.Table]]:
+        method = RPCS[type(self.spec)].name
+        for prompts in self.batches(rows):
+            async with aclosing(self.stream(method, partial(self.request_for, prompts))) as replies:
+                async for reply in replies:
+                    for kind, table in reply_tables(reply, prompts.rows.start):
+                        yield kind, with_labels(table, self.source.labels, self.rows)
+                    if reply.warning:
+                        self.warn(reply.warning)
+                    done = len(prompts.rows) if isinstance(reply, pb.ScoreResponse) else reply.prompts_done
+                    advance(prompts.rows.start - rows.start + done)
+
+    async def _generated_tables(
+        self, rows: range, advance: Callable[[int], None]
+    ) -> AsyncGenerator[tuple[Kind, pa.Table]]:
+        kept = (row for row in rows if row not in self.skipped)
+        works = (self._completion(row, case) for row in kept for case in self._cases)
+        async with aclosing(generations.in_order(works)) as completions:
+            async for completion in completions:
+                yield "generate", with_labels(completion.table, self.source.labels, self.rows)
+                if completion.case is self._cases[-1] and len(rows) > 1:
+                    advance(completion.row + 1 - rows.start)
+
+    async def _completion(self, row: int, case: NamedCase) -> Completion:
         assert isinstance(self.spec, GenerateSpec)
-        steers = [*(self.spec.cases.background if self.spec.cases else ()), *case.steers]
+        background = self.spec.cases.background if self.spec.cases else ()
+        subject = f"{self.source.name(row)}, case {case.name!r}" if case.name else self.source.name(row)
         async with self._generating:
-            with error_context(self.source.name(row) + (f", case {case.name!r}" if case.name else "")):
-                tokens = [token async for token in self.generate(row, steers)]
-        return row, case, generations.generation_table(self.spec, row, self.source.id(row), case, tokens)
+            with error_context(subject):
+                tokens = [token async for token in self.generate(row, [*background, *case.steers])]
+        return Completion(row, case, generations.generation_table(self.spec, row, self.source.id(row), case, tokens))
 
     @cached_property
     def _cases(self) -> list[NamedCase]:
@@ -183,29 +260,65 @@ class Task(Generic[S]):
     def _generating(self) -> asyncio.Semaphore:
         return asyncio.Semaphore(generations.AT_ONCE * self.connection.replicas)
 
+    def _request(self, **more: object) -> SpecMessage:
+        if self.sets:
+            more["vector_sets"] = [vectors.hash for vectors in self.sets]
+        return request_message(self.spec, self.info.layers, **more)
+
+    @cached_property
+    def _spec_bytes(self) -> int:
+        return int(self._request().ByteSize())
+
     @cached_property
     def _room(self) -> int:
-        if (room := int(wire.MESSAGE_BYTES - self.request().ByteSize())) < 1024:
+        """The bytes that a request has for its prompts."""
+        room = wire.MESSAGE_BYTES - self._spec_bytes
+        if room < _LEAST_ROOM:
             raise SteerlineError("the cases, steers and choices take more than the 4 MB of a request; split them")
         return room
 
-    def _message(self, row: int) -> tuple[pb.Prompt, int]:
-        """The prompt, and the bytes that it takes in a request and its reply."""
+    def _prompt(self, row: int) -> _SizedPrompt:
+        """Returns the row's message: with its tokens, if the check has left them, and otherwise with its text."""
+        prompt = self.source.prompts[row]
+        packed = self.encodings.get(row) if self.encodings else None
+        if packed is None:
+            return self._with_text(row)
+        encoded = self._sized(prompt, wire.encoded_prompt_to_wire(prompt, packed, self.info.layers))
+        if encoded.size <= self._room // 2:  # which leaves room for a Dump's labels
+            return encoded
+        with_text = self._with_text(row)  # which is known to fit, and may be the smaller
+        return encoded if encoded.size <= with_text.size else with_text
+
+    def _with_text(self, row: int) -> _SizedPrompt:
+        prompt = self.source.prompts[row]
         with error_context(f"prompt {row}"):
-            message = wire.prompt_to_wire(self.source.prompts[row], self.info.layers)
-        return message, message.ByteSize() + 64 + _BYTES_PER_CHOICE * len(
-            self.source.prompts[row].choices or choices_of(self.spec)
-        )
+            return self._sized(prompt, wire.prompt_to_wire(prompt, self.info.layers))
+
+    def _sized(self, prompt: Prompt, message: pb.Prompt) -> _SizedPrompt:
+        choices = prompt.choices or choices_of(self.spec)
+        return _SizedPrompt(message, message.ByteSize() + _BYTES_PER_RESULT + _BYTES_PER_CHOICE * len(choices))
+
+    def _with_its_tokens(self, size: int) -> int:
+        """Returns what a prompt of `size` bytes takes of its call. Tokenize's reply is larger than its request."""
+        if not isinstance(self.spec, TokenizeSpec):
+            return size
+        swell = _PIECES_SWELL if self.spec.pieces else _ENCODING_SWELL
+        # The call's choices and template options are sent once, and come back in every prompt's tokens.
+        return swell * size + _ENCODING_SWELL * (self._spec_bytes + _TEMPLATE_BYTES)
 
     def _shard_rows(self) -> int:
-        """Fewer prompts to a shard where each is slow, so that an interruption costs little."""
-        spec, layers = self.spec, self.info.layers
-        if isinstance(spec, GenerateSpec):
-            return max(generations.AT_ONCE // len(self._cases), 1) if spec.cases else 1
-        scores = 1
+        """Returns fewer prompts to a shard where each is slow, so that an interruption costs little."""
+        if isinstance(self.spec, GenerateSpec):
+            return max(generations.AT_ONCE // len(self._cases), 1) if self.spec.cases else 1
+        return min(SHARD_ROWS, max(_SHARD_SCORES // self._scores_per_prompt(), 1))
+
+    def _scores_per_prompt(self) -> int:
+        """Estimates a prompt's work, where scoring it once is 1."""
+        spec = self.spec
         if isinstance(spec, CasesSpec):
-            scores = max(spec.cases.count(layers), 1) * (_TYPICAL_TOKENS if isinstance(spec, LossSpec) else 1)
-        elif isinstance(spec, PatchSpec):
-            sizes = {"layer": layers, "head": max(self.info.heads, 1), "position": _TYPICAL_TOKENS}
-            scores = math.prod(sizes[axis] for axis in spec.by)
-        return min(SHARD_ROWS, max(1, _SHARD_SCORES // scores))
+            cases = max(spec.cases.count(self.info.layers), 1)
+            return cases * _TYPICAL_TOKENS if isinstance(spec, LossSpec) else cases
+        if isinstance(spec, PatchSpec):
+            sizes = {"layer": self.info.layers, "head": max(self.info.heads, 1), "position": _TYPICAL_TOKENS}
+            return math.prod(sizes[axis] for axis in spec.by)
+        return 1

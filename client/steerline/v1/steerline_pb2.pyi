@@ -78,7 +78,7 @@ class ChatMessage(_message.Message):
     def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., json: _Optional[str] = ...) -> None: ...
 
 class Prompt(_message.Message):
-    __slots__ = ("id", "text", "token_ids", "messages", "prefill", "choices", "values", "steers", "spans", "source", "choice_ids")
+    __slots__ = ("id", "text", "token_ids", "messages", "prefill", "choices", "values", "steers", "spans", "source", "choice_ids", "encoding")
     ID_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -90,6 +90,7 @@ class Prompt(_message.Message):
     SPANS_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     CHOICE_IDS_FIELD_NUMBER: _ClassVar[int]
+    ENCODING_FIELD_NUMBER: _ClassVar[int]
     id: str
     text: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -101,7 +102,20 @@ class Prompt(_message.Message):
     spans: _containers.RepeatedCompositeFieldContainer[Span]
     source: Prompt
     choice_ids: _containers.RepeatedCompositeFieldContainer[TokenIds]
-    def __init__(self, id: _Optional[str] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., prefill: _Optional[str] = ..., choices: _Optional[_Iterable[str]] = ..., values: _Optional[_Iterable[float]] = ..., steers: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., source: _Optional[_Union[Prompt, _Mapping]] = ..., choice_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ...) -> None: ...
+    encoding: Encoding
+    def __init__(self, id: _Optional[str] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., prefill: _Optional[str] = ..., choices: _Optional[_Iterable[str]] = ..., values: _Optional[_Iterable[float]] = ..., steers: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., source: _Optional[_Union[Prompt, _Mapping]] = ..., choice_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., encoding: _Optional[_Union[Encoding, _Mapping]] = ...) -> None: ...
+
+class Encoding(_message.Message):
+    __slots__ = ("context", "choices", "spans", "from_text")
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    SPANS_FIELD_NUMBER: _ClassVar[int]
+    FROM_TEXT_FIELD_NUMBER: _ClassVar[int]
+    context: _containers.RepeatedScalarFieldContainer[int]
+    choices: _containers.RepeatedCompositeFieldContainer[TokenIds]
+    spans: _containers.RepeatedCompositeFieldContainer[Span]
+    from_text: bool
+    def __init__(self, context: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., from_text: bool = ...) -> None: ...
 
 class TokenIds(_message.Message):
     __slots__ = ("ids",)
@@ -277,7 +291,7 @@ class TokenizeResponse(_message.Message):
     def __init__(self, results: _Optional[_Iterable[_Union[Tokens, _Mapping]]] = ...) -> None: ...
 
 class Tokens(_message.Message):
-    __slots__ = ("count", "choice_tokens", "token_ids", "pieces", "too_long", "spans", "source")
+    __slots__ = ("count", "choice_tokens", "token_ids", "pieces", "too_long", "spans", "source", "encoding")
     COUNT_FIELD_NUMBER: _ClassVar[int]
     CHOICE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -285,6 +299,7 @@ class Tokens(_message.Message):
     TOO_LONG_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
+    ENCODING_FIELD_NUMBER: _ClassVar[int]
     count: int
     choice_tokens: _containers.RepeatedScalarFieldContainer[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -292,7 +307,8 @@ class Tokens(_message.Message):
     too_long: bool
     spans: _containers.RepeatedCompositeFieldContainer[Span]
     source: Tokens
-    def __init__(self, count: _Optional[int] = ..., choice_tokens: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., pieces: _Optional[_Iterable[str]] = ..., too_long: bool = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., source: _Optional[_Union[Tokens, _Mapping]] = ...) -> None: ...
+    encoding: Encoding
+    def __init__(self, count: _Optional[int] = ..., choice_tokens: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., pieces: _Optional[_Iterable[str]] = ..., too_long: bool = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., source: _Optional[_Union[Tokens, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, _Mapping]] = ...) -> None: ...
 
 class ScoreRequest(_message.Message):
     __slots__ = ("prompts", "choices", "values", "steers", "vector_sets", "first_row", "template_options", "bos")

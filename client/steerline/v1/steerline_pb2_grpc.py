@@ -132,7 +132,7 @@ class SteerlineServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Tokenize(self, request, context):
-        """Checks prompts and counts their tokens, without running the model.
+        """Checks prompts, and counts and gives their tokens, without running the model.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -160,7 +160,7 @@ class SteerlineServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Patch(self, request, context):
-        """Scores each prompt with its source's states put in, one cell of a grid at a time.
+        """Scores each prompt with its source's states put in, one point of a grid at a time.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

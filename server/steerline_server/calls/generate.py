@@ -9,8 +9,11 @@ from dataclasses import replace
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.generating import Monitor, Sampling, Token
 from steerline_data.layers import model_layers
-from steerline_server.calls.common import Backend, Request, Row, prepare
+from steerline_data.prompt import Prompt
+from steerline_data.specs import GenerateSpec
+from steerline_server.calls.common import Backend, Request
 from steerline_server.calls.interleaving import interleaved
+from steerline_server.calls.prompts import CheckedPrompt, check_prompts
 from steerline_server.engines.generation import Generation, MonitorDirection, Penalties, Sample
 from steerline_server.errors import ContextTooLong, NotFinite
 from steerline_server.limits import OverLimit
@@ -22,77 +25,63 @@ _MOST_MONITORS = 4096
 _LONGEST_STOP = 256  # characters
 
 
-async def generate(
-    backend: Backend, request: Request, sampling: Sampling, monitors: Sequence[Monitor], usage: Usage
-) -> AsyncGenerator[Token]:
+async def generate(backend: Backend, spec: GenerateSpec, request: Request, usage: Usage) -> AsyncGenerator[Token]:
     """Yields the tokens of the prompt's samples as they come. Each sample's last has a `finish_reason`."""
-    [prompt] = request.prompts
-    if prompt.choices:
+    [given] = request.prompts
+    if given.choices:
         raise SteerlineError("a prompt to continue cannot have choices")
-    if prompt.messages and not opens_answer(prompt):
+    if isinstance(given, Prompt) and given.messages and not opens_answer(given):
         raise SteerlineError(
             "the messages end with the assistant's turn, which the template closes, so nothing is left to generate; "
             "to continue that text, take it out of the messages and give it as the prefill"
         )
-    [row] = await asyncio.to_thread(
-        list, prepare(backend, request, need_choices=False, continued=sampling.max_tokens > 1)
-    )
-    check_room(backend, row, sampling)
-    async with aclosing(continue_row(backend, request, row, sampling, monitors, usage)) as tokens:
+    [prompt] = await asyncio.to_thread(check_prompts, backend, spec, request, continued=spec.sampling.max_tokens > 1)
+    check_room(backend, prompt, spec.sampling)
+    async with aclosing(continue_prompt(backend, request, prompt, spec.sampling, spec.monitors, usage)) as tokens:
         async for token in tokens:
             yield token
 
 
-def check_room(backend: Backend, row: Row, sampling: Sampling) -> None:
+def check_room(backend: Backend, prompt: CheckedPrompt, sampling: Sampling) -> None:
+    """Refuses a generation that is past the server's limits, or the model's."""
     backend.limits.check("streams", sampling.n, "samples", "lower n")
     backend.limits.check("stop_strings", len(sampling.stop), "stop strings", "give fewer")
-    if (longest := max(map(len, sampling.stop), default=0)) > _LONGEST_STOP:
-        raise OverLimit(f"a stop string of {longest} characters is over the limit of {_LONGEST_STOP}; give its start")
-    if len(row.context) + sampling.max_tokens > backend.tokenizer.max_tokens:
+    longest_stop = max(map(len, sampling.stop), default=0)
+    if longest_stop > _LONGEST_STOP:
+        raise OverLimit(
+            f"a stop string of {longest_stop} characters is over the limit of {_LONGEST_STOP}; give its start"
+        )
+    if len(prompt.context) + sampling.max_tokens > backend.tokenizer.max_tokens:
         raise ContextTooLong(
-            f"the prompt's {len(row.context)} tokens and max_tokens {sampling.max_tokens} are over the limit of "
+            f"the prompt's {len(prompt.context)} tokens and max_tokens {sampling.max_tokens} are over the limit of "
             f"{backend.tokenizer.max_tokens}; lower max_tokens",
             backend.tokenizer.max_tokens,
-            prompt_tokens=str(len(row.context)),
+            prompt_tokens=str(len(prompt.context)),
             max_tokens=sampling.max_tokens,
         )
 
 
-def continue_row(
-    backend: Backend, request: Request, row: Row, sampling: Sampling, monitors: Sequence[Monitor], usage: Usage
+def continue_prompt(
+    backend: Backend,
+    request: Request,
+    prompt: CheckedPrompt,
+    sampling: Sampling,
+    monitors: Sequence[Monitor],
+    usage: Usage,
 ) -> AsyncGenerator[Token]:
-    """The tokens of the row's `n` samples, mixed. `usage` is whole by the time that the last token comes."""
-    stream = _one_sample if sampling.n == 1 else _several_samples
-    return stream(backend, request, row, sampling, monitors, usage)
-
-
-async def _several_samples(
-    backend: Backend, request: Request, row: Row, sampling: Sampling, monitors: Sequence[Monitor], usage: Usage
-) -> AsyncGenerator[Token]:
+    """Yields the tokens of the prompt's `n` samples, mixed. `usage` is whole by the time that the last token comes."""
+    directions = _monitor_directions(backend, request, monitors)
+    if sampling.n == 1:
+        return _one_sample(backend, prompt, sampling, monitors, directions, usage)
     usages = [Usage() for _ in range(sampling.n)]
-    streams = []
-    for number, own_usage in enumerate(usages):
+    samples = []
+    for number, sample_usage in enumerate(usages):
         seeded = replace(sampling, seed=sampling.seed_of("sample", number))
-        streams.append(_one_sample(backend, request, row, seeded, monitors, own_usage))
-    unfinished = sampling.n
-    try:
-        async with aclosing(interleaved(streams)) as tokens:
-            async for number, token in tokens:
-                numbered = replace(token, sample=number)
-                if token.finish_reason:
-                    unfinished -= 1
-                if not unfinished:
-                    break
-                yield numbered
-    finally:
-        usage.add_concurrent(usages)
-    yield numbered  # the last token, held back until `usage` is whole
+        samples.append(_one_sample(backend, prompt, seeded, monitors, directions, sample_usage))
+    return _mixed(samples, usages, usage)
 
 
-async def _one_sample(
-    backend: Backend, request: Request, row: Row, sampling: Sampling, monitors: Sequence[Monitor], usage: Usage
-) -> AsyncGenerator[Token]:
-    tokenizer = backend.tokenizer
+def _monitor_directions(backend: Backend, request: Request, monitors: Sequence[Monitor]) -> list[MonitorDirection]:
     if len(monitors) > _MOST_MONITORS:
         raise OverLimit(f"{len(monitors)} monitors are over the limit of {_MOST_MONITORS}; capture projections instead")
     directions = []
@@ -101,41 +90,80 @@ async def _one_sample(
             [layer] = model_layers(monitor.layer, backend.model.layers)
             site = backend.model.site(layer, monitor.site, monitor.heads)
             directions.append(MonitorDirection(site.whole, request.resolver.probe(monitor.vector, site)))
-    sample = Sample(
+    return directions
+
+
+async def _mixed(samples: list[AsyncGenerator[Token]], usages: list[Usage], total: Usage) -> AsyncGenerator[Token]:
+    """Yields the samples' tokens as they come, each with its sample's number."""
+    unfinished = len(samples)
+    try:
+        async with aclosing(interleaved(samples)) as tokens:
+            async for number, token in tokens:
+                numbered = replace(token, sample=number)
+                if token.finish_reason:
+                    unfinished -= 1
+                if not unfinished:
+                    break
+                yield numbered
+    finally:
+        total.add_concurrent(usages)
+    yield numbered  # the last token, held back until `total` is whole
+
+
+async def _one_sample(
+    backend: Backend,
+    prompt: CheckedPrompt,
+    sampling: Sampling,
+    monitors: Sequence[Monitor],
+    directions: Sequence[MonitorDirection],
+    usage: Usage,
+) -> AsyncGenerator[Token]:
+    tokenizer = backend.tokenizer
+    end_tokens = frozenset() if sampling.ignore_eos else tokenizer.stop_tokens
+    generation = Generation(prompt.context, prompt.case, _sample(sampling, directions), sampling.max_tokens, end_tokens)
+    special_stops = tokenizer.special_tokens_in(sampling.stop)
+    text = TextStream(tokenizer.spelling.continuation, prompt.context, sampling.stop, special_stops)
+    began = time.monotonic()
+    count = 0
+    async with aclosing(backend.scheduler.generate(generation, usage)) as stream:
+        async for sampled in stream:
+            if not sampled.finite:
+                raise NotFinite(f"token {count} comes from a state that holds NaN or infinity; lower alpha")
+            count += 1
+            _count_token(usage, len(prompt.context), count, time.monotonic() - began)
+            readings = list(sampled.readings)
+            steers = sorted({edit.steer for edit, acted in zip(prompt.case, sampled.acted, strict=True) if acted})
+            if tripped := [index for index, monitor in enumerate(monitors) if monitor.trips(readings[index])]:
+                yield Token(None, text.finish(), readings, steers, finish_reason="monitor", monitor=tripped[0])
+                return
+            is_end_token = sampled.id in end_tokens
+            new_text = "" if is_end_token else text.add(sampled.id)
+            token = Token(sampled.id, new_text, readings, steers, sampled.logprob, dict(sampled.top_tokens))
+            if is_end_token or text.stopped or count == sampling.max_tokens:
+                rest = text.finish()
+                reason = "stop" if is_end_token or text.stopped else "length"
+                yield replace(token, text=new_text + rest, finish_reason=reason)
+                return
+            yield token
+    raise RuntimeError(f"the engine ended the generation after {count} tokens, for no reason")
+
+
+def _sample(sampling: Sampling, directions: Sequence[MonitorDirection]) -> Sample:
+    return Sample(
         temperature=sampling.temperature,
         top_p=sampling.top_p,
-        top_k=max(sampling.top_k, 0),
+        top_k=max(sampling.top_k, 0),  # -1 and 0 both mean all
         min_p=sampling.min_p,
         penalties=Penalties(sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty),
         seed=sampling.seed,
         logprobs=sampling.logprobs,
         monitors=directions,
     )
-    stop_tokens = frozenset() if sampling.ignore_eos else tokenizer.stop_tokens
-    generation = Generation(row.context, row.case, sample, sampling.max_tokens, stop_tokens)
-    special_stops = tokenizer.special_tokens_in(sampling.stop)
-    text = TextStream(tokenizer.spelling.continuation, row.context, sampling.stop, special_stops)
-    began, count = time.monotonic(), 0
-    async with aclosing(backend.scheduler.generate(generation, usage)) as stream:
-        async for made in stream:
-            if not made.finite:
-                raise NotFinite(f"token {count} comes from a state that holds NaN or infinity; lower alpha")
-            count += 1
-            usage.tokens = len(row.context) + count - 1
-            if count == 1:
-                usage.queue_seconds = time.monotonic() - began
-            usage.compute_seconds = max(time.monotonic() - began - usage.queue_seconds, 0)
-            steers = sorted({edit.steer for edit, acted in zip(row.case, made.acted, strict=True) if acted})
-            token = Token(readings=list(made.readings), steers=steers)
-            if tripped := [index for index, monitor in enumerate(monitors) if monitor.trips(made.readings[index])]:
-                yield replace(token, text=text.finish(), finish_reason="monitor", monitor=tripped[0])
-                return
-            ends = made.id in generation.stop_tokens
-            token = replace(token, token_id=made.id, logprob=made.logprob, top_logprobs=dict(made.top_tokens))
-            token = replace(token, text="" if ends else text.add(made.id))
-            if ends or text.stopped or count == sampling.max_tokens:
-                rest = text.finish()
-                yield replace(token, text=token.text + rest, finish_reason="stop" if ends or text.stopped else "length")
-                return
-            yield token
-    raise RuntimeError(f"the engine ended the generation after {count} tokens, for no reason")
+
+
+def _count_token(usage: Usage, prompt_length: int, generated: int, seconds: float) -> None:
+    """Notes the latest token. The time up to the first one counts as queueing, and the rest as computing."""
+    usage.tokens = prompt_length + generated - 1
+    if generated == 1:
+        usage.queue_seconds = seconds
+    usage.compute_seconds = max(seconds - usage.queue_seconds, 0)

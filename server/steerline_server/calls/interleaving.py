@@ -1,4 +1,4 @@
-"""Several streams as one, each item as soon as it is ready."""
+"""Several streams as one, each value as soon as it is ready."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
@@ -9,15 +9,15 @@ T = TypeVar("T")
 
 
 async def interleaved(streams: Sequence[AsyncGenerator[T]]) -> AsyncGenerator[tuple[int, T]]:
-    """Yields each item with the index of its stream. The first failure, or closing this, closes them all."""
+    """Yields each value with the index of its stream. The first failure, or closing this, closes them all."""
     # None says that a stream has ended. The queue is short, so that a caller who stops reading stops the work.
     queue: asyncio.Queue[tuple[int, T] | Exception | None] = asyncio.Queue(len(streams))
 
     async def forward(index: int, stream: AsyncGenerator[T]) -> None:
         try:
             async with aclosing(stream):
-                async for item in stream:
-                    await queue.put((index, item))
+                async for value in stream:
+                    await queue.put((index, value))
         except Exception as error:
             await queue.put(error)
         else:

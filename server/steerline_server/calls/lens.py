@@ -11,7 +11,7 @@ from steerline_data.errors import SteerlineError
 from steerline_data.layers import LayerSpec, model_layers
 from steerline_data.sites import Site
 from steerline_data.specs import check_lens
-from steerline_server.calls.common import Backend, Progress
+from steerline_server.calls.common import Backend, Results
 from steerline_server.engines.edits.edit import CaseList
 from steerline_server.engines.edits.vector_resolver import VectorResolver
 from steerline_server.engines.items import Item
@@ -21,24 +21,29 @@ from steerline_server.scheduling.chunks import Usage
 
 async def lens(
     backend: Backend, resolver: VectorResolver, names: Sequence[str], layers: LayerSpec, count: int, usage: Usage
-) -> AsyncGenerator[Progress]:
-    """`layers="all"` means those at which each vector has a row."""
+) -> AsyncGenerator[Results]:
+    """Yields a table for each vector. `layers="all"` means those at which it has a row."""
     check_count(backend, check_lens(count))
-    chosen = {
+    layers_by_vector = {
         name: resolver.layers(name) if layers == "all" else model_layers(layers, backend.model.layers) for name in names
     }
-    if not chosen or not all(chosen.values()):
+    if not layers_by_vector or not all(layers_by_vector.values()):
         raise SteerlineError("the lens needs one or more vectors, none of which is zero at every layer")
-    for done, (name, its) in enumerate(chosen.items(), 1):
-        directions = np.array([resolver.direction(name, Site(layer))[0].unit for layer in its])
-        item = Item((), CaseList([()]), (DirectionLens(directions, count),))
+    for done, (name, vector_layers) in enumerate(layers_by_vector.items(), 1):
+        directions = []
+        for layer in vector_layers:
+            direction, _ = resolver.direction(name, Site(layer))
+            directions.append(direction.unit)
+        item = Item((), CaseList([()]), (DirectionLens(np.array(directions), count),))
         async with aclosing(backend.scheduler.run([item], usage)) as stream:
             [output] = await anext(stream)
-        columns = [pa.repeat(name, len(its)), np.array(its, np.int32), *lens_columns(backend, output.of(TopTokens))]
-        yield Progress(pa.table(columns, schema=schemas.VECTOR_LENS), done)
+        keys = [pa.repeat(name, len(vector_layers)), np.array(vector_layers, np.int32)]
+        table = pa.table([*keys, *lens_columns(backend, output.of(TopTokens))], schema=schemas.VECTOR_LENS)
+        yield Results(table, done)
 
 
 def check_count(backend: Backend, count: int) -> None:
+    """Refuses a lens that this engine or this model cannot give."""
     backend.model.require("lens")
     if count > backend.model.vocabulary:
         raise SteerlineError(f"lens {count} is more than the model's {backend.model.vocabulary} tokens")

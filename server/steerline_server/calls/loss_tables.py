@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 
 from steerline_data import schemas
 from steerline_server.calls.cases import CaseRun
-from steerline_server.calls.common import Row, key_columns
 from steerline_server.calls.noise import push_effects_column
+from steerline_server.calls.prompts import CheckedPrompt, key_columns
 from steerline_server.engines.items import Item
 from steerline_server.engines.readouts.own_tokens import TokenLogprobs
 
-Columns = Mapping[str, NDArray[Any]]
+Figures = Mapping[str, NDArray[np.float64]]  # by their columns' names
+Columns = Mapping[str, NDArray[np.generic]]
 
 
 class Window(NamedTuple):
@@ -32,9 +33,9 @@ class LossTables:
     """Takes the windows' results in order. A text without a window gets rows that have no figures."""
 
     def __init__(
-        self, rows: Sequence[Row], windows: Sequence[Window], labels: pa.Table, per_token: bool, noisy: bool
+        self, texts: Sequence[CheckedPrompt], windows: Sequence[Window], labels: pa.Table, per_token: bool, noisy: bool
     ) -> None:
-        self._rows = rows
+        self._texts = texts
         self._windows = windows
         self._labels = labels
         self._per_token = per_token
@@ -49,12 +50,12 @@ class LossTables:
         self.texts_done = 0
 
     def add(self, runs: Sequence[CaseRun]) -> pa.Table | None:
-        """The rows that these results complete, if any."""
+        """Returns the rows that these results complete, if any."""
         tables = []
         for run in runs:
             window = self._windows[run.item]
             tables += self._without_tokens(until=window.text)
-            figures = _figures(self._rows[window.text], run)
+            figures = _figures(self._texts[window.text], run)
             if self._per_token:
                 tables.append(self._token_rows(window, run, figures))
             else:
@@ -67,53 +68,59 @@ class LossTables:
         return pa.concat_tables(tables).combine_chunks() if tables else None
 
     def finish(self) -> pa.Table:
-        """The rows of the texts after the last window."""
-        return pa.concat_tables(self._without_tokens(until=len(self._rows)))
+        """Returns the rows of the texts after the last window."""
+        return pa.concat_tables(self._without_tokens(until=len(self._texts)))
 
     def _without_tokens(self, until: int) -> list[pa.Table]:
+        """Returns the rows of the texts that are not done and come before this one, none of which has a window."""
         cases = np.arange(len(self._labels))
         columns = {} if self._per_token else {"tokens": np.zeros(len(cases), np.int32)}
         tables = [self._table(text, cases, columns) for text in range(self.texts_done, until)]
         self.texts_done = until
         return tables
 
-    def _add_to_sums(self, cases: slice, figures: Columns) -> None:
+    def _add_to_sums(self, cases: range, figures: Figures) -> None:
         for name, values in figures.items():
             if name not in self._sums:
                 self._sums[name] = np.zeros((len(self._labels), *values.shape[2:]))
-            self._sums[name][cases] += values.sum(axis=1)
+            self._sums[name][cases.start : cases.stop] += values.sum(axis=1)
 
-    def _mean_rows(self, text: int, cases: slice) -> pa.Table:
-        places = np.arange(cases.start, cases.stop)
+    def _mean_rows(self, text: int, run: range) -> pa.Table:
+        cases = np.arange(run.start, run.stop)
         tokens = self._tokens[text]
         means = {name: sums[cases] / tokens for name, sums in self._sums.items()}
-        return self._table(text, places, means | {"tokens": np.full(len(places), tokens, np.int32)})
+        return self._table(text, cases, {**means, "tokens": np.full(len(cases), tokens, np.int32)})
 
-    def _token_rows(self, window: Window, run: CaseRun, figures: Columns) -> pa.Table:
+    def _token_rows(self, window: Window, run: CaseRun, figures: Figures) -> pa.Table:
         cases = np.arange(run.cases.start, run.cases.stop)
-        columns = {name: np.concatenate(values) for name, values in figures.items()}
-        columns["logprob"] = -columns.pop("nll")
-        columns["greedy"] = run.output.of(TokenLogprobs).greedy.ravel()
-        columns["position"] = np.tile(window.places, len(cases))
-        columns["token_id"] = np.tile(window.token_ids, len(cases))
+        by_token = {name: np.concatenate(values) for name, values in figures.items()}  # [cases x tokens]
+        nll = by_token.pop("nll")
+        columns: Columns = {
+            **by_token,
+            "logprob": -nll,
+            "greedy": run.output.of(TokenLogprobs).greedy.ravel(),
+            "position": np.tile(window.places, len(cases)),
+            "token_id": np.tile(window.token_ids, len(cases)),
+        }
         return self._table(window.text, cases.repeat(len(window.places)), columns)
 
-    def _table(self, text: int, cases: NDArray[np.int64], figures: Columns) -> pa.Table:
-        """A row for each of `cases`. A column that `figures` lacks is null."""
-        named = self._labels.take(cases)
-        columns: dict[str, Any] = {field.name: pa.nulls(len(cases), field.type) for field in self._schema}
-        columns |= key_columns([self._rows[text]], len(cases))
-        columns |= dict(zip(named.column_names, named.columns, strict=True))
-        columns |= figures
-        if "push_effects" in figures:
-            columns["push_effects"] = push_effects_column(figures["push_effects"])
+    def _table(self, text: int, cases: NDArray[np.int64], measured: Columns) -> pa.Table:
+        """Returns a row for each of `cases`. A column of figures that `measured` lacks is null."""
+        labels = self._labels.take(cases)
+        columns = {field.name: pa.nulls(len(cases), field.type) for field in self._schema}
+        columns |= key_columns([self._texts[text]], len(cases))
+        columns |= dict(zip(labels.column_names, labels.columns, strict=True))
+        columns |= measured
+        if "push_effects" in measured:
+            columns["push_effects"] = push_effects_column(columns["push_effects"])
         return pa.table(columns, self._schema)
 
 
-def _figures(row: Row, run: CaseRun) -> dict[str, NDArray[np.float64]]:
-    """Each that was measured, by its column's name, as [cases, tokens]. `push_effects` adds an axis of pushes."""
-    scored = row.checked(run.output).of(TokenLogprobs)
+def _figures(text: CheckedPrompt, run: CaseRun) -> Figures:
+    """Returns each figure that was measured, as [cases, tokens]. `push_effects` adds an axis of pushes."""
+    scored = text.checked(run.output).of(TokenLogprobs)
     figures = {"nll": -scored.logprobs, "kl": scored.kl}
     if run.noise is not None:
-        figures |= {"push_effects": -run.noise.logprobs.swapaxes(1, 2), "push_kl": run.noise.kl}
+        figures["push_effects"] = -run.noise.logprobs.swapaxes(1, 2)
+        figures["push_kl"] = run.noise.kl
     return {name: values for name, values in figures.items() if values is not None}

@@ -27,7 +27,8 @@ from steerline_server.engines.readouts.logprobs import Logprobs
 
 # As a share of the state's norm: 1/32 of the dtype's step. That is enough to change a few roundings, and they the rest.
 # A quantised model may round its products' inputs about as coarsely as bfloat16 does.
-_PUSH, _FLOAT16_PUSH = 2.0**-12, 2.0**-15
+_PUSH = 2.0**-12
+_FLOAT16_PUSH = 2.0**-15
 # A push changes only a few roundings at first, so it starts at least this far from the end, even for a later case.
 _LAYERS_TO_SPREAD = 2
 _BANDS = 4  # of layers. Noise falls slowly with depth, so the cases that start in one band share their pushes.
@@ -46,7 +47,7 @@ class Noise(NamedTuple):
     logprobs: NDArray[np.float64]  # [cases, pushes, choices or tokens]: the change from the baseline's
     kl: NDArray[np.float64] | None  # [cases, 1 or tokens]: the mean over the pushes
 
-    def of_cases(self, run: slice | Sequence[int]) -> "Noise":
+    def of_cases(self, run: slice) -> "Noise":
         return Noise(self.logprobs[run], None if self.kl is None else self.kl[run])
 
 
@@ -59,18 +60,18 @@ class Pushes:
     place_of: NDArray[np.int64]
 
     def among(self, cases: Sequence[Case]) -> list[Case]:
-        """The cases as they are run."""
+        """Returns the cases as they are run."""
         return [cases[0], *self.cases, *cases[1:]]
 
     def noise(self, leading: Logprobs, run: slice) -> Noise:
-        """For a run of the list's cases, from the logprobs of the baseline and the pushes."""
+        """Returns the noise of a run of the list's cases, from the logprobs of the baseline and the pushes."""
         places = self.place_of[run]
         kl = None if leading.kl is None else leading.kl[places].mean(axis=1)
         return Noise(leading.logprobs[places] - leading.logprobs[0], kl)
 
 
 def pushes_for(model: ModelInfo, cases: Sequence[Case]) -> Pushes | None:
-    """None for an unquantised model in float32, whose rounding is below any effect of interest."""
+    """Returns None for an unquantised model in float32, whose rounding is below any effect of interest."""
     if model.dtype == "float32":
         return None
     baseline = cases[0]
@@ -78,14 +79,15 @@ def pushes_for(model: ModelInfo, cases: Sequence[Case]) -> Pushes | None:
     groups: list[_Group | None] = []  # for each case
     earliest: dict[_Group, list[Edit]] = {}  # for each group, the own edits of the case that starts first
     for case in cases:
-        own = [edit for edit in case if id(edit) not in background]
-        if not own:
+        edits = [edit for edit in case if id(edit) not in background]
+        if not edits:
             groups.append(None)
             continue
-        group = _Group(own[0].site.layer * _BANDS // model.layers, frozenset(edit.positions for edit in own))
+        first_site = edits[0].site
+        group = _Group(first_site.layer * _BANDS // model.layers, frozenset(edit.positions for edit in edits))
         groups.append(group)
-        if group not in earliest or own[0].site.order < earliest[group][0].site.order:
-            earliest[group] = own
+        if group not in earliest or first_site.order < earliest[group][0].site.order:
+            earliest[group] = edits
     pushed: list[Case] = []
     places: dict[_Group | None, list[int]] = {None: [0] * PUSHES}
     for group, edits in earliest.items():
@@ -97,18 +99,18 @@ def pushes_for(model: ModelInfo, cases: Sequence[Case]) -> Pushes | None:
 
 
 def push_effects_column(effects: NDArray[np.float64]) -> pa.Array:
-    """From [rows, pushes]."""
+    """Returns a column of lists, from [rows, pushes]."""
     return pa.FixedSizeListArray.from_arrays(effects.ravel(), PUSHES).cast(PUSH_EFFECTS.type)
 
 
 def _pushes_like(edits: Sequence[Edit], model: ModelInfo, seed: int) -> list[Edit]:
-    """One in a random direction, wherever these edits first reach some positions."""
+    """Returns a push in a random direction for each of the edits' `positions`, where an edit first reaches those."""
     latest = Site(max(model.layers - 1 - _LAYERS_TO_SPREAD, 0))  # its output, a site that every engine has
     size = _FLOAT16_PUSH if model.dtype == "float16" else _PUSH
     pushes: dict[Positions, Edit] = {}
     for edit in edits:
         if edit.positions not in pushes:
-            site = min(edit.site.whole, latest, key=lambda one: one.order)
+            site = min(edit.site.whole, latest, key=lambda candidate: candidate.order)
             operator = RankOne(_direction(model.width(site), seed), per_norm=size)
             pushes[edit.positions] = Edit(site, edit.positions, operator)
     return list(pushes.values())
@@ -116,5 +118,5 @@ def _pushes_like(edits: Sequence[Edit], model: ModelInfo, seed: int) -> list[Edi
 
 @cache
 def _direction(width: int, seed: int) -> Direction:
-    row = np.random.default_rng(seed).normal(size=width)
-    return Direction(("push", width, seed), (row / np.linalg.norm(row)).astype(np.float32))
+    vector = np.random.default_rng(seed).normal(size=width)
+    return Direction(("push", width, seed), (vector / np.linalg.norm(vector)).astype(np.float32))

@@ -1,4 +1,4 @@
-"""Patch: each prompt's scores with its source's states put in, one cell of a grid at a time."""
+"""Patch: each prompt's scores with its source's states put in, one point of a grid at a time."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator, Sequence
@@ -14,16 +14,19 @@ from steerline_data import schemas
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.specs import PatchSpec
 from steerline_server.calls.cases import CaseRun, run_cases
-from steerline_server.calls.common import Backend, Progress, Request, key_columns, prepare, row_name
+from steerline_server.calls.common import Backend, Request, Results, prompt_name
 from steerline_server.calls.noise import Noise, push_effects_column
-from steerline_server.calls.patch_grid import PatchGrid
-from steerline_server.calls.score import Scores, low_mass_warning, score_columns
+from steerline_server.calls.patch_grid import PatchGrid, PatchWork
+from steerline_server.calls.prompts import check_prompts, key_columns
+from steerline_server.calls.score import Scores, low_mass_warning, score_columns, score_row_bytes
 from steerline_server.engines.outputs import Output
 from steerline_server.engines.readouts.choices import ChoiceLogprobs
 from steerline_server.engines.readouts.states import StateValues
 from steerline_server.scheduling.chunks import Usage
 
-_ROW_BYTES = 128  # of the table, less its id and what it has for each choice
+_MOST_POINTS_AT_ONCE = 1 << 13
+_LOGPROB_BYTES = 8
+_SOURCE_ROW = 1  # of a pair's table; its prompt's own run comes first
 
 
 class _SourceRun(NamedTuple):
@@ -32,47 +35,88 @@ class _SourceRun(NamedTuple):
 
 
 class _Patched(NamedTuple):
-    """For one pair: its prompt, its source, and then each cell."""
+    """One pair's results, with a case for each row of its table: its prompt, its source, and then each point."""
 
     output: Output
     noise: Noise | None
 
 
-async def patch(backend: Backend, request: Request, spec: PatchSpec, usage: Usage) -> AsyncGenerator[Progress]:
+async def patch(backend: Backend, spec: PatchSpec, request: Request, usage: Usage) -> AsyncGenerator[Results]:
     backend.model.require("patch")
-    grids = await asyncio.to_thread(_grids, backend, request, spec)
-    done, warned, results = 0, False, backend.scheduler.results
-    for group in _groups(grids, results.chunk_bytes()):
+    grids = await asyncio.to_thread(_grids, backend, spec, request)
+    budget = backend.scheduler.results
+    done = 0
+    warned = False
+    for group in _groups(grids, budget.chunk_bytes()):
         # The sources' states are gone before any row is sent, so a caller that stalls holds none.
         async with backend.patching:
-            patched = await _run(backend, group, usage)
-        for grid, (output, noise) in zip(group, patched, strict=True):
-            row, scores, cells = grid.row, Scores.of(grid.row, output), grid.columns(backend.tokenizer.text)
-            if not warned and (warning := low_mass_warning(backend, row, output, scores)):
+            pairs = await _run(backend, group, usage)
+        for grid, patched in zip(group, pairs, strict=True):
+            scores = Scores.of(grid.prompt, patched.output)
+            if not warned and (warning := low_mass_warning(backend, grid.prompt, patched.output, scores)):
                 warned = True
-                yield Progress(None, done, warning)
-            columns = key_columns([row], len(cells)) | dict(zip(cells.column_names, cells.columns, strict=True))
-            table = pa.table(columns | score_columns([scores]), schemas.PATCH)
-            if noise is not None:
-                effects = [one.log_odds - scores.log_odds for one in scores.pushed(noise.logprobs, values=None)]
-                table = table.append_column(schemas.PUSH_EFFECTS, push_effects_column(np.stack(effects, axis=1)))
-            step = max(results.message_bytes() // (_ROW_BYTES + len(row.id) + 16 * len(row.choices)), 1)
+                yield Results(None, done, warning)
+            table = _table(backend, grid, scores, patched.noise)
+            step = max(budget.message_bytes() // score_row_bytes(grid.prompt), 1)
             for start in range(0, len(table), step):
-                done += start + step >= len(table)
-                yield Progress(table.slice(start, step), done)
+                if start + step >= len(table):
+                    done += 1
+                yield Results(table.slice(start, step), done)
+
+
+def _grids(backend: Backend, spec: PatchSpec, request: Request) -> list[PatchGrid]:
+    given_sources = []
+    for row, given in zip(request.rows, request.prompts, strict=True):
+        with error_context(prompt_name(row, given.id)):
+            if given.source is None:
+                raise SteerlineError("it has no source to take states from")
+            given_sources.append(given.source_as_run())
+    prompts = check_prompts(backend, spec, request)
+    with error_context("the source"):
+        sources = check_prompts(backend, spec, replace(request, prompts=given_sources))
+    grids = []
+    for prompt, source in zip(prompts, sources, strict=True):
+        request.check_cancelled()
+        with error_context(str(prompt)):
+            grid = PatchGrid(backend.model, spec, prompt, source)
+            backend.limits.check("sweep_grid", grid.point_count, "points", "patch fewer layers, heads or positions")
+            backend.limits.check("patch_bytes", grid.state_bytes, "bytes of states", "patch fewer layers or positions")
+        grids.append(grid)
+    return grids
+
+
+def _groups(grids: Sequence[PatchGrid], room: int) -> Iterator[Sequence[PatchGrid]]:
+    """Yields runs of pairs whose sources' states and results fit in `room` bytes. Each has at least one pair."""
+    group: list[PatchGrid] = []
+    held_bytes = 0
+    points = 0
+    for grid in grids:
+        size = grid.state_bytes + _LOGPROB_BYTES * grid.point_count * len(grid.prompt.choices)
+        if group and (held_bytes + size > room or points + grid.point_count > _MOST_POINTS_AT_ONCE):
+            yield group
+            group = []
+            held_bytes = 0
+            points = 0
+        group.append(grid)
+        held_bytes += size
+        points += grid.point_count
+    yield group
 
 
 async def _run(backend: Backend, grids: Sequence[PatchGrid], usage: Usage) -> list[_Patched]:
     sources = await _run_sources(backend, grids, usage)
-    made = await asyncio.to_thread(list, (g.item(one.states) for g, one in zip(grids, sources, strict=True)))
-    items = [work.item for work in made]
-    pushes = [work.pushes for work in made]
-    runs: list[list[CaseRun]] = [[] for _ in grids]
-    async with aclosing(run_cases(backend, items, pushes, usage)) as patched:
-        async for ready in patched:
-            for run in ready:
-                runs[run.item].append(run)
-    return [_in_rows(own, source, work.case_of_cell) for own, source, work in zip(runs, sources, made, strict=True)]
+    works = await asyncio.to_thread(_works, grids, sources)
+    items = [work.item for work in works]
+    pushes = [work.pushes for work in works]
+    runs_by_pair: list[list[CaseRun]] = [[] for _ in grids]
+    async with aclosing(run_cases(backend, items, pushes, usage)) as stream:
+        async for runs in stream:
+            for run in runs:
+                runs_by_pair[run.item].append(run)
+    return [
+        _in_rows(runs, source, work.case_of_point)
+        for runs, source, work in zip(runs_by_pair, sources, works, strict=True)
+    ]
 
 
 async def _run_sources(backend: Backend, grids: Sequence[PatchGrid], usage: Usage) -> list[_SourceRun]:
@@ -82,7 +126,7 @@ async def _run_sources(backend: Backend, grids: Sequence[PatchGrid], usage: Usag
         async for outputs in stream:
             for output in outputs:
                 with error_context("its source"):
-                    grids[len(sources)].row.checked(output)
+                    grids[len(sources)].prompt.checked(output)
                 if states := output.find(StateValues):
                     parts.append(states.values)
                 if scores := output.find(ChoiceLogprobs):
@@ -91,42 +135,30 @@ async def _run_sources(backend: Backend, grids: Sequence[PatchGrid], usage: Usag
     return sources
 
 
-def _in_rows(runs: Sequence[CaseRun], source: _SourceRun, case_of_cell: list[int]) -> _Patched:
-    case_of_row = [0, 0, *case_of_cell]  # the source's row starts as a copy of the prompt's
-    own = ChoiceLogprobs.joined([run.output.of(ChoiceLogprobs) for run in runs])
-    logprobs = own.logprobs[case_of_row]
-    logprobs[1] = source.scores.logprobs[0]
-    noises = [run.noise.logprobs for run in runs if run.noise is not None]
-    noise = Noise(np.concatenate(noises)[case_of_row], kl=None) if noises else None
-    return _Patched(Output((ChoiceLogprobs(logprobs, kl=None, top_token=own.top_token),)), noise)
+def _works(grids: Sequence[PatchGrid], sources: Sequence[_SourceRun]) -> list[PatchWork]:
+    return [grid.work(source.states) for grid, source in zip(grids, sources, strict=True)]
 
 
-def _grids(backend: Backend, request: Request, spec: PatchSpec) -> list[PatchGrid]:
-    sources = []
-    for number, prompt in zip(request.rows, request.prompts, strict=True):
-        with error_context(row_name(number, prompt.id)):
-            if prompt.source is None:
-                raise SteerlineError("it has no source to take states from")
-            sources.append(prompt.source_as_run())
-    rows = list(prepare(backend, request, need_choices=True))
-    with error_context("the source"):
-        theirs = list(prepare(backend, replace(request, prompts=sources), need_choices=True))
-    grids = []
-    for row, source in zip(rows, theirs, strict=True):
-        request.check_cancelled()
-        with error_context(str(row)):
-            grids.append(grid := PatchGrid(backend.model, spec, row, source))
-            backend.limits.check("sweep_grid", grid.count, "cells", "patch fewer layers, heads or positions")
-            backend.limits.check("patch_bytes", grid.state_bytes, "bytes of states", "patch fewer layers or positions")
-    return grids
+def _in_rows(runs: Sequence[CaseRun], source: _SourceRun, case_of_point: list[int]) -> _Patched:
+    case_of_row = [0, 0, *case_of_point]  # the source's row starts as a copy of the prompt's
+    by_case = ChoiceLogprobs.joined([run.output.of(ChoiceLogprobs) for run in runs])
+    logprobs = by_case.logprobs[case_of_row]  # [rows, choices]
+    logprobs[_SOURCE_ROW] = source.scores.logprobs[0]
+    noise = None
+    if noises := [run.noise.logprobs for run in runs if run.noise is not None]:
+        noise = Noise(np.concatenate(noises)[case_of_row], kl=None)
+    return _Patched(Output((ChoiceLogprobs(logprobs, kl=None, top_token=by_case.top_token),)), noise)
 
 
-def _groups(grids: Sequence[PatchGrid], room: int) -> Iterator[Sequence[PatchGrid]]:
-    start, held, cells = 0, 0, 0
-    for index, grid in enumerate(grids):
-        size = grid.state_bytes + 8 * grid.count * len(grid.row.choices)
-        if index > start and (held + size > room or cells + grid.count > 1 << 13):
-            yield grids[start:index]
-            start, held, cells = index, 0, 0
-        held, cells = held + size, cells + grid.count
-    yield grids[start:]
+def _table(backend: Backend, grid: PatchGrid, scores: Scores, noise: Noise | None) -> pa.Table:
+    labels = grid.labels(backend.tokenizer.text)
+    columns = {
+        **key_columns([grid.prompt], len(labels)),
+        **dict(zip(labels.column_names, labels.columns, strict=True)),
+        **score_columns([scores]),
+    }
+    table = pa.table(columns, schemas.PATCH)
+    if noise is None:
+        return table
+    effects = [pushed.log_odds - scores.log_odds for pushed in scores.pushed(noise.logprobs, values=None)]
+    return table.append_column(schemas.PUSH_EFFECTS, push_effects_column(np.stack(effects, axis=1)))

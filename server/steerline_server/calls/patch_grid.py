@@ -1,9 +1,9 @@
-"""One pair's cells: what each puts into the prompt's run, and which of them would change nothing."""
+"""One pair's grid: what each point puts into the prompt's run, and which points would change nothing."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from itertools import groupby, product
-from typing import NamedTuple
+from itertools import product
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +15,8 @@ from steerline_data.patching import Match, Tokenised, align
 from steerline_data.positions import Positions, parse_positions
 from steerline_data.sites import Site
 from steerline_data.specs import PatchSpec
-from steerline_server.calls.common import Row
 from steerline_server.calls.noise import Pushes, pushes_for
+from steerline_server.calls.prompts import CheckedPrompt
 from steerline_server.engines.base import ModelInfo
 from steerline_server.engines.edits.coverage import cover
 from steerline_server.engines.edits.edit import CaseList, Edit
@@ -28,100 +28,154 @@ from steerline_server.engines.readouts.choices import Choices
 from steerline_server.engines.readouts.states import Activations, States
 from steerline_server.engines.tokens import common_prefix
 
-_Cell = tuple[Sequence[int], Sequence[tuple[int, ...]], Sequence[Match]]  # its layers, heads and positions
+T = TypeVar("T")
+_FLOAT_BYTES = 4
+
+
+class _Point(NamedTuple):
+    """What one point of the grid patches. It has one of what is an axis of the grid, and all of what is not."""
+
+    layers: Sequence[int]
+    heads: Sequence[int]  # empty where the site is patched whole
+    matches: Sequence[Match]
 
 
 class PatchWork(NamedTuple):
     item: Item
     pushes: Pushes | None
-    case_of_cell: list[int]  # the first case, which is the prompt's own run, where the cell changes nothing
+    case_of_point: list[int]  # 0, the prompt's own run, where the point changes nothing
 
 
 class PatchGrid:
-    def __init__(self, model: ModelInfo, spec: PatchSpec, row: Row, source: Row) -> None:
-        self.row, self._source, self._by = row, source, spec.by
+    def __init__(self, model: ModelInfo, spec: PatchSpec, prompt: CheckedPrompt, source: CheckedPrompt) -> None:
+        self.prompt = prompt
+        self._source = source
         self._model = model
-        self._site = site = model.site(0, spec.site, spec.heads)
+        self._axes = spec.by
+        site = model.site(0, spec.site, spec.heads)
+        self._component = site.component
         self._layers = model_layers(spec.layers, model.layers)
-        heads = site.heads or range(model.heads * ("head" in spec.by))
-        self._heads: list[tuple[int, ...]] = [(head,) for head in heads] or [()]
-        self._matches = align(spec.positions, *(Tokenised(len(one.context), one.spans()) for one in (row, source)))
-        self._alike = _alike(model, row, source)
+        self._heads: Sequence[int] = site.heads
+        if not site.heads and "head" in spec.by:
+            self._heads = range(model.heads)
+        self._matches = align(spec.positions, _tokenised(prompt), _tokenised(source))
+
+        # Before this position, the source's states are the prompt's own.
+        self._first_difference = _shared_start(model, prompt, source)
         if "position" not in spec.by:
             # A state from another position changes those after it, which are then no longer the source's.
-            moved = (match.position for match in self._matches if match.position != match.source)
-            self._alike = min([self._alike, *moved])
-        self._read = sorted({match.source for match in self._matches if not self._is_own(match, None)})
-        sizes = {"layer": len(self._layers), "head": len(self._heads), "position": len(self._matches)}
-        self.count = int(np.prod([sizes[axis] for axis in spec.by]))
-        self.state_bytes = 4 * len(self._read) * len(self._layers) * model.width(site.whole)
+            moved = [match.position for match in self._matches if match.position != match.source]
+            self._first_difference = min([self._first_difference, *moved])
+        self._source_positions = sorted({match.source for match in self._matches if not self._is_unchanged(match)})
+
+        self.point_count = len(self._along("layer", self._layers))
+        self.point_count *= len(self._along("head", self._heads))
+        self.point_count *= len(self._along("position", self._matches))
+        self.state_bytes = _FLOAT_BYTES * len(self._source_positions) * len(self._layers) * model.width(site.whole)
 
     def source_item(self) -> Item:
         readouts: list[Readout] = [Choices(self._source.choices)]
-        if self._read:
-            sites = tuple(Site(layer, self._site.component) for layer in self._layers)
-            readouts.append(States(sites, self._read, Activations(self._model.width(sites[0]))))
+        if self._source_positions:
+            sites = tuple(Site(layer, self._component) for layer in self._layers)
+            readouts.append(States(sites, self._source_positions, Activations(self._model.width(sites[0]))))
         return Item(self._source.context, CaseList([self._source.case]), tuple(readouts))
 
-    def item(self, states: NDArray[np.float32] | None) -> PatchWork:
-        """The prompt under each cell, from the source's states."""
-        rows = np.zeros(len(self.row.context), np.int64)
-        rows[[match.position for match in self._matches]] = np.searchsorted(
-            self._read, [m.source for m in self._matches]
-        )
-        patches = {} if states is None else {layer: Patch(states[:, at], rows) for at, layer in enumerate(self._layers)}
-        cases, case_of_cell = [self.row.case], []
-        for layers, heads, matches in self._cells():
-            edits = [
-                Edit(Site(layer, self._site.component, head), _positions(places), patches[layer])
-                for layer in layers
-                if (places := [match.position for match in matches if not self._is_own(match, layer)])
-                for head in heads
-            ]
-            case_of_cell.append(len(cases) if edits else 0)
-            cases += [in_order([*self.row.case, *edits])] if edits else []
-        if pushes := pushes_for(self._model, cases):
+    def work(self, states: NDArray[np.float32] | None) -> PatchWork:
+        """Returns the prompt under each point, from the source's states [positions read, layers, width]."""
+        patches = {} if states is None else self._patches(states)
+        cases = [self.prompt.case]
+        case_of_point = []
+        for point in self._points():
+            if edits := self._edits(point, patches):
+                case_of_point.append(len(cases))
+                cases.append(in_order([*self.prompt.case, *edits]))
+            else:
+                case_of_point.append(0)
+        pushes = pushes_for(self._model, cases)
+        if pushes:
             cases = pushes.among(cases)
-        return PatchWork(Item(self.row.context, CaseList(cases), (Choices(self.row.choices),)), pushes, case_of_cell)
+        item = Item(self.prompt.context, CaseList(cases), (Choices(self.prompt.choices),))
+        return PatchWork(item, pushes, case_of_point)
 
-    def columns(self, spell: Callable[[int], str]) -> pa.Table:
-        """For the prompt, the source, and each cell."""
-        spelled, records = cache(spell), list[dict[str, object]]([{"run": "prompt"}, {"run": "source"}])
-        for layers, heads, (match, *_) in self._cells():
-            record: dict[str, object] = {"run": "patched", "site": self._site.component}
+    def labels(self, spell: Callable[[int], str]) -> pa.Table:
+        """Returns the columns that describe the prompt's own run, its source's, and then each point."""
+        spelled = cache(spell)
+        records: list[dict[str, object]] = [{"run": "prompt"}, {"run": "source"}]
+        for point in self._points():
+            record: dict[str, object] = {"run": "patched", "site": self._component}
+            if "layer" in self._axes:
+                [record["layer"]] = point.layers
+            if "head" in self._axes:
+                [record["head"]] = point.heads
+            if "position" in self._axes:
+                [match] = point.matches
+                token = spelled(self.prompt.context[match.position])
+                record.update(position=match.position, token=token, span=match.span)
             records.append(record)
-            record |= {"layer": layers[0]} if "layer" in self._by else {}
-            record |= {"head": heads[0][0]} if "head" in self._by else {}
-            if "position" in self._by:
-                token = spelled(self.row.context[match.position])
-                record |= {"position": match.position, "token": token, "span": match.span}
         return pa.Table.from_pylist(records, schemas.CELL)
 
-    def _cells(self) -> Iterator[_Cell]:
-        return product(
-            [[layer] for layer in self._layers] if "layer" in self._by else [self._layers],
-            [[head] for head in self._heads] if "head" in self._by else [self._heads],
-            [[match] for match in self._matches] if "position" in self._by else [self._matches],
-        )
+    def _points(self) -> Iterator[_Point]:
+        """Yields them by layer, head and position."""
+        by_layer = self._along("layer", self._layers)
+        by_head = self._along("head", self._heads)
+        by_position = self._along("position", self._matches)
+        return map(_Point._make, product(by_layer, by_head, by_position))
 
-    def _is_own(self, match: Match, layer: int | None) -> bool:
-        """Whether the source's state there is the prompt's own; for no layer, at every one."""
+    def _along(self, axis: str, members: Sequence[T]) -> list[Sequence[T]]:
+        """Returns the steps along an axis: each member by itself or, if the grid lacks that axis, all at once."""
+        if axis in self._axes:
+            return [[member] for member in members]
+        return [members]
+
+    def _patches(self, states: NDArray[np.float32]) -> dict[int, Patch]:
+        """Returns the operator for each layer."""
+        # [the prompt's tokens]: for each position that is patched, the place of its state among those that were read
+        state_of = np.zeros(len(self.prompt.context), np.int64)
+        positions = [match.position for match in self._matches]
+        state_of[positions] = np.searchsorted(self._source_positions, [match.source for match in self._matches])
+        return {layer: Patch(states[:, index], state_of) for index, layer in enumerate(self._layers)}
+
+    def _edits(self, point: _Point, patches: dict[int, Patch]) -> list[Edit]:
+        """Returns an edit for each of the point's layers and heads at which it changes a state."""
+        each_head: list[tuple[int, ...]] = [(head,) for head in point.heads] or [()]
+        edits = []
+        for layer in point.layers:
+            if changed := [match.position for match in point.matches if not self._is_unchanged(match, layer)]:
+                positions = _as_positions(changed)
+                edits += [Edit(Site(layer, self._component, heads), positions, patches[layer]) for heads in each_head]
+        return edits
+
+    def _is_unchanged(self, match: Match, layer: int | None = None) -> bool:
+        """Whether the source's state there is the prompt's own: at this layer or, without one, at every layer."""
         if match.position != match.source:
             return False
-        embedding = layer == 0 and self._site.component == "resid_pre" and not self.row.case
-        same_token = self.row.context[match.position] == self._source.context[match.source]
-        return match.position < self._alike or (embedding and same_token)
+        if match.position < self._first_difference:
+            return True
+        is_embedding = layer == 0 and self._component == "resid_pre" and not self.prompt.case
+        return is_embedding and self.prompt.context[match.position] == self._source.context[match.source]
 
 
-def _alike(model: ModelInfo, row: Row, source: Row) -> int:
-    """How many tokens both runs start with, steered alike."""
+def _tokenised(prompt: CheckedPrompt) -> Tokenised:
+    return Tokenised(len(prompt.context), prompt.spans)
+
+
+def _shared_start(model: ModelInfo, prompt: CheckedPrompt, source: CheckedPrompt) -> int:
+    """Counts the tokens that both runs start with, steered alike."""
     if model.rope_switch:  # a state may then depend on the length of what follows it
         return 0
-    mine, theirs = (cover(one.case, len(one.context)) for one in (row, source))
-    parting = (at for at in (*mine.starts, *theirs.starts) if mine.at(at) != theirs.at(at))
-    return min([common_prefix(row.context, source.context), *parting])
+    in_prompt = cover(prompt.case, len(prompt.context))
+    in_source = cover(source.case, len(source.context))
+    changes = (*in_prompt.starts, *in_source.starts)  # the positions at which other edits begin to act
+    steered_unlike = [position for position in changes if in_prompt.at(position) != in_source.at(position)]
+    return min([common_prefix(prompt.context, source.context), *steered_unlike])
 
 
-def _positions(ascending: list[int]) -> Positions:
-    runs = ([at for _, at in run] for _, run in groupby(enumerate(ascending), lambda pair: pair[1] - pair[0]))
-    return parse_positions(",".join(f"{run[0]}:{run[-1] + 1}" for run in runs))
+def _as_positions(ascending: Sequence[int]) -> Positions:
+    """Writes positions as slices: [1, 2, 5] becomes "1:3,5:6"."""
+    runs: list[range] = []
+    for position in ascending:
+        if runs and runs[-1].stop == position:
+            runs[-1] = range(runs[-1].start, position + 1)
+        else:
+            runs.append(range(position, position + 1))
+    return parse_positions(",".join(f"{run.start}:{run.stop}" for run in runs))

@@ -4,7 +4,8 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
 from steerline_data.generating import Token
-from steerline_server.calls.common import Backend, Row
+from steerline_server.calls.common import Backend
+from steerline_server.calls.prompts import CheckedPrompt
 from steerline_server.engines.edits.edit import CaseList
 from steerline_server.engines.items import Item
 from steerline_server.engines.readouts.own_tokens import OwnTokens, TokenLogprobs
@@ -12,32 +13,42 @@ from steerline_server.scheduling.chunks import Usage
 
 
 async def prompt_logprobs(
-    backend: Backend, rows: Sequence[Row], top: int | None, usage: Usage
+    backend: Backend, prompts: Sequence[CheckedPrompt], top: int | None, usage: Usage
 ) -> AsyncGenerator[tuple[int, list[Token]]]:
-    """Yields each row's place among `rows`, and its tokens. They have no text, and the first has no logprob.
+    """Yields each prompt's place among `prompts`, and its tokens. They have no text, and the first has no logprob.
 
     Without `top`, the model does not run.
     """
-    scored = []
-    for at, row in enumerate(rows):
-        if top is None or len(row.context) == 1:
-            yield at, [Token(id) for id in row.context]
+    to_score = []
+    for index, prompt in enumerate(prompts):
+        if top is None or len(prompt.context) == 1:
+            yield index, [Token(token_id) for token_id in prompt.context]
         else:
-            scored.append(at)
-    scored.sort(key=lambda at: rows[at].context)  # so that those which start alike are in one batch
-    items = (
-        Item(row.context, CaseList([row.case]), (OwnTokens(range(1, len(row.context)), top=top or 0),))
-        for row in (rows[at] for at in scored)
-    )
-    places = iter(scored)
+            to_score.append(index)
+    to_score.sort(key=lambda index: prompts[index].context)  # so that those which start alike are in one batch
+    items = (_item(prompts[index], top or 0) for index in to_score)
+    awaited = iter(to_score)
     async with aclosing(backend.scheduler.run(items, usage)) as stream:
         async for outputs in stream:
-            for output, at in zip(outputs, places, strict=False):
-                yield at, _tokens(rows[at], rows[at].checked(output).of(TokenLogprobs))
+            for output in outputs:
+                index = next(awaited)
+                prompt = prompts[index]
+                yield index, _tokens(prompt, prompt.checked(output).of(TokenLogprobs))
 
 
-def _tokens(row: Row, scored: TokenLogprobs) -> list[Token]:
-    each = zip(scored.top_ids[0].tolist(), scored.top_logprobs[0].tolist(), strict=True)
-    tops = [dict(zip(ids, logprobs, strict=True)) for ids, logprobs in each]
-    later = zip(row.context[1:], scored.logprobs[0].tolist(), tops, strict=True)
-    return [Token(row.context[0]), *(Token(id, logprob=logprob, top_logprobs=top) for id, logprob, top in later)]
+def _item(prompt: CheckedPrompt, top: int) -> Item:
+    all_but_the_first = range(1, len(prompt.context))
+    return Item(prompt.context, CaseList([prompt.case]), (OwnTokens(all_but_the_first, top=top),))
+
+
+def _tokens(prompt: CheckedPrompt, scored: TokenLogprobs) -> list[Token]:
+    first, *later = prompt.context
+    # Each is for the one case, and has an entry for each later token.
+    [logprobs] = scored.logprobs.tolist()
+    [top_ids] = scored.top_ids.tolist()
+    [top_logprobs] = scored.top_logprobs.tolist()
+    tokens = [Token(first)]
+    for index, token_id in enumerate(later):
+        top = dict(zip(top_ids[index], top_logprobs[index], strict=True))
+        tokens.append(Token(token_id, logprob=logprobs[index], top_logprobs=top))
+    return tokens

@@ -35,8 +35,8 @@ async def fit_to_model(sae: Sae, scheduler: Scheduler, tokenizer: Tokenizer) -> 
     """Gives the SAE the model's mean state and, if its files do not say, the centring that reconstructs better."""
     if "features" not in scheduler.engine.info.readouts:
         return sae  # this engine never runs an encoder
-    tokens, _ = tokenizer.encode(Prompt(_SAMPLE), any_length=True, bos=sae.settings.bos)
-    tokens = tokens[: tokenizer.max_tokens]
+    sample = tokenizer.encode(Prompt(_SAMPLE), any_length=True, bos=sae.settings.bos)
+    tokens = sample.context[: tokenizer.max_tokens]
     mean_state = await _mean(scheduler, tokens, sae, encoded=False)
     if sae.settings.center is not None:
         return sae.on_model(mean_state, sae.settings.center)
@@ -49,12 +49,12 @@ async def fit_to_model(sae: Sae, scheduler: Scheduler, tokenizer: Tokenizer) -> 
 
 
 async def _fit(scheduler: Scheduler, tokens: Ids, trial: Sae) -> SaeReading:
-    """The device holds the trial's weights only for as long as the trial lives, so one at a time."""
+    """Returns the trial's mean reading. The device holds its weights while it lives, so trials run one at a time."""
     return SaeReading.of(await _mean(scheduler, tokens, trial, encoded=True))
 
 
 async def _mean(scheduler: Scheduler, tokens: Ids, sae: Sae, encoded: bool) -> NDArray[np.float32]:
-    """The mean, without position 0, of the states at the SAE's site or else of what the SAE reads from them."""
+    """Returns the mean, without position 0, of the states at the SAE's site, or of what the SAE reads from them."""
     sites = (Site(sae.layer, sae.site),)
     view = Features(sae) if encoded else Activations(scheduler.engine.info.width(sites[0]))
     wanted = States(sites, range(1, len(tokens)), view, pooled=True)

@@ -1,7 +1,7 @@
 """Sweep: every prompt's scores under every case, and under the baseline."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from functools import partial
 
@@ -14,74 +14,93 @@ from steerline_data.errors import SteerlineError, error_context
 from steerline_data.positions import Positions
 from steerline_data.specs import SweepSpec
 from steerline_server import metrics
-from steerline_server.calls.cases import CaseRun, Experiment, in_messages, run_cases
-from steerline_server.calls.common import Backend, Progress, Request, Row, key_columns, prepare
+from steerline_server.calls.cases import CaseRun, in_messages, run_cases
+from steerline_server.calls.common import Backend, Request, Results
+from steerline_server.calls.experiment import Experiment
 from steerline_server.calls.noise import Noise, push_effects_column
-from steerline_server.calls.score import LOW_MASS, Scores, low_mass_warning, score_columns
+from steerline_server.calls.prompts import CheckedPrompt, check_prompts, key_columns
+from steerline_server.calls.score import LOW_MASS, Scores, low_mass_warning, score_columns, score_row_bytes
 from steerline_server.engines.items import Item
-from steerline_server.engines.outputs import Output
 from steerline_server.engines.readouts.choices import ChoiceLogprobs, Choices
 from steerline_server.scheduling.chunks import Usage
 
-_ROW_BYTES = 128  # of the table, less its names and what it has for each choice
+_COLLAPSE = 10  # where the baseline's mass is low already, a case is to blame if it has this many times less
 
 
-async def sweep(backend: Backend, request: Request, spec: SweepSpec, usage: Usage) -> AsyncGenerator[Progress]:
-    experiment = await asyncio.to_thread(Experiment, backend, request, spec.cases)
-    rows, items = await asyncio.to_thread(_items, backend, request.for_saes_of(spec.steers), experiment, spec)
+async def sweep(backend: Backend, spec: SweepSpec, request: Request, usage: Usage) -> AsyncGenerator[Results]:
+    experiment = await asyncio.to_thread(Experiment, backend, spec.cases, request)
+    prompts = await asyncio.to_thread(check_prompts, backend, spec, request)
+    items = await asyncio.to_thread(_items, backend, spec, experiment, prompts)
     labels = experiment.labels
-    label_bytes = labels.nbytes // len(labels)
-    warn = _Warnings(backend, labels)
+    label_bytes = experiment.label_bytes
+    mass_watch = _MassWatch(backend, spec, labels)
 
     def case_bytes(index: int) -> int:
-        return int(_ROW_BYTES + label_bytes + len(rows[index].id) + 16 * len(rows[index].choices))
+        return label_bytes + score_row_bytes(prompts[index])
 
     done = 0
     results = run_cases(backend, items, [experiment.pushes] * len(items), usage)
     async with aclosing(in_messages(backend, results, case_bytes)) as stream:
         async for runs in stream:
             with metrics.stage("table"):
-                table, warnings = _table(runs, rows, labels, spec, warn)
+                run_prompts = [prompts[run.item] for run in runs]
+                scores = [Scores.of(prompt, run.output) for prompt, run in zip(run_prompts, runs, strict=True)]
+                table = _table(spec, labels, runs, run_prompts, scores)
+                warnings = mass_watch.warnings(runs, run_prompts, scores)
             for warning in warnings:
-                yield Progress(None, done, warning)
+                yield Results(None, done, warning)
             done += sum(run.cases.stop == len(labels) for run in runs)
-            yield Progress(table, done)
+            yield Results(table, done)
+
+
+def _items(backend: Backend, spec: SweepSpec, experiment: Experiment, prompts: Sequence[CheckedPrompt]) -> list[Item]:
+    reads_kl = spec.logprobs and "kl" in backend.model.readouts
+    items = []
+    for prompt in prompts:
+        with error_context(str(prompt)):
+            if len(prompt.choices) == 1 and not spec.logprobs:
+                raise SteerlineError(
+                    "one choice's probs is always 1, so it needs the logprobs; leave --no-logprobs out"
+                )
+            has_long_choice = max(map(len, prompt.choices)) > 1
+            check = partial(Positions.check, length=len(prompt.context), continued=has_long_choice)
+            cases = experiment.cases_for(prompt, check)
+        choices = Choices(prompt.choices, logits_suffice=not spec.logprobs, kl=reads_kl)
+        items.append(Item(prompt.context, cases, (choices,)))
+    return items
 
 
 def _table(
-    runs: list[CaseRun], rows: list[Row], labels: pa.Table, spec: SweepSpec, warn: "_Warnings"
-) -> tuple[pa.Table, list[str]]:
-    scores = [Scores.of(rows[run.item], run.output) for run in runs]
-    cases = [np.arange(run.cases.start, run.cases.stop) for run in runs]
-    hidden = [(own > 0) & (not spec.logprobs) for own in cases]  # the rows that have no logprobs
-    warnings: list[str] = []
-    for run, its_scores, its_hidden in zip(runs, scores, hidden, strict=True):
-        warnings += warn(rows[run.item], run.output, its_scores, run.cases.start, its_hidden)
-    named = labels.take(np.concatenate(cases))
+    spec: SweepSpec, labels: pa.Table, runs: list[CaseRun], prompts: list[CheckedPrompt], scores: list[Scores]
+) -> pa.Table:
+    """Returns a row for each case of each run. `prompts` and `scores` have an entry for each run."""
+    cases = np.concatenate([np.arange(run.cases.start, run.cases.stop) for run in runs])  # [rows]
+    hidden = None if spec.logprobs else cases > 0  # the baseline always has its logprobs
+    case_labels = labels.take(cases)
     columns = {
-        **key_columns([rows[run.item] for run in runs], list(map(len, cases))),
-        **dict(zip(named.column_names, named.columns, strict=True)),
-        **score_columns(scores, np.concatenate(hidden)),
-        "kl": _kl_column([run.output.of(ChoiceLogprobs).kl for run in runs], len(named)),
+        **key_columns(prompts, [len(run.cases) for run in runs]),
+        **dict(zip(case_labels.column_names, case_labels.columns, strict=True)),
+        **score_columns(scores, hidden),
+        "kl": _kl_column([run.output.of(ChoiceLogprobs).kl for run in runs], len(cases)),
     }
     table = pa.table(columns, schemas.SWEEP)
     if noises := [run.noise for run in runs if run.noise is not None]:
-        table = _with_noise(table, [rows[run.item] for run in runs], scores, noises)
-    return table, warnings
+        return _with_noise(table, prompts, scores, noises)
+    return table
 
 
-def _with_noise(table: pa.Table, rows: list[Row], scores: list[Scores], noises: list[Noise]) -> pa.Table:
+def _with_noise(table: pa.Table, prompts: list[CheckedPrompt], scores: list[Scores], noises: list[Noise]) -> pa.Table:
     """Adds the pushes' columns. Each list has one entry for each run of the table."""
     on_probability = []
     on_expected = []
-    for row, own, noise in zip(rows, scores, noises, strict=True):
-        pushed = own.pushed(noise.logprobs, row.values)
-        changes = [one.first_probability - own.first_probability for one in pushed]
+    for prompt, unpushed, noise in zip(prompts, scores, noises, strict=True):
+        after_pushes = unpushed.pushed(noise.logprobs, prompt.values)
+        changes = [pushed.first_probability - unpushed.first_probability for pushed in after_pushes]
         on_probability.append(push_effects_column(np.stack(changes, axis=1)))
-        if own.expected is None:
-            on_expected.append(pa.nulls(len(own.probs), schemas.PUSH_EXPECTED.type))
+        if unpushed.expected is None:
+            on_expected.append(pa.nulls(unpushed.case_count, schemas.PUSH_EXPECTED.type))
         else:
-            changes = [one.expected - own.expected for one in pushed if one.expected is not None]
+            changes = [pushed.expected - unpushed.expected for pushed in after_pushes if pushed.expected is not None]
             on_expected.append(push_effects_column(np.stack(changes, axis=1)))
     table = table.append_column(schemas.PUSH_EFFECTS, pa.concat_arrays(on_probability))
     table = table.append_column(schemas.PUSH_EXPECTED, pa.concat_arrays(on_expected))
@@ -89,50 +108,52 @@ def _with_noise(table: pa.Table, rows: list[Row], scores: list[Scores], noises: 
 
 
 def _kl_column(kls: list[NDArray[np.float64] | None], length: int) -> pa.Array:
-    """From each run's [cases, 1]. Either all of them have a KL or none has."""
+    """Joins each run's [cases, 1]. Either all of them have a KL or none has."""
     known = [kl[:, 0] for kl in kls if kl is not None]
     return pa.array(np.concatenate(known)) if known else pa.nulls(length, pa.float64())
 
 
-class _Warnings:
-    """One for a baseline whose choices hold little of the probability, and one for a case that takes it from them."""
+class _MassWatch:
+    """Warns once of a baseline whose choices hold little of the probability, and once of a case that takes it away."""
 
-    def __init__(self, backend: Backend, labels: pa.Table) -> None:
-        self._backend, self._labels = backend, labels
-        self._baseline_mass = 0.0
-        self._of_baseline = self._of_case = False
+    def __init__(self, backend: Backend, spec: SweepSpec, labels: pa.Table) -> None:
+        self._backend = backend
+        self._labels = labels
+        self._cases_have_mass = spec.logprobs
+        self._baseline_mass = 0.0  # of the prompt at hand
+        self._warned_of_baseline = False
+        self._warned_of_case = False
 
-    def __call__(
-        self, row: Row, output: Output, scores: Scores, start: int, hidden: NDArray[np.bool_]
-    ) -> Iterator[str]:
-        if start == 0:
-            self._baseline_mass = scores.mass[0]
-            if not self._of_baseline and (warning := low_mass_warning(self._backend, row, output, scores)):
-                self._of_baseline = True
-                yield warning
-        # Where the baseline is low already, only a further collapse is the steer's doing.
-        bar = LOW_MASS if self._baseline_mass >= LOW_MASS else self._baseline_mass / 10
-        mass = np.where(hidden, np.inf, scores.mass)
-        if not self._of_case and mass.min() < bar:
-            self._of_case = True
-            name = self._labels["case"][start + int(mass.argmin())].as_py()
-            yield (
-                f"{row}: under {name!r}, the choices hold only {mass.min():.2g} of the probability "
-                f"({self._baseline_mass:.2g} unsteered), so their probs mean little; check the `mass` column, and "
-                "lower alpha"
-            )
+    def warnings(self, runs: list[CaseRun], prompts: list[CheckedPrompt], all_scores: list[Scores]) -> list[str]:
+        """Takes the call's runs in order, with each one's prompt and scores, and returns any new warnings."""
+        warnings = []
+        for run, prompt, scores in zip(runs, prompts, all_scores, strict=True):
+            if run.cases.start == 0:
+                self._baseline_mass = scores.mass[0]
+                if warning := self._of_baseline(run, prompt, scores):
+                    warnings.append(warning)
+            if warning := self._of_case(run, prompt, scores):
+                warnings.append(warning)
+        return warnings
 
+    def _of_baseline(self, run: CaseRun, prompt: CheckedPrompt, scores: Scores) -> str:
+        if self._warned_of_baseline:
+            return ""
+        warning = low_mass_warning(self._backend, prompt, run.output, scores)
+        self._warned_of_baseline = bool(warning)
+        return warning
 
-def _items(backend: Backend, request: Request, experiment: Experiment, spec: SweepSpec) -> tuple[list[Row], list[Item]]:
-    rows, items = list(prepare(backend, request, need_choices=True)), []
-    kl = spec.logprobs and "kl" in backend.model.readouts
-    for row in rows:
-        with error_context(str(row)):
-            if len(row.choices) == 1 and not spec.logprobs:
-                raise SteerlineError(
-                    "one choice's probs is always 1, so it needs the logprobs; leave --no-logprobs out"
-                )
-            check = partial(Positions.check, length=len(row.context), continued=max(map(len, row.choices)) > 1)
-            choices = Choices(row.choices, logits_suffice=not spec.logprobs, kl=kl)
-            items.append(Item(row.context, experiment.for_row(row, check), (choices,)))
-    return rows, items
+    def _of_case(self, run: CaseRun, prompt: CheckedPrompt, scores: Scores) -> str:
+        if self._warned_of_case or not self._cases_have_mass:
+            return ""
+        least_usual = LOW_MASS if self._baseline_mass >= LOW_MASS else self._baseline_mass / _COLLAPSE
+        lowest = int(scores.mass.argmin())
+        if scores.mass[lowest] >= least_usual:
+            return ""
+        self._warned_of_case = True
+        name = self._labels["case"][run.cases[lowest]].as_py()
+        return (
+            f"{prompt}: under {name!r}, the choices hold only {scores.mass[lowest]:.2g} of the probability "
+            f"({self._baseline_mass:.2g} unsteered), so their probs mean little; check the `mass` column, and "
+            "lower alpha"
+        )

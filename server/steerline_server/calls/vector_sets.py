@@ -15,9 +15,11 @@ from steerline_server.engines.edits.vector_resolver import VectorResolver, check
 from steerline_server.errors import VectorSetNotFound
 from steerline_server.limits import Busy, OverLimit
 
+_ARRIVING_CAPACITIES = 2  # how many times the capacity may be on its way in
+
 
 class VectorSets:
-    """Those given at start-up, for good, and uploaded ones until the least recently used must make room."""
+    """Holds the sets given at start-up for good, and uploaded ones until the least recently used must make room."""
 
     def __init__(
         self,
@@ -37,10 +39,11 @@ class VectorSets:
         self.resolver(())  # refuses two of one name
 
     async def fit_preloaded(self) -> None:
-        """Must end before any call is taken."""
+        """Fits the SAEs given at start-up to the model. This must end before any call is taken."""
         self.preloaded = [await self._fitted(held) for held in self.preloaded]
 
     async def upload(self, chunks: AsyncIterator[bytes]) -> str:
+        """Reads and keeps a set, and returns the hash by which calls name it."""
         data = io.BytesIO()  # whose value can be had without a copy
         try:
             async for chunk in chunks:
@@ -48,7 +51,7 @@ class VectorSets:
                 self._arriving += len(chunk)
                 if data.tell() > self.capacity:
                     raise OverLimit(f"the vector set is over this server's limit of {self.capacity} bytes; split it")
-                if self._arriving > 2 * self.capacity:
+                if self._arriving > _ARRIVING_CAPACITIES * self.capacity:
                     raise Busy("too many vector sets are being uploaded at once")
             key, held = await asyncio.to_thread(self._read, data.getvalue())
             self._put(key, await self._fitted(held))
@@ -57,7 +60,7 @@ class VectorSets:
             self._arriving -= data.tell()
 
     def _read(self, data: bytes) -> tuple[str, Vectors | Sae]:
-        """The set with its hash, which takes seconds for a large one."""
+        """Returns the set's hash, which takes seconds for a large one, and the set."""
         tensors, metadata = parse_safetensors(data)
         held = Sae._from_stored(tensors, metadata) if sae.KEY in metadata else Vectors._from_stored(tensors, metadata)
         return check_fits(held, self._model).hash, held
@@ -73,9 +76,13 @@ class VectorSets:
                 self._uploaded.popitem(last=False)
 
     def resolver(self, keys: Sequence[str]) -> VectorResolver:
-        sets, known = list(self.preloaded), {held.hash for held in self.preloaded}
+        """Returns what finds vectors by name, among the sets given at start-up and those with these hashes."""
+        sets = list(self.preloaded)
+        preloaded_keys = {held.hash for held in self.preloaded}
         with self._lock:
-            for key in dict.fromkeys(key for key in keys if key not in known):
+            for key in dict.fromkeys(keys):
+                if key in preloaded_keys:
+                    continue
                 if key not in self._uploaded:
                     raise VectorSetNotFound(f"VECTOR_SET_NOT_FOUND: vector set {key!r}; upload it with PutVectors")
                 self._uploaded.move_to_end(key)

@@ -13,8 +13,9 @@ from steerline_server.settings import Settings
 
 
 def listen(server: grpc.aio.Server, settings: Settings) -> str:
-    """The address for clients."""
-    host, credentials = settings.bracketed_host, _credentials(settings.tls_cert, settings.tls_key)
+    """Opens the gRPC port, and returns the address for clients."""
+    host = settings.bracketed_host
+    credentials = _credentials(settings.tls_cert, settings.tls_key)
     if not settings.on_loopback:
         if not settings.token and not settings.allow_unauthenticated:
             raise SteerlineError(
@@ -30,11 +31,11 @@ def listen(server: grpc.aio.Server, settings: Settings) -> str:
         raise SteerlineError(
             f"cannot listen on {address}: the port is taken, or the host is not this machine's; choose another --port"
         ) from None
-    return f"{'tls://' if credentials else ''}{host}:{port}"
+    return f"tls://{host}:{port}" if credentials else f"{host}:{port}"
 
 
 def serve_metrics(settings: Settings) -> str | None:
-    """Their URL."""
+    """Starts the metrics' server if the settings ask for one, and returns its URL."""
     if settings.metrics_port is None:
         return None
     try:
@@ -49,9 +50,9 @@ def _credentials(cert: Path | None, key: Path | None) -> grpc.ServerCredentials 
         return None
     if not cert or not key:
         raise SteerlineError("--tls-cert and --tls-key go together")
-    pair = key.read_bytes(), cert.read_bytes()
+    key_and_chain = (key.read_bytes(), cert.read_bytes())
     try:  # gRPC would only say that it cannot listen
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
     except ssl.SSLError as error:
         raise SteerlineError(f"{cert} and {key} must be a PEM certificate and its unencrypted key ({error})") from None
-    return grpc.ssl_server_credentials([pair])
+    return grpc.ssl_server_credentials([key_and_chain])

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 
 from steerline_data.errors import SteerlineError
 from steerline_data.generating import Sampling, Token
-from steerline_server.calls.common import Backend, Request, Row
-from steerline_server.calls.generate import check_room, continue_row
+from steerline_server.calls.common import Backend, Request
+from steerline_server.calls.generate import check_room, continue_prompt
 from steerline_server.calls.interleaving import interleaved
 from steerline_server.calls.prompt_logprobs import prompt_logprobs
+from steerline_server.calls.prompts import CheckedPrompt
 from steerline_server.errors import PoolTooSmall
 from steerline_server.scheduling.chunks import Usage
 from steerline_server.transport.http.bodies import Generating
@@ -37,7 +38,7 @@ Part = PromptPart | GeneratedPart
 class Choices:
     """Makes every check, so that a request fails before its reply has begun. Choice `i` is of row `i // n`."""
 
-    def __init__(self, backend: Backend, request: Request, rows: Sequence[Row], body: Generating) -> None:
+    def __init__(self, backend: Backend, request: Request, rows: Sequence[CheckedPrompt], body: Generating) -> None:
         self._backend = backend
         self._request = request
         self._rows = rows
@@ -62,7 +63,7 @@ class Choices:
             return
         usages = [Usage() for _ in self._samplings]
         streams = [
-            continue_row(self._backend, self._request, row, sampling, (), own_usage)
+            continue_prompt(self._backend, self._request, row, sampling, (), own_usage)
             for row, sampling, own_usage in zip(self._rows, self._samplings, usages, strict=True)
         ]
         try:
@@ -90,7 +91,7 @@ def _sampling(backend: Backend, body: Generating) -> Sampling:
     )
 
 
-def _for_row(backend: Backend, row: Row, sampling: Sampling, max_tokens: int | None) -> Sampling:
+def _for_row(backend: Backend, row: CheckedPrompt, sampling: Sampling, max_tokens: int | None) -> Sampling:
     """Returns the sampling with the row's `max_tokens`, which by default are the rest of the context."""
     room = backend.longest_generation - len(row.context)
     if max_tokens is None:

@@ -4,8 +4,11 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from steerline_data.generating import Sampling
 from steerline_data.prompt import Prompt
-from steerline_server.calls.common import Backend, Request, Row, prepare
+from steerline_data.specs import GenerateSpec
+from steerline_server.calls.common import Backend, Request
+from steerline_server.calls.prompts import CheckedPrompt, check_prompts
 from steerline_server.tokenization.reply_parser import ReplyParser
 from steerline_server.tokenization.response_templates import TOOL_CALLS
 from steerline_server.tokenization.text_offsets import PromptText, text_as_given, text_of_ids
@@ -25,14 +28,14 @@ from steerline_server.transport.http.steering import Models
 @dataclass(frozen=True)
 class CheckedRequest:
     body: Generating
-    rows: Sequence[Row]
+    rows: Sequence[CheckedPrompt]
     choices: Choices
     reply: Reply
 
 
 def checked_completion(backend: Backend, models: Models, body: Completion, ended: threading.Event) -> CheckedRequest:
-    request = _steered_request(backend, models, body, ended)
-    rows = _rows(backend, request, completion_prompts(backend, request, body), body)
+    spec, request = _steered_request(backend, models, body, ended)
+    rows = _rows(backend, spec, request, completion_prompts(backend, request, body, spec.bos), body)
     choices = Choices(backend, request, rows, body)
     logprobs = Logprobs(backend.tokenizer, body)
     writers = []
@@ -46,13 +49,13 @@ def checked_completion(backend: Backend, models: Models, body: Completion, ended
 
 def checked_chat(backend: Backend, models: Models, body: Chat, ended: threading.Event) -> CheckedRequest:
     tokenizer = backend.tokenizer
-    request = _steered_request(backend, models, body, ended)
+    spec, request = _steered_request(backend, models, body, ended)
     backend.limits.check("streams", body.n, "choices", "lower n")
     if body.top_logprobs and not body.logprobs:
         raise BadField("top_logprobs needs logprobs to be true", "top_logprobs")
     chat = chat_prompt(tokenizer.chat, body)
     tools = _callable_tools(tokenizer, body)
-    [row] = _rows(backend, request, [chat.tokenised(tokenizer, request.bos)], body)
+    [row] = _rows(backend, spec, request, [chat.tokenised(tokenizer, spec.bos)], body)
     choices = Choices(backend, request, [row], body)
     logprobs = Logprobs(tokenizer, body)
     template = tokenizer.response_template
@@ -65,20 +68,24 @@ def checked_chat(backend: Backend, models: Models, body: Chat, ended: threading.
     return CheckedRequest(body, [row], choices, Reply(CHAT, models.named(body.model), writers, len(row.context)))
 
 
-def _steered_request(backend: Backend, models: Models, body: Generating, ended: threading.Event) -> Request:
-    """Returns the request with its steers, and without prompts yet."""
+def _steered_request(
+    backend: Backend, models: Models, body: Generating, ended: threading.Event
+) -> tuple[GenerateSpec, Request]:
+    """Returns the spec, whose sampling `Choices` sets for each prompt, and the request without prompts yet."""
     if body.stream and body.prompt_logprobs is not None:
         raise BadField("a stream has no place for prompt_logprobs; leave one of the two out", "prompt_logprobs")
     steers, resolver = models.steering(backend, body)
-    return Request((), (), resolver, steers=steers, ended=ended).for_saes_of(steers)
+    return GenerateSpec(Sampling(), steers, bos=resolver.wants_bos(steers)), Request((), (), resolver, ended)
 
 
-def _rows(backend: Backend, request: Request, prompts: Sequence[Prompt], body: Generating) -> list[Row]:
+def _rows(
+    backend: Backend, spec: GenerateSpec, request: Request, prompts: Sequence[Prompt], body: Generating
+) -> list[CheckedPrompt]:
     with_prompts = replace(request, prompts=prompts, rows=range(len(prompts)))
-    return list(prepare(backend, with_prompts, need_choices=False, continued=body.token_limit not in (0, 1)))
+    return check_prompts(backend, spec, with_prompts, continued=body.token_limit not in (0, 1))
 
 
-def _echo(tokenizer: Tokenizer, given: str | Sequence[int], row: Row) -> PromptText:
+def _echo(tokenizer: Tokenizer, given: str | Sequence[int], row: CheckedPrompt) -> PromptText:
     if isinstance(given, str):
         return text_as_given(tokenizer, given, row.context)
     return text_of_ids(tokenizer, row.context)

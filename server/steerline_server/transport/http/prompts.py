@@ -8,14 +8,14 @@ from steerline_server.tokenization.tokens import Tokenizer
 from steerline_server.transport.http.bodies import Completion
 
 
-def completion_prompts(backend: Backend, request: Request, body: Completion) -> list[Prompt]:
+def completion_prompts(backend: Backend, request: Request, body: Completion, bos: bool) -> list[Prompt]:
     backend.limits.check("streams", len(body.prompts) * body.n, "prompts times n", "send fewer at a time")
     prompts = []
     for index, given in enumerate(body.prompts):
         request.check_cancelled()
         with error_context(f"prompt {index}"):
             if isinstance(given, str):
-                ids = text_ids(backend.tokenizer, given, body.add_special_tokens, request.bos)
+                ids = text_ids(backend.tokenizer, given, body.add_special_tokens, bos)
             else:
                 ids = tuple(given)
             prompts.append(Prompt(token_ids=ids))

@@ -1,0 +1,42 @@
+"""The tokens that a task's check brought back. Its run sends them in place of the text, to whichever replica."""
+
+from steerline.runner.source import Source
+from steerline.v1 import steerline_pb2 as pb
+from steerline_data.specs import Spec
+
+# Tokens are smaller than their text, but a prompt's encoding also holds its chat template and the call's choices.
+_SPARE_BYTES = 64 << 20
+
+
+class Encodings:
+    """Holds each row's tokens, packed, in no more bytes than the prompts take and `_SPARE_BYTES`.
+
+    A row that has none is sent as text, and the server tokenises it again.
+    """
+
+    def __init__(self, spec: Spec, source: Source) -> None:
+        self._spec = spec
+        self._source = source
+        self._packed: dict[int, bytes] = {}  # by row: a pb.Prompt with nothing but its encoding and its source's
+        self._room = _SPARE_BYTES
+
+    def are_for(self, spec: Spec, source: Source) -> bool:
+        return spec is self._spec and source is self._source
+
+    def keep(self, row: int, prompt: pb.Prompt, tokens: pb.Tokens) -> None:
+        """Takes what Tokenize said of `prompt`. It gives no encoding where its reply is full, or it is older."""
+        self._room += prompt.ByteSize()
+        if not tokens.HasField("encoding"):
+            return
+        encoded = pb.Prompt(encoding=tokens.encoding)
+        if prompt.HasField("source"):
+            if not tokens.source.HasField("encoding"):
+                return
+            encoded.source.encoding.CopyFrom(tokens.source.encoding)
+        packed = encoded.SerializeToString()
+        if len(packed) <= self._room:
+            self._packed[row] = packed
+            self._room -= len(packed)
+
+    def get(self, row: int) -> bytes | None:
+        return self._packed.get(row)

@@ -1,0 +1,91 @@
+"""From a spec's cases to the edits that each prompt runs under."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import pyarrow as pa
+
+from steerline_data import schemas
+from steerline_data.cases import Cases, NamedCase
+from steerline_data.errors import SteerlineError, error_context
+from steerline_data.positions import Positions
+from steerline_server.calls.common import Backend, Request
+from steerline_server.calls.noise import pushes_for
+from steerline_server.calls.prompts import CheckedPrompt
+from steerline_server.engines.edits.edit import Case, CaseList
+from steerline_server.engines.edits.from_steers import make_case
+from steerline_server.engines.edits.vector_resolver import VectorResolver
+from steerline_server.limits import OverLimit
+
+_MOST_BOUND_CASES = 1 << 20  # in all of a call's lists of cases, of which there is one for each way that spans lie
+
+
+class Experiment:
+    """The baseline and the cases, each with the background, and the columns that describe them."""
+
+    def __init__(self, backend: Backend, cases: Cases, request: Request) -> None:
+        resolver = request.resolver
+        layers = backend.model.layers
+        per_site = backend.limits.steers_per_layer
+        counted = "steers in the grid" if cases.is_grid else "cases"
+        backend.limits.check("sweep_grid", cases.count(layers, resolver.layers), counted, "split it")
+        with error_context("background"):
+            background = make_case(cases.background, resolver, per_site)
+
+        # Each of the steers' distinct positions, with the first case that has it, which an error then names.
+        self._named_in = {edit.positions: "background" for edit in background}
+        self._cases: list[Case] = []
+        labels = []
+        for case in cases.expanded(layers, resolver.layers):
+            request.check_cancelled()
+            subject = f"case {case.name!r}"
+            with error_context(subject):
+                self._cases.append(make_case(case.steers, resolver, per_site, background))
+            for steer in case.steers:
+                self._named_in.setdefault(steer.parsed_positions(), subject)
+            labels.append({**case.columns(), **_sae_columns(case, resolver)})
+        self.labels = pa.Table.from_pylist(labels, schemas.CASE)  # with a row for each case
+
+        self.pushes = pushes_for(backend.model, self._cases)
+        if self.pushes:
+            self._cases = self.pushes.among(self._cases)
+        # By what the distinct positions become in a prompt. Those that name no span stay as they are.
+        self._lists = {tuple(self._named_in): CaseList(self._cases)}
+
+    @property
+    def label_bytes(self) -> int:
+        """The mean size of a row of `labels`."""
+        return int(self.labels.nbytes // len(self.labels))
+
+    def cases_for(self, prompt: CheckedPrompt, check: Callable[[Positions], None]) -> CaseList:
+        """Returns the cases with the prompt's spans put in, once `check` has passed each steer's positions.
+
+        Prompts whose spans lie alike get the same list, and so share their work.
+        """
+        if prompt.case:
+            raise SteerlineError("prompts cannot have steers of their own here; give cases, or a background")
+        bound = {}
+        for positions, subject in self._named_in.items():
+            with error_context(subject):
+                bound[positions] = positions.bound(prompt.spans)
+                check(bound[positions])
+        key = tuple(bound.values())
+        if key not in self._lists:
+            if len(self._lists) * len(self._cases) > _MOST_BOUND_CASES:
+                raise OverLimit("the prompts' spans lie in too many ways for so many cases; send fewer at a time")
+            self._lists[key] = self._with_positions(bound)
+        return self._lists[key]
+
+    def _with_positions(self, bound: dict[Positions, Positions]) -> CaseList:
+        # The background's edits are known by their identity, so each must stay one object in all cases.
+        distinct = {id(edit): edit for case in self._cases for edit in case}
+        moved = {identity: replace(edit, positions=bound[edit.positions]) for identity, edit in distinct.items()}
+        return CaseList(tuple(moved[id(edit)] for edit in case) for case in self._cases)
+
+
+def _sae_columns(case: NamedCase, resolver: VectorResolver) -> dict[str, str | int]:
+    """Returns the site and the layer of a case that steers only features, all of SAEs that have those in common."""
+    saes = [resolver.sae(steer.sae_name) for steer in case.steers if steer.sae_name]
+    if len(saes) < len(case.steers) or len({(sae.site, sae.layer) for sae in saes}) != 1:
+        return {}
+    return {"site": saes[0].site, "layer": saes[0].layer}
