@@ -24,7 +24,7 @@ def bench(
     """Load-test a server. Each call has a new random prompt, and a steer of its own."""
     import asyncio
 
-    from steerline_cli.commands.load import Load, measure
+    from steerline.load_testing import Load, measure
 
     if call not in ("score", "capture", "generate"):
         raise SteerlineError(f"--call must be score, capture or generate, not {call!r}")

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from steerline_cli.commands.jobs import write_folder
 from steerline_cli.flags import options, prompts
 from steerline_cli.flags.groups import with_flag_groups
+from steerline_cli.jobs import write_folder
 from steerline_cli.output.progress import progress
 from steerline_cli.output.rows import say_written, show_first, usable_rows
 from steerline_cli.output.terminal import echo

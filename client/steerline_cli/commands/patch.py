@@ -4,10 +4,10 @@ from typing import Annotated
 
 from typer import Option
 
-from steerline_cli.commands.jobs import write_folder
 from steerline_cli.flags import options, prompts
 from steerline_cli.flags.choices import ChoiceFlags
 from steerline_cli.flags.groups import with_flag_groups
+from steerline_cli.jobs import write_folder
 from steerline_cli.output.rows import say_written, show_first
 from steerline_data.errors import SteerlineError
 from steerline_data.readers.formats.inputs import Typed
