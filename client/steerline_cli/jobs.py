@@ -1,30 +1,78 @@
-"""Running a command's job into a folder."""
+"""Running a command's job through the SDK's runner, with its progress on standard error."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+import steerline as sl
+from steerline.client import wait
+from steerline.runner import sinks
+from steerline.runner.checks import check_padding
+from steerline.runner.corpus import Corpus
+from steerline.runner.padding import UnmaskedIds
+from steerline.runner.task import OnProgress, Task
 from steerline_cli.output.progress import progress
+from steerline_data.specs import RunSpec
+from steerline_data.store.manifest import Kind
+from steerline_data.store.results import to_frame
 
 if TYPE_CHECKING:
-    import steerline as sl
-    from steerline.runner.corpus import Corpus
-    from steerline_data.specs import RunSpec
-    from steerline_data.store.manifest import Kind
+    import polars as pl
 
 
-def write_folder(
-    client: "sl.Client",
-    spec: "RunSpec",
-    corpus: "Corpus",
-    held: Sequence["sl.Vectors | sl.Sae"],
-    target: tuple["Kind", Path],
-    doing: str,
-    skip_too_long: bool,
-) -> tuple[int, int]:
-    """How many rows were run, and how many skipped."""
-    from steerline.client import wait
+class RowCounts(NamedTuple):
+    """How many of the input's rows ran, and how many were left out as empty or too long."""
 
-    with progress(doing) as report:
-        manifest = wait(client.runner.to_folders(spec, corpus, dict([target]), held, report, skip_too_long))
-    return manifest.rows - len(manifest.skipped), len(manifest.skipped)
+    ran: int
+    skipped: int
+
+
+@dataclass(frozen=True)
+class CommandJob:
+    """A spec over a command's prompts. Where a method takes `doing`, that is the word beside the progress bar."""
+
+    client: sl.Client
+    spec: RunSpec
+    corpus: Corpus
+    sets: Sequence[sl.Vectors | sl.Sae]
+    skip_too_long: bool
+
+    def to_folder(self, kind: Kind, folder: Path, doing: str) -> RowCounts:
+        runner = self.client.runner
+        with progress(doing) as report:
+            work = runner.to_folders(self.spec, self.corpus, {kind: folder}, self.sets, report, self.skip_too_long)
+            manifest = wait(work)
+        return RowCounts(ran=manifest.rows - len(manifest.skipped), skipped=len(manifest.skipped))
+
+    def to_file(self, kind: Kind, file: Path, doing: str) -> RowCounts:
+        with progress(doing) as report:
+            task = self.checked_task(report)
+            wait(sinks.to_file(task, kind, file))
+        return _row_counts(task)
+
+    def to_server(self, name: str, doing: str) -> RowCounts:
+        with progress(doing) as report:
+            task = self.checked_task(report)
+            wait(sinks.to_server(task, name))
+        return _row_counts(task)
+
+    def to_frame(self, kind: Kind, doing: str) -> "pl.DataFrame":
+        with progress(doing) as report:
+            tables = wait(sinks.to_memory(self.checked_task(report)))
+        return to_frame(tables[kind])
+
+    def checked_task(self, report: OnProgress | None = None) -> Task[RunSpec]:
+        """Returns the task, with every row checked. The corpus must have been read whole."""
+        return wait(
+            self.client.runner.checked_task(self.spec, self.corpus.first, self.sets, report, self.skip_too_long)
+        )
+
+
+def _row_counts(task: Task[RunSpec]) -> RowCounts:
+    return RowCounts(ran=len(task.rows) - len(task.skipped), skipped=len(task.skipped))
+
+
+def warn_of_padding(client: sl.Client, prompts: Sequence[sl.Prompt]) -> None:
+    """Warns of token ids from a file that look padded. The SDK takes a `Prompt` as it is, and does not look."""
+    check_padding(client.info(), UnmaskedIds.among(dict(enumerate(prompts)), "prompt"))

@@ -21,7 +21,7 @@ from steerline_cli.commands import (
     sweep,
     vectors,
 )
-from steerline_cli.output.terminal import visible
+from steerline_data.display import visible
 from steerline_data.errors import SteerlineError
 
 app = typer.Typer(
@@ -31,9 +31,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-_RUNNING = score.score, sweep.sweep, loss.loss, patch.patch, dump.dump, generate.generate, calibrate.calibrate
-for command in (serve.serve, *_RUNNING, show.show, bench.bench):
-    app.command()(command)
+app.command()(serve.serve)
+app.command()(score.score)
+app.command()(sweep.sweep)
+app.command()(loss.loss)
+app.command()(patch.patch)
+app.command()(dump.dump)
+app.command()(generate.generate)
+app.command()(calibrate.calibrate)
+app.command()(show.show)
+app.command()(bench.bench)
 app.add_typer(vectors.app, name="vectors")
 app.add_typer(study.app, name="study")
 

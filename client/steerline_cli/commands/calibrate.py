@@ -5,72 +5,80 @@ from typing import Annotated
 
 from typer import Option
 
-from steerline_cli.flags import options, prompts
 from steerline_cli.flags.groups import with_flag_groups
+from steerline_cli.flags.model import ModelFlags
+from steerline_cli.flags.options import PositiveLabel
+from steerline_cli.flags.prompts import NegativePrompts, PromptFlags, PromptPaths, ShowTokens
+from steerline_cli.flags.steers import VectorFiles, load_sets
 from steerline_cli.output.progress import progress
+from steerline_cli.output.rows import say_skipped, show_prompt
 from steerline_cli.output.terminal import echo
 from steerline_data.errors import SteerlineError
 
 
 @with_flag_groups
 def calibrate(
-    files: prompts.PromptFiles = None,
+    files: PromptPaths = None,
     *,
     monitor: Annotated[str, Option(metavar="JSON", help='Such as \'{"vector": "v", "layer": 12}\'.')],
     positions: Annotated[str, Option(help="Those that will be monitored, such as 1: or 30:.")],
     label_column: Annotated[
         str | None, Option(help="A column with two values, which says whether a text should trip it.")
     ] = None,
-    negative_prompt: prompts.NegativePrompts = None,
-    positive: Annotated[str | None, Option(help="The positive label. Default: 1, true, yes or positive.")] = None,
+    negative_prompt: NegativePrompts = None,
+    positive: PositiveLabel = None,
     false_alarm_rate: Annotated[float, Option(help="The share of negative texts that may trip it.")] = 0.05,
     group_column: Annotated[str | None, Option(help="Rows that share this column's value stay in one half.")] = None,
     seed: Annotated[int, Option(min=0, help="For the split into halves.")] = 0,
-    vectors: options.VectorFiles = None,
-    served: options.ModelFlags,
-    source: prompts.PromptFlags,
-    show_tokens: prompts.ShowTokens = False,
+    vectors: VectorFiles = None,
+    model_flags: ModelFlags,
+    prompt_flags: PromptFlags,
+    show_tokens: ShowTokens = False,
 ) -> None:
     """Set a monitor's threshold on half of some labelled texts, and test it on the other half."""
+    from steerline.counting import checked_token_total
+    from steerline_cli.jobs import warn_of_padding
     from steerline_data.generating import Monitor
     from steerline_data.positions import parse_positions
     from steerline_data.readers.prompts.labels import read_labelled
+    from steerline_data.specs import TokenizeSpec
 
-    inputs, label_column = source.labelled_inputs(files, label_column, negative_prompt)
+    inputs, label_column = prompt_flags.labelled_inputs(files, label_column, negative_prompt)
     if not label_column:
         raise SteerlineError("give --label-column, the column that says whether each text should trip the monitor")
-    texts = read_labelled(inputs, source.format(), label_column, positive)
-    watched, held = Monitor.from_json(monitor), options.load_vectors(vectors)
+    texts = read_labelled(inputs, prompt_flags.format(), label_column, positive)
+    uncalibrated = Monitor.from_json(monitor)
+    sets = load_sets(vectors)
     groups = texts.groups(group_column)
-    prompts.report_skipped(texts.skipped)
-    with served.open() as client:
+    template_options = prompt_flags.template_options
+    say_skipped(texts.skipped)
+
+    with model_flags.open() as client:
         if show_tokens:
-            prompts.show(
-                client,
-                texts.prompts[0],
-                [parse_positions(positions)],
-                template_options=source.template_options,
-                bos=source.bos,
-            )
-        prompts.warn_of_padding(client, texts.prompts)
-        prompts.refuse_too_long(client, texts.prompts, source.template_options, source.bos)
+            counting = TokenizeSpec(template_options=template_options, bos=prompt_flags.bos)
+            show_prompt(client, texts.prompts[0], counting, [parse_positions(positions)])
+        warn_of_padding(client, texts.prompts)
+        checked_token_total(client, texts.prompts, template_options, prompt_flags.bos)
         with progress("Reading texts") as report:
-            found = client.calibrate(
+            calibration = client.calibrate(
                 texts.prompts,
                 texts.positive,
-                watched,
+                uncalibrated,
                 positions=positions,
                 false_alarm_rate=false_alarm_rate,
-                vectors=held,
+                vectors=sets,
                 groups=groups,
                 seed=seed,
-                template_options=source.template_options,
-                bos=source.bos,
+                template_options=template_options,
+                bos=prompt_flags.bos,
                 progress=report,
             )
+
     echo(
-        f"On {found.positives} positive and {found.negatives} negative held-out texts: AUROC {found.auroc:.3f}, "
-        f"{found.hit_rate:.0%} of the positive and {found.false_alarm_rate:.0%} of the negative trip it.",
+        f"On {calibration.positives} positive and {calibration.negatives} negative held-out texts: "
+        f"AUROC {calibration.auroc:.3f}, {calibration.hit_rate:.0%} of the positive and "
+        f"{calibration.false_alarm_rate:.0%} of the negative trip it.",
         err=True,
     )
-    echo(json.dumps({name: value for name, value in found.monitor.describe().items() if value is not None}))
+    fields = calibration.monitor.describe()
+    echo(json.dumps({name: value for name, value in fields.items() if value is not None}))

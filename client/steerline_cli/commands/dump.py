@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from steerline_cli.flags import options, prompts
+from steerline_cli.flags.capture import CaptureFlags, ReadoutFlags
 from steerline_cli.flags.groups import with_flag_groups
-from steerline_cli.jobs import write_folder
-from steerline_cli.output.progress import progress
-from steerline_cli.output.rows import say_written, show_first, usable_rows
+from steerline_cli.flags.model import ModelOrRayFlags
+from steerline_cli.flags.options import OUT_FOLDER, SkipTooLong
+from steerline_cli.flags.prompts import Keep, PromptFlags, PromptPaths, ShowTokens, read_corpus
+from steerline_cli.flags.steers import SteerFlags
+from steerline_cli.output.rows import say_written, show_first
 from steerline_cli.output.terminal import echo
 from steerline_data.errors import SteerlineError
 
@@ -24,86 +26,62 @@ if TYPE_CHECKING:
 
 @with_flag_groups
 def dump(
-    files: prompts.PromptFiles = None,
+    files: PromptPaths = None,
     *,
-    out: Annotated[Path | None, Option(metavar="DIR", help="The folder to write. The same command resumes it.")] = None,
+    out: Annotated[Path | None, OUT_FOLDER] = None,
     server_out: Annotated[str | None, Option(metavar="NAME", help="Write under the server's --data-dir.")] = None,
-    layers: prompts.Layers = "all",
-    site: options.Site = "resid_post",
-    heads: options.Heads = "",
-    positions: prompts.ReadPositions = None,
-    pool: prompts.Pool = None,
-    window: prompts.Window = None,
+    capture_flags: CaptureFlags,
     limit_tokens: Annotated[
         int | None, Option(min=1, help="Stop after the prompt that brings the total to this many tokens.")
     ] = None,
-    vectors: options.VectorFiles = None,
-    sae: options.Saes = None,
-    steer: options.Steers = None,
-    project: Annotated[
-        list[str] | None, Option(metavar="NAME", help="Write projections on this vector, not states. May be repeated.")
-    ] = None,
-    lens: Annotated[int | None, Option(metavar="N", help="Write the N tokens that each state promotes.")] = None,
-    encode: Annotated[str | None, Option(metavar="NAME", help="Write this SAE's active features.")] = None,
-    skip_too_long: options.SkipTooLong = False,
-    served: options.ModelFlags,
-    ray: options.Ray = None,
-    ray_workers: options.RayWorkers = None,
-    source: prompts.PromptFlags,
-    keep: prompts.Keep = None,
-    show_tokens: prompts.ShowTokens = False,
+    steer_flags: SteerFlags,
+    readout_flags: ReadoutFlags,
+    skip_too_long: SkipTooLong = False,
+    model_flags: ModelOrRayFlags,
+    prompt_flags: PromptFlags,
+    keep: Keep = None,
+    show_tokens: ShowTokens = False,
 ) -> None:
     """Write hidden states to Parquet."""
     from steerline.client import wait
-    from steerline.runner import sinks
-    from steerline_data.specs import CaptureSpec
+    from steerline_cli.jobs import CommandJob
 
     if (out is None) == (server_out is None):
         raise SteerlineError("give either --out DIR or --server-out NAME")
-    if server_out is not None and not served.server:
+    if server_out is not None and not model_flags.server:
         raise SteerlineError("--server-out goes with --server")
-    corpus = prompts.read_corpus(source.inputs(files), source.format(), keep, out)
-    steers, held = options.parse_steers(steer), options.load_vectors(vectors, sae)
-    spec = CaptureSpec(
-        layers,
-        positions,
-        pool,
-        project or (),
-        window,
-        site=site,
-        heads=heads,
-        lens=lens,
-        encode=encode,
-        steers=steers,
-        template_options=source.template_options,
-        bos=source.bos,
-    )
-    if held and not steers and not project and not encode:
+    corpus = read_corpus(prompt_flags.inputs(files), prompt_flags.format(), keep, out)
+    steers = steer_flags.steers()
+    sets = steer_flags.load_sets()
+    spec = capture_flags.spec(prompt_flags, readout_flags, steers)
+    if sets and not (steers or spec.project or spec.encode):
         raise SteerlineError("--vectors or --sae alone does nothing; add a --steer, --project or --encode")
-    with served.resuming(out).open(ray, ray_workers) as client:
+
+    with model_flags.resuming(out).open() as client:
         if show_tokens:
-            show_first(client, corpus.first.listed(), spec, held)
+            show_first(client, corpus.first.listed(), spec, sets)
         if limit_tokens:
-            as_run = wait(client.runner.spec_as_run(spec, held))
-            corpus = corpus.changed(partial(_within, client, limit_tokens, as_run))
-        if out:
-            ran, skipped = write_folder(client, spec, corpus, held, ("dump", out), "Dumping", skip_too_long)
-        else:
-            with progress("Dumping") as report:
-                task = wait(client.runner.checked_task(spec, corpus.first, held, report, skip_too_long))
-                wait(sinks.to_server(task, str(server_out)))
-            ran, skipped = len(task.rows) - len(task.skipped), len(task.skipped)
-    say_written(f"the states of {ran:,} prompts", out or f"{server_out} on the server", skipped)
+            spec_as_run = wait(client.runner.spec_as_run(spec, sets))
+            corpus = corpus.changed(partial(_up_to_tokens, client, limit_tokens, spec_as_run))
+        job = CommandJob(client, spec, corpus, sets, skip_too_long)
+        rows = job.to_folder("dump", out, "Dumping") if out else job.to_server(str(server_out), "Dumping")
+    say_written(f"the states of {rows.ran:,} prompts", out or f"{server_out} on the server", rows.skipped)
 
 
-def _within(client: "sl.Client", limit: int, spec: "CaptureSpec", blocks: Iterable["Source"]) -> Iterator["Source"]:
-    """Up to the prompt that brings the total to `limit` tokens."""
+def _up_to_tokens(
+    client: "sl.Client", limit: int, spec: "CaptureSpec", blocks: Iterable["Source"]
+) -> Iterator["Source"]:
+    """Yields the blocks, cut after the prompt that brings their total to `limit` tokens."""
+    from steerline.counting import usable_rows
+
     total = 0
     for block in blocks:
-        for row, count in usable_rows(client, block.listed(), spec):
-            if (total := total + count) >= limit:
-                of = "" if block.more else f" of {block.rows.stop:,}"
-                echo(f"--limit-tokens keeps the first {block.first + row + 1:,}{of} prompts", err=True)
-                yield replace(block.part(block.rows[: row + 1]), more=False)
+        for row in usable_rows(client, block.listed(), spec):
+            total += row.tokens
+            if total >= limit:
+                kept_rows = block.rows[: row.offset + 1]
+                of_all = "" if block.more else f" of {block.rows.stop:,}"
+                echo(f"--limit-tokens keeps the first {kept_rows.stop:,}{of_all} prompts", err=True)
+                yield replace(block.part(kept_rows), more=False)
                 return
         yield block

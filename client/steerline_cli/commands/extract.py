@@ -1,16 +1,22 @@
 """`steerline vectors extract`"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from steerline_cli.flags import options, prompts
+from steerline_cli.flags.capture import CaptureFlags
 from steerline_cli.flags.choices import SideFlags
-from steerline_cli.flags.groups import with_flag_groups
+from steerline_cli.flags.groups import Without, with_flag_groups
+from steerline_cli.flags.model import ModelFlags
+from steerline_cli.flags.options import VECTORS_OUT, FoldGroupColumn, PositiveLabel, VectorName
+from steerline_cli.flags.prompts import NegativePrompts, PromptFlags, ShowTokens
 from steerline_cli.output.progress import progress
-from steerline_cli.output.rows import show_first
+from steerline_cli.output.rows import say_skipped, show_first
 from steerline_cli.output.terminal import echo
+
+if TYPE_CHECKING:
+    import polars as pl
 
 
 @with_flag_groups
@@ -24,53 +30,59 @@ def extract(
     ] = None,
     negatives: Annotated[Path | None, Argument(metavar="NEGATIVES", help="The negative prompts.")] = None,
     *,
-    out: Annotated[Path, Option(metavar="FILE", help="The vector set to write: .safetensors or .gguf.")],
-    negative_prompt: prompts.NegativePrompts = None,
+    out: Annotated[Path, VECTORS_OUT],
+    negative_prompt: NegativePrompts = None,
     label_column: Annotated[str | None, Option(help="A column with two values, which gives each row's side.")] = None,
-    positive: Annotated[str | None, Option(help="The positive label. Default: 1, true, yes or positive.")] = None,
-    group_column: Annotated[str | None, Option(help="Rows that share this column's value stay in one fold.")] = None,
-    sides: SideFlags,
-    name: Annotated[str | None, Option(help="The vector's name. Default: the name of --out.")] = None,
+    positive: PositiveLabel = None,
+    group_column: FoldGroupColumn = None,
+    side_flags: SideFlags,
+    name: VectorName = None,
     unit: Annotated[bool, Option("--unit", help="Scale each layer's row to length 1.")] = False,
-    layers: prompts.Layers = "all",
-    site: options.Site = "resid_post",
-    positions: prompts.ReadPositions = None,
-    pool: prompts.Pool = None,
-    served: options.ModelFlags,
-    source: prompts.PromptFlags,
-    show_tokens: prompts.ShowTokens = False,
+    capture_flags: Annotated[CaptureFlags, Without("heads", "window")],
+    model_flags: ModelFlags,
+    prompt_flags: PromptFlags,
+    show_tokens: ShowTokens = False,
 ) -> None:
     """Write the mean difference between positive and negative prompts, and print its held-out accuracy."""
     from steerline.client import wait
     from steerline.runner.start_token import clear_of_the_sink
     from steerline_cli.flags.contrast import read_contrast
     from steerline_cli.flags.single_file import check_vectors_out
-    from steerline_data.specs import CaptureSpec
+    from steerline_cli.jobs import warn_of_padding
 
-    reading = CaptureSpec(layers, positions, pool, site=site, template_options=source.template_options, bos=source.bos)
-    check_vectors_out(out, site, layers)
-    [given], label_column = source.labelled_inputs([file] if file else None, label_column, negative_prompt)
-    form = sides.format(source.format())
+    spec = capture_flags.spec(prompt_flags)
+    check_vectors_out(out, spec.site, spec.layers)
+    [first_input], label_column = prompt_flags.labelled_inputs([file] if file else None, label_column, negative_prompt)
+    form = side_flags.format(prompt_flags.format())
     contrast = read_contrast(
-        given, negatives, form, label_column=label_column, positive_label=positive, group_column=group_column
+        first_input, negatives, form, label_column=label_column, positive_label=positive, group_column=group_column
     )
-    prompts.report_skipped(contrast.skipped)
-    with served.open() as client:
-        prompts.warn_of_padding(client, contrast.prompts)
-        reading = wait(clear_of_the_sink(client.runner, reading, contrast.prompts))
-        if reading.bos and not source.bos:
+    say_skipped(contrast.skipped)
+
+    with model_flags.open() as client:
+        warn_of_padding(client, contrast.prompts)
+        spec = wait(clear_of_the_sink(client.runner, spec, contrast.prompts))
+        if spec.bos and not prompt_flags.bos:
             echo("Leading each text with the model's start token, since some would be read at position 0.", err=True)
         if show_tokens:
-            show_first(client, contrast.prompts, reading)
+            show_first(client, contrast.prompts, spec)
         with progress("Reading states") as report:
-            results = client.capture(contrast.prompts, **vars(reading), progress=report)
-    fitted = contrast.fitted(results, name or out.stem, unit)
+            states = client.capture(contrast.prompts, **vars(spec), progress=report)
+
+    name = name or out.stem
+    fitted = contrast.fitted(states, name, unit)
     fitted.save(out)
-    echo(f"{contrast}\n{'layer':>5} {'score':>9} {'norm':>10}")
-    for layer, accuracy, norm in fitted.scores.select("layer", "score", "norm").rows():
-        echo(f"{layer:5} {'-' if accuracy is None else f'{accuracy:.3f}':>9} {norm:10.4g}")
-    if fitted.scores["score"].is_null().any():
-        echo("An accuracy needs five or more examples that are no near copies, and both sides in several of them.")
-    echo(f"Wrote {name or out.stem!r} to {out}")
+    echo(str(contrast))
+    _print_scores(fitted.scores)
+    echo(f"Wrote {name!r} to {out}")
     if fitted.doubt:
         echo(f"Warning: {fitted.doubt}")
+
+
+def _print_scores(scores: "pl.DataFrame") -> None:
+    echo(f"{'layer':>5} {'score':>9} {'norm':>10}")
+    for layer, accuracy, norm in scores.select("layer", "score", "norm").rows():
+        shown_accuracy = "-" if accuracy is None else f"{accuracy:.3f}"
+        echo(f"{layer:5} {shown_accuracy:>9} {norm:10.4g}")
+    if scores["score"].has_nulls():
+        echo("An accuracy needs five or more examples that are no near copies, and both sides in several of them.")

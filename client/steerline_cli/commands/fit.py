@@ -6,19 +6,20 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from steerline_cli.output.terminal import echo, echo_table
+from steerline_cli.flags.options import VECTORS_OUT, FoldGroupColumn, PositiveLabel, VectorName
+from steerline_cli.output.terminal import drop_null_columns, echo, echo_table
 
 
 def fit(
     dump: Annotated[Path, Argument(metavar="DUMP", help="A folder of states, whose target was kept with --keep.")],
     target: Annotated[str, Option(metavar="COL", help="Two labels or, for ridge, numbers.")],
-    out: Annotated[Path | None, Option(metavar="FILE", help="The vector set to write: .safetensors or .gguf.")] = None,
+    out: Annotated[Path | None, VECTORS_OUT] = None,
     method: Annotated[str, Option(help="mean, pca, logistic or ridge.")] = "mean",
-    positive: Annotated[str | None, Option(help="The positive label. Default: 1, true, yes or positive.")] = None,
-    group_column: Annotated[str | None, Option(help="Rows that share this column's value stay in one fold.")] = None,
+    positive: PositiveLabel = None,
+    group_column: FoldGroupColumn = None,
     folds: Annotated[int, Option(min=2, help="For the held-out scores.")] = 5,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="For the split into folds.")] = 0,
-    name: Annotated[str | None, Option(help="The vector's name. Default: the name of --out.")] = None,
+    name: VectorName = None,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the scores, as .png, .svg or .pdf.")] = None,
 ) -> None:
     """Fit a direction to each layer, or each head, of a dump, and print its held-out score."""
@@ -33,13 +34,14 @@ def fit(
         check_vectors_out(out, request.get("site", DEFAULT_SITE), request.get("layers") or "all")
     if plot:
         check_picture_path(plot)
-    name = name or (out.stem if out else target)
+    if not name:
+        name = out.stem if out else target
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", sl.ChanceWarning)  # it is said last
+        warnings.simplefilter("ignore", sl.ChanceWarning)  # `fitted.doubt` says the same, below the table
         fitted = sl.fit(
             states, target, method, groups=group_column, positive=positive, folds=folds, seed=seed, name=name
         )
-    echo_table(fitted.scores.drop(column.name for column in fitted.scores if column.is_null().all()))
+    echo_table(drop_null_columns(fitted.scores))
     if out:
         fitted.save(out)
         echo(f"Wrote {name!r} to {out}")

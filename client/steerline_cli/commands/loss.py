@@ -5,50 +5,56 @@ from typing import Annotated
 
 from typer import Option
 
-from steerline_cli.flags import options, prompts
+from steerline_cli.flags.capture import Window
 from steerline_cli.flags.cases import CaseFlags
 from steerline_cli.flags.groups import with_flag_groups
-from steerline_cli.jobs import write_folder
+from steerline_cli.flags.model import ModelOrRayFlags
+from steerline_cli.flags.options import OutFolder, SkipTooLong
+from steerline_cli.flags.prompts import Keep, PromptFlags, PromptPaths, ShowTokens, read_corpus
+from steerline_cli.flags.steers import SteerFlags
 from steerline_cli.output.rows import say_written, show_first
 from steerline_data.errors import SteerlineError
 
 
 @with_flag_groups
 def loss(
-    files: prompts.PromptFiles = None,
+    files: PromptPaths = None,
     *,
-    out: options.OutFolder,
+    out: OutFolder,
     on: Annotated[
         str, Option(metavar="POSITIONS", help="The tokens whose prediction counts, such as @prefill.")
     ] = "1:",
     per_token: Annotated[bool, Option("--per-token", help="A row for each token, in place of their means.")] = False,
-    window: prompts.Window = None,
-    vectors: options.VectorFiles = None,
-    sae: options.Saes = None,
-    steer: options.Steers = None,
-    experiment: CaseFlags,
-    skip_too_long: options.SkipTooLong = False,
-    served: options.ModelFlags,
-    ray: options.Ray = None,
-    ray_workers: options.RayWorkers = None,
-    source: prompts.PromptFlags,
-    keep: prompts.Keep = None,
-    show_tokens: prompts.ShowTokens = False,
+    window: Window = None,
+    steer_flags: SteerFlags,
+    case_flags: CaseFlags,
+    skip_too_long: SkipTooLong = False,
+    model_flags: ModelOrRayFlags,
+    prompt_flags: PromptFlags,
+    keep: Keep = None,
+    show_tokens: ShowTokens = False,
 ) -> None:
     """Give each text's likelihood, and its KL from the baseline, under a steer, cases or a grid."""
+    from steerline_cli.jobs import CommandJob
     from steerline_data.specs import LossSpec
 
-    corpus = prompts.read_corpus(source.inputs(files), source.format(), keep, out)
-    held, steers = options.load_vectors(vectors, sae), options.parse_steers(steer)
-    cases = experiment.read(held).with_steers(steers)
+    corpus = read_corpus(prompt_flags.inputs(files), prompt_flags.format(), keep, out)
+    sets = steer_flags.load_sets()
+    steers = steer_flags.steers()
     spec = LossSpec(
-        cases, on=on, per_token=per_token, window=window, template_options=source.template_options, bos=source.bos
+        cases=case_flags.read(sets).with_steers(steers),
+        on=on,
+        per_token=per_token,
+        window=window,
+        template_options=prompt_flags.template_options,
+        bos=prompt_flags.bos,
     )
-    if held and not spec.steers:
+    if sets and not spec.steers:
         raise SteerlineError("--vectors or --sae alone steers nothing; add a --steer, --cases or --alphas")
-    with served.resuming(out).open(ray, ray_workers) as client:
-        spec = replace(spec, cases=experiment.read(held, client.info()).with_steers(steers))
+
+    with model_flags.resuming(out).open() as client:
+        spec = replace(spec, cases=case_flags.read(sets, client.info()).with_steers(steers))
         if show_tokens:
-            show_first(client, corpus.first.listed(), spec, held)
-        ran, skipped = write_folder(client, spec, corpus, held, ("loss", out), "Scoring", skip_too_long)
-    say_written(f"the loss of {ran:,} texts", out, skipped)
+            show_first(client, corpus.first.listed(), spec, sets)
+        rows = CommandJob(client, spec, corpus, sets, skip_too_long).to_folder("loss", out, "Scoring")
+    say_written(f"the loss of {rows.ran:,} texts", out, rows.skipped)

@@ -5,10 +5,12 @@ from typing import Annotated
 
 from typer import Option
 
-from steerline_cli.flags import options, prompts
 from steerline_cli.flags.choices import ChoiceFlags, SideFlags
 from steerline_cli.flags.groups import with_flag_groups
-from steerline_cli.output.progress import progress
+from steerline_cli.flags.model import ModelFlags
+from steerline_cli.flags.options import SkipTooLong
+from steerline_cli.flags.prompts import Keep, PromptFlags, PromptPaths, ShowTokens, read_corpus
+from steerline_cli.flags.steers import SteerFlags
 from steerline_cli.output.rows import say_written, show_first
 from steerline_cli.output.terminal import echo_table
 from steerline_data.errors import SteerlineError
@@ -16,56 +18,51 @@ from steerline_data.errors import SteerlineError
 
 @with_flag_groups
 def score(
-    files: prompts.PromptFiles = None,
+    files: PromptPaths = None,
     *,
-    scoring: ChoiceFlags,
-    sides: SideFlags,
-    vectors: options.VectorFiles = None,
-    sae: options.Saes = None,
-    steer: options.Steers = None,
+    choice_flags: ChoiceFlags,
+    side_flags: SideFlags,
+    steer_flags: SteerFlags,
     out: Annotated[
         Path | None,
         Option(metavar="FILE.parquet", help="Write the scores instead of printing. The same command resumes."),
     ] = None,
-    skip_too_long: options.SkipTooLong = False,
-    served: options.ModelFlags,
-    source: prompts.PromptFlags,
-    keep: prompts.Keep = None,
-    show_tokens: prompts.ShowTokens = False,
+    skip_too_long: SkipTooLong = False,
+    model_flags: ModelFlags,
+    prompt_flags: PromptFlags,
+    keep: Keep = None,
+    show_tokens: ShowTokens = False,
 ) -> None:
     """Give the probability of each choice after each prompt, steered or not."""
-    from steerline.client import wait
-    from steerline.runner import sinks
-    from steerline_cli.flags.single_file import check_out
+    from steerline_cli.flags.single_file import check_parquet_out
+    from steerline_cli.jobs import CommandJob
     from steerline_data.specs import ScoreSpec
-    from steerline_data.store.results import to_frame
     from steerline_data.store.single_file import work_folder
 
-    inputs = source.inputs(files)
-    given = prompts.read_corpus(inputs, scoring.format(source.format(), sides), keep).first
-    scoring.check_used(given, source.escapes)
-    steers, held = options.parse_steers(steer), options.load_vectors(vectors, sae)
-    if held and not steers:
+    inputs = prompt_flags.inputs(files)
+    corpus = read_corpus(inputs, choice_flags.format(prompt_flags.format(), side_flags), keep)
+    choice_flags.check_used(corpus.first, prompt_flags.escapes)
+    steers = steer_flags.steers()
+    sets = steer_flags.load_sets()
+    if sets and not steers:
         raise SteerlineError("--vectors or --sae alone steers nothing; add a --steer")
     spec = ScoreSpec(
-        choices=scoring.texts(source.escapes),
-        values=scoring.numbers,
+        choices=choice_flags.parse_choices(prompt_flags.escapes),
+        values=choice_flags.parse_values(),
         steers=steers,
-        template_options=source.template_options,
-        bos=source.bos,
+        template_options=prompt_flags.template_options,
+        bos=prompt_flags.bos,
     )
     if out:
-        check_out(out, ".parquet", inputs)
-    with served.resuming(out and work_folder(out)).open() as client:
+        check_parquet_out(out, inputs)
+        model_flags = model_flags.resuming(work_folder(out))
+
+    with model_flags.open() as client:
         if show_tokens:
-            show_first(client, given.listed(), spec, held)
-        with progress("Scoring") as report:
-            task = wait(client.runner.checked_task(spec, given, held, report, skip_too_long))
-            if out:
-                wait(sinks.to_file(task, "score", out))
-            else:
-                scores = to_frame(wait(sinks.to_memory(task))["score"])
-    if out:
-        say_written(f"{len(given) - len(task.skipped):,} scores", out, len(task.skipped))
-    else:
-        echo_table(scores.drop("logprobs"))
+            show_first(client, corpus.first.listed(), spec, sets)
+        job = CommandJob(client, spec, corpus, sets, skip_too_long)
+        if out:
+            rows = job.to_file("score", out, "Scoring")
+            say_written(f"{rows.ran:,} scores", out, rows.skipped)
+        else:
+            echo_table(job.to_frame("score", "Scoring").drop("logprobs"))

@@ -5,7 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from steerline_cli.flags import options
+from steerline_cli.flags.model import Device, Dtype, Engine, Revision
+from steerline_cli.flags.steers import Saes, VectorFiles, load_sets
 from steerline_data.extras import require_extra
 
 
@@ -14,10 +15,10 @@ def serve(
     vllm_flags: Annotated[
         list[str] | None, Argument(metavar="[-- VLLM_OPTIONS]", help="Passed on, such as --tensor-parallel-size 2.")
     ] = None,
-    engine: options.Engine = "torch",
-    dtype: options.Dtype = None,
-    device: options.Device = None,
-    revision: options.Revision = None,
+    engine: Engine = "torch",
+    dtype: Dtype = None,
+    device: Device = None,
+    revision: Revision = None,
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")
     ] = False,
@@ -28,8 +29,8 @@ def serve(
         Path | None,
         Option(metavar="FILE.jsonl", help="Cases, as for sweep --cases. Over HTTP, each is a model's name."),
     ] = None,
-    vectors: options.VectorFiles = None,
-    sae: options.Saes = None,
+    vectors: VectorFiles = None,
+    sae: Saes = None,
     data_dir: Annotated[Path | None, Option(help="Where `dump --server-out` may write.")] = None,
     token_file: Annotated[Path | None, Option(help="The token that callers need. Default: STEERLINE_TOKEN.")] = None,
     allow_unauthenticated: Annotated[
@@ -58,7 +59,12 @@ def serve(
     from steerline_data.readers.cases import read_cases
     from steerline_data.readers.formats.text import read_text
 
-    entry_points(group="steerline")["serve"].load()(
+    limits = {}
+    for text in limit or ():
+        name, _, value = text.partition("=")
+        limits[name] = value
+    run_server = entry_points(group="steerline")["serve"].load()  # the command itself imports nothing of the server
+    run_server(
         model=model,
         engine=engine or "torch",
         dtype=dtype,
@@ -68,12 +74,12 @@ def serve(
         port=port,
         http_port=http_port,
         presets=read_cases(presets) if presets else {},
-        vectors=options.load_vectors(vectors, sae),
+        vectors=load_sets(vectors, sae),
         data_dir=data_dir,
         batch_tokens=batch_tokens,
         kv_cache_bytes=kv_cache_bytes,
         prefix_cache_bytes=prefix_cache_bytes,
-        limits=dict(text.partition("=")[::2] for text in limit or ()),
+        limits=limits,
         vllm_flags=tuple(vllm_flags or ()),
         trust_remote_code=trust_remote_code,
         metrics_port=metrics_port,

@@ -1,16 +1,15 @@
 """`steerline study`. The analysis takes seconds to import, so each command imports it for itself."""
 
 import shutil
-from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from steerline_cli.flags.groups import with_flag_groups
-from steerline_cli.flags.options import ModelFlags
-from steerline_cli.flags.prompts import Encoding, parse_template_options
+from steerline_cli.flags.model import ModelFlags
+from steerline_cli.flags.prompts import Encoding, TemplateOptionTexts, parse_template_options
 from steerline_cli.output.progress import StageDisplay
 from steerline_cli.output.terminal import echo
 from steerline_data.errors import SteerlineError
@@ -18,14 +17,6 @@ from steerline_data.errors import SteerlineError
 app = typer.Typer(help="Study how a model builds a concept from its factors.", no_args_is_help=True)
 
 StudyName = Annotated[str, typer.Argument(metavar="STUDY", help="A study file, or the name of a shipped study.")]
-_PHASES = {
-    "Manipulation checks": ["manipulation", "readouts"],
-    "Phase I: reading the concepts": ["reading"],
-    "Phase II: purifying": ["purifying", "lens"],
-    "Phase III: the weights": ["weights"],
-    "Phase IV: steering": ["layers", "specificity", "steering"],
-    "Cautions": ["cautions"],
-}
 
 
 @app.command()
@@ -42,10 +33,11 @@ def new(
     if folder.is_file() or any(folder.glob("*")):
         raise SteerlineError(f"{folder} exists and is not empty; choose a new folder")
     # File by file, so that the copies can be edited even where the installed package is read-only.
-    for source in (shipped[like], *shipped[like].parent.rglob("*.csv")):
-        target = folder / source.relative_to(shipped[like].parent)
+    original = shipped[like].parent
+    for file in (shipped[like], *original.rglob("*.csv")):
+        target = folder / file.relative_to(original)
         target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, target)
+        shutil.copyfile(file, target)
     echo(f"Wrote {folder / STUDY_FILE} and its data. Edit them, then: steerline study check {folder / STUDY_FILE}")
 
 
@@ -61,16 +53,16 @@ def check(
 
     loaded, faults = read_study(find_study(study), encoding)
     warnings = lint_study(loaded)
-    for kind, messages in (("error", faults), ("warning", warnings)):
-        for message in messages:
-            echo(f"{kind}: {message}")
+    for fault in faults:
+        echo(f"error: {fault}")
+    for warning in warnings:
+        echo(f"warning: {warning}")
     pairs = ", ".join(f"{name} {len(records)}" for name, records in loaded.pairs.items())
     vignettes = len(loaded.families) * 2 ** len(loaded.spec.terms)
     echo(f"Pairs: {pairs}. Families: {len(loaded.families)}, making {vignettes} vignettes.")
     questions = ", ".join(f"{control.name} ({control.kind})" for control in loaded.spec.control_questions)
-    echo(
-        f"Control questions: {questions or 'none'}. Matched placebos: {', '.join(loaded.spec.matched_names) or 'none'}."
-    )
+    placebos = ", ".join(loaded.spec.matched_names)
+    echo(f"Control questions: {questions or 'none'}. Matched placebos: {placebos or 'none'}.")
     echo(f"Errors: {len(faults)}. Warnings: {len(warnings)}.")
     if faults or (strict and warnings):
         raise typer.Exit(1)
@@ -82,23 +74,21 @@ def run(
     study: StudyName,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The run's folder. The same one again resumes.")],
     *,
-    served: ModelFlags,
+    model_flags: ModelFlags,
     quick: Annotated[bool, typer.Option("--quick", help="Use the study's fixed subset.")] = False,
     as_published: Annotated[
         bool, typer.Option("--as-published", help="Use the paper's filter, sets, dose, best layer and knockout.")
     ] = False,
     alpha: Annotated[float | None, typer.Option(help="The dose's size, in place of the study's.")] = None,
-    template_option: Annotated[
-        list[str] | None,
-        typer.Option(metavar="KEY=JSON", help="For the chat template, such as enable_thinking=true. May be repeated."),
-    ] = None,
+    template_option: TemplateOptionTexts = None,
     encoding: Encoding = None,
 ) -> None:
     """Run the four phases on a model, and write the tables, figures and report."""
     from steerline.studies import run_study
+    from steerline_cli.output.findings import print_findings
 
     template_options = parse_template_options(template_option)
-    with served.client_or_name() as model, closing(StageDisplay()) as stages:
+    with model_flags.client_or_name() as model, closing(StageDisplay()) as stages:
         finished = run_study(
             study,
             model,
@@ -108,19 +98,20 @@ def run(
             alpha=alpha,
             template_options=template_options,
             encoding=encoding,
-            **served.launch_options,
+            **model_flags.launch_keywords,
             log=stages.say,
             progress=stages.report,
         )
-    _print_findings(finished.summary, out)
+    print_findings(finished.summary, out)
 
 
 @app.command()
 def analyze(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder.")]) -> None:
     """Rebuild a run's tables, figures and report from its stored files, with no model."""
     import steerline_analysis
+    from steerline_cli.output.findings import print_findings
 
-    _print_findings(steerline_analysis.analyze(folder), folder)
+    print_findings(steerline_analysis.analyze(folder), folder)
 
 
 @app.command()
@@ -130,39 +121,10 @@ def compare(
 ) -> None:
     """Put runs side by side: heatmaps over relative depth, and the claims."""
     from steerline_analysis.report.comparison import PAGE, compare_runs
+    from steerline_cli.output.findings import print_claims_side_by_side
 
-    runs, cautions = compare_runs(folders, out)
-    for claims in zip(*(summary["claims"] for summary in runs.values()), strict=True):
-        echo(f"{claims[0]['number']}. {claims[0]['claim']}", bold=True)
-        for label, claim in zip(runs, claims, strict=True):
-            echo(f"   {claim['verdict']:<15}{label}")
+    summaries, cautions = compare_runs(folders, out)
+    print_claims_side_by_side(summaries)
     for caution in cautions:
         echo(caution)
     echo(f"\nComparison: {out / PAGE}")
-
-
-def _print_findings(summary: Mapping[str, Any], folder: Path) -> None:
-    from textwrap import fill
-
-    from steerline_analysis.run.folder import REPORT
-
-    width = min(shutil.get_terminal_size((120, 0)).columns, 120)
-    echo(f"{summary['title']}, on {summary['model']['name']}", bold=True)
-    echo(f"{summary['vignettes']} vignettes in {summary['families']} families. Brackets are 95% intervals.")
-    sections = {heading: [s for part in parts for s in summary["findings"][part]] for heading, parts in _PHASES.items()}
-    # In a terminal the end is what stays in view, so there the conclusions come last.
-    sections |= {
-        "What can be concluded": summary["conclusions"]["can"],
-        "What cannot": summary["conclusions"]["cannot"],
-    }
-    for heading, sentences in sections.items():
-        if sentences:
-            echo(f"\n{heading}", bold=True)
-            for sentence in sentences:
-                echo(fill(sentence, width, initial_indent="  ", subsequent_indent="    "))
-    echo("\nThe paper's claims", bold=True)
-    for claim in summary["claims"]:
-        failed = any(not check["passes"] for check in claim["rests_on"])
-        short = f" ({claim['too_few']})" if claim["too_few"] else " (a manipulation check did not pass)" * failed
-        echo(f"  {claim['number']}. {claim['verdict']:<15}{claim['claim']}{short}")
-    echo(f"\nReport: {folder / REPORT}")

@@ -1,72 +1,98 @@
 """`steerline sweep`"""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from steerline_cli.flags import options, prompts
 from steerline_cli.flags.cases import CaseFlags, vector_layers
 from steerline_cli.flags.choices import ChoiceFlags, SideFlags
 from steerline_cli.flags.groups import with_flag_groups
-from steerline_cli.jobs import write_folder
+from steerline_cli.flags.model import ModelOrRayFlags
+from steerline_cli.flags.options import OutFolder, SkipTooLong
+from steerline_cli.flags.prompts import Keep, PromptFlags, PromptPaths, ShowTokens, read_corpus
+from steerline_cli.flags.steers import Saes, VectorFiles, load_sets
 from steerline_cli.output.rows import say_written, show_first
 from steerline_cli.output.terminal import echo
+
+if TYPE_CHECKING:
+    import steerline as sl
+    from steerline.runner.source import Source
+    from steerline_data.specs import SweepSpec
 
 
 @with_flag_groups
 def sweep(
-    files: prompts.PromptFiles = None,
+    files: PromptPaths = None,
     *,
-    out: options.OutFolder,
-    scoring: ChoiceFlags,
-    sides: SideFlags,
-    vectors: options.VectorFiles = None,
-    sae: options.Saes = None,
-    experiment: CaseFlags,
+    out: OutFolder,
+    choice_flags: ChoiceFlags,
+    side_flags: SideFlags,
+    vectors: VectorFiles = None,
+    sae: Saes = None,
+    case_flags: CaseFlags,
     logprobs: Annotated[
         bool, Option(help="--no-logprobs is quicker, and leaves kl null, and logprobs and mass on steered rows.")
     ] = True,
-    skip_too_long: options.SkipTooLong = False,
-    served: options.ModelFlags,
-    ray: options.Ray = None,
-    ray_workers: options.RayWorkers = None,
-    source: prompts.PromptFlags,
-    keep: prompts.Keep = None,
-    show_tokens: prompts.ShowTokens = False,
+    skip_too_long: SkipTooLong = False,
+    model_flags: ModelOrRayFlags,
+    prompt_flags: PromptFlags,
+    keep: Keep = None,
+    show_tokens: ShowTokens = False,
 ) -> None:
     """Score every prompt under each case, or each vector, layer and alpha, and under the baseline."""
+    from steerline_cli.jobs import CommandJob
     from steerline_data.specs import SweepSpec
+
+    inputs = prompt_flags.inputs(files)
+    corpus = read_corpus(inputs, choice_flags.format(prompt_flags.format(), side_flags), keep, out)
+    sets = load_sets(vectors, sae)
+    spec = SweepSpec(
+        cases=case_flags.read(sets),
+        choices=choice_flags.parse_choices(prompt_flags.escapes),
+        values=choice_flags.parse_values(),
+        logprobs=logprobs,
+        template_options=prompt_flags.template_options,
+        bos=prompt_flags.bos,
+    )
+    choice_flags.check_used(corpus.first, prompt_flags.escapes)
+
+    with model_flags.resuming(out).open() as client:
+        info = client.info()
+        cases = case_flags.read(sets, info)
+        spec = replace(spec, cases=cases)
+        if show_tokens:
+            show_first(client, corpus.first.listed(), spec, sets)
+        layers_by_vector = info.vectors | vector_layers(sets)
+        steered_cases = cases.count(info.layers, lambda name: layers_by_vector[name])
+        _say_size(client, corpus.first, spec, steered_cases)
+        if cases.vectors and not cases.background:
+            sets = _with_only(sets, cases.vectors)  # so that it still resumes if the files' other vectors change
+        rows = CommandJob(client, spec, corpus, sets, skip_too_long).to_folder("sweep", out, "Sweeping")
+    say_written(f"{rows.ran * (steered_cases + 1):,} scores", out, rows.skipped)
+
+
+def _say_size(client: "sl.Client", block: "Source", spec: "SweepSpec", steered_cases: int) -> None:
+    """Says how many scores the input's first block makes."""
+    counted = client.tokenize(block.listed(), spec.choices, template_options=spec.template_options, bos=spec.bos)
+    lengths = [tokens.count for tokens in counted if tokens.count and not tokens.too_long]
+    prompts = f"{len(lengths):,} prompts ({sum(lengths):,} tokens)"
+    if block.more:
+        prompts = f"The first {prompts}"
+    noun = f"steers at {spec.cases.positions!r}" if spec.cases.is_grid else "cases"
+    scores = len(lengths) * (steered_cases + 1)
+    echo(f"{prompts} x ({steered_cases:,} {noun} + the baseline) = {scores:,} scores", err=True)
+
+
+def _with_only(sets: Sequence["sl.Vectors | sl.Sae"], names: Sequence[str]) -> list["sl.Vectors | sl.Sae"]:
+    """Returns the vector sets that have any of these names, each cut down to them."""
     from steerline_data.vectors import Vectors
 
-    corpus = prompts.read_corpus(source.inputs(files), scoring.format(source.format(), sides), keep, out)
-    held = options.load_vectors(vectors, sae)
-    spec = SweepSpec(
-        experiment.read(held),
-        choices=scoring.texts(source.escapes),
-        values=scoring.numbers,
-        logprobs=logprobs,
-        template_options=source.template_options,
-        bos=source.bos,
-    )
-    scoring.check_used(corpus.first, source.escapes)
-    rows = corpus.first.listed()
-    with served.resuming(out).open(ray, ray_workers) as client:
-        info = client.info()
-        spec = replace(spec, cases=(cases := experiment.read(held, info)))
-        if show_tokens:
-            show_first(client, rows, spec, held)
-        count = cases.count(info.layers, vector_layers(held, info).__getitem__)
-        found = client.tokenize(rows, spec.choices, template_options=spec.template_options, bos=spec.bos)
-        counts = [one.count for one in found if one.count and not one.too_long]
-        what = f"steers at {cases.positions!r}" if cases.is_grid else "cases"
-        echo(
-            f"{'The first ' * corpus.first.more}{len(counts):,} prompts ({sum(counts):,} tokens) "
-            f"x ({count:,} {what} + the baseline) = {len(counts) * (count + 1):,} scores",
-            err=True,
-        )
-        if cases.vectors and not cases.background:  # so that the files' other vectors may change, and it still resumes
-            kept = [(one, [name for name in cases.vectors if name in one]) for one in held if isinstance(one, Vectors)]
-            held = [one.only(names) for one, names in kept if names]
-        ran, skipped = write_folder(client, spec, corpus, held, ("sweep", out), "Sweeping", skip_too_long)
-    say_written(f"{ran * (count + 1):,} scores", out, skipped)
+    kept: list[sl.Vectors | sl.Sae] = []
+    for vectors in sets:
+        if not isinstance(vectors, Vectors):
+            continue
+        if names_in_set := [name for name in names if name in vectors]:
+            kept.append(vectors.only(names_in_set))
+    return kept

@@ -9,8 +9,8 @@ from typer import Argument, Option
 from steerline_cli.commands.convert import convert
 from steerline_cli.commands.extract import extract
 from steerline_cli.commands.fit import fit
-from steerline_cli.flags import options
 from steerline_cli.flags.groups import with_flag_groups
+from steerline_cli.flags.model import ModelFlags
 from steerline_cli.output.terminal import echo, echo_table
 from steerline_data.errors import SteerlineError
 
@@ -28,7 +28,7 @@ def show(
         int | None, Option(metavar="N", help="Print the N tokens that each row promotes in a model.")
     ] = None,
     *,
-    served: options.ModelFlags,
+    model_flags: ModelFlags,
 ) -> None:
     """Print a vector set's metadata, and each vector's layers and norms."""
     import numpy as np
@@ -37,16 +37,18 @@ def show(
     from steerline_data.vectors import Vectors
 
     vectors = Vectors.load(file)
-    if lens is None and served != options.ModelFlags():
+    if lens is None and model_flags != ModelFlags():
         raise SteerlineError("a model is needed only for --lens N")
     for key, value in sorted(vectors.metadata.items()):
         echo(f"{key}: {value}")
     echo(f"site: {vectors.site or 'not recorded'}\nwidth: {vectors.hidden}\nhash: {vectors.hash}")
-    for name, rows in vectors.items():
+    for name, vector in vectors.items():
         layers = vectors.layers(name)
-        norms = np.linalg.norm(rows[layers].astype(float), axis=1)
-        spread = f", norm {norms.min():.4g} to {norms.max():.4g}" if layers else ""
-        echo(f"{name}: layers {format_layers(layers)}{spread}")
+        line = f"{name}: layers {format_layers(layers)}"
+        if layers:
+            norms = np.linalg.norm(vector[layers].astype(float), axis=1)  # [layers, hidden] -> [layers]
+            line += f", norm {norms.min():.4g} to {norms.max():.4g}"
+        echo(line)
     if lens is not None:
-        with served.open() as client:
+        with model_flags.open() as client:
             echo_table(client.lens(vectors, lens).select("vector", "layer", "top_tokens"))

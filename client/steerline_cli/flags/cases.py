@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from steerline_cli.flags import options
+from steerline_cli.flags.capture import Heads, Site
+from steerline_cli.flags.options import parse_numbers
+from steerline_cli.flags.steers import parse_steers
 from steerline_data.errors import SteerlineError
+from steerline_data.sites import DEFAULT_SITE
 
 if TYPE_CHECKING:
     import steerline as sl
@@ -24,42 +27,58 @@ class CaseFlags:
         list[str] | None, Option(metavar="JSON", help="A steer for every case, and the baseline. May be repeated.")
     ] = None
     alphas: Annotated[str, Option(help="A grid's strengths, as in --alphas=-1,1.")] = ""
-    vector: Annotated[list[str] | None, Option(metavar="NAME", help="Only this one in the grid. May be repeated.")] = (
-        None
-    )
+    vector: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Only this one in the grid. May be repeated."),
+    ] = None
     layers: Annotated[str, Option(help="all (where each vector has a row), or a list such as 3,5-9.")] = "all"
     op: Annotated[str, Option(help="add, project_out, clamp, replace or zero.")] = "add"
     scale: Annotated[str, Option(help="absolute, or relative to the state's norm.")] = "absolute"
     positions: Annotated[str, Option(help="all, prompt, last, answer, @span, or indices. last is far quicker.")] = "all"
-    site: options.Site = "resid_post"
-    heads: options.Heads = ""
+    site: Site = DEFAULT_SITE
+    heads: Heads = ""
 
-    def read(self, held: Sequence["sl.Vectors | sl.Sae"], served: "sl.Info | None" = None) -> "Cases":
-        """Without `served`, only checks the flags, as before a model loads."""
+    def read(self, sets: Sequence["sl.Vectors | sl.Sae"], info: "sl.Info | None" = None) -> "Cases":
+        """Returns the cases.
+
+        A grid may be over the server's own vectors. So a command reads the cases without `info` to check the flags
+        before a model loads, and again with it.
+        """
         from steerline_data.cases import Cases
         from steerline_data.readers.cases import read_cases
 
-        names = self.vector or []
-        if self.alphas and self.op != "zero":
-            if not (known := list(vector_layers(held, None) or (served.vectors if served else names or ["any"]))):
-                raise SteerlineError("there is no vector to sweep; give --vectors FILE")
-            if unknown := [name for name in names if name not in vector_layers(held, served) and served]:
-                raise SteerlineError(f"vector {unknown[0]!r} is unknown; the vectors are {', '.join(known)}")
-            names = names or known
-        grid: dict[str, Any] = {
-            name: getattr(self, name) for name in ("layers", "op", "scale", "positions", "site", "heads")
-        }
         return Cases(
-            names,
-            options.parse_numbers(self.alphas, "--alphas"),
-            **grid,
+            vectors=self._grid_vectors(sets, info),
+            alphas=parse_numbers(self.alphas, "--alphas"),
+            layers=self.layers,
+            op=self.op,
+            scale=self.scale,
+            positions=self.positions,
+            site=self.site,
+            heads=self.heads,
             named=read_cases(self.cases) if self.cases else None,
-            background=options.parse_steers(self.background, "--background"),
+            background=parse_steers(self.background, "--background"),
         )
 
+    def _grid_vectors(self, sets: Sequence["sl.Vectors | sl.Sae"], info: "sl.Info | None") -> list[str]:
+        """Returns the names that --vector gives, or else all in the files, or else all that the server holds."""
+        named = self.vector or []
+        if not self.alphas or self.op == "zero":
+            return named
+        in_files = list(vector_layers(sets))
+        if info is None:
+            return named or in_files or ["any"]  # which stands for the server's, until they are known
+        default = in_files or list(info.vectors)
+        if not default:
+            raise SteerlineError("there is no vector to sweep; give --vectors FILE")
+        for name in named:
+            if name not in in_files and name not in info.vectors:
+                raise SteerlineError(f"vector {name!r} is unknown; the vectors are {', '.join(default)}")
+        return named or default
 
-def vector_layers(held: Sequence["sl.Vectors | sl.Sae"], served: "sl.Info | None") -> dict[str, list[int]]:
+
+def vector_layers(sets: Sequence["sl.Vectors | sl.Sae"]) -> dict[str, list[int]]:
+    """Returns, by each vector's name, the layers at which it has a row."""
     from steerline_data.vectors import Vectors
 
-    own = {name: one.layers(name) for one in held if isinstance(one, Vectors) for name in one}
-    return (served.vectors if served else {}) | own
+    return {name: vectors.layers(name) for vectors in sets if isinstance(vectors, Vectors) for name in vectors}

@@ -21,6 +21,7 @@ class SideFlags:
     negative_column: Annotated[str | None, Option(help="The same for the negative side. Default: negative.")] = None
 
     def format(self, form: "PromptFormat") -> "PromptFormat":
+        """Returns `form`, set to read a pair's two sides from these columns."""
         return replace(form, positive_column=self.positive_column, negative_column=self.negative_column)
 
 
@@ -33,23 +34,22 @@ class ChoiceFlags:
     choice_id_columns: Annotated[str, Option(metavar="COLS", help="The same, for columns of token ids.")] = ""
     values: Annotated[str, Option(help="A number for each choice, for `expected`.")] = ""
 
-    def texts(self, escapes: bool) -> list[str]:
+    def parse_choices(self, escapes: bool) -> list[str]:
         from steerline_data.readers.formats.cells import split_row
         from steerline_data.readers.prompts.escapes import unescape
 
         texts = split_row(self.choices)
         return [unescape(text) for text in texts] if escapes else texts
 
-    @property
-    def numbers(self) -> list[float]:
+    def parse_values(self) -> list[float]:
         return parse_numbers(self.values, "--values")
 
-    def format(self, form: "PromptFormat", sides: SideFlags | None = None) -> "PromptFormat":
-        """Returns `form`, set to read each row's choices. A command that has `sides` also takes a file of pairs."""
+    def format(self, form: "PromptFormat", side_flags: SideFlags | None = None) -> "PromptFormat":
+        """Returns `form`, set to read each row's choices. A command that has `side_flags` takes a file of pairs too."""
         from steerline_data.readers.formats.cells import split_row
 
-        if sides:
-            form = replace(sides.format(form), pairs=not self.choices)
+        if side_flags:
+            form = replace(side_flags.format(form), pairs=not self.choices)
         if self.choices and (self.choice_columns or self.choice_id_columns or form.names_sides):
             raise SteerlineError("the columns that you name give each row its choices, so leave --choices out")
         return replace(
@@ -59,7 +59,8 @@ class ChoiceFlags:
             choice_id_columns=split_row(self.choice_id_columns),
         )
 
-    def check_used(self, source: "Source", escapes: bool) -> None:
+    def check_used(self, block: "Source", escapes: bool) -> None:
+        """Refuses --choices or --values if every row of the block has its own, so that none would use the flag."""
         from steerline_data.readers.prompts.choices import check_choices_used
 
-        check_choices_used(source.listed(), self.texts(escapes), self.numbers)
+        check_choices_used(block.listed(), self.parse_choices(escapes), self.parse_values())

@@ -16,7 +16,7 @@ from steerline_data.readers.prompts.reader import read_prompt_table, read_prompt
 
 
 def read_contrast(
-    given: Input,
+    file: Input,
     negatives: Path | None,
     form: PromptFormat,
     *,
@@ -24,24 +24,47 @@ def read_contrast(
     positive_label: str | None = None,
     group_column: str | None = None,
 ) -> Contrast:
-    if bool(negatives) + bool(label_column) + form.names_sides > 1:
+    """Returns the sides from a file of labelled prompts, from a file for each side, or else from a file of pairs."""
+    ways_to_tell_sides = [negatives, label_column, form.names_sides]
+    if sum(map(bool, ways_to_tell_sides)) > 1:
         raise SteerlineError("give only one of a second file, --label-column, and the two sides' columns")
     if positive_label is not None and not label_column:
         raise SteerlineError("--positive goes with --label-column; --positive-column names a column")
     if group_column and not label_column:
         raise SteerlineError("--group-column goes with --label-column; a pair stays in one fold as it is")
     if label_column:
-        labelled = read_labelled([given], form, label_column, positive_label)
+        labelled = read_labelled([file], form, label_column, positive_label)
         groups = labelled.groups(group_column)
-        return Contrast(labelled.prompts, np.array(labelled.positive), False, labelled.skipped, groups)
+        is_positive = np.array(labelled.positive)
+        return Contrast(labelled.prompts, is_positive, paired=False, skipped=labelled.skipped, groups=groups)
     if negatives:
-        if given == negatives == STANDARD_INPUT:
-            raise SteerlineError("standard input can hold only one of the sides; give the other as a file")
-        files = [(file, read_prompts(read_prompt_table([file], form), form)) for file in (given, negatives)]
-        high, low = ([replace(row, id=None) for row in rows if isinstance(row, Prompt)] for _, rows in files)
-        skipped = [f"{file.name}:{row.id}" for file, rows in files for row in rows if isinstance(row, EmptyRow)]
-        return Contrast(high + low, np.array([True] * len(high) + [False] * len(low)), False, skipped)
-    pairs = read_pairs([given], form)
-    prompts = [prompt for pair in pairs if not isinstance(pair, EmptyRow) for prompt in pair]
-    skipped = [pair.id for pair in pairs if isinstance(pair, EmptyRow)]
-    return Contrast(prompts, np.arange(len(prompts)) % 2 == 0, True, skipped)
+        return _from_two_files(file, negatives, form)
+    return _from_pairs(file, form)
+
+
+def _from_two_files(positives: Input, negatives: Path, form: PromptFormat) -> Contrast:
+    if positives == negatives == STANDARD_INPUT:
+        raise SteerlineError("standard input can hold only one of the sides; give the other as a file")
+    prompts: list[Prompt] = []
+    is_positive: list[bool] = []
+    skipped: list[str] = []
+    for file, side_is_positive in ((positives, True), (negatives, False)):
+        for row in read_prompts(read_prompt_table([file], form), form):
+            if isinstance(row, EmptyRow):
+                skipped.append(f"{file.name}:{row.id}")
+            else:
+                prompts.append(replace(row, id=None))  # the two files may use the same ids
+                is_positive.append(side_is_positive)
+    return Contrast(prompts, np.array(is_positive), paired=False, skipped=skipped)
+
+
+def _from_pairs(file: Input, form: PromptFormat) -> Contrast:
+    prompts: list[Prompt] = []  # each positive one is followed by its negative
+    skipped: list[str] = []
+    for pair in read_pairs([file], form):
+        if isinstance(pair, EmptyRow):
+            skipped.append(pair.id)
+        else:
+            prompts.extend(pair)
+    is_positive = np.arange(len(prompts)) % 2 == 0
+    return Contrast(prompts, is_positive, paired=True, skipped=skipped)

@@ -4,27 +4,56 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, get_args, get_origin
+
+
+class Without:
+    """In `Annotated[SomeFlags, Without("name")]`, says that a command lacks those flags. They keep their defaults."""
+
+    def __init__(self, *names: str) -> None:
+        self.names = names
+
+
+@dataclasses.dataclass(frozen=True)
+class _FlagGroup:
+    make: Callable[..., object]  # the dataclass
+    flags: list[inspect.Parameter]
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Shows typer the fields of each dataclass that `command` takes, and calls it with the dataclass."""
-    parameters = inspect.signature(command).parameters
-    groups: dict[str, Any] = {
-        name: one.annotation for name, one in parameters.items() if dataclasses.is_dataclass(one.annotation)
-    }
+    groups: dict[str, _FlagGroup] = {}
+    flags: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        if group := _group_of(parameter):
+            groups[name] = group
+            flags += group.flags
+        else:
+            flags.append(parameter)
 
     @functools.wraps(command)
-    def grouped(**flags: Any) -> None:
+    def call_with_groups(**arguments: object) -> None:
         for name, group in groups.items():
-            flags[name] = group(**{field.name: flags.pop(field.name) for field in dataclasses.fields(group)})
-        command(**flags)
+            fields = {flag.name: arguments.pop(flag.name) for flag in group.flags}
+            arguments[name] = group.make(**fields)
+        command(**arguments)
 
-    flat = [
-        flag.replace(kind=inspect.Parameter.KEYWORD_ONLY)
-        for name, one in parameters.items()
-        for flag in (inspect.signature(groups[name]).parameters.values() if name in groups else [one])
-    ]
-    grouped.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
-    grouped.__annotations__ = {flag.name: flag.annotation for flag in flat}
-    return grouped
+    # As keywords, flags with and without defaults may come in any order.
+    signature = inspect.Signature([flag.replace(kind=inspect.Parameter.KEYWORD_ONLY) for flag in flags])
+    call_with_groups.__signature__ = signature  # type: ignore[attr-defined]
+    call_with_groups.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    return call_with_groups
+
+
+def _group_of(parameter: inspect.Parameter) -> _FlagGroup | None:
+    """Returns the group of flags that a command's parameter stands for, or None if it is a single flag."""
+    annotated = parameter.annotation
+    left_out: tuple[str, ...] = ()
+    if get_origin(annotated) is Annotated:
+        annotated, note = get_args(annotated)
+        if isinstance(note, Without):
+            left_out = note.names
+    if not dataclasses.is_dataclass(annotated) or not isinstance(annotated, type):
+        return None
+    fields = inspect.signature(annotated).parameters.values()
+    return _FlagGroup(annotated, [field for field in fields if field.name not in left_out])

@@ -1,24 +1,23 @@
 """The flags that say how to read PROMPTS."""
 
 import json
-import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from steerline_data.errors import SteerlineError
-from steerline_data.positions import Positions
 from steerline_data.readers.formats.inputs import Input, Typed
 
 if TYPE_CHECKING:
-    import steerline as sl
+    from pydantic import JsonValue
+
     from steerline.runner.corpus import Corpus
     from steerline_data.readers.prompts.prompt_format import PromptFormat
 
-PromptFiles = Annotated[
+PromptPaths = Annotated[
     list[Path] | None,
     Argument(
         metavar="PROMPTS",
@@ -42,12 +41,11 @@ Keep = Annotated[
     Option("--keep", metavar="COLS", help="Columns to carry into the output, with commas between. May be repeated."),
 ]
 ShowTokens = Annotated[bool, Option("--show-tokens", help="Print the first prompt's tokens, positions marked.")]
-Layers = Annotated[str, Option("--layers", help="all, or a list such as 3,5-9.")]
-ReadPositions = Annotated[
-    str | None, Option("--positions", help="last, all, @span, or indices such as -2. Default: last; with --pool, all.")
+TemplateOptionTexts = Annotated[
+    list[str] | None,
+    Option(metavar="KEY=JSON", help="For the chat template, such as enable_thinking=true. May be repeated."),
 ]
-Window = Annotated[int | None, Option("--window", help="Cut long documents into pieces of this many tokens.")]
-Pool = Annotated[str | None, Option("--pool", help="mean: over the positions, without position 0 unless it is named.")]
+_Bos = Annotated[bool, Option("--bos", help="Lead each text with the model's start token, unless it has one.")]
 
 
 @dataclass(frozen=True)
@@ -91,31 +89,43 @@ class PromptFlags:
     chat: Annotated[bool, Option("--chat", help="Wrap each text as a user's turn.")] = False
     system: Annotated[str, Option(help="A system message, for conversations without their own.")] = ""
     prefill: Annotated[str, Option(help="The start of the assistant's answer, for rows without their own.")] = ""
-    template_option: Annotated[
-        list[str] | None,
-        Option(metavar="KEY=JSON", help="For the chat template, such as enable_thinking=true. May be repeated."),
-    ] = None
-    bos: Annotated[bool, Option("--bos", help="Lead each text with the model's start token, unless it has one.")] = (
-        False
-    )
+    template_option: TemplateOptionTexts = None
+    bos: _Bos = False
 
     @property
-    def template_options(self) -> dict[str, Any]:
+    def template_options(self) -> dict[str, "JsonValue"]:
         return parse_template_options(self.template_option)
 
     def format(self) -> "PromptFormat":
+        """Returns those of the flags that say how to read a table."""
         from steerline_data.readers.prompts.prompt_format import PromptFormat
 
-        not_about_files = ("prompt", "template_option", "bos")
-        given = {one.name: getattr(self, one.name) for one in fields(self) if one.name not in not_about_files}
-        given |= {"ignore_column": self.ignore_column or (), "span": self.span or ()}
-        return PromptFormat(**given)
+        return PromptFormat(
+            encoding=self.encoding,
+            stdin_format=self.stdin_format,
+            escapes=self.escapes,
+            field=self.field,
+            text_column=self.text_column,
+            messages_column=self.messages_column,
+            template=self.template,
+            id_column=self.id_column,
+            ignore_column=self.ignore_column or (),
+            span=self.span or (),
+            skip_empty=self.skip_empty,
+            sample=self.sample,
+            sample_seed=self.sample_seed,
+            chat=self.chat,
+            system=self.system,
+            prefill=self.prefill,
+        )
 
     def inputs(self, files: Sequence[Path] | None) -> list[Input]:
         """Returns the files, or else the texts of --prompt as a table."""
-        if bool(files) == bool(self.prompt):
-            raise SteerlineError("give either PROMPTS, which is files or - for standard input, or --prompt TEXT")
-        return [Typed("--prompt", {"text": self.prompt})] if self.prompt else list(files or ())
+        if files and not self.prompt:
+            return list(files)
+        if self.prompt and not files:
+            return [Typed("--prompt", {"text": self.prompt})]
+        raise SteerlineError("give either PROMPTS, which is files or - for standard input, or --prompt TEXT")
 
     def labelled_inputs(
         self, files: Sequence[Path] | None, label_column: str | None, negative_prompts: list[str] | None
@@ -138,30 +148,19 @@ def read_corpus(
     inputs: Sequence[Input], form: "PromptFormat", keep: list[str] | None, folder: Path | None = None
 ) -> "Corpus":
     """Reads the first block, for a job that goes on reading as it fills `folder`. Without one, that is every row."""
-    from steerline.runner import corpus
+    from steerline.runner.corpus import Corpus, PromptFiles
 
-    return corpus.Corpus(corpus.PromptFiles(inputs, form, kept_columns(keep)), folder)
-
-
-def warn_of_padding(client: "sl.Client", prompts: Sequence["sl.Prompt"]) -> None:
-    from steerline.runner.checks import check_padding
-    from steerline.runner.padding import UnmaskedIds
-
-    check_padding(client.info(), UnmaskedIds.among(dict(enumerate(prompts)), "prompt"))
+    return Corpus(PromptFiles(inputs, form, kept_columns(keep)), folder)
 
 
 def kept_columns(keep: Sequence[str] | None) -> list[str]:
+    """Returns the columns that every --keep names."""
     from steerline_data.readers.formats.cells import split_row
 
-    return [column for given in keep or () for column in split_row(given)]
+    return [column for text in keep or () for column in split_row(text)]
 
 
-def report_skipped(ids: Sequence[str]) -> None:
-    if ids:
-        print(f"--skip-empty leaves out {len(ids):,} of the rows: {', '.join(map(repr, ids)):.200}", file=sys.stderr)
-
-
-def parse_template_options(texts: Sequence[str] | None) -> dict[str, Any]:
+def parse_template_options(texts: Sequence[str] | None) -> dict[str, "JsonValue"]:
     options = {}
     for text in texts or ():
         key, _, value = text.partition("=")
@@ -172,38 +171,3 @@ def parse_template_options(texts: Sequence[str] | None) -> dict[str, Any]:
                 f"--template-option takes KEY=JSON, as in enable_thinking=true (quote a string); not {text!r:.80}"
             ) from None
     return options
-
-
-def refuse_too_long(
-    client: "sl.Client",
-    prompts: Sequence["sl.Prompt"],
-    template_options: dict[str, Any] | None = None,
-    bos: bool = False,
-) -> int:
-    """Before any work. Returns their tokens in all."""
-    from steerline.runner.checks import too_long
-
-    tokens = client.tokenize(prompts, template_options=template_options, bos=bos)
-    if ids := [str(prompt.id) for prompt, found in zip(prompts, tokens, strict=True) if found.too_long]:
-        raise SteerlineError(f"{too_long(client.info(), ids)}; shorten them")
-    return sum(found.count for found in tokens)
-
-
-def show(
-    client: "sl.Client",
-    prompt: "sl.Prompt",
-    positions: Sequence[Positions],
-    choices: Sequence[str] = (),
-    window: int | None = None,
-    template_options: dict[str, Any] | None = None,
-    bos: bool = False,
-) -> None:
-    """Prints the prompt's tokens (of its first window), with a star at the positions that are read or steered."""
-    [tokens] = client.tokenize(
-        [prompt], choices, window=window, pieces=True, template_options=template_options, bos=bos
-    )
-    count = min(tokens.count, window or tokens.count)
-    marked = {at for one in positions for chosen in one.bound(tokens.spans).ranges(count) for at in chosen}
-    for at in range(count):
-        print(f"{'*' if at in marked else ' '} {at:4} {tokens.token_ids[at]:7} {tokens.pieces[at]!r}")
-    sys.stdout.flush()

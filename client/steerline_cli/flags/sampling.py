@@ -1,7 +1,7 @@
 """The flags that say how to sample."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SamplingFlags:
+    """The fields of `Sampling`, which `--help` cannot wait to import. A test holds the names and defaults equal."""
+
     max_tokens: Annotated[int, Option(help="The most tokens to add to each prompt.")] = 16
     temperature: Annotated[float, Option(help="0 is greedy.")] = 1.0
     top_p: Annotated[float, Option(help="Sample from the likeliest tokens that hold this much.")] = 1.0
@@ -27,5 +29,4 @@ class SamplingFlags:
     def read(self) -> "Sampling":
         from steerline_data.generating import Sampling
 
-        given: dict[str, Any] = vars(self) | {"stop": self.stop or ()}
-        return Sampling(**given)
+        return Sampling(**asdict(replace(self, stop=self.stop or [])))

@@ -9,23 +9,38 @@ from steerline_data.display import visible
 if TYPE_CHECKING:
     import polars as pl
 
-__all__ = ["echo", "echo_table", "visible"]
+_NO_LIMIT = -1
 
 
 def echo(message: str, *, err: bool = False, bold: bool = False) -> None:
-    """Every command prints its lines through this: any of them may hold a name, a path or a cell."""
+    """Prints a line with its control characters escaped. Any line may hold a user's name, path or cell."""
     typer.secho(visible(message), err=err, bold=bold or None)
 
 
 def echo_table(table: "pl.DataFrame") -> None:
+    """Prints the whole table, without borders."""
     import polars as pl
 
-    plain = {"tbl_hide_dataframe_shape": True, "tbl_hide_column_data_types": True, "tbl_formatting": "NOTHING"}
-    whole = {"tbl_rows": -1, "tbl_cols": -1, "tbl_width_chars": -1, "fmt_table_cell_list_len": -1}
-    breaks = ["\n", "\r"], [r"\n", r"\r"]  # in a cell, one would read as another row
+    # A line break in a value would read as another row.
+    escapes = {"\n": r"\n", "\r": r"\r"}
     shown = table.with_columns(
-        pl.col(pl.String).str.replace_many(*breaks),
-        pl.col(pl.List(pl.String)).list.eval(pl.element().str.replace_many(*breaks)),
+        pl.col(pl.String).str.replace_many(escapes),
+        pl.col(pl.List(pl.String)).list.eval(pl.element().str.replace_many(escapes)),
     )
-    with pl.Config(**plain, **whole, fmt_str_lengths=1000, float_precision=4):  # type: ignore[arg-type]
+    with pl.Config(
+        tbl_hide_dataframe_shape=True,
+        tbl_hide_column_data_types=True,
+        tbl_formatting="NOTHING",
+        tbl_rows=_NO_LIMIT,
+        tbl_cols=_NO_LIMIT,
+        tbl_width_chars=_NO_LIMIT,
+        fmt_table_cell_list_len=_NO_LIMIT,
+        fmt_str_lengths=1000,
+        float_precision=4,
+    ):
         echo(str(shown))
+
+
+def drop_null_columns(table: "pl.DataFrame") -> "pl.DataFrame":
+    """Returns the table without the columns that have nothing to show."""
+    return table.drop(column.name for column in table if column.is_null().all())

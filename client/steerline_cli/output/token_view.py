@@ -1,8 +1,8 @@
 """Showing generations as they stream, shaded by the first monitor's reading."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import NamedTuple
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -10,65 +10,110 @@ from rich.table import Table
 from rich.text import Text
 
 from steerline import Monitor, Prompt, Steer, Token
-from steerline_cli.output.terminal import visible
+from steerline_data.display import visible
 from steerline_data.prompt import message_text
 
-_LOW, _HIGH = (235, 242, 250), (240, 130, 30)  # pale blue to orange: they differ in lightness as well as hue
+# Red, green and blue. The two differ in lightness as well as in hue.
+_PALE_BLUE = (235, 242, 250)
+_ORANGE = (240, 130, 30)
+_LEGEND_SHARES = (0, 0.25, 0.5, 0.75, 1)
 
 
-class _Column(NamedTuple):
+@dataclass(frozen=True)
+class TextColumn:
+    """One generation on the screen."""
+
     title: str
-    gated: set[int]  # the steers whose acting is underlined
-    tokens: list[Token]
+    steers: Sequence[Steer]
+    stream: Iterator[Token]
+    tokens: list[Token] = field(default_factory=list)  # those that have come so far
 
 
-def show_streams(
-    prompt: Prompt,
-    streams: Sequence[tuple[str, Sequence[Steer], Iterator[Token]]],
-    monitors: Sequence[Monitor],
-    sample: int | None = None,  # which of several
+def show_columns(
+    prompt: Prompt, columns: Sequence[TextColumn], monitors: Sequence[Monitor], sample: int | None = None
 ) -> None:
-    """One column for each title, steers and stream. Outside a terminal, prints only the finished view."""
+    """Reads the columns' streams in step, and draws them side by side. Outside a terminal, prints only the end.
+
+    `sample` is given where the prompt has several, and says which this is.
+    """
     console = Console(highlight=False)
-    said = prompt.text or (message_text(prompt.messages[-1]) if prompt.messages else f"{len(prompt.token_ids)} tokens")
-    name = prompt.id if sample is None else f"{prompt.id}, sample {sample}"
-    console.print(Text(visible(f"[{name}] {said}"), style="bold"))
-    columns = [_Column(title, {at for at, one in enumerate(steers) if one.when}, []) for title, steers, _ in streams]
+    console.print(Text(visible(_heading(prompt, sample)), style="bold"))
     with Live(console=console, auto_refresh=False, transient=True) as live:
-        for step in zip_longest(*(stream for *_, stream in streams)):
-            for (*_, tokens), token in zip(columns, step, strict=True):
-                tokens += [token] if token else []
+        for step in zip_longest(*(column.stream for column in columns)):
+            for column, token in zip(columns, step, strict=True):
+                if token is not None:
+                    column.tokens.append(token)
             if console.is_terminal:
                 live.update(_view(prompt.prefill, columns, monitors), refresh=True)
     console.print(_view(prompt.prefill, columns, monitors), "", soft_wrap=len(columns) == 1)
 
 
-def _view(prefill: str, columns: Sequence[_Column], monitors: Sequence[Monitor]) -> RenderableType:
-    readings = [token.readings[0] for column in columns for token in column.tokens if monitors]
-    low, high = min(readings, default=0), max(readings, default=0)
-    texts = []
-    for _, gated, tokens in columns:
-        text = Text.assemble((visible(prefill), "bold"))
-        for token in tokens:
-            shade = _shade((token.readings[0] - low) / (high - low or 1)) if monitors else ""
-            text.append(visible(token.text), shade + " underline" * bool(gated.intersection(token.steers)))
-            if token.monitor is not None:
-                name, reading = monitors[token.monitor].vector, token.readings[token.monitor]
-                text.append(visible(f" [stopped: {name} read {reading:.3g}]"), "bold")
-        texts.append(text)
-    body: RenderableType = texts[0]
-    if len(texts) > 1:
-        body = table = Table(expand=True)
-        for column in columns:
-            table.add_column(Text(visible(column.title)), ratio=1, overflow="fold")
-        table.add_row(*texts)
-    if not monitors:
+def _heading(prompt: Prompt, sample: int | None) -> str:
+    name = prompt.id if sample is None else f"{prompt.id}, sample {sample}"
+    if prompt.text:
+        return f"[{name}] {prompt.text}"
+    if prompt.messages:
+        return f"[{name}] {message_text(prompt.messages[-1])}"
+    return f"[{name}] {len(prompt.token_ids)} tokens"
+
+
+@dataclass(frozen=True)
+class _ColourScale:
+    """Runs from the lowest to the highest reading that the first monitor has on the screen."""
+
+    lowest: float
+    highest: float
+
+    @classmethod
+    def of(cls, columns: Sequence[TextColumn]) -> "_ColourScale":
+        readings = [token.readings[0] for column in columns for token in column.tokens]
+        return cls(min(readings, default=0), max(readings, default=0))
+
+    def style(self, token: Token) -> str:
+        if self.highest == self.lowest:
+            return _shade(0)
+        return _shade((token.readings[0] - self.lowest) / (self.highest - self.lowest))
+
+    def legend(self, monitor: Monitor) -> Text:
+        name = visible(f"{monitor.vector} at layer {monitor.layer}")
+        swatches = [("  ", _shade(share)) for share in _LEGEND_SHARES]
+        return Text.assemble(f"{name}: {self.lowest:.3g} ", *swatches, f" {self.highest:.3g}")
+
+
+def _view(prefill: str, columns: Sequence[TextColumn], monitors: Sequence[Monitor]) -> RenderableType:
+    scale = _ColourScale.of(columns) if monitors else None
+    texts = [_styled_text(prefill, column, monitors, scale) for column in columns]
+    body = texts[0] if len(columns) == 1 else _side_by_side(columns, texts)
+    if scale is None:
         return body
-    scale = [("  ", _shade(step / 4)) for step in range(5)]
-    name = visible(f"{monitors[0].vector} at layer {monitors[0].layer}")
-    return Group(body, Text.assemble(f"{name}: {low:.3g} ", *scale, f" {high:.3g}"))
+    return Group(body, scale.legend(monitors[0]))
+
+
+def _side_by_side(columns: Sequence[TextColumn], texts: Sequence[Text]) -> Table:
+    table = Table(expand=True)
+    for column in columns:
+        table.add_column(Text(visible(column.title)), ratio=1, overflow="fold")
+    table.add_row(*texts)
+    return table
+
+
+def _styled_text(prefill: str, column: TextColumn, monitors: Sequence[Monitor], scale: _ColourScale | None) -> Text:
+    """Returns the column's text so far. A token is underlined if a gated steer acted on it."""
+    text = Text.assemble((visible(prefill), "bold"))
+    gated_steers = {index for index, steer in enumerate(column.steers) if steer.when}
+    for token in column.tokens:
+        style = scale.style(token) if scale else ""
+        if gated_steers.intersection(token.steers):
+            style += " underline"
+        text.append(visible(token.text), style)
+        if token.monitor is not None:
+            name = monitors[token.monitor].vector
+            reading = token.readings[token.monitor]
+            text.append(visible(f" [stopped: {name} read {reading:.3g}]"), "bold")
+    return text
 
 
 def _shade(share: float) -> str:
-    red, green, blue = (round(low + (high - low) * share) for low, high in zip(_LOW, _HIGH, strict=True))
+    """Returns the style whose background is that share of the way from pale blue to orange."""
+    red, green, blue = (round(low + (high - low) * share) for low, high in zip(_PALE_BLUE, _ORANGE, strict=True))
     return f"black on rgb({red},{green},{blue})"

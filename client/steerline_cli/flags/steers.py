@@ -1,0 +1,74 @@
+"""The flags that give vector sets, SAEs and steers."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from steerline_data.errors import SteerlineError, error_context
+
+if TYPE_CHECKING:
+    import steerline as sl
+
+VectorFiles = Annotated[
+    list[Path] | None, Option("--vectors", help="A vector set, or another tool's file. Repeatable.")
+]
+Saes = Annotated[
+    list[str] | None,
+    Option("--sae", metavar="NAME=PATH", help="An SAE of SAELens, sparsify or Gemma Scope. Repeatable."),
+]
+_SAE = re.compile(r"(?P<name>[^=]+)=(?P<path>.+?)(?:@(?P<site>\w+):(?P<layer>\d{1,4})(?P<center>:center)?)?")
+
+
+@dataclass(frozen=True)
+class SteerFlags:
+    vectors: VectorFiles = None
+    sae: Saes = None
+    steer: Annotated[
+        list[str] | None,
+        Option(metavar="JSON", help='Such as \'{"vector": "v", "layers": [12], "alpha": 4}\'. May be repeated.'),
+    ] = None
+
+    def steers(self) -> list["sl.Steer"]:
+        return parse_steers(self.steer, "--steer")
+
+    def load_sets(self) -> list["sl.Vectors | sl.Sae"]:
+        return load_sets(self.vectors, self.sae)
+
+
+def parse_steers(texts: list[str] | None, flag: str) -> list["sl.Steer"]:
+    from steerline_data.steer import Steer
+
+    with error_context(flag):
+        return [Steer.from_json(text) for text in texts or ()]
+
+
+def load_sets(files: list[Path] | None, saes: list[str] | None = None) -> list["sl.Vectors | sl.Sae"]:
+    """Returns the sets of --vectors, and then the SAEs of --sae. Files of one space and width become one set."""
+    from steerline_data.vectors import Vectors
+
+    by_space_and_width: dict[tuple[str, int], Vectors] = {}
+    for file in files or ():
+        vectors = Vectors.load(file)
+        key = (vectors.space, vectors.hidden)
+        if key in by_space_and_width:
+            vectors = by_space_and_width[key] | vectors
+        by_space_and_width[key] = vectors
+    return [*by_space_and_width.values(), *map(_load_sae, saes or ())]
+
+
+def _load_sae(text: str) -> "sl.Sae":
+    from steerline_data.sae import Sae
+
+    match = _SAE.fullmatch(text)
+    if not match:
+        raise SteerlineError(f"--sae takes NAME=PATH, or NAME=PATH@SITE:LAYER; not {text!r:.80}")
+    return Sae.load(
+        Path(match["path"]).expanduser(),
+        match["name"],
+        site=match["site"],
+        layer=int(match["layer"]) if match["layer"] else None,
+        center=True if match["center"] else None,  # None leaves it to the SAE's own files
+    )
