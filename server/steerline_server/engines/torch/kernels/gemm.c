@@ -1,85 +1,205 @@
-// A linear layer whose weights lie in panels: [panels, words of the input, PANEL outputs].
-// A thread keeps a band of rows in its second cache while the panels pass by. It keeps a block of one panel in its
-// first cache while the band passes by, and meanwhile fetches the next block.
+// A linear layer, out = x W^T + bias, whose weights were packed once by `Linear` in modules.py.
+//
+// The product is cut up so that each piece fits one level of the memory:
+//
+//   panel  the weights of PANEL outputs, as [words of the input, PANEL]; one word's weights fill VECTORS registers
+//   band   up to BAND rows of x, which a thread keeps in its second cache while the panels pass by
+//   block  BLOCK words of a panel, which stay in the first cache while the band passes by
+//   tile   ROWS rows of a band, whose sums over one block stay in registers
+//
+// A thread's task is one band times one panel.
 
 #include <omp.h>
 
 #include "arithmetic.h"
 
-enum { ROWS = 6, FEWER_ROWS = 4, VECTORS = REGISTERS / 8, PANEL = VECTORS * LANES };
-enum { WIDE = LANES == 16, BLOCK = WIDE ? 96 : 256, BAND = (WIDE ? 16 : 12) * ROWS };
-enum { LONG_ROW = 4096, LONG_BAND = 8 * ROWS, TASKS_AT_ONCE = 8 };
+enum {
+    WIDE = LANES == 16,       // whether vectors have 512 bits, and a panel's word so fills several lines of the cache
+    VECTORS = REGISTERS / 8,  // with ROWS, a tile's sums then take three quarters of the registers
+    PANEL = VECTORS * LANES,
+    BLOCK = WIDE ? 96 : 256,
+    ROWS = 6,
+    FEWER_ROWS = 4,  // the height of a band's last tiles, where that saves multiplying rows that are not there
+    BAND = (WIDE ? 16 : 12) * ROWS,
+    LONG_ROW = 4096,  // words. With rows of x this long, only LONG_BAND of them fit the second cache.
+    LONG_BAND = 8 * ROWS,
+    COLD_LEAD = 8,  // how many words ahead of the product a block that is not yet in the first cache is asked for
+    MOST_TASKS_AT_ONCE = 8,
+};
+
+// The second and third arguments of __builtin_prefetch.
+enum { TO_READ = 0, TO_WRITE = 1, SECOND_CACHE = 2 };
+
+// One call of `gemm`.
+typedef struct {
+    void *out;
+    const word *x;
+    const words *panels;
+    const float *bias;
+    int64_t row_words;      // the length of a row of x, and so of a panel
+    int64_t outputs;        // the length of a row of `out`
+    int64_t panel_outputs;  // how many of those one panel gives
+    int64_t gated, unrounded;
+} product;
+
+// One tile of rows, and one block to multiply it with.
+typedef struct {
+    float (*sums)[PANEL];  // [the tile's height, PANEL]
+    const word *x;         // [rows, depth], with rows `stride` apart
+    int64_t rows;          // if fewer than the tile's height, the last is repeated
+    int64_t stride;
+    const words *block;  // [depth, PANEL] words
+    int64_t depth;
+    const char *ahead;  // memory to ask for meanwhile, `pace` more bytes for each word
+    int64_t pace;
+} tile_product;
 
 int panel_width(void) { return PANEL; }
 
-INLINE int64_t parts(int64_t whole, int64_t size) { return (whole + size - 1) / size; }
+INLINE int64_t ceil_div(int64_t whole, int64_t size) { return (whole + size - 1) / size; }
 
-// Adds the product of `height` rows, a constant, and `depth` words of a panel. Rows past the last repeat it.
-// A block is summed from zero: added one by one to a large bias or sum, each of its terms would be rounded coarsely.
-// A wide block that is not in the first cache yet (`cold`) has to be asked for early.
-INLINE void multiply(float (*tile)[PANEL], const word *x, int64_t rows, int64_t stride, const words *block,
-                     int64_t depth, const char *ahead, int64_t pace, int cold, int height) {
-    floats sums[ROWS][VECTORS];
-    const word *row[ROWS];
+// sums[r][o] += the sum over i of x[r][i] * block[i][o]. The block is `cold` if it is not in the first cache yet.
+// `height` and `cold` must be constants, so that each call is compiled for its own.
+INLINE void multiply_tile(const tile_product *t, int height, int cold) {
+    // The block is summed from zero. Added one by one to a large bias or sum, its terms would be rounded coarsely.
+    floats block_sums[ROWS][VECTORS];
+    const word *x_row[ROWS];
     UNROLLED for (int r = 0; r < height; r++) {
-        row[r] = x + least(r, rows - 1) * stride;
-        UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = (floats){0};
+        x_row[r] = t->x + least(r, t->rows - 1) * t->stride;
+        UNROLLED for (int v = 0; v < VECTORS; v++) block_sums[r][v] = (floats){0};
     }
+    const words *weights = t->block;  // [VECTORS]: those of word i
+    const char *ahead = t->ahead;
 #pragma GCC unroll 4
-    for (int64_t i = 0; i < depth; i++, block += VECTORS, ahead += pace) {
-        __builtin_prefetch(ahead, 0, 2);
-        UNROLLED for (int v = 0; cold && v < VECTORS; v++) __builtin_prefetch(block + 8 * VECTORS + v);
-        UNROLLED for (int r = 0; r < height; r++)
-            UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = add_dot(sums[r][v], block[v], row[r][i]);
+    for (int64_t i = 0; i < t->depth; i++) {
+        __builtin_prefetch(ahead, TO_READ, SECOND_CACHE);
+        if (cold) {
+            UNROLLED for (int v = 0; v < VECTORS; v++) __builtin_prefetch(weights + COLD_LEAD * VECTORS + v);
+        }
+        UNROLLED for (int r = 0; r < height; r++) {
+            UNROLLED for (int v = 0; v < VECTORS; v++) {
+                block_sums[r][v] = add_dot(block_sums[r][v], weights[v], x_row[r][i]);
+            }
+        }
+        weights += VECTORS;
+        ahead += t->pace;
     }
-    UNROLLED for (int r = 0; r < height; r++)
-        UNROLLED for (int v = 0; v < VECTORS; v++) ((floats *)tile[r])[v] += sums[r][v];
+    float (*sums)[PANEL] = t->sums;
+    UNROLLED for (int r = 0; r < height; r++) {
+        UNROLLED for (int v = 0; v < VECTORS; v++) ((floats *)sums[r])[v] += block_sums[r][v];
+    }
 }
 
-// When `gated`, each panel's first half holds gates and its second their values, and the output is silu(gate) * value.
-// When `unrounded`, the output is float32.
+// Asks for the memory of a tile's outputs. Each row's lie on a page of their own, so the CPU would not foresee them.
+INLINE void prefetch_outputs(const product *p, int64_t first_row, int64_t panel) {
+    int64_t element_bytes = p->unrounded ? sizeof(float) : sizeof(real);
+    for (int r = 0; r < ROWS; r++) {
+        int64_t element = (first_row + r) * p->outputs + panel * p->panel_outputs;
+        __builtin_prefetch((char *)p->out + element * element_bytes, TO_WRITE, SECOND_CACHE);
+    }
+}
+
+// Sets sums, [BAND, PANEL], to the panel's bias plus its product with `rows` rows of x from `first_row` on.
+INLINE void multiply_band(float (*sums)[PANEL], const product *p, int64_t first_row, int64_t rows, int64_t panel) {
+    int64_t stride = p->row_words;
+    int64_t tiles = ceil_div(rows, ROWS);
+    for (int64_t r = 0; r < tiles * ROWS; r++) {
+        VECTORISED for (int i = 0; i < PANEL; i++) sums[r][i] = p->bias[panel * PANEL + i];
+    }
+    // While the tiles multiply one block, each asks for its share of the next, which follows it in memory.
+    int64_t pace = least(ceil_div(PANEL * sizeof(word), tiles), CACHE_LINE);
+
+    for (int64_t first_word = 0; first_word < stride; first_word += BLOCK) {
+        int64_t depth = least(BLOCK, stride - first_word);
+        int is_last_block = first_word + depth == stride;
+        const words *block = p->panels + (panel * stride + first_word) * VECTORS;
+        const char *next_block = (const char *)(block + depth * VECTORS);
+        int64_t r = 0;  // the tile's first row in the band
+        for (int64_t tile = 0; tile < tiles; tile++) {
+            tile_product t = {
+                .sums = sums + r,
+                .x = p->x + (first_row + r) * stride + first_word,
+                .rows = rows - r,
+                .stride = stride,
+                .block = block,
+                .depth = depth,
+                .ahead = next_block + tile * depth * pace,
+                .pace = pace,
+            };
+            if (is_last_block) prefetch_outputs(p, first_row + r, panel);
+            if (WIDE && r == 0) {  // the first tile is the one that brings the block into the first cache
+                multiply_tile(&t, ROWS, /* cold */ 1);
+                r += ROWS;
+            } else if (t.rows <= (tiles - tile) * FEWER_ROWS) {  // so 32 rows are 4 x 6 + 2 x 4
+                multiply_tile(&t, FEWER_ROWS, /* cold */ 0);
+                r += FEWER_ROWS;
+            } else {
+                multiply_tile(&t, ROWS, /* cold */ 0);
+                r += ROWS;
+            }
+        }
+    }
+}
+
+// Writes what `multiply_band` gave to the output, through the gate if there is one.
+INLINE void write_band(float (*sums)[PANEL], const product *p, int64_t first_row, int64_t rows, int64_t panel) {
+    int64_t first_output = panel * p->panel_outputs;
+    int64_t count = least(p->panel_outputs, p->outputs - first_output);  // the last panel is padded
+    for (int64_t r = 0; r < rows; r++) {
+        float *results = sums[r];
+        if (p->gated) {
+            VECTORISED for (int i = 0; i < PANEL / 2; i++) {
+                float gate = results[i];
+                float value = results[i + PANEL / 2];
+                results[i] = gate * (value / (1 + exponential(-gate)));  // silu(gate) = gate / (1 + e^-gate)
+            }
+        }
+        int64_t start = (first_row + r) * p->outputs + first_output;
+        if (p->unrounded) {
+            float *out = (float *)p->out + start;
+            VECTORISED for (int64_t i = 0; i < count; i++) out[i] = results[i];
+        } else {
+            real *out = (real *)p->out + start;
+            VECTORISED for (int64_t i = 0; i < count; i++) out[i] = narrow(results[i]);
+        }
+    }
+}
+
+// Computes a linear layer or, when `gated`, silu(gate(x)) * value(x) of two. Each panel's first half then holds the
+// weights of gates, and its second half those of their values.
+//   out:     [rows, outputs], of float32 when `unrounded`, and otherwise of `real`
+//   x:       [rows, inputs]
+//   panels:  [panels, inputs / REALS_PER_WORD, PANEL] words
+//   bias:    [panels, PANEL]
 void gemm(void *out, const real *x, const words *panels, const float *bias, int64_t rows, int64_t inputs,
           int64_t outputs, int64_t gated, int64_t unrounded) {
-    int64_t stride = inputs / PER_WORD, width = gated ? PANEL / 2 : PANEL;
-    int64_t most = stride < LONG_ROW ? BAND : LONG_BAND, bands = parts(rows, most), each_band = parts(outputs, width);
-    int64_t size = unrounded ? sizeof(float) : sizeof(real);
-    // Short turns, since cores that are shared run at different speeds.
-    int64_t turn = least(bands * each_band / (4 * omp_get_max_threads()) + 1, TASKS_AT_ONCE);
-#pragma omp parallel for schedule(dynamic, turn)
-    for (int64_t task = 0; task < bands * each_band; task++) {
-        int64_t height = parts(rows, bands * ROWS) * ROWS;  // even, since a short band would wait for its weights
-        int64_t panel = task % each_band, first = task / each_band * height, count = least(height, rows - first);
-        int64_t tiles = parts(count, ROWS), pace = least(parts(PANEL * sizeof(word), tiles), 64);
-        float band[BAND][PANEL] __attribute__((aligned(64)));
-        for (int64_t r = 0; r < tiles * ROWS; r++) {
-            VECTORISED for (int i = 0; i < PANEL; i++) band[r][i] = bias[panel * PANEL + i];
-        }
-        for (int64_t at = 0; at < stride; at += BLOCK) {
-            int64_t depth = least(BLOCK, stride - at);
-            const words *block = panels + (panel * stride + at) * VECTORS;
-            for (int64_t tile = 0, r = 0; tile < tiles; tile++) {
-                const char *ahead = (const char *)(block + depth * VECTORS) + tile * depth * pace;
-                const word *from = (const word *)x + (first + r) * stride + at;
-                for (int i = 0; at + depth == stride && i < ROWS; i++)  // each row's output lies on a page of its own
-                    __builtin_prefetch((char *)out + ((first + r + i) * outputs + panel * width) * size, 1, 2);
-                int fewer = count - r <= (tiles - tile) * FEWER_ROWS;  // 32 rows are 4 x 6 + 2 x 4, and none is wasted
-                if (WIDE && r == 0) multiply(band, from, count, stride, block, depth, ahead, pace, 1, ROWS), fewer = 0;
-                else if (fewer) multiply(band + r, from, count - r, stride, block, depth, ahead, pace, 0, FEWER_ROWS);
-                else multiply(band + r, from, count - r, stride, block, depth, ahead, pace, 0, ROWS);
-                r += fewer ? FEWER_ROWS : ROWS;
-            }
-        }
-        for (int64_t r = 0; r < count; r++) {
-            float *sum = band[r];
-            int64_t to = (first + r) * outputs + panel * width, filled = least(width, outputs - panel * width);
-            if (gated) {
-                VECTORISED for (int i = 0; i < PANEL / 2; i++) sum[i] *= sum[i + PANEL / 2] / (1 + exponential(-sum[i]));
-            }
-            if (unrounded) {
-                VECTORISED for (int64_t i = 0; i < filled; i++) ((float *)out)[to + i] = sum[i];
-            } else {
-                VECTORISED for (int64_t i = 0; i < filled; i++) ((real *)out)[to + i] = narrow(sum[i]);
-            }
-        }
+    product p = {
+        .out = out,
+        .x = (const word *)x,
+        .panels = panels,
+        .bias = bias,
+        .row_words = inputs / REALS_PER_WORD,
+        .outputs = outputs,
+        .panel_outputs = gated ? PANEL / 2 : PANEL,
+        .gated = gated,
+        .unrounded = unrounded,
+    };
+    int64_t band_count = ceil_div(rows, p.row_words < LONG_ROW ? BAND : LONG_BAND);
+    int64_t panel_count = ceil_div(outputs, p.panel_outputs);
+    int64_t tasks = band_count * panel_count;
+    // A thread comes back for tasks about four times or more, since cores that are shared run at different speeds.
+    int64_t tasks_at_once = least(tasks / (4 * omp_get_max_threads()) + 1, MOST_TASKS_AT_ONCE);
+
+#pragma omp parallel for schedule(dynamic, tasks_at_once) firstprivate(p)
+    for (int64_t task = 0; task < tasks; task++) {
+        int64_t band = task / panel_count;
+        int64_t panel = task % panel_count;
+        // The bands are whole tiles, and as equal as that allows, since a short band would wait for its weights.
+        int64_t band_height = ceil_div(rows, band_count * ROWS) * ROWS;
+        int64_t first_row = band * band_height;
+        int64_t band_rows = least(band_height, rows - first_row);
+        float sums[BAND][PANEL] __attribute__((aligned(CACHE_LINE)));
+        multiply_band(sums, &p, first_row, band_rows, panel);
+        write_band(sums, &p, first_row, band_rows, panel);
     }
 }
