@@ -7,9 +7,10 @@ import pytest
 import torch
 import transformers
 from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
-from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from steerline_server.engines.torch.kernels import library, modules, onednn
+from steerline_server.engines.torch.kernels.parts import LinearWeights, norm_weights
 from steerline_server.engines.torch.kernels.softmax import CompiledSoftmax
 from support.kernels import CPU, dtype, kernels  # noqa: F401
 
@@ -17,7 +18,7 @@ ROUNDING = {torch.float32: 2**-24, torch.bfloat16: 2**-8}
 
 
 def weights(linear):
-    return linear.weight, linear.bias
+    return LinearWeights(linear.weight, linear.bias)
 
 
 def assert_rounded_once(ours, exact):
@@ -30,11 +31,12 @@ def assert_rounded_once(ours, exact):
 def test_a_product_is_exact_for_any_shape_and_a_nan_stays_in_its_row(kernels, inputs, outputs, bias):
     gate, up = (torch.nn.Linear(inputs, outputs, bias, dtype=kernels.dtype) for _ in range(2))
     exact_gate, exact_up = copy.deepcopy(gate).double(), copy.deepcopy(up).double()
-    plain, gated = modules.Linear(kernels, weights(up)), modules.Linear(kernels, weights(gate), weights(up))
+    plain = modules.Linear(kernels, weights(up))
+    gated = modules.Linear(kernels, weights(gate), weights(up))
     unrounded = modules.Linear(kernels, weights(up), unrounded=True)
     for rows in (0, 1, 5, 6, 7, 48, 49, 72, 73, 96, 97, 295):
         x = torch.randn(inputs, rows, dtype=kernels.dtype).T
-        x[3:4, -1] = torch.nan
+        x[3:4, -1] = torch.nan  # in row 3, if there is one
         assert_rounded_once(plain(x), exact_up(x.double()))
         assert unrounded(x).dtype == torch.float32
         assert_rounded_once(unrounded(x), exact_up(x.double()))
@@ -43,31 +45,29 @@ def test_a_product_is_exact_for_any_shape_and_a_nan_stays_in_its_row(kernels, in
 
 def test_silu_is_exact_far_from_zero(kernels):
     gate, up = (torch.nn.Linear(2, 1, False, dtype=kernels.dtype) for _ in range(2))
-    gate.weight[0], up.weight[0] = torch.eye(2)
+    gate.weight[0] = torch.tensor([1, 0])  # so the first input is the gate, and the second its value
+    up.weight[0] = torch.tensor([0, 1])
     gates = torch.cat([torch.linspace(-120, 120, 4001), torch.tensor([-1e30, 1e30])]).to(kernels.dtype)
-    ours = modules.Linear(kernels, weights(gate), weights(up))(torch.stack([gates, torch.ones_like(gates)], 1))[:, 0]
+    gated = modules.Linear(kernels, weights(gate), weights(up))
+    ours = gated(torch.stack([gates, torch.ones_like(gates)], 1))[:, 0]
     exact = torch.nn.functional.silu(gates.double())
     torch.testing.assert_close(ours.double(), exact, rtol=ROUNDING[kernels.dtype] + 4e-7, atol=1e-35)
 
 
 def test_a_kernel_refuses_a_tensor_that_it_would_misread(kernels):
-    linear = modules.Linear(kernels, (torch.ones(4, 4, dtype=kernels.dtype), None))
+    linear = modules.Linear(kernels, LinearWeights(torch.ones(4, 4, dtype=kernels.dtype), None))
     for x in (torch.ones(1, 4, dtype=torch.float16), torch.ones(1, 6, dtype=kernels.dtype)):
         with pytest.raises(TypeError, match="rows of 4"):
             linear(x)
 
 
 def test_onednn_gives_the_same_mlp():
-    mlp = transformers.models.llama.modeling_llama.LlamaMLP(
-        transformers.LlamaConfig(hidden_size=64, intermediate_size=96, mlp_bias=True)
-    )
+    mlp = LlamaMLP(transformers.LlamaConfig(hidden_size=64, intermediate_size=96, mlp_bias=True))
     x = torch.randn(37, 64)
     with torch.no_grad():
-        exact = copy.deepcopy(mlp).double()(x.double())
-        assert_rounded_once(
-            onednn.Linear(weights(mlp.down_proj))(onednn.GatedLinear(weights(mlp.gate_proj), weights(mlp.up_proj))(x)),
-            exact,
-        )
+        gated = onednn.GatedLinear(weights(mlp.gate_proj), weights(mlp.up_proj))
+        down = onednn.Linear(weights(mlp.down_proj))
+        assert_rounded_once(down(gated(x)), copy.deepcopy(mlp).double()(x.double()))
 
 
 @pytest.mark.parametrize(("kind", "offset"), [(LlamaRMSNorm, 0), (Gemma3RMSNorm, 1)])
@@ -78,7 +78,7 @@ def test_a_norm_is_exact(kernels, kind, offset, width):
     x = (torch.randn(3, 50, width) * torch.logspace(-3, 4, 50)[:, None]).to(kernels.dtype)
     x[1, 2, 3] = torch.nan
     exact = torch.nn.functional.rms_norm(x.double(), [width], norm.weight.double() + offset, 0.01)
-    assert_rounded_once(modules.Norm(kernels, norm)(x), exact)
+    assert_rounded_once(modules.Norm(kernels, norm_weights(norm))(x), exact)
 
 
 @pytest.mark.parametrize("width", [1, 7, 129, 50257])
@@ -86,8 +86,11 @@ def test_logprobs_top_tokens_and_divergences_are_exact_and_a_nan_stays_in_its_ro
     softmax = CompiledSoftmax(kernels)
     logits = torch.randn(width, 9).T * torch.tensor([0, 1, 1, 3, 10, 100, 1, 1, 1])[:, None] - 100
     logits[2] = logits[1] + torch.randn(width) / 100
-    logits[6, [width // 2, -1]], logits[7, -1], logits[8, width // 2] = 20, 20, torch.nan
-    exact, top = logits.double().log_softmax(-1), logits.argmax(-1)
+    logits[6, [width // 2, -1]] = 20  # a tie for the top token
+    logits[7, -1] = 20
+    logits[8, width // 2] = torch.nan
+    exact = logits.double().log_softmax(-1)
+    top = logits.argmax(-1)
     logprobs, our_top = softmax.logprobs(logits)
     assert_rounded_once(logprobs, exact)
     assert our_top[:8].tolist() == top[:8].tolist()
@@ -104,11 +107,13 @@ def test_a_torch_without_onednns_private_ops_does_without_them(monkeypatch):
 
 
 def test_kernels_are_compiled_once_and_kept_only_where_no_one_else_can_write(tmp_path, monkeypatch):
-    (compiler := tmp_path / "cc").write_text(f'#!/bin/sh\necho >> {tmp_path}/runs\nexec cc "$@"\n')
+    compiler = tmp_path / "cc"
+    compiler.write_text(f'#!/bin/sh\necho >> {tmp_path}/runs\nexec cc "$@"\n')
     compiler.chmod(0o700)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
     def runs():
+        """Loads the kernels as a new process would, and returns how often the compiler has run so far."""
         assert library._compile.__wrapped__(str(compiler), torch.float32)
         return len((tmp_path / "runs").read_text())
 

@@ -1,4 +1,4 @@
-"""Compiles this folder's C for the CPU at hand, keeps it by source, flags and CPU, and calls it."""
+"""Compiles this folder's C for the CPU at hand, keeps the result by source, flags and CPU, and loads it."""
 
 import ctypes
 import functools
@@ -6,82 +6,108 @@ import hashlib
 import os
 import platform
 import shlex
+import stat
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
+_SOURCES = Path(__file__).parent
 # Never -ffast-math: a NaN has to reach the output, where it is reported.
 _FLAGS = ["-O2", "-march=native", "-fopenmp", "-fno-trapping-math", "-ffp-contract=fast", "-shared", "-fPIC"]
-_WIDE = ["-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []
-_DTYPES = {torch.float32: [], torch.bfloat16: ["-DBFLOAT16"]}
-_POINTER, _INT, _DOUBLE = ctypes.c_void_p, ctypes.c_int64, ctypes.c_double
+_WIDE_VECTOR_FLAGS = ["-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []
+_DTYPE_FLAGS = {torch.float32: [], torch.bfloat16: ["-DBFLOAT16"]}
 
 
 class Kernels:
-    """A pointer is the `data_ptr` of a tensor with the dtype and the layout that the C function says, or None."""
+    """The C functions, compiled for one dtype. The C files describe their arguments.
+
+    A pointer is the `data_ptr` of a tensor with the dtype and the layout that the function says, or None.
+    """
 
     def __init__(self, library: ctypes.CDLL, dtype: torch.dtype) -> None:
         self.dtype = dtype
         self.panel_width: int = library.panel_width()
-        self.gemm, self.norm, self.attend = library.gemm, library.norm, library.attend
-        self.log_softmax, self.divergences = library.log_softmax, library.divergences
-        self.gemm.argtypes = [_POINTER] * 4 + [_INT] * 5
-        self.norm.argtypes = [_POINTER] * 3 + [_INT] * 2 + [_DOUBLE]
-        self.attend.argtypes = [_POINTER] * 11 + [_INT] * 9 + [_DOUBLE] * 2
-        self.log_softmax.argtypes = [_POINTER] * 2 + [_INT] * 2
-        self.divergences.argtypes = [_POINTER] * 4 + [_INT] * 2
-        for function in (self.gemm, self.norm, self.attend, self.log_softmax, self.divergences):
-            function.restype = None
+        self.gemm = _function(library, "gemm", pointers=4, integers=5)
+        self.norm = _function(library, "norm", pointers=3, integers=2, doubles=1)
+        self.attend = _function(library, "attend", pointers=11, integers=9, doubles=2)
+        self.log_softmax = _function(library, "log_softmax", pointers=2, integers=2)
+        self.divergences = _function(library, "divergences", pointers=4, integers=2)
 
     def checked(self, x: torch.Tensor, width: int) -> torch.Tensor:
-        """C would read any other tensor as nonsense."""
+        """Returns `x` as contiguous rows. Refuses another dtype or width, which the C would read as nonsense."""
         if x.dtype != self.dtype or x.shape[-1] != width:
             raise TypeError(f"expected {self.dtype} rows of {width}, not {x.dtype} {tuple(x.shape)}")
         return x.contiguous()
 
 
+def _function(library: ctypes.CDLL, name: str, pointers: int, integers: int, doubles: int = 0) -> Callable[..., None]:
+    """Declares a C function that takes its pointers, then its int64s, then its doubles, and returns nothing."""
+    function = library[name]
+    function.argtypes = [ctypes.c_void_p] * pointers + [ctypes.c_int64] * integers + [ctypes.c_double] * doubles
+    function.restype = None
+    return function
+
+
 def find_kernels(dtype: torch.dtype, device: torch.device) -> Kernels | None:
-    """None where PyTorch's own have to serve."""
-    return _compile(os.environ.get("CC", "cc"), dtype) if device.type == "cpu" and dtype in _DTYPES else None
+    """Returns the kernels for a model of this dtype on this device, or None where PyTorch's own have to serve."""
+    if device.type != "cpu" or dtype not in _DTYPE_FLAGS:
+        return None
+    return _compile(os.environ.get("CC", "cc"), dtype)
 
 
 @functools.cache
 def _compile(compiler: str, dtype: torch.dtype) -> Kernels | None:
-    here = Path(__file__).parent
-    command = [*shlex.split(compiler), *_FLAGS, *_WIDE, *_DTYPES[dtype]]
-    sources = [path.read_bytes() for path in sorted(here.glob("*.[ch]"))]
-    key = repr((command, sources, sorted(torch.cpu.get_capabilities().items()), platform.platform(), torch.__version__))
-    with tempfile.TemporaryDirectory(dir=(cache := _cache_folder())) as scratch:
-        library, built = (
-            (cache or Path(scratch)) / f"{hashlib.sha256(key.encode()).hexdigest()}.so",
-            Path(scratch, "new"),
-        )
+    command = [*shlex.split(compiler), *_FLAGS, *_WIDE_VECTOR_FLAGS, *_DTYPE_FLAGS[dtype]]
+    cache = _cache_folder()
+    # Built beside the cache's files and then renamed, a library is never seen half written.
+    with tempfile.TemporaryDirectory(dir=cache) as scratch:
+        library = (cache or Path(scratch)) / _library_name(command)
         try:
             if not library.exists():
-                files = [*sorted(here.glob("*.c")), "-lm", "-o", built]
-                subprocess.run([*command, *map(str, files)], check=True, capture_output=True, text=True)
-                with built.open("rb") as file:
-                    os.fsync(file.fileno())
+                built = Path(scratch, "new")
+                _build(command, built)
                 built.replace(library)
             return Kernels(ctypes.CDLL(str(library)), dtype)
-        except (OSError, AttributeError, subprocess.CalledProcessError) as error:  # a C++ compiler mangles names
-            cause = (getattr(error, "stderr", "") or str(error)).splitlines()[0]
+        # An AttributeError comes of a C++ compiler, which mangles the functions' names.
+        except (OSError, AttributeError, subprocess.CalledProcessError) as error:
+            message = getattr(error, "stderr", "") or str(error)
+            cause = message.splitlines()[0]
             print(f"Running more slowly, without compiled kernels, which need GCC or CC set: {cause}", file=sys.stderr)
             return None
 
 
+def _library_name(command: list[str]) -> str:
+    """Names the library by a hash of all that it depends on."""
+    sources = [path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]"))]
+    cpu = sorted(torch.cpu.get_capabilities().items())
+    key = repr((command, sources, cpu, platform.platform(), torch.__version__))
+    return f"{hashlib.sha256(key.encode()).hexdigest()}.so"
+
+
+def _build(command: list[str], output: Path) -> None:
+    sources = [str(path) for path in sorted(_SOURCES.glob("*.c"))]
+    subprocess.run([*command, *sources, "-lm", "-o", str(output)], check=True, capture_output=True, text=True)
+    with output.open("rb") as file:
+        os.fsync(file.fileno())  # or a crash of the machine could leave an empty library in the cache
+
+
 def _cache_folder() -> Path | None:
-    """None unless the user alone can write to it, since what it holds is run."""
+    """Returns the folder for compiled libraries, or None if others can write there, since what it holds is run."""
     try:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "steerline", "kernels")
         folder.parent.mkdir(0o700, parents=True, exist_ok=True)
         folder.mkdir(0o700, exist_ok=True)
-        private = all(
-            one.st_uid == os.getuid() and not one.st_mode & 0o022 for one in (folder.lstat(), folder.parent.lstat())
-        )
-    except (OSError, RuntimeError, AttributeError):  # no home, or no owners of files
+        is_private = _is_private(folder) and _is_private(folder.parent)
+    except (OSError, RuntimeError, AttributeError):  # there is no home, or the system has no owners of files
         return None
-    return folder if private and os.access(folder, os.W_OK) else None
+    return folder if is_private and os.access(folder, os.W_OK) else None
+
+
+def _is_private(folder: Path) -> bool:
+    status = folder.lstat()
+    others_can_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return status.st_uid == os.getuid() and not others_can_write

@@ -1,44 +1,53 @@
 """Linear layers whose weights are laid out once for oneDNN, which otherwise repacks them in every product."""
 
-from typing import Any
-
 import torch
 
-from steerline_server.engines.torch.kernels.torch_ops import Weights
+from steerline_server.engines.torch.kernels.parts import LinearWeights
 
-_TYPICAL_ROWS = 256
+_TYPICAL_ROWS = 256  # the size of product that oneDNN chooses the layout for
 _ROW_STEP = 16
 _PRIVATE_OPS = ("_reorder_linear_weight", "_linear_pointwise", "_is_mkldnn_bf16_supported")  # torch may drop them
 
 
 class Linear(torch.nn.Module):
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: LinearWeights) -> None:
         super().__init__()
         weight, bias = weights
         self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), _TYPICAL_ROWS)
         self.bias = None if bias is None else bias.detach().clone()
 
-    def forward(self, x: torch.Tensor, then: str = "none") -> Any:
-        product = torch.ops.mkldnn._linear_pointwise(_padded(x), self.packed, self.bias, then, [], "")
+    def forward(self, x: torch.Tensor, activation: str = "none") -> torch.Tensor:
+        """Takes [..., rows, inputs], and returns [..., rows, outputs]. `activation` is oneDNN's name for one."""
+        product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(
+            _padded(x), self.packed, self.bias, attr=activation, scalars=[], algorithm=""
+        )
         return product[..., : x.shape[-2], :]
 
 
 class GatedLinear(torch.nn.Module):
-    """`silu(gate(x)) * up(x)`, whose activation happens inside its product, in float32."""
+    """Computes `silu(gate(x)) * up(x)`. The activation happens inside the gate's product, in float32."""
 
-    def __init__(self, gate: Weights, up: Weights) -> None:
+    def __init__(self, gate: LinearWeights, up: LinearWeights) -> None:
         super().__init__()
-        self.gate, self.up = Linear(gate), Linear(up)
+        self.gate = Linear(gate)
+        self.up = Linear(up)
 
-    def forward(self, x: torch.Tensor) -> Any:
-        padded = _padded(x)
-        return self.gate(padded, "swish").mul_(self.up(padded))[..., : x.shape[-2], :]
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        padded = _padded(x)  # once, for both products
+        gates: torch.Tensor = self.gate(padded, "swish")  # which is SiLU
+        return gates.mul_(self.up(padded))[..., : x.shape[-2], :]
 
 
 def _padded(x: torch.Tensor) -> torch.Tensor:
-    """oneDNN compiles a kernel for each new number of rows, which takes longer than a few more rows do."""
-    spare = -x.shape[-2] % _ROW_STEP if x.shape[-2] > _ROW_STEP else 0
-    return torch.nn.functional.pad(x, (0, 0, 0, spare)) if spare else x
+    """Adds rows of zeros up to a multiple of _ROW_STEP, unless there are only a few rows.
+
+    oneDNN compiles a kernel for each new number of rows, which takes longer than a few more rows do.
+    """
+    rows = x.shape[-2]
+    missing = -rows % _ROW_STEP
+    if rows <= _ROW_STEP or not missing:
+        return x
+    return torch.nn.functional.pad(x, (0, 0, 0, missing))
 
 
 def supports(dtype: torch.dtype, device: torch.device) -> bool:
@@ -46,4 +55,6 @@ def supports(dtype: torch.dtype, device: torch.device) -> bool:
         return False
     if not all(hasattr(torch.ops.mkldnn, name) for name in _PRIVATE_OPS):
         return False
-    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    if dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return dtype == torch.float32

@@ -1,4 +1,4 @@
-"""From float32 logits [rows, vocabulary] to logprobs and divergences, in PyTorch or on `softmax.c`."""
+"""Turns float32 logits into logprobs and divergences, in PyTorch or on `softmax.c`."""
 
 import torch
 
@@ -8,15 +8,21 @@ from steerline_server.engines.torch.readouts.sampling import top_tokens
 
 class Softmax:
     def logprobs(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """With each row's top token. It may overwrite the logits."""
+        """Returns the logprobs, [rows, vocabulary], and each row's top token. It may overwrite the logits."""
         return logits.log_softmax(-1), top_tokens(logits)
 
     def divergences(self, logprobs: torch.Tensor, bases: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-        """KL(base, row) for each pair of places in `logprobs`."""
-        base = logprobs.index_select(0, bases)
-        difference = logprobs.index_select(0, rows).neg_().add_(base)
-        kls: torch.Tensor = torch.linalg.vecdot(base.exp_(), difference)
-        return kls
+        """Returns `KL(p, q) = sum(p * (log p - log q))` for each pair, [pairs].
+
+        `bases` and `rows`, each [pairs], are the rows of `logprobs` that hold log p and log q.
+        """
+        log_p = logprobs.index_select(0, bases)
+        log_q = logprobs.index_select(0, rows)
+        # Both are copies, and are overwritten, so that no third array of this size is needed.
+        difference = log_q.neg_().add_(log_p)
+        p = log_p.exp_()
+        divergences: torch.Tensor = torch.linalg.vecdot(p, difference)
+        return divergences
 
 
 class CompiledSoftmax(Softmax):
@@ -24,12 +30,18 @@ class CompiledSoftmax(Softmax):
         self._kernels = kernels
 
     def logprobs(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        logits, top = logits.float().contiguous(), torch.empty(len(logits), dtype=torch.int64)
-        self._kernels.log_softmax(logits.data_ptr(), top.data_ptr(), *logits.shape)
-        return logits, top
+        logprobs = logits.float().contiguous()  # they are logits until the C has run
+        rows, vocabulary = logprobs.shape
+        top = torch.empty(rows, dtype=torch.int64)
+        self._kernels.log_softmax(logprobs.data_ptr(), top.data_ptr(), rows, vocabulary)
+        return logprobs, top
 
     def divergences(self, logprobs: torch.Tensor, bases: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-        kls, pairs = torch.empty(len(rows), dtype=torch.float32), torch.stack([bases, rows]).long()
-        given = kls, logprobs.float().contiguous(), *pairs
-        self._kernels.divergences(*(one.data_ptr() for one in given), len(rows), logprobs.shape[1])
-        return kls
+        logprobs = logprobs.float().contiguous()
+        _, vocabulary = logprobs.shape
+        bases, rows = torch.stack([bases, rows]).long()  # which makes each contiguous, and refuses unequal lengths
+        divergences = torch.empty(len(rows), dtype=torch.float32)
+        self._kernels.divergences(
+            divergences.data_ptr(), logprobs.data_ptr(), bases.data_ptr(), rows.data_ptr(), len(rows), vocabulary
+        )
+        return divergences

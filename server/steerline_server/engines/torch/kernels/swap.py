@@ -2,81 +2,111 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from transformers.pytorch_utils import Conv1D
 
-from steerline_server.engines.torch.kernels import onednn, torch_ops
+from steerline_server.engines.torch.attention.interface import AttentionBackend
+from steerline_server.engines.torch.kernels import modules, onednn, torch_ops
 from steerline_server.engines.torch.kernels.attention import CompiledAttention
 from steerline_server.engines.torch.kernels.library import Kernels, find_kernels
-from steerline_server.engines.torch.kernels.modules import FusedAttention, Linear, Norm
-from steerline_server.engines.torch.kernels.torch_ops import Weights
-from steerline_server.engines.torch.readouts.head import is_plain_linear
+from steerline_server.engines.torch.kernels.parts import (
+    LinearWeights,
+    attention_parts,
+    joined,
+    linear_weights,
+    norm_weights,
+)
 
-_LARGEST_HEAD = 1 << 29  # bytes. The embedding or the exact logits still need its weights, so packing copies them.
+# A larger head is not packed. The embedding or the exact logits still need its weights, so packing would copy them.
+_LARGEST_HEAD_BYTES = 1 << 29
+
+
+class _Products(NamedTuple):
+    """What the linear layers run on."""
+
+    name: str
+    linear: Callable[[LinearWeights], torch.nn.Module]
+    gated_linear: Callable[[LinearWeights, LinearWeights], torch.nn.Module]  # from the gate and the up projection
+    packs_weights: bool  # if not, a lone linear layer gains nothing from being swapped
 
 
 class Swapper:
-    """`products` names what the linear layers run on."""
-
     def __init__(self, kernels: Kernels | None, dtype: torch.dtype, device: torch.device) -> None:
         self._kernels = kernels
-        self._packed: Callable[[Weights], torch.nn.Module] | None = None
-        self._gated: Callable[[Weights, Weights], torch.nn.Module] = torch_ops.GatedLinear
-        self.products = "torch-linear"
-        features = torch.cpu.get_capabilities()
-        # Our product uses x86's vector units, where it keeps up with oneDNN on many rows and is ahead on few; not AMX.
-        if kernels and features.get("avx2") and not (dtype == torch.bfloat16 and features.get("amx_bf16")):
-            self._packed, self._gated, self.products = partial(Linear, kernels), partial(Linear, kernels), "gemm.c"
-        elif onednn.supports(dtype, device):
-            self._packed, self._gated, self.products = onednn.Linear, onednn.GatedLinear, "onednn"
+        self._products = _fastest_products(kernels, dtype, device)
+        self.products_name = self._products.name
 
     def linears(self, block: torch.nn.Module) -> None:
+        """Swaps each plain linear layer in the block for one with packed weights."""
+        if not self._products.packs_weights:
+            return
         for parent in list(block.modules()):
             for name, child in parent.named_children():
-                if self._packed and (weights := _weights(child)):
-                    setattr(parent, name, self._packed(weights))
+                if weights := linear_weights(child):
+                    setattr(parent, name, self._products.linear(weights))
 
-    def llama_parts(self, block: Any, activation: str | None, attention: object) -> bool:
-        """The norms, gated MLP and attention of a block that is built as Llama's is. Says if attention is now fused."""
-        own, mlp = block.self_attn, block.mlp
-        for parent in (block, own):
-            for name, child in parent.named_children():
-                if name.endswith("norm"):
-                    # A norm of the stream is float32 in a model of any dtype.
-                    kernels = self._kernels and find_kernels(child.weight.dtype, child.weight.device)
-                    setattr(parent, name, Norm(kernels, child) if kernels else torch_ops.Norm(child))
-        found = [_weights(linear) for linear in (mlp.gate_proj, mlp.up_proj, own.q_proj, own.k_proj, own.v_proj)]
-        if None in found:
+    def llama_parts(self, block: torch.nn.Module, activation: str | None, backend: AttentionBackend) -> bool:
+        """Swaps the norms, the gated MLP and the attention of a block that is built as Llama's is.
+
+        Returns whether its attention is now a FusedAttention. With quantised projections, only the norms are swapped.
+        """
+        attention = block.get_submodule("self_attn")
+        mlp = block.get_submodule("mlp")
+        self._swap_norms(block)
+        self._swap_norms(attention)
+
+        gate, up = (linear_weights(mlp.get_submodule(name)) for name in ("gate_proj", "up_proj"))
+        q, k, v = (linear_weights(attention.get_submodule(name)) for name in ("q_proj", "k_proj", "v_proj"))
+        if not (gate and up and q and k and v):
             return False
-        gate, up, *qkv = filter(None, found)
         if activation == "silu":
-            block.mlp = _GatedMLP(self._gated(gate, up), mlp.down_proj)
-        fused = FusedAttention if isinstance(attention, CompiledAttention) else torch_ops.Attention
-        qkv_proj = (self._packed or torch_ops.Linear)(torch_ops.joined(*qkv))
-        block.self_attn = fused(own, qkv_proj, [len(weight) for weight, _ in qkv])
+            block.mlp = _GatedMLP(self._products.gated_linear(gate, up), mlp.get_submodule("down_proj"))
+        fused = modules.CompiledFusedAttention if isinstance(backend, CompiledAttention) else torch_ops.FusedAttention
+        qkv_proj = self._products.linear(joined(q, k, v))
+        block.self_attn = fused(attention_parts(attention), qkv_proj, q_width=len(q.weight), kv_width=len(k.weight))
         return True
 
     def head(self, head: torch.nn.Module) -> torch.nn.Module:
-        weights = _weights(head)
-        if self._kernels and self.products == "gemm.c" and weights and weights[0].nbytes <= _LARGEST_HEAD:
-            return Linear(self._kernels, weights, unrounded=True)
-        return head
+        """Returns the head on `gemm.c`, with float32 logits, where that serves; and otherwise the head itself."""
+        if self._kernels is None or self._products.name != "gemm.c":
+            return head
+        weights = linear_weights(head)
+        if weights is None or weights.weight.nbytes > _LARGEST_HEAD_BYTES:
+            return head
+        return modules.Linear(self._kernels, weights, unrounded=True)
+
+    def _swap_norms(self, parent: torch.nn.Module) -> None:
+        for name, child in parent.named_children():
+            if name.endswith("norm"):
+                setattr(parent, name, self._faster_norm(child))
+
+    def _faster_norm(self, norm: torch.nn.Module) -> torch.nn.Module:
+        # A norm of the stream is float32 in a model of any dtype, so it may need other kernels than the model's.
+        stored = norm.get_parameter("weight")
+        kernels = find_kernels(stored.dtype, stored.device) if self._kernels else None
+        weights = norm_weights(norm)
+        return modules.Norm(kernels, weights) if kernels else torch_ops.Norm(weights)
+
+
+def _fastest_products(kernels: Kernels | None, dtype: torch.dtype, device: torch.device) -> _Products:
+    # On x86's vector units, our product keeps up with oneDNN on many rows and is ahead on few. It does not use AMX.
+    features = torch.cpu.get_capabilities()
+    amx_serves = dtype == torch.bfloat16 and features.get("amx_bf16")
+    if kernels and features.get("avx2") and not amx_serves:
+        compiled = partial(modules.Linear, kernels)
+        return _Products("gemm.c", linear=compiled, gated_linear=compiled, packs_weights=True)
+    if onednn.supports(dtype, device):
+        return _Products("onednn", onednn.Linear, onednn.GatedLinear, packs_weights=True)
+    return _Products("torch-linear", torch_ops.Linear, torch_ops.GatedLinear, packs_weights=False)
 
 
 class _GatedMLP(torch.nn.Module):
     def __init__(self, gate_up_proj: torch.nn.Module, down_proj: torch.nn.Module) -> None:
         super().__init__()
-        self.gate_up_proj, self.down_proj = gate_up_proj, down_proj
+        self.gate_up_proj = gate_up_proj
+        self.down_proj = down_proj  # under its old name, by which the `neurons` site is hooked
 
-    def forward(self, x: torch.Tensor) -> Any:
-        return self.down_proj(self.gate_up_proj(x))
-
-
-def _weights(module: Any) -> Weights | None:
-    """None for any other module, such as a quantised layer, and for a width that does not fill whole words."""
-    if type(module) is not Conv1D and not is_plain_linear(module):
-        return None
-    weight = module.weight.T if type(module) is Conv1D else module.weight
-    return (weight, module.bias) if weight.shape[1] % 2 == 0 else None
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        output: torch.Tensor = self.down_proj(self.gate_up_proj(x))
+        return output

@@ -191,7 +191,7 @@ class Decoder:
 
     def _kernel_names(self, kernels: Kernels | None) -> tuple[str, ...]:
         """Returns the names of the kernels in use, for the server's `Info`."""
-        names = [self._swapper.products, self.attention.name]
+        names = [self._swapper.products_name, self.attention.name]
         if kernels:
             if self._family.llama_parts:
                 names.append("norm.c")
