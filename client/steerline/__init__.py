@@ -7,6 +7,7 @@ from steerline.files import read_cases, read_pairs, read_prompts
 from steerline.fitted import Fitted
 from steerline.fitting import fit
 from steerline.records import Info, Tokens
+from steerline.studies import run_study
 from steerline.summaries import plot, summary
 from steerline_data.errors import ChanceWarning, LowMassWarning, SteerlineError
 from steerline_data.generating import Monitor, Token
@@ -41,5 +42,6 @@ __all__ = [
     "read_cases",
     "read_pairs",
     "read_prompts",
+    "run_study",
     "summary",
 ]

@@ -1,3 +1,5 @@
+"""The two clients: their methods, their arguments, and a server that they launch."""
+
 import asyncio
 import subprocess
 import sys
@@ -70,9 +72,17 @@ def test_a_mistake_in_the_arguments_is_named(client, arguments, message):
         client.score(**{"prompts": ["a"], "choices": ["1", "2"]} | arguments)
 
 
+LAUNCH_AND_WAIT = """
+import sys, time, steerline
+
+model = steerline.launch(sys.argv[1])
+print("launched", flush=True)
+time.sleep(99)
+"""
+
+
 def test_a_launched_server_dies_with_its_parent(tiny_model):
-    script = f"import steerline, time; m = steerline.launch({str(tiny_model())!r}); print(flush=True); time.sleep(99)"
-    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:
+    with subprocess.Popen([sys.executable, "-c", LAUNCH_AND_WAIT, tiny_model()], stdout=subprocess.PIPE) as parent:
         parent.stdout.readline()
         [child] = psutil.Process(parent.pid).children()
         parent.kill()
@@ -85,10 +95,11 @@ def test_a_model_that_cannot_load_says_why(tmp_path):
         sl.launch(tmp_path)
 
 
-def test_the_server_imports_neither_polars_nor_statsmodels():
+def test_the_server_and_the_sdk_import_no_slow_library_until_it_is_needed():
     script = (
         "import sys, steerline_server.transport.server, steerline_cli.main;"
-        "assert not {'polars', 'statsmodels', 'torch'} & set(sys.modules)"
+        "from steerline import run_study;"
+        "assert not {'polars', 'statsmodels', 'torch', 'steerline_analysis'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
@@ -99,5 +110,6 @@ def test_a_call_from_inside_a_call_is_refused_and_does_not_hang(client):
 
 
 def test_rows_captured_at_some_layers_are_not_silently_taken_for_the_first(client):
+    [states_at_layer_2] = client.capture(["a"], layers=[2]).to_numpy()
     with pytest.warns(UserWarning, match="taken for layers 0-0"):
-        client.sweep(["a"], ["1", "2"], sl.Vectors({"v": client.capture(["a"], layers=[2]).to_numpy()[0]}), alphas=[1])
+        client.sweep(["a"], ["1", "2"], sl.Vectors({"v": states_at_layer_2}), alphas=[1])
