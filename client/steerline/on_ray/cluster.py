@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
+import pydantic
 import ray
 from ray.exceptions import RayError
 
@@ -17,17 +18,14 @@ from steerline_data.errors import SteerlineError
 
 
 @contextmanager
-def open_cluster(address: str, workers: int | None, launch: Mapping[str, str | None]) -> Iterator[sl.Client]:
+def open_cluster(address: str, workers: int | None, launch: Mapping[str, object]) -> Iterator[sl.Client]:
     """Gives a client for `info`, `tokenize` and one job into a folder. `launch` holds the arguments of `sl.launch`."""
-    options = dict(launch)
-    model = options.pop("model")
-    assert model is not None
     try:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
         raise SteerlineError(f"cannot join the Ray cluster at {address} ({error})") from None
     try:
-        pool = WorkerPool(address, workers, Launch(model, **options))
+        pool = WorkerPool(address, workers, pydantic.TypeAdapter(Launch).validate_python(dict(launch)))
         yield sl.Client(_ClusterClient(address, pool))
     except RayError as error:
         raise SteerlineError(f"Ray failed, and the finished shards are kept: {error}") from None

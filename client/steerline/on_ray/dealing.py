@@ -94,7 +94,7 @@ class _SharedReading:
             if shard is None:
                 return
             if shard.is_lacking and len(shard.skipped) < len(shard.rows):
-                await self._pool.call(actor, Worker.read_and_write, self._order, shard.rows, shard.too_long)
+                await self._pool.call(actor, Worker.write_examined, self._order, shard.rows, shard.too_long)
             self._rows_done += len(shard.rows)
             if self._job.task.progress:
                 self._job.task.progress(self._rows_done, self._input_rows)

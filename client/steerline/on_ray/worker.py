@@ -90,6 +90,7 @@ class Worker:
     def __init__(self) -> None:
         self._client: sl.Client | None = None
         self._reader: PartReader | None = None
+        self._examined: Task[RunSpec] | None = None  # on the last shard that was checked here, with its tokens
         self._has_checked_folders = False
 
     def call(self, launch: Launch, method: Callable[..., T], *args: object) -> Outcome[T]:
@@ -124,6 +125,7 @@ class Worker:
         is_lacking = bool(shards_to_write(task, order.targets))
         if is_lacking:
             task = self._check_rows(task, skip_too_long)
+            self._examined = task
         return ExaminedShard(
             rows=block.rows,
             ids=block.ids(),
@@ -140,8 +142,11 @@ class Worker:
         assert block is not None
         return block.name(row)
 
-    def read_and_write(self, order: WorkOrder, rows: range, too_long: dict[int, str]) -> None:
-        """Writes a shard that has been examined, from the input's files."""
+    def write_examined(self, order: WorkOrder, rows: range, too_long: dict[int, str]) -> None:
+        """Writes a shard that has been examined. A worker that has taken a dead one's place reads its rows again."""
+        if self._examined and self._examined.rows == rows:
+            self._write(self._examined, order.targets)
+            return
         block = self._read(order, rows)
         assert block is not None
         self.write(order, block, too_long)
@@ -149,9 +154,11 @@ class Worker:
     def write(self, order: WorkOrder, block: Source, too_long: dict[int, str]) -> None:
         """Writes the shard that holds just these rows, which have been checked."""
         self._check_folders(order)
-        task = replace(order.task(block), too_long=too_long)
+        self._write(replace(order.task(block), too_long=too_long), order.targets)
+
+    def _write(self, task: Task[RunSpec], targets: Targets) -> None:
         self._with_model(
-            lambda connection: write_shards(replace(task, connection=connection), order.targets, [task.rows], 0)
+            lambda connection: write_shards(replace(task, connection=connection), targets, [task.rows], rows_done=0)
         )
 
     def _check_rows(self, task: Task[RunSpec], skip_too_long: bool) -> Task[RunSpec]:
