@@ -1,12 +1,38 @@
 """Which folders of an earlier format a job may take up. Every one of them opens: `results.load` reads them all."""
 
-from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+
+import pydantic
 
 from steerline_data.errors import SteerlineError
 from steerline_data.store.manifest import Manifest
 from steerline_data.store.shards import open_shard
+
+
+class _RecordedSteer(pydantic.BaseModel):
+    sae: object = None
+
+
+class _RecordedCase(pydantic.BaseModel):
+    steers: list[_RecordedSteer]
+
+
+class _Format2Request(pydantic.BaseModel):
+    """The fields of a request of format 2 that decide whether its rows are today's. Each kind has only some."""
+
+    seed: int | None = None
+    temperature: float = 0
+    logprobs: bool | int | None = None  # a sweep's switch, or a generation's count
+    lens: int | None = None
+    encode: str | None = None
+    pool: str | None = None
+    positions: str | None = None
+    steers: list[_RecordedSteer] = []
+    background: list[_RecordedSteer] = []
+    cases: list[_RecordedCase] = []
+
+    def all_steers(self) -> list[_RecordedSteer]:
+        return [*self.steers, *self.background, *(steer for case in self.cases for steer in case.steers)]
 
 
 def check_rows_are_todays(folder: Path, stored: Manifest) -> None:
@@ -19,13 +45,14 @@ def check_rows_are_todays(folder: Path, stored: Manifest) -> None:
 
 
 def engine_of(folder: Path, stored: Manifest) -> str | None:
-    """The engine that filled the folder, or None where it is not known and both would give the same columns.
+    """Returns the engine that filled the folder, or None where it is not known and both give the same columns.
 
     Format 2 does not record it. But where the KL was asked for, only the torch engine gave one.
     """
     if stored.format_version >= 3:
         return stored.engine
-    asked_for_kl = stored.kind == "loss" or (stored.kind == "sweep" and stored.request["logprobs"])
+    request = _Format2Request.model_validate(stored.request)
+    asked_for_kl = stored.kind == "loss" or (stored.kind == "sweep" and request.logprobs)
     if not asked_for_kl:
         return None
     with open_shard(min(folder.glob("part-*.parquet")), stored) as shard:
@@ -34,19 +61,16 @@ def engine_of(folder: Path, stored: Manifest) -> str | None:
 
 
 def _changed_since_format_2(stored: Manifest) -> bool:
-    """Whether the folder's request is one whose rows format 3 changed."""
-    request = stored.request
-    half_precision = stored.dtype != "float32"  # the stream is now in float32, and noise is measured
-    seeded = request.get("seed") is not None and request["temperature"] > 0  # each row has another stream
-    spells_tokens = stored.kind == "patch" or "lens" in request  # a token keeps its leading space
-    # An SAE gets its start token and its centring, and a clamp spares position 0.
-    uses_an_sae = "encode" in request or any("sae" in steer for steer in _steers(request))
-    mean_of_a_span = bool(request.get("pool")) and "@" in request["positions"]  # `position` marks the sink
+    """Tells whether the folder's request is one whose rows format 3 changed."""
+    request = _Format2Request.model_validate(stored.request)
+    # Format 3 keeps the stream in float32, and measures noise.
+    half_precision = stored.dtype != "float32"
+    # It gives each row another stream of random numbers.
+    seeded = request.seed is not None and request.temperature > 0
+    # It keeps a token's leading space.
+    spells_tokens = stored.kind == "patch" or request.lens is not None
+    # It gives an SAE its start token and its centring, and a clamp spares position 0.
+    uses_an_sae = request.encode is not None or any(steer.sae is not None for steer in request.all_steers())
+    # Its `position` says whether a mean held position 0.
+    mean_of_a_span = request.pool is not None and "@" in (request.positions or "")
     return half_precision or seeded or spells_tokens or uses_an_sae or mean_of_a_span
-
-
-def _steers(request: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    yield from request.get("steers", ())
-    yield from request.get("background", ())
-    for case in request.get("cases", ()):
-        yield from case["steers"]

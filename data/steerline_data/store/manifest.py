@@ -13,7 +13,8 @@ FORMAT = 3
 MANIFEST = "_manifest.json"
 SHARD_ROWS = 256
 Kind = Literal["score", "sweep", "dump", "generate", "loss", "patch"]
-_HASHED = {"input_hash": "prompts or labels", "vectors_hash": "vectors", "skipped": "skipped rows"}
+# A message names these fields, since their values would tell a user nothing.
+_NAMES_OF_OPAQUE_FIELDS = {"input_hash": "prompts or labels", "vectors_hash": "vectors", "skipped": "skipped rows"}
 
 
 class Manifest(pydantic.BaseModel, frozen=True):
@@ -27,7 +28,7 @@ class Manifest(pydantic.BaseModel, frozen=True):
     engine: str = ""  # this and the next two are recorded from format 3 on
     architecture: str = ""
     model_layers: int = 0
-    request: dict[str, Any]
+    request: dict[str, Any]  # as its spec describes itself: each kind, and each format, has other fields
     input_hash: str
     vectors_hash: str = ""
     model_heads: int = 0  # in a dump of the site "heads"
@@ -47,10 +48,11 @@ class Manifest(pydantic.BaseModel, frozen=True):
         return [range(start, min(start + self.shard_rows, block.stop)) for start in starts]
 
     def kept(self, rows: range) -> list[int]:
+        """Returns those of the rows that were not skipped."""
         return [row for row in rows if row not in self.skipped]
 
     def model_record(self) -> dict[str, str]:
-        """The metadata of a vector set that is made from these rows."""
+        """Returns the metadata of a vector set that is made from these rows."""
         record = {"model": self.model, "revision": self.revision, "dtype": self.dtype}
         if self.architecture:
             record |= {"architecture": self.architecture, "model_layers": str(self.model_layers)}
@@ -59,26 +61,38 @@ class Manifest(pydantic.BaseModel, frozen=True):
         return record
 
     def for_shard(self) -> str:
-        return self.model_dump_json(exclude={"skipped", "complete", *["rows"] * self.streamed})
+        """Returns the JSON that each shard carries, which leaves out what changes as the folder fills."""
+        changing = {"skipped", "complete"}
+        if self.streamed:
+            changing.add("rows")
+        return self.model_dump_json(exclude=changing)
 
     def differences(self, wanted: "Manifest") -> list[str]:
-        """What was asked for here and is not in `wanted`, in words."""
-        old, new = self._asked(), wanted._asked()
-        return [
-            f"other {_HASHED[key]}" if key in _HASHED else f"{key} {old.get(key)!r:.80}, not {new.get(key)!r:.80}"
-            for key in old | new
-            if old.get(key) != new.get(key)
-        ]
+        """Returns, in words, each thing that was asked for here otherwise than in `wanted`."""
+        old = self._asked()
+        new = wanted._asked()
+        differences = []
+        for key in old | new:
+            if old.get(key) == new.get(key):
+                continue
+            if key in _NAMES_OF_OPAQUE_FIELDS:
+                differences.append(f"other {_NAMES_OF_OPAQUE_FIELDS[key]}")
+            else:
+                differences.append(f"{key} {old.get(key)!r:.80}, not {new.get(key)!r:.80}")
+        return differences
 
-    def _asked(self) -> dict[str, Any]:
+    def _asked(self) -> dict[str, pydantic.JsonValue]:
+        """Returns the fields in which a job must agree with a folder to resume it, the request's among them."""
         not_asked = {"format_version", "complete", "shard_rows", "streamed", "architecture", "model_layers"}
         if self.streamed:
             not_asked |= {"rows", "skipped"}  # which are known only when the input ends
         asked = self.model_dump(mode="json", exclude=not_asked)
-        request: dict[str, Any] = asked.pop("request")
-        # As text, since a template writes a tool's keys in their own order.
-        options = json.dumps(dict(sorted(request.get("template_options", {}).items())))
-        return asked | request | {"template_options": options}
+        request = asked.pop("request")
+        asked.update(request)
+        # The options are compared as text, since a template writes a tool's keys in their own order.
+        template_options = request.get("template_options", {})
+        asked["template_options"] = json.dumps(dict(sorted(template_options.items())))
+        return asked
 
 
 def shard_path(folder: Path, rows: range) -> Path:
@@ -90,8 +104,10 @@ def has_shards(folder: Path) -> bool:
 
 
 def begun_manifest(folder: Path) -> Manifest | None:
-    """None unless the folder holds rows. Until then nothing can be lost, and any request may take it."""
-    return read_manifest(folder) if (folder / MANIFEST).exists() and has_shards(folder) else None
+    """Returns the manifest of a folder that holds rows. Until it does, any request may take it, and this gives None."""
+    if (folder / MANIFEST).exists() and has_shards(folder):
+        return read_manifest(folder)
+    return None
 
 
 def read_manifest(folder: Path) -> Manifest:

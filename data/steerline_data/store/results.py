@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, overload
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from steerline_data.errors import SteerlineError
 from steerline_data.layers import format_layers
-from steerline_data.store.batches import Batches, RowGroup, to_arrays
+from steerline_data.store.batches import Arrays, Batches, RowGroup, to_arrays
 from steerline_data.store.manifest import Manifest, read_manifest, shard_path
 from steerline_data.store.shards import open_shard
 
@@ -33,27 +33,35 @@ def load(folder: str | os.PathLike[str], *, partial: bool = False) -> "Results":
     folder = Path(folder)
     manifest = read_manifest(folder)
     shards = [shard_path(folder, rows) for rows in manifest.shards()]
-    found = [shard for shard in shards if shard.exists()]
-    complete = found == shards and (manifest.complete or not manifest.streamed)
-    if not complete and not (partial and found):
-        raise SteerlineError(
-            f"{folder} is incomplete, with {len(found)} of {len(shards)}{' or more' * manifest.streamed} shards; "
-            + "run the same command again to finish it"
-            + ", or read what is there with load(folder, partial=True)" * bool(found)
-        )
-    for shard in found:
-        with open_shard(shard, manifest):
+    present = [shard for shard in shards if shard.exists()]
+    input_may_go_on = manifest.streamed and not manifest.complete
+    complete = present == shards and not input_may_go_on
+    if not complete and not (partial and present):
+        raise _incomplete(folder, manifest, len(present))
+    for shard in present:
+        with open_shard(shard, manifest):  # which refuses a shard that is cut short, or another job's
             pass
-    return Results(manifest.model_copy(update={"complete": complete}), found)
+    return Results(manifest.model_copy(update={"complete": complete}), present)
+
+
+def _incomplete(folder: Path, manifest: Manifest, present: int) -> SteerlineError:
+    expected = str(len(manifest.shards()))
+    if manifest.streamed:
+        expected += " or more"
+    remedy = "run the same command again to finish it"
+    if present:
+        remedy += ", or read what is there with load(folder, partial=True)"
+    return SteerlineError(f"{folder} is incomplete, with {present} of {expected} shards; {remedy}")
 
 
 class Results:
     """A table in the input's order. After a capture with choices, `scores` holds the scores of the same pass."""
 
-    def __init__(self, manifest: Manifest, source: list[Path] | pa.Table, scores: "pl.DataFrame | None" = None) -> None:
+    def __init__(self, manifest: Manifest, rows: list[Path] | pa.Table, scores: "pl.DataFrame | None" = None) -> None:
+        """`rows` is a folder's shards, or a table in memory."""
         self.manifest = manifest
         self.scores = scores
-        self._source = source
+        self._rows = rows
 
     def __repr__(self) -> str:
         return f"Results({self.manifest.kind} of {self.manifest.rows} prompts on {self.manifest.model})"
@@ -62,16 +70,17 @@ class Results:
         """Reads only the columns that a query needs, and checks them against their checksums."""
         from polars.io.plugins import register_io_source
 
-        if not isinstance(self._source, list):
-            return to_frame(self._source).lazy()
-        with open_shard(self._source[0], self.manifest) as file:
+        if not isinstance(self._rows, list):
+            return to_frame(self._rows).lazy()
+        with open_shard(self._rows[0], self.manifest) as file:
             schema = to_frame(file.schema_arrow.empty_table()).schema
         return register_io_source(self._frames, schema=schema)
 
     def to_numpy(self, layers: Sequence[int] | None = None) -> NDArray[np.float32]:
-        """[prompts, layers, hidden], or [prompts, layers, vectors] for projections; layers in the order asked for.
+        """Returns [prompts, layers, hidden], or [prompts, layers, vectors] for projections.
 
-        Where a prompt has several positions, the first axis runs over all of them, prompt after prompt.
+        The layers are in the order asked for. Where a prompt has several positions, the first axis runs over all of
+        them, prompt after prompt.
         """
         if self.manifest.kind != "dump":
             raise SteerlineError(f"a {self.manifest.kind} has no activations; read it with scan()")
@@ -90,7 +99,7 @@ class Results:
         return self.states(layers)
 
     def summary(self, by: str | Sequence[str] | None = None) -> "pl.DataFrame":
-        """One row for each case, cell or layer, and for each value of the columns `by`, with its 95% interval."""
+        """Returns a row for each case, grid point or layer, and each value of the columns `by`, with a 95% interval."""
         from steerline_data.summaries.summary import summarise
 
         return summarise(self.scan(), by).table
@@ -103,73 +112,123 @@ class Results:
         return plot_summary(summarise(self.scan(), by), path)
 
     def states(self, layers: Sequence[int] | None) -> NDArray[np.float32]:
-        """`to_numpy` for a caller that lines the rows up by `scan`, and needs no warning."""
-        stored: list[int] = self.manifest.request["layers"]
-        wanted = stored if layers is None else list(layers)
-        if absent := [layer for layer in wanted if layer not in stored]:
-            raise SteerlineError(f"layer {absent[0]} was not captured; the layers are {format_layers(stored)}")
-        vectors = self.manifest.request.get("project") or []
-        column, per_layer = ("projection", len(vectors)) if vectors else ("activation", 1)
-        per_token = len(stored) * per_layer
-        groups = self._row_groups()
-        out, done = None, 0
-        # A token's rows are adjacent (by layer, then vector) but may straddle two row groups.
-        for group in groups:
-            values = group.read([column])[column].combine_chunks()
-            values = (values if vectors else values.flatten()).to_numpy().reshape(len(values), -1)
-            if out is None:
-                tokens = sum(group.rows for group in groups) // per_token
-                out = np.empty((tokens, len(wanted), per_layer, values.shape[1]), np.float32)
-            token, within = np.divmod(np.arange(done, done + len(values)), per_token)
-            for slot, layer in enumerate(wanted):
-                rows = np.flatnonzero(within // per_layer == stored.index(layer))
-                out[token[rows], slot, within[rows] % per_layer] = values[rows]
-            done += len(values)
-        assert out is not None  # no table is written without rows
-        return out.reshape(len(out), len(wanted), -1)
+        """Returns what `to_numpy` does, for a caller that lines the rows up by `scan` and needs no warning.
 
-    def batches(self, size: int, shuffle: int | None = None, *, arrays: bool = False) -> Batches:
-        """Every row once, in frames of `size` rows but for the last, holding a few hundred MB at most.
+        The table has a row for each token, stored layer and vector, in that order. With the layers [3, 5] and two
+        vectors, row 6 is thus token 1, layer 5, vector 0. States count as one vector, whose values are `hidden` wide.
+        """
+        stored_layers: list[int] = self.manifest.request["layers"]
+        wanted_layers = stored_layers if layers is None else list(layers)
+        if absent := [layer for layer in wanted_layers if layer not in stored_layers]:
+            raise SteerlineError(f"layer {absent[0]} was not captured; the layers are {format_layers(stored_layers)}")
+        projected_on = self.manifest.request.get("project")
+        rows_per_layer = len(projected_on) if projected_on else 1
+        rows_per_token = len(stored_layers) * rows_per_layer
+        groups = self._row_groups()
+        tokens = sum(group.rows for group in groups) // rows_per_token
+        states = None  # [tokens, wanted layers, vectors, width], made once the width is known
+        first_row = 0
+        for group in groups:  # a token's rows may straddle two of them
+            values = _read_projections(group) if projected_on else _read_activations(group)  # [rows, width]
+            if states is None:
+                states = np.empty((tokens, len(wanted_layers), rows_per_layer, values.shape[1]), np.float32)
+            rows = np.arange(first_row, first_row + len(values))
+            token, row_in_token = np.divmod(rows, rows_per_token)  # each [rows]
+            stored_index, vector = np.divmod(row_in_token, rows_per_layer)
+            for wanted_index, layer in enumerate(wanted_layers):
+                of_layer = np.flatnonzero(stored_index == stored_layers.index(layer))
+                states[token[of_layer], wanted_index, vector[of_layer]] = values[of_layer]
+            first_row += len(values)
+        assert states is not None  # no table is written without rows
+        return states.reshape(tokens, len(wanted_layers), -1)
+
+    @overload
+    def batches(
+        self, size: int, shuffle: int | None = None, *, arrays: Literal[False] = False
+    ) -> Batches["pl.DataFrame"]: ...
+
+    @overload
+    def batches(self, size: int, shuffle: int | None = None, *, arrays: Literal[True]) -> Batches[Arrays]: ...
+
+    @overload
+    def batches(
+        self, size: int, shuffle: int | None = None, *, arrays: bool
+    ) -> Batches["pl.DataFrame"] | Batches[Arrays]: ...
+
+    def batches(
+        self, size: int, shuffle: int | None = None, *, arrays: bool = False
+    ) -> Batches["pl.DataFrame"] | Batches[Arrays]:
+        """Gives every row once, in frames of `size` rows but for the last, holding a few hundred MB at most.
 
         With a seed in `shuffle`, row groups are drawn at random from the whole table and their rows are mixed.
         With `arrays`, a batch is a dict of NumPy arrays, which a torch DataLoader turns into tensors.
         """
         if size < 1:
             raise SteerlineError(f"a batch's size must be 1 or more, not {size}")
-        return Batches(self._row_groups(), size, shuffle, to_arrays if arrays else to_frame)
+        if arrays:
+            return Batches(self._row_groups(), size, shuffle, to_arrays)
+        return Batches(self._row_groups(), size, shuffle, to_frame)
 
     def _frames(
-        self, columns: list[str] | None, predicate: "pl.Expr | None", limit: int | None, _: int | None
+        self, columns: list[str] | None, predicate: "pl.Expr | None", limit: int | None, _batch_size: int | None
     ) -> Iterator["pl.DataFrame"]:
-        """The source of `scan`. As polars means it, `limit` counts rows before the predicate."""
-        tested = [] if predicate is None else list(dict.fromkeys(predicate.meta.root_names()))
-        needed = None if columns is None else list(dict.fromkeys([*columns, *tested])) or ["row"]
+        """Yields the frames that polars asks of `scan`. As polars means it, `limit` counts rows before the filter."""
+        tested_columns = [] if predicate is None else _each_once(predicate.meta.root_names())
+        needed_columns = None
+        if columns is not None:
+            needed_columns = _each_once([*columns, *tested_columns]) or ["row"]  # a count of rows asks for none
         for group in self._row_groups():
-            # A filter on `row` or `id` passes over most groups without reading their activations.
-            if predicate is None or not tested or len(to_frame(group.read(tested)).filter(predicate)):
-                frame = to_frame(group.read(needed)).slice(0, limit)
-                frame = frame if predicate is None else frame.filter(predicate)
+            if _may_match(group, predicate, tested_columns):
+                frame = to_frame(group.read(needed_columns)).slice(0, limit)
+                if predicate is not None:
+                    frame = frame.filter(predicate)
                 yield frame.select(columns) if columns else frame
-            if limit is not None and (limit := limit - group.rows) <= 0:
-                return
+            if limit is not None:
+                limit -= group.rows
+                if limit <= 0:
+                    return
 
     def _has_gaps(self) -> bool:
-        if not isinstance(self._source, list):
+        """Tells whether a shard is missing before the last that is here."""
+        if not isinstance(self._rows, list):
             return False
-        last = self._source[-1]
-        return last != shard_path(last.parent, self.manifest.shards()[len(self._source) - 1])
+        last = self._rows[-1]
+        last_without_gaps = self.manifest.shards()[len(self._rows) - 1]
+        return last != shard_path(last.parent, last_without_gaps)
 
     def _row_groups(self) -> list[RowGroup]:
-        if not isinstance(self._source, list):
-            return [RowGroup(len(batch), functools.partial(_select, batch)) for batch in self._source.to_batches()]
+        if not isinstance(self._rows, list):
+            return [RowGroup(len(batch), functools.partial(_select, batch)) for batch in self._rows.to_batches()]
         groups = []
-        for path in self._source:
+        for path in self._rows:
             with open_shard(path, self.manifest) as file:
-                sizes = [file.metadata.row_group(index).num_rows for index in range(file.num_row_groups)]
-            groups += [
-                RowGroup(size, functools.partial(_read_group, path, self.manifest, at)) for at, size in enumerate(sizes)
-            ]
+                for index in range(file.num_row_groups):
+                    read = functools.partial(_read_group, path, self.manifest, index)
+                    groups.append(RowGroup(file.metadata.row_group(index).num_rows, read))
         return groups
+
+
+def _each_once(names: list[str]) -> list[str]:
+    return list(dict.fromkeys(names))
+
+
+def _may_match(group: RowGroup, predicate: "pl.Expr | None", tested_columns: list[str]) -> bool:
+    """Tries a filter on its own columns, so that one on `row` or `id` passes over most groups' activations."""
+    if predicate is None or not tested_columns:
+        return True
+    return not to_frame(group.read(tested_columns)).filter(predicate).is_empty()
+
+
+def _read_activations(group: RowGroup) -> NDArray[np.float32]:
+    """Returns [rows, hidden]."""
+    column = group.read(["activation"])["activation"].combine_chunks()
+    return np.reshape(column.flatten().to_numpy(), (group.rows, -1))
+
+
+def _read_projections(group: RowGroup) -> NDArray[np.float32]:
+    """Returns [rows, 1]."""
+    column = group.read(["projection"])["projection"].combine_chunks()
+    return np.reshape(column.to_numpy(), (group.rows, 1))
 
 
 def _select(batch: pa.RecordBatch, columns: list[str] | None) -> pa.Table:

@@ -12,20 +12,17 @@ from steerline_data.files import atomic_write
 from steerline_data.store.manifest import Manifest, shard_path
 
 _ROW_GROUP_BYTES = 16 << 20
-_INPUT = "steerline_input"  # in the metadata of a streamed job's shard
+# Keys in a file's metadata.
+MANIFEST_KEY = b"steerline"
+_INPUT_HASH_KEY = b"steerline_input"  # only in a streamed job's shard
 
 
 @contextmanager
 def open_shard(path: Path, manifest: Manifest) -> Iterator[pq.ParquetFile]:
-    """Reads check each page's checksum."""
+    """Opens one of the manifest's shards, and refuses any other file. Each page that is read is checked too."""
     try:
         with path.open("rb") as raw, pq.ParquetFile(raw, page_checksum_verification=True) as file:
-            recorded = Manifest.model_validate_json((file.metadata.metadata or {}).get(b"steerline", b""))
-            if recorded.for_shard() != manifest.for_shard():
-                raise ValueError("it comes from another job")
-            first = file.metadata.row_group(0).column(0).statistics.min
-            if path != shard_path(path.parent, range(first - first % manifest.shard_rows, first + 1)):
-                raise ValueError("it holds another shard's rows")
+            _check_is_shard(file, path, manifest)
             yield file
     except PermissionError as error:
         raise SteerlineError(f"cannot read {path}: {error.strerror}") from None
@@ -36,15 +33,28 @@ def open_shard(path: Path, manifest: Manifest) -> Iterator[pq.ParquetFile]:
         ) from None
 
 
+def _check_is_shard(file: pq.ParquetFile, path: Path, manifest: Manifest) -> None:
+    metadata = file.metadata.metadata or {}
+    recorded = Manifest.model_validate_json(metadata.get(MANIFEST_KEY, b""))
+    if recorded.for_shard() != manifest.for_shard():
+        raise ValueError("it comes from another job")
+    first_row = file.metadata.row_group(0).column(0).statistics.min  # the first column is `row`
+    start = first_row - first_row % manifest.shard_rows  # earlier rows of the shard may have been skipped
+    if path != shard_path(path.parent, range(start, start + manifest.shard_rows)):
+        raise ValueError("it holds another shard's rows")
+
+
 def input_hash_of(path: Path, manifest: Manifest) -> str:
+    """Returns the hash of the input behind a streamed job's shard."""
     with open_shard(path, manifest) as file:
-        return bytes(file.metadata.metadata.get(_INPUT.encode(), b"")).decode()
+        return bytes(file.metadata.metadata.get(_INPUT_HASH_KEY, b"")).decode()
 
 
 class TableWriter:
     """Gathers the small tables of a stream into row groups of one Parquet file."""
 
-    def __init__(self, path: Path, metadata: Mapping[str, str], stack: ExitStack) -> None:
+    def __init__(self, path: Path, metadata: Mapping[bytes, str], stack: ExitStack) -> None:
+        """The file is opened when its columns are known, and `stack` closes it."""
         self._path = path
         self._stack = stack
         self._metadata = metadata
@@ -62,28 +72,33 @@ class TableWriter:
         if not self._held:
             return
         table = pa.concat_tables(self._held)
-        self._held, self._held_bytes = [], 0
+        self._held = []
+        self._held_bytes = 0
         if self._file is None:
-            self._file = self._stack.enter_context(
-                pq.ParquetWriter(
-                    self._path,
-                    table.schema.with_metadata(self._metadata),
-                    compression="zstd",
-                    compression_level=1,
-                    write_page_checksum=True,
-                    use_dictionary=[name for name in table.column_names if name != "activation"],
-                    # Puts each byte of the floats with its like: the two zero bytes of a bfloat16 then cost nothing.
-                    use_byte_stream_split=["activation.list.element"],
-                )
-            )
+            self._file = self._stack.enter_context(self._open(table.schema))
         self._file.write_table(table)
+
+    def _open(self, schema: pa.Schema) -> pq.ParquetWriter:
+        return pq.ParquetWriter(
+            self._path,
+            schema.with_metadata(self._metadata),
+            compression="zstd",
+            compression_level=1,
+            write_page_checksum=True,
+            use_dictionary=[name for name in schema.names if name != "activation"],
+            # Puts each byte of the floats with its like: the two zero bytes of a bfloat16 then cost nothing.
+            use_byte_stream_split=["activation.list.element"],
+        )
 
 
 @contextmanager
-def table_file(path: Path, description: str, input_hash: str = "") -> Iterator[TableWriter]:
-    """One Parquet file, with a manifest's JSON in its metadata, which appears when the block ends well."""
+def table_file(path: Path, manifest_json: str, input_hash: str = "") -> Iterator[TableWriter]:
+    """Gives the writer of one Parquet file, which appears if the `with` block ends well."""
+    metadata = {MANIFEST_KEY: manifest_json}
+    if input_hash:
+        metadata[_INPUT_HASH_KEY] = input_hash
     with atomic_write(path) as partial, ExitStack() as stack:
-        writer = TableWriter(partial, {"steerline": description} | ({_INPUT: input_hash} if input_hash else {}), stack)
+        writer = TableWriter(partial, metadata, stack)
         yield writer
         writer.flush()
 
