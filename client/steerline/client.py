@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import Future
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 
 from steerline.async_client import AsyncClient
 from steerline.connection import RETRY_SECONDS, Addresses
@@ -14,17 +14,24 @@ from steerline_data.errors import SteerlineError
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_CANCELLING_SECONDS = 15  # for interrupted work to withdraw its calls and release its folder
+
+
+class _Background(NamedTuple):
+    loop: asyncio.AbstractEventLoop
+    thread: threading.Thread  # which runs that loop
 
 
 @functools.cache
-def _background() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
+def _background() -> _Background:
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, name="steerline", daemon=True)
     thread.start()
-    return loop, thread
+    return _Background(loop, thread)
 
 
-def wait(work: Coroutine[Any, Any, T]) -> T:
+def wait(work: Coroutine[object, object, T]) -> T:
+    """Runs the coroutine on the clients' own thread, and returns its result. An interrupt cancels it."""
     loop, thread = _background()
     if thread is threading.current_thread():
         work.close()
@@ -45,13 +52,15 @@ def wait(work: Coroutine[Any, Any, T]) -> T:
         return future.result()
     except KeyboardInterrupt:
         future.cancel()
-        ended.wait(15)  # for it to withdraw its calls and release its folder
+        ended.wait(_CANCELLING_SECONDS)
         raise
 
 
 def _blocking(
-    method: Callable[Concatenate[AsyncClient, P], Coroutine[Any, Any, T]],
+    method: Callable[Concatenate[AsyncClient, P], Coroutine[object, object, T]],
 ) -> Callable[Concatenate["Client", P], T]:
+    """Returns the method of `Client` that waits for this one of `AsyncClient`."""
+
     def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
         return wait(method(self._inner, *args, **kwargs))
 
@@ -62,6 +71,8 @@ def _blocking(
 def _iterated(
     method: Callable[Concatenate[AsyncClient, P], AsyncGenerator[T]],
 ) -> Callable[Concatenate["Client", P], Generator[T]]:
+    """Returns the method of `Client` that waits for each thing that this one of `AsyncClient` yields."""
+
     def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> Generator[T]:
         stream = method(self._inner, *args, **kwargs)
         try:
@@ -70,13 +81,14 @@ def _iterated(
         except StopAsyncIteration:
             return
         finally:  # not awaited, as the garbage collector may run this on the loop's own thread
-            asyncio.run_coroutine_threadsafe(_awaited(stream.aclose()), _background()[0])
+            asyncio.run_coroutine_threadsafe(_awaited(stream.aclose()), _background().loop)
 
     functools.update_wrapper(call, method)
     return call
 
 
 async def _awaited(work: Awaitable[None]) -> None:
+    """Makes a coroutine, which is all that `run_coroutine_threadsafe` takes, of any awaitable."""
     await work
 
 
@@ -85,7 +97,9 @@ class Client:
 
     def __init__(self, inner: AsyncClient) -> None:
         self._inner = inner
-        self.address, self.token, self.runner = inner.address, inner.token, inner.runner
+        self.address = inner.address
+        self.token = inner.token
+        self.runner = inner.runner
 
     def __enter__(self) -> Self:
         return self
@@ -119,7 +133,7 @@ def connect(
     tls_ca: str | os.PathLike[str] | None = None,
     retry_seconds: float = RETRY_SECONDS,
 ) -> Client:
-    """A client of the server at `host:port` or `tls://host:port`, or of a list of replicas.
+    """Returns a client of the server at `host:port` or `tls://host:port`, or of a list of replicas.
 
     `token` and `tls_ca` default to STEERLINE_TOKEN and STEERLINE_TLS_CA. A server that is busy, or has gone away, is
     given `retry_seconds` to return.

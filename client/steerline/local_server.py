@@ -11,7 +11,8 @@ from steerline.replica import ServerLost
 from steerline_data.errors import SteerlineError
 from steerline_data.extras import require_extra
 
-_KILLED = -9
+_KILLED = -9  # the status after SIGKILL, which is how Linux ends a process when memory runs out
+_STOP_SECONDS = 10
 
 
 class LocalServer:
@@ -28,15 +29,16 @@ class LocalServer:
         )
 
     def wait_until_ready(self) -> str:
-        """The server's address."""
+        """Returns the server's address, once it has loaded its model."""
         assert self._process.stdout is not None
         with self._process.stdout as report:
             line = report.readline()
         if not line:
             status = self._process.wait()
-            cause = "what it printed above says why"
             if status == _KILLED:
                 cause = "that usually means too little memory, and --dtype bfloat16 takes half as much as float32"
+            else:
+                cause = "what it printed above says why"
             raise ServerLost(f"the server ended with status {status} while loading; {cause}")
         outcome = json.loads(line)
         if "error" in outcome:
@@ -47,7 +49,7 @@ class LocalServer:
         assert self._process.stdin is not None
         self._process.stdin.close()
         try:
-            self._process.wait(10)
+            self._process.wait(_STOP_SECONDS)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()

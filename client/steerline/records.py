@@ -17,7 +17,7 @@ class Info:
     path: str
     device: str
     limits: dict[str, int]
-    vectors: dict[str, list[int]]  # those that the server started with, and the layers at which each has a row
+    vectors: dict[str, list[int]]  # the layers at which each vector that the server started with has a row
     vectors_hash: str
     fingerprint: str
     results_format: int
@@ -31,15 +31,17 @@ class Info:
     saes: list[str]
     saes_with_bos: list[str]
     adds_bos: bool
-    pad_tokens: list[int]  # those with which a batch may be padded: the pad, end and unknown tokens
+    pad_tokens: list[int]  # the tokens with which a batch may be padded: the pad, end and unknown tokens
     cache: dict[str, int] = field(compare=False)
 
 
 @dataclass(frozen=True, slots=True)
 class Tokens:
+    """How a prompt is tokenised."""
+
     count: int  # the prompt's length or, given choices, the context's
     choice_tokens: list[int]  # each choice's length
-    token_ids: list[int]  # with `pieces=True`
+    token_ids: list[int]  # these and the pieces are empty without `pieces=True`
     pieces: list[str]
     too_long: bool  # the server would refuse to run it
-    spans: dict[str, range] = field(default_factory=dict)  # each one's positions
+    spans: dict[str, range] = field(default_factory=dict)  # the positions of each span, by its name

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def summary(table: "Table", by: str | Sequence[str] | None = None) -> "pl.DataFrame":
-    """One row for each case, cell or layer, and for each value of the columns `by`, with its 95% interval."""
+    """Returns a row for each case, grid point or layer, and each value of the columns `by`, with a 95% interval."""
     return _summarised(table, by).table
 
 
@@ -34,7 +34,9 @@ def _summarised(table: "Table", by: str | Sequence[str] | None) -> "Summary":
 
     from steerline_data.summaries.summary import summarise
 
-    frame = table.scan() if isinstance(table, Results) else table.scores if isinstance(table, Fitted) else table
+    if isinstance(table, Results):
+        return summarise(table.scan(), by)
+    frame = table.scores if isinstance(table, Fitted) else table
     if not isinstance(frame, pl.DataFrame | pl.LazyFrame):
         raise SteerlineError(f"give a polars frame, or what a call or `load` returned; not {type(table).__name__}")
     return summarise(frame, by)

@@ -8,7 +8,7 @@ from steerline_data.errors import error_context
 from steerline_data.prompt import EmptyRow, Prompt, as_prompt, listed
 from steerline_data.tokenized import is_tokenizer_output, unpadded_rows
 
-Batch = Iterable[Sequence[int]] | Mapping[str, object]  # a 2-D array of token ids, or a tokenizer's output
+TokenBatch = Iterable[Sequence[int]] | Mapping[str, object]  # a 2-D array of token ids, or a tokenizer's output
 
 
 class Given(NamedTuple):
@@ -17,7 +17,10 @@ class Given(NamedTuple):
 
 
 def read_given(prompts: object, noun: str = "prompt", first: int = 0) -> Given:
-    """Reads a list of prompts, a 2-D array of ids, or a tokenizer's output. Messages count the rows from `first`."""
+    """Reads a list of prompts, a 2-D array of ids, or a tokenizer's output.
+
+    A message calls a row by the `noun` and its number, which counts from `first`.
+    """
     if is_tokenizer_output(prompts):
         members = tuple(unpadded_rows(prompts))
         ids = prompts["input_ids"]
@@ -25,7 +28,7 @@ def read_given(prompts: object, noun: str = "prompt", first: int = 0) -> Given:
         members = listed(prompts, object, f"{noun}s", "texts, token ids, messages or Prompt objects")
         ids = prompts
     rows: list[Prompt | EmptyRow] = []
-    bare = {}
+    without_a_mask: dict[int, Prompt] = {}  # by row; a Prompt object is taken as it is, and is not among them
     for row, member in enumerate(members, first):
         if isinstance(member, EmptyRow | Prompt):
             rows.append(member)
@@ -34,13 +37,17 @@ def read_given(prompts: object, noun: str = "prompt", first: int = 0) -> Given:
             prompt = as_prompt(member)
         rows.append(prompt)
         if not _has_mask(prompts) and not _has_mask(member):
-            bare[row] = prompt
-    return Given(rows, UnmaskedIds.among(bare, noun, is_array=getattr(ids, "ndim", None) == 2))
+            without_a_mask[row] = prompt
+    return Given(rows, UnmaskedIds.among(without_a_mask, noun, is_array=_is_2d_array(ids)))
 
 
-def is_batch(given: object) -> TypeGuard[Batch]:
+def is_batch(given: object) -> TypeGuard[TokenBatch]:
     """Tells whether this stands for a list of prompts, if perhaps a list of one, as a tokenizer returns it."""
-    return is_tokenizer_output(given) or getattr(given, "ndim", None) == 2
+    return is_tokenizer_output(given) or _is_2d_array(given)
+
+
+def _is_2d_array(given: object) -> bool:
+    return getattr(given, "ndim", None) == 2
 
 
 def _has_mask(given: object) -> bool:

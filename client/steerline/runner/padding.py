@@ -19,9 +19,19 @@ _REMEDY = (
 
 @dataclass(frozen=True, slots=True)
 class _Ends:
+    """The tokens at both ends of a row."""
+
     row: int
     first_two: tuple[int, ...]
     last_two: tuple[int, ...]
+
+    @property
+    def first(self) -> int:
+        return self.first_two[0]
+
+    @property
+    def last(self) -> int:
+        return self.last_two[-1]
 
 
 @dataclass(frozen=True)
@@ -38,7 +48,10 @@ class UnmaskedIds:
         lengths = {len(prompt.token_ids) for prompt in prompts.values()}
         if len(lengths) != 1 or 0 in lengths:
             return []
-        rows = [_Ends(row, tuple(one.token_ids[:2]), tuple(one.token_ids[-2:])) for row, one in prompts.items()]
+        rows = [
+            _Ends(row, first_two=tuple(prompt.token_ids[:2]), last_two=tuple(prompt.token_ids[-2:]))
+            for row, prompt in prompts.items()
+        ]
         return [cls(noun, rows, is_array)]
 
     def check(self, pads: Collection[int]) -> None:
@@ -57,20 +70,22 @@ class UnmaskedIds:
         doubled = {(pad, pad) for pad in pads}
         for ends in self.rows:
             if ends.first_two in doubled:
-                return f"{self.noun} {ends.row} begins with two pads (token {ends.first_two[0]})"
+                return f"{self.noun} {ends.row} begins with two pads (token {ends.first})"
             if ends.last_two in doubled:
-                return f"{self.noun} {ends.row} ends in two pads (token {ends.last_two[0]})"
-        padded = [ends for ends in self.rows if ends.last_two[-1] in pads]
+                return f"{self.noun} {ends.row} ends in two pads (token {ends.last})"
+        padded = [ends for ends in self.rows if ends.last in pads]
         if padded and len(padded) < len(self.rows):
-            return f"{self.noun} {padded[0].row} ends in a pad (token {padded[0].last_two[-1]}) where others do not"
+            return f"{self.noun} {padded[0].row} ends in a pad (token {padded[0].last}) where others do not"
         return ""
 
     def _faint_sign(self, pads: Collection[int]) -> str:
-        """A lone first pad may be a start token, as in GPT-2. Zero is the default pad of torch and NumPy."""
-        padded = [ends for ends in self.rows if ends.first_two[0] in pads]
+        """Says what may be padding, and may well not be.
+
+        A lone first pad may be a start token, as in GPT-2. Zero is the default pad of torch and NumPy.
+        """
+        padded = [ends for ends in self.rows if ends.first in pads]
         if padded and len(padded) < len(self.rows):
-            first = padded[0]
-            return f"{self.noun} {first.row} begins with a pad (token {first.first_two[0]}) where others do not"
+            return f"{self.noun} {padded[0].row} begins with a pad (token {padded[0].first}) where others do not"
         for ends in self.rows:
             if (0, 0) in (ends.first_two, ends.last_two):
                 return f"{self.noun} {ends.row} begins or ends with zeros, which may be padding"

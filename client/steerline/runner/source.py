@@ -1,4 +1,4 @@
-"""A job's input: its prompts and their labels."""
+"""A block of a job's input: consecutive rows, with their prompts and labels."""
 
 import hashlib
 import json
@@ -10,39 +10,42 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from steerline.runner.given import Batch, read_given
+from steerline.runner.given import TokenBatch, read_given
 from steerline.runner.padding import UnmaskedIds
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.labels import Labels, label_table
 from steerline_data.prompt import EmptyRow, Prompt, PromptLike
 
-Prompts = Iterable[PromptLike | EmptyRow] | Batch
+Prompts = Iterable[PromptLike | EmptyRow] | TokenBatch
 
 
 @dataclass(frozen=True)
 class Source:
+    """Consecutive rows of an input, which may be all of it. A row has either a prompt or, if it is empty, an id."""
+
     prompts: Mapping[int, Prompt]  # by row
     empty: Mapping[int, str]  # the ids of the other rows
-    labels: pa.Table | None
-    # It may be one block of a longer input.
-    first: int = 0
-    more: bool = False
-    streamed: bool = False
-    places: Sequence[tuple[Path, str]] = ()  # of such a block's rows, in their files
+    labels: pa.Table | None  # one for each row, the empty ones included
+    first: int = 0  # the number of the first row
+    more: bool = False  # the input goes on after these rows
+    streamed: bool = False  # the input is read as its job goes
+    places: Sequence[tuple[Path, str]] = ()  # each row's file and line, unless the block is the whole input
     unmasked: Sequence[UnmaskedIds] = ()  # for a task to check against the model's pads
 
     @classmethod
     def of(cls, given: Prompts, labels: Labels | None = None, first: int = 0, may_be_empty: bool = False) -> "Source":
-        rows, unmasked = read_given(given, first=first)
-        prompts = {row: one for row, one in enumerate(rows, first) if isinstance(one, Prompt)}
-        empty = {row: one.id for row, one in enumerate(rows, first) if isinstance(one, EmptyRow)}
+        """Reads prompts in any of their forms, and numbers their rows from `first`. Refuses an id that is repeated."""
+        members, unmasked = read_given(given, first=first)
+        prompts = {row: member for row, member in enumerate(members, first) if isinstance(member, Prompt)}
+        empty = {row: member.id for row, member in enumerate(members, first) if isinstance(member, EmptyRow)}
         if not prompts and not may_be_empty:
             raise SteerlineError("there are no prompts")
-        source = cls(prompts, empty, label_table(labels, len(rows)), first, unmasked=unmasked)
-        for identifier, uses in Counter(map(source.id, prompts)).most_common(1):
-            if uses > 1:
-                raise SteerlineError(f"{uses} prompts have the id {identifier!r}")
-        return source
+        block = cls(prompts, empty, label_table(labels, len(members)), first, unmasked=unmasked)
+        uses_of_ids = Counter(map(block.id, prompts))
+        if len(uses_of_ids) < len(prompts):
+            [(identifier, uses)] = uses_of_ids.most_common(1)
+            raise SteerlineError(f"{uses} prompts have the id {identifier!r}")
+        return block
 
     def __len__(self) -> int:
         return len(self.prompts) + len(self.empty)
@@ -52,31 +55,45 @@ class Source:
         return range(self.first, self.first + len(self))
 
     def listed(self) -> list[Prompt | EmptyRow]:
-        return [self.prompts.get(row) or EmptyRow(self.empty[row]) for row in self.rows]
+        """Returns what each row holds, in order."""
+        return [self.prompts[row] if row in self.prompts else EmptyRow(self.empty[row]) for row in self.rows]
 
     def part(self, rows: range) -> "Source":
-        own = slice(rows.start - self.first, rows.stop - self.first)
+        """Returns the block of these rows, which keep their numbers."""
+        start = rows.start - self.first
+        stop = rows.stop - self.first
         return replace(
             self,
             prompts={row: self.prompts[row] for row in rows if row in self.prompts},
             empty={row: self.empty[row] for row in rows if row in self.empty},
-            labels=None if self.labels is None else self.labels.take(np.arange(own.start, own.stop)),
+            labels=None if self.labels is None else self.labels.take(np.arange(start, stop)),
             first=rows.start,
             more=self.more or rows.stop < self.rows.stop,
-            places=self.places[own],
+            places=self.places[start:stop],
         )
 
-    def blocks(self, size: int | None) -> Iterator["Source"]:
-        return (self.part(self.rows[at : at + size]) for at in range(0, len(self), size)) if size else iter([self])
+    def blocks(self, block_rows: int | None) -> Iterator["Source"]:
+        """Yields these rows in blocks of so many, or for None in one."""
+        if block_rows is None:
+            yield self
+            return
+        for start in range(0, len(self), block_rows):
+            yield self.part(self.rows[start : start + block_rows])
 
     def where(self, row: int) -> str:
-        """The start of a message about a row that its id alone would not find in a long file; else ''."""
-        return "{}, {}: ".format(*self.places[row - self.first]) if self.places else ""
+        """Returns the row's file and line, as the start of a message, or '' where its id is enough to find it."""
+        if not self.places:
+            return ""
+        file, line = self.places[row - self.first]
+        return f"{file}, {line}: "
 
     def name(self, row: int) -> str:
-        return f"{self.where(row)}id {self.empty[row] if row in self.empty else self.id(row)!r}"
+        """Returns what a message calls the row."""
+        identifier = self.empty[row] if row in self.empty else self.id(row)
+        return f"{self.where(row)}id {identifier!r}"
 
     def id(self, row: int) -> str:
+        """Returns the id of the row's prompt, which by default is the row's number."""
         identifier = self.prompts[row].id
         return str(row) if identifier is None else identifier
 
@@ -84,30 +101,33 @@ class Source:
         return {row: self.id(row) for row in self.prompts}
 
     def without_choices(self) -> "Source":
-        bare = {row: replace(one, choices=(), values=()) if one.choices else one for row, one in self.prompts.items()}
-        return replace(self, prompts=bare)
+        prompts = dict(self.prompts)
+        for row, prompt in self.prompts.items():
+            if prompt.choices:
+                prompts[row] = replace(prompt, choices=(), values=())
+        return replace(self, prompts=prompts)
 
     def with_sources(self, sources: Prompts, reverse: bool) -> "Source":
-        """For a patch. With `reverse` a pair's texts change places, and its id, choices and steers stay."""
+        """Returns a patch's input, in which each prompt has its source. A row whose source is empty becomes empty."""
         given, unmasked = read_given(sources, "source")
         if len(given) != len(self):
             raise SteerlineError(f"there are {len(given)} sources for {len(self)} prompts; give one for each")
-        paired, empty = {}, dict(self.empty)
+        paired = {}
+        empty = dict(self.empty)
         for row, prompt in self.prompts.items():
             source = given[row]
             if isinstance(source, EmptyRow):
                 empty[row] = self.id(row)
                 continue
             with error_context(f"source {row}"):
-                own, other = prompt, replace(prompt, source=source).source_as_run()
-            own, other = (other, own) if reverse else (own, other)
-            paired[row] = replace(own, source=replace(other, id=None, choices=(), values=(), steers=()))
+                source = replace(prompt, source=source).source_as_run()
+            paired[row] = _pair(source, prompt) if reverse else _pair(prompt, source)
         if not paired:
             raise SteerlineError("no prompt has a source")
         return replace(self, prompts=paired, empty=empty, unmasked=[*self.unmasked, *unmasked])
 
     def hash(self, layers: int) -> str:
-        """A manifest's `input_hash`. Stored folders resume by it, so a prompt's record must keep its form."""
+        """Returns a manifest's `input_hash`. Stored folders resume by it, so a prompt's record must keep its form."""
         digest = hashlib.sha256()
         for row in self.rows:
             record = [self.id(row), *_record(self.prompts[row], layers)] if row in self.prompts else [self.empty[row]]
@@ -117,11 +137,19 @@ class Source:
         return digest.hexdigest()
 
 
+def _pair(prompt: Prompt, source: Prompt) -> Prompt:
+    """Returns the prompt with that source. Both come with the pair's id, choices and steers, which the prompt keeps."""
+    return replace(prompt, source=replace(source, id=None, choices=(), values=(), steers=()))
+
+
 def _record(prompt: Prompt, layers: int) -> list[object]:
-    steers = json.loads(json.dumps([steer.describe(layers) for steer in prompt.steers], sort_keys=True))
+    """Returns all of the prompt but its id, as JSON values whose text is the same for equal prompts."""
+    described_steers = [steer.describe(layers) for steer in prompt.steers]
+    steers = json.loads(json.dumps(described_steers, sort_keys=True))  # which sorts the keys at every depth
     # A template writes a tool call's arguments in their own order, so only a message's keys are sorted.
     messages = [dict(sorted(message.items())) for message in prompt.messages]
     record = [prompt.text or "", prompt.token_ids, messages, prompt.prefill, prompt.choices, prompt.values, steers]
     if prompt.spans or prompt.source:
-        record += [sorted(prompt.spans.items()), prompt.source and _record(prompt.source, layers)]
+        record.append(sorted(prompt.spans.items()))
+        record.append(_record(prompt.source, layers) if prompt.source else None)
     return record

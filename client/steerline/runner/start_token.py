@@ -21,15 +21,16 @@ if TYPE_CHECKING:
 
 
 async def clear_of_the_sink(runner: "Runner", spec: CaptureSpec, prompts: Sequence[Prompt]) -> CaptureSpec:
-    """The spec, with `bos` if any prompt would otherwise be read at position 0.
+    """Returns the spec, with `bos` if any prompt would otherwise be read at position 0.
 
     That state is the attention sink, which is a hundred times as long as the others and says nothing of the text.
     """
     if spec.parsed_positions().names_position_0:
         return spec
     for attempt in (spec, replace(spec, bos=True)):
-        tokens = await tokenize(await runner.task(counting_spec(attempt), Source.of(prompts)))
-        at_the_sink = [row for row, one in enumerate(tokens) if _is_read_at_the_sink(attempt, one, row)]
+        counting = await runner.task(counting_spec(attempt), Source.of(prompts))
+        tokenised = await tokenize(counting)
+        at_the_sink = [row for row, tokens in enumerate(tokenised) if _is_read_at_the_sink(attempt, tokens, row)]
         if not at_the_sink:
             return attempt
     raise SteerlineError(
@@ -39,7 +40,7 @@ async def clear_of_the_sink(runner: "Runner", spec: CaptureSpec, prompts: Sequen
 
 
 def _is_read_at_the_sink(spec: CaptureSpec, tokens: Tokens, row: int) -> bool:
-    """A mean over a text of one token counts, since it would have nothing else to read."""
+    """Tells whether position 0 is read. It is in a mean over a text of one token, which has nothing else to read."""
     if tokens.too_long or not tokens.count:
         return False  # the capture says what is wrong
     with error_context(f"prompt {row}"):
@@ -51,7 +52,8 @@ def sae_that_needs_bos(spec: Spec, steers: Sequence[Steer], sets: Sequence[Vecto
     """Names an SAE that the call runs and that needs a start token, if the call's texts would have none."""
     if spec.bos or info.adds_bos:
         return None
-    trained_with_bos = {*info.saes_with_bos, *(one.name for one in sets if isinstance(one, Sae) and one.settings.bos)}
+    trained_with_bos = set(info.saes_with_bos)
+    trained_with_bos.update(sae.name for sae in sets if isinstance(sae, Sae) and sae.settings.bos)
     if isinstance(spec, CaptureSpec) and spec.sae_name in trained_with_bos:
         return spec.sae_name
     return next((steer.encoder for steer in steers if steer.encoder in trained_with_bos), None)
@@ -60,7 +62,7 @@ def sae_that_needs_bos(spec: Spec, steers: Sequence[Steer], sets: Sequence[Vecto
 def warn_of_start_token(sae: str, spec: Spec, steers: Sequence[Steer]) -> None:
     """Says so where the start token that `sae` needs changes what the call's positions or numbers mean."""
     cause = f"SAE {sae!r} was trained on texts with a start token, so these get one"
-    if moved := [one.text for one in _positions_of(spec, steers) if one.counts_from_the_start]:
+    if moved := [positions.text for positions in _positions_of(spec, steers) if positions.counts_from_the_start]:
         warnings.warn(
             f"{cause}, and positions {moved[0]!r} count it: a text's own first token is at 1; "
             "give bos=True (--bos) to say that this is meant",
@@ -75,7 +77,7 @@ def warn_of_start_token(sae: str, spec: Spec, steers: Sequence[Steer]) -> None:
 
 
 def _positions_of(spec: Spec, steers: Sequence[Steer]) -> list[Positions]:
-    """Returns all that the call reads, scores, patches or steers."""
+    """Returns the positions that the call reads, scores, patches or steers."""
     positions = [steer.parsed_positions() for steer in steers]
     if isinstance(spec, CaptureSpec):
         positions.append(spec.parsed_positions())
