@@ -16,10 +16,12 @@ from typer.testing import CliRunner
 import steerline as sl
 from steerline.runner import corpus
 from steerline_cli.main import app
+from support.interrupting import shard_times
 from support.reference import assert_states_equal
 from support.serving import COMMAND, until
 
-BLOCK, ROWS = 256, 600
+BLOCK = 256  # rows
+ROWS = 600
 TABLE = pl.DataFrame({"id": [f"r{n}" for n in range(ROWS)], "text": [f"{n} cats" for n in range(ROWS)]})
 TABLE = TABLE.with_columns(size=pl.int_range(ROWS))
 WRITERS = {
@@ -52,10 +54,6 @@ def run(server, tmp_path):
     return invoke
 
 
-def shards(folder):
-    return {path.name: path.stat().st_mtime_ns for path in folder.glob("part-*.parquet")}
-
-
 def assert_whole(folder, states):
     results = sl.load(folder)
     assert results.manifest.streamed and results.manifest.rows == ROWS
@@ -65,7 +63,8 @@ def assert_whole(folder, states):
 
 @pytest.mark.parametrize("ending", WRITERS)
 def test_a_streamed_file_gives_the_rows_of_a_list(run, states, ending, tmp_path):
-    WRITERS[ending](TABLE, file := tmp_path / f"rows.{ending}")
+    file = tmp_path / f"rows.{ending}"
+    WRITERS[ending](TABLE, file)
     assert "600 prompts" in run("dump", file, "--layers", 0, "--keep", "size").output
     assert_whole(tmp_path / "out", states)
 
@@ -94,10 +93,12 @@ def test_a_frame_or_a_data_set_streams(client, states, given, tmp_path):
     ids=lambda line: line.split()[0],
 )
 def test_every_streamed_job_equals_the_same_job_read_whole(run, line, monkeypatch, tmp_path):
-    (file := tmp_path / "rows.txt").write_text("\n".join(TABLE["text"][: BLOCK + 9]))
+    file = tmp_path / "rows.txt"
+    file.write_text("\n".join(TABLE["text"][: BLOCK + 9]))
     command, *flags = line.split()
     run(command, file, *flags)
-    streamed = sl.load((tmp_path / "out").rename(tmp_path / "streamed"))
+    (tmp_path / "out").rename(tmp_path / "streamed")
+    streamed = sl.load(tmp_path / "streamed")
     monkeypatch.setattr(corpus, "BLOCK_ROWS", 4 * BLOCK)
     run(command, file, *flags)
     whole = sl.load(tmp_path / "out")
@@ -116,16 +117,19 @@ def test_every_streamed_job_equals_the_same_job_read_whole(run, line, monkeypatc
     ids=["broken", "too long", "an id twice", "another type"],
 )
 def test_a_late_bad_row_stops_the_job_by_its_line_and_it_goes_on_once_mended(run, states, line, message, tmp_path):
-    lines, file = TABLE.write_ndjson().splitlines(), tmp_path / "rows.jsonl"
-    file.write_text("\n".join([*lines[:555], line, *lines[556:]]))
+    lines = TABLE.write_ndjson().splitlines()
+    lines[555] = line
+    file = tmp_path / "rows.jsonl"
+    file.write_text("\n".join(lines))
     with pytest.raises(sl.SteerlineError, match=f"rows.jsonl.*{message}"):
         run("dump", file, "--layers", 0, "--keep", "size")
-    assert len(finished := shards(tmp_path / "out")) == 2
+    finished = shard_times(tmp_path / "out")
+    assert len(finished) == 2
     with pytest.raises(sl.SteerlineError, match="incomplete"):
         sl.load(tmp_path / "out")
     TABLE.write_ndjson(file)
     run("dump", file, "--layers", 0, "--keep", "size")
-    assert finished.items() < shards(tmp_path / "out").items()
+    assert finished.items() < shard_times(tmp_path / "out").items()
     assert_whole(tmp_path / "out", states)
 
 
@@ -141,10 +145,11 @@ def test_a_late_long_row_can_be_skipped(client, states, tmp_path):
 
 @pytest.mark.parametrize("finished", [False, True])
 def test_no_resume_if_the_rows_behind_a_finished_shard_have_changed(client, finished, tmp_path):
-    client.dump(TABLE, out := tmp_path / "out", layers=[0], labels=["size"])
+    out = tmp_path / "out"
+    client.dump(TABLE, out, layers=[0], labels=["size"])
     if not finished:
-        (out / sorted(shards(out))[0]).unlink()
-    kept = shards(out)
+        (out / "part-000000000000.parquet").unlink()
+    kept = shard_times(out)
     for table in (
         TABLE.with_columns(text=pl.when(size=300).then(pl.lit("dogs")).otherwise("text")),
         TABLE.with_columns(size=pl.when(size=599).then(0).otherwise("size")),
@@ -152,23 +157,29 @@ def test_no_resume_if_the_rows_behind_a_finished_shard_have_changed(client, fini
         TABLE.head(ROWS - 1),
         pl.concat([TABLE, TABLE.head(1).with_columns(id=pl.lit("new"))]),
     ):
+        copy = shutil.copytree(out, tmp_path / "copy")
         with pytest.raises(sl.SteerlineError, match="holds a different request"):
-            client.dump(table, copy := shutil.copytree(out, tmp_path / "copy"), layers=[0], labels=["size"])
-        assert kept.items() <= shards(copy).items()
+            client.dump(table, copy, layers=[0], labels=["size"])
+        assert kept.items() <= shard_times(copy).items()
         shutil.rmtree(copy)
 
 
 def test_a_killed_job_on_a_long_file_has_each_row_once(server, tmp_path, monkeypatch):
-    monkeypatch.undo()
-    (file := tmp_path / "rows.txt").write_text("".join(f"{n % 9}\n" for n in range(corpus.BLOCK_ROWS + 300)))
-    command = [COMMAND, "dump", file, "--layers", "0", "--server", server.address, "--out", out := tmp_path / "out"]
+    monkeypatch.undo()  # the command's own process has blocks of the real size
+    rows = range(corpus.BLOCK_ROWS + 300)
+    file = tmp_path / "rows.txt"
+    file.write_text("".join(f"{row % 9}\n" for row in rows))
+    out = tmp_path / "out"
+    command = [COMMAND, "dump", file, "--layers", "0", "--server", server.address, "--out", out]
     with subprocess.Popen(command) as job:
-        until(lambda: len(shards(out)) > 3)
+        until(lambda: len(shard_times(out)) > 3)
         job.kill()
-    assert 3 < len(finished := shards(out)) < 60
+    finished = shard_times(out)
+    assert 3 < len(finished) < 60
     subprocess.run(command, check=True)
-    assert finished.items() < shards(out).items() and sl.load(out).manifest.streamed
-    assert pl.read_parquet(out / "*.parquet")["row"].to_list() == list(range(corpus.BLOCK_ROWS + 300))
+    assert finished.items() < shard_times(out).items()
+    assert sl.load(out).manifest.streamed
+    assert pl.read_parquet(out / "*.parquet")["row"].to_list() == list(rows)
 
 
 LOADER = """
@@ -180,7 +191,8 @@ whole = torch.tensor(results.scan().collect()["activation"].to_numpy())  # polar
 loader = DataLoader(results.batches(64, shuffle=0, arrays=True), batch_size=None, num_workers=2, timeout=100)
 epochs = [list(loader), list(loader)]
 rows = [torch.cat([batch["row"] for batch in epoch]) for epoch in epochs]
-assert rows[0].tolist() != rows[1].tolist() and sorted(rows[0]) == sorted(rows[1]) == list(range(600))
+assert rows[0].tolist() != rows[1].tolist()
+assert sorted(rows[0]) == sorted(rows[1]) == list(range(600))
 assert all(batch["activation"].equal(whole[batch["row"]]) for batch in epochs[1])
 """
 

@@ -1,4 +1,7 @@
+"""Folders of states: writing, resuming and reading them, on the caller's disk and on the server's."""
+
 import json
+import shutil
 from contextlib import closing
 
 import duckdb
@@ -12,21 +15,10 @@ import pytest
 import steerline as sl
 from conformance.scores import TEXTS
 from steerline_data.store.folder import Store
+from support.interrupting import Interrupted, flip_a_bit, stop_after
 from support.reference import assert_scores_equal, assert_states_equal
 
 MANY = [f"the cat sat {number} times" for number in range(600)]
-
-
-class Interrupted(Exception):
-    pass
-
-
-def stop_after(count):
-    def progress(done, total):
-        if done > count:
-            raise Interrupted
-
-    return progress
 
 
 def test_a_dump_opens_in_polars_pandas_and_duckdb_with_its_labels(client, reference, tmp_path):
@@ -41,7 +33,8 @@ def test_a_dump_opens_in_polars_pandas_and_duckdb_with_its_labels(client, refere
     shard = pq.ParquetFile(next(tmp_path.glob("part-*.parquet")))
     recorded = json.loads(shard.schema_arrow.metadata[b"steerline"])
     assert (recorded["format_version"], recorded["dtype"], recorded["request"]["layers"]) == (3, "float32", [3, 0])
-    assert "BYTE_STREAM_SPLIT" in shard.metadata.row_group(0).column(5).encodings
+    activations = shard.metadata.row_group(0).column(shard.schema_arrow.get_field_index("activation"))
+    assert "BYTE_STREAM_SPLIT" in activations.encodings
 
 
 def test_an_interrupted_dump_resumes_without_touching_its_finished_shards(client, tmp_path):
@@ -63,14 +56,21 @@ def test_an_interrupted_sweep_resumes(client, vectors, tmp_path):
     with pytest.raises(Interrupted):
         client.dump_sweep(MANY[:140], ["1", "2"], vectors, tmp_path, **asked, progress=stop_after(130))
     table = client.dump_sweep(MANY[:140], ["1", "2"], vectors, tmp_path, **asked).scan().collect()
-    assert len(table) == len(table.unique(["row", "vector", "layer", "alpha"])) == 140 * (1 + 2 * 4 * 16)
+    cases = 1 + 2 * 4 * 16  # the baseline, and vectors x layers x alphas
+    assert len(table) == len(table.unique(["row", "vector", "layer", "alpha"])) == 140 * cases
 
 
 def test_a_different_request_is_refused_and_changes_nothing(client, vectors, tmp_path):
     first = {"prompts": TEXTS, "out": tmp_path, "steers": [sl.Steer("a", [1])], "vectors": vectors}
     states = client.dump(**first).to_numpy()
-    changes = [{"prompts": TEXTS[::-1]}, {"layers": [1]}, {"vectors": vectors * 2}, {"steers": []}]
-    for change in [*changes, {"positions": "-2"}, {"labels": {"x": [1, 2, 3]}}]:
+    for change in (
+        {"prompts": TEXTS[::-1]},
+        {"layers": [1]},
+        {"vectors": vectors * 2},
+        {"steers": []},
+        {"positions": "-2"},
+        {"labels": {"x": [1, 2, 3]}},
+    ):
         with pytest.raises(sl.SteerlineError, match="holds a different request"):
             client.dump(**first | change)
     assert np.array_equal(client.dump(**first).to_numpy(), states)
@@ -91,7 +91,8 @@ def test_the_server_writes_the_same_folder_as_the_caller(client, server, tmp_pat
     with pytest.raises(Interrupted):
         client.dump_on_server(MANY, "twin", **asked, progress=stop_after(0))
     client.dump_on_server(MANY, "twin", **asked)
-    there, here = sl.load(server.data_dir / "twin"), client.dump(MANY, tmp_path, **asked)
+    there = sl.load(server.data_dir / "twin")
+    here = client.dump(MANY, tmp_path, **asked)
     assert there.manifest == here.manifest
     assert there.scan().drop("activation").collect().equals(here.scan().drop("activation").collect())
     assert_states_equal(there.to_numpy(), here.to_numpy())
@@ -141,11 +142,12 @@ def test_over_long_rows_are_named_early_or_skipped_and_recorded_here_and_on_the_
         swept = client.dump_sweep(prompts[:9], ["1", "2"], ["held"], tmp_path / "s", alphas=[1], skip_too_long=True)
     kept = sorted(set(range(600)) - long)
     assert swept.scan().collect()["row"].to_list() == np.repeat(kept[:6], 3).tolist()
+    expected_states = client.capture([MANY[row] for row in kept], layers=[1]).to_numpy()
     for results in (sl.load(tmp_path / "out"), sl.load(server.data_dir / "skips")):
         assert results.manifest.skipped == {row: f"p{row}" for row in long}
-        assert results.scan().select("row", "id", "number").collect().rows() == [(r, f"p{r}", r) for r in kept]
+        assert results.scan().select("row", "id", "number").collect().rows() == [(row, f"p{row}", row) for row in kept]
         with pytest.warns(match="does not line up with the input"):
-            assert_states_equal(results.to_numpy(), client.capture([MANY[r] for r in kept], layers=[1]).to_numpy())
+            assert_states_equal(results.to_numpy(), expected_states)
 
 
 @pytest.mark.parametrize("harm", ["cut short", "a flipped bit", "another shard's copy", "another job's"])
@@ -153,13 +155,16 @@ def test_a_damaged_shard_is_named_and_only_it_is_redone(client, tmp_path, harm):
     out = tmp_path / "out"
     states = client.dump(MANY, out, layers=[0]).to_numpy()
     first, second, _ = sorted(out.glob("part-*.parquet"))
-    written, data = first.stat().st_mtime_ns, bytearray(second.read_bytes())
-    if harm == "another job's":
-        client.dump(MANY, tmp_path / "other", layers=[1])
-        data = (tmp_path / "other" / second.name).read_bytes()
+    written = first.stat().st_mtime_ns
+    if harm == "cut short":
+        second.write_bytes(second.read_bytes()[:-100])
+    elif harm == "a flipped bit":
+        flip_a_bit(second)
+    elif harm == "another shard's copy":
+        shutil.copyfile(first, second)
     else:
-        data[len(data) // 2] ^= 1
-    second.write_bytes({"cut short": data[:-100], "another shard's copy": first.read_bytes()}.get(harm, data))
+        client.dump(MANY, tmp_path / "other", layers=[1])
+        shutil.copyfile(tmp_path / "other" / second.name, second)
     for reading in (lambda: client.dump(MANY, out, layers=[0]), lambda: sl.load(out).to_numpy()):
         with pytest.raises(sl.SteerlineError, match=f"{second.name} is damaged .*delete it"):
             reading()
@@ -202,7 +207,10 @@ def test_without_a_bos_no_window_is_read_at_its_first_token_and_a_short_tail_giv
 
 def test_batches_give_every_row_once_in_a_seeded_order(client, tmp_path):
     results = client.dump(MANY, tmp_path, layers=[0])
-    plain, once, again, other = (list(results.batches(250, shuffle=seed)) for seed in (None, 0, 0, 1))
+    plain = list(results.batches(250))
+    once = list(results.batches(250, shuffle=0))
+    again = list(results.batches(250, shuffle=0))
+    other = list(results.batches(250, shuffle=1))
     assert [len(batch) for batch in once] == [250, 250, 100]
     assert pl.concat(plain).equals(results.scan().collect())
     assert pl.concat(once).sort("row").equals(pl.concat(plain))
@@ -212,6 +220,7 @@ def test_batches_give_every_row_once_in_a_seeded_order(client, tmp_path):
 
 def test_memory_is_flat_from_1000_to_10000_prompts(client, server, tmp_path):
     def peaks(count):
+        """Returns the most memory that the server and this process each hold during a dump of so many prompts."""
         seen = []
         processes = [psutil.Process(server.pid), psutil.Process()]
         prompts = np.random.default_rng(count).integers(2, 300, (count, 24)).tolist()
@@ -223,5 +232,6 @@ def test_memory_is_flat_from_1000_to_10000_prompts(client, server, tmp_path):
         )
         return np.max(seen, axis=0)
 
-    small, large = peaks(1000), peaks(10000)
+    small = peaks(1000)
+    large = peaks(10000)
     assert (large - small < 80e6).all()  # the larger job's states are 220 MB more

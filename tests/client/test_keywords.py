@@ -4,9 +4,11 @@ import inspect
 
 import pytest
 
+from steerline.files import FileOptions
 from steerline.methods.options import GridOptions, SamplingOptions, StateOptions
 from steerline_data.cases import Cases
 from steerline_data.generating import Sampling
+from steerline_data.readers.prompts.prompt_format import PromptFormat
 from steerline_data.specs import CaptureSpec
 
 CHOICES = ["1", "2"]
@@ -30,6 +32,7 @@ ARGUMENTS_AFTER_THE_PROMPTS = {
         (SamplingOptions, Sampling, {"logprobs"}),
         (StateOptions, CaptureSpec, {"choices", "values"}),
         (GridOptions, Cases, {"vectors", "named"}),
+        (FileOptions, PromptFormat, {"scored"}),
     ],
 )
 def test_every_field_of_a_record_is_a_keyword(options, record, given_apart):

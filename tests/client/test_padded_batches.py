@@ -13,7 +13,9 @@ from support.reference import assert_states_equal
 
 TEXTS = ["the cat", "the dog sat on the mat", "a cat sat"]
 PAD = 1  # the tiny model's end token
-PADDED = [[0, 7, PAD, PAD], [0, 7, 8, 9]]
+PADDED_ROW = [0, 7, PAD, PAD]
+FULL_ROW = [0, 7, 8, 9]
+PADDED = [PADDED_ROW, FULL_ROW]
 CHOICES = ["1", "2"]
 pytestmark = pytest.mark.filterwarnings("error:.*pad")
 
@@ -53,11 +55,11 @@ def test_a_batch_goes_wherever_prompts_go(client, tokenizer, states):
     where = {"layers": [1], "positions": "last"}
     patched = client.patch(batch(TEXTS), batch(TEXTS[::-1]), CHOICES, **where)
     assert_frame_equal(patched, client.patch(TEXTS, TEXTS[::-1], CHOICES, **where), abs_tol=1e-4)
-    from_ids, from_text = (
-        [token.token_id for token in client.generate(prompt, temperature=0, max_tokens=3)]
-        for prompt in (batch(TEXTS[0]), TEXTS[0])
-    )
-    assert from_ids == from_text
+
+    def continuation(prompt):
+        return [token.token_id for token in client.generate(prompt, temperature=0, max_tokens=3)]
+
+    assert continuation(batch(TEXTS[0])) == continuation(TEXTS[0])
     with pytest.raises(sl.SteerlineError, match="a batch of 3; use complete"):
         list(client.generate(batch(TEXTS)))
 
@@ -80,7 +82,8 @@ def test_a_bare_array_that_looks_padded_is_refused_and_lists_get_a_warning(clien
 
 
 def test_every_way_in_refuses_it(client, tmp_path):
-    padded, texts = torch.tensor(PADDED), TEXTS[:2]
+    padded = torch.tensor(PADDED)
+    texts = TEXTS[:2]
     for call in (
         lambda: client.tokenize(padded),
         lambda: client.score(padded, CHOICES),
@@ -130,7 +133,7 @@ def test_a_table_of_ids_is_read_by_its_mask(client, tokenizer, states, column):
 @pytest.mark.parametrize("first_padded", [0, SHARD_ROWS + 3])
 def test_any_block_of_a_streamed_table_gets_the_warning_and_only_one_does(client, monkeypatch, tmp_path, first_padded):
     monkeypatch.setattr("steerline.runner.corpus.BLOCK_ROWS", SHARD_ROWS)
-    ids = [PADDED[row < first_padded] for row in range(2 * SHARD_ROWS + 2)]
+    ids = [FULL_ROW if row < first_padded else PADDED_ROW for row in range(2 * SHARD_ROWS + 2)]
     with pytest.warns(match=f"prompt {first_padded} ends in two pads") as caught:
         client.dump(pl.DataFrame({"input_ids": ids}), tmp_path / "out", layers=[0])
-    assert sum("two pads" in str(one.message) for one in caught) == 1
+    assert sum("two pads" in str(warning.message) for warning in caught) == 1

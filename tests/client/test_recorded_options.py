@@ -10,19 +10,22 @@ import pytest
 import steerline as sl
 from support.serving import serve
 
-CHATS, OPTIONS = [[{"role": "user", "content": "Is it so?"}]], {"tools": [{"name": "a", "about": "b"}]}
+CHATS = [[{"role": "user", "content": "Is it so?"}]]
+OPTIONS = {"tools": [{"name": "a", "about": "b"}]}
 
 
 def test_every_job_sends_and_records_its_template_options(tiny_model, steerline, vectors, tmp_path):
     model = shutil.copytree(tiny_model(), tmp_path / "model")
     template = model / "chat_template.jinja"
     template.write_text("{% if tools %}{{ tools | tojson }}{% endif %}" + template.read_text())
-    asked, choices = {"template_options": OPTIONS}, ["1", "2"]
+    asked = {"template_options": OPTIONS}
+    choices = ["1", "2"]
     with (
         serve(model, "--data-dir", tmp_path, stderr=subprocess.DEVNULL) as server,
         sl.connect(server.address) as client,
     ):
-        [plain], [tokens] = client.tokenize(CHATS), client.tokenize(CHATS, pieces=True, **asked)
+        [plain] = client.tokenize(CHATS)
+        [tokens] = client.tokenize(CHATS, pieces=True, **asked)
         assert tokens.count > plain.count
         expected = client.score([tokens.token_ids], choices)["expected"][0]
         assert client.score(CHATS, choices)["expected"][0] != pytest.approx(expected, abs=1e-3)
@@ -36,9 +39,12 @@ def test_every_job_sends_and_records_its_template_options(tiny_model, steerline,
             assert table["expected"][0] == pytest.approx(expected, abs=1e-3)
 
         client.dump_on_server(CHATS, "there", **asked)
-        here, there = client.dump(CHATS, tmp_path / "here", **asked), sl.load(tmp_path / "there")
-        assert (here.manifest, here.manifest.request["template_options"]) == (there.manifest, OPTIONS)
-        assert {*here.scan().collect()["position"], *there.scan().collect()["position"]} == {tokens.count - 1}
+        there = sl.load(tmp_path / "there")
+        here = client.dump(CHATS, tmp_path / "here", **asked)
+        assert here.manifest == there.manifest
+        assert here.manifest.request["template_options"] == OPTIONS
+        for results in (here, there):
+            assert set(results.scan().collect()["position"]) == {tokens.count - 1}
         for other in (None, {"tools": [{"about": "b", "name": "a"}]}):
             with pytest.raises(sl.SteerlineError, match=r"different request \(template_options"):
                 client.dump(CHATS, tmp_path / "here", template_options=other)

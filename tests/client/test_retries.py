@@ -14,12 +14,14 @@ from steerline_server.errors import VectorSetNotFound
 from steerline_server.limits import Busy
 from steerline_server.transport.grpc.errors import status_of
 
-MISSING, BUSY = VectorSetNotFound("the set is missing"), Busy("the queue is full")
+MISSING = VectorSetNotFound("the set is missing")
+BUSY = Busy("the queue is full")
 
 
 class Refusing(services.SteerlineServiceServicer):
     def __init__(self, refusals):
-        self.refusals, self.uploads = list(refusals), 0
+        self.refusals = list(refusals)
+        self.uploads = 0
 
     async def PutVectors(self, requests, context):
         self.uploads += len([request async for request in requests])
@@ -34,7 +36,8 @@ class Refusing(services.SteerlineServiceServicer):
 async def score(service, vectors):
     server = grpc.aio.server()
     services.add_SteerlineServiceServicer_to_server(service, server)
-    connection = Connection(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}")
+    port = server.add_insecure_port("127.0.0.1:0")
+    connection = Connection(f"127.0.0.1:{port}")
     await server.start()
     try:
         return [reply async for reply in connection.stream("Score", pb.ScoreRequest, [vectors])]

@@ -18,9 +18,12 @@ def samples(table):
 
 
 def test_two_seeds_share_no_sample_over_rows_or_over_n(client):
-    drawn = [samples(client.complete(["the cat"] * 4, n=3, seed=seed, **ASKED)) for seed in (0, 1)]
-    assert len({*drawn[0], *drawn[1]}) == 24
-    assert samples(client.complete(["the cat"] * 4, n=3, seed=0, **ASKED)) == drawn[0]
+    def draw(seed):
+        return samples(client.complete(["the cat"] * 4, n=3, seed=seed, **ASKED))
+
+    drawn = draw(seed=0)
+    assert len({*drawn, *draw(seed=1)}) == 24
+    assert draw(seed=0) == drawn
 
 
 def test_the_cases_of_one_row_share_their_seed_and_the_first_row_has_the_seed_itself(client):
@@ -42,7 +45,8 @@ def test_each_sample_is_a_row_and_the_summary_counts_prompts(client):
 
 @pytest.mark.parametrize("penalty", ["repetition_penalty", "presence_penalty", "frequency_penalty"])
 def test_a_penalty_gives_the_greedy_tokens_of_its_definition(client, reference, penalty):
-    prompt, answer = reference.encode("the cat sat on the mat"), []
+    prompt = reference.encode("the cat sat on the mat")
+    answer = []
     amount = 0.2 if penalty == "repetition_penalty" else -2  # each favours repeats, which a random model seldom has
     for _ in range(12):
         logits = reference.logits(prompt + answer)[-1].astype(float)
@@ -50,8 +54,10 @@ def test_a_penalty_gives_the_greedy_tokens_of_its_definition(client, reference, 
         if penalty == "repetition_penalty":
             seen = list({*prompt, *answer})
             logits[seen] = np.where(logits[seen] > 0, logits[seen] / amount, logits[seen] * amount)
+        elif penalty == "frequency_penalty":
+            logits -= amount * counts
         else:
-            logits -= amount * (counts if penalty == "frequency_penalty" else counts > 0)
+            logits[counts > 0] -= amount
         answer.append(int(logits.argmax()))
     asked = {"max_tokens": 12, "temperature": 0, "ignore_eos": True}
     assert samples(client.complete([prompt], **asked, **{penalty: amount})) == [tuple(answer)]

@@ -22,7 +22,9 @@ from support.random_saes import random_sae
 from support.reference import assert_states_equal, encoded
 from support.serving import serve
 
-TEXTS, CHOICES = ["the cat sat", "<s>the dog ran"], [" Yes", " No"]
+BOS = 0
+TEXTS = ["the cat sat", "<s>the dog ran"]
+CHOICES = [" Yes", " No"]
 WORDS = [(" cat", " dog"), (" sat", " ran"), (" mat", " park"), (" Yes", " No"), (" High", " Low")]
 pytestmark = pytest.mark.filterwarnings("ignore:.* cannot be told from chance")
 
@@ -52,13 +54,16 @@ def bare(bare_server):
 
 def test_bos_leads_each_text_and_chat_once_and_leaves_token_ids_as_they_are(bare):
     prompts = [*TEXTS, [{"role": "user", "content": "the cat"}], [5, 6]]
-    plain, led = ([one.token_ids for one in bare.tokenize(prompts, pieces=True, bos=bos)] for bos in (False, True))
-    assert [ids[0] == 0 for ids in plain] == [False, True, False, False]
-    assert led == [[0, *plain[0]], plain[1], [0, *plain[2]], [5, 6]]
+    plain = [tokens.token_ids for tokens in bare.tokenize(prompts, pieces=True)]
+    led = [tokens.token_ids for tokens in bare.tokenize(prompts, pieces=True, bos=True)]
+    assert [ids[0] == BOS for ids in plain] == [False, True, False, False]
+    text, text_with_bos, chat, _ = plain
+    assert led == [[BOS, *text], text_with_bos, [BOS, *chat], [5, 6]]
 
 
 def test_every_call_under_bos_equals_the_same_on_a_tokenizer_that_adds_one(bare, client, vectors):
-    text, source = (sl.Prompt(f"the {word} sat", spans={"who": word}) for word in ("cat", "dog"))
+    text = sl.Prompt("the cat sat", spans={"who": "cat"})
+    source = sl.Prompt("the dog sat", spans={"who": "dog"})
     grid = {"vectors": vectors, "alphas": [1], "layers": [1], "positions": "@who"}
     calls = [
         lambda model, **bos: model.score([text], CHOICES, **bos),
@@ -86,9 +91,9 @@ def test_bos_is_recorded_and_a_folder_resumes_only_under_the_same(bare, bare_ser
 def test_extract_leads_all_texts_when_one_would_be_read_at_position_0(bare, client, pool):
     pairs = [*WORDS, ("the cat sat", "the dog ran")]
     assert bare.tokenize([" cat"])[0].count == 1
-    found = bare.extract(pairs, name="v", pool=pool)
-    assert_states_equal(found["v"], client.extract(pairs, name="v", pool=pool)["v"])
-    assert found.metadata["bos"] == "true"
+    fitted = bare.extract(pairs, name="v", pool=pool)
+    assert_states_equal(fitted["v"], client.extract(pairs, name="v", pool=pool)["v"])
+    assert fitted.metadata["bos"] == "true"
     assert "bos" not in bare.extract(pairs[-1:], pool=pool).metadata
 
 
@@ -98,7 +103,7 @@ def test_extract_refuses_token_ids_at_position_0(bare):
 
 
 def test_the_command_says_that_it_led_the_texts(steerline, bare_server, tmp_path):
-    (tmp_path / "words.jsonl").write_text("".join(f'{{"positive": "{a}", "negative": "{b}"}}\n' for a, b in WORDS))
+    pl.DataFrame(WORDS, schema=["positive", "negative"], orient="row").write_ndjson(tmp_path / "words.jsonl")
     out = tmp_path / "v.safetensors"
     said = steerline("vectors", "extract", tmp_path / "words.jsonl", "--server", bare_server.address, "--out", out)
     assert "start token" in said.stderr
@@ -116,9 +121,9 @@ def test_fit_leaves_out_the_states_at_position_0_and_counts_them(bare, pool):
         return sl.fit(dump, [True, False] * (len(prompts) // 2), folds=2)
 
     with pytest.warns(match="2 of 14 states are at position 0"):
-        found = fit(first + later)
-    assert_states_equal(found["direction"], fit(later)["direction"])
-    assert found.metadata["left_out_at_position_0"] == "2"
+        fitted = fit(first + later)
+    assert_states_equal(fitted["direction"], fit(later)["direction"])
+    assert fitted.metadata["left_out_at_position_0"] == "2"
     with pytest.raises(sl.SteerlineError, match=r"every state is at position 0.*--bos"):
         fit(first)
 
@@ -126,7 +131,10 @@ def test_fit_leaves_out_the_states_at_position_0_and_counts_them(bare, pool):
 def test_an_sae_gets_its_start_token_in_a_dump(bare, reference):
     sae = sae_with_bos("led")
     results = bare.capture(TEXTS[:1], encode=sae, positions="1:")
-    expected = [encoded(sae, state)[0].max() for state in reference.states(TEXTS[0])[1, 1:]]
+    expected = []
+    for state in reference.states(TEXTS[0])[1, 1:]:  # at the SAE's layer, after the start token
+        activations, *_ = encoded(sae, state)
+        expected.append(activations.max())
     np.testing.assert_allclose(results.scan().collect()["activations"].list.first(), expected, atol=1e-4)
     assert results.manifest.request["bos"] is True
 
@@ -150,7 +158,8 @@ def test_the_tokens_that_are_shown_have_an_sae_s_start_token(bare, capsys):
     show_first(bare, [sl.Prompt(TEXTS[0])], CaptureSpec(positions="2", encode="led"), [sae])
     shown = [line.split() for line in capsys.readouterr().out.splitlines()]
     [read] = bare.capture(TEXTS[:1], encode=sae, positions="2", bos=True).scan().collect()["token_id"]
-    assert (shown[0][-1], shown[2][:3]) == ("'<s>'", ["*", "2", str(read)])
+    assert shown[0][-1] == "'<s>'"
+    assert shown[2][:3] == ["*", "2", str(read)]  # the mark of a token that is read, its position and its id
 
 
 def test_a_clamp_gets_it_with_its_baseline_and_warns_where_there_is_none(bare, client):

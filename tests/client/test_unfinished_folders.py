@@ -13,25 +13,15 @@ import pytest
 import steerline as sl
 from steerline.v1 import steerline_pb2 as pb
 from steerline.v1 import steerline_pb2_grpc as services
+from support.interrupting import Interrupted, flip_a_bit, stop_after
 
 MANY = [f"the cat sat {number} times" for number in range(600)]
+# The usual ways to read a folder without the SDK, by the error that each raises on an unfinished one.
 ONE_LINERS = {
     pl.exceptions.PolarsError: lambda folder: pl.read_parquet(f"{folder}/*.parquet"),
     pa.ArrowException: pd.read_parquet,
     duckdb.Error: lambda folder: duckdb.sql(f"from '{folder}/*.parquet'").df(),
 }
-
-
-class Interrupted(Exception):
-    pass
-
-
-def stop_after(count):
-    def progress(done, total):
-        if done > count:
-            raise Interrupted
-
-    return progress
 
 
 def assert_unreadable(folder):
@@ -64,12 +54,10 @@ def test_the_one_liners_fail_until_a_folder_is_whole_and_while_it_is_redone(clie
     assert_whole(tmp_path)
 
 
-def test_so_it_is_on_the_servers_disk(stub, client, server):
-    prompts = pb.DumpPrompts(prompts=[pb.Prompt(text=text) for text in MANY])
-
+def test_the_one_liners_fail_on_the_servers_unfinished_folder_too(stub, client, server):
     def dump(count):
         header = pb.DumpHeader(name="cut", capture=pb.CaptureRequest(layers=[0]), rows=600, input_hash="same")
-        sent = pb.DumpPrompts(prompts=prompts.prompts[:count])
+        sent = pb.DumpPrompts(prompts=[pb.Prompt(text=text) for text in MANY[:count]])
         list(stub.Dump(iter([pb.DumpRequest(header=header), pb.DumpRequest(prompts=sent)])))
 
     with pytest.raises(grpc.RpcError, match="only 300 came"):
@@ -93,9 +81,7 @@ def test_scan_answers_as_polars_does_and_notices_a_flipped_bit(client, tmp_path)
     ):
         assert query(results.scan()).collect().equals(query(pl.scan_parquet(tmp_path / "*.parquet")).collect())
     shard = tmp_path / "part-000000000256.parquet"
-    data = bytearray(shard.read_bytes())
-    data[len(data) // 2] ^= 1
-    shard.write_bytes(data)
+    flip_a_bit(shard)
     with pytest.raises(sl.SteerlineError, match=f"{shard.name} is damaged"):
         sl.load(tmp_path).scan().collect()
 

@@ -75,7 +75,7 @@ def run_command(*arguments):
 
 
 def write_fixtures(out):
-    """`out` must hold a study, in `study/`."""
+    """Writes all of a release's fixtures into `out`, which must already hold a study in `study/`."""
     write_results(out)
     (out / "questions.txt").write_text("Is the cat on the mat?\nIs the dog in the park?\n")
     run_command("score", out / "questions.txt", "--choices", " Yes, No", "--out", out / "scores.parquet")

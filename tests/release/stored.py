@@ -8,7 +8,7 @@ from steerline_cli.main import app
 
 
 def contents(folder):
-    """Every file's bytes, but for the lock that any writer leaves."""
+    """Returns every file's bytes, but for the lock that any writer leaves."""
     files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
     return {path.relative_to(folder): path.read_bytes() for path in files}
 

@@ -109,8 +109,11 @@ def test_a_vector_set_opens_and_steers(model, name, site):
     today = model.extract(TEXTS[:6], SOURCES[:6], name="cat", site=site)
     assert (stored.site, stored.metadata["model"]) == (site, MODEL)
     np.testing.assert_allclose(stored["cat"], today["cat"], atol=1e-5)
-    swept = (model.sweep(TEXTS[:2], CHOICES, one, alphas=[4], layers=[1], site=site) for one in (stored, today))
-    assert_frame_equal(*swept, abs_tol=1e-4)
+
+    def sweep(vectors):
+        return model.sweep(TEXTS[:2], CHOICES, vectors, alphas=[4], layers=[1], site=site)
+
+    assert_frame_equal(sweep(stored), sweep(today), abs_tol=1e-4)
 
 
 def test_the_study_opens_as_the_release_read_it():

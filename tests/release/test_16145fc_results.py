@@ -12,7 +12,8 @@ import steerline as sl
 from release.stored import contents
 
 STORED = Path(__file__).parents[1] / "fixtures/releases/16145fc/results"
-MODEL, REVISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 
 
 def test_a_dump_opens():
@@ -45,7 +46,8 @@ def test_a_sweep_opens():
 
 
 def test_a_score_file_and_a_generation_open():
-    scores, texts = (pl.read_parquet(STORED / name) for name in ("scores.parquet", "texts.parquet"))
+    scores = pl.read_parquet(STORED / "scores.parquet")
+    texts = pl.read_parquet(STORED / "texts.parquet")
     np.testing.assert_allclose(scores["logprobs"].to_list(), [[-3.6350174, -3.5586681], [-4.7588482, -5.4376316]])
     assert texts.rows() == [(0, "0", "\nOptions:\n", [198, 23084, 42, 198], "length"), (1, "1", "", [2], "stop")]
     recorded = json.loads(pl.read_parquet_metadata(STORED / "texts.parquet")["steerline"])

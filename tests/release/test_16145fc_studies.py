@@ -22,7 +22,8 @@ from steerline_analysis.study.data import load_study
 from support.serving import serve
 
 STORED = Path(__file__).parents[1] / "fixtures/releases/16145fc/studies"
-COMMIT, THINKING_COMMIT = "1" * 40, "2" * 40
+COMMIT = "1" * 40
+THINKING_COMMIT = "2" * 40
 THINKING = "{% if enable_thinking is not defined or enable_thinking %}<think>{% endif %}"
 
 
@@ -33,7 +34,7 @@ def edit(path, old, new):
 
 @pytest.fixture(scope="module")
 def hub(tmp_path_factory):
-    """A hub's cache in which tests/tiny has moved on from the runs' commit, to one with a thinking mode."""
+    """Sets up a hub's cache in which tests/tiny has moved on from the runs' commit, to one with a thinking mode."""
     cache = tmp_path_factory.mktemp("hub")
     snapshots = fill_hub_cache(cache, [COMMIT, THINKING_COMMIT])
     edit(snapshots / THINKING_COMMIT / "chat_template.jinja", "[assistant]\n", f"[assistant]\n{THINKING}")
@@ -45,7 +46,7 @@ def hub(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def thinking(hub):
-    """The address of a server of the later commit."""
+    """Gives the address of a server of the later commit."""
     with serve("tests/tiny", "--dtype", "float32", stderr=subprocess.DEVNULL) as server:
         yield server.address
 
@@ -61,7 +62,8 @@ def unfinished(tmp_path):
 
 
 def test_the_vector_set_opens():
-    vectors, rows = sl.Vectors.load(STORED / "vectors.safetensors"), np.arange(12).reshape(3, 4) / 4
+    vectors = sl.Vectors.load(STORED / "vectors.safetensors")
+    rows = np.arange(12).reshape(3, 4) / 4
     assert vectors == sl.Vectors({"calm": rows, "narrow": {2: [1, -2, 3, -4]}, "10": rows[:1] + 1})
     assert vectors.metadata == {"model": "tests/tiny", "method": "made up"}
     for path in STORED.glob("*-run/vectors/*"):  # a run finds its sweeps by this hash
@@ -71,7 +73,8 @@ def test_the_vector_set_opens():
 def test_the_study_opens_as_the_release_read_it():
     study = load_study(STORED / "study/study.yaml")
     assert (study.spec.title, study.spec.placebos[0].labels.positive) == ("Guilt, in small", "Yes")
-    assert [len(study.families), *map(len, study.pairs.values())] == [6, 6, 6, 6]
+    assert len(study.families) == 6
+    assert [len(pairs) for pairs in study.pairs.values()] == [6, 6, 6]
     for name, text in study.files().items():
         assert text == (STORED / "finished-run" / name).read_text()
 
@@ -94,9 +97,8 @@ def test_the_finished_run_is_analysed_to_the_same_numbers_and_says_what_its_dose
     assert "set `version: 2`, and add 2 of `kind: unrelated` to `control_questions`" in report
     assert pl.read_parquet(finished / "tables/specificity.parquet")["kind"].unique().to_list() == ["target"]
     assert "rating" in pl.read_parquet(finished / "tables/manipulation.parquet")["measure"]
-    directions, stored = (
-        sl.Vectors.load(run / "directions.safetensors") for run in (finished, STORED / "finished-run")
-    )
+    directions = sl.Vectors.load(finished / "directions.safetensors")
+    stored = sl.Vectors.load(STORED / "finished-run/directions.safetensors")
     assert list(directions) == list(stored)
     assert all(np.allclose(directions[name], stored[name], atol=1e-5) for name in stored)
 

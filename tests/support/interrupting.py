@@ -1,4 +1,4 @@
-"""Stopping a job part of the way, and seeing which of its shards a later job leaves alone."""
+"""Stopping a job part of the way or damaging its folder, and seeing which shards a later job leaves alone."""
 
 
 class Interrupted(Exception):
@@ -18,3 +18,10 @@ def stop_after(count):
 def shard_times(folder):
     """Returns when each of the folder's shards was written, by its name."""
     return {path.name: path.stat().st_mtime_ns for path in sorted(folder.glob("part-*.parquet"))}
+
+
+def flip_a_bit(path):
+    """Damages the middle of a file."""
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
