@@ -10,7 +10,7 @@ from steerline_data.sites import Site
 from steerline_server.engines.base import ModelInfo
 from steerline_server.engines.edits.from_steers import make_case
 from steerline_server.engines.edits.vector_resolver import VectorResolver
-from steerline_server.engines.vllm.job import Capture, Job, Part, floats, pack_edits
+from steerline_server.engines.vllm.payloads import Capture, Job, Part, floats, pack_edits
 from support.reference import Reference, assert_states_equal, projection
 
 STEERS = [sl.Steer("a", [1], alpha=0.5, scale="relative", when={"vector": "b", "above": 0})]

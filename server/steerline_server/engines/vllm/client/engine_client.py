@@ -17,8 +17,8 @@ from vllm.inputs import tokens_input
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from steerline_data.errors import SteerlineError
-from steerline_server.engines.vllm.job import Job, Part
 from steerline_server.engines.vllm.options import KEY
+from steerline_server.engines.vllm.payloads import Job, Part
 from vllm import SamplingParams
 
 T = TypeVar("T")

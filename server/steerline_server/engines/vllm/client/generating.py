@@ -10,7 +10,7 @@ from vllm.sampling_params import RequestOutputKind
 from steerline_server.engines.edits.coverage import cover
 from steerline_server.engines.generation import Generation, SampledToken
 from steerline_server.engines.vllm.client.engine_client import EngineClient
-from steerline_server.engines.vllm.job import Job, Part, floats, pack_edits
+from steerline_server.engines.vllm.payloads import Job, Part, floats, pack_edits
 
 
 async def run_generation(

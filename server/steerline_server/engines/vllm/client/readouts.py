@@ -14,7 +14,7 @@ from steerline_server.engines.readouts.choices import ChoiceLogprobs, Choices
 from steerline_server.engines.readouts.own_tokens import OwnTokens, TokenLogprobs
 from steerline_server.engines.readouts.states import Projections, States, StateValues
 from steerline_server.engines.tokens import Ids
-from steerline_server.engines.vllm.job import Capture, Job, Part, floats
+from steerline_server.engines.vllm.payloads import Capture, Job, Part, floats
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from steerline_server.engines.items import Item
 from steerline_server.engines.outputs import BatchOutput, Output
 from steerline_server.engines.vllm.client.engine_client import EngineClient
 from steerline_server.engines.vllm.client.readouts import READERS, NodeReply, NodeRequest, VllmReader
-from steerline_server.engines.vllm.job import Job, Part, pack_edits
+from steerline_server.engines.vllm.payloads import Job, Part, pack_edits
 
 
 async def run_items(client: EngineClient, items: Sequence[Item], hidden: int) -> BatchOutput:

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from steerline_server.engines.torch.copies import upload
-from steerline_server.engines.vllm.job import Job, Kind, Part, on_device
+from steerline_server.engines.vllm.payloads import Job, Kind, Part, on_device
 from steerline_server.engines.vllm.plugin.hooks import LayerHook
 from steerline_server.engines.vllm.plugin.steering import StepBatch
 

@@ -6,8 +6,8 @@ import signal
 import threading
 from typing import TYPE_CHECKING
 
-from steerline_server.engines.vllm.job import Job
 from steerline_server.engines.vllm.options import PluginOptions
+from steerline_server.engines.vllm.payloads import Job
 from steerline_server.engines.vllm.plugin.blocks import clear_new_blocks
 
 if TYPE_CHECKING:

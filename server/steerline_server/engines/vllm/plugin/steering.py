@@ -16,7 +16,7 @@ from steerline_data.positions import parse_positions
 from steerline_server.engines.edits.arithmetic import TERMS
 from steerline_server.engines.edits.coverage import cover_positions
 from steerline_server.engines.torch.copies import upload
-from steerline_server.engines.vllm.job import Job, PackedEdit, on_device
+from steerline_server.engines.vllm.payloads import Job, PackedEdit, on_device
 
 Effects = NDArray[np.int32]  # rows of the table of effects
 NO_EFFECT = 0  # the table's first row, which stays zero

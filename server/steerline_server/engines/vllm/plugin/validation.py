@@ -20,8 +20,8 @@ from vllm.v1.engine.input_processor import InputProcessor
 
 from steerline_data.errors import SteerlineError
 from steerline_server.engines.edits.from_steers import check_positions
-from steerline_server.engines.vllm.job import Job, pack_edits
 from steerline_server.engines.vllm.options import KEY, PluginOptions, is_on, model_info
+from steerline_server.engines.vllm.payloads import Job, pack_edits
 from steerline_server.engines.vllm.plugin.spec import SpecReader
 
 _HttpBody: TypeAlias = CompletionRequest | ChatCompletionRequest | TranscriptionRequest | TranslationRequest

@@ -8,8 +8,8 @@ from vllm.distributed import get_tp_group, get_world_group
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
 from steerline_data.errors import SteerlineError
-from steerline_server.engines.vllm.job import Job
 from steerline_server.engines.vllm.options import PluginOptions, is_eager, model_info
+from steerline_server.engines.vllm.payloads import Job
 from steerline_server.engines.vllm.plugin import runner_v1, runner_v2
 from steerline_server.engines.vllm.plugin.blocks import clear_new_blocks
 from steerline_server.engines.vllm.plugin.hooks import LayerHook, attach, decoder_layers
