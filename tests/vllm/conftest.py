@@ -14,12 +14,13 @@ _QWEN2 |= {"layer_types": ["full_attention"] * tiny.LAYERS}
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """As for the torch engine, within what vLLM runs: wider heads, and no Qwen2 with windows on only some layers."""
+    """Makes tiny models that vLLM runs: with wider heads, and no Qwen2 with windows on only some layers."""
 
     @functools.cache
     def make(architecture="llama"):
         folder = tmp_path_factory.mktemp(architecture)
-        tiny.save(architecture, folder, head_dim=32, **(_QWEN2 if architecture == "qwen2" else {}))
+        changes = _QWEN2 if architecture == "qwen2" else {}
+        tiny.save(architecture, folder, head_dim=32, **changes)
         return folder
 
     return make

@@ -26,19 +26,23 @@ def params(spec=None, count=4, **fields):
     return SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, logprobs=5, extra_args=extra, **fields)
 
 
-def generate(llm, cases, count=4):
-    """cases: a prompt's ids and its steers, for each request of one batch."""
-    prompts = [{"prompt_token_ids": prompt} for prompt, _ in cases]
-    return llm.generate(prompts, [params((s and {"steers": s}) or None, count) for _, s in cases], use_tqdm=False)
+def generate(llm, requests, count=4):
+    """Returns the outputs of one batch. `requests` has a prompt's ids and its steers for each."""
+    prompts = [{"prompt_token_ids": prompt} for prompt, _ in requests]
+    specs = [{"steers": steers} if steers else None for _, steers in requests]
+    return llm.generate(prompts, [params(spec, count) for spec in specs], use_tqdm=False)
 
 
 def assert_equals_reference(reference, vectors, steers, output):
-    """One uncached pass over the whole text gives the same tokens and logprobs."""
-    prompt, made = list(output.prompt_token_ids), output.outputs[0]
-    logprobs = reference.run(prompt + list(made.token_ids[:-1]), len(prompt), steers, vectors)[1][len(prompt) - 1 :]
+    """Checks that one uncached pass over the whole text gives the same tokens and logprobs."""
+    prompt = list(output.prompt_token_ids)
+    [made] = output.outputs
+    _, all_logprobs = reference.run(prompt + list(made.token_ids[:-1]), len(prompt), steers, vectors)
+    logprobs = all_logprobs[len(prompt) - 1 :]
     assert list(made.token_ids) == logprobs.argmax(-1).tolist()
     for expected, ranked in zip(logprobs, made.logprobs, strict=True):
-        np.testing.assert_allclose([one.logprob for one in ranked.values()], expected[list(ranked)], atol=1e-3, rtol=0)
+        ours = [candidate.logprob for candidate in ranked.values()]
+        np.testing.assert_allclose(ours, expected[list(ranked)], atol=1e-3, rtol=0)
 
 
 def preemptions(llm):

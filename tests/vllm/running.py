@@ -42,10 +42,10 @@ def flags(options):
 
 
 @contextmanager
-def service(model, *more, own=(), environment=None, ending=signal.SIGTERM):
-    """`steerline serve --engine vllm`, cramped. However it ends, vLLM's processes must end with it."""
-    ours = f"--additional-config={json.dumps({'steerline': {'max_effects': MAX_EFFECTS, 'max_read_tokens': MAX_READ}})}"
-    options = [*own, "--engine", "vllm", "--", *flags(CRAMPED), ours, *more]
+def service(model, *vllm_flags, server_flags=(), environment=None, ending=signal.SIGTERM):
+    """Yields a client of a cramped `steerline serve --engine vllm`, and checks that vLLM's processes end with it."""
+    plugin = json.dumps({"steerline": {"max_effects": MAX_EFFECTS, "max_read_tokens": MAX_READ}})
+    options = [*server_flags, "--engine", "vllm", "--", *flags(CRAMPED), f"--additional-config={plugin}", *vllm_flags]
     with serve(model, *options, env=os.environ | (environment or {})) as process:
         family = psutil.Process(process.pid).children(recursive=True)
         with sl.connect(process.address, retry_seconds=0) as client:
@@ -54,11 +54,13 @@ def service(model, *more, own=(), environment=None, ending=signal.SIGTERM):
         process.send_signal(ending)
         process.wait(60)
     deadline = time.monotonic() + 30
-    while (left := [member for member in family if _is_alive(member)]) and time.monotonic() < deadline:
+    while any(map(_is_alive, family)) and time.monotonic() < deadline:
         time.sleep(0.2)
+    left = [member for member in family if _is_alive(member)]
     for member in left:
         member.kill()
-    assert family and not left
+    assert family
+    assert not left
 
 
 def _is_alive(process):

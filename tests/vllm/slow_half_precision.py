@@ -17,9 +17,13 @@ class TestHalfPrecision(HalfPrecisionConformance):
     @staticmethod
     def served(request, tiny_model, vectors, tmp_path_factory):
         dtype, _, compiled = request.param.partition("-")
-        flags = [] if compiled else ["--enforce-eager"]
-        environment = COMPILED | {"VLLM_CACHE_ROOT": str(tmp_path_factory.mktemp("cache"))} if compiled else {}
-        with service(tiny_model(), *flags, own=["--dtype", dtype], environment=environment) as client:
+        if compiled:
+            flags = []
+            environment = COMPILED | {"VLLM_CACHE_ROOT": str(tmp_path_factory.mktemp("cache"))}
+        else:
+            flags = ["--enforce-eager"]
+            environment = {}
+        with service(tiny_model(), *flags, server_flags=["--dtype", dtype], environment=environment) as client:
             assert (client.info().dtype, client.info().path) == (dtype, compiled or "eager")
             yield Served(client, Reference(tiny_model()), vectors)
 
@@ -33,7 +37,7 @@ def test_noise_covers_the_error_of_a_sweep_and_of_a_loss(tiny_model, vectors, tm
     grid = {"vectors": vectors, "alphas": [-0.03, -0.003, 0.003, 0.03], "scale": "relative"}
 
     def summaries(dtype):
-        with service(tmp_path, "--enforce-eager", own=["--dtype", dtype]) as client:
+        with service(tmp_path, "--enforce-eager", server_flags=["--dtype", dtype]) as client:
             return sl.summary(client.sweep(texts, ["1", "2"], **grid)), sl.summary(client.loss(texts, **grid))
 
     for half, exact in zip(summaries("bfloat16"), summaries("float32"), strict=True):

@@ -32,10 +32,12 @@ class TestModes(Suite):
     @staticmethod
     def served(request, tiny_model, vectors, cache):
         architecture, flags = SETUPS[request.param]
-        environment = None if EAGER in flags else COMPILED | {"VLLM_CACHE_ROOT": str(cache)}
+        compiled = EAGER not in flags
+        environment = (COMPILED | {"VLLM_CACHE_ROOT": str(cache)}) if compiled else None
         with service(tiny_model(architecture), *flags, environment=environment) as client:
-            assert client.info().path == ("eager" if EAGER in flags else "compiled")
-            assert EAGER in flags or any(cache.rglob("rank_0_0/model"))
+            assert client.info().path == ("compiled" if compiled else "eager")
+            if compiled:
+                assert any(cache.rglob("rank_0_0/model"))
             yield Served(client, Reference(tiny_model(architecture)), vectors, examples=5)
 
 

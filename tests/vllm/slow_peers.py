@@ -24,7 +24,7 @@ for case in cases:
     steering = {"apply_steering_vectors": [SteeringVector(**case | {"activations": torch.tensor(case["activations"])})]}
     params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=5, extra_args=steering)
     [output] = llm.generate({"prompt_token_ids": prompt}, params)
-    results.append([{token: one.logprob for token, one in step.items()} for step in output.outputs[0].logprobs])
+    results.append([{token: top.logprob for token, top in step.items()} for step in output.outputs[0].logprobs])
 json.dump(results, open(out, "w"))
 """
 WITH_REPENG = """
@@ -46,7 +46,8 @@ def run_with(packages, folder, script, *args):
 
 
 def test_a_steer_gives_the_numbers_of_its_equivalent_in_vllm_lens(tiny_model, vectors, tmp_path):
-    prompt, rows = random_ids(12, seed=0), vectors["a"].tolist()
+    prompt = random_ids(12, seed=0)
+    rows = vectors["a"].tolist()
     pairs = [
         (sl.Steer("a", [0, 2], alpha=0.5), {"activations": [rows[0], rows[2]], "layer_indices": [0, 2], "scale": 0.5}),
         (
@@ -65,19 +66,23 @@ def test_a_steer_gives_the_numbers_of_its_equivalent_in_vllm_lens(tiny_model, ve
         outputs = generate(llm, [(prompt, [ours]) for ours, _ in pairs])
     for output, theirs in zip(outputs, json.loads((tmp_path / "out.json").read_text()), strict=True):
         for our_step, their_step in zip(output.outputs[0].logprobs, theirs, strict=True):
-            assert {str(token): one.logprob for token, one in our_step.items()} == pytest.approx(their_step, abs=1e-3)
+            our_logprobs = {str(token): top.logprob for token, top in our_step.items()}
+            assert our_logprobs == pytest.approx(their_step, abs=1e-3)
 
 
 def test_repeng_reads_our_gguf_and_we_read_its(steerline, vectors, tmp_path):
-    files = [tmp_path / name for name in ("ours.gguf", "read.npz", "theirs.gguf")]
+    ours = tmp_path / "ours.gguf"
+    as_they_read_it = tmp_path / "read.npz"
+    theirs = tmp_path / "theirs.gguf"
     vectors.save(tmp_path / "set.safetensors")
-    assert not steerline(
-        "vectors", "convert", tmp_path / "set.safetensors", files[0], "--name=a", "--model-hint=llama"
-    ).returncode
+    converted = steerline("vectors", "convert", tmp_path / "set.safetensors", ours, "--name=a", "--model-hint=llama")
+    assert converted.returncode == 0
     packages = ["repeng==0.4.0", "scikit-learn==1.7.2", "joblib==1.5.2", "threadpoolctl==3.6.0"]
     # repeng asks for NumPy 1, for the sake of one name.
-    run_with(packages, tmp_path, "import numpy; numpy.float_ = numpy.float64" + WITH_REPENG, *files)
-    read = np.load(files[1])
+    run_with(
+        packages, tmp_path, "import numpy; numpy.float_ = numpy.float64" + WITH_REPENG, ours, as_they_read_it, theirs
+    )
+    read = np.load(as_they_read_it)
     assert list(read) == ["1", "2", "3"]
     np.testing.assert_array_equal([read[layer] for layer in read], vectors["a"][1:])
-    np.testing.assert_array_equal(sl.Vectors.load(files[2])["theirs"][1:], -vectors["a"][1:])
+    np.testing.assert_array_equal(sl.Vectors.load(theirs)["theirs"][1:], -vectors["a"][1:])

@@ -8,9 +8,9 @@ from conformance.scores import Served
 from support.reference import Reference
 
 SETUPS = {
-    "gemma3": ("gemma3", ["--num-gpu-blocks-override=60"], {}),
+    "gemma3": ("gemma3", ["--num-gpu-blocks-override=60"], None),
     # In 0.35, vLLM has only the second runner, and runs Llama and Qwen2 on transformers' code.
-    "qwen2-transformers-v2": ("qwen2", ["--model-impl=transformers"], {"environment": V2}),
+    "qwen2-transformers-v2": ("qwen2", ["--model-impl=transformers"], V2),
 }
 
 
@@ -18,7 +18,7 @@ class TestEager(Suite):
     @pytest.fixture(scope="class", params=SETUPS)
     @staticmethod
     def served(request, tiny_model, vectors):
-        architecture, flags, how = SETUPS[request.param]
-        with service(tiny_model(architecture), "--enforce-eager", *flags, **how) as client:
+        architecture, flags, environment = SETUPS[request.param]
+        with service(tiny_model(architecture), "--enforce-eager", *flags, environment=environment) as client:
             assert (client.info().engine, client.info().dtype) == ("vllm", "float32")
             yield Served(client, Reference(tiny_model(architecture)), vectors, examples=10)

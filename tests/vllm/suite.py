@@ -13,7 +13,8 @@ from support.reference import assert_scores_equal
 
 class Suite(Conformance, CaseConformance, GenerationConformance):
     def test_what_vllm_cannot_do_is_refused_by_name(self, served):
-        client, sae = served.client, random_sae("resid_post", 1, 64)
+        client = served.client
+        sae = random_sae("resid_post", 1, 64)
         gated = sl.Steer(["a", "b"], [1], op="project_out", when={"vector": "a", "above": 0})
         for call, cause in [
             (lambda: client.capture(TEXTS, site="heads"), "has no site 'heads'; its sites are resid_post"),
@@ -29,10 +30,15 @@ class Suite(Conformance, CaseConformance, GenerationConformance):
 
     def test_scores_and_generations_that_share_steps_keep_their_own_logprobs(self, served):
         prompt = served.reference.encode(TEXTS[0])
-        tokens, *scores = together(
-            [lambda: generate(served, prompt, [GATED], max_tokens=30, logprobs=2)]
-            + [lambda: [served.client.score(TEXTS, CHOICES[1]) for _ in range(3)][-1]] * 2
-        )
+
+        def generate_tokens():
+            return generate(served, prompt, [GATED], max_tokens=30, logprobs=2)
+
+        def score_three_times():
+            tables = [served.client.score(TEXTS, CHOICES[1]) for _ in range(3)]
+            return tables[-1]
+
+        tokens, *scores = together([generate_tokens, score_three_times, score_three_times])
         for token, expected in zip(tokens, assert_greedy(served, prompt, [GATED], tokens)[1], strict=True):
             assert list(token.top_logprobs) == np.argsort(-expected)[:2].tolist()
         for table in scores:

@@ -24,15 +24,19 @@ def folder(tiny_model, tmp_path):
     return shutil.copytree(tiny_model(), tmp_path / "model")
 
 
+def default_config(folder):
+    return engine_config(find_checkpoint(str(folder)), dtype=None, max_steers=4, flags=[])
+
+
 @pytest.mark.not_in_ci
 def test_an_adapter_is_merged_and_the_files_can_then_go(folder, tiny_model, tmp_path):
     expected = pytest.approx(logprob(save_adapter(tiny_model(), folder)), abs=1e-4)
     assert logprob(plain(tiny_model())) != expected
     revision = find_checkpoint(str(folder)).revision
-    (scratch := tmp_path / "scratch").mkdir()
-    with service(
-        folder, "--enforce-eager", environment={"TMPDIR": str(scratch), "VLLM_RPC_BASE_PATH": "/tmp"}
-    ) as client:
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    environment = {"TMPDIR": str(scratch), "VLLM_RPC_BASE_PATH": "/tmp"}
+    with service(folder, "--enforce-eager", environment=environment) as client:
         assert (client.info().model, client.info().revision) == (str(folder), revision)
         assert not list(scratch.rglob("*.safetensors"))
         (folder / "model.safetensors").write_bytes(b"")
@@ -50,36 +54,36 @@ def test_a_merged_model_with_a_tower_is_whole_with_its_processors_settings(tiny_
 
 def test_a_hub_model_is_read_at_the_recorded_commit():
     checkpoint = find_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct", revision="main")
-    model = engine_config(checkpoint, None, 4, []).model_config
+    model = engine_config(checkpoint, dtype=None, max_steers=4, flags=[]).model_config
     assert model.revision == model.tokenizer_revision == checkpoint.revision != "main"
 
 
 def test_weights_that_the_revision_does_not_cover_are_refused(folder):
     shutil.copy(folder / "model.safetensors", folder / "older.safetensors")
     with pytest.raises(sl.SteerlineError, match=r"would read older\.safetensors"):
-        engine_config(find_checkpoint(str(folder)), None, 4, [])
+        default_config(folder)
 
 
 def test_a_quantisation_that_vllm_lacks_is_one_line(folder):
     edit_json(folder / "config.json", quantization_config={"quant_method": "exl2"})
     with pytest.raises(sl.SteerlineError, match="unquantised") as refusal:
-        engine_config(find_checkpoint(str(folder)), None, 4, [])
+        default_config(folder)
     assert "\n" not in str(refusal.value)
 
 
 def test_the_default_dtype_is_float32_on_a_cpu_and_that_of_the_weights_on_a_gpu(tiny_model, tmp_path, monkeypatch):
     folder = in_dtype(tiny_model(), tmp_path / "model", torch.bfloat16)
-    assert engine_config(find_checkpoint(str(folder)), None, 4, []).model_config.dtype == torch.float32
+    assert default_config(folder).model_config.dtype == torch.float32
     edit_json(folder / "config.json", dtype=None)
     gpu = SimpleNamespace(is_cpu=lambda: False, supported_dtypes=[torch.bfloat16, torch.float16, torch.float32])
     monkeypatch.setattr(start, "current_platform", gpu)
-    assert engine_config(find_checkpoint(str(folder)), None, 4, []).model_config.dtype == torch.bfloat16
+    assert default_config(folder).model_config.dtype == torch.bfloat16
 
 
 def test_a_model_that_does_not_fit_in_float32_names_the_flag(folder):
     edit_json(folder / "config.json", intermediate_size=10**11)
     with pytest.raises(sl.SteerlineError, match=r"too little memory: .*; use --dtype bfloat16"):
-        engine_config(find_checkpoint(str(folder)), None, 4, [])
+        default_config(folder)
 
 
 @pytest.mark.parametrize("with_tokenizer_json", [True, False])
@@ -95,7 +99,7 @@ def test_a_folder_with_tekken_json_loads_beside_mistral_common_with_its_tokens(
 
 
 def test_vllm_is_kept_from_mistrals_own_files(folder):
-    config = engine_config(find_checkpoint(str(folder)), None, 4, [])
+    config = default_config(folder)
     model = config.model_config
     assert model.config_format == model.tokenizer_mode == config.load_config.load_format == "hf"
 

@@ -30,9 +30,9 @@ def stock(request, tiny_model, vectors, tmp_path_factory):
         assert worker.use_v2_model_runner == (os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "1")
         check = partial(assert_equals_reference, Reference(model), vectors)
 
-        def run(cases, count=4):
-            outputs = generate(llm, cases, count)
-            for (_, steers), output in zip(cases, outputs, strict=True):
+        def run(requests, count=4):
+            outputs = generate(llm, requests, count)
+            for (_, steers), output in zip(requests, outputs, strict=True):
                 check(steers, output)
             return outputs
 
@@ -40,9 +40,14 @@ def stock(request, tiny_model, vectors, tmp_path_factory):
 
 
 def test_a_batch_with_a_steer_for_each_request_equals_the_reference_under_chunked_prefill(stock):
-    steers = [[sl.Steer("a", [1], op=o, scale=s, alpha=0.7, positions=p)] for o, s in OPERATORS for p in POSITIONS]
-    steers += [[], [GATED], [STRONG, replace(STRONG, op="clamp", keep_norm=True), replace(GATED, layers="all")]]
-    stock.run([(random_ids(6 + 37 * index % 70, seed=0), own) for index, own in enumerate(steers)])
+    stacks = [
+        [sl.Steer("a", [1], op=op, scale=scale, alpha=0.7, positions=positions)]
+        for op, scale in OPERATORS
+        for positions in POSITIONS
+    ]
+    stacks += [[], [GATED], [STRONG, replace(STRONG, op="clamp", keep_norm=True), replace(GATED, layers="all")]]
+    lengths = [6 + 37 * index % 70 for index in range(len(stacks))]  # scattered from 6 to 75
+    stock.run([(random_ids(length, seed=0), steers) for length, steers in zip(lengths, stacks, strict=True)])
 
 
 @pytest.mark.parametrize("order", [([STRONG], []), ([], [STRONG]), ([STRONG], [replace(STRONG, alpha=0.4)])])
@@ -69,22 +74,22 @@ def test_a_caller_s_own_salt_still_keeps_requests_apart(stock):
 def test_preempted_requests_equal_the_reference(stock):
     before = preemptions(stock.llm)
     # Each request needs one more block after a few tokens, and the cache has none left for some.
-    steers = [[replace(GATED, positions=positions)] for positions in (POSITIONS * 2)[:12]]
-    stock.run([(random_ids(2 * BLOCK - 8, seed), own) for seed, own in enumerate(steers)], count=24)
+    stacks = [[replace(GATED, positions=positions)] for positions in (POSITIONS * 2)[:12]]
+    stock.run([(random_ids(2 * BLOCK - 8, seed), steers) for seed, steers in enumerate(stacks)], count=24)
     assert preemptions(stock.llm) > before
 
 
 def test_more_effects_than_the_table_holds_wait_their_turn(stock):
-    stacks = [[sl.Steer("a", "all", alpha=0.01 * (4 * index + turn)) for turn in range(4)] for index in range(5)]
+    stacks = [[sl.Steer("a", "all", alpha=0.01 * (4 * index + depth)) for depth in range(4)] for index in range(5)]
     assert 4 * 4 * len(stacks) > 2 * MAX_EFFECTS
     stock.run([(random_ids(5, seed=4), steers) for steers in stacks])
 
 
 def test_a_request_that_overflows_harms_neither_its_neighbours_nor_those_that_get_its_blocks(stock):
     wild = [sl.Steer("a", [0], alpha=3e37)]
-    cases = [(random_ids(2 * BLOCK + 9, seed), wild if seed else [STRONG]) for seed in range(12)]
-    sound, *spoilt = generate(stock.llm, cases)
-    stock.check([STRONG], sound)
+    requests = [(random_ids(2 * BLOCK + 9, seed), wild if seed else [STRONG]) for seed in range(12)]
+    finite, *spoilt = generate(stock.llm, requests)
+    stock.check([STRONG], finite)
     assert not any(np.isfinite(output.outputs[0].cumulative_logprob) for output in spoilt)
     stock.run([(random_ids(3 + 5 * seed, seed), []) for seed in range(12)])
 
@@ -93,11 +98,11 @@ def test_nothing_is_left_of_requests_that_end_or_are_aborted(stock):
     core = stock.llm.llm_engine
     name = core.add_request("doomed", {"prompt_token_ids": [5, 6]}, params({"steers": [STRONG]}, count=500))
     core.step()
-    assert list(stock.worker.steerline.plans) == [name]
+    assert list(stock.worker.steerline.edits) == [name]
     core.abort_request(["doomed"])
     stock.run([([5, 6], [GATED])])
     stock.run([([5, 6], [])])
-    assert not stock.worker.steerline.plans
+    assert not stock.worker.steerline.edits
     assert not stock.worker.steerline.reader.take()
 
 

@@ -50,13 +50,14 @@ def test_left_off_it_leaves_the_configuration_alone(tiny_model):
 def test_switched_on_it_makes_float32_a_cpus_default(tiny_model, tmp_path):
     folder = str(in_dtype(tiny_model(), tmp_path / "model", torch.bfloat16))
     settings = [{"additional_config": ON}, {"additional_config": ON, "dtype": "bfloat16"}, {}]
-    dtypes = [EngineArgs(folder, **one).create_engine_config().model_config.dtype for one in settings]
+    dtypes = [EngineArgs(folder, **setting).create_engine_config().model_config.dtype for setting in settings]
     assert dtypes == [torch.float32, torch.bfloat16, torch.bfloat16]
 
 
 def test_the_compile_cache_s_key_differs_with_whatever_shapes_our_part_of_the_graph(tiny_model):
     settings = [{}, ON, {"steerline": {"max_steers": 2}}, {"steerline": {"_reads": True}}]
-    assert len({config(tiny_model(), additional_config=one).compute_hash() for one in settings}) == len(settings)
+    hashes = {config(tiny_model(), additional_config=setting).compute_hash() for setting in settings}
+    assert len(hashes) == len(settings)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +75,7 @@ def test_the_compile_cache_s_key_differs_with_whatever_shapes_our_part_of_the_gr
 )
 def test_an_unsupported_mode_or_a_bad_option_is_refused_by_name(tiny_model, options, message):
     with pytest.raises(sl.SteerlineError, match=message):
-        config(tiny_model(), **{"additional_config": ON} | options)
+        config(tiny_model(), **({"additional_config": ON} | options))
 
 
 def test_an_unsupported_version_is_refused_by_name(tiny_model, monkeypatch):

@@ -55,7 +55,8 @@ def _answers(client):
 
 
 def assert_refused(reply):
-    assert (reply.status_code, FLAG in reply.text) == (400, True), reply.text
+    assert reply.status_code == 400, reply.text
+    assert FLAG in reply.text
 
 
 @pytest.mark.not_in_ci

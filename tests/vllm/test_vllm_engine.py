@@ -35,7 +35,7 @@ def assert_nothing_left(engine):
         time.sleep(0.01)
     time.sleep(0.5)  # a request that ran on would read more
     assert (client._inboxes, client._llm.get_num_unfinished_requests()) == ({}, 0)
-    assert client.submit(client._llm.collective_rpc("take_steerline_parts")).result() == [b"\x90"]  # an empty list
+    assert client.submit(client._llm.collective_rpc("take_steerline_reports")).result() == [b"\x90"]  # an empty list
 
 
 def generation(max_tokens, stop_tokens=()):
@@ -54,7 +54,7 @@ async def first(count, stream):
 
 
 def test_closing_a_generation_aborts_its_request(engine):
-    asyncio.run(first(2, engine.generate(generation(700), 999)))
+    asyncio.run(first(2, engine.generate(generation(700), backlog=999)))
     # Left to run, it would take seconds more.
     time.sleep(0.5)
     assert engine._client._llm.get_num_unfinished_requests() == 0
@@ -62,14 +62,16 @@ def test_closing_a_generation_aborts_its_request(engine):
 
 
 def test_a_generation_ends_with_a_stop_token(engine):
-    free = asyncio.run(first(8, engine.generate(generation(8), 999)))
-    assert asyncio.run(first(8, engine.generate(generation(8, [free[3]]), 999))) == free[: free.index(free[3]) + 1]
+    free = asyncio.run(first(8, engine.generate(generation(8), backlog=999)))
+    stop_token = free[3]
+    stopped = asyncio.run(first(8, engine.generate(generation(8, [stop_token]), backlog=999)))
+    assert stopped == free[: free.index(stop_token) + 1]
     assert_nothing_left(engine)
 
 
 def test_a_generation_whose_reader_falls_far_behind_is_ended(engine):
     async def slowly():
-        async with aclosing(engine.generate(generation(700), 4)) as stream:
+        async with aclosing(engine.generate(generation(700), backlog=4)) as stream:
             async for _ in stream:
                 await asyncio.sleep(0.3)
 
@@ -83,10 +85,10 @@ def test_abandoning_a_batch_aborts_its_requests(engine):
         Item((token,) * 700, CaseList([()]), (States((Site(0),), range(700), Activations(64)),))
         for token in range(2, 300)
     ]
-    until = time.monotonic() + 1
+    deadline = time.monotonic() + 1
 
     def pause():
-        if time.monotonic() > until:
+        if time.monotonic() > deadline:
             raise TimeoutError
 
     with pytest.raises(TimeoutError):

@@ -1,8 +1,11 @@
-"""What travels with a request to vLLM's scheduler and workers, and what comes back. All of it is already checked."""
+"""What travels with a request to vLLM's scheduler and workers, and what comes back. All of it is already checked.
+
+Arrays travel as the bytes of their float32 values.
+"""
 
 import hashlib
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 import numpy as np
@@ -14,7 +17,12 @@ from steerline_server.engines.edits.edit import Case
 from steerline_server.engines.torch.copies import upload
 from steerline_server.engines.vllm.options import KEY
 
-Kind = Literal["states", "probes", "gates", "scores"]
+if TYPE_CHECKING:
+    from vllm import SamplingParams
+
+ReportKind = Literal["states", "monitors", "gates", "scores"]
+# The positions that mean the same wherever the prompt ends. Others may not, if only by leaving the answer alone.
+_WITHOUT_AN_END = ("all", "0,all")
 
 
 @dataclass(frozen=True)
@@ -23,12 +31,12 @@ class PackedEdit:
     positions: str
     skip_sink: bool
     key: bytes  # a hash of the next two, which are one row of each of `effect_tables`
-    directions: bytes
-    terms: bytes
+    directions: bytes  # [2, hidden]
+    terms: bytes  # [TERMS]
 
 
 @dataclass(frozen=True)
-class Capture:
+class PackedCapture:
     layers: list[int]
     positions: list[int]  # ascending
     pooled: bool
@@ -36,55 +44,65 @@ class Capture:
 
 
 @dataclass(frozen=True)
-class Job:
+class PackedMonitor:
+    layer: int
+    direction: bytes  # [hidden]
+
+
+@dataclass(frozen=True)
+class Instructions:
+    """How the workers are to steer one of vLLM's requests, and what they are to read from it."""
+
     context: int  # the length of what `positions` call the prompt; the start of a choice may follow it
     edits: list[PackedEdit]
-    ticket: int = 0  # names the request in its Parts
-    capture: Capture | None = None
+    ticket: int = 0  # names the request in the workers' reports; with 0, nothing is read
+    capture: PackedCapture | None = None
     scored: list[int] = field(default_factory=list)  # tokens whose logprobs are wanted after the request's last one
-    probes: list[tuple[int, bytes]] = field(default_factory=list)  # a layer and a direction, read for each new token
-    gated: list[int] = field(default_factory=list)  # edits for which each new token says whether they acted
+    monitors: list[PackedMonitor] = field(default_factory=list)  # read for each new token
+    gated: list[int] = field(default_factory=list)  # indices of the edits of which each new token says if they acted
 
     def pack(self) -> bytes:
         return bytes(msgspec.msgpack.encode(self))
 
     @classmethod
-    def of(cls, sampling_params: Any) -> "Job | None":
+    def of(cls, sampling_params: "SamplingParams") -> "Instructions | None":
+        """Returns those that a request carries in its sampling parameters, if any."""
         packed = (sampling_params.extra_args or {}).get(KEY)
         return None if packed is None else msgspec.msgpack.decode(packed, type=cls)
 
     def salt(self) -> str:
-        """Covers everything about the steering that decides a cached key or value."""
-        # Other `positions` may depend on where the prompt ends, if only by leaving the answer alone.
-        context = self.context if any(edit.positions not in ("all", "0,all") for edit in self.edits) else None
+        """Returns a hash of everything about the steering that decides a cached key or value."""
+        depends_on_the_end = any(edit.positions not in _WITHOUT_AN_END for edit in self.edits)
+        context = self.context if depends_on_the_end else None
         steering = [(edit.layer, edit.positions, edit.skip_sink, edit.key) for edit in self.edits]
         return hashlib.sha256(repr((context, steering)).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
-class Part:
+class WorkerReport:
     """What one worker read for one request in one step. Under pipeline parallelism each has only some columns.
 
-    kind    places                 columns           data
-    states  the capture's rows     its layers        [count (1 if pooled, their sum), columns, hidden or vectors]
-    probes  generated tokens       the job's probes  [columns]
-    gates   generated tokens       the job's edits   [columns], 1 where it acted
-    scores  only 0                 the top token  [scored tokens]
+    kind      `start` and `count` are in   `columns` are           `data` is
+    states    the capture's positions      indices of its layers   [count (or 1, their sum), columns, hidden or vectors]
+    monitors  the generated tokens         indices of monitors     [columns]
+    gates     the generated tokens         indices of edits        [columns], 1 where the edit acted
+    scores    nothing: they are 0 and 1    the top token alone     [scored tokens]
     """
 
     ticket: int
-    kind: Kind
-    place: int
+    kind: ReportKind
+    start: int
     count: int
     columns: list[int]
     data: bytes
 
 
 def pack_edits(case: Case, hidden: int) -> list[PackedEdit]:
-    tables = effect_tables(case, hidden, torch.device("cpu"))
+    all_directions, all_terms = effect_tables(case, hidden, torch.device("cpu"))
     edits = []
-    for edit, *rows in zip(case, *(table.numpy() for table in tables), strict=True):
-        directions, terms = (row.tobytes() for row in rows)
+    for edit, directions_row, terms_row in zip(case, all_directions.numpy(), all_terms.numpy(), strict=True):
+        directions = directions_row.tobytes()
+        terms = terms_row.tobytes()
         key = hashlib.sha256(directions + terms).digest()
         edits.append(PackedEdit(edit.site.layer, edit.positions.text, edit.positions.skip_sink, key, directions, terms))
     return edits
@@ -95,5 +113,6 @@ def floats(data: bytes) -> NDArray[np.float32]:
 
 
 def on_device(rows: list[bytes], device: torch.device) -> torch.Tensor:
-    """[rows, floats in each]."""
-    return upload(np.frombuffer(bytearray().join(rows), np.float32).reshape(len(rows), -1), device)
+    """Returns a tensor [rows, floats in each] of packed arrays that have one size."""
+    joined = bytearray().join(rows)  # and not bytes, since torch wants an array that can be written
+    return upload(np.frombuffer(joined, np.float32).reshape(len(rows), -1), device)

@@ -20,6 +20,8 @@ from steerline_server.engines.vllm.options import model_info
 from steerline_server.limits import OverLimit
 
 _PAUSE_SECONDS = 0.02
+_CPU_BATCH_TOKENS = 2048
+_STEPS_IN_A_BATCH = 4  # of vLLM's, on other devices
 
 
 class VllmEngine(SelfDrivenEngine):
@@ -33,9 +35,13 @@ class VllmEngine(SelfDrivenEngine):
             self._client.close()
             raise
         self.info = replace(model_info(config), model=checkpoint.name, revision=checkpoint.revision)
-        self.batch_tokens = 2048 if self.info.device == "cpu" else 4 * config.scheduler_config.max_num_batched_tokens
+        if self.info.device == "cpu":
+            self.batch_tokens = _CPU_BATCH_TOKENS
+        else:
+            self.batch_tokens = _STEPS_IN_A_BATCH * config.scheduler_config.max_num_batched_tokens
         # Each case is a request of its own. vLLM's prefix cache may spare some of that, in whole blocks.
-        self.costs, self.default_prompt_tokens = UnsharedCosts(), self.info.max_tokens
+        self.costs = UnsharedCosts()
+        self.default_prompt_tokens = self.info.max_tokens
         self.longest_generation = self.info.max_tokens
 
     def cache_info(self) -> CacheInfo:
@@ -51,13 +57,13 @@ class VllmEngine(SelfDrivenEngine):
             future.cancel()
 
     async def generate(self, generation: Generation, backlog: int) -> AsyncGenerator[SampledToken]:
-        tokens: asyncio.Queue[SampledToken | None] = asyncio.Queue()
+        tokens: asyncio.Queue[SampledToken | None] = asyncio.Queue()  # None follows the last one
         loop = asyncio.get_running_loop()
 
-        def emit(token: SampledToken | None) -> None:
+        def emit(token: SampledToken | None) -> None:  # in the thread of vLLM's loop
             loop.call_soon_threadsafe(arrive, token)
 
-        def arrive(token: SampledToken | None) -> None:
+        def arrive(token: SampledToken | None) -> None:  # in the caller's loop
             tokens.put_nowait(token)
             if tokens.qsize() > backlog:  # vLLM cannot pause one request
                 future.cancel()

@@ -9,33 +9,42 @@ import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Sequence
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
+from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.inputs import tokens_input
+from vllm.outputs import RequestOutput
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from steerline_data.errors import SteerlineError
 from steerline_server.engines.vllm.options import KEY
-from steerline_server.engines.vllm.payloads import Job, Part
+from steerline_server.engines.vllm.payloads import Instructions, WorkerReport
 from vllm import SamplingParams
 
 T = TypeVar("T")
-_ALWAYS = {"detokenize": False, "ignore_eos": True, "skip_clone": True}  # text and stop tokens are the service's
+_FIXED_SAMPLING = {
+    "detokenize": False,
+    "ignore_eos": True,
+    "skip_clone": True,
+}  # text and stop tokens are the service's
 
 
 class EngineClient:
-    """vLLM returns only the last pipeline stage's output, so readings wait in each worker until they are fetched."""
+    """Sends requests to vLLM, and fetches what its workers read for them.
 
-    def __init__(self, config: Any) -> None:
+    vLLM returns only the last pipeline stage's output, so each worker's reports wait there until they are fetched.
+    """
+
+    def __init__(self, config: VllmConfig) -> None:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True).start()
         self._llm = self.submit(_start(config)).result()
         self._watching = self.submit(self._end_with_engine())
         atexit.register(self.close)
-        self._numbers = itertools.count(1)
-        self._inboxes: dict[int, list[Part]] = {}
+        self._ticket_numbers = itertools.count(1)
+        self._inboxes: dict[int, list[WorkerReport]] = {}
         self._fetching = asyncio.Lock()
         self._next_fetch: asyncio.Task[None] | None = None
 
@@ -43,14 +52,14 @@ class EngineClient:
         self._watching.cancel()
         self._llm.shutdown()
 
-    def submit(self, work: Coroutine[Any, Any, T]) -> "Future[T]":
-        """From any thread. The other methods are for `work` to use."""
+    def submit(self, work: Coroutine[object, None, T]) -> "Future[T]":
+        """Runs `work` on vLLM's loop, from any thread. The methods below are for `work` to use."""
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     @asynccontextmanager
-    async def tickets(self, count: int) -> AsyncIterator[dict[int, list[Part]]]:
-        """New tickets, each with the list that `fetch` adds its parts to. Their requests must end inside the block."""
-        inboxes: dict[int, list[Part]] = {next(self._numbers): [] for _ in range(count)}
+    async def tickets(self, count: int) -> AsyncIterator[dict[int, list[WorkerReport]]]:
+        """Yields new tickets, each with a list to which `fetch` adds. Their requests must end inside the block."""
+        inboxes: dict[int, list[WorkerReport]] = {next(self._ticket_numbers): [] for _ in range(count)}
         self._inboxes |= inboxes
         try:
             yield inboxes
@@ -62,13 +71,17 @@ class EngineClient:
             for ticket in inboxes:
                 del self._inboxes[ticket]
 
-    def request(self, ids: Sequence[int], job: Job, **sampling: Any) -> AsyncGenerator[Any]:
-        """vLLM's outputs. Cancelling or closing it aborts the request."""
+    def request(
+        self, ids: Sequence[int], instructions: Instructions, **sampling: object
+    ) -> AsyncGenerator[RequestOutput]:
+        """Returns the stream of a new request's outputs. Cancelling or closing it aborts the request."""
         try:
-            params = SamplingParams(**sampling, **_ALWAYS, extra_args={KEY: job})
+            params = SamplingParams(**sampling, **_FIXED_SAMPLING, extra_args={KEY: instructions})
         except VLLMValidationError as error:
             raise SteerlineError(f"on the vllm engine, {error}") from None
-        outputs: AsyncGenerator[Any] = self._llm.generate(tokens_input(list(ids)), params, str(job.ticket))
+        outputs: AsyncGenerator[RequestOutput] = self._llm.generate(
+            tokens_input(list(ids)), params, str(instructions.ticket)
+        )
         return outputs
 
     async def fetch(self) -> None:
@@ -80,12 +93,13 @@ class EngineClient:
     async def _fetch(self) -> None:
         async with self._fetching:
             self._next_fetch = None
-            for packed in await self._llm.collective_rpc("take_steerline_parts"):
-                for part in msgspec.msgpack.decode(packed, type=list[Part]):
-                    self._inboxes.get(part.ticket, []).append(part)
+            for packed in await self._llm.collective_rpc("take_steerline_reports"):
+                for report in msgspec.msgpack.decode(packed, type=list[WorkerReport]):
+                    if report.ticket in self._inboxes:  # otherwise its caller has gone
+                        self._inboxes[report.ticket].append(report)
 
     async def _end_with_engine(self) -> None:
-        """vLLM cannot be restarted in place. A server that stayed up would pass health checks and serve nothing."""
+        """Ends the server once vLLM has stopped. It cannot be restarted, and our health checks would still pass."""
         while not self._llm.errored:
             await asyncio.sleep(1)
         print("Error: vLLM's engine has stopped, and its log above says why", file=sys.stderr, flush=True)
@@ -93,7 +107,7 @@ class EngineClient:
         os._exit(1)
 
 
-async def _start(config: Any) -> Any:
+async def _start(config: VllmConfig) -> AsyncLLM:
     try:
         return AsyncLLM.from_vllm_config(config, disable_log_stats=True)
     except RuntimeError as error:

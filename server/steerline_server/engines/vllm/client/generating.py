@@ -2,33 +2,39 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import aclosing
 
+from vllm.logprobs import Logprob
 from vllm.sampling_params import RequestOutputKind
 
 from steerline_server.engines.edits.coverage import cover
 from steerline_server.engines.generation import Generation, SampledToken
 from steerline_server.engines.vllm.client.engine_client import EngineClient
-from steerline_server.engines.vllm.payloads import Job, Part, floats, pack_edits
+from steerline_server.engines.vllm.payloads import (
+    Instructions,
+    PackedMonitor,
+    ReportKind,
+    WorkerReport,
+    floats,
+    pack_edits,
+)
 
 
 async def run_generation(
     client: EngineClient, generation: Generation, hidden: int, emit: Callable[[SampledToken], None]
 ) -> None:
-    length, case, sample = len(generation.prompt), generation.case, generation.sample
-    # Which edits cover the position that makes the first token, and those that make the others.
-    at_first, later = (
-        [index in cover(case, length).at(at) for index in range(len(case))] for at in (length - 1, length)
-    )
-    probes = [(site.layer, direction.tobytes()) for site, direction in sample.monitors]
-    gated = [index for index, edit in enumerate(case) if edit.gate]
+    """Runs the generation to its end, and calls `emit` with each token."""
+    sample = generation.sample
+    monitors = [PackedMonitor(site.layer, direction.tobytes()) for site, direction in sample.monitors]
+    gated = [index for index, edit in enumerate(generation.case) if edit.gate]
+    edits = pack_edits(generation.case, hidden)
     async with client.tickets(1) as inboxes:
-        ((ticket, inbox),) = inboxes.items()
-        arrived, place = _Readings(inbox, len(probes) + len(gated)), 0
+        [(ticket, inbox)] = inboxes.items()
+        tokens = _TokenAssembler(generation, gated, inbox)
         stream = client.request(
             generation.prompt,
-            Job(length, pack_edits(case, hidden), ticket, probes=probes, gated=gated),
+            Instructions(len(generation.prompt), edits, ticket, monitors=monitors, gated=gated),
             max_tokens=generation.max_tokens,
             stop_token_ids=list(generation.stop_tokens),
             temperature=sample.temperature,
@@ -44,41 +50,56 @@ async def run_generation(
         )
         async with aclosing(stream):
             async for output in stream:
-                (new,) = output.outputs
-                for token, ranked in zip(new.token_ids, new.logprobs, strict=True):
-                    if not arrived.has(place):
+                [delta] = output.outputs
+                for token, candidates in zip(delta.token_ids, delta.logprobs, strict=True):
+                    if not tokens.next_is_reported():
                         await client.fetch()
-                    read = arrived.pop(place)
-                    readings = [read["probes", index] for index in range(len(probes))]
-                    acted = list(later if place else at_first)
-                    for index in gated:
-                        acted[index] = bool(read["gates", index])
-                    logprob = ranked[token].logprob
-                    top = sorted(((one, its.logprob) for one, its in ranked.items()), key=lambda pair: -pair[1])
-                    finite = all(map(math.isfinite, [logprob, *readings]))
-                    shown = None if sample.logprobs is None else logprob
-                    emit(SampledToken(token, readings, acted, shown, top[: sample.logprobs or 0], finite))
-                    place += 1
-        if probes or gated:
+                    emit(tokens.assemble_next(token, candidates))
+        if monitors or gated:
             await client.fetch()  # a step that was already under way may have read past the last token
 
 
-class _Readings:
-    """Sorts a request's parts by the token that they belong to."""
+class _TokenAssembler:
+    """Joins each of a generation's tokens, in order, to what the workers report of its monitors and gates."""
 
-    def __init__(self, inbox: list[Part], expected: int) -> None:
+    def __init__(self, generation: Generation, gated: list[int], inbox: list[WorkerReport]) -> None:
+        self._sample = generation.sample
+        self._gated = gated
         self._inbox = inbox
-        self._expected = expected
-        self._values: dict[int, dict[tuple[str, int], float]] = defaultdict(dict)
+        self._next_index = 0  # among the generated tokens
+        # For each generated token, by its index: the value of each column of each kind of report.
+        self._reported: dict[int, dict[tuple[ReportKind, int], float]] = defaultdict(dict)
 
-    def has(self, place: int) -> bool:
+        # For each edit: whether it covers the position that makes the first token, and those that make the others.
+        length = len(generation.prompt)
+        coverage = cover(generation.case, length)
+        edit_indices = range(len(generation.case))
+        self._covers_first = [index in coverage.at(length - 1) for index in edit_indices]
+        self._covers_later = [index in coverage.at(length) for index in edit_indices]
+
+    def next_is_reported(self) -> bool:
+        """Empties the inbox, and returns whether every monitor and gate of the next token has come."""
         while self._inbox:
-            part = self._inbox.pop()
-            for column, value in zip(part.columns, floats(part.data).tolist(), strict=True):
-                self._values[part.place][part.kind, column] = value
-        return len(self._values[place]) == self._expected
+            report = self._inbox.pop()
+            for column, value in zip(report.columns, floats(report.data).tolist(), strict=True):
+                self._reported[report.start][report.kind, column] = value
+        return len(self._reported[self._next_index]) == len(self._sample.monitors) + len(self._gated)
 
-    def pop(self, place: int) -> dict[tuple[str, int], float]:
-        if not self.has(place):
+    def assemble_next(self, token: int, candidates: Mapping[int, Logprob]) -> SampledToken:
+        """Returns the next token. `candidates` are the top tokens and this one, by their ids."""
+        if not self.next_is_reported():
             raise RuntimeError("vLLM's workers did not report a token's readings")
-        return self._values.pop(place)
+        reported = self._reported.pop(self._next_index)
+        acted = list(self._covers_first if self._next_index == 0 else self._covers_later)
+        self._next_index += 1
+
+        for index in self._gated:
+            acted[index] = bool(reported["gates", index])
+        readings = [reported["monitors", index] for index in range(len(self._sample.monitors))]
+        logprob = candidates[token].logprob
+        finite = all(map(math.isfinite, [logprob, *readings]))
+        if self._sample.logprobs is None:
+            return SampledToken(token, readings, acted, logprob=None, top_tokens=[], finite=finite)
+        ranked = sorted(candidates, key=lambda id: -candidates[id].logprob)
+        top_tokens = [(id, candidates[id].logprob) for id in ranked[: self._sample.logprobs]]
+        return SampledToken(token, readings, acted, logprob, top_tokens, finite)

@@ -14,7 +14,7 @@ from steerline_server.engines.readouts.choices import ChoiceLogprobs, Choices
 from steerline_server.engines.readouts.own_tokens import OwnTokens, TokenLogprobs
 from steerline_server.engines.readouts.states import Projections, States, StateValues
 from steerline_server.engines.tokens import Ids
-from steerline_server.engines.vllm.payloads import Capture, Job, Part, floats
+from steerline_server.engines.vllm.payloads import Instructions, PackedCapture, WorkerReport, floats
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class NodeRequest:
     case: int
     path: Ids
     tokens: Ids
-    job: Job
+    instructions: Instructions
     prompt_logprobs: int | None = None  # vLLM's setting of that name
     needs_every_token: bool = False  # a token from vLLM's prefix cache has no states and no logprob
 
@@ -32,7 +32,7 @@ class NodeRequest:
 class NodeReply(NamedTuple):
     request: NodeRequest
     output: RequestOutput
-    parts: list[Part]  # what the workers read
+    reports: list[WorkerReport]  # what the workers read
 
 
 class VllmReader(Protocol):
@@ -43,7 +43,7 @@ class VllmReader(Protocol):
         ...
 
     def result(self, replies: Sequence[NodeReply]) -> Result:
-        """Takes the replies to all of the item's requests, in the order of its cases."""
+        """Returns the result from the replies to all of the item's requests, which are in the order of its cases."""
         ...
 
 
@@ -58,13 +58,13 @@ class _ChoicesReader:
 
     def ask(self, request: NodeRequest) -> NodeRequest:
         scored = list(self._next_tokens[request.path].values())
-        return replace(request, job=replace(request.job, scored=scored))
+        return replace(request, instructions=replace(request.instructions, scored=scored))
 
     def result(self, replies: Sequence[NodeReply]) -> ChoiceLogprobs:
         logprobs = np.zeros(self._shape)
         top_tokens = []
         for reply in replies:
-            [scores] = [part for part in reply.parts if part.kind == "scores"]
+            [scores] = [report for report in reply.reports if report.kind == "scores"]
             choices = list(self._next_tokens[reply.request.path])
             logprobs[reply.request.case, choices] += floats(scores.data)
             top_tokens.append(scores.columns[0])
@@ -97,9 +97,9 @@ class _OwnTokensReader:
             case = reply.request.case
             for column, position in enumerate(self._readout.positions):
                 candidates = reply.output.prompt_logprobs[position]  # by id: the top tokens, and the item's own
-                own = candidates[self._item.tokens[position]]
-                result.logprobs[case, column] = own.logprob
-                result.greedy[case, column] = own.rank == 1
+                actual = candidates[self._item.tokens[position]]
+                result.logprobs[case, column] = actual.logprob
+                result.greedy[case, column] = actual.rank == 1
                 ranked = sorted(candidates, key=lambda token: -candidates[token].logprob)
                 for rank, token in enumerate(ranked[:top]):
                     result.top_ids[case, column, rank] = token
@@ -116,10 +116,12 @@ class _StatesReader:
             return request
         readout = self._readout
         directions = readout.view.directions.tobytes() if isinstance(readout.view, Projections) else None
-        capture = Capture([site.layer for site in readout.sites], list(readout.positions), readout.pooled, directions)
+        layers = [site.layer for site in readout.sites]
+        capture = PackedCapture(layers, list(readout.positions), readout.pooled, directions)
+        instructions = replace(request.instructions, capture=capture)
         reads_before_the_last = readout.positions[0] < len(request.tokens) - 1  # the last is never taken from the cache
         needs_every_token = request.needs_every_token or reads_before_the_last
-        return replace(request, job=replace(request.job, capture=capture), needs_every_token=needs_every_token)
+        return replace(request, instructions=instructions, needs_every_token=needs_every_token)
 
     def result(self, replies: Sequence[NodeReply]) -> StateValues:
         readout = self._readout
@@ -127,16 +129,16 @@ class _StatesReader:
         length = 1 if readout.pooled else len(readout.positions)
         states = np.zeros((length, len(readout.sites), width), np.float32)
         times_read = np.zeros((len(readout.positions), len(readout.sites)), int)
-        for part in replies[0].parts:  # of the only case, and the empty path
-            if part.kind != "states":
+        for report in replies[0].reports:  # of the only case, and the empty path
+            if report.kind != "states":
                 continue
-            places = slice(part.place, part.place + part.count)
-            times_read[places, part.columns] += 1
-            values = floats(part.data)
+            indices = slice(report.start, report.start + report.count)
+            times_read[indices, report.columns] += 1
+            values = floats(report.data)
             if readout.pooled:
-                states[0, part.columns] += values.reshape(-1, width) / len(readout.positions)
+                states[0, report.columns] += values.reshape(-1, width) / len(readout.positions)
             else:
-                states[places, part.columns] = values.reshape(part.count, -1, width)
+                states[indices, report.columns] = values.reshape(report.count, -1, width)
         if (times_read != 1).any():
             raise RuntimeError("vLLM's workers did not report each state exactly once")
         return StateValues(states, readout.view)

@@ -9,12 +9,12 @@ from steerline_server.engines.items import Item
 from steerline_server.engines.outputs import BatchOutput, Output
 from steerline_server.engines.vllm.client.engine_client import EngineClient
 from steerline_server.engines.vllm.client.readouts import READERS, NodeReply, NodeRequest, VllmReader
-from steerline_server.engines.vllm.payloads import Job, Part, pack_edits
+from steerline_server.engines.vllm.payloads import Instructions, WorkerReport, pack_edits
 
 
 async def run_items(client: EngineClient, items: Sequence[Item], hidden: int) -> BatchOutput:
     readers = [[READERS[type(readout)](item, readout) for readout in item.readouts] for item in items]
-    requests = [list(_requests(item, its_readers, hidden)) for item, its_readers in zip(items, readers, strict=True)]
+    requests = [list(_requests(item, item_readers, hidden)) for item, item_readers in zip(items, readers, strict=True)]
     replies = iter(await _run_all(client, list(chain.from_iterable(requests))))
     outputs = []
     computed_tokens = 0
@@ -28,9 +28,9 @@ async def run_items(client: EngineClient, items: Sequence[Item], hidden: int) ->
 
 def _requests(item: Item, readers: Sequence[VllmReader], hidden: int) -> Iterator[NodeRequest]:
     for case_number, case in enumerate(item.cases):
-        job = Job(len(item.tokens), pack_edits(case, hidden))
+        instructions = Instructions(len(item.tokens), pack_edits(case, hidden))
         for path in item.tree.paths:
-            request = NodeRequest(case_number, path, item.tokens + path, job)
+            request = NodeRequest(case_number, path, item.tokens + path, instructions)
             for reader in readers:
                 request = reader.ask(request)
             yield request
@@ -46,10 +46,10 @@ async def _run_all(client: EngineClient, requests: Sequence[NodeRequest]) -> lis
     return [task.result() for task in tasks]
 
 
-async def _run(client: EngineClient, request: NodeRequest, ticket: int, inbox: list[Part]) -> NodeReply:
+async def _run(client: EngineClient, request: NodeRequest, ticket: int, inbox: list[WorkerReport]) -> NodeReply:
     stream = client.request(
         request.tokens,
-        replace(request.job, ticket=ticket),
+        replace(request.instructions, ticket=ticket),
         max_tokens=1,
         temperature=0,
         prompt_logprobs=request.prompt_logprobs,

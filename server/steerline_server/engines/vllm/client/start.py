@@ -6,10 +6,11 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
+from vllm.config import VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.model_loader.weight_utils import (
     filter_duplicate_safetensors_files,
@@ -28,8 +29,8 @@ from steerline_server.engines.torch.models.loading import default_dtype, dtype_n
 from steerline_server.engines.torch.models.model_class import auto_class, outline
 from steerline_server.engines.vllm.options import KEY
 
-# Each would make the server's results differ from what it records or promises.
-_OURS = {
+# vLLM's flags that would make the server's results differ from what it records or promises, each with its advice.
+_RESERVED_FLAGS = {
     "model": "give MODEL before the --",
     "dtype": "give it before the --",
     "trust_remote_code": "give it before the --",
@@ -46,7 +47,7 @@ _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_
 
 @contextmanager
 def merged(checkpoint: Checkpoint, dtype: str | None) -> Iterator[Checkpoint]:
-    """The checkpoint itself or, if it has an adapter, a temporary one with that merged as the torch engine does."""
+    """Yields the checkpoint or, if it has an adapter, a temporary one with that merged as the torch engine does."""
     if not checkpoint.adapter:
         yield checkpoint
         return
@@ -61,23 +62,14 @@ def merged(checkpoint: Checkpoint, dtype: str | None) -> Iterator[Checkpoint]:
         yield find_checkpoint(folder, checkpoint.trust_remote_code)
 
 
-def engine_config(checkpoint: Checkpoint, dtype: str | None, max_steers: int, flags: Sequence[str]) -> Any:
-    """vLLM's configuration, with the plugin on."""
-
-    def refuse(message: str) -> NoReturn:
-        raise SteerlineError(f"vLLM's options: {message}")
-
-    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(add_help=False))
-    parser.error = refuse
-    given = parser.parse_args(list(flags))
-    for name, advice in _OURS.items():
-        if getattr(given, name) != parser.get_default(name):
-            refuse(f"--{name.replace('_', '-')} cannot be passed on; {advice}")
-    args = AsyncEngineArgs.from_cli_args(given)
+def engine_config(checkpoint: Checkpoint, dtype: str | None, max_steers: int, flags: Sequence[str]) -> VllmConfig:
+    """Returns vLLM's configuration, with the plugin on."""
+    args = _parse_flags(flags)
     args.model = checkpoint.base.name
     args.dtype = dtype or _default_dtype(checkpoint)
     precision = dtype_named(args.dtype)
-    args.revision = args.tokenizer_revision = checkpoint.base.commit
+    args.revision = checkpoint.base.commit
+    args.tokenizer_revision = checkpoint.base.commit
     # vLLM would prefer Mistral's own files. The revision of a folder does not cover those weights, and our tokens
     # come from transformers.
     for option in ("config_format", "load_format", "tokenizer_mode"):
@@ -88,10 +80,11 @@ def engine_config(checkpoint: Checkpoint, dtype: str | None, max_steers: int, fl
     if current_platform.is_cpu() and args.nnodes == 1 and not checkpoint.quantization:
         _check_fits_in_host_memory(checkpoint, precision)
     args.trust_remote_code = checkpoint.trust_remote_code
-    args.language_model_only = args.disable_log_stats = True
+    args.language_model_only = True
+    args.disable_log_stats = True
     args.max_logprobs = -1  # the service has a limit of its own
-    ours = args.additional_config.get(KEY, {}) | {"max_steers": max_steers, "_reads": True}
-    args.additional_config = args.additional_config | {KEY: ours}
+    plugin_options = args.additional_config.get(KEY, {}) | {"max_steers": max_steers, "_reads": True}
+    args.additional_config = args.additional_config | {KEY: plugin_options}
     try:
         config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)  # for a server's sizes of batch
     except (ValueError, ImportError) as error:
@@ -102,19 +95,34 @@ def engine_config(checkpoint: Checkpoint, dtype: str | None, max_steers: int, fl
                 remedy = f"--dtype bfloat16 or {remedy}"
             reason = f"vLLM refuses its options, or its quantisation, for which use {remedy}. ({cause})"
             raise cannot_load(checkpoint.name, reason) from None
-        refuse(cause)
+        _refuse_flags(cause)
     if "options" not in config.additional_config[KEY]:
         raise SteerlineError(f"vLLM did not load our plugin; if VLLM_PLUGINS is set, add {KEY} to it")
     return config
 
 
+def _parse_flags(flags: Sequence[str]) -> AsyncEngineArgs:
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(add_help=False))
+    parser.error = _refuse_flags
+    given = parser.parse_args(list(flags))
+    for name, advice in _RESERVED_FLAGS.items():
+        if getattr(given, name) != parser.get_default(name):
+            _refuse_flags(f"--{name.replace('_', '-')} cannot be passed on; {advice}")
+    return AsyncEngineArgs.from_cli_args(given)
+
+
+def _refuse_flags(message: str) -> NoReturn:
+    raise SteerlineError(f"vLLM's options: {message}")
+
+
 def _check_no_other_weights(checkpoint: Checkpoint) -> None:
-    """vLLM finds a folder's weights by their endings, and not by their names."""
+    """Refuses a folder with stray weights. vLLM finds a folder's weights by their endings, and not their names."""
     folder = Path(checkpoint.base.name)
-    found = filter_duplicate_safetensors_files(
-        [str(path) for path in folder.glob("*.safetensors")], str(folder), SAFE_WEIGHTS_INDEX_NAME
-    ) or filter_files_not_needed_for_inference([str(path) for path in folder.glob("*.bin")])
-    if others := sorted(set(map(Path, found)) - set(checkpoint.base.weights())):
+    safetensors_files = [str(path) for path in folder.glob("*.safetensors")]
+    read_by_vllm = filter_duplicate_safetensors_files(safetensors_files, str(folder), SAFE_WEIGHTS_INDEX_NAME)
+    if not read_by_vllm:
+        read_by_vllm = filter_files_not_needed_for_inference([str(path) for path in folder.glob("*.bin")])
+    if others := sorted(set(map(Path, read_by_vllm)) - set(checkpoint.base.weights())):
         raise cannot_load(checkpoint.name, f"vLLM would read {others[0].name} as part of it; move that file elsewhere")
 
 

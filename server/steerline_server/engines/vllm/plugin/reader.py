@@ -9,7 +9,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from steerline_server.engines.torch.copies import upload
-from steerline_server.engines.vllm.payloads import Job, Kind, Part, on_device
+from steerline_server.engines.vllm.payloads import Instructions, ReportKind, WorkerReport, on_device
 from steerline_server.engines.vllm.plugin.hooks import LayerHook
 from steerline_server.engines.vllm.plugin.steering import StepBatch
 
@@ -21,31 +21,36 @@ class RequestReads:
     """What one request wants read at the layers that this worker holds."""
 
     def __init__(
-        self, job: Job, prompt_length: int, column_of_edit: Mapping[int, int], layers: range, device: torch.device
+        self,
+        instructions: Instructions,
+        prompt_length: int,
+        column_of_edit: Mapping[int, int],
+        layers: range,
+        device: torch.device,
     ) -> None:
-        self.job = job
+        self.instructions = instructions
         self.prompt_length = prompt_length
         self.first_unread = 0  # positions before this have been read, though a preemption may compute them again
 
-        probes = {index: probe for index, probe in enumerate(job.probes) if probe[0] in layers}
-        self.probe_indices = list(probes)  # among all the request's probes
-        self.probe_layers = [layer for layer, _ in probes.values()]
-        if probes:
-            self.probe_directions = on_device(
-                [direction for _, direction in probes.values()], device
-            )  # [probes, hidden]
+        monitors = {index: monitor for index, monitor in enumerate(instructions.monitors) if monitor.layer in layers}
+        self.monitor_indices = list(monitors)  # among all the request's monitors
+        self.monitor_layers = [monitor.layer for monitor in monitors.values()]
+        if monitors:
+            directions = [monitor.direction for monitor in monitors.values()]
+            self.monitor_directions = on_device(directions, device)  # [monitors, hidden]
 
         # For each gated edit, by its index, the column of the hooks' effects that it is in.
-        self.gate_columns = {index: column_of_edit[index] for index in job.gated if index in column_of_edit}
-        gate_layers = [job.edits[index].layer for index in self.gate_columns]
+        self.gate_columns = {index: column_of_edit[index] for index in instructions.gated if index in column_of_edit}
+        gate_layers = [instructions.edits[index].layer for index in self.gate_columns]
 
-        all_capture_layers = job.capture.layers if job.capture else []
+        all_capture_layers = instructions.capture.layers if instructions.capture else []
         self.capture_indices = [index for index, layer in enumerate(all_capture_layers) if layer in layers]
         self.capture_layers = [all_capture_layers[index] for index in self.capture_indices]
-        if job.capture and job.capture.directions:
-            self.capture_directions = on_device([job.capture.directions], device)  # [1, layers * vectors * hidden]
+        if instructions.capture and instructions.capture.directions:
+            # [1, layers * vectors * hidden]
+            self.capture_directions = on_device([instructions.capture.directions], device)
 
-        self.layers = {*self.probe_layers, *gate_layers, *self.capture_layers}
+        self.layers = {*self.monitor_layers, *gate_layers, *self.capture_layers}
 
 
 @dataclass(slots=True)
@@ -59,7 +64,7 @@ class _CapturedRows:
 
 @dataclass(slots=True)
 class _WatchedRow:
-    """The row of this step from which a request with probes or gates gets its next token."""
+    """The row of this step from which a request with monitors or gates gets its next token."""
 
     request: RequestReads
     row: int
@@ -84,8 +89,8 @@ class StepReader:
         self._captured: list[_CapturedRows] = []
         self._watched: list[_WatchedRow] = []
         self._scored: list[_ScoredRequest] = []
-        # Copies to the host are only started in a step. Each of these turns one into Parts when it has arrived.
-        self._pending: list[Callable[[], Iterator[Part]]] = []
+        # Copies to the host are only started in a step. Each of these turns one into reports when it has arrived.
+        self._pending: list[Callable[[], Iterator[WorkerReport]]] = []
         self._latest_copy = None if self._device.type == "cpu" else torch.Event(self._device)
 
     @property
@@ -107,15 +112,15 @@ class StepReader:
             if request is None or stop <= request.first_unread:
                 continue
             position_to_row = first_row - start
-            if request.job.capture and request.capture_layers:
-                wanted = request.job.capture.positions
+            if request.instructions.capture and request.capture_layers:
+                wanted = request.instructions.capture.positions
                 first_index = bisect_left(wanted, max(start, request.first_unread))
                 if positions := wanted[first_index : bisect_left(wanted, stop)]:
                     rows = [position + position_to_row for position in positions]
                     self._captured.append(_CapturedRows(request, first_index, rows))
-            if stop >= request.prompt_length and (request.probe_indices or request.gate_columns):
+            if stop >= request.prompt_length and (request.monitor_indices or request.gate_columns):
                 self._watched.append(_WatchedRow(request, stop - 1 + position_to_row))
-            if stop == request.prompt_length and request.job.scored:
+            if stop == request.prompt_length and request.instructions.scored:
                 self._scored.append(_ScoredRequest(request, index))
             request.first_unread = stop
             layers |= request.layers
@@ -126,8 +131,8 @@ class StepReader:
     def read_hooks(self) -> None:
         if self._captured:
             self._read_captures()
-        if with_probes := [watched for watched in self._watched if watched.request.probe_indices]:
-            self._read_probes(with_probes)
+        if with_monitors := [watched for watched in self._watched if watched.request.monitor_indices]:
+            self._read_monitors(with_monitors)
         if with_gates := [watched for watched in self._watched if watched.request.gate_columns]:
             self._read_gates(with_gates)
 
@@ -136,26 +141,28 @@ class StepReader:
 
         vLLM's own `logprob_token_ids` would spoil the top logprobs of the other requests in the batch.
         """
-        jobs = [scored.request.job for scored in self._scored]
+        all_instructions = [scored.request.instructions for scored in self._scored]
         logits = logits[self._index([scored.index for scored in self._scored])].float()
-        token_counts = [len(job.scored) for job in jobs]
-        tokens = self._index([token for job in jobs for token in job.scored])
+        token_counts = [len(instructions.scored) for instructions in all_instructions]
+        tokens = self._index([token for instructions in all_instructions for token in instructions.scored])
         logprobs = self._to_host(logits.log_softmax(-1)[self._owners(token_counts), tokens])  # [scored tokens]
         top_tokens = self._to_host(logits.argmax(-1))  # [scored requests]
 
-        def parts() -> Iterator[Part]:
-            for job, top_token, values in zip(jobs, top_tokens.tolist(), logprobs.split(token_counts), strict=True):
-                yield Part(job.ticket, "scores", place=0, count=1, columns=[top_token], data=values.numpy().tobytes())
+        def reports() -> Iterator[WorkerReport]:
+            by_request = zip(all_instructions, top_tokens.tolist(), logprobs.split(token_counts), strict=True)
+            for instructions, top_token, values in by_request:
+                data = values.numpy().tobytes()
+                yield WorkerReport(instructions.ticket, "scores", start=0, count=1, columns=[top_token], data=data)
 
-        self._pending.append(parts)
+        self._pending.append(reports)
 
-    def take(self) -> list[Part]:
+    def take(self) -> list[WorkerReport]:
         """Returns all that has been read since the last call, once it has reached the host."""
         if self._latest_copy and self._pending:
             self._latest_copy.synchronize()
         pending = self._pending
         self._pending = []
-        return [part for parts in pending for part in parts()]
+        return [report for reports in pending for report in reports()]
 
     def _all_captured_rows(self) -> list[int]:
         return [row for captured in self._captured for row in captured.rows]
@@ -188,25 +195,25 @@ class StepReader:
             request = captured.request
             own_layers = self._index([index_of_layer[layer] for layer in request.capture_layers])
             copies.append(self._to_host(self._reduced(request, states[:, own_layers].float())))
-            header = Part(
-                request.job.ticket,
+            header = WorkerReport(
+                request.instructions.ticket,
                 "states",
-                place=captured.first_index,
+                start=captured.first_index,
                 count=len(captured.rows),
                 columns=request.capture_indices,
                 data=b"",
             )
             headers.append(header)
 
-        def parts() -> Iterator[Part]:
+        def reports() -> Iterator[WorkerReport]:
             for header, copy in zip(headers, copies, strict=True):
                 yield replace(header, data=copy.numpy().tobytes())
 
-        self._pending.append(parts)
+        self._pending.append(reports)
 
     def _reduced(self, request: RequestReads, states: torch.Tensor) -> torch.Tensor:
         """Returns the states [positions, layers, hidden], summed and projected if the request's capture says so."""
-        capture = request.job.capture
+        capture = request.instructions.capture
         assert capture is not None
         if capture.pooled:
             states = states.sum(0, keepdim=True)
@@ -217,15 +224,15 @@ class StepReader:
             states = torch.einsum("plh,lvh->plv", states, directions)
         return states
 
-    def _read_probes(self, watched_rows: list[_WatchedRow]) -> None:
+    def _read_monitors(self, watched_rows: list[_WatchedRow]) -> None:
         requests = [watched.request for watched in watched_rows]
-        layers = [layer for request in requests for layer in request.probe_layers]  # [probes]
+        layers = [layer for request in requests for layer in request.monitor_layers]  # [monitors]
         all_states, index_of_layer = self._gather(set(layers), [watched.row for watched in watched_rows])
-        owners = self._owners([len(request.probe_indices) for request in requests])
+        owners = self._owners([len(request.monitor_indices) for request in requests])
         states = all_states[owners, self._index([index_of_layer[layer] for layer in layers])].float()
-        directions = torch.cat([request.probe_directions for request in requests])  # [probes, hidden], as the states
+        directions = torch.cat([request.monitor_directions for request in requests])  # [monitors, hidden]
         readings = (states * directions).sum(-1)
-        self._hand_over(readings, [_token_header(request, "probes", request.probe_indices) for request in requests])
+        self._hand_over(readings, [_token_header(request, "monitors", request.monitor_indices) for request in requests])
 
     def _read_gates(self, watched_rows: list[_WatchedRow]) -> None:
         requests = [watched.request for watched in watched_rows]
@@ -236,11 +243,11 @@ class StepReader:
         acted = all_acted[owners, columns].float()  # [gated edits]
         self._hand_over(acted, [_token_header(request, "gates", list(request.gate_columns)) for request in requests])
 
-    def _hand_over(self, values: torch.Tensor, headers: list[Part]) -> None:
+    def _hand_over(self, values: torch.Tensor, headers: list[WorkerReport]) -> None:
         """Starts to copy the values, which are one for each column of each header, in order."""
         copy = self._to_host(values)
 
-        def parts() -> Iterator[Part]:
+        def reports() -> Iterator[WorkerReport]:
             data = copy.numpy().tobytes()
             start = 0
             for header in headers:
@@ -248,7 +255,7 @@ class StepReader:
                 yield replace(header, data=data[start:stop])
                 start = stop
 
-        self._pending.append(parts)
+        self._pending.append(reports)
 
     def _owners(self, counts: list[int]) -> torch.Tensor:
         """Returns the request that each value belongs to, where they have so many each: [2, 1] gives [0, 0, 1]."""
@@ -266,7 +273,7 @@ class StepReader:
         return copy
 
 
-def _token_header(request: RequestReads, kind: Kind, columns: list[int]) -> Part:
-    """Returns a part, without its data, about the token that the request generates in this step."""
+def _token_header(request: RequestReads, kind: ReportKind, columns: list[int]) -> WorkerReport:
+    """Returns a report, without its data, about the token that the request generates in this step."""
     tokens_generated = request.first_unread - request.prompt_length
-    return Part(request.job.ticket, kind, place=tokens_generated, count=1, columns=columns, data=b"")
+    return WorkerReport(request.instructions.ticket, kind, start=tokens_generated, count=1, columns=columns, data=b"")

@@ -7,7 +7,7 @@ import threading
 from typing import TYPE_CHECKING
 
 from steerline_server.engines.vllm.options import PluginOptions
-from steerline_server.engines.vllm.payloads import Job
+from steerline_server.engines.vllm.payloads import Instructions
 from steerline_server.engines.vllm.plugin.blocks import clear_new_blocks
 
 if TYPE_CHECKING:
@@ -36,9 +36,9 @@ class SchedulerMixin(Base):  # type: ignore[misc]
             threading.Thread(target=_end_with_parent, daemon=True).start()
 
     def add_request(self, request: "Request") -> None:
-        job = Job.of(request.sampling_params)
-        request.effect_keys = {edit.key for edit in job.edits} if job else set()
-        request.extra_reads = _extra_reads(job) if job else 0
+        instructions = Instructions.of(request.sampling_params)
+        request.effect_keys = {edit.key for edit in instructions.edits} if instructions else set()
+        request.extra_reads = _extra_reads(instructions) if instructions else 0
         if not self.requests:
             self._most_effects = 0
         self._most_effects = max(self._most_effects, len(request.effect_keys))
@@ -64,12 +64,12 @@ class SchedulerMixin(Base):  # type: ignore[misc]
         return self._usual_tokens if most_reads <= self._max_read_tokens else self._max_read_tokens
 
 
-def _extra_reads(job: Job) -> int:
+def _extra_reads(instructions: Instructions) -> int:
     """Returns how many tokens a request may read in one step, beyond the one that every request is allowed."""
-    if not job.capture:
+    if not instructions.capture:
         return 0
-    reads = len(job.capture.positions)
-    if job.probes or job.gated:
+    reads = len(instructions.capture.positions)
+    if instructions.monitors or instructions.gated:
         reads += 1
     return reads - 1
 

@@ -16,7 +16,7 @@ from steerline_data.positions import parse_positions
 from steerline_server.engines.edits.arithmetic import TERMS
 from steerline_server.engines.edits.coverage import cover_positions
 from steerline_server.engines.torch.copies import upload
-from steerline_server.engines.vllm.payloads import Job, PackedEdit, on_device
+from steerline_server.engines.vllm.payloads import Instructions, PackedEdit, on_device
 
 Effects = NDArray[np.int32]  # rows of the table of effects
 NO_EFFECT = 0  # the table's first row, which stays zero
@@ -34,15 +34,15 @@ class StepBatch:
 class RequestEdits:
     """One request's edits at the layers that this worker holds."""
 
-    def __init__(self, job: Job, layers: range, max_steers: int) -> None:
-        self.context = job.context
-        self.column_of_edit = _columns(job.edits, layers, max_steers)  # by the edit's index among all the request's
-        self.edits = [job.edits[index] for index in self.column_of_edit]
+    def __init__(self, instructions: Instructions, layers: range, max_steers: int) -> None:
+        self.context = instructions.context
+        self.column_of_edit = _columns(instructions.edits, layers, max_steers)
+        self.edits = [instructions.edits[index] for index in self.column_of_edit]
         self._columns = np.array(list(self.column_of_edit.values()), np.int64)  # [edits]
         column_count = len(layers) * max_steers
 
         positions = tuple(parse_positions(edit.positions, edit.skip_sink) for edit in self.edits)
-        coverage = cover_positions(positions, job.context)
+        coverage = cover_positions(positions, instructions.context)
         self._run_starts = np.array(coverage.starts)  # [runs]: the first of each run of positions that are edited alike
         self._covers = np.zeros((len(coverage.starts), column_count), bool)  # [runs, columns]
         for run, covering_edits in enumerate(coverage.edits):

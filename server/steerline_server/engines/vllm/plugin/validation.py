@@ -21,7 +21,7 @@ from vllm.v1.engine.input_processor import InputProcessor
 from steerline_data.errors import SteerlineError
 from steerline_server.engines.edits.from_steers import check_positions
 from steerline_server.engines.vllm.options import KEY, PluginOptions, is_on, model_info
-from steerline_server.engines.vllm.payloads import Job, pack_edits
+from steerline_server.engines.vllm.payloads import Instructions, pack_edits
 from steerline_server.engines.vllm.plugin.spec import SpecReader
 
 _HttpBody: TypeAlias = CompletionRequest | ChatCompletionRequest | TranscriptionRequest | TranslationRequest
@@ -71,10 +71,10 @@ def _admit(
         with _bad_request():
             if request.resumable:
                 raise SteerlineError("a prompt that arrives as a stream cannot be steered")
-        job = _job(processor.steerline, params.extra_args[KEY], length, params)
-        params.extra_args = params.extra_args | {KEY: job.pack()}  # the dict may be the caller's own
-        if job.edits:
-            steering_salt = job.salt()
+        instructions = _instructions(processor.steerline, params.extra_args[KEY], length, params)
+        params.extra_args = params.extra_args | {KEY: instructions.pack()}  # the dict may be the caller's own
+        if instructions.edits:
+            steering_salt = instructions.salt()
     if steering_salt or request.cache_salt:
         # A plain request's own salt is hashed too, or it could be chosen to equal a steered one's.
         request.cache_salt = hashlib.sha256(repr((steering_salt, request.cache_salt)).encode()).hexdigest()
@@ -93,9 +93,9 @@ def _check_before_streaming(
     reader = llm.input_processor.steerline
     extra = sampling_params.extra_args or {}
     if reader and KEY in extra and isinstance(prompt, Mapping) and prompt.get("type") in ("token", "multimodal"):
-        job = _job(reader, extra[KEY], len(prompt["prompt_token_ids"]), sampling_params)
+        instructions = _instructions(reader, extra[KEY], len(prompt["prompt_token_ids"]), sampling_params)
         sampling_params = sampling_params.clone()
-        sampling_params.extra_args = extra | {KEY: job}
+        sampling_params.extra_args = extra | {KEY: instructions}
     return generate(llm, prompt, sampling_params, *args, **named)
 
 
@@ -106,14 +106,14 @@ def _refuse_beam_search(to_params: Callable[..., object], body: _HttpBody, *args
     return to_params(body, *args, **named)
 
 
-def _job(reader: SpecReader, spec: object, length: int, params: SamplingParams) -> Job:
+def _instructions(reader: SpecReader, spec: object, length: int, params: SamplingParams) -> Instructions:
     """Returns what the workers are to do for this spec, on a prompt of `length` tokens."""
-    if isinstance(spec, Job):  # made in this process: no request body can hold one
+    if isinstance(spec, Instructions):  # made in this process: no request body can hold one
         return spec
     with _bad_request():
         case = reader.case(spec, scores_prompt=params.prompt_logprobs is not None)
         check_positions(case, length, continued=params.max_tokens != 1)
-    return Job(length, pack_edits(case, reader.model.hidden))
+    return Instructions(length, pack_edits(case, reader.model.hidden))
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
 from steerline_data.errors import SteerlineError
 from steerline_server.engines.vllm.options import PluginOptions, is_eager, model_info
-from steerline_server.engines.vllm.payloads import Job
+from steerline_server.engines.vllm.payloads import Instructions
 from steerline_server.engines.vllm.plugin import runner_v1, runner_v2
 from steerline_server.engines.vllm.plugin.blocks import clear_new_blocks
 from steerline_server.engines.vllm.plugin.hooks import LayerHook, attach, decoder_layers
@@ -38,7 +38,7 @@ class WorkerMixin(Base):  # type: ignore[misc]
         clear_new_blocks(kv_cache_config)
         super().initialize_from_config(kv_cache_config)
 
-    def take_steerline_parts(self) -> bytes:
+    def take_steerline_reports(self) -> bytes:
         """Returns what this worker has read since the last call. Our server calls it through `collective_rpc`."""
         return bytes(msgspec.msgpack.encode(self.steerline.reader.take()))
 
@@ -70,11 +70,11 @@ class SteeredRunner:
             runner.model_memory_usage += sum(tensor.nbytes for tensor in held)
 
         # These two are by vLLM's id of a request, and lack those that have no edits here, or nothing to read.
-        self.plans: dict[str, RequestEdits] = {}
-        self.requests: dict[str, RequestReads] = {}
+        self.edits: dict[str, RequestEdits] = {}
+        self.reads: dict[str, RequestReads] = {}
         self.reader = StepReader(self._hooks, kept_at)
         # Every rank of a tensor-parallel group holds the whole stream. One reports it.
-        self._reports = get_tp_group().rank_in_group == 0
+        self._is_reporter = get_tp_group().rank_in_group == 0
         self._in_real_step = False  # and not in a warm-up, or a step without tokens
 
         self._wrap_runner(runner)
@@ -97,33 +97,35 @@ class SteeredRunner:
 
     def _execute_model(self, scheduler_output: "SchedulerOutput", *args: object, **named: object) -> object:
         for finished in scheduler_output.finished_req_ids:
-            self.plans.pop(finished, None)
-            self.requests.pop(finished, None)
+            self.edits.pop(finished, None)
+            self.reads.pop(finished, None)
         for request in scheduler_output.scheduled_new_reqs:
             self._add(request)
         self._in_real_step = False
         output = self._original_execute_model(scheduler_output, *args, **named)
-        if self._in_real_step and self._reports:
+        if self._in_real_step and self._is_reporter:
             self.reader.read_hooks()
         return output
 
     def _add(self, request: "NewRequestData") -> None:
-        if request.req_id in self.plans or request.req_id in self.requests:
+        if request.req_id in self.edits or request.req_id in self.reads:
             return  # the second runner gets a preempted request as a new one
-        job = Job.of(request.sampling_params) if request.sampling_params else None
-        if job is None:
+        instructions = Instructions.of(request.sampling_params) if request.sampling_params else None
+        if instructions is None:
             return
-        edits = RequestEdits(job, self._layers, self._max_steers)
+        edits = RequestEdits(instructions, self._layers, self._max_steers)
         if edits.edits:
-            self.plans[request.req_id] = edits
-        if job.ticket:
+            self.edits[request.req_id] = edits
+        if instructions.ticket:
             length = len(request.prompt_token_ids)
-            self.requests[request.req_id] = RequestReads(job, length, edits.column_of_edit, self._layers, self._device)
+            self.reads[request.req_id] = RequestReads(
+                instructions, length, edits.column_of_edit, self._layers, self._device
+            )
 
     def _prepare(self, batch: StepBatch) -> None:
         self._in_real_step = True
-        steer_counts = self._tables.fill(batch, [self.plans.get(id) for id in batch.request_ids])
-        layers_read = self.reader.plan(batch, [self.requests.get(id) for id in batch.request_ids])
+        steer_counts = self._tables.fill(batch, [self.edits.get(id) for id in batch.request_ids])
+        layers_read = self.reader.plan(batch, [self.reads.get(id) for id in batch.request_ids])
         if self._eager:  # the hooks may then skip what this step does not need
             for (layer, hook), steer_count in zip(self._hooks.items(), steer_counts, strict=True):
                 hook.steer_count = steer_count
@@ -134,7 +136,7 @@ class SteeredRunner:
         for head, dtype in self._head_dtypes.items():
             head.head_dtype = torch.float32 if scoring else dtype  # in bfloat16, a logit near 20 is a multiple of 1/8
         logits: torch.Tensor = self._original_compute_logits(*args, **named)
-        if scoring and self._reports:
+        if scoring and self._is_reporter:
             self.reader.read_logits(logits)
         return logits
 
