@@ -17,6 +17,9 @@ from steerline_data.prompt import Prompt
 if TYPE_CHECKING:
     import polars as pl
 
+_ROUNDING = 1e-9
+"""Keeps a count that is whole, but for rounding, from being taken up or down to the next."""
+
 
 @dataclass(frozen=True)
 class Calibration:
@@ -25,9 +28,9 @@ class Calibration:
     monitor: Monitor
     auroc: float
     false_alarm_rate: float  # the share of held-out negative texts that trip the monitor
-    hit_rate: float  # and of the positive ones
-    positives: int  # held out
-    negatives: int
+    hit_rate: float  # the share of held-out positive texts that do
+    positives: int  # how many positive texts were held out
+    negatives: int  # and how many negative ones
 
 
 def without_the_sink(readings: "pl.LazyFrame") -> "pl.LazyFrame":
@@ -41,19 +44,23 @@ def without_the_sink(readings: "pl.LazyFrame") -> "pl.LazyFrame":
 def split(
     prompts: Sequence[Prompt], labels: Iterable[bool], groups: Iterable[Hashable] | None, rate: float, seed: int
 ) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-    """Which texts are positive, and which are held out. Copies of a text, and a group's members, stay together."""
-    given, grouped = list(labels), list(range(len(prompts)) if groups is None else groups)
-    if not len(given) == len(grouped) == len(prompts) or not all(label in (True, False) for label in given):
+    """Returns which texts are positive, and which are held out. Copies of a text, and a group, stay together."""
+    labels = list(labels)
+    groups = list(range(len(prompts)) if groups is None else groups)
+    if not len(labels) == len(groups) == len(prompts) or not all(label in (True, False) for label in labels):
         raise SteerlineError("positive needs True or False for each prompt, and groups, if given, one value for each")
     if not 0 < rate < 1:
         raise SteerlineError(f"false_alarm_rate must be between 0 and 1, not {rate}")
-    keys = [(prompt.content(), (group,)) for prompt, group in zip(prompts, grouped, strict=True)]
-    positive, held_out = np.array(given, bool), assign_folds(keys, 2, seed) == 1
-    found, needed = int((~held_out & ~positive).sum()), math.ceil(1 / rate - 1e-9) - 1
-    if found < needed:
+    positive = np.array(labels, bool)
+    # A group is wrapped so that it never equals a text.
+    keys = [(prompt.content(), (group,)) for prompt, group in zip(prompts, groups, strict=True)]
+    held_out = assign_folds(keys, 2, seed) == 1
+    negatives = int((~held_out & ~positive).sum())
+    needed = math.ceil(1 / rate - _ROUNDING) - 1
+    if negatives < needed:
         raise SteerlineError(
             f"a false-alarm rate of {rate} needs {needed} negative texts in the half that sets the threshold, and it "
-            f"has {found}; add negative texts, or allow a higher rate"
+            f"has {negatives}; add negative texts, or allow a higher rate"
         )
     if len(set(positive[held_out])) < 2:
         raise SteerlineError("the held-out half lacks positive or negative texts; add more of both")
@@ -68,28 +75,42 @@ def calibrate(
     held_out: NDArray[np.bool_],
     rate: float,
 ) -> Calibration:
-    """Sets `above` from each text's lowest and highest reading. A text that trips `below` trips at any threshold."""
-    floor = -math.inf if monitor.below is None else monitor.below
-    scores = np.where(lowest.astype(float) < floor, math.inf, highest.astype(float))
-    # A new negative is as likely to fall in any of the n + 1 gaps, so this rank keeps its chance of an alarm under the
-    # rate, where the plain quantile would not.
-    setting = ~held_out & ~positive
-    negatives = np.sort(scores[setting])
-    threshold = float(negatives[len(negatives) - math.floor(rate * (len(negatives) + 1) + 1e-9)])
+    """Sets `above` from each text's lowest and highest reading, and returns how it does. The arrays are [texts]."""
+    scores = highest.astype(float)
+    if monitor.below is not None:
+        scores[lowest.astype(float) < monitor.below] = math.inf  # such a text trips at any threshold
+    sets_threshold = ~held_out & ~positive
+    threshold = _threshold_for_rate(scores[sets_threshold], rate)
     if threshold == math.inf:
-        threshold = float(highest[setting].max())
+        threshold = float(highest[sets_threshold].max())
         warnings.warn(
-            f"below={monitor.below:g} alone trips on {np.isinf(negatives).mean():.0%} of the negative texts, so no "
-            f"`above` can keep the false-alarm rate to {rate:g}; lower it, or leave it out",
+            f"below={monitor.below:g} alone trips on {np.isinf(scores[sets_threshold]).mean():.0%} of the negative "
+            f"texts, so no `above` can keep the false-alarm rate to {rate:g}; lower it, or leave it out",
             stacklevel=1,
         )
-    high, low = scores[held_out & positive], np.sort(scores[held_out & ~positive])
-    beaten = (low.searchsorted(high, "left") + low.searchsorted(high, "right")) / 2  # a tie counts half
+    positives = scores[held_out & positive]
+    negatives = scores[held_out & ~positive]
     return Calibration(
         monitor=replace(monitor, above=threshold),
-        auroc=float(beaten.mean() / len(low)),
-        false_alarm_rate=float((low > threshold).mean()),
-        hit_rate=float((high > threshold).mean()),
-        positives=len(high),
-        negatives=len(low),
+        auroc=_auroc(positives, negatives),
+        false_alarm_rate=float((negatives > threshold).mean()),
+        hit_rate=float((positives > threshold).mean()),
+        positives=len(positives),
+        negatives=len(negatives),
     )
+
+
+def _threshold_for_rate(negatives: NDArray[np.float64], rate: float) -> float:
+    """Returns the score that a new negative text exceeds with a chance of at most `rate`.
+
+    Such a text is as likely to fall in any of the n + 1 gaps between the n scores, which a plain quantile ignores.
+    """
+    gaps_above = math.floor(rate * (len(negatives) + 1) + _ROUNDING)
+    return float(np.sort(negatives)[len(negatives) - gaps_above])
+
+
+def _auroc(positives: NDArray[np.float64], negatives: NDArray[np.float64]) -> float:
+    """Returns the chance that a positive text scores above a negative one. A tie counts half, at infinity too."""
+    ordered = np.sort(negatives)
+    beaten = (ordered.searchsorted(positives, "left") + ordered.searchsorted(positives, "right")) / 2
+    return float(beaten.mean() / len(negatives))

@@ -16,7 +16,7 @@ _CONVINCING = 0.9  # a score that is not called chance, however few the examples
 
 
 def balanced_count(positive: NDArray[np.bool_], groups: NDArray[np.int64]) -> int:
-    """How many examples, half on each side, would give a balanced accuracy that is as noisy as these give.
+    """Returns how many examples, half on each side, would give a balanced accuracy that is as noisy as these give.
 
     The members of a group are not independent, so it counts once on each side that it has.
     """
@@ -26,9 +26,9 @@ def balanced_count(positive: NDArray[np.bool_], groups: NDArray[np.int64]) -> in
 
 
 def chance_warning(scores: "pl.DataFrame", examples: int) -> str:
-    """Says so if no layer's held-out score is clearly above chance; else gives ''.
+    """Returns a warning if no layer's held-out score is clearly above chance, and '' otherwise.
 
-    `examples` is how many independent ones were held out.
+    `examples` is the number of independent examples that were held out.
     """
     scored = scores.drop_nulls("score")
     if scored.is_empty():
@@ -37,7 +37,8 @@ def chance_warning(scores: "pl.DataFrame", examples: int) -> str:
     if scored.is_empty():
         return "the held-out score is not a number at any layer, so this vector may mean nothing; give more examples"
     best = scored.sort("score").row(-1, named=True)
-    by_luck = _p_value(best["metric"], best["score"], examples) * min(len(scored), _MOST_TRIES)
+    tries = min(len(scored), _MOST_TRIES)
+    by_luck = tries * _p_value(best["metric"], best["score"], examples)
     if best["score"] >= _CONVINCING or by_luck <= _LEVEL:
         return ""
     return (
@@ -52,7 +53,8 @@ def _p_value(metric: str, score: float, examples: int) -> float:
     from scipy import stats
 
     if metric != "r2":
-        return float(stats.binom.sf(round(score * examples) - 1, examples, 0.5))
+        correct = round(score * examples)
+        return float(stats.binom.sf(correct - 1, examples, 0.5))
     if score <= 0 or examples <= 2:
         return 1.0
     # R² is at most the squared correlation of prediction and target, which by luck is Beta(1/2, (n - 2)/2).

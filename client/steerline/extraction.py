@@ -13,64 +13,86 @@ from steerline.near_copies import near_copies_by_text
 from steerline.runner.given import is_batch, read_given
 from steerline.runner.padding import UnmaskedIds
 from steerline_data.errors import SteerlineError
-from steerline_data.folds import assign_folds, linked_groups
+from steerline_data.folds import (
+    Fold,
+    assign_folds,
+    held_out_predictions,
+    linked_groups,
+    split_by_fold,
+    target_varies_in_training,
+)
 from steerline_data.prompt import EmptyRow, Prompt, listed
+from steerline_data.sites import DEFAULT_SITE
 from steerline_data.store.results import Results
 
 _FOLDS = 5
-States = NDArray[np.float32]  # [prompts, layers, hidden]
-Keys = tuple[Hashable, Hashable]  # of an example, which is linked to any other that shares one of them
+PromptStates = NDArray[np.float32]
+"""[prompts, layers, hidden]"""
+Keys = tuple[Hashable, Hashable]
+"""What links an example to any other that shares either key."""
 
 
 @dataclass(frozen=True)
 class Contrast:
+    """Prompts on a positive and a negative side."""
+
     prompts: list[Prompt]
-    positive: NDArray[np.bool_]
-    paired: bool  # then each positive is followed by its negative
+    positive: NDArray[np.bool_]  # [prompts]
+    paired: bool  # if so, each positive is followed by its negative
     skipped: Sequence[str] = ()  # the ids of empty rows
-    groups: Sequence[Hashable] | None = None  # prompts that share one stay in one fold; by default, near copies
+    groups: Sequence[Hashable] | None = None  # prompts of one group stay in one fold; by default near copies do
     unmasked: Sequence[UnmaskedIds] = ()  # to be checked against the model's pads
 
     @classmethod
     def of(cls, positive: object, negative: object | None) -> "Contrast":
-        """From the two sides' prompts, or from pairs."""
+        """Reads the two sides' prompts or, with no `negative`, a list of pairs."""
         paired = negative is None
         if paired:
             positive, negative = _sides_of_pairs(positive)
-        high = read_given(positive, "positive prompt")
-        low = read_given(negative, "negative prompt")
-        if not high.rows or not low.rows:
+        positives = read_given(positive, "positive prompt")
+        negatives = read_given(negative, "negative prompt")
+        if not positives.rows or not negatives.rows:
             raise SteerlineError("each side needs at least one prompt")
         if paired:
-            rows = [side for pair in zip(high.rows, low.rows, strict=True) for side in pair]
-            sides = np.arange(len(rows)) % 2 == 0
+            rows = [side for pair in zip(positives.rows, negatives.rows, strict=True) for side in pair]
+            is_positive = np.arange(len(rows)) % 2 == 0
         else:
-            rows = high.rows + low.rows
-            sides = np.arange(len(rows)) < len(high.rows)
-        return cls([_for_reading(row) for row in rows], sides, paired, unmasked=high.unmasked + low.unmasked)
+            rows = positives.rows + negatives.rows
+            is_positive = np.arange(len(rows)) < len(positives.rows)
+        prompts = [_for_reading(row) for row in rows]
+        return cls(prompts, is_positive, paired, unmasked=positives.unmasked + negatives.unmasked)
 
     def fitted(self, results: Results, name: str, unit: bool) -> Fitted:
-        """From a capture of the prompts."""
+        """Returns the mean difference and its held-out scores, from a capture of the prompts."""
         import polars as pl
 
-        states, manifest = results.to_numpy(), results.manifest
-        layers, pool, where = (manifest.request[key] for key in ("layers", "pool", "positions"))
+        request = results.manifest.request
+        states = results.to_numpy()
         if len(states) != len(self.prompts):
-            raise SteerlineError(f"positions {where!r} give several states for a prompt; add --pool mean")
-        difference, accuracy = self.mean_difference(states), self.held_out_accuracy(states)
-        norms = np.linalg.norm(difference, axis=1)
+            raise SteerlineError(
+                f"positions {request['positions']!r} give several states for a prompt; add --pool mean"
+            )
+        directions = self.mean_difference(states)
+        norms = np.linalg.norm(directions, axis=1)
         if not norms.any():
-            raise SteerlineError(f"the two sides have the same states at positions {where!r}")
-        rows = difference / np.where(norms > 0, norms, 1)[:, None] if unit else difference
-        method = f"{'unit ' if unit else ''}mean difference, {pool + ' of ' if pool else ''}{where}"
-        metadata = manifest.model_record() | {"method": method}
-        recorded = {"template_options": manifest.request["template_options"], "skipped": self.skipped}
-        metadata |= {key: json.dumps(value, ensure_ascii=False) for key, value in recorded.items() if value}
-        metric = "paired accuracy" if self.paired else "balanced accuracy"
-        scores = pl.DataFrame({"layer": layers, "metric": metric, "score": accuracy, "norm": norms})
-        site = manifest.request.get("site", "resid_post")
-        vectors = {name: dict(zip(layers, rows, strict=True))}
-        return Fitted(vectors, metadata, site, scores.cast({"score": pl.Float64}), self.independent_examples())
+            raise SteerlineError(f"the two sides have the same states at positions {request['positions']!r}")
+        if unit:
+            directions = directions / np.where(norms > 0, norms, 1)[:, None]
+        scores = pl.DataFrame(
+            {
+                "layer": request["layers"],
+                "metric": "paired accuracy" if self.paired else "balanced accuracy",
+                "score": self.held_out_accuracy(states),
+                "norm": norms,
+            }
+        )
+        return Fitted(
+            vectors={name: dict(zip(request["layers"], directions, strict=True))},
+            metadata=self._metadata(results, unit),
+            site=request.get("site", DEFAULT_SITE),
+            scores=scores.cast({"score": pl.Float64}),
+            examples=self.independent_examples(),
+        )
 
     def independent_examples(self) -> int:
         """Counts as one the prompts, or the pairs, that share a text or a group."""
@@ -88,27 +110,43 @@ class Contrast:
             "The score is the balanced accuracy: held-out prompts on their own side of the midpoint."
         )
 
-    def mean_difference(self, states: States) -> NDArray[np.float64]:
+    def mean_difference(self, states: PromptStates) -> NDArray[np.float64]:
+        """Returns the positive side's mean less the negative side's, [layers, hidden]."""
         return _mean(states, self.positive) - _mean(states, ~self.positive)
 
-    def held_out_accuracy(self, states: States) -> NDArray[np.float64] | None:
-        """For each layer, by cross-validation; None when there are too few prompts for it. A tie counts half."""
+    def held_out_accuracy(self, states: PromptStates) -> NDArray[np.float64] | None:
+        """Returns each layer's accuracy by cross-validation, or None if there are too few prompts for that."""
         try:
-            folds = self._folds()
+            folds = split_by_fold(self._fold_of_prompt())
         except SteerlineError:
             return None
-        margin = np.empty(states.shape[:2])
-        for fold in range(_FOLDS):
-            held = folds == fold
-            if len(set(self.positive[~held])) < 2:
-                return None
-            high, low = _mean(states, self.positive & ~held), _mean(states, ~self.positive & ~held)
-            margin[held] = np.einsum("plh,lh->pl", states[held] - (high + low) / 2, high - low)
-        sides = [margin[0::2] - margin[1::2]] if self.paired else [margin[self.positive], -margin[~self.positive]]
-        accuracy: NDArray[np.float64] = np.mean([(np.sign(side).mean(axis=0) + 1) / 2 for side in sides], axis=0)
-        return accuracy
+        if not target_varies_in_training(self.positive, folds):
+            return None
+        margins = held_out_predictions(folds, lambda fold: self._margins(states, fold))  # [prompts, layers]
+        if self.paired:
+            return _share_above_zero(margins[0::2] - margins[1::2])
+        return (_share_above_zero(margins[self.positive]) + _share_above_zero(-margins[~self.positive])) / 2
 
-    def _folds(self) -> NDArray[np.int64]:
+    def _margins(self, states: PromptStates, fold: Fold) -> NDArray[np.float64]:
+        """Returns (state - midpoint) . mean difference, [held-out prompts, layers], by the training prompts' means."""
+        positive_mean = _mean(states, fold.train & self.positive)
+        negative_mean = _mean(states, fold.train & ~self.positive)
+        centred = states[fold.held_out] - (positive_mean + negative_mean) / 2
+        margins: NDArray[np.float64] = np.einsum("plh,lh->pl", centred, positive_mean - negative_mean)
+        return margins
+
+    def _metadata(self, results: Results, unit: bool) -> dict[str, str]:
+        request = results.manifest.request
+        method = "unit mean difference" if unit else "mean difference"
+        where = f"{request['pool']} of {request['positions']}" if request["pool"] else request["positions"]
+        metadata = results.manifest.model_record() | {"method": f"{method}, {where}"}
+        if request["template_options"]:
+            metadata["template_options"] = json.dumps(request["template_options"], ensure_ascii=False)
+        if self.skipped:
+            metadata["skipped"] = json.dumps(self.skipped, ensure_ascii=False)
+        return metadata
+
+    def _fold_of_prompt(self) -> NDArray[np.int64]:
         """Returns each prompt's fold. Raises SteerlineError if there are too few examples to fill them."""
         if self.paired:
             return assign_folds(self._keys_of_pairs(), _FOLDS, seed=0).repeat(2)
@@ -120,15 +158,17 @@ class Contrast:
         return list(zip(texts[0::2], texts[1::2], strict=True))
 
     def _keys_of_prompts(self, groups: Sequence[Hashable]) -> list[Keys]:
-        """A prompt's text and its group, which is wrapped so that it never equals a text."""
+        """Returns each prompt's text and its group, which is wrapped so that it never equals a text."""
         return [(prompt.content(), (group,)) for prompt, group in zip(self.prompts, groups, strict=True)]
 
 
 def _sides_of_pairs(pairs: object) -> tuple[list[object], list[object]]:
-    given = () if is_batch(pairs) else listed(pairs, object, "positive", "prompts, or of pairs")
-    if not given or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in given):
+    """Returns the positive prompts and the negative ones."""
+    members = () if is_batch(pairs) else listed(pairs, object, "positive", "prompts, or of pairs")
+    proper_pairs = [pair for pair in members if isinstance(pair, list | tuple) and len(pair) == 2]
+    if not members or len(proper_pairs) < len(members):
         raise SteerlineError("give the positive prompts and the negative ones, or a list of pairs of them")
-    return [pair[0] for pair in given], [pair[1] for pair in given]
+    return [positive for positive, _ in proper_pairs], [negative for _, negative in proper_pairs]
 
 
 def _for_reading(row: Prompt | EmptyRow) -> Prompt:
@@ -138,6 +178,13 @@ def _for_reading(row: Prompt | EmptyRow) -> Prompt:
     return replace(row, id=None, choices=(), values=())
 
 
-def _mean(states: States, chosen: NDArray[np.bool_]) -> NDArray[np.float64]:
+def _mean(states: PromptStates, chosen: NDArray[np.bool_]) -> NDArray[np.float64]:
+    """Returns the mean [layers, hidden] of the chosen prompts' states, without copying them."""
     mean: NDArray[np.float64] = states.mean(axis=0, dtype=np.float64, where=chosen[:, None, None])
     return mean
+
+
+def _share_above_zero(margins: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Returns the share [layers] of `margins` [examples, layers] that are above 0. A tie counts half."""
+    share: NDArray[np.float64] = (np.sign(margins).mean(axis=0) + 1) / 2
+    return share

@@ -3,7 +3,9 @@
 import os
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from numpy.typing import ArrayLike
 
 from steerline.chance import chance_warning
 from steerline_data.errors import ChanceWarning, SteerlineError
@@ -21,7 +23,12 @@ class Fitted(Vectors):
     """
 
     def __init__(
-        self, vectors: Mapping[str, Any], metadata: Mapping[str, str], site: str, scores: "pl.DataFrame", examples: int
+        self,
+        vectors: Mapping[str, Mapping[int, ArrayLike]],
+        metadata: Mapping[str, str],
+        site: str,
+        scores: "pl.DataFrame",
+        examples: int,
     ) -> None:
         super().__init__(vectors, metadata, site=site)
         self.scores = scores
@@ -41,8 +48,9 @@ class Fitted(Vectors):
         return plot_summary(summarise(self.scores), path)
 
     def best_heads(self, count: int) -> dict[int, list[int]]:
-        """The heads with the highest scores, by layer, as a steer's `layers` and `heads` take them."""
+        """Returns the heads with the highest scores, by layer, as a steer's `layers` and `heads` take them."""
         if "head" not in self.scores.columns:
             raise SteerlineError("best_heads needs a fit to a dump of the site 'heads'")
-        best = self.scores.sort("score", "auroc", descending=True, nulls_last=True, maintain_order=True).head(count)
-        return dict(best.sort("layer", "head").group_by("layer", maintain_order=True).agg("head").rows())
+        ranked = self.scores.sort("score", "auroc", descending=True, nulls_last=True, maintain_order=True)
+        best = ranked.head(count).sort("layer", "head")
+        return dict(best.group_by("layer", maintain_order=True).agg("head").rows())

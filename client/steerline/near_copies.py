@@ -5,12 +5,15 @@ side, and a good direction scores far below chance. The labels play no part here
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from steerline_data.prompt import Prompt
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_matrix
 
 
 def near_copies_by_text(prompts: Sequence[Prompt]) -> NDArray[np.int64]:
@@ -25,13 +28,13 @@ def near_copies_by_text(prompts: Sequence[Prompt]) -> NDArray[np.int64]:
 
 
 def near_copies_by_state(states: NDArray[np.float32]) -> NDArray[np.int64]:
-    """Returns a group for each row of [prompts, hidden]."""
+    """Returns a group for each prompt, from `states` [prompts, hidden]."""
     distinct, state_of_prompt = np.unique(states, axis=0, return_inverse=True)
     return _mutually_nearest(distinct)[state_of_prompt]
 
 
-def _mutually_nearest(features: Any) -> NDArray[np.int64]:
-    """Returns a group for each row. Two rows that are each other's nearest share one.
+def _mutually_nearest(features: "NDArray[np.float32] | csr_matrix") -> NDArray[np.int64]:
+    """Returns a group for each row of `features`. Two rows that are each other's nearest share one.
 
     The rows must be distinct, since an exact copy would be nearer than the near one.
     """
@@ -40,6 +43,7 @@ def _mutually_nearest(features: Any) -> NDArray[np.int64]:
     rows = np.arange(features.shape[0])
     if len(rows) == 1:
         return rows
-    nearest = NearestNeighbors(n_neighbors=1).fit(features).kneighbors(return_distance=False)[:, 0]
+    neighbours = NearestNeighbors(n_neighbors=1).fit(features)
+    nearest = neighbours.kneighbors(return_distance=False).ravel()  # [rows]: the nearest row other than itself
     is_mutual = nearest[nearest] == rows
     return np.where(is_mutual, np.minimum(rows, nearest), rows)

@@ -17,17 +17,18 @@ def test_a_kept_below_counts_in_the_rates(client, vectors, share_below, within_r
     prompts = [sl.Prompt(" ".join(rng.choice(WORDS, 6))) for _ in range(160)]
     table = client.capture(prompts, layers=2, positions="1:", project=["a"], vectors=vectors).scan().collect()
     readings = [table.filter(row=row)["projection"].to_list() for row in range(len(prompts))]
-    positive, held_out = split(prompts, np.arange(160) % 4 == 0, None, 0.25, 0)
+    positive, held_out = split(prompts, np.arange(160) % 4 == 0, groups=None, rate=0.25, seed=0)
     below = float(np.quantile([min(text) for text in readings], share_below))
 
-    with nullcontext() if within_rate else pytest.warns(UserWarning, match="alone trips on"):
-        found = client.calibrate(
+    expected_warning = nullcontext() if within_rate else pytest.warns(UserWarning, match="alone trips on")
+    with expected_warning:
+        calibration = client.calibrate(
             prompts, positive, sl.Monitor("a", 2, below=below), positions="1:", false_alarm_rate=0.25, vectors=vectors
         )
-    trips = np.array([any(map(found.monitor.trips, text)) for text in readings])
-    assert found.monitor.below == below
-    assert found.false_alarm_rate == trips[held_out & ~positive].mean()
-    assert found.hit_rate == trips[held_out & positive].mean()
+    trips = np.array([any(map(calibration.monitor.trips, text)) for text in readings])
+    assert calibration.monitor.below == below
+    assert calibration.false_alarm_rate == trips[held_out & ~positive].mean()
+    assert calibration.hit_rate == trips[held_out & positive].mean()
     assert (trips[~held_out & ~positive].mean() <= 0.25) == within_rate
 
 

@@ -11,18 +11,26 @@ from steerline.chance import chance_warning
 from steerline.extraction import Contrast
 from steerline.near_copies import near_copies_by_state, near_copies_by_text
 from steerline_data import schemas
+from steerline_data.folds import split_by_group
 from steerline_data.store.manifest import Manifest
 
 METHODS = ["mean", "pca", "logistic", "ridge"]
 
 
 def dump_of(states, **labels):
-    """From [prompts, layers, width]."""
+    """Returns a dump of `states` [prompts, layers, width], each at position 3, with a kept column for each label."""
     count, layers, width = states.shape
     rows = np.arange(count).repeat(layers)
-    activations = pa.FixedSizeListArray.from_arrays(states.astype(np.float32).ravel(), width)
-    columns = [rows, rows.astype(str), np.tile(np.arange(layers), count), rows * 0 + 3, rows * 0, activations]
-    table = pa.table([*columns, ["resid_post"] * len(rows)], schema=schemas.activations(width))
+    columns = {
+        "row": rows,
+        "id": rows.astype(str),
+        "layer": np.tile(np.arange(layers), count),
+        "position": np.full(len(rows), 3),
+        "token": np.zeros_like(rows),
+        "activation": pa.FixedSizeListArray.from_arrays(states.astype(np.float32).ravel(), width),
+        "site": ["resid_post"] * len(rows),
+    }
+    table = pa.table(list(columns.values()), schema=schemas.activations(width))
     for name, values in labels.items():
         table = table.append_column(name, pa.array(np.array(values)[rows]))
     about = {"model": "m", "revision": "r", "dtype": "float32", "input_hash": "", "rows": count}
@@ -31,12 +39,16 @@ def dump_of(states, **labels):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_planted_direction_is_found_in_its_layer_alone_at_its_own_length(method):
-    rng, side = np.random.default_rng(0), np.arange(300) % 3 == 0
-    states, planted = rng.normal(size=(300, 2, 12)) + 7, np.linspace(-3, 3, 12)
+    side = np.arange(300) % 3 == 0
+    states = np.random.default_rng(0).normal(size=(300, 2, 12)) + 7
+    planted = np.linspace(-3, 3, 12)
     states[side, 1] += planted
     fitted = sl.fit(dump_of(states, side=np.where(side, "warm", "cold")), "side", method, positive="warm")
-    chance, found = fitted.scores["score"]
-    assert (abs(chance - 0.5 * (method != "ridge")) < 0.1, found > 0.85, fitted.site) == (True, True, "resid_post")
+    score_in_noise, score_where_planted = fitted.scores["score"]
+    chance = 0 if method == "ridge" else 0.5
+    assert abs(score_in_noise - chance) < 0.1
+    assert score_where_planted > 0.85
+    assert fitted.site == "resid_post"
     assert np.linalg.norm(fitted["side"][1] - planted) < 0.35 * np.linalg.norm(planted)
 
 
@@ -51,8 +63,10 @@ def test_ridge_gives_the_move_for_one_unit_of_the_target():
 
 @pytest.mark.parametrize("method", ["mean", "logistic"])
 def test_near_copies_leak_unless_their_group_stays_together_and_exact_ones_never_do(method):
-    rng, group = np.random.default_rng(0), np.arange(60).repeat(4)
-    exact, side = rng.normal(size=(60, 1, 200))[group], group % 2
+    rng = np.random.default_rng(0)
+    group = np.arange(60).repeat(4)
+    side = group % 2
+    exact = rng.normal(size=(60, 1, 200))[group]
     near = dump_of(exact + rng.normal(size=exact.shape) / 100, side=side, group=group)
     assert sl.fit(near, "side", method).scores["score"][0] > 0.85
     assert sl.fit(near, "side", method, groups="group").scores["score"][0] < 0.65
@@ -62,12 +76,14 @@ def test_near_copies_leak_unless_their_group_stays_together_and_exact_ones_never
 def test_twins_on_opposite_sides_do_not_hide_a_direction_though_no_group_names_them():
     rng = np.random.default_rng(0)
     pair = rng.permutation(np.arange(40).repeat(2))
-    side = np.array([one in pair[:row] for row, one in enumerate(pair)])
+    side = np.array([pair[row] in pair[:row] for row in range(len(pair))])  # the second of a pair is its positive
     states = rng.normal(size=(40, 1, 200))[pair] + side[:, None, None] * rng.normal(size=200) / 10
     by_default, by_pair, split_up = (
         sl.fit(dump_of(states), side, groups=groups).scores["score"][0] for groups in (None, pair, np.arange(80))
     )
-    assert (split_up < 0.3, by_pair > 0.65, by_default > 0.65) == (True, True, True)
+    assert split_up < 0.3
+    assert by_pair > 0.65
+    assert by_default > 0.65
 
 
 def test_prompts_too_few_to_keep_near_copies_together_are_still_fitted():
@@ -87,9 +103,11 @@ def test_an_exact_copy_does_not_hide_a_near_one():
 @pytest.mark.parametrize("method", ["mean", "ridge"])
 def test_copies_and_the_members_of_a_group_are_one_example(method, monkeypatch):
     monkeypatch.setattr("steerline.chance._LEVEL", 0)  # so that a lucky score also gets the warning, with its count
-    rng, group = np.random.default_rng(0), np.arange(20).repeat(4)
+    rng = np.random.default_rng(0)
+    group = np.arange(20).repeat(4)
     copies = rng.normal(size=(20, 1, 50))[group]
-    for states, groups in ((copies, None), (copies + rng.normal(size=copies.shape) / 100, group)):
+    near_copies = copies + rng.normal(size=copies.shape) / 100
+    for states, groups in ((copies, None), (near_copies, group)):
         with pytest.warns(sl.ChanceWarning, match="on 20 examples"):
             sl.fit(dump_of(states), group % 2, method, groups=groups)
 
@@ -118,22 +136,40 @@ def test_a_score_is_weighed_against_the_number_of_examples(metric, scores, examp
 @pytest.mark.parametrize("method", METHODS)
 def test_nothing_that_is_fitted_sees_a_held_out_row(method, monkeypatch):
     """One held-out row becomes huge, with the other label. A scale or a mean that saw it would move."""
-    rng, y, seen = np.random.default_rng(0), np.arange(50) % 2 == 0, []
-    x, y = rng.normal(size=(50, 5)) + y[:, None], y.astype(float) if method == "ridge" else y
-    splits = probes.split(y, np.arange(50), 5, 0)
-    fitted = probes.METHODS[method]
-    monkeypatch.setitem(probes.METHODS, method, lambda *given: seen.append(fitted(*given)) or seen[-1])
-    probes.cross_validated(method, x, y, None, splits)
-    x[splits[0][1][0]], y[splits[0][1][0]] = x[splits[0][1][0]] * 1e4, 1 - y[splits[0][1][0]]
-    probes.cross_validated(method, x, y, None, splits)
-    assert len(seen) == 2 * 6
-    np.testing.assert_array_equal(np.append(*seen[0]), np.append(*seen[6]))
-    assert not np.allclose(seen[1][0], seen[7][0])
+    positive = np.arange(50) % 2 == 0
+    states = np.random.default_rng(0).normal(size=(50, 5)) + positive[:, None]
+    target = positive.astype(float) if method == "ridge" else positive
+    folds = split_by_group(target, np.arange(50), 5, 0)
+    fit_probe = probes.METHODS[method]
+
+    def fitted_probes():
+        """Returns each fold's probe, and last the one from all rows."""
+        seen = []
+
+        def fit_and_record(examples):
+            seen.append(fit_probe(examples))
+            return seen[-1]
+
+        monkeypatch.setitem(probes.METHODS, method, fit_and_record)
+        probes.cross_validated(method, probes.LabelledStates(states, target), folds)
+        return seen
+
+    before = fitted_probes()
+    held_out_of_fold_0 = folds[0].held_out.argmax()
+    states[held_out_of_fold_0] *= 1e4
+    target[held_out_of_fold_0] = 1 - target[held_out_of_fold_0]
+    after = fitted_probes()
+    assert len(before) == len(after) == 6
+    np.testing.assert_array_equal(before[0].weights, after[0].weights)
+    assert before[0].bias == after[0].bias
+    assert not np.allclose(before[1].weights, after[1].weights)
 
 
 def test_pca_over_pairs_takes_out_what_each_pair_shares():
-    rng, pair, side = np.random.default_rng(0), np.arange(100).repeat(2), np.arange(200) % 2
-    states = (rng.normal(size=(100, 1, 4)) * [20, 0.1, 1, 1])[pair] + side[:, None, None] * [0, 1, 0, 0]
+    pair = np.arange(100).repeat(2)
+    side = np.arange(200) % 2
+    shared = np.random.default_rng(0).normal(size=(100, 1, 4)) * [20, 0.1, 1, 1]
+    states = shared[pair] + side[:, None, None] * [0, 1, 0, 0]
     assert sl.fit(dump_of(states), side, "pca").scores["score"][0] < 0.6
     np.testing.assert_allclose(
         sl.fit(dump_of(states), side, "pca", groups=pair)["direction"][0], [0, 1, 0, 0], atol=1e-3
@@ -161,21 +197,21 @@ PAIRS = [([5, 10 + row, 7], [6, 10 + row, 7]) for row in range(12)]
 
 
 def test_extract_gives_the_mean_difference_that_fit_does_for_each_head(client, reference):
-    sides = [
-        np.mean([reference.states(ids, site="heads")[:, -1] for ids in side], 0) for side in zip(*PAIRS, strict=True)
-    ]
-    paired, apart = (
-        client.extract(PAIRS, site="heads"),
-        client.extract(*zip(*PAIRS, strict=True), site="heads", name="v"),
-    )
-    dump = client.capture(
-        [ids for pair in PAIRS for ids in pair], site="heads", heads=[3, 1], labels={"v": [1, 0] * 12}
-    )
-    by_head = sl.fit(dump, "v")
-    np.testing.assert_allclose([paired["direction"], apart["v"]], [sides[0] - sides[1]] * 2, atol=1e-4)
-    np.testing.assert_allclose(
-        by_head["v"].reshape(4, 4, 16), apart["v"].reshape(4, 4, 16) * [[0], [1], [0], [1]], atol=1e-4
-    )
+    def mean_state(prompts):
+        return np.mean([reference.states(ids, site="heads")[:, -1] for ids in prompts], axis=0)
+
+    positives, negatives = zip(*PAIRS, strict=True)
+    difference = mean_state(positives) - mean_state(negatives)
+    paired = client.extract(PAIRS, site="heads")
+    apart = client.extract(positives, negatives, site="heads", name="v")
+    np.testing.assert_allclose(paired["direction"], difference, atol=1e-4)
+    np.testing.assert_allclose(apart["v"], difference, atol=1e-4)
+
+    prompts = [ids for pair in PAIRS for ids in pair]
+    by_head = sl.fit(client.capture(prompts, site="heads", heads=[3, 1], labels={"v": [1, 0] * 12}), "v")
+    shape = (4, 4, 16)  # layers, heads, and a head's width
+    only_heads_1_and_3 = apart["v"].reshape(shape) * [[0], [1], [0], [1]]
+    np.testing.assert_allclose(by_head["v"].reshape(shape), only_heads_1_and_3, atol=1e-4)
     assert (paired.site, by_head.site, paired.scores["metric"][0]) == ("heads", "heads", "paired accuracy")
     assert by_head.scores.select("layer", "head").rows() == [(layer, head) for layer in range(4) for head in (3, 1)]
     best = by_head.scores.sort("score", "auroc").row(-1, named=True)

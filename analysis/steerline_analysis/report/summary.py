@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from steerline_analysis.phases.depth import early_layers, late_layers
-from steerline_analysis.phases.directions import own_layer
+from steerline_analysis.phases.directions import same_layer_hits
 from steerline_analysis.phases.purify import cosine_table
 from steerline_analysis.phases.steering import PURE
 from steerline_analysis.report.claims import judge_claims
@@ -106,7 +106,7 @@ def gather(pipeline: Pipeline) -> Findings:
 def _reading_summary(reading: Reading, bound: float) -> dict[str, Any]:
     hits = reading.extraction.hits
     layers = hits.shape[1]
-    late = own_layer(hits)[:, late_layers(layers)].mean(axis=1)
+    late = same_layer_hits(hits)[:, late_layers(layers)].mean(axis=1)
     carried = hits[:, early_layers(layers)][:, :, late_layers(layers)].mean(axis=(1, 2))
     start = int(np.flatnonzero(reading.extraction.accuracy["accuracy"].to_numpy() < bound).max(initial=-1)) + 1
     return {
