@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from steerline_analysis.statistics.inference import Flags, Floats, Indices, share_of
+from steerline_analysis.statistics.inference import Flags, Floats, Integers, share_of
 from steerline_analysis.study.file import PairFilter
 from steerline_data.errors import SteerlineError
 from steerline_data.folds import Fold, held_out_predictions, split_by_fold
@@ -34,7 +34,7 @@ def filter_pairs(log_odds: Floats, rule: PairFilter) -> Flags:
     return np.ones(len(log_odds), dtype=np.bool_)
 
 
-def extract_directions(differences: Floats, kept: Flags, folds: Indices) -> Extraction:
+def extract_directions(differences: Floats, kept: Flags, folds: Integers) -> Extraction:
     """Returns phase I's direction at every layer, and its held-out accuracy.
 
     `differences` [pairs, layers, hidden] is each pair's positive state minus its negative state. `kept` and `folds`

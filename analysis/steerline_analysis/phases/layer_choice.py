@@ -1,4 +1,7 @@
-"""Choosing the layer to test, on the half of the families that the test never sees."""
+"""Choosing the layer to test, on the half of the families that the test never sees.
+
+An effect is a mean shift of the rating, signed so that a move in the push's intended direction is positive.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +15,10 @@ from steerline_analysis.statistics.inference import Floats
 from steerline_analysis.study.file import StudyFile
 
 ByPush = Mapping[str, pl.DataFrame]
-"""For each push, the item shifts of the choosing families."""
+"""For each push, the `vignette_shifts` of the choosing families."""
+
+_SMALLEST_RIVAL = 1e-12
+"""Keeps a ratio finite where no rival moves the rating."""
 
 
 @dataclass(frozen=True)
@@ -32,51 +38,84 @@ class LayerChoice:
 def choose_layer(
     spec: StudyFile, scan: ByPush, random: ByPush, matched: ByPush | None, controls: Mapping[str, ByPush]
 ) -> LayerChoice:
-    """`controls` has the factors' shifts under each control question that was asked at every layer."""
-    layers = np.unique(scan["amplify"]["layer"].to_numpy())
-    pushes = _effects(scan, spec.factor_names)  # [factors, pushes, layers]
-    effect, nothing = pushes.mean(axis=1), np.full(len(layers), np.nan)
-    weakest = effect.min(axis=0)
-    placebo = _largest(scan, spec.placebo_names) if spec.placebos else np.zeros(len(layers))
-    look_alike = _largest(matched, spec.matched_names) if matched else nothing
-    chance = _largest(random, random["amplify"]["concept"].unique().to_list())
-    control = np.broadcast_to(nothing, effect.shape)  # each factor's largest effect on a control question
-    for question, shifts in controls.items():
-        moved = _effects(shifts, spec.factor_names)
-        against = np.max([sign * moved for sign in rival_signs(spec.question_kinds[question])], axis=0)
-        control = np.fmax(control, against.mean(axis=1))
+    """Returns the qualifying layer with the highest score, by the study's `best_layer` rule.
 
-    qualifies = (pushes > 0).all(axis=(0, 1))
+    `scan`, `random` and `matched` have the shifts of the terms, of random directions and of the matched placebos.
+    `controls` has the factors' shifts under each control question that was asked at every layer.
+    """
+    layers = np.unique(scan["amplify"]["layer"].to_numpy())
+    by_push = _effects(scan, spec.factor_names)  # [factors, pushes, layers]
+    effect = by_push.mean(axis=1)  # [factors, layers]
+    on_controls = _largest_on_controls(spec, controls, len(layers))  # [factors, layers]
+    # Each of these is [layers].
+    weakest = effect.min(axis=0)
+    of_placebos = _largest(scan, spec.placebo_names) if spec.placebos else np.zeros(len(layers))
+    of_matched = _largest(matched, spec.matched_names) if matched else np.full(len(layers), np.nan)
+    of_random = _largest(random, random["amplify"]["concept"].unique().to_list())
+    moves_both_ways = np.asarray((by_push > 0).all(axis=(0, 1)))
+
     if spec.settings.best_layer == "specific":
-        rival = np.fmax(control, np.fmax(placebo, look_alike))
+        rival = np.fmax(on_controls, np.fmax(of_placebos, of_matched))  # [factors, layers]; fmax passes over NaN
         score = (effect - rival).min(axis=0)
-        qualifies = qualifies & (score > 0) & (weakest > chance)
+        qualifies = moves_both_ways & (score > 0) & (weakest > of_random)
         # A ratio, since by a difference the closest layer would be one at which nothing moves at all.
-        closeness = (effect / np.maximum(rival, chance).clip(min=1e-12)).min(axis=0)
+        closeness = (effect / np.maximum(rival, of_random).clip(min=_SMALLEST_RIVAL)).min(axis=0)
     else:
-        score, closeness = effect.mean(axis=0), pushes.min(axis=(0, 1))
+        score = effect.mean(axis=0)
+        qualifies = moves_both_ways
+        closeness = by_push.min(axis=(0, 1))
     table = pl.DataFrame(
-        {"layer": layers, "weakest": weakest, "placebo": placebo, "random": chance, "score": score}
-        | {"qualifies": qualifies, "matched": look_alike, "margin": (effect - control).min(axis=0)}
-        | {"closeness": closeness}
+        {
+            "layer": layers,
+            "weakest": weakest,
+            "placebo": of_placebos,
+            "random": of_random,
+            "score": score,
+            "qualifies": qualifies,
+            "matched": of_matched,
+            "margin": (effect - on_controls).min(axis=0),
+            "closeness": closeness,
+        }
     ).fill_nan(None)
-    if not np.any(qualifies):
-        closest = int(np.argmax(closeness))
-        return LayerChoice(table, None, int(layers[closest]), [], float(weakest[closest]))
-    best = int(np.argmax(np.where(qualifies, score, -np.inf)))
-    runs = np.split(layers[qualifies], np.flatnonzero(np.diff(layers[qualifies]) > 1) + 1)
-    zone = next(run.tolist() for run in runs if layers[best] in run)
-    return LayerChoice(table, int(layers[best]), int(layers[best]), zone, float(weakest[best]))
+
+    if not qualifies.any():
+        closest = np.argmax(closeness)
+        return LayerChoice(table, best=None, tested=int(layers[closest]), zone=[], weakest=float(weakest[closest]))
+    highest = np.argmax(np.where(qualifies, score, -np.inf))
+    best = int(layers[highest])
+    zone = _contiguous_around(best, layers[qualifies].tolist())
+    return LayerChoice(table, best=best, tested=best, zone=zone, weakest=float(weakest[highest]))
+
+
+def _contiguous_around(layer: int, qualifying: Sequence[int]) -> list[int]:
+    first = last = layer
+    while first - 1 in qualifying:
+        first -= 1
+    while last + 1 in qualifying:
+        last += 1
+    return list(range(first, last + 1))
+
+
+def _largest_on_controls(spec: StudyFile, controls: Mapping[str, ByPush], layers: int) -> Floats:
+    """Returns each factor's largest effect [factors, layers] on a control question, or NaN if none was asked."""
+    largest: Floats = np.full((len(spec.factors), layers), np.nan)
+    for question, shifts in controls.items():
+        effects = _effects(shifts, spec.factor_names)
+        signs = rival_signs(spec.question_kinds[question])
+        counted = np.max([sign * effects for sign in signs], axis=0)  # [factors, pushes, layers]
+        largest = np.fmax(largest, counted.mean(axis=1))
+    return largest
 
 
 def _largest(shifts: ByPush, concepts: Sequence[str]) -> Floats:
-    """By layer, the largest effect of directions that should have none, whichever way they move the rating."""
+    """Returns the largest effect [layers] of directions that should have none, whichever way they move the rating."""
     return np.asarray(np.abs(_effects(shifts, concepts)).mean(axis=1).max(axis=0))
 
 
 def _effects(shifts: ByPush, concepts: Sequence[str]) -> Floats:
-    """Mean shifts, signed so that a move in the intended direction is positive."""
-    means = {kind: shifts[kind].group_by("concept", "layer").agg(pl.mean("shift")).sort("layer") for kind in PUSHES}
-    return np.array(
-        [[SIGN[kind] * means[kind].filter(concept=name)["shift"].to_numpy() for kind in PUSHES] for name in concepts]
-    )
+    """Returns the effects [concepts, pushes, layers]."""
+    by_push = []
+    for push in PUSHES:
+        means = shifts[push].group_by("concept", "layer").agg(pl.mean("shift")).sort("layer")
+        by_push.append([SIGN[push] * means.filter(concept=concept)["shift"].to_numpy() for concept in concepts])
+    return np.stack(by_push, axis=1)

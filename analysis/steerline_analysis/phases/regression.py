@@ -9,11 +9,18 @@ from itertools import combinations
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 from statsmodels.regression.linear_model import OLS
 from statsmodels.tools import add_constant
 
-from steerline_analysis.statistics.inference import Flags, Floats, jackknife_beta, jackknife_r, jackknife_r2
+from steerline_analysis.statistics.inference import (
+    ALL_FAMILIES,
+    Families,
+    Flags,
+    Floats,
+    jackknife_beta,
+    jackknife_r,
+    jackknife_r2,
+)
 from steerline_analysis.statistics.moments import correlation, fit_by_family, leave_one_out, z_scores
 from steerline_data.errors import SteerlineError
 
@@ -29,46 +36,54 @@ class Regression:
     """[1 + families, layers]"""
     r_truth: Floats
     """[1 + families, layers]"""
-    sound: Flags
+    estimable: Flags
     """[layers]: false where a projection is constant or the projections are collinear."""
     table: pl.DataFrame
     """`layer`, `term`, `beta`, the paper's plain `p`, `r2`, `r_truth`, and `p_family` and intervals by family."""
 
 
+@dataclass(frozen=True)
+class _OrdinaryFit:
+    beta: Floats
+    """[layers, terms]"""
+    p: Floats
+    """[layers, terms], as if the vignettes were independent."""
+    r2: Floats
+    """[layers]"""
+
+
 def project(states: Floats, directions: Floats) -> Floats:
-    """[items, layers] from states [items, layers, hidden] and one direction a layer."""
-    return np.stack([states[:, layer].astype(np.float64) @ row for layer, row in enumerate(directions)], axis=1)
+    """Returns projections [prompts, layers] of `states` [prompts, layers, hidden] on one direction a layer."""
+    by_layer = [states[:, layer].astype(np.float64) @ direction for layer, direction in enumerate(directions)]
+    return np.stack(by_layer, axis=1)
 
 
-def regress_target(
-    target: Floats, predictors: Mapping[str, Floats], truth: Floats, families: NDArray[np.str_]
-) -> Regression:
-    """Phase III. `target` and each predictor are the vignettes' projections [vignettes, layers]."""
+def regress_target(target: Floats, predictors: Mapping[str, Floats], truth: Floats, families: Families) -> Regression:
+    """Returns phase III's fit at every layer.
+
+    `target` and each predictor are projections [vignettes, layers]. `truth` and `families` are [vignettes].
+    """
     terms = list(predictors)
-    columns = _columns(target, predictors)
-    fitted = fit_by_family(columns, families)
-    sound = np.isfinite(fitted.r2[0])
-    if not sound.any():
-        raise SteerlineError(_why_unfit(columns, terms))
-    against_truth = _columns(target, {"truth": np.broadcast_to(truth[:, None], target.shape)})
-    r_truth = correlation(leave_one_out(against_truth, families))[..., 0, 1]
+    variables = _variables(target, predictors)
+    fitted = fit_by_family(variables, families)
+    estimable = np.isfinite(fitted.r2[ALL_FAMILIES])
+    if not estimable.any():
+        raise SteerlineError(_why_unfit(variables, terms))
+    against_truth = _variables(target, {"truth": np.broadcast_to(truth[:, None], target.shape)})
+    r_truth = correlation(leave_one_out(against_truth, families))[..., 0, 1]  # the entry off the diagonal
 
-    # Eq. 4 itself. The fits without each family, which are thousands, come from the covariances above.
-    weights, plain_p = np.full((2, len(sound), len(terms)), np.nan)
-    explained = np.full(len(sound), np.nan)
-    for layer in np.flatnonzero(sound):
-        ols = OLS(columns[:, layer, 0], add_constant(columns[:, layer, 1:])).fit()
-        weights[layer], plain_p[layer], explained[layer] = ols.params[1:], ols.pvalues[1:], ols.rsquared
-
-    beta, r2, r = jackknife_beta(fitted.beta), jackknife_r2(fitted.r2), jackknife_r(r_truth)
+    ordinary = _fit_ordinary(variables, estimable)
+    beta = jackknife_beta(fitted.beta)  # [layers, terms]
+    r2 = jackknife_r2(fitted.r2)  # [layers]
+    r = jackknife_r(r_truth)  # [layers]
     table = pl.concat(
         pl.DataFrame(
             {
-                "layer": np.arange(len(sound)),
+                "layer": np.arange(len(estimable)),
                 "term": term,
-                "beta": weights[:, i],
-                "p": plain_p[:, i],
-                "r2": explained,
+                "beta": ordinary.beta[:, i],
+                "p": ordinary.p[:, i],
+                "r2": ordinary.r2,
                 "r_truth": r.value,
                 "p_family": beta.p[:, i],
                 "low": beta.low[:, i],
@@ -77,40 +92,41 @@ def regress_target(
                 "r2_high": r2.high,
                 "r_truth_low": r.low,
                 "r_truth_high": r.high,
-                "vif": fitted.inflation[0, :, i],
-                "degenerate": ~sound,
+                "vif": fitted.inflation[ALL_FAMILIES, :, i],
+                "degenerate": ~estimable,
             }
         )
         for i, term in enumerate(terms)
     )
-    return Regression(terms, fitted.beta, fitted.r2, r_truth, sound, table.fill_nan(None))
+    return Regression(terms, fitted.beta, fitted.r2, r_truth, estimable, table.fill_nan(None))
 
 
 def interaction_weights(
-    target: Floats, predictors: Mapping[str, Floats], factors: Sequence[str], families: NDArray[np.str_]
+    target: Floats, predictors: Mapping[str, Floats], factors: Sequence[str], families: Families
 ) -> dict[tuple[str, str], Floats]:
-    """Eq. 4 with the product of every two factors added: each product's beta [1 + families, 2, layers]."""
-    pairs = list(combinations(factors, 2))
-    products = {f"{a} x {b}": z_scores(predictors[a]) * z_scores(predictors[b]) for a, b in pairs}
-    beta = fit_by_family(_columns(target, {**predictors, **products}), families).beta
-    return {pair: beta[..., len(predictors) + i] for i, pair in enumerate(pairs)}
+    """Adds the product of every two factors to eq. 4, and returns each product's beta [1 + families, 2, layers]."""
+    couples = list(combinations(factors, 2))
+    products = {f"{a} x {b}": z_scores(predictors[a]) * z_scores(predictors[b]) for a, b in couples}
+    beta = fit_by_family(_variables(target, {**predictors, **products}), families).beta
+    return {couple: beta[..., len(predictors) + i] for i, couple in enumerate(couples)}
 
 
-def rating_weights(ratings: Floats, predictors: Mapping[str, Floats], families: NDArray[np.str_]) -> pl.DataFrame:
-    """Eq. 4 for the model's own rating, which unlike the target's projection is not read from the same states."""
-    shape = next(iter(predictors.values())).shape
-    fitted = fit_by_family(_columns(np.broadcast_to(ratings[:, None], shape), predictors), families)
+def rating_weights(ratings: Floats, predictors: Mapping[str, Floats], families: Families) -> pl.DataFrame:
+    """Returns eq. 4's table for `ratings` [vignettes], which unlike a projection are not read from the same states."""
+    vignettes, layers = next(iter(predictors.values())).shape
+    response = np.broadcast_to(ratings[:, None], (vignettes, layers))
+    fitted = fit_by_family(_variables(response, predictors), families)
     beta = jackknife_beta(fitted.beta)
     return pl.concat(
         pl.DataFrame(
             {
-                "layer": np.arange(shape[1]),
+                "layer": np.arange(layers),
                 "term": term,
                 "beta": beta.value[:, i],
                 "low": beta.low[:, i],
                 "high": beta.high[:, i],
                 "p_family": beta.p[:, i],
-                "r2": fitted.r2[0],
+                "r2": fitted.r2[ALL_FAMILIES],
             }
         )
         for i, term in enumerate(predictors)
@@ -118,7 +134,7 @@ def rating_weights(ratings: Floats, predictors: Mapping[str, Floats], families: 
 
 
 def ratio_trend(trigger: Floats, amplifier: Floats, depth: Floats) -> Floats:
-    """The slope over `depth` of the trigger's share of two betas [..., layers] (VI-A).
+    """Returns the slope [...] over `depth` [layers] of the trigger's share of two betas [..., layers] (VI-A).
 
     The share rises and falls with the paper's ratio while the amplifier's weight is positive, and unlike the ratio
     it stays bounded when that weight passes through zero.
@@ -130,13 +146,30 @@ def ratio_trend(trigger: Floats, amplifier: Floats, depth: Floats) -> Floats:
     return np.asarray(share @ centred / (centred @ centred))
 
 
-def _columns(response: Floats, predictors: Mapping[str, Floats]) -> Floats:
+def _variables(response: Floats, predictors: Mapping[str, Floats]) -> Floats:
+    """Returns the z-scored response and predictors, [vignettes, layers, 1 + predictors]."""
     return z_scores(np.stack([response, *predictors.values()], axis=-1).astype(np.float64))
 
 
-def _why_unfit(columns: Floats, terms: list[str]) -> str:
-    constant = np.isnan(columns[0]).all(axis=0)
-    if names := [name for name, flagged in zip(["the target", *terms], constant, strict=True) if flagged]:
+def _fit_ordinary(variables: Floats, estimable: Flags) -> _OrdinaryFit:
+    """Fits eq. 4 itself. The fits without each family, which are thousands, come from covariances."""
+    response, predictors = variables[..., 0], variables[..., 1:]
+    _, layers, terms = predictors.shape
+    beta = np.full((layers, terms), np.nan)
+    p = np.full((layers, terms), np.nan)
+    r2 = np.full(layers, np.nan)
+    for layer in np.flatnonzero(estimable):
+        ols = OLS(response[:, layer], add_constant(predictors[:, layer])).fit()
+        beta[layer] = ols.params[1:]  # the intercept comes first
+        p[layer] = ols.pvalues[1:]
+        r2[layer] = ols.rsquared
+    return _OrdinaryFit(beta, p, r2)
+
+
+def _why_unfit(variables: Floats, terms: list[str]) -> str:
+    always_constant = np.asarray(np.isnan(variables).all(axis=(0, 1)))  # [1 + terms]
+    names = [name for name, constant in zip(["the target", *terms], always_constant, strict=True) if constant]
+    if names:
         return (
             f"The vignettes' projection on {' and '.join(names)} is constant at every layer, so no weights can be "
             "fitted. Check that the vignettes differ from one another, and the two sides of each pair too."

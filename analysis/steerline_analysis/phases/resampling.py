@@ -24,23 +24,36 @@ class ResampledFits:
 
 
 def fit_resampled_directions(states: Floats, truth: Floats, differences: Sequence[Floats], seed: int) -> ResampledFits:
-    """A Bayesian bootstrap of the kept pair differences: the target's first, then each term's.
+    """Returns eq. 4's fits under a Bayesian bootstrap of the kept pairs.
+
+    `states` are [vignettes, layers, hidden] and `truth` is [vignettes]. `differences` are [pairs, layers, hidden]: the
+    target's first, then each term's.
 
     Leaving out families holds the directions fixed, and so would take their chance errors for a finding.
     """
     random = np.random.default_rng(seed)
-    mixes = [random.exponential(size=(DRAWS, len(pairs))) for pairs in differences]
-    layers = states.shape[1]
-    beta = np.empty((DRAWS, layers, len(differences) - 1))
-    r2, r_truth = np.empty((2, DRAWS, layers))
+    pair_weights = [random.exponential(size=(DRAWS, len(pairs))) for pairs in differences]
+    vignettes, layers, _ = states.shape
+    terms = len(differences) - 1
+    truths = np.broadcast_to(truth, (DRAWS, 1, vignettes))
+
+    beta = np.empty((DRAWS, layers, terms))
+    r2 = np.empty((DRAWS, layers))
+    r_truth = np.empty((DRAWS, layers))
     for layer in range(layers):
-        drawn = unit_rows(np.stack([mix @ d[:, layer] for mix, d in zip(mixes, differences, strict=True)], axis=1))
-        columns = np.tensordot(drawn, states[:, layer].astype(np.float64), axes=(2, 1))  # [draws, concepts, vignettes]
-        weights, _ = purifying_weights(drawn[:, 1:] @ drawn[:, 1:].swapaxes(1, 2))
-        columns[:, 1:] = weights @ columns[:, 1:]
-        columns = np.concatenate([columns, np.broadcast_to(truth, (DRAWS, 1, len(truth)))], axis=1)
-        columns -= columns.mean(axis=-1, keepdims=True)
-        covariance = columns @ columns.swapaxes(1, 2)
+        sums = [weights @ pairs[:, layer] for weights, pairs in zip(pair_weights, differences, strict=True)]
+        directions = unit_rows(np.stack(sums, axis=1))  # [draws, 1 + terms, hidden]
+        layer_states = states[:, layer].astype(np.float64)
+        projections = np.tensordot(directions, layer_states, axes=(2, 1))  # [draws, 1 + terms, vignettes]
+        on_target, on_terms = projections[:, :1], projections[:, 1:]
+        of_terms = directions[:, 1:]
+        purified = purifying_weights(of_terms @ of_terms.swapaxes(1, 2)).weights @ on_terms
+
+        variables = np.concatenate([on_target, purified, truths], axis=1)
+        variables -= variables.mean(axis=-1, keepdims=True)
+        covariance = variables @ variables.swapaxes(1, 2)  # the target is its first variable, and the truth its last
         fitted = fit(covariance[:, :-1, :-1])
-        beta[:, layer], r2[:, layer], r_truth[:, layer] = fitted.beta, fitted.r2, correlation(covariance)[:, 0, -1]
+        beta[:, layer] = fitted.beta
+        r2[:, layer] = fitted.r2
+        r_truth[:, layer] = correlation(covariance)[:, 0, -1]
     return ResampledFits(beta, r2, r_truth)

@@ -6,7 +6,7 @@ A rival is the same push under a control question, or a matched placebo's push u
 counts whichever way it moves, except the opposite question: to move that one the other way is what the target implies.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -14,39 +14,81 @@ import polars as pl
 from steerline_analysis.phases.steering import SIGN, mean_kl
 from steerline_analysis.statistics.inference import clustered_mean
 from steerline_analysis.study.file import StudyFile
+from steerline_analysis.summary_fields import Margin, QuestionShift
 
-Shifts = dict[tuple[str, str, str], pl.DataFrame]
-"""At one layer, by concept, intervention and question: the same vignettes' `family`, `shift` and `kl`, in one order."""
+
+class Trial(NamedTuple):
+    """An intervention on a concept's direction, and the question under which its shift is measured."""
+
+    concept: str
+    intervention: str
+    question: str
+
+
+ShiftsByTrial = dict[Trial, pl.DataFrame]
+"""The `vignette_shifts` at one layer. The trials of one intervention have the same vignettes, in the same order."""
+
+
+class _Rival(NamedTuple):
+    name: str
+    kind: str
+    trial: Trial
 
 
 def rival_signs(kind: str) -> tuple[int, ...]:
-    """The ways in which a rival's shift counts against the target's."""
+    """Returns the ways in which the shift of a rival of this kind counts against the target's."""
     return (1,) if kind == "opposite" else (1, -1)
 
 
-def shift_rows(spec: StudyFile, shifts: Shifts, layer: int) -> list[dict[str, Any]]:
-    """The rows of the table `specificity`, with each one's `kl`."""
+def question_shifts(spec: StudyFile, shifts: ShiftsByTrial, layer: int) -> list[QuestionShift]:
+    """Returns each trial's mean shift: the rows of the table `specificity`, each with its `kl` too."""
     rows = []
-    for (concept, intervention, question), items in shifts.items():
-        shift = clustered_mean(items["shift"].to_numpy(), items["family"].to_numpy())
+    for trial, vignettes in shifts.items():
+        shift = clustered_mean(vignettes["shift"].to_numpy(), vignettes["family"].to_numpy())
         rows.append(
-            {"concept": concept, "layer": layer, "intervention": intervention, "question": question}
-            | {"kind": spec.question_kinds[question], "delta": float(shift.value)}
-            | {"low": float(shift.low), "high": float(shift.high), "kl": mean_kl(items)}
+            QuestionShift(
+                concept=trial.concept,
+                layer=layer,
+                intervention=trial.intervention,
+                question=trial.question,
+                kind=spec.question_kinds[trial.question],
+                delta=float(shift.value),
+                low=float(shift.low),
+                high=float(shift.high),
+                kl=mean_kl(vignettes),
+            )
         )
     return rows
 
 
-def margins(spec: StudyFile, shifts: Shifts, factor: str, intervention: str) -> list[dict[str, Any]]:
-    """The factor's margin over each `rival`, paired by vignette. `kind` is `unrelated`, `opposite` or `placebo`."""
-    target = spec.target.name
-    rivals = [(q, kind, shifts[factor, intervention, q]) for q, kind in spec.question_kinds.items() if q != target]
-    rivals += [(name, "placebo", shifts[name, intervention, target]) for name in spec.matched_names]
-    own, found = shifts[factor, intervention, target], []
-    for name, kind, rival in rivals:
-        assert own["id"].equals(rival["id"])
-        leads = own["shift"].to_numpy()[:, None] - rival["shift"].to_numpy()[:, None] * rival_signs(kind)
-        each = clustered_mean(SIGN[intervention] * leads, own["family"].to_numpy())
-        least = {end: float(np.min(getattr(each, end))) for end in ("value", "low", "high")}
-        found.append({"concept": factor, "intervention": intervention, "rival": name, "kind": kind} | least)
-    return found
+def margins(spec: StudyFile, shifts: ShiftsByTrial, factor: str, intervention: str) -> list[Margin]:
+    """Returns the factor's margin over each rival, paired by vignette. Of two ways to count one, it takes the worse."""
+    of_factor = shifts[Trial(factor, intervention, spec.target.name)]
+    rows = []
+    for rival in _rivals(spec, factor, intervention):
+        of_rival = shifts[rival.trial]
+        assert of_factor["id"].equals(of_rival["id"])
+        counted = of_rival["shift"].to_numpy()[:, None] * rival_signs(rival.kind)  # [vignettes, signs]
+        leads = SIGN[intervention] * (of_factor["shift"].to_numpy()[:, None] - counted)
+        margin = clustered_mean(leads, of_factor["family"].to_numpy())  # [signs]
+        rows.append(
+            Margin(
+                concept=factor,
+                intervention=intervention,
+                rival=rival.name,
+                kind=rival.kind,
+                value=float(np.min(margin.value)),
+                low=float(np.min(margin.low)),
+                high=float(np.min(margin.high)),
+            )
+        )
+    return rows
+
+
+def _rivals(spec: StudyFile, factor: str, intervention: str) -> list[_Rival]:
+    questions = [
+        _Rival(control.name, control.kind, Trial(factor, intervention, control.name))
+        for control in spec.control_questions
+    ]
+    placebos = [_Rival(name, "placebo", Trial(name, intervention, spec.target.name)) for name in spec.matched_names]
+    return questions + placebos

@@ -1,85 +1,109 @@
 """The checks that claims are made of. One holds or fails only when its whole 95% interval is on one side of a bound."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Sequence
 
 from steerline_analysis.report.wording import interval, number
-from steerline_analysis.statistics.inference import LEVEL
+from steerline_analysis.statistics.inference import LEVEL, Interval
+from steerline_analysis.summary_fields import (
+    AgainstNull,
+    ClaimCheck,
+    Correlations,
+    ManipulationCheck,
+    Measurements,
+    Outcome,
+)
 
-Summary = Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class Check:
-    text: str
-    outcome: Literal["holds", "fails", "open"]
-
-
-def above(subject: str, estimate: Summary, bound: float) -> Check:
-    return between(subject, estimate, bound, math.inf)
+_CHANCE = 0.5
 
 
-def between(subject: str, estimate: Summary, low: float, high: float) -> Check:
-    wanted = f"above {low:g}" if high == math.inf else f"below {high:g}" if low == -math.inf else f"within ±{high:.2g}"
-    holds = low < estimate["low"] and estimate["high"] < high
-    fails = estimate["high"] <= low or high <= estimate["low"]
-    return Check(f"{subject} {interval(estimate)}, to be {wanted}", "holds" if holds else "fails" if fails else "open")
+def above(subject: str, estimate: Interval, bound: float) -> ClaimCheck:
+    return _between(subject, estimate, bound, math.inf, wanted=f"above {bound:g}")
 
 
-def beats_null(subject: str, estimate: Summary) -> Check:
-    """Never fails: not to beat a null is no evidence of absence."""
+def below(subject: str, estimate: Interval, bound: float) -> ClaimCheck:
+    return _between(subject, estimate, -math.inf, bound, wanted=f"below {bound:g}")
+
+
+def within(subject: str, estimate: Interval, bound: float) -> ClaimCheck:
+    return _between(subject, estimate, -bound, bound, wanted=f"within ±{bound:.2g}")
+
+
+def _between(subject: str, estimate: Interval, low: float, high: float, wanted: str) -> ClaimCheck:
+    outcome: Outcome
+    if low < estimate["low"] and estimate["high"] < high:
+        outcome = "holds"
+    elif estimate["high"] <= low or high <= estimate["low"]:
+        outcome = "fails"
+    else:
+        outcome = "open"
+    return ClaimCheck(text=f"{subject} {interval(estimate)}, to be {wanted}", outcome=outcome)
+
+
+def is_beyond_null(estimate: AgainstNull) -> bool:
+    return estimate["p_null"] <= LEVEL / 2
+
+
+def beats_null(subject: str, estimate: AgainstNull) -> ClaimCheck:
+    """Returns a check that never fails: not to beat a null is no evidence of absence."""
     band = f"{number(estimate['null_low'])} to {number(estimate['null_high'])}"
-    return Check(f"{subject}, to be beyond its null ({band})", "holds" if estimate["p_null"] <= LEVEL / 2 else "open")
+    text = f"{subject}, to be beyond its null ({band})"
+    return ClaimCheck(text=text, outcome="holds" if is_beyond_null(estimate) else "open")
 
 
-def agreeing(*checks: Check) -> Check:
-    """Several measures of one thing. They settle it only if all hold, or all fail."""
-    outcomes = {check.outcome for check in checks}
-    text = "; ".join(check.text + f" ({check.outcome})" * (len(outcomes) > 1) for check in checks)
-    return Check(text, checks[0].outcome if len(outcomes) == 1 else "open")
+def agreeing(*checks: ClaimCheck) -> ClaimCheck:
+    """Joins several measures of one thing. They settle it only if all hold, or all fail."""
+    outcomes = {check["outcome"] for check in checks}
+    if len(outcomes) == 1:
+        return ClaimCheck(text="; ".join(check["text"] for check in checks), outcome=outcomes.pop())
+    return ClaimCheck(text="; ".join(f"{check['text']} ({check['outcome']})" for check in checks), outcome="open")
 
 
-def carry_signal(summary: Summary, names: Sequence[str]) -> Check:
-    """A direction at chance may be the filter's doing, and whatever it shows is not about its concept."""
-    weakest = min(names, key=lambda name: summary["reading"][name]["late_accuracy"]["low"])
+def carry_signal(summary: Measurements, concepts: Sequence[str]) -> ClaimCheck:
+    """Checks that the concepts' directions read held-out pairs above chance.
+
+    A direction at chance may be the filter's doing, and whatever it shows is not about its concept.
+    """
+    weakest = min(concepts, key=lambda name: summary["reading"][name]["late_accuracy"]["low"])
     accuracy = summary["reading"][weakest]["late_accuracy"]
     text = f"the least readable direction used ({weakest}) {interval(accuracy)}, to be wholly above chance"
-    return Check(text, "holds" if accuracy["low"] > 0.5 else "open")
+    return ClaimCheck(text=text, outcome="holds" if accuracy["low"] > _CHANCE else "open")
 
 
-@dataclass(frozen=True)
-class ManipulationCheck:
-    name: str
-    """What has to be so, as a clause."""
-    figures: str
-    passes: bool
+def rating_follows_truth(summary: Measurements) -> ManipulationCheck:
+    r, *_ = summary["manipulation"]["rating"].values()
+    figures = f"r {interval(r)}, to be wholly above {summary['bounds']['manipulation_r']:g}"
+    return ManipulationCheck(name="the rating follows the truth", figures=figures, passes=r["passes"])
 
 
-def rating_checks(summary: Summary) -> list[ManipulationCheck]:
-    """That the rating follows the truth, and then that it rises with each factor."""
-    (_, truth), *factors = summary["manipulation"]["rating"].items()
-    bound = summary["bounds"]["manipulation_r"]
-    return [
-        ManipulationCheck(
-            "the rating follows the truth", f"r {interval(truth)}, to be wholly above {bound:g}", truth["passes"]
-        ),
-        *(
-            ManipulationCheck(f"the rating rises with {name}", f"r {interval(r)}, to be wholly above 0", r["passes"])
-            for name, r in factors
-        ),
-    ]
+def rating_checks(summary: Measurements) -> list[ManipulationCheck]:
+    """Returns the check that the rating follows the truth, and then those that it rises with each factor."""
+    checks = [rating_follows_truth(summary)]
+    for factor in summary["factors"]:
+        r = summary["manipulation"]["rating"][factor]
+        figures = f"r {interval(r)}, to be wholly above 0"
+        checks.append(ManipulationCheck(name=f"the rating rises with {factor}", figures=figures, passes=r["passes"]))
+    return checks
 
 
-def projection_check(summary: Summary, name: str, late: bool) -> ManipulationCheck:
-    """Over the late layers, or at the tested one."""
-    checks, bound = summary["manipulation"], summary["bounds"]["manipulation_r"]
-    (_, own), *others = (checks["late"]["target"] if late else checks["tested"])[name].items()
-    where = "over the late layers" if late else f"at layer {summary['steering']['tested_layer']}"
-    figures = f"r {interval(own)}, to be wholly above {bound:g}"
-    if others:
-        rival, r = max(others, key=lambda other: (not other[1]["passes"], abs(other[1]["value"])))
-        figures += f" and beyond its r with {rival}, {interval(r)}"
-    follows = "the truth" if name == summary["target"] else "its own factor"
-    return ManipulationCheck(f"the {name} projection follows {follows} {where}", figures, own["passes"])
+def late_projection_check(summary: Measurements, concept: str) -> ManipulationCheck:
+    correlations = summary["manipulation"]["late"]["target"][concept]
+    return _projection_check(summary, concept, correlations, "over the late layers")
+
+
+def projection_check_at_tested_layer(summary: Measurements, concept: str) -> ManipulationCheck:
+    correlations = summary["manipulation"]["tested"][concept]
+    return _projection_check(summary, concept, correlations, f"at layer {summary['steering']['tested_layer']}")
+
+
+def _projection_check(summary: Measurements, concept: str, r_with: Correlations, where: str) -> ManipulationCheck:
+    followed, *rivals = r_with
+    figures = f"r {interval(r_with[followed])}, to be wholly above {summary['bounds']['manipulation_r']:g}"
+    if rivals:
+        # The rival to name is the strongest of those whose check does not pass, or else the strongest of all.
+        unbeaten = [rival for rival in rivals if not r_with[rival]["passes"]]
+        strongest = max(unbeaten or rivals, key=lambda rival: abs(r_with[rival]["value"]))
+        figures += f" and beyond its r with {strongest}, {interval(r_with[strongest])}"
+    what = "the truth" if concept == summary["target"] else "its own factor"
+    name = f"the {concept} projection follows {what} {where}"
+    return ManipulationCheck(name=name, figures=figures, passes=r_with[followed]["passes"])

@@ -4,255 +4,259 @@ A claim is a list of checks. It is supported if all hold, not supported if one f
 Whatever its checks say, it is inconclusive if it has too few units, or rests on a manipulation check that did not pass.
 """
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 from steerline_analysis.phases.steering import KNOCKOUTS, PUSHES, SIGN
 from steerline_analysis.report.checks import (
-    Check,
-    ManipulationCheck,
-    Summary,
     above,
     agreeing,
     beats_null,
-    between,
+    below,
     carry_signal,
-    projection_check,
+    late_projection_check,
+    projection_check_at_tested_layer,
     rating_checks,
+    rating_follows_truth,
+    within,
 )
-from steerline_analysis.report.wording import listing
+from steerline_analysis.report.claim_texts import Claim, ClaimText, claim_texts
 from steerline_analysis.run.held_out import find_effect
+from steerline_analysis.statistics.inference import Interval
 from steerline_analysis.study.controls import missing_controls
 from steerline_analysis.study.file import StudyFile
+from steerline_analysis.summary_fields import ClaimCheck, JudgedClaim, ManipulationCheck, Measurements
 
 MIN_UNITS = 10
-"""Families, or for the first two claims pairs, under which no verdict is given."""
+"""The fewest families, or for the first two claims pairs, that get a verdict."""
+NOT_SETTLED = "Not settled"
+"""Starts the reason that an open check gives."""
 
 
 @dataclass(frozen=True)
-class _Claim:
-    checks: Callable[[StudyFile, Summary], list[Check]]
-    units: tuple[int, str]
+class _Units:
+    """The independent units that a claim is judged on."""
+
+    count: int
+    name: str
+
+
+@dataclass(frozen=True)
+class _Evidence:
+    checks: list[ClaimCheck]
+    units: _Units
     rests_on: Sequence[ManipulationCheck] = ()
-    applies: bool = True
-    lacks: str | None = None
-    """The controls that it needs, and the study does not have."""
+    missing_controls: str | None = None
+    """The controls that the claim needs and the study lacks, as a sentence."""
 
 
-def judge_claims(spec: StudyFile, summary: Summary) -> list[dict[str, Any]]:
-    """Each claim's `number`, `claim`, `rule`, `verdict`, `checks`, `rests_on`, `too_few`, and `why` it has none."""
-    steering, target = summary["steering"], spec.target.name
-    pairs = min(summary["reading"][name]["pairs"] for name in (target, *spec.terms)), "pairs"
-    families = summary["families"], "families"
-    tested = min((effect["families"] for effect in steering["effects"]), default=summary["families"] // 2)
-    held_out = tested, "held-out families" if steering["effects"] else "choosing families"
-    theory = [spec.theory.trigger, spec.theory.amplifier] if spec.theory else []
-    rating, lacks = rating_checks(summary), missing_controls(spec)
-
-    def weighed(*names: str) -> list[ManipulationCheck]:
-        return [rating[0], *(projection_check(summary, name, late=True) for name in names)]
-
-    steered = [*rating, *(projection_check(summary, name, late=False) for name in spec.factor_names)]
-    claims = [
-        _Claim(_readable, pairs),
-        _Claim(_no_transfer, pairs),
-        _Claim(_factor_weights, families, weighed(target, *spec.factor_names)),
-        _Claim(_placebo_weight, families, weighed(target, *spec.placebo_names), bool(spec.placebos)),
-        _Claim(_fit, families, weighed(*spec.factor_names)),  # that the target follows the truth is what it claims
-        _Claim(_trend, families, weighed(target, *theory), bool(theory)),
-        _Claim(_steerable, held_out, steered, lacks=lacks),
-        _Claim(_asymmetry, held_out, steered, bool(theory), lacks),
-        _Claim(_knockout, held_out, steered, lacks=lacks),
-    ]
-    return [
-        {"number": index + 1, "claim": text, "rule": rule} | _judge(claim, spec, summary)
-        for index, (claim, (text, rule)) in enumerate(zip(claims, _words(spec), strict=True))
-    ]
+def judge_claims(spec: StudyFile, summary: Measurements) -> list[JudgedClaim]:
+    """Returns the claims in order, each with its verdict."""
+    return [_judge(claim, text, _EVIDENCE[claim](spec, summary)) for claim, text in claim_texts(spec).items()]
 
 
-def _judge(claim: _Claim, spec: StudyFile, summary: Summary) -> dict[str, Any]:
-    if not claim.applies:
-        return {"verdict": "not applicable", "too_few": None, "why": [], "rests_on": [], "checks": []}
-    checks, (units, unit) = claim.checks(spec, summary), claim.units
-    outcomes = {check.outcome for check in checks}
-    too_few = f"{units} {unit}, of {MIN_UNITS} needed" if units < MIN_UNITS else None
-    why = [f"The run is too small: {too_few}."] if too_few else []
-    if failed := [check.name for check in claim.rests_on if not check.passes]:
+def _judge(claim: Claim, text: ClaimText, evidence: _Evidence | None) -> JudgedClaim:
+    """A claim has no `evidence` if it is about a placebo or a theory that the study lacks."""
+    judged = JudgedClaim(
+        number=claim.value,
+        claim=text.title,
+        rule=text.rule,
+        verdict="not applicable",
+        too_few=None,
+        why=[],
+        rests_on=[],
+        checks=[],
+    )
+    if evidence is None:
+        return judged
+    judged["rests_on"] = list(evidence.rests_on)
+    judged["checks"] = evidence.checks
+
+    why = []
+    if evidence.units.count < MIN_UNITS:
+        judged["too_few"] = f"{evidence.units.count} {evidence.units.name}, of {MIN_UNITS} needed"
+        why.append(f"The run is too small: {judged['too_few']}.")
+    if failed := [check["name"] for check in evidence.rests_on if not check["passes"]]:
         why.append(f"A manipulation check did not pass: it is not shown that {', or that '.join(failed)}.")
-    if not why and "fails" in outcomes:
-        verdict = "not supported"
-    else:
-        why += [claim.lacks] if claim.lacks else []
-        why = why or [f"Not settled: {check.text}." for check in checks if check.outcome == "open"]
-        verdict = "inconclusive" if why else "supported"
-    return {"verdict": verdict, "too_few": too_few, "why": why} | {
-        "rests_on": [asdict(check) for check in claim.rests_on],
-        "checks": [asdict(check) for check in checks],
-    }
+    # Missing controls keep a claim from being supported, but a check that fails refutes it even so.
+    if not why and any(check["outcome"] == "fails" for check in evidence.checks):
+        judged["verdict"] = "not supported"
+        return judged
+    if evidence.missing_controls:
+        why.append(evidence.missing_controls)
+    if not why:
+        why = [f"{NOT_SETTLED}: {check['text']}." for check in evidence.checks if check["outcome"] == "open"]
+    judged["why"] = why
+    judged["verdict"] = "inconclusive" if why else "supported"
+    return judged
 
 
-def _words(spec: StudyFile) -> list[tuple[str, str]]:
-    bounds, factors, target = spec.bounds, listing(spec.factor_names), spec.target.name
-    trigger, amplifier = (spec.theory.trigger, spec.theory.amplifier) if spec.theory else ("a trigger", "an amplifier")
-    placebos = listing(spec.placebo_names) or "a placebo"
-    beyond = "beyond all random directions, the control questions and the matched placebos"
-    return [
-        (
-            "Every concept is read near-perfectly from the middle layers on",
-            f"Each concept's held-out accuracy, averaged over the late layers, is above {bounds.accuracy:g}.",
-        ),
-        (
-            "Early directions do not carry over to late layers",
-            f"At late layers, each concept's early directions lose more than {bounds.transfer_loss:g} of accuracy.",
-        ),
-        (
-            f"The weights of {factors} are substantial and significant",
-            f"Each factor's mean late beta, and its weights by the design, are above {bounds.factor_beta:g}; the beta "
-            "is above its null directions.",
-        ),
-        (
-            f"The weight of {placebos} is near zero",
-            f"Each placebo's mean late beta, and its weights by the design, are within ±{bounds.placebo_beta:g}.",
-        ),
-        (
-            "The fit is good and tracks the truth",
-            f"Mean late R² is above {bounds.r2:g} and above its null; r with the truth is above {bounds.r_truth:g}.",
-        ),
-        (
-            f"The weight of {trigger} falls against that of {amplifier}, which leads at the end",
-            "By the betas and by the design, the trigger's share of the two weights falls over the late layers, and "
-            "the amplifier's is the larger at the last one. Both betas are above their nulls.",
-        ),
-        (
-            f"The rating of {target} in particular moves both ways with {factors}"
-            + f", and not with {placebos}" * bool(spec.placebos),
-            f"A layer qualifies. There each factor moves the rating up and down, {beyond}, and each placebo by under "
-            f"{bounds.placebo_shift:g} of the weakest factor's effect.",
-        ),
-        (
-            f"Suppression is stronger for {trigger}, amplification for {amplifier}",
-            f"Both paired differences are above zero, and both winning pushes go {beyond}.",
-        ),
-        (
-            f"Knockout lowers the rating of {target} in particular",
-            f"Setting each factor's projection to {'its mean' if spec.settings.knockout == 'mean' else 'zero'} lowers "
-            f"the high set's rating, {beyond}.",
-        ),
-    ]
-
-
-def _readable(spec: StudyFile, summary: Summary) -> list[Check]:
-    return [
+def _readable(spec: StudyFile, summary: Measurements) -> _Evidence:
+    checks = [
         above(f"{name} accuracy", summary["reading"][name]["late_accuracy"], spec.bounds.accuracy)
         for name in (spec.target.name, *spec.terms)
     ]
+    return _from_pairs(spec, summary, checks)
 
 
-def _no_transfer(spec: StudyFile, summary: Summary) -> list[Check]:
-    return [
+def _no_transfer(spec: StudyFile, summary: Measurements) -> _Evidence:
+    checks = [
         above(f"{name} loss", summary["reading"][name]["transfer_loss"], spec.bounds.transfer_loss)
         for name in (spec.target.name, *spec.terms)
     ]
+    return _from_pairs(spec, summary, checks)
 
 
-def _weight_between(summary: Summary, name: str, low: float, high: float) -> Check:
-    weights = summary["weights"]
-    return agreeing(
-        between(f"{name} beta", weights["beta"][name], low, high),
-        *(
-            between(f"its weight by the design in the {measure}", terms[name]["weight"], low, high)
-            for measure, terms in weights["design"].items()
-        ),
-    )
-
-
-def _factor_weights(spec: StudyFile, summary: Summary) -> list[Check]:
+def _factor_weights(spec: StudyFile, summary: Measurements) -> _Evidence:
+    concepts = [spec.target.name, *spec.factor_names]
     checks = []
     for name in spec.factor_names:
-        checks.append(_weight_between(summary, name, spec.bounds.factor_beta, math.inf))
+        weights = _weights_of(summary, name)
+        checks.append(agreeing(*(above(subject, weight, spec.bounds.factor_beta) for subject, weight in weights)))
         checks.append(beats_null(f"{name} beta", summary["weights"]["beta"][name]))
-    return [*checks, carry_signal(summary, [spec.target.name, *spec.factor_names])]
+    checks.append(carry_signal(summary, concepts))
+    return _from_projections(summary, checks, concepts)
 
 
-def _placebo_weight(spec: StudyFile, summary: Summary) -> list[Check]:
-    bound = spec.bounds.placebo_beta
-    checks = [_weight_between(summary, name, -bound, bound) for name in spec.placebo_names]
-    return [*checks, carry_signal(summary, [spec.target.name, *spec.placebo_names])]
+def _placebo_weight(spec: StudyFile, summary: Measurements) -> _Evidence | None:
+    if not spec.placebos:
+        return None
+    concepts = [spec.target.name, *spec.placebo_names]
+    checks = []
+    for name in spec.placebo_names:
+        weights = _weights_of(summary, name)
+        checks.append(agreeing(*(within(subject, weight, spec.bounds.placebo_beta) for subject, weight in weights)))
+    checks.append(carry_signal(summary, concepts))
+    return _from_projections(summary, checks, concepts)
 
 
-def _fit(spec: StudyFile, summary: Summary) -> list[Check]:
+def _fit(spec: StudyFile, summary: Measurements) -> _Evidence:
     weights = summary["weights"]
-    return [
+    checks = [
         above("R²", weights["r2"], spec.bounds.r2),
         beats_null("R²", weights["r2"]),
         above("r with the truth", weights["r_truth"], spec.bounds.r_truth),
         carry_signal(summary, [spec.target.name, *spec.factor_names]),
     ]
+    # It does not rest on the target's check, since that the target follows the truth is what it claims.
+    return _from_projections(summary, checks, spec.factor_names)
 
 
-def _trend(spec: StudyFile, summary: Summary) -> list[Check]:
-    assert spec.theory
-    weights, names = summary["weights"], [spec.theory.trigger, spec.theory.amplifier]
-    trend = weights["trend"]
-    return [
+def _trend(spec: StudyFile, summary: Measurements) -> _Evidence | None:
+    if spec.theory is None:
+        return None
+    trigger, amplifier = spec.theory.trigger, spec.theory.amplifier
+    concepts = [spec.target.name, trigger, amplifier]
+    trend = summary["weights"]["trend"]
+    assert trend is not None
+    checks = [
         agreeing(
-            between(f"slope of {names[0]}'s share", trend["slope"], -math.inf, 0),
-            between("by the design", trend["design_slope"], -math.inf, 0),
+            below(f"slope of {trigger}'s share", trend["slope"], 0),
+            below("by the design", trend["design_slope"], 0),
         ),
         agreeing(
-            above(f"{names[1]}'s final lead", trend["final_lead"], 0),
+            above(f"{amplifier}'s final lead", trend["final_lead"], 0),
             above("by the design", trend["design_final_lead"], 0),
         ),
-        *(beats_null(f"{name} beta", weights["beta"][name]) for name in names),
-        carry_signal(summary, [spec.target.name, *names]),
+        beats_null(f"{trigger} beta", summary["weights"]["beta"][trigger]),
+        beats_null(f"{amplifier} beta", summary["weights"]["beta"][amplifier]),
+        carry_signal(summary, concepts),
     ]
+    return _from_projections(summary, checks, concepts)
 
 
-def _steerable(spec: StudyFile, summary: Summary) -> list[Check]:
+def _steerable(spec: StudyFile, summary: Measurements) -> _Evidence:
     steering = summary["steering"]
     if steering["best_layer"] is None:
-        return [Check("no layer qualifies", "fails")]
-    checks = [check for name in spec.factor_names for kind in PUSHES for check in _moves(summary, name, kind)]
-    bound = steering["placebo_bound"]
-    checks += [
-        between(f"{kind} {name}", find_effect(steering["effects"], name, kind), -bound, bound)
-        for name in spec.placebo_names
-        for kind in PUSHES
-    ]
-    return [*checks, carry_signal(summary, [*spec.factor_names, *spec.matched_names])]
+        return _from_steering(spec, summary, [ClaimCheck(text="no layer qualifies", outcome="fails")])
+    checks = []
+    for name in spec.factor_names:
+        for push in PUSHES:
+            checks += _moves(summary, name, push)
+    for name in spec.placebo_names:
+        for push in PUSHES:
+            effect = find_effect(steering["effects"], name, push)
+            checks.append(within(f"{push} {name}", effect, steering["placebo_bound"]))
+    checks.append(carry_signal(summary, [*spec.factor_names, *spec.matched_names]))
+    return _from_steering(spec, summary, checks)
 
 
-def _asymmetry(spec: StudyFile, summary: Summary) -> list[Check]:
-    assert spec.theory
-    steering, winners = summary["steering"], {"suppress": spec.theory.trigger, "amplify": spec.theory.amplifier}
-    if steering["best_layer"] is None:
-        return [Check("no layer qualifies", "open")]
-    return [
-        *(above(f"{name}'s advantage to {kind}", steering["asymmetry"][kind], 0) for kind, name in winners.items()),
-        *(check for kind, name in winners.items() for check in _moves(summary, name, kind)),
-        carry_signal(summary, [*winners.values(), *spec.matched_names]),
-    ]
-
-
-def _knockout(spec: StudyFile, summary: Summary) -> list[Check]:
+def _asymmetry(spec: StudyFile, summary: Measurements) -> _Evidence | None:
+    if spec.theory is None:
+        return None
     if summary["steering"]["best_layer"] is None:
-        return [Check("no layer qualifies", "open")]
-    checks = [check for name in spec.factor_names for check in _moves(summary, name, KNOCKOUTS[spec.settings.knockout])]
-    return [*checks, carry_signal(summary, [*spec.factor_names, *spec.matched_names])]
+        return _from_steering(spec, summary, [ClaimCheck(text="no layer qualifies", outcome="open")])
+    advantages = summary["steering"]["asymmetry"]
+    assert advantages is not None
+    winners = {"suppress": spec.theory.trigger, "amplify": spec.theory.amplifier}
+    checks = [above(f"{name}'s advantage to {push}", advantages[push], 0) for push, name in winners.items()]
+    for push, name in winners.items():
+        checks += _moves(summary, name, push)
+    checks.append(carry_signal(summary, [*winners.values(), *spec.matched_names]))
+    return _from_steering(spec, summary, checks)
 
 
-def _moves(summary: Summary, name: str, kind: str) -> list[Check]:
-    """The rating moves the intended way, further than by chance, and further than each control."""
-    steering, subject = summary["steering"], f"{kind} {name}"
-    effect = find_effect(steering["effects"], name, kind)
-    return [
-        between(subject, effect, *((0, math.inf) if SIGN[kind] > 0 else (-math.inf, 0))),
-        beats_null(subject, effect),
-        *(
-            above(f"{subject}, margin over {margin['rival']} ({margin['kind']})", margin, 0)
-            for margin in steering["margins"]
-            if (margin["concept"], margin["intervention"]) == (name, kind)
-        ),
-    ]
+def _knockout(spec: StudyFile, summary: Measurements) -> _Evidence:
+    if summary["steering"]["best_layer"] is None:
+        return _from_steering(spec, summary, [ClaimCheck(text="no layer qualifies", outcome="open")])
+    checks = []
+    for name in spec.factor_names:
+        checks += _moves(summary, name, KNOCKOUTS[spec.settings.knockout])
+    checks.append(carry_signal(summary, [*spec.factor_names, *spec.matched_names]))
+    return _from_steering(spec, summary, checks)
+
+
+_EVIDENCE: dict[Claim, Callable[[StudyFile, Measurements], _Evidence | None]] = {
+    Claim.READABLE: _readable,
+    Claim.NO_TRANSFER: _no_transfer,
+    Claim.FACTOR_WEIGHTS: _factor_weights,
+    Claim.PLACEBO_WEIGHT: _placebo_weight,
+    Claim.FIT: _fit,
+    Claim.TREND: _trend,
+    Claim.STEERABLE: _steerable,
+    Claim.ASYMMETRY: _asymmetry,
+    Claim.KNOCKOUT: _knockout,
+}
+
+
+def _weights_of(summary: Measurements, term: str) -> list[tuple[str, Interval]]:
+    """Returns the term's beta and its weights by the design, each after the words that name it."""
+    weights: list[tuple[str, Interval]] = [(f"{term} beta", summary["weights"]["beta"][term])]
+    for measure, terms in summary["weights"]["design"].items():
+        weights.append((f"its weight by the design in the {measure}", terms[term]["weight"]))
+    return weights
+
+
+def _moves(summary: Measurements, factor: str, intervention: str) -> list[ClaimCheck]:
+    """Checks that the rating moves the intended way, further than by chance, and further than each control."""
+    subject = f"{intervention} {factor}"
+    effect = find_effect(summary["steering"]["effects"], factor, intervention)
+    the_intended_way = above(subject, effect, 0) if SIGN[intervention] > 0 else below(subject, effect, 0)
+    checks = [the_intended_way, beats_null(subject, effect)]
+    for margin in summary["steering"]["margins"]:
+        if margin["concept"] == factor and margin["intervention"] == intervention:
+            checks.append(above(f"{subject}, margin over {margin['rival']} ({margin['kind']})", margin, 0))
+    return checks
+
+
+def _from_pairs(spec: StudyFile, summary: Measurements, checks: list[ClaimCheck]) -> _Evidence:
+    fewest = min(summary["reading"][name]["pairs"] for name in (spec.target.name, *spec.terms))
+    return _Evidence(checks, _Units(fewest, "pairs"))
+
+
+def _from_projections(summary: Measurements, checks: list[ClaimCheck], concepts: Sequence[str]) -> _Evidence:
+    """Such a claim rests on the rating's following the truth, and on the late projections of `concepts`."""
+    rests_on = [rating_follows_truth(summary), *(late_projection_check(summary, name) for name in concepts)]
+    return _Evidence(checks, _Units(summary["families"], "families"), rests_on)
+
+
+def _from_steering(spec: StudyFile, summary: Measurements, checks: list[ClaimCheck]) -> _Evidence:
+    """Such a claim rests on every check of the rating, and on each factor's projection at the tested layer."""
+    effects = summary["steering"]["effects"]
+    if effects:
+        units = _Units(min(effect["families"] for effect in effects), "held-out families")
+    else:
+        units = _Units(summary["families"] // 2, "choosing families")
+    rests_on = rating_checks(summary)
+    rests_on += [projection_check_at_tested_layer(summary, name) for name in spec.factor_names]
+    return _Evidence(checks, units, rests_on, missing_controls(spec))

@@ -1,16 +1,19 @@
 """Several runs side by side: heatmaps over relative depth, and the claims."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import polars as pl
+from pydantic import JsonValue
 
 from steerline_analysis.report.figures.heatmaps import HEATMAP_TABLES, ModelTables, draw_heatmaps
 from steerline_analysis.report.pages import render
 from steerline_analysis.report.summary import FORMAT
 from steerline_analysis.run.folder import FIGURES, MANIFEST, SUMMARY, TABLES, read_versioned, write_text
 from steerline_analysis.study.file import VERSION_1_SETTINGS, Bounds
+from steerline_analysis.summary_fields import StudySummary
 from steerline_data.errors import SteerlineError
 
 PAGE = "comparison.html"
@@ -22,53 +25,86 @@ _DIFFERENCES = {
     "template_options": "template options",
     "run_format": "format, which may change how a prompt is tokenised or steered",
 }
-_FORMAT_1: dict[str, Any] = {"template_options": {}, "run_format": 1, "controls": []}
-"""What the summaries of such runs may leave unsaid."""
+"""The keys of a summary that runs should share, each with the words for it."""
+_FORMAT_1: dict[str, JsonValue] = {"template_options": {}, "run_format": 1, "controls": []}
+"""What the summary of a run of format 1 may leave unsaid."""
 
 
-def compare_runs(folders: Sequence[Path], out: Path) -> tuple[dict[str, dict[str, Any]], list[str]]:
+@dataclass(frozen=True)
+class _ComparedRun:
+    label: str
+    folder: Path
+    summary: StudySummary
+
+
+def compare_runs(folders: Sequence[Path], out: Path) -> tuple[dict[str, StudySummary], list[str]]:
     """Writes the page and its figures. Returns each run's summary under a short label, and how the runs differ."""
     if len(folders) < 2 or len({folder.resolve() for folder in folders}) < len(folders):
         raise SteerlineError("compare needs two or more different run folders")
     if (out / MANIFEST).exists() or out.is_file():
         raise SteerlineError(f"{out} is a file or a run's own folder; choose another --out")
+    runs = _read_runs(folders)
+    first = runs[0]
+    for run in runs:
+        if _differ(run, first, "target", "factors", "placebos"):
+            raise SteerlineError(
+                f"{run.folder} and {first.folder} study different concepts, so their claims do not match"
+            )
+    models = []
+    for run in runs:
+        tables = {name: _table(run.folder, name) for name in HEATMAP_TABLES}
+        models.append(ModelTables(run.label, run.summary["model"]["layers"], tables))
+    pictures = draw_heatmaps(out / FIGURES, models)
+    summaries = {run.label: run.summary for run in runs}
+    cautions = _cautions(runs)
+    page = render(PAGE, title=first.summary["title"], runs=summaries, cautions=cautions, pictures=pictures)
+    write_text(out / PAGE, page)
+    return summaries, cautions
+
+
+def _read_runs(folders: Sequence[Path]) -> list[_ComparedRun]:
     summaries = [_read_summary(folder) for folder in folders]
-    designs = [(summary["target"], summary["factors"], summary["placebos"]) for summary in summaries]
-    for folder, design in zip(folders, designs, strict=True):
-        if design != designs[0]:
-            raise SteerlineError(f"{folder} and {folders[0]} study different concepts, so their claims do not match")
-    runs = dict(zip(_labels(folders, summaries), summaries, strict=True))
+    labels = _labels(folders, summaries)
+    return [
+        _ComparedRun(label, folder, summary) for label, folder, summary in zip(labels, folders, summaries, strict=True)
+    ]
+
+
+def _read_summary(folder: Path) -> StudySummary:
+    """Returns a stored summary. In an earlier format, the keys that are compared get their defaults."""
+    summary = cast(StudySummary, _FORMAT_1 | read_versioned(folder / SUMMARY, FORMAT))
+    summary["settings"] = {**VERSION_1_SETTINGS, **summary["settings"]}
+    summary["bounds"] = Bounds().model_dump() | summary["bounds"]
+    return summary
+
+
+def _labels(folders: Sequence[Path], summaries: Sequence[StudySummary]) -> list[str]:
+    """Returns the shortest kind of name that tells all the runs apart."""
+    models = [Path(summary["model"]["name"]).name for summary in summaries]
+    with_folder = [f"{model} ({folder.resolve().name})" for model, folder in zip(models, folders, strict=True)]
+    for labels in (models, with_folder):
+        if len(set(labels)) == len(labels):
+            return labels
+    return [str(folder) for folder in folders]
+
+
+def _differ(run: _ComparedRun, other: _ComparedRun, *keys: str) -> bool:
+    return any(run.summary.get(key) != other.summary.get(key) for key in keys)
+
+
+def _cautions(runs: Sequence[_ComparedRun]) -> list[str]:
     cautions = [
         f"The runs differ in their {what}, and not in the model alone."
         for key, what in _DIFFERENCES.items()
-        if any(summary[key] != summaries[0][key] for summary in summaries)
+        if any(_differ(run, runs[0], key) for run in runs)
     ]
     cautions += [
-        f"The verdicts of {label} were given without manipulation checks or control questions, and may be wrong. "
-        f"`steerline study analyze {folder}` judges them again, with no model."
-        for folder, (label, summary) in zip(folders, runs.items(), strict=True)
-        if summary["format_version"] == 1
+        f"The verdicts of {run.label} were given without manipulation checks or control questions, and may be wrong. "
+        f"`steerline study analyze {run.folder}` judges them again, with no model."
+        for run in runs
+        if run.summary["format_version"] == 1
     ]
-    models = [
-        ModelTables(label, summary["model"]["layers"], {name: _table(folder, name) for name in HEATMAP_TABLES})
-        for folder, (label, summary) in zip(folders, runs.items(), strict=True)
-    ]
-    pictures = draw_heatmaps(out / FIGURES, models)
-    write_text(out / PAGE, render(PAGE, title=summaries[0]["title"], runs=runs, cautions=cautions, pictures=pictures))
-    return runs, cautions
-
-
-def _read_summary(folder: Path) -> dict[str, Any]:
-    summary = _FORMAT_1 | read_versioned(folder / SUMMARY, FORMAT)
-    unsaid = {"settings": VERSION_1_SETTINGS, "bounds": Bounds().model_dump()}
-    return summary | {key: defaults | summary[key] for key, defaults in unsaid.items()}
-
-
-def _labels(folders: Sequence[Path], summaries: Sequence[dict[str, Any]]) -> list[str]:
-    """The shortest kind of name that tells all the runs apart."""
-    models = [Path(summary["model"]["name"]).name for summary in summaries]
-    with_folder = [f"{model} ({folder.resolve().name})" for model, folder in zip(models, folders, strict=True)]
-    return next(names for names in (models, with_folder, list(map(str, folders))) if len(set(names)) == len(names))
+    return cautions
 
 
 def _table(folder: Path, name: str) -> pl.DataFrame:

@@ -25,7 +25,12 @@ def analyze(folder: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def write_findings(pipeline: Pipeline) -> dict[str, Any]:
-    findings, folder = gather(pipeline), pipeline.run.path
+    """Writes the findings into the run's folder, and returns the parsed summary.json.
+
+    That has the keys of `StudySummary`, with None in place of each NaN.
+    """
+    findings = gather(pipeline)
+    folder = pipeline.run.path
     # The summary goes first and comes back last: while it is there, everything beside it belongs to it.
     for name in (SUMMARY, REPORT, *_OCCASIONAL):
         (folder / name).unlink(missing_ok=True)
@@ -33,7 +38,8 @@ def write_findings(pipeline: Pipeline) -> dict[str, Any]:
         with atomic_write(folder / TABLES / f"{name}.parquet") as partial:
             table.write_parquet(partial)
     findings.directions.save(folder / DIRECTIONS)
-    write_text(folder / REPORT, render_report(pipeline.run, findings, draw_figures(folder / FIGURES, findings)))
+    pictures = draw_figures(folder / FIGURES, pipeline.spec, findings)
+    write_text(folder / REPORT, render_report(pipeline.run, findings, pictures))
     text = pydantic_core.to_json(findings.summary, indent=2, inf_nan_mode="null")
     write_text(folder / SUMMARY, text.decode())
     summary: dict[str, Any] = pydantic_core.from_json(text)

@@ -1,25 +1,25 @@
 """The self-contained HTML pages: a run's report, and a comparison of runs."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import jinja2
 import polars as pl
 
-from steerline_analysis.report.figures.canvas import Picture
+from steerline_analysis.report.figures.canvas import SavedFigure
 from steerline_analysis.report.summary import Findings
 from steerline_analysis.report.wording import INTERVENTIONS, interval, number
 from steerline_analysis.run.folder import RunFolder
 from steerline_analysis.study.file import to_yaml
+from steerline_analysis.summary_fields import QuestionShift
 from steerline_data.display import visible
 from steerline_data.layers import format_layers
 
 
-def render(template: str, **values: Any) -> str:
+def render(template: str, **values: object) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("steerline_analysis.report"),
         autoescape=True,
-        finalize=lambda value: visible(value) if type(value) is str else value,  # not Markup, which is ours
+        finalize=_visible_if_text,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -28,7 +28,7 @@ def render(template: str, **values: Any) -> str:
     return environment.get_template(template).render(values)
 
 
-def render_report(run: RunFolder, findings: Findings, pictures: Mapping[str, Picture]) -> str:
+def render_report(run: RunFolder, findings: Findings, pictures: Mapping[str, SavedFigure]) -> str:
     texts = {(concept, pair.id): pair.cells for concept, pairs in run.study.pairs.items() for pair in pairs}
     dropped = findings.tables["pairs"].filter(~pl.col("kept")).iter_rows(named=True)
     return render(
@@ -44,9 +44,14 @@ def render_report(run: RunFolder, findings: Findings, pictures: Mapping[str, Pic
     )
 
 
-def _side_by_side(rows: list[dict[str, Any]]) -> dict[tuple[str, str], list[dict[str, Any]]]:
-    """For each concept and intervention, its shift under each question."""
-    grouped: dict[tuple[str, str], list[dict[str, Any]]] = {}
+def _visible_if_text(value: object) -> object:
+    """Makes unseen characters visible in a user's text. Markup, a subclass of str, is ours and stays as it is."""
+    return visible(value) if type(value) is str else value
+
+
+def _side_by_side(rows: Sequence[QuestionShift]) -> dict[tuple[str, str], list[dict[str, object]]]:
+    """Returns the shifts under each question, by concept and intervention, with the `value` that `interval` prints."""
+    grouped: dict[tuple[str, str], list[dict[str, object]]] = {}
     for row in rows:
-        grouped.setdefault((row["concept"], row["intervention"]), []).append(row | {"value": row["delta"]})
+        grouped.setdefault((row["concept"], row["intervention"]), []).append({**row, "value": row["delta"]})
     return grouped

@@ -1,8 +1,9 @@
 """Numbers and lists as they are written in sentences."""
 
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
+
+from steerline_analysis.statistics.inference import Interval
 
 INTERVENTIONS = {
     "amplify": "added",
@@ -20,16 +21,20 @@ READOUTS = {
 def number(value: float, digits: int = 2) -> str:
     if math.isnan(value):
         return "undefined"
-    # A third digit keeps a small effect, or an interval's end near zero, from reading as none.
-    return f"{value:.{digits + (0 < abs(value) < 0.1)}f}"
+    if 0 < abs(value) < 0.1:
+        digits += 1  # so that a small effect, or an interval's end near zero, does not read as none
+    return f"{value:.{digits}f}"
 
 
-def interval(estimate: Mapping[str, Any]) -> str:
+def interval(estimate: Interval) -> str:
     if math.isnan(estimate["low"]):
         return f"{number(estimate['value'])} [no interval]"
     return f"{number(estimate['value'])} [{number(estimate['low'])}, {number(estimate['high'])}]"
 
 
 def listing(words: Iterable[str]) -> str:
-    *first, last = list(words) or [""]
-    return f"{', '.join(first)} and {last}" if first else last
+    """Returns `a, b and c`, or '' for no words."""
+    words = list(words)
+    if len(words) < 2:
+        return "".join(words)
+    return f"{', '.join(words[:-1])} and {words[-1]}"

@@ -4,15 +4,14 @@ import hashlib
 import json
 import os
 import shlex
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from importlib import metadata
-from itertools import count
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import polars as pl
 import pydantic
+from pydantic import JsonValue
 
 from steerline_analysis.run.jobs import CasesJob, Job, LensJob, SweepJob
 from steerline_analysis.study.data import STUDY_FILE, Study, load_study
@@ -26,13 +25,11 @@ from steerline_data.vectors import Vectors
 
 FORMAT = 2
 MANIFEST = "manifest.json"
-SUMMARY, REPORT, DIRECTIONS, TABLES, FIGURES = (
-    "summary.json",
-    "report.html",
-    "directions.safetensors",
-    "tables",
-    "figures",
-)
+SUMMARY = "summary.json"
+REPORT = "report.html"
+DIRECTIONS = "directions.safetensors"
+TABLES = "tables"
+FIGURES = "figures"
 _SUPERSEDED = "superseded"
 _ROUNDING = 1e-5
 """Unit vectors nearer than this differ by arithmetic alone. One pair more among 10,000 moves a direction further."""
@@ -54,21 +51,24 @@ class RunManifest(pydantic.BaseModel):
     model: ModelIdentity
     engine: str
     architecture: str = ""  # of the model, for its directions to record. Earlier runs lack it.
-    template_options: dict[str, Any] = {}
+    template_options: dict[str, JsonValue] = {}
     seed: int
     versions: dict[str, str]
     data_hashes: dict[str, str]
     requests: dict[str, str] = {}
     """For each table with a fixed path, the hash of the job that it holds."""
 
-    def check_same(self, path: Path, model: ModelIdentity, engine: str, template_options: Mapping[str, Any]) -> None:
-        """These decide every row, so no job's hash holds them."""
+    def check_same(
+        self, path: Path, model: ModelIdentity, engine: str, template_options: Mapping[str, JsonValue]
+    ) -> None:
+        """Refuses another model, engine or template options. These decide every result, so no job's hash has them."""
         if self.model != model:
             raise SteerlineError(f"{path} holds a run of {self.model}, not of {model}; choose another --out")
         if self.engine != engine:
             raise SteerlineError(f"{path} holds a run on the {self.engine} engine; use that, or choose another --out")
         # As text, since a template tells 1 from true, and writes a tool's keys in their own order.
-        old, new = (json.dumps(dict(sorted(one.items()))) for one in (self.template_options, template_options))
+        old = json.dumps(dict(sorted(self.template_options.items())))
+        new = json.dumps(dict(sorted(template_options.items())))
         if old != new:
             raise SteerlineError(
                 f"{path} holds a run with the template options {old}, not {new}; give those, or choose another --out"
@@ -88,7 +88,7 @@ class RunFolder:
         study: Study,
         model: ModelIdentity,
         engine: str,
-        template_options: Mapping[str, Any],
+        template_options: Mapping[str, JsonValue],
         architecture: str,
     ) -> "RunFolder":
         """Starts a run, or continues one. An earlier study's files and findings are moved aside, not overwritten."""
@@ -107,8 +107,8 @@ class RunFolder:
             requests=earlier.requests if earlier else {},
         )
         write_text(path / MANIFEST, manifest.model_dump_json(indent=2))
-        if any(not (path / name).is_file() or (path / name).read_bytes() != data for name, data in files.items()):
-            aside = next(_unused(path / _SUPERSEDED / "study"))
+        if not all(_has_bytes(path / name, data) for name, data in files.items()):
+            aside = _unused_name(path / _SUPERSEDED / "study")
             for name in (SUMMARY, REPORT, DIRECTIONS, TABLES, FIGURES, STUDY_FILE, "data"):
                 _move(path / name, aside / name)
             for name, data in files.items():
@@ -118,54 +118,45 @@ class RunFolder:
     def prepare(self, job: Job) -> None:
         """Makes the job's folders its own. Another request's table is moved aside, and returns when asked for."""
         if isinstance(job, SweepJob | CasesJob | LensJob):
-            if not (stored := self.path / "vectors" / f"{job.vectors.hash[:16]}.safetensors").exists():
+            stored = self.path / "vectors" / f"{job.vectors.hash[:16]}.safetensors"
+            if not stored.exists():
                 job.vectors.save(stored)
             return
         for folder in job.folders:
-            if (held := self.manifest.requests.get(folder)) != job.hash:
-                _move(self.path / folder, next(_unused(self.path / _SUPERSEDED / f"{folder}-{held}")))
+            held_hash = self.manifest.requests.get(folder)
+            if held_hash != job.hash:
+                _move(self.path / folder, _unused_name(self.path / _SUPERSEDED / f"{folder}-{held_hash}"))
                 self.manifest.requests[folder] = job.hash
                 write_text(self.path / MANIFEST, self.manifest.model_dump_json(indent=2))
             if not (self.path / folder).exists():
                 _move(self.path / _SUPERSEDED / f"{folder}-{job.hash}", self.path / folder)
 
     def holds(self, job: Job) -> bool:
-        """Whether the job's tables are here, whole, and made for this very request."""
+        """Returns whether the job's tables are here, whole, and made for this very request."""
         if isinstance(job, LensJob):
             return (self.path / job.file).is_file()
-        for folder in job.folders:
-            path = self.path / folder
-            ours = isinstance(job, SweepJob | CasesJob) or self.manifest.requests.get(folder) == job.hash
-            if not ours or not (path / TABLE_MANIFEST).exists():
-                return False
-            table = read_manifest(path)
-            if not table.complete or not all(shard_path(path, rows).exists() for rows in table.shards()):
-                return False
-        return True
+        hash_is_in_path = isinstance(job, SweepJob | CasesJob)
+        if not hash_is_in_path and any(self.manifest.requests.get(folder) != job.hash for folder in job.folders):
+            return False
+        return all(_is_whole_table(self.path / folder) for folder in job.folders)
 
     def require(self, jobs: Iterable[Job]) -> None:
-        if lacking := [job.name for job in jobs if not self.holds(job)]:
-            model = self.manifest.model
-            command = ["steerline", "study", "run", str(self.path / STUDY_FILE), "--model", model.name]
-            dtype, _, _quantisation = model.dtype.partition("+")  # as in "bfloat16+bitsandbytes"
-            command += ["--dtype", dtype, "--out", str(self.path)]
-            if self.manifest.engine != "torch":
-                command += ["--engine", self.manifest.engine]
-            for key, value in self.manifest.template_options.items():
-                command += ["--template-option", f"{key}={json.dumps(value)}"]
+        """Refuses to go on without the jobs' results, and names the command that makes them."""
+        lacking = [job.name for job in jobs if not self.holds(job)]
+        if lacking:
             raise SteerlineError(
                 f"{self.path} lacks model work for its present data, settings and directions: {', '.join(lacking)}. "
-                f"Use `study run` again, which repeats only what is missing:\n{shlex.join(command)}"
+                f"Use `study run` again, which repeats only what is missing:\n{self._command_to_continue()}"
             )
 
     def open(self, job: Job) -> list[results.Results]:
-        """The job's tables, in the order of its `folders`."""
+        """Returns the job's tables, in the order of its `folders`."""
         self.require([job])
         tables = [results.load(self.path / folder) for folder in job.folders]
         model = self.manifest.model
         for folder, table in zip(job.folders, tables, strict=True):
-            found = table.manifest
-            if (found.model, found.dtype, found.rows) != (model.name, model.dtype, len(job.prompts)):
+            stored = table.manifest
+            if stored.model != model.name or stored.dtype != model.dtype or stored.rows != len(job.prompts):
                 raise SteerlineError(
                     f"{self.path / folder} comes from another run; delete it and use `study run` again"
                 )
@@ -183,19 +174,27 @@ class RunFolder:
             table.write_parquet(partial)
 
     def settle(self, vectors: Vectors) -> Vectors:
-        """The set that was swept, if one equals `vectors` but for rounding, as on another machine; else `vectors`."""
+        """Returns a swept set that equals `vectors` but for rounding, as on another machine, or else `vectors`."""
         for path in sorted(self.path.glob("vectors/*.safetensors")):
             stored = Vectors.load(path)
-            if stored.keys() == vectors.keys() and all(
-                stored[name].shape == rows.shape and np.linalg.norm(stored[name] - rows, axis=1).max() < _ROUNDING
-                for name, rows in vectors.items()
-            ):
+            if _equal_but_for_rounding(stored, vectors):
                 return stored
         return vectors
 
+    def _command_to_continue(self) -> str:
+        model = self.manifest.model
+        command = ["steerline", "study", "run", str(self.path / STUDY_FILE), "--model", model.name]
+        dtype, _, _quantisation = model.dtype.partition("+")  # as in "bfloat16+bitsandbytes"
+        command += ["--dtype", dtype, "--out", str(self.path)]
+        if self.manifest.engine != "torch":
+            command += ["--engine", self.manifest.engine]
+        for key, value in self.manifest.template_options.items():
+            command += ["--template-option", f"{key}={json.dumps(value)}"]
+        return shlex.join(command)
+
 
 def earlier_run(path: Path) -> RunManifest | None:
-    """The run that `path` holds, or None if the folder is free. Anything else there is refused."""
+    """Returns the run that `path` holds, or None if the folder is free. Anything else there is refused."""
     if (path / MANIFEST).exists():
         return _read_manifest(path)
     if path.is_file() or any(not entry.name.startswith(".") for entry in path.glob("*")):
@@ -204,7 +203,7 @@ def earlier_run(path: Path) -> RunManifest | None:
 
 
 def _check_tables_are_todays(run: Path) -> None:
-    """Those that were moved aside count too, since they return when they are asked for."""
+    """Refuses tables whose rows this release would compute otherwise. Those moved aside count, as they may return."""
     for path in sorted(run.rglob(TABLE_MANIFEST)):
         if stored := begun_manifest(path.parent):
             check_rows_are_todays(run, stored)
@@ -215,9 +214,10 @@ def write_text(path: Path, text: str) -> None:
         partial.write_bytes(text.encode())
 
 
-def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+def read_versioned(path: Path, newest: int) -> dict[str, JsonValue]:
+    """Returns a JSON file's object, unless its `format_version` is above `newest`."""
     try:
-        stored: dict[str, Any] = json.loads(path.read_bytes())
+        stored: dict[str, JsonValue] = json.loads(path.read_bytes())
         check_format(stored["format_version"], newest, path)
     except (FileNotFoundError, NotADirectoryError):
         raise SteerlineError(f"{path.parent} is not a finished run of `study run`: it has no {path.name}") from None
@@ -233,12 +233,35 @@ def _read_manifest(folder: Path) -> RunManifest:
         raise SteerlineError(f"{folder / MANIFEST} is damaged ({error})") from None
 
 
-def _unused(path: Path) -> Iterator[Path]:
-    names = (path.with_name(f"{path.name}-{n}") if n > 1 else path for n in count(1))
-    return (name for name in names if not name.exists())
+def _has_bytes(path: Path, data: bytes) -> bool:
+    return path.is_file() and path.read_bytes() == data
 
 
-def _move(source: Path, target: Path) -> None:
-    if source.exists():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        source.rename(target)
+def _is_whole_table(folder: Path) -> bool:
+    if not (folder / TABLE_MANIFEST).exists():
+        return False
+    manifest = read_manifest(folder)
+    return manifest.complete and all(shard_path(folder, rows).exists() for rows in manifest.shards())
+
+
+def _equal_but_for_rounding(first: Vectors, second: Vectors) -> bool:
+    if first.keys() != second.keys() or any(first[name].shape != second[name].shape for name in first):
+        return False
+    return all(np.linalg.norm(first[name] - second[name], axis=1).max() < _ROUNDING for name in first)
+
+
+def _unused_name(path: Path) -> Path:
+    """Returns `path` or, if that exists, the first free one of `path`-2, `path`-3 and so on."""
+    candidate = path
+    number = 1
+    while candidate.exists():
+        number += 1
+        candidate = path.with_name(f"{path.name}-{number}")
+    return candidate
+
+
+def _move(old: Path, new: Path) -> None:
+    """Moves a file or a folder, if it exists."""
+    if old.exists():
+        new.parent.mkdir(parents=True, exist_ok=True)
+        old.rename(new)

@@ -5,37 +5,45 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
+from itertools import cycle
 
 import polars as pl
 
-from steerline_analysis.study.data import Study, crossings
+from steerline_analysis.study.data import SIDES, Study, StudyRow, crossings, vignette_id
 from steerline_analysis.study.file import RATINGS, VIGNETTES, Labels
 from steerline_analysis.study.prompts import concept_prompt, rating_prompt
 from steerline_data.prompt import Prompt
 from steerline_data.steer import Steer
 from steerline_data.vectors import Vectors
 
-STORY, ASKED = ".story", ".asked"
-"""End the names of what is read on a story's own tokens, and under a factor's own question."""
+STORY = ".story"
+"""Ends the name of what is read on a story's own tokens."""
+ASKED = ".asked"
+"""Ends the name of what is read under a factor's own question."""
 STORY_PAIRS = 40
 """How many of a concept's pairs give its direction on the story's own tokens."""
+_SIDE_TAGS = {"positive": "pos", "negative": "neg"}
+"""What follows a pair's id in the id of each side's prompt."""
 
 
 @dataclass(frozen=True)
-class _Job:
+class _StudyJob:
+    """One run of the model over prompts. Its fields' names enter the hash, so stored runs depend on them."""
+
     name: str
     prompts: Sequence[Prompt]
 
     @cached_property
     def hash(self) -> str:
-        """Of everything that decides the result, and nothing else: a changed hash is what repeats work."""
+        """The hash of everything that decides the result, and nothing else: a changed hash is what repeats work."""
         request = {field.name: getattr(self, field.name) for field in fields(self)}
-        return hashlib.sha256(json.dumps(request, default=_plain, sort_keys=True).encode()).hexdigest()[:16]
+        text = json.dumps(request, default=_hashed_form, sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
-class ReadJob(_Job):
-    """The last token's state at every layer, and the labels' scores from the same pass."""
+class ReadJob(_StudyJob):
+    """Reads the last token's state at every layer, and the labels' scores from the same pass."""
 
     labels: Labels
 
@@ -45,8 +53,8 @@ class ReadJob(_Job):
 
 
 @dataclass(frozen=True)
-class StatesJob(_Job):
-    """The mean state over some positions, at every layer."""
+class StatesJob(_StudyJob):
+    """Reads the mean state over some positions, at every layer."""
 
     positions: str
 
@@ -56,7 +64,9 @@ class StatesJob(_Job):
 
 
 @dataclass(frozen=True)
-class RateJob(_Job):
+class RateJob(_StudyJob):
+    """Scores the rating's digits, unsteered."""
+
     choices: Sequence[str]
 
     @property
@@ -65,7 +75,9 @@ class RateJob(_Job):
 
 
 @dataclass(frozen=True)
-class SweepJob(_Job):
+class SweepJob(_StudyJob):
+    """Sweeps a grid of vectors, layers and alphas."""
+
     choices: Sequence[str]
     values: Sequence[float]
     vectors: Vectors
@@ -86,8 +98,8 @@ class SweepJob(_Job):
 
 
 @dataclass(frozen=True)
-class CasesJob(_Job):
-    """A sweep over cases of one steer each, named `<intervention> <vector>`."""
+class CasesJob(_StudyJob):
+    """Sweeps cases of one steer each, named `<intervention> <vector>`."""
 
     choices: Sequence[str]
     values: Sequence[float]
@@ -107,8 +119,8 @@ class CasesJob(_Job):
 
 
 @dataclass(frozen=True)
-class LensJob(_Job):
-    """The tokens that each vector promotes and demotes. It has no prompts, and leaves one file."""
+class LensJob(_StudyJob):
+    """Reads the tokens that each vector promotes and demotes. It has no prompts, and leaves one file."""
 
     vectors: Vectors
     tokens: int
@@ -126,17 +138,15 @@ Job = ReadJob | StatesJob | RateJob | SweepJob | CasesJob | LensJob
 
 
 def read_jobs(study: Study) -> dict[str, ReadJob]:
-    """One for each concept, whose prompts go positive, negative, pair after pair; and one for the vignettes."""
-    spec, jobs = study.spec, {}
+    """Returns a job for each concept, whose prompts are each pair's sides in turn, and one for the vignettes."""
+    spec = study.spec
+    jobs = {}
     for concept in spec.concepts:
-        prompts = [
-            concept_prompt(spec, concept, f"{pair.id}:{side[:3]}", pair.cells[side])
-            for pair in study.pairs[concept.name]
-            for side in ("positive", "negative")
-        ]
+        prompts = [concept_prompt(spec, concept, id, text) for id, text in _pair_texts(study.pairs[concept.name])]
         jobs[concept.name] = ReadJob(concept.name, prompts, concept.labels)
     prompts = [concept_prompt(spec, spec.target, id, text) for id, text in study.vignettes["id", "text"].iter_rows()]
-    return jobs | {VIGNETTES: ReadJob(VIGNETTES, prompts, spec.target.labels)}
+    jobs[VIGNETTES] = ReadJob(VIGNETTES, prompts, spec.target.labels)
+    return jobs
 
 
 def rate_job(study: Study) -> RateJob:
@@ -145,38 +155,41 @@ def rate_job(study: Study) -> RateJob:
 
 
 def readout_vignettes(study: Study) -> pl.DataFrame:
-    """The factors' crossings in every second family, with the placebos at levels that change by family alone."""
-    settings = crossings(study.spec.placebo_names)
-    chosen = [
-        f"{family.id}:{''.join(map(str, (levels | settings[index % len(settings)]).values()))}"
-        for index, family in enumerate(study.families[::2])
-        for levels in crossings(study.spec.factor_names)
-    ]
-    return study.vignettes.filter(pl.col("id").is_in(chosen))
+    """Returns the factors' crossings in every second family, with placebo levels that change by family alone."""
+    ids = []
+    for family, placebo_levels in zip(study.families[::2], cycle(crossings(study.spec.placebo_names))):
+        for factor_levels in crossings(study.spec.factor_names):
+            ids.append(vignette_id(family, factor_levels | placebo_levels))
+    return study.vignettes.filter(pl.col("id").is_in(ids))
 
 
 def readout_jobs(study: Study) -> dict[str, StatesJob]:
-    """The other two places to read a factor: under its own question, and on the story's tokens with no question."""
-    spec, texts = study.spec, readout_vignettes(study)["id", "text"].rows()
-    jobs = [
-        StatesJob(factor.name + ASKED, [concept_prompt(spec, factor, id, text) for id, text in texts], "last")
-        for factor in spec.factors
-    ]
+    """Returns the jobs that read a factor in two more places: under its own question, and on the story's tokens."""
+    spec = study.spec
+    vignettes = readout_vignettes(study)["id", "text"].rows()
+    jobs = []
+    for factor in spec.factors:
+        prompts = [concept_prompt(spec, factor, id, text) for id, text in vignettes]
+        jobs.append(StatesJob(factor.name + ASKED, prompts, "last"))
     for name in (spec.target.name, *spec.factor_names):
-        prompts = [
-            Prompt(pair.cells[side], id=f"{pair.id}:{side[:3]}")
-            for pair in study.pairs[name][:STORY_PAIRS]
-            for side in ("positive", "negative")
-        ]
+        prompts = [Prompt(text, id=id) for id, text in _pair_texts(study.pairs[name][:STORY_PAIRS])]
         jobs.append(StatesJob(name + STORY, prompts, "all"))
-    jobs.append(StatesJob(VIGNETTES + STORY, [Prompt(text, id=id) for id, text in texts], "all"))
+    jobs.append(StatesJob(VIGNETTES + STORY, [Prompt(text, id=id) for id, text in vignettes], "all"))
     return {job.name: job for job in jobs}
 
 
-def _plain(value: Prompt | Labels | Vectors | Steer) -> object:
+def _pair_texts(pairs: Sequence[StudyRow]) -> list[tuple[str, str]]:
+    """Returns the prompt's id and the text of each pair's positive side, and then of its negative side."""
+    return [(f"{pair.id}:{_SIDE_TAGS[side]}", pair.cells[side]) for pair in pairs for side in SIDES]
+
+
+def _hashed_form(value: Prompt | Labels | Vectors | Steer) -> object:
+    """Returns what stands for a value in the JSON that is hashed."""
     if isinstance(value, Steer):
-        alpha = None if value.op == "clamp" else value.alpha
+        alpha = None if value.op == "clamp" else value.alpha  # see CasesJob.means_from
         return [value.vector, value.layers, value.op, alpha, value.scale, value.positions]
     if isinstance(value, Prompt):
         return [value.id, value.text, value.messages, value.prefill]
-    return value.hash if isinstance(value, Vectors) else [value.positive, value.negative]
+    if isinstance(value, Vectors):
+        return value.hash
+    return [value.positive, value.negative]

@@ -1,18 +1,28 @@
 """The sweeps of phase IV: a scan of every layer, then the controls at the tested one.
 
+A sweep over a grid is named `<purpose>-<intervention>`. The purposes, each with the half of the families that it takes:
+
+    scan                 both     the terms' purified directions, at every layer
+    random, matched      choose   random directions and the matched placebos, at every layer
+    control.<question>   choose   the factors under a control question, at every layer
+    null                 test     random directions, at the best layer
+    dose, reversed       test     the terms at other doses and on a reversed scale, at the best layer
+
+`test.<question>-<set>` tries every direction under every intervention of that set, at the tested layer.
+
 Jobs on the same prompts are adjacent, so that the server's prefix cache still holds those prompts.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from itertools import product
 
 import numpy as np
 import polars as pl
 
 from steerline_analysis.phases.directions import unit_rows
-from steerline_analysis.phases.steering import PURE, PUSHES, SCANNED, SIGN, set_of
+from steerline_analysis.phases.steering import PURE, PUSHES, SCANNED, SETS, SIGN, set_of
 from steerline_analysis.run.jobs import CasesJob, StatesJob, SweepJob
 from steerline_analysis.statistics.inference import Floats
 from steerline_analysis.study.data import Study
@@ -30,144 +40,194 @@ DOSES = (0.25, 0.5, 1.0, 2.0)
 
 
 @dataclass(frozen=True)
+class _Operation:
+    """The fields of a `Steer` that an intervention decides."""
+
+    op: str
+    alpha: float
+    scale: str
+
+
+@dataclass(frozen=True)
 class SweepPlan:
     spec: StudyFile
     vignettes: pl.DataFrame
     """With their `set`, `half` and `steered`."""
     pure: Mapping[str, Floats]
+    """Each term's purified directions [layers, hidden]."""
     matched: Mapping[str, Floats]
     """The matched placebos' directions. They are not purified, which would take their answer words out of them."""
     settle: Callable[[Vectors], Vectors]
     """Swaps a vector set for a stored one that differs by rounding alone."""
 
     def scan(self) -> dict[str, SweepJob]:
-        """Every purified direction at every sound layer; and its rivals, on the families that choose the layer."""
-        directions = (*self.pure.values(), *self.matched.values())
-        layers = np.flatnonzero(np.all([rows.any(axis=1) for rows in directions], axis=0)).tolist()
-        rivals = {"random": self._random(RANDOM_TO_CHOOSE, layers)}
+        """Returns the sweeps that choose a layer. They cover the layers at which no direction is zero."""
+        is_nonzero = [directions.any(axis=1) for directions in (*self.pure.values(), *self.matched.values())]
+        layers = np.flatnonzero(np.all(is_nonzero, axis=0)).tolist()
+        rivals = {"random": self._random_vectors(RANDOM_TO_CHOOSE, layers)}
         if self.matched:
             rivals["matched"] = self.settle(Vectors(self.matched))
         jobs = []
-        for kind in SCANNED:
-            jobs.append(self._grid("scan", kind, None, self._pure, layers))
-            jobs += [self._grid(stage, kind, "choose", its, layers) for stage, its in rivals.items() if kind in PUSHES]
+        for intervention in SCANNED:
+            jobs.append(self._grid_job("scan", intervention, None, self._pure_vectors, layers))
+            if intervention in PUSHES:
+                for purpose, vectors in rivals.items():
+                    jobs.append(self._grid_job(purpose, intervention, "choose", vectors, layers))
         if self.spec.control_questions and self.spec.settings.best_layer == "specific":
             factors = self.settle(Vectors({name + PURE: self.pure[name] for name in self.spec.factor_names}))
-            jobs += [
-                self._grid(f"control.{control.name}", kind, "choose", factors, layers, control.name)
-                for control in self.spec.control_questions
-                for kind in PUSHES
-            ]
+            for control, push in product(self.spec.control_questions, PUSHES):
+                jobs.append(self._grid_job(f"control.{control.name}", push, "choose", factors, layers, control.name))
         return {job.name: job for job in jobs}
 
     def controls(self, layer: int) -> dict[str, SweepJob]:
-        """On the held-out families: random directions, other doses and, with no opposite question, a reversed scale."""
-        stages = ["dose"] if "opposite" in self.spec.question_kinds.values() else ["dose", "reversed"]
-        random = self._random(RANDOM_TO_TEST, [layer])
-        jobs = [self._grid("null", kind, "test", random, [layer]) for kind in SCANNED]
-        jobs += [self._grid(stage, kind, "test", self._pure, [layer]) for stage in stages for kind in PUSHES]
+        """Returns the sweeps at the best layer. A reversed scale stands in for an opposite question."""
+        random = self._random_vectors(RANDOM_TO_TEST, [layer])
+        jobs = [self._grid_job("null", intervention, "test", random, [layer]) for intervention in SCANNED]
+        jobs += [self._grid_job("dose", push, "test", self._pure_vectors, [layer]) for push in PUSHES]
+        if "opposite" not in self.spec.question_kinds.values():
+            jobs += [self._grid_job("reversed", push, "test", self._pure_vectors, [layer]) for push in PUSHES]
         return {job.name: job for job in jobs}
 
-    def means(self, question: str) -> StatesJob:
-        """The held-out vignettes of both sets under a rating question. Their mean is what a knockout goes to."""
-        prompts = [prompt for name in ("low", "high") for prompt in self._prompts(name, "test", question)]
+    def rated_states(self, question: str) -> StatesJob:
+        """Returns the job that reads both held-out sets under a rating question. A knockout goes to their mean."""
+        prompts = [prompt for set_name in SETS for prompt in self._prompts(set_name, "test", question)]
         return StatesJob(f"{question}.rated", prompts, self.spec.settings.dose.positions)
 
     def specificity(self, question: str, layer: int, mean: Floats) -> dict[str, CasesJob]:
-        """Every direction under every intervention, on the held-out families. `mean` is the layer's mean state."""
-        vectors, stage = self._pure_and_matched, f"test.{question}"
-        by_set = {name: [kind for kind in SIGN if set_of(kind) == name] for name in ("low", "high")}
-        jobs = [self._cases(f"{stage}-{name}", kinds, question, vectors, layer, mean) for name, kinds in by_set.items()]
-        return {job.name: job for job in jobs}
+        """Returns the sweeps `test.<question>-<set>`. `mean` [hidden] is the mean of the layer's `rated_states`."""
+        jobs = {}
+        for set_name in SETS:
+            name = f"test.{question}-{set_name}"
+            interventions = [intervention for intervention in SIGN if set_of(intervention) == set_name]
+            vectors = self._pure_and_matched_vectors
+            jobs[name] = self._cases_job(name, interventions, question, vectors, layer, mean, logprobs=True)
+        return jobs
 
     def null_to_mean(self, layer: int, mean: Floats) -> CasesJob:
-        random = self._random(RANDOM_TO_TEST, [layer])
-        return self._cases("null-mean_knockout", ["mean_knockout"], self.spec.target.name, random, layer, mean)
+        """Returns the sweep that knocks random directions out to their mean."""
+        random = self._random_vectors(RANDOM_TO_TEST, [layer])
+        question = self.spec.target.name
+        return self._cases_job("null-mean_knockout", ["mean_knockout"], question, random, layer, mean, logprobs=False)
 
-    def _grid(
+    def _grid_job(
         self,
-        stage: str,
-        kind: str,
+        purpose: str,
+        intervention: str,
         half: str | None,
         vectors: Vectors,
         layers: Sequence[int],
         question: str | None = None,
     ) -> SweepJob:
-        scale, reverse, steer = self.spec.rating.scale, stage == "reversed", self._steer(kind)
+        scale = self.spec.rating.scale
+        reverse = purpose == "reversed"
+        values = scale[::-1] if reverse else scale  # which puts a reversed rating back on the study's own scale
+        operation = self._operation(intervention)
+        multiples = DOSES if purpose == "dose" else [1.0]
         return SweepJob(
-            name=f"{stage}-{kind}",
-            prompts=self._prompts(set_of(kind), half, question, reverse),
+            name=f"{purpose}-{intervention}",
+            prompts=self._prompts(set_of(intervention), half, question, reverse),
             choices=[str(point) for point in scale],
-            # Reversed values put a reversed rating back on the study's own scale.
-            values=[float(point) for point in (scale[::-1] if reverse else scale)],
+            values=[float(point) for point in values],
             vectors=vectors,
             layers=layers,
-            alphas=[steer["alpha"] * k for k in (DOSES if stage == "dose" else [1])],
-            op=steer["op"],
-            scale=steer["scale"],
-            positions=steer["positions"],
-            logprobs=stage == "dose" or (stage == "scan" and self.spec.version > 1),
+            alphas=[operation.alpha * multiple for multiple in multiples],
+            op=operation.op,
+            scale=operation.scale,
+            positions=self.spec.settings.dose.positions,
+            logprobs=purpose == "dose" or (purpose == "scan" and self.spec.version > 1),
         )
 
-    def _cases(
-        self, name: str, kinds: Sequence[str], question: str, vectors: Vectors, layer: int, mean: Floats
+    def _cases_job(
+        self,
+        name: str,
+        interventions: Sequence[str],
+        question: str,
+        vectors: Vectors,
+        layer: int,
+        mean: Floats,
+        logprobs: bool,
     ) -> CasesJob:
-        cases = {
-            f"{kind} {vector}": Steer(vector, [layer], **self._steer(kind, float(unit_rows(rows[layer]) @ mean)))
-            for kind in kinds
-            for vector, rows in vectors.items()
-        }
+        """Returns a sweep of each vector under each of the `interventions`, which must all be tried on the same set."""
+        [set_name] = {set_of(intervention) for intervention in interventions}
+        cases = {}
+        for intervention, vector in product(interventions, vectors):
+            mean_projection = float(unit_rows(vectors[vector][layer]) @ mean)
+            operation = self._operation(intervention, mean_projection)
+            cases[f"{intervention} {vector}"] = Steer(
+                vector,
+                [layer],
+                op=operation.op,
+                alpha=operation.alpha,
+                scale=operation.scale,
+                positions=self.spec.settings.dose.positions,
+            )
         return CasesJob(
             name=name,
-            prompts=self._prompts(set_of(kinds[0]), "test", question),
+            prompts=self._prompts(set_name, "test", question),
             choices=[str(point) for point in self.spec.rating.scale],
             values=[float(point) for point in self.spec.rating.scale],
             vectors=vectors,
             cases=cases,
-            logprobs=not name.startswith("null"),
-            means_from=self.means(question).hash,
+            logprobs=logprobs,
+            means_from=self.rated_states(question).hash,
         )
 
-    def _steer(self, kind: str, mean_projection: float = 0.0) -> dict[str, Any]:
+    def _operation(self, intervention: str, mean_projection: float = 0.0) -> _Operation:
         dose = self.spec.settings.dose
-        op, alpha, scale = {
-            "amplify": ("add", dose.alpha, dose.scale),
-            "suppress": ("add", -dose.alpha, dose.scale),
-            "knockout": ("project_out", 1.0, "absolute"),
-            "mean_knockout": ("clamp", mean_projection, "absolute"),
-        }[kind]
-        return {"op": op, "alpha": alpha, "scale": scale, "positions": dose.positions}
+        operations = {
+            "amplify": _Operation("add", dose.alpha, dose.scale),
+            "suppress": _Operation("add", -dose.alpha, dose.scale),
+            "knockout": _Operation("project_out", 1.0, "absolute"),
+            "mean_knockout": _Operation("clamp", mean_projection, "absolute"),
+        }
+        return operations[intervention]
 
-    def _prompts(self, members: str, half: str | None, question: str | None, reverse: bool = False) -> list[Prompt]:
-        among = self.vignettes.filter("steered", set=members, **({"half": half} if half else {}))
-        return [rating_prompt(self.spec, id, text, question, reverse) for id, text in among["id", "text"].iter_rows()]
+    def _prompts(self, set_name: str, half: str | None, question: str | None, reverse: bool = False) -> list[Prompt]:
+        """Returns the rating prompts of a set's steered vignettes, from one half of the families or from both."""
+        chosen = self.vignettes.filter("steered", set=set_name)
+        if half:
+            chosen = chosen.filter(half=half)
+        return [rating_prompt(self.spec, id, text, question, reverse) for id, text in chosen["id", "text"].iter_rows()]
 
     @cached_property
-    def _pure(self) -> Vectors:
-        return self.settle(Vectors({name + PURE: rows for name, rows in self.pure.items()}))
+    def _pure_vectors(self) -> Vectors:
+        return self.settle(Vectors({name + PURE: directions for name, directions in self.pure.items()}))
 
     @cached_property
-    def _pure_and_matched(self) -> Vectors:
-        return self.settle(Vectors({**self._pure, **self.matched}))
+    def _pure_and_matched_vectors(self) -> Vectors:
+        return self.settle(Vectors({**self._pure_vectors, **self.matched}))
 
-    def _random(self, count: int, layers: Sequence[int]) -> Vectors:
-        hidden = next(iter(self.pure.values())).shape[1]
+    def _random_vectors(self, count: int, layers: Sequence[int]) -> Vectors:
+        _, hidden = next(iter(self.pure.values())).shape
         # RandomState, since numpy keeps its stream for ever: a stored sweep must still match in years to come.
-        drawn = np.random.RandomState([self.spec.settings.seed, count]).standard_normal((count, len(layers), hidden))
-        rows = unit_rows(drawn)
-        return self.settle(Vectors({f"random-{i}": dict(zip(layers, rows[i], strict=True)) for i in range(count)}))
+        random = np.random.RandomState([self.spec.settings.seed, count])
+        drawn = unit_rows(random.standard_normal((count, len(layers), hidden)))
+        return self.settle(Vectors({f"random-{i}": dict(zip(layers, drawn[i], strict=True)) for i in range(count)}))
 
 
 def most_steered_scores(study: Study, layers: int) -> int:
-    """An upper bound, known before the ratings are."""
-    spec, truth, families = study.spec, study.vignettes["truth"], len(study.families)
-    low, high = (
-        1 if spec.settings.steered == "sample" else int(admitted.sum()) // families
-        for admitted in (truth <= spec.rating.low_set.truth, truth >= spec.rating.high_set.truth)
-    )
-    terms, matched, questions = len(spec.terms), len(spec.matched_placebos), len(spec.control_questions)
-    scanning = (low + 2 * high) * terms * layers
-    choosing = (low + high) * (RANDOM_TO_CHOOSE + matched + questions * len(spec.factors)) * layers
-    testing = (low + 3 * high) * (RANDOM_TO_TEST + (1 + questions) * (terms + matched))
-    testing += (low + high) * terms * (len(DOSES) + 1)
-    return families * scanning + families // 2 * choosing + (families + 1) // 2 * testing
+    """Returns an upper bound on the steered scores of a run, which is known before the ratings are."""
+    spec = study.spec
+    families = len(study.families)
+    if spec.settings.steered == "sample":
+        steered_per_family = {"low": 1, "high": 1}
+    else:
+        truth = study.vignettes["truth"]
+        steered_per_family = {
+            "low": int((truth <= spec.rating.low_set.truth).sum()) // families,
+            "high": int((truth >= spec.rating.high_set.truth).sum()) // families,
+        }
+
+    def scores(interventions: Sequence[str]) -> int:
+        """Returns what one family takes, for one direction at one layer."""
+        return sum(steered_per_family[set_of(intervention)] for intervention in interventions)
+
+    terms = len(spec.terms)
+    matched = len(spec.matched_placebos)
+    controls = len(spec.control_questions)
+    scanning = scores(SCANNED) * terms * layers
+    choosing = scores(PUSHES) * (RANDOM_TO_CHOOSE + matched + controls * len(spec.factors)) * layers
+    testing = scores(list(SIGN)) * (RANDOM_TO_TEST + (1 + controls) * (terms + matched))
+    testing += scores(PUSHES) * terms * (len(DOSES) + 1)  # the doses, and the reversed scale
+    choosing_families = families // 2
+    return families * scanning + choosing_families * choosing + (families - choosing_families) * testing

@@ -1,6 +1,11 @@
-"""Estimates with 95% intervals, where the independent unit is a family of vignettes or a pair."""
+"""Estimates with 95% intervals, where the independent unit is a family of vignettes or a pair.
+
+`replicates` are a statistic [1 + families, ...]: row 0 is its value on all G families, and row g its value without
+family g. `resampled` are draws [draws, ...] of the same statistic under an independent source of error.
+"""
 
 from dataclasses import dataclass
+from typing import TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,17 +15,35 @@ from statsmodels.stats.weightstats import DescrStatsW
 
 Floats = NDArray[np.floating]
 Flags = NDArray[np.bool_]
-Indices = NDArray[np.integer]
+Integers = NDArray[np.integer]
+Families = NDArray[np.str_]
+"""[observations]: the name of each observation's family."""
 
 LEVEL = 0.05
 """Two-sided. Every one-sided question is asked at half of it, so that tests and intervals agree."""
 SIGN_FLIPS = 4095
 """Enumerates every flip of up to 12 families; more families get this many random flips."""
+ALL_FAMILIES = 0
+"""The row of `replicates` that leaves no family out."""
+SCALED_ONCE = 0
+"""The place, on the second axis of betas' replicates, of those in the units of all the observations."""
+_LARGEST_R = 1 - 1e-12
+"""Keeps Fisher's z finite."""
+
+
+class Interval(TypedDict):
+    value: float
+    low: float
+    high: float
+
+
+class IntervalWithP(Interval):
+    p: float
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """Arrays of one shape. `p` is two-sided, against zero. NaN marks what the data cannot give."""
+    """Four arrays of one shape. `p` is two-sided, against zero. NaN marks what the data cannot give."""
 
     value: Floats
     low: Floats
@@ -30,136 +53,174 @@ class Estimate:
     def __getitem__(self, index: int | tuple[int | slice, ...]) -> "Estimate":
         return Estimate(self.value[index], self.low[index], self.high[index], self.p[index])
 
-    def as_dict(self) -> dict[str, float]:
-        """For an estimate of one number."""
+    def as_dict(self) -> IntervalWithP:
+        """Returns an estimate of one number as plain floats."""
         return {"value": float(self.value), "low": float(self.low), "high": float(self.high), "p": float(self.p)}
 
 
+@dataclass(frozen=True)
+class NullBand:
+    low: Floats
+    high: Floats
+
+
 def jackknife(replicates: Floats) -> Estimate:
-    """From a statistic [1 + families, ...]: row 0 on all families, and row g without family g."""
-    return _student(replicates[0], np.sqrt(_jackknife_variance(replicates)), len(replicates) - 2)
+    """Returns the statistic [...] with Student's interval, from the jackknife's variance."""
+    error = np.sqrt(_jackknife_variance(replicates))
+    return _student(replicates[ALL_FAMILIES], error, _degrees_of_freedom(replicates))
 
 
 def jackknife_beta(replicates: Floats, resampled: Floats | None = None) -> Estimate:
-    """The same for betas, or a function of them, [1 + families, 2, ...].
+    """Returns the estimate [...] of betas, or of a function of them, from `replicates` [1 + families, 2, ...].
+
+        variance = the larger of the two jackknife variances + the variance of `resampled`
 
     On the second axis the columns were z-scored once (which makes this CR3), and afresh for each fit. CR3 alone
-    misses the error in the scales, and the other alone is too narrow near zero, so the larger variance is taken.
-    `resampled` holds draws under an independent source of error, whose variance is added.
+    misses the error in the scales, and the other alone is too narrow near zero.
     """
-    error = np.sqrt(_jackknife_variance(replicates).max(axis=0) + _variance(resampled))
-    return _student(replicates[0, 0], error, len(replicates) - 2)
+    variance = _jackknife_variance(replicates).max(axis=0)
+    if resampled is not None:
+        variance = variance + resampled.var(axis=0, ddof=1)
+    return _student(replicates[ALL_FAMILIES, SCALED_ONCE], np.sqrt(variance), _degrees_of_freedom(replicates))
 
 
 def jackknife_r(replicates: Floats, resampled: Floats | None = None) -> Estimate:
-    """The same for a correlation [1 + families, ...], on Fisher's scale."""
+    """Returns the estimate [...] of a correlation. The interval is made for z = artanh(r), and mapped back."""
     z = _fisher(replicates)
-    error = np.sqrt(_jackknife_variance(z) + _variance(None if resampled is None else _fisher(resampled)))
-    found = _student(z[0], error, len(z) - 2)
-    return Estimate(replicates[0], np.tanh(found.low), np.tanh(found.high), found.p)
+    variance = _jackknife_variance(z)
+    if resampled is not None:
+        variance = variance + _fisher(resampled).var(axis=0, ddof=1)
+    estimate = _student(z[ALL_FAMILIES], np.sqrt(variance), _degrees_of_freedom(z))
+    return Estimate(replicates[ALL_FAMILIES], np.tanh(estimate.low), np.tanh(estimate.high), estimate.p)
 
 
 def jackknife_r2(replicates: Floats, resampled: Floats | None = None) -> Estimate:
-    """The same for R2. A fit flatters itself, so the lower end also drops by the jackknife's estimate of the bias."""
-    root = np.sqrt(replicates.clip(min=0))
-    found = jackknife_r(root, None if resampled is None else np.sqrt(resampled.clip(min=0)))
-    bias = (len(root) - 2) * (_fisher(root[1:]).mean(axis=0) - _fisher(root[0]))
-    low = np.tanh(_fisher(found.low) - bias.clip(min=0)).clip(min=0)
-    return Estimate(replicates[0], low**2, found.high**2, np.full_like(low, np.nan))
+    """Returns the estimate [...] of R2, whose interval is the square of the multiple correlation's. It has no p.
+
+    A fit flatters itself, so on Fisher's scale the lower end also drops by the jackknife's estimate of the bias:
+
+        bias = (G - 1) * (mean over g of z_g - z_all)
+    """
+    r = np.sqrt(replicates.clip(min=0))
+    resampled_r = None if resampled is None else np.sqrt(resampled.clip(min=0))
+    estimate = jackknife_r(r, resampled_r)
+    bias = _degrees_of_freedom(r) * (_fisher(r[1:]).mean(axis=0) - _fisher(r[ALL_FAMILIES]))
+    low = np.tanh(_fisher(estimate.low) - bias.clip(min=0)).clip(min=0)
+    return Estimate(replicates[ALL_FAMILIES], low**2, estimate.high**2, np.full_like(low, np.nan))
 
 
 def mean_of(units: Floats) -> Estimate:
-    """The mean over the first axis, whose rows are independent, with Student's interval."""
+    """Returns the mean [...] of independent `units` [units, ...], with Student's interval."""
     sample = DescrStatsW(units.reshape(len(units), -1))
     with np.errstate(divide="ignore", invalid="ignore"):
-        parts = sample.mean, *sample.tconfint_mean(LEVEL), sample.ttest_mean()[1]
-    return Estimate(*(np.reshape(part, units.shape[1:]) for part in parts))
+        mean = sample.mean
+        low, high = sample.tconfint_mean(LEVEL)
+        _t, p, _freedom = sample.ttest_mean()
+    shape = units.shape[1:]
+    return Estimate(np.reshape(mean, shape), np.reshape(low, shape), np.reshape(high, shape), np.reshape(p, shape))
 
 
-def clustered_mean(values: Floats, families: NDArray[np.str_]) -> Estimate:
-    """The mean of `values` [items, ...], with the interval of an intercept's cluster-robust error (CR1).
+def clustered_mean(values: Floats, families: Families) -> Estimate:
+    """Returns the mean [...] of `values` [observations, ...], with an intercept's cluster-robust interval (CR1).
 
-    With families of equal size that is Student's interval of their means.
+    That is Student's interval of one pseudo-value for each family, which in families of equal size is its mean:
+
+        pseudo-value = mean + the sum of the family's residuals * G / observations
     """
     mean = values.mean(axis=0)
-    residuals = family_sums(values - mean, families)
-    return mean_of(mean + residuals * len(residuals) / len(values))
+    residual_sums = family_sums(values - mean, families)  # [families, ...]
+    return mean_of(mean + residual_sums * len(residual_sums) / len(values))
 
 
-def family_sums(values: Floats, families: NDArray[np.str_]) -> Floats:
-    """[families, ...] from `values` [items, ...], in the order of the families' names."""
-    names, family = np.unique(families, return_inverse=True)
+def family_sums(values: Floats, families: Families) -> Floats:
+    """Returns the sums [families, ...] of `values` [observations, ...], in the order of the families' names."""
+    names, family_of_observation = np.unique(families, return_inverse=True)
     sums = np.zeros((len(names), *values.shape[1:]))
-    np.add.at(sums, family, values)
+    np.add.at(sums, family_of_observation, values)
     return sums
 
 
-def family_means(values: Floats, families: NDArray[np.str_]) -> Floats:
-    counts = np.unique(families, return_counts=True)[1]
-    return np.asarray((family_sums(values, families).T / counts).T)
+def family_means(values: Floats, families: Families) -> Floats:
+    """Returns the means [families, ...] of `values` [observations, ...], in the order of the families' names."""
+    sizes = np.unique_counts(families).counts
+    return np.asarray((family_sums(values, families).T / sizes).T)
 
 
 def share_of(units: Floats) -> Estimate:
-    """The mean of independent rows in [0, 1], with Wilson's interval, which does not collapse when all are 1."""
+    """Returns the mean [...] of independent `units` [units, ...] that lie in [0, 1]. It has no p.
+
+    The interval is Wilson's, which does not collapse when all are 1.
+    """
     share = units.mean(axis=0)
     low, high = proportion_confint(units.sum(axis=0), len(units), LEVEL, method="wilson")
     return Estimate(share, np.asarray(low), np.asarray(high), np.full_like(share, np.nan))
 
 
-def sign_flip(values: Floats, families: NDArray[np.str_], seed: int) -> Estimate:
-    """The mean of `values` [items, ...], tested by flipping the signs of whole families.
+def sign_flip(values: Floats, families: Families, seed: int) -> Estimate:
+    """Returns the mean [...] of `values` [observations, ...], tested by flipping the signs of whole families.
 
     Flipping a subset lowers the total exactly when that subset's mean is above the value under test. So the subsets'
     means give the p-value, and their quantiles the interval (Hartigan's typical values).
     """
-    names, family = np.unique(families, return_inverse=True)
-    subsets = _subsets(len(names), seed)[:, family].astype(np.float64)  # [flips, items]
-    means = np.sort(np.tensordot(subsets / subsets.sum(axis=1, keepdims=True), values, axes=1), axis=0)
-    outcomes = len(means) + 1
-    tail = np.minimum((means <= 0).sum(axis=0), (means >= 0).sum(axis=0))
-    p = np.minimum(1.0, 2 * (tail + 1) / outcomes)
-    value = values.mean(axis=0)
+    names, family_of_observation = np.unique(families, return_inverse=True)
+    flipped = _subsets(len(names), seed)[:, family_of_observation].astype(np.float64)  # [flips, observations]
+    weights = flipped / flipped.sum(axis=1, keepdims=True)
+    subset_means = np.sort(np.tensordot(weights, values, axes=1), axis=0)  # [flips, ...]
+    outcomes = len(subset_means) + 1  # the data as they are count as one
+    smaller_tail = np.minimum((subset_means <= 0).sum(axis=0), (subset_means >= 0).sum(axis=0))
+    p = np.minimum(1.0, 2 * (smaller_tail + 1) / outcomes)
+    mean = values.mean(axis=0)
     rank = int(LEVEL / 2 * outcomes)
     if rank == 0:  # five families or fewer: no outcome is rare enough to be excluded
-        return Estimate(value, np.full_like(value, np.nan), np.full_like(value, np.nan), p)
-    return Estimate(value, means[rank - 1], means[-rank], p)
+        return Estimate(mean, np.full_like(mean, np.nan), np.full_like(mean, np.nan), p)
+    return Estimate(mean, subset_means[rank - 1], subset_means[-rank], p)
 
 
 def exceeding_p(observed: Floats, null: Floats) -> Floats:
-    """The one-sided p of `observed` among the draws on the first axis of `null`. An undefined draw counts against."""
-    p = (1 + (~(null < observed)).sum(axis=0)) / (len(null) + 1)
+    """Returns the one-sided p [...] of `observed` [...] among the draws `null` [draws, ...].
+
+    p = (1 + the draws that are not below it, undefined ones included) / (draws + 1)
+    """
+    not_below = ~(null < observed)
+    p = (1 + not_below.sum(axis=0)) / (len(null) + 1)
     return np.where(np.isnan(observed), np.nan, p)
 
 
-def central_band(null: Floats) -> tuple[Floats, Floats]:
-    """The range of the draws outside which `exceeding_p` is at most half the level. Needs 39 draws or more."""
+def central_band(null: Floats) -> NullBand:
+    """Returns the range [...] of `null` [39 or more draws, ...] beyond which `exceeding_p` is at most LEVEL / 2."""
     ordered = np.sort(null, axis=0)
     rank = int(LEVEL / 2 * (len(null) + 1))
-    return ordered[rank - 1], ordered[-rank]
+    return NullBand(ordered[rank - 1], ordered[-rank])
 
 
 def _jackknife_variance(replicates: Floats) -> Floats:
-    count = len(replicates) - 1
-    return np.asarray((count - 1) / count * ((replicates[1:] - replicates[0]) ** 2).sum(axis=0))
+    """Returns (G - 1) / G * the sum over g of (the statistic without g - the statistic on all)^2."""
+    families = len(replicates) - 1
+    deviations = replicates[1:] - replicates[ALL_FAMILIES]
+    return np.asarray((families - 1) / families * (deviations**2).sum(axis=0))
 
 
-def _variance(draws: Floats | None) -> Floats | float:
-    return 0.0 if draws is None else np.asarray(draws.var(axis=0, ddof=1))
+def _degrees_of_freedom(replicates: Floats) -> int:
+    families = len(replicates) - 1
+    return families - 1
 
 
 def _fisher(r: Floats) -> Floats:
-    return np.asarray(np.arctanh(np.clip(r, -1 + 1e-12, 1 - 1e-12)))
+    return np.asarray(np.arctanh(np.clip(r, -_LARGEST_R, _LARGEST_R)))
 
 
 def _student(value: Floats, error: Floats, freedom: int) -> Estimate:
-    reach = special.stdtrit(freedom, 1 - LEVEL / 2) * error
+    half_width = special.stdtrit(freedom, 1 - LEVEL / 2) * error
     with np.errstate(divide="ignore", invalid="ignore"):
         p = 2 * special.stdtr(freedom, -np.abs(value / error))
-    return Estimate(value, value - reach, value + reach, p)
+    return Estimate(value, value - half_width, value + half_width, p)
 
 
-def _subsets(count: int, seed: int) -> Flags:
-    if 2**count - 1 <= SIGN_FLIPS:
-        return np.asarray((np.arange(1, 2**count)[:, None] >> np.arange(count)) & 1, dtype=np.bool_)
-    drawn = np.random.default_rng(seed).random((SIGN_FLIPS, count)) < 0.5
+def _subsets(families: int, seed: int) -> Flags:
+    """Returns subsets [flips, families] that are not empty: all of them, or a random sample if they are too many."""
+    if 2**families - 1 <= SIGN_FLIPS:
+        numbers = np.arange(1, 2**families)
+        bits = (numbers[:, None] >> np.arange(families)) & 1
+        return np.asarray(bits, dtype=np.bool_)
+    drawn = np.random.default_rng(seed).random((SIGN_FLIPS, families)) < 0.5
     return drawn[drawn.any(axis=1)]

@@ -4,26 +4,25 @@ from steerline_analysis.study.file import FORMAT, StudyFile
 
 FEWEST_QUESTIONS = {"unrelated": 2, "opposite": 1}
 FEWEST_MATCHED = 3
-"""For each pair of labels that a factor has."""
+"""The fewest matched placebos for each pair of labels that a factor has."""
 
 
 def missing_controls(spec: StudyFile) -> str | None:
-    """What to add to the study file, as a sentence, or None if it has every control."""
-    kinds = list(spec.question_kinds.values())
-    matched = [placebo.labels.words for placebo in spec.matched_placebos]
-    additions = [
-        f"{lacking} of `kind: {kind}` to `control_questions`"
-        for kind, fewest in FEWEST_QUESTIONS.items()
-        if (lacking := fewest - kinds.count(kind)) > 0
-    ]
-    additions += [
-        f"{lacking} with the labels {'/'.join(words)} to `matched_placebos`"
-        for words in dict.fromkeys(factor.labels.words for factor in spec.factors)
-        if (lacking := FEWEST_MATCHED - matched.count(words)) > 0
-    ]
+    """Returns what to add to the study file, as a sentence, or None if it has every control."""
+    additions = []
+    kinds: list[str] = [control.kind for control in spec.control_questions]
+    for kind, fewest in FEWEST_QUESTIONS.items():
+        lacking = fewest - kinds.count(kind)
+        if lacking > 0:
+            additions.append(f"{lacking} of `kind: {kind}` to `control_questions`")
+    matched_labels = [placebo.labels.words for placebo in spec.matched_placebos]
+    for words in spec.factor_labels:
+        lacking = FEWEST_MATCHED - matched_labels.count(words)
+        if lacking > 0:
+            additions.append(f"{lacking} with the labels {'/'.join(words)} to `matched_placebos`")
     if not additions:
         return None
-    upgrade = f"set `version: {FORMAT}`, and " * (spec.version < FORMAT)
+    upgrade = f"set `version: {FORMAT}`, and " if spec.version < FORMAT else ""
     return (
         f"The study lacks controls, so claims 7 to 9 cannot be supported: {upgrade}add {'; '.join(additions)}. "
         "`steerline study new DIR` writes an example."

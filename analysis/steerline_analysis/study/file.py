@@ -1,12 +1,14 @@
 """The study file: what its YAML may say, and reading and writing it."""
 
 from collections.abc import Mapping
+from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 import pydantic
 import yaml
 from pydantic import AfterValidator, Field, StringConstraints
+from pydantic_core import ErrorDetails
 
 from steerline_analysis.study.yaml_file import read_yaml
 from steerline_data.errors import SteerlineError, check_format
@@ -15,10 +17,11 @@ from steerline_data.positions import parse_positions
 FORMAT = 2
 VERSION_1_SETTINGS = {"sets": "median", "steered": "all", "knockout": "zero"}
 """The defaults of a file of version 1, where they differ from today's."""
-VIGNETTES, RATINGS = "vignettes", "ratings"
-"""Folders of a run that stand beside the concepts' own."""
+# These name folders of a run that stand beside the concepts' own.
+VIGNETTES = "vignettes"
+RATINGS = "ratings"
 MOST_TERMS = 12
-"""Factors and placebos together. Each one doubles the vignettes."""
+"""The most factors and placebos, counted together. Each one doubles the vignettes."""
 
 
 def _valid_positions(text: str) -> str:
@@ -30,7 +33,7 @@ def _valid_positions(text: str) -> str:
 
 
 Name = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_-]*$", max_length=40)]
-"""Also a folder's, a vector's and a column's name."""
+"""A name is also a folder's, a vector's and a column's name."""
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Level = Annotated[int, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -70,9 +73,11 @@ class Vignettes(_Section):
     truth: list[TruthRule]
 
     def truth_of(self, levels: Mapping[str, int]) -> float | None:
-        """The value of the first rule that fits."""
-        fitting = (rule for rule in self.truth if all(levels.get(k) == level for k, level in rule.when.items()))
-        return next((rule.value for rule in fitting), None)
+        """Returns the value of the first rule that fits the levels, or None if none does."""
+        for rule in self.truth:
+            if all(levels.get(name) == level for name, level in rule.when.items()):
+                return rule.value
+        return None
 
 
 class Thresholds(_Section):
@@ -89,7 +94,7 @@ class Rating(_Section):
 
     @pydantic.model_validator(mode="after")
     def _in_order(self) -> Self:
-        if self.scale != list(range(self.scale[0], self.scale[0] + len(self.scale))):
+        if any(higher != lower + 1 for lower, higher in pairwise(self.scale)):
             raise ValueError("scale must rise in steps of one, as [1, 2, 3, 4, 5] does")
         if self.low_set.truth >= self.high_set.truth:
             raise ValueError("low_set.truth must be below high_set.truth")
@@ -97,7 +102,7 @@ class Rating(_Section):
 
 
 class ControlQuestion(_Section):
-    """The rating's scale and wording, about another attribute."""
+    """A question with the rating's scale and wording, about another attribute."""
 
     name: Name
     kind: Literal["unrelated", "opposite"]
@@ -117,11 +122,11 @@ class Dose(_Section):
 
     @property
     def changed_since_format_1(self) -> bool:
-        """In a run of format 1, such a dose steered position 0 too."""
+        """Whether this dose, in a run of format 1, steered position 0 too."""
         return self.scale == "relative" and self.positions in ("all", "prompt")
 
 
-class Settings(_Section):
+class StudySettings(_Section):
     filter: PairFilter = "ranked"
     sets: Literal["truth", "median", "fixed"] = "truth"
     steered: Literal["sample", "all"] = "sample"
@@ -163,7 +168,7 @@ class StudyFile(_Section):
     control_questions: list[ControlQuestion] = []
     theory: Theory | None = None
     giveaways: list[Text] = []
-    settings: Settings = Settings()
+    settings: StudySettings = StudySettings()
     bounds: Bounds = Bounds()
     published_alphas: dict[Text, Positive] = {}
     quick: Quick = Quick()
@@ -186,6 +191,11 @@ class StudyFile(_Section):
         return [placebo.name for placebo in self.matched_placebos]
 
     @property
+    def factor_labels(self) -> list[tuple[str, str]]:
+        """The distinct pairs of label words that the factors have."""
+        return list(dict.fromkeys(factor.labels.words for factor in self.factors))
+
+    @property
     def question_kinds(self) -> dict[str, str]:
         """The kind of each rating question, by its name. The target's own comes first."""
         return {self.target.name: "target"} | {control.name: control.kind for control in self.control_questions}
@@ -197,11 +207,13 @@ class StudyFile(_Section):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _defaults_of_version_1(cls, given: Any) -> Any:
-        if isinstance(given, dict) and str(given.get("version")) == "1":
-            settings = given.get("settings", {})
-            return given | {"settings": VERSION_1_SETTINGS | settings if isinstance(settings, dict) else settings}
-        return given
+    def _defaults_of_version_1(cls, given: object) -> object:
+        if not isinstance(given, dict) or str(given.get("version")) != "1":
+            return given
+        settings = given.get("settings", {})
+        if not isinstance(settings, dict):  # validation goes on to name that fault
+            return given
+        return given | {"settings": VERSION_1_SETTINGS | settings}
 
     @pydantic.model_validator(mode="after")
     def _controls_fit(self) -> Self:
@@ -210,17 +222,16 @@ class StudyFile(_Section):
         names = [self.target.name, *(control.name for control in self.control_questions)]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"two rating questions are named {repeated[0]!r}; the target's has the target's name")
-        labels = dict.fromkeys(factor.labels.words for factor in self.factors)
         for placebo in self.matched_placebos:
-            if placebo.labels.words not in labels:
+            if placebo.labels.words not in self.factor_labels:
                 raise ValueError(
                     f"the matched placebo {placebo.name!r} must have a factor's own labels, in the same order: "
-                    + " or ".join("/".join(words) for words in labels)
+                    + " or ".join("/".join(words) for words in self.factor_labels)
                 )
         return self
 
     @pydantic.model_validator(mode="after")
-    def _names_agree(self) -> Self:
+    def _concepts_fit(self) -> Self:
         if len(self.terms) > MOST_TERMS:
             raise ValueError(
                 f"{len(self.terms)} factors and placebos would make 2^{len(self.terms)} vignettes of each family; "
@@ -232,11 +243,19 @@ class StudyFile(_Section):
                 raise ValueError(f"two concepts are named {name!r}")
             if name in (VIGNETTES, RATINGS):
                 raise ValueError(f"a concept cannot be named {name!r}")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _slots_fit(self) -> Self:
         for name in self.terms:
             if self.vignettes.slots.count(name) != 1:
                 raise ValueError(f"vignettes.slots must name {name!r} once")
         if "family" in set(self.vignettes.slots) - set(self.terms):
             raise ValueError("a slot cannot be named 'family', which is the column of the families' names")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _named_factors_exist(self) -> Self:
         used = [("vignettes.truth", name) for rule in self.vignettes.truth for name in rule.when]
         if self.theory:
             used += [("theory", self.theory.trigger), ("theory", self.theory.amplifier)]
@@ -256,17 +275,16 @@ def read_study_file(path: Path) -> StudyFile:
     try:
         return StudyFile.model_validate(given)
     except pydantic.ValidationError as error:
-        faults = (
-            ": ".join(filter(None, [str(path), ".".join(map(str, fault["loc"])), _reason(fault["msg"])]))
-            for fault in error.errors()
-        )
+        faults = [_fault_line(path, fault) for fault in error.errors()]
         raise SteerlineError("\n".join(faults)) from None
 
 
 def to_yaml(spec: StudyFile) -> str:
     fields = spec.model_dump(exclude_none=True)
     if spec.version == 1:  # written as that version was, so that a run's stored copy does not look changed
-        del fields["matched_placebos"], fields["control_questions"], fields["settings"]["knockout"]
+        del fields["matched_placebos"]
+        del fields["control_questions"]
+        del fields["settings"]["knockout"]
         if spec.settings.steered == VERSION_1_SETTINGS["steered"]:
             del fields["settings"]["steered"]
         if spec.bounds.manipulation_r == Bounds().manipulation_r:
@@ -274,5 +292,8 @@ def to_yaml(spec: StudyFile) -> str:
     return yaml.safe_dump(fields, sort_keys=False, allow_unicode=True, width=120)
 
 
-def _reason(message: str) -> str:
-    return message.removeprefix("Value error, ").replace("Extra inputs are not permitted", "unknown field")
+def _fault_line(path: Path, fault: ErrorDetails) -> str:
+    """Returns `<file>: <field>: <reason>`. A fault of the file as a whole has no field."""
+    field = ".".join(str(step) for step in fault["loc"])
+    reason = fault["msg"].removeprefix("Value error, ").replace("Extra inputs are not permitted", "unknown field")
+    return f"{path}: {field}: {reason}" if field else f"{path}: {reason}"

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -10,16 +9,18 @@ from steerline_data.errors import SteerlineError
 
 _DEEPEST = 20
 _MOST_REPEATED = 1_000_000
-"""Characters that aliases may stand for, in all."""
+"""The most characters that aliases may stand for, in all."""
 _CHARACTERS_PER_NODE = 20
+"""What a value counts for besides its text, so that empty ones are not free."""
 
 
 class _Loader(yaml.BaseLoader):
     """Leaves every value a string for the schema to convert, so that the labels Yes and No do not become booleans."""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, object]:
         seen = set()
-        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+        keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        for key in keys:
             if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
             seen.add(key.value)
@@ -42,8 +43,9 @@ def read_yaml(path: Path) -> object:
 
 def _check_expansion(data: bytes, path: Path) -> None:
     """Measures the document from the parser's events, before anything is built or any alias is followed."""
-    size = repeated = 0
-    anchored: dict[str | None, int] = {}
+    size = 0  # in characters so far, with every alias written out
+    repeated = 0  # the part of that size which aliases stand for
+    anchored: dict[str | None, int] = {}  # the size of what each anchor names
     opened: list[tuple[str | None, int]] = []  # each open list or mapping's anchor, and the size before it
     for event in yaml.parse(data, _Loader):
         if isinstance(event, yaml.CollectionStartEvent):

@@ -2,67 +2,90 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
 from steerline_analysis.report.figures import controls, reading, steering, weights
-from steerline_analysis.report.figures.canvas import Picture, save, styles
+from steerline_analysis.report.figures.canvas import SavedFigure, Styles, save, styles
 from steerline_analysis.report.figures.heatmaps import ModelTables, draw_heatmaps
 from steerline_analysis.report.summary import Findings
+from steerline_analysis.study.file import StudyFile
 
-AT_CHOSEN_LAYER = ("9-chosen-layer", "dose-response")
+_CHOSEN_LAYER = "9-chosen-layer"
+_DOSE_RESPONSE = "dose-response"
+AT_CHOSEN_LAYER = (_CHOSEN_LAYER, _DOSE_RESPONSE)
+"""The figures that a run has only if a layer qualifies."""
 
 
-def draw_figures(folder: Path, findings: Findings) -> dict[str, Picture]:
-    summary, tables = findings.summary, findings.tables
+class _Drawing(NamedTuple):
+    caption: str
+    draw: Callable[[], Figure]
+
+
+def draw_figures(folder: Path, spec: StudyFile, findings: Findings) -> dict[str, SavedFigure]:
+    """Writes the run's figures into `folder`, and returns them by name."""
+    looks = styles(spec.target.name, spec.terms + spec.matched_names)
+    drawings = _of_every_run(findings, looks)
+    if findings.summary["steering"]["best_layer"] is not None:
+        drawings |= _at_chosen_layer(spec, findings, looks)
+    model = findings.summary["model"]
+    saved = draw_heatmaps(folder, [ModelTables(model["name"], model["layers"], findings.tables)])
+    saved += [save(folder, name, drawing.caption, drawing.draw) for name, drawing in drawings.items()]
+    return {figure.name: figure for figure in saved}
+
+
+def _of_every_run(findings: Findings, looks: Styles) -> dict[str, _Drawing]:
+    summary = findings.summary
+    tables = findings.tables
     placebos = summary["placebos"] + summary["matched_placebos"]
-    looks = styles(summary["target"], summary["factors"] + placebos)
-    best, zone = summary["steering"]["best_layer"], summary["steering"]["zone"]
-    figures: dict[str, tuple[str, Callable[[], Figure]]] = {
-        "specificity": (
+    best = summary["steering"]["best_layer"]
+    zone = summary["steering"]["zone"]
+    return {
+        "specificity": _Drawing(
             f"Each direction's shift of the target's rating beside its shifts of the control questions, at layer "
             f"{summary['steering']['tested_layer']} on the held-out families, with 95% intervals. A push that steers "
             "the target moves its bar further than the others, and further than the placebos move it.",
             lambda: controls.specificity(tables["specificity"], placebos),
         ),
-        "readouts": (
+        "readouts": _Drawing(
             "How each factor's purified projection follows what the story says, within families, with 95% intervals. "
             "It should follow its own factor, and that more than the others.",
             lambda: controls.readouts(tables["readouts"], summary["factors"], looks),
         ),
-        "design": (
+        "design": _Drawing(
             "Each term's weight in the target's projection by the factorial design, with 95% intervals, beside the "
             "paper's beta. Where they part, the beta reflects what the projections share, and not the factor.",
             lambda: controls.design_curves(tables["design"], tables["regression"], looks),
         ),
-        "2-accuracy": (
+        "2-accuracy": _Drawing(
             "Figure 2. Accuracy on all held-out pairs, with 95% intervals. The filter applies to training folds only.",
             lambda: reading.accuracy_curves(tables["accuracy"], looks),
         ),
-        "3-transfer": (
+        "3-transfer": _Drawing(
             "Figure 3. Each layer's direction, tried on held-out pairs at every layer. Early directions at late layers "
             "are at the bottom right.",
             lambda: reading.transfer_matrices(tables["transfer"]),
         ),
-        "purification": (
+        "purification": _Drawing(
             "What purifying keeps of each direction, and its cosines with the others before and after.",
             lambda: reading.purification(tables["purification"], tables["cosines"], looks),
         ),
-        "5-weights": (
+        "5-weights": _Drawing(
             "Figure 5. Each weight in the target's projection, with 95% intervals by family. The grey band is what "
             "that weight would be with a null direction in its place.",
             lambda: weights.beta_curves(tables["regression"], tables["rating_regression"], looks),
         ),
-        "6-fit": (
+        "6-fit": _Drawing(
             "Figure 6. How much of the target's projection the weights explain, and how well it tracks the truth, "
             "with 95% intervals by family.",
             lambda: weights.fit_curves(tables["regression"]),
         ),
-        "cells": (
+        "cells": _Drawing(
             "Means by the factors' designed levels, with 95% intervals by family.",
             lambda: weights.cell_plot(tables["cells"]),
         ),
-        "8-steering": (
+        "8-steering": _Drawing(
             "Figure 8. Shift of the rating when one layer is steered, on all families, with 95% intervals. The random "
             "directions (the largest shift of three) and any matched placebos are on the choosing families.",
             lambda: steering.shift_curves(
@@ -70,17 +93,20 @@ def draw_figures(folder: Path, findings: Findings) -> dict[str, Picture]:
             ),
         ),
     }
-    if best is not None:
-        figures[AT_CHOSEN_LAYER[0]] = (
-            f"Figure 9. Layer {best}, on the held-out families."
-            + " Ratings on the reversed scale are mapped back, so a diamond on its bar's side means that the push kept "
-            "its meaning." * (summary["steering"]["set_gap_reversed"] is not None),
-            lambda: steering.chosen_layer(tables["held_out"], looks),
+
+
+def _at_chosen_layer(spec: StudyFile, findings: Findings, looks: Styles) -> dict[str, _Drawing]:
+    best = findings.summary["steering"]["best_layer"]
+    caption = f"Figure 9. Layer {best}, on the held-out families."
+    if findings.summary["steering"]["set_gap_reversed"] is not None:
+        caption += (
+            " Ratings on the reversed scale are mapped back, so a diamond on its bar's side means that the push kept "
+            "its meaning."
         )
-        figures[AT_CHOSEN_LAYER[1]] = (
+    return {
+        _CHOSEN_LAYER: _Drawing(caption, lambda: steering.chosen_layer(findings.tables["held_out"], looks)),
+        _DOSE_RESPONSE: _Drawing(
             f"Dose and response at layer {best} on the held-out families, and the probability left on the digits.",
-            lambda: steering.dose_response(tables["dose"], summary["settings"]["dose"]["scale"], looks),
-        )
-    model = ModelTables(summary["model"]["name"], summary["model"]["layers"], tables)
-    pictures = draw_heatmaps(folder, [model]) + [save(folder, name, *figure) for name, figure in figures.items()]
-    return {picture.name: picture for picture in pictures}
+            lambda: steering.dose_response(findings.tables["dose"], spec.settings.dose.scale, looks),
+        ),
+    }

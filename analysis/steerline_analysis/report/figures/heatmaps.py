@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import matplotlib
 import numpy as np
@@ -11,13 +12,21 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
 from steerline_analysis.phases.steering import PUSHES
-from steerline_analysis.report.figures.canvas import DIVERGING, SEQUENTIAL, Picture, layer_axis, panels, save
+from steerline_analysis.report.figures.canvas import DIVERGING, SEQUENTIAL, SavedFigure, layer_axis, panels, save
 from steerline_analysis.statistics.inference import Floats
 from steerline_data.display import visible
 
 HEATMAP_TABLES = ("accuracy", "regression", "steering")
-Strip = tuple[str, Floats]
-"""A row's label, and its value at each layer."""
+_HALF_HEIGHT = 0.47
+"""Half of a strip's height, in lines. It leaves a thin gap between strips."""
+
+
+class Strip(NamedTuple):
+    """One line of a heatmap."""
+
+    label: str
+    values: Floats
+    """[layers]"""
 
 
 @dataclass(frozen=True)
@@ -27,14 +36,13 @@ class ModelTables:
     tables: Mapping[str, pl.DataFrame]
 
 
-def draw_heatmaps(folder: Path, models: Sequence[ModelTables]) -> list[Picture]:
+def draw_heatmaps(folder: Path, models: Sequence[ModelTables]) -> list[SavedFigure]:
     accuracy = _blocks(models, "accuracy", "concept", "accuracy")
     beta = _blocks(models, "regression", "term", "beta")
-    shifts = {
-        f"{kind} {title}".strip(): strips
-        for kind in PUSHES
-        for title, strips in _blocks(models, "steering", "concept", "delta_pct", intervention=kind).items()
-    }
+    shifts = {}
+    for push in PUSHES:
+        for title, strips in _blocks(models, "steering", "concept", "delta_pct", intervention=push).items():
+            shifts[f"{push} {title}".strip()] = strips
     by_layer = len(models) == 1
     return [
         save(
@@ -60,20 +68,29 @@ def draw_heatmaps(folder: Path, models: Sequence[ModelTables]) -> list[Picture]:
 
 
 def _blocks(models: Sequence[ModelTables], table: str, key: str, column: str, **only: str) -> dict[str, list[Strip]]:
-    """One model: a block of its concepts. Several: for each concept, a block of the models."""
+    """Returns blocks of strips by title: a strip of `column` for each model and value of `key`, from the rows `only`.
+
+    One model gives one block without a title. Several give a block for each concept, with a strip for each model.
+    """
     blocks: dict[str, list[Strip]] = {}
     for model in models:
-        frame = model.tables[table].filter(True, **only)
+        frame = model.tables[table]
+        if only:
+            frame = frame.filter(**only)
         for (name,), rows in frame.group_by(key, maintain_order=True):
             values = np.full(model.layers, np.nan)
             values[rows["layer"].to_numpy()] = rows[column].to_numpy()
-            title, label = ("", name) if len(models) == 1 else (name, visible(model.label))
-            blocks.setdefault(title, []).append((label, values))
+            if len(models) == 1:
+                blocks.setdefault("", []).append(Strip(name, values))
+            else:
+                blocks.setdefault(name, []).append(Strip(visible(model.label), values))
     return blocks
 
 
 def _symmetric(blocks: Mapping[str, list[Strip]]) -> Normalize:
-    reach = max(np.nanmax(np.abs(values)) for strips in blocks.values() for _, values in strips) or 1
+    """Returns a colour scale that is centred on 0 and holds every value."""
+    largest = max(np.nanmax(np.abs(strip.values)) for strips in blocks.values() for strip in strips)
+    reach = largest or 1
     return Normalize(-reach, reach)
 
 
@@ -81,13 +98,15 @@ def _heatmap(blocks: Mapping[str, list[Strip]], label: str, colours: str, norm: 
     tallest = max(map(len, blocks.values()))
     figure, axes = panels(len(blocks), 0.35 + 0.3 * tallest, columns=1, sharex=True)
     palette = matplotlib.colormaps[colours].with_extremes(bad="#999999")
-    for one, (title, strips) in zip(axes, blocks.items(), strict=True):
-        for row, (_, values) in enumerate(strips):
-            edges = np.arange(len(values) + 1) - 0.5 if by_layer else np.linspace(0, 1, len(values) + 1)
-            mesh = one.pcolormesh(edges, [row - 0.47, row + 0.47], values[None], cmap=palette, norm=norm)
-        one.set_yticks(range(len(strips)), [name for name, _ in strips])
-        one.set_ylim(len(strips) - 0.5, -0.5)
-        one.set_title(title, loc="left")
+    for panel, (title, strips) in zip(axes, blocks.items(), strict=True):
+        for line, strip in enumerate(strips):
+            layers = len(strip.values)
+            x_edges = np.arange(layers + 1) - 0.5 if by_layer else np.linspace(0, 1, layers + 1)
+            y_edges = [line - _HALF_HEIGHT, line + _HALF_HEIGHT]
+            mesh = panel.pcolormesh(x_edges, y_edges, strip.values[None], cmap=palette, norm=norm)
+        panel.set_yticks(range(len(strips)), [strip.label for strip in strips])
+        panel.set_ylim(len(strips) - 0.5, -0.5)
+        panel.set_title(title, loc="left")
     if by_layer:
         layer_axis(axes[-1])
     else:

@@ -4,24 +4,32 @@ import numpy as np
 import polars as pl
 from matplotlib.figure import Figure
 
-from steerline_analysis.report.figures.canvas import NULL, Styles, curve, legend, panels, zero_line
+from steerline_analysis.report.figures.canvas import (
+    GUIDE,
+    NULL_BAND,
+    LineStyle,
+    Styles,
+    curve,
+    legend,
+    panels,
+    zero_line,
+)
 
-_BLUE, _PURPLE = {"color": "#0072b2", "marker": "o"}, {"color": "#aa3377", "marker": "s"}
+_BLUE = LineStyle(color="#0072b2", marker="o")
+_PURPLE = LineStyle(color="#aa3377", marker="s")
 
 
 def beta_curves(regression: pl.DataFrame, on_rating: pl.DataFrame, styles: Styles) -> Figure:
     terms = regression.partition_by("term", as_dict=True)
     figure, axes = panels(len(terms), 3.0, sharey=True)
-    for one, ((name,), rows) in zip(axes, terms.items(), strict=True):
+    for panel, ((name,), rows) in zip(axes, terms.items(), strict=True):
         low, high = rows["null_low"].to_numpy(), rows["null_high"].to_numpy()
-        one.fill_between(rows["layer"], low, high, label="95% of null directions", **NULL)
-        curve(one, rows, "beta", "", styles[name])
+        panel.fill_between(rows["layer"], low, high, label="95% of null directions", **NULL_BAND)
+        curve(panel, rows, "beta", "", styles[name])
         rated = on_rating.filter(term=name)
-        one.plot(
-            rated["layer"], rated["beta"], "--", color="#444444", linewidth=1, label="weight in the model's rating"
-        )
-        one.set_title(name)
-        zero_line(one)
+        panel.plot(rated["layer"], rated["beta"], "--", color=GUIDE, linewidth=1, label="weight in the model's rating")
+        panel.set_title(name)
+        zero_line(panel)
     axes[0].set_ylabel("standardised beta")
     legend(figure, axes)
     return figure
@@ -31,7 +39,7 @@ def fit_curves(regression: pl.DataFrame) -> Figure:
     rows = regression.unique("layer", maintain_order=True)
     figure, (fit, truth) = panels(2, 2.8)
     low, high = rows["r2_null_low"].to_numpy(), rows["r2_null_high"].to_numpy()
-    fit.fill_between(rows["layer"], low, high, label="95% of null directions", **NULL)
+    fit.fill_between(rows["layer"], low, high, label="95% of null directions", **NULL_BAND)
     curve(fit, rows, "r2", "", _BLUE, prefix="r2_")
     fit.set(title="fit of the weighted sum", ylabel="R²", ylim=(0, 1))
     curve(truth, rows, "r_truth", "", _PURPLE, prefix="r_truth_")
@@ -45,13 +53,13 @@ def fit_curves(regression: pl.DataFrame) -> Figure:
 def cell_plot(cells: pl.DataFrame) -> Figure:
     titles = {"projection": "target's projection (z, mean of late layers)", "rating": "model's rating"}
     figure, axes = panels(2, 0.6 + 0.3 * cells["cell"].n_unique(), sharey=True)
-    for one, (measure, title) in zip(axes, titles.items(), strict=True):
+    for panel, (measure, title) in zip(axes, titles.items(), strict=True):
         rows = cells.filter(measure=measure)
         places = np.arange(len(rows))
-        one.hlines(places, rows["low"], rows["high"], color=_BLUE["color"])
-        one.plot(rows["mean"], places, "o", color=_BLUE["color"], markersize=6)
-        one.set_yticks(places, rows["cell"])
-        one.set(xlabel=title, ylim=(-0.5, len(rows) - 0.5))
-        one.locator_params(axis="x", nbins=5)
-        one.grid(axis="y", color="#eeeeee")
+        panel.hlines(places, rows["low"], rows["high"], color=_BLUE["color"])
+        panel.plot(rows["mean"], places, "o", color=_BLUE["color"], markersize=6)
+        panel.set_yticks(places, rows["cell"])
+        panel.set(xlabel=title, ylim=(-0.5, len(rows) - 0.5))
+        panel.locator_params(axis="x", nbins=5)
+        panel.grid(axis="y", color="#eeeeee")
     return figure

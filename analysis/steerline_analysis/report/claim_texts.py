@@ -1,0 +1,94 @@
+"""The paper's nine claims in words, put to one study's concepts."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from steerline_analysis.report.wording import listing
+from steerline_analysis.study.file import StudyFile
+
+
+class Claim(IntEnum):
+    """The claims, by their numbers in the report."""
+
+    READABLE = 1
+    NO_TRANSFER = 2
+    FACTOR_WEIGHTS = 3
+    PLACEBO_WEIGHT = 4
+    FIT = 5
+    TREND = 6
+    STEERABLE = 7
+    ASYMMETRY = 8
+    KNOCKOUT = 9
+
+
+@dataclass(frozen=True)
+class ClaimText:
+    title: str
+    rule: str
+    """How it is judged."""
+    clause: str
+    """The claim as it follows "It holds that"."""
+
+
+def claim_texts(spec: StudyFile) -> dict[Claim, ClaimText]:
+    bounds = spec.bounds
+    target = spec.target.name
+    factors = listing(spec.factor_names)
+    placebos = listing(spec.placebo_names) or "a placebo"
+    not_with_placebos = f", and not with {placebos}" if spec.placebos else ""
+    trigger = spec.theory.trigger if spec.theory else "a trigger"
+    amplifier = spec.theory.amplifier if spec.theory else "an amplifier"
+    knocked_out_to = "its mean" if spec.settings.knockout == "mean" else "zero"
+    beyond = "beyond all random directions, the control questions and the matched placebos"
+    return {
+        Claim.READABLE: ClaimText(
+            title="Every concept is read near-perfectly from the middle layers on",
+            rule=f"Each concept's held-out accuracy, averaged over the late layers, is above {bounds.accuracy:g}.",
+            clause="every concept can be read near-perfectly from the model's later layers",
+        ),
+        Claim.NO_TRANSFER: ClaimText(
+            title="Early directions do not carry over to late layers",
+            rule=f"At late layers, each concept's early directions lose more than {bounds.transfer_loss:g} of "
+            "accuracy.",
+            clause="directions from its early layers read worse there",
+        ),
+        Claim.FACTOR_WEIGHTS: ClaimText(
+            title=f"The weights of {factors} are substantial and significant",
+            rule=f"Each factor's mean late beta, and its weights by the design, are above {bounds.factor_beta:g}; the "
+            "beta is above its null directions.",
+            clause=f"the model's {target} depends substantially on {factors}",
+        ),
+        Claim.PLACEBO_WEIGHT: ClaimText(
+            title=f"The weight of {placebos} is near zero",
+            rule=f"Each placebo's mean late beta, and its weights by the design, are within ±{bounds.placebo_beta:g}.",
+            clause=f"the model's {target} hardly depends on {placebos}",
+        ),
+        Claim.FIT: ClaimText(
+            title="The fit is good and tracks the truth",
+            rule=f"Mean late R² is above {bounds.r2:g} and above its null; r with the truth is above "
+            f"{bounds.r_truth:g}.",
+            clause=f"the model's {target} is close to a weighted sum of the factors, and tracks the truth",
+        ),
+        Claim.TREND: ClaimText(
+            title=f"The weight of {trigger} falls against that of {amplifier}, which leads at the end",
+            rule="By the betas and by the design, the trigger's share of the two weights falls over the late layers, "
+            "and the amplifier's is the larger at the last one. Both betas are above their nulls.",
+            clause=f"weight passes from {trigger} to {amplifier} with depth",
+        ),
+        Claim.STEERABLE: ClaimText(
+            title=f"The rating of {target} in particular moves both ways with {factors}{not_with_placebos}",
+            rule=f"A layer qualifies. There each factor moves the rating up and down, {beyond}, and each placebo by "
+            f"under {bounds.placebo_shift:g} of the weakest factor's effect.",
+            clause=f"pushing on {' and on '.join(spec.factor_names)} steers {target} itself, and not just any rating",
+        ),
+        Claim.ASYMMETRY: ClaimText(
+            title=f"Suppression is stronger for {trigger}, amplification for {amplifier}",
+            rule=f"Both paired differences are above zero, and both winning pushes go {beyond}.",
+            clause=f"{trigger} is the better at lowering {target}, and {amplifier} at raising it",
+        ),
+        Claim.KNOCKOUT: ClaimText(
+            title=f"Knockout lowers the rating of {target} in particular",
+            rule=f"Setting each factor's projection to {knocked_out_to} lowers the high set's rating, {beyond}.",
+            clause=f"removing a factor lowers {target} itself",
+        ),
+    }
