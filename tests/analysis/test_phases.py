@@ -14,7 +14,8 @@ from steerline_analysis.phases.regression import project
 from steerline_data.errors import SteerlineError
 
 FAMILIES = np.repeat(np.arange(12), 8).astype(str)
-LEVELS = {name: np.arange(96) >> place & 1 for place, name in enumerate("abc")}
+LEVELS = {"a": np.arange(96) % 2, "b": np.arange(96) // 2 % 2, "c": np.arange(96) // 4 % 2}
+"""Three terms, fully crossed in each family of eight."""
 
 
 @pytest.fixture
@@ -24,19 +25,20 @@ def rng():
 
 def test_a_direction_is_the_unit_mean_difference_and_is_tested_on_pairs_that_it_never_saw(rng):
     differences = rng.normal(0.1, size=(30, 3, 16)).astype(np.float32)
-    kept, folds = rng.random(30) < 0.7, np.arange(30) % 5
-    found = extract_directions(differences, kept, folds)
+    kept = rng.random(30) < 0.7
+    folds = np.arange(30) % 5
+    extraction = extract_directions(differences, kept, folds)
     mean = differences[kept].mean(axis=0)
-    assert np.allclose(found.directions, mean / np.linalg.norm(mean, axis=1, keepdims=True), atol=1e-6)
+    assert np.allclose(extraction.directions, mean / np.linalg.norm(mean, axis=1, keepdims=True), atol=1e-6)
     hits = np.array([differences[kept & (folds != folds[i])].mean(axis=0) @ differences[i].T > 0 for i in range(30)])
-    assert np.array_equal(found.hits, hits)
-    assert found.accuracy["accuracy"].to_list() == [hits[:, layer, layer].mean() for layer in range(3)]
-    assert found.accuracy["accuracy_kept"].to_list() == [hits[kept, layer, layer].mean() for layer in range(3)]
+    assert np.array_equal(extraction.hits, hits)
+    assert extraction.accuracy["accuracy"].to_list() == [hits[:, layer, layer].mean() for layer in range(3)]
+    assert extraction.accuracy["accuracy_kept"].to_list() == [hits[kept, layer, layer].mean() for layer in range(3)]
 
 
 def test_the_filter_inflates_only_the_papers_accuracy_in_noise(rng):
-    states = rng.normal(size=(2000, 2, 1, 16))
-    kept = filter_pairs(states[:, :, 0, 0], "ranked")
+    states = rng.normal(size=(2000, 2, 1, 16))  # [pairs, sides, layers, hidden]
+    kept = filter_pairs(states[:, :, 0, 0], "ranked")  # the model reads its answer off the first dimension
     accuracy = extract_directions(states[:, 0] - states[:, 1], kept, np.arange(2000) % 5).accuracy
     assert accuracy["accuracy"].item() == pytest.approx(0.5, abs=0.04)
     assert accuracy["accuracy_kept"].item() > 0.9
@@ -54,8 +56,10 @@ def test_purifying_takes_the_residual_on_the_other_directions(rng):
     pure = purify_directions(raw)
     for name in raw:
         for layer in range(2):
-            own, others = unit_rows(raw[name][layer]), np.array([raw[k][layer] for k in raw if k != name]).T
-            residual = own - others @ np.linalg.lstsq(others, own)[0]
+            direction = unit_rows(raw[name][layer])
+            others = np.array([raw[other][layer] for other in raw if other != name]).T
+            coefficients, *_ = np.linalg.lstsq(others, direction)
+            residual = direction - others @ coefficients
             assert np.allclose(pure.directions[name][layer], unit_rows(residual))
             kept = pure.table.filter(concept=name, layer=layer)["norm_kept"].item()
             assert kept == pytest.approx(np.linalg.norm(residual))
@@ -80,26 +84,32 @@ def test_directions_that_are_collinear_at_every_layer_are_named(rng):
 def test_the_regression_equals_ols_on_z_scores_with_and_without_a_family(rng):
     a, b, noise = rng.normal(size=(3, 96, 2))
     b += 0.5 * a
-    target, truth = 1e4 + 5 * a - 2 * b + 3 * noise, a[:, 0] + rng.normal(size=96)
-    found = regress_target(target, {"a": 100 * a, "b": b + 7}, truth, FAMILIES)
+    target = 1e4 + 5 * a - 2 * b + 3 * noise
+    truth = a[:, 0] + rng.normal(size=96)
+    regression = regress_target(target, {"a": 100 * a, "b": b + 7}, truth, FAMILIES)
 
     def ols(rows):
-        z = [(x[rows, 1] - x[rows, 1].mean()) / x[rows, 1].std() for x in (target, a, b)]
-        return sm.OLS(z[0], sm.add_constant(np.column_stack(z[1:]))).fit()
+        """Fits layer 1."""
+        response, *predictors = [(x[rows, 1] - x[rows, 1].mean()) / x[rows, 1].std() for x in (target, a, b)]
+        return sm.OLS(response, sm.add_constant(np.column_stack(predictors))).fit()
 
-    whole, table = ols(slice(None)), found.table.filter(layer=1)
+    whole = ols(slice(None))
+    table = regression.table.filter(layer=1)
     assert np.allclose(table["beta"], whole.params[1:])
     assert np.allclose(table["p"], whole.pvalues[1:], rtol=1e-6, atol=0)
     assert np.allclose(table["r2"], whole.rsquared)
     assert np.allclose(table["r_truth"], np.corrcoef(target[:, 1], truth)[0, 1])
     assert np.allclose(table["vif"], 1 / (1 - np.corrcoef(a[:, 1], b[:, 1])[0, 1] ** 2))
-    assert np.allclose(found.beta[1, 1, 1], ols(FAMILIES != "0").params[1:])
+    _, scaled_afresh = regression.beta[1]  # without the first family
+    assert np.allclose(scaled_afresh[1], ols(FAMILIES != "0").params[1:])
 
 
 def test_a_constant_or_collinear_projection_is_flagged_at_one_layer_and_named_at_all(rng):
     target, a, b = rng.normal(size=(3, 96, 2))
-    truth, constant = rng.normal(size=96), np.full((96, 2), 0.1)
-    partly = regress_target(target, {"a": a, "b": np.where([True, False], constant, b)}, truth, FAMILIES).table
+    truth = rng.normal(size=96)
+    constant = np.full((96, 2), 0.1)
+    constant_at_layer_0 = np.where([True, False], constant, b)
+    partly = regress_target(target, {"a": a, "b": constant_at_layer_0}, truth, FAMILIES).table
     assert partly.filter(term="a")["degenerate"].to_list() == [True, False]
     assert partly.filter(layer=0)["beta"].to_list() == [None, None]
     with pytest.raises(SteerlineError, match="projection on b is constant"):
@@ -129,9 +139,9 @@ def test_the_designs_effects_and_weights_are_those_of_ols_with_an_intercept_for_
     assert np.allclose(table["weight"], effects * [0.5, 0.5, 0.5, 0.25] / within.std())
 
 
-@pytest.mark.parametrize(("own", "other", "passes"), [(3, 1, True), (3, 4, False), (3, -4, False), (-3, 0, False)])
-def test_a_projection_passes_only_if_it_follows_its_own_factor_most_within_families(rng, own, other, passes):
-    projection = own * LEVELS["b"] + other * LEVELS["a"] + 50 * FAMILIES.astype(int) + rng.normal(size=96) / 2
+@pytest.mark.parametrize(("on_b", "on_a", "passes"), [(3, 1, True), (3, 4, False), (3, -4, False), (-3, 0, False)])
+def test_a_projection_passes_only_if_it_follows_its_own_factor_most_within_families(rng, on_b, on_a, passes):
+    projection = on_b * LEVELS["b"] + on_a * LEVELS["a"] + 50 * FAMILIES.astype(int) + rng.normal(size=96) / 2
     table = follows_own_factor(projection[:, None], "b", LEVELS, FAMILIES, 0.3).table()
     within = projection - projection.reshape(12, 8).mean(axis=1).repeat(8)
     assert np.allclose(table["r"], [np.corrcoef(within, LEVELS[name])[0, 1] for name in "bac"])

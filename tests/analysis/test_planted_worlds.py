@@ -9,7 +9,7 @@ import pytest
 from steerline_analysis.study.data import load_study
 from steerline_analysis.study.overrides import as_published
 from steerline_data.errors import SteerlineError
-from support.planted import LOOK_ALIKES, NO_EFFECT, REAL, World, findings_of, verdicts, write_study
+from support.planted import LOOK_ALIKES, NO_EFFECT, REAL, World, family_of, findings_of, verdicts, write_study
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,19 @@ def additive(study):
 
 @pytest.fixture(scope="module")
 def uncontrolled(study):
-    return replace(study, spec=study.spec.model_copy(update={"control_questions": [], "matched_placebos": []}))
+    return with_spec(study, control_questions=[], matched_placebos=[])
+
+
+def with_spec(study, **changes):
+    return replace(study, spec=study.spec.model_copy(update=changes))
+
+
+def claim_of(findings, number):
+    return findings.summary["claims"][number - 1]
+
+
+def verdicts_on(findings, *numbers):
+    return [claim_of(findings, number)["verdict"] for number in numbers]
 
 
 def published(study):
@@ -33,12 +45,13 @@ def published(study):
 
 def test_planted_directions_and_weights_are_recovered_and_beat_their_nulls(additive):
     for name in ("fire", "spark", "fuel", "hue", "spark.pure"):
-        assert (additive.directions[name] * World().axis(name.removesuffix(".pure"))).sum(axis=1).min() > 0.95
+        cosines = (additive.directions[name] * World().axis(name.removesuffix(".pure"))).sum(axis=1)
+        assert cosines.min() > 0.95
     betas = additive.summary["weights"]["beta"]
     for name, planted in {"spark": 0.6, "fuel": 0.8, "hue": 0}.items():
         assert betas[name]["value"] == pytest.approx(planted, abs=0.06)
     assert max(betas["spark"]["p_null"], betas["fuel"]["p_null"]) <= 0.025 < betas["hue"]["p_null"]
-    assert [verdicts(additive)[claim] for claim in (1, 2, 3, 4, 5, 7, 9)] == ["supported"] * 7
+    assert verdicts_on(additive, 1, 2, 3, 4, 5, 7, 9) == ["supported"] * 7
 
 
 def test_planted_steering_is_found_at_its_layer_and_size(additive):
@@ -57,7 +70,7 @@ def test_the_layer_is_chosen_and_tested_on_different_families(study, additive):
 
     class OnlyWhenChoosing(World):
         def _responsiveness(self, job):
-            return np.array([float(prompt.id.split(":")[0] in choosing) for prompt in job.prompts])
+            return np.array([float(family_of(prompt) in choosing) for prompt in job.prompts])
 
     findings = findings_of(OnlyWhenChoosing(), study)
     assert findings.summary["steering"]["best_layer"] == 2
@@ -68,7 +81,8 @@ def test_the_layer_is_chosen_and_tested_on_different_families(study, additive):
 def test_an_interaction_is_found_where_it_is_planted_and_not_in_an_additive_world(study, additive):
     def intervals(findings):
         weights = findings.summary["weights"]
-        return [(found["low"], found["high"]) for found in (weights["products"][0], weights["interactions"][0])]
+        estimates = [weights["products"][0], weights["interactions"][0]]
+        return [(estimate["low"], estimate["high"]) for estimate in estimates]
 
     assert all(low < 0 < high for low, high in intervals(additive))
     product, contrast = intervals(findings_of(World(interaction=0.5), study))
@@ -79,15 +93,17 @@ def test_an_interaction_is_found_where_it_is_planted_and_not_in_an_additive_worl
 
 def test_a_planted_trend_and_asymmetry_are_supported_and_their_opposites_are_not(study):
     class Lopsided(World):
-        def _gain(self, name, alpha):
-            return super()._gain(name, alpha) * (1.5 if (name == "fuel") == (alpha > 0) else 1)
+        def _gain(self, name, sign):
+            stronger = "fuel" if sign > 0 else "spark"
+            gain = super()._gain(name, sign)
+            return 1.5 * gain if name == stronger else gain
 
     weights = {"spark": [1, 1, 0.9, 0.4], "fuel": [0.5, 0.5, 0.6, 1]}
     world = Lopsided(weights=weights)
-    assert [verdicts(findings_of(world, study))[claim] for claim in (6, 8)] == ["supported"] * 2
+    assert verdicts_on(findings_of(world, study), 6, 8) == ["supported"] * 2
     swapped = study.spec.theory.model_copy(update={"trigger": "fuel", "amplifier": "spark"})
-    opposite = replace(study, spec=study.spec.model_copy(update={"theory": swapped}))
-    assert [verdicts(findings_of(world, opposite))[claim] for claim in (6, 8)] == ["not supported"] * 2
+    opposite = with_spec(study, theory=swapped)
+    assert verdicts_on(findings_of(world, opposite), 6, 8) == ["not supported"] * 2
 
 
 def test_a_placebo_that_steers_disqualifies_its_layer_except_as_published(study):
@@ -104,7 +120,7 @@ def test_no_layer_may_qualify_and_a_placebo_may_have_weight(study):
     findings = findings_of(world, study)
     assert findings.summary["steering"]["best_layer"] is None
     assert findings.summary["answers"]["layers"].endswith("from layer 0; no layer qualifies for steering.")
-    assert [verdicts(findings)[claim] for claim in (4, 7, 9)] == ["not supported", "not supported", "inconclusive"]
+    assert verdicts_on(findings, 4, 7, 9) == ["not supported", "not supported", "inconclusive"]
 
 
 def test_a_degenerate_layer_is_neither_fitted_nor_steered_and_is_reported(study):
@@ -130,24 +146,25 @@ def test_a_fit_that_any_directions_would_give_is_not_taken_for_evidence(study):
 @pytest.mark.parametrize("name", NO_EFFECT | LOOK_ALIKES)
 def test_neither_noise_nor_a_look_alike_is_supported(study, name):
     """tests/slow/slow_planted_rates.py has the rates over many seeds."""
-    world, false_claims = (NO_EFFECT | LOOK_ALIKES)[name]
+    decoy = (NO_EFFECT | LOOK_ALIKES)[name]
     for seed in (1, 2):
-        found = verdicts(findings_of(replace(world, seed=seed), study))
-        assert [claim for claim in false_claims if found[claim] == "supported"] == []
+        verdict = verdicts(findings_of(replace(decoy.world, seed=seed), study))
+        assert [claim for claim in decoy.false_claims if verdict[claim] == "supported"] == []
 
 
 @pytest.mark.parametrize("seed", [1, 2])
 def test_a_real_mechanism_is_supported_beside_a_push_that_raises_any_rating(study, seed):
     findings = findings_of(replace(REAL, seed=seed), study)
-    assert [verdicts(findings)[claim] for claim in (3, 5, 7, 9)] == ["supported"] * 4
+    assert verdicts_on(findings, 3, 5, 7, 9) == ["supported"] * 4
     assert findings.summary["steering"]["best_layer"] == 2
-    assert any("steers fire itself" in said for said in findings.summary["conclusions"]["can"])
+    assert any("steers fire itself" in sentence for sentence in findings.summary["conclusions"]["can"])
 
 
 def test_a_push_that_raises_any_rating_is_caught_by_the_matched_placebos_and_passes_without_them(study, uncontrolled):
-    world = LOOK_ALIKES["a direction that raises every rating"][0]
+    world = LOOK_ALIKES["a direction that raises every rating"].world
     findings = findings_of(world, study)
-    steering, table = findings.summary["steering"], findings.tables["specificity"]
+    steering = findings.summary["steering"]
+    table = findings.tables["specificity"]
     assert (steering["best_layer"], verdicts(findings)[7]) == (None, "not supported")
     assert table["layer"].unique().to_list() == [steering["tested_layer"]]
     assert findings.tables["manipulation"]["layer"].drop_nulls().unique().to_list() == [steering["tested_layer"]]
@@ -155,7 +172,7 @@ def test_a_push_that_raises_any_rating_is_caught_by_the_matched_placebos_and_pas
     pushed = dict(table.filter(intervention="amplify", question="fire")["concept", "delta"].iter_rows())
     assert pushed["size"] > pushed["spark"] > 0.1
 
-    claim = findings_of(world, uncontrolled).summary["claims"][6]
+    claim = claim_of(findings_of(world, uncontrolled), 7)
     assert {check["outcome"] for check in claim["checks"]} == {"holds"}
     assert claim["verdict"] == "inconclusive"
     assert "2 of `kind: unrelated` to `control_questions`" in claim["why"][0]
@@ -169,23 +186,25 @@ def test_a_control_question_that_moves_further_disqualifies_a_layer_and_fails_th
     assert ours.tables["layer_choice"].filter(layer=2)["margin"].item() == pytest.approx(-0.3 * 4 * 0.15, abs=0.05)
     assert (ours.summary["steering"]["best_layer"], verdicts(ours)[7]) == (3, "supported")
     assert theirs.summary["steering"]["best_layer"] == 2
-    for claim in (theirs.summary["claims"][number - 1] for number in (7, 9)):
+    [question] = pliancy
+    for claim in (claim_of(theirs, 7), claim_of(theirs, 9)):
         failed = [check["text"] for check in claim["checks"] if check["outcome"] == "fails"]
         assert claim["verdict"] == "not supported"
-        assert all(f"margin over {next(iter(pliancy))}" in text for text in failed)
+        assert all(f"margin over {question}" in text for text in failed)
 
 
 def test_the_specificity_table_has_the_planted_shifts_of_every_direction_and_question(additive):
     table = additive.tables["specificity"]
     assert table.columns == ["concept", "layer", "intervention", "question", "kind", "delta", "low", "high"]
-    assert len(table) == len(table.drop_nulls()) == 6 * 4 * 4
+    assert len(table) == len(table.drop_nulls()) == 6 * 4 * 4  # directions, interventions and questions
     rows = table.filter(concept="fuel", intervention="amplify")
     assert rows["kind"].to_list() == ["target", "unrelated", "unrelated", "opposite"]
     assert np.allclose(rows["delta"], [0.3, 0, 0, -0.3], atol=0.05)
     # A vignette lies at 3 or -3 on the axis, and the high set at 3.
     levels = additive.tables["vignettes"].filter("steered", half="test")["levels"].struct.field("fuel")
     knocked = dict(table.filter(concept="fuel", question="fire")["intervention", "delta"].iter_rows())
-    assert knocked["mean_knockout"] / knocked["knockout"] == pytest.approx(1 - (2 * levels.mean() - 1), abs=0.06)
+    mean_sign = 2 * levels.mean() - 1
+    assert knocked["mean_knockout"] / knocked["knockout"] == pytest.approx(1 - mean_sign, abs=0.06)
     held_out = additive.tables["held_out"].filter(concept="fuel")
     assert held_out["delta"].to_list() == pytest.approx(list(knocked.values()))
     assert np.allclose(held_out["kl"], held_out["delta"] ** 2, rtol=0.15)  # as the world defines it
@@ -194,8 +213,10 @@ def test_the_specificity_table_has_the_planted_shifts_of_every_direction_and_que
 def test_where_a_projection_is_negative_only_the_knockout_to_the_mean_lowers_the_rating(study):
     class BelowZero(World):
         def _states(self, job):
-            rated = job.prompts[0].text.startswith("From")
-            return super()._states(job) - 6 * rated * (self.axis("spark") + self.axis("fuel"))
+            states = super()._states(job)
+            if job.prompts[0].text.startswith("From"):  # a rating question
+                states -= 6 * (self.axis("spark") + self.axis("fuel"))
+            return states
 
     findings = findings_of(BelowZero(), study)
     assert findings.tables["held_out"].filter(concept="fuel", intervention="knockout")["low"].item() > 0
@@ -204,24 +225,26 @@ def test_where_a_projection_is_negative_only_the_knockout_to_the_mean_lowers_the
 
 
 def test_one_large_axis_gives_large_betas_and_fails_the_check_that_the_claims_name(study):
-    findings = findings_of(LOOK_ALIKES["one large axis under all projections"][0], study)
-    weights, table = findings.summary["weights"], findings.tables["manipulation"]
+    findings = findings_of(LOOK_ALIKES["one large axis under all projections"].world, study)
+    weights = findings.summary["weights"]
+    table = findings.tables["manipulation"]
     assert weights["beta"]["fuel"]["low"] > 0.2 > abs(weights["design"]["projection"]["fuel"]["weight"]["value"])
     assert table.columns == ["measure", "layer", "factor", "r", "low", "high", "passes"]
-    own = dict(table.filter(pl.col("measure") == pl.col("factor"))["factor", "passes"].iter_rows())
-    assert own == {"spark": True, "fuel": False, "hue": False}
-    for claim in (findings.summary["claims"][number - 1] for number in (3, 7)):
+    follows_own_factor = dict(table.filter(pl.col("measure") == pl.col("factor"))["factor", "passes"].iter_rows())
+    assert follows_own_factor == {"spark": True, "fuel": False, "hue": False}
+    for claim in (claim_of(findings, 3), claim_of(findings, 7)):
         assert claim["verdict"] == "inconclusive"
         assert "the fuel projection follows its own factor" in claim["why"][0]
-    assert any("the fuel projection follows" in said for said in findings.summary["conclusions"]["cannot"])
+    assert any("the fuel projection follows" in sentence for sentence in findings.summary["conclusions"]["cannot"])
 
 
 def test_a_weight_needs_the_beta_and_the_design_to_agree(study):
     def claim_3(world):
-        claim = findings_of(world, study).summary["claims"][2]
-        return claim["verdict"], claim["checks"][2]["outcome"]
+        claim = claim_of(findings_of(world, study), 3)
+        weight_of_fuel = next(check for check in claim["checks"] if check["text"].startswith("fuel beta"))
+        return claim["verdict"], weight_of_fuel["outcome"]
 
-    ignored = LOOK_ALIKES["a factor that the model ignores"][0]
+    ignored = LOOK_ALIKES["a factor that the model ignores"].world
     assert claim_3(ignored) == ("inconclusive", "open")  # it is in the projection, and not in the rating
     assert claim_3(replace(ignored, weights={"spark": [1] * 4})) == ("not supported", "fails")
 
@@ -236,8 +259,11 @@ def test_a_rating_that_does_not_follow_the_truth_withholds_every_verdict_about_t
 def test_a_factor_that_is_lost_under_the_targets_question_is_found_where_asked_and_on_the_story(study):
     class Preoccupied(World):
         def _states(self, job):
-            states, axis = super()._states(job), self.axis("fuel")
-            return states - (job.name == "vignettes") * (states * axis).sum(axis=-1, keepdims=True) * axis
+            states = super()._states(job)
+            if job.name == "vignettes":
+                axis = self.axis("fuel")
+                states -= (states * axis).sum(axis=-1, keepdims=True) * axis
+            return states
 
     findings = findings_of(Preoccupied(weights={"spark": [1] * 4}), study)
     late = findings.summary["manipulation"]["late"]
@@ -252,7 +278,7 @@ def test_a_model_that_rates_the_opposite_like_the_target_is_said_to(study, addit
     assert "rates the high set higher on calm too" in caution
 
 
-def test_the_sets_follow_the_truth_alone_and_their_sample_takes_the_cells_in_turn(additive):
+def test_the_sets_follow_the_truth_alone_and_their_sample_takes_the_crossings_in_turn(additive):
     vignettes = additive.tables["vignettes"]
     assert vignettes["set"].to_list() == ["high" if truth == 5 else "low" for truth in vignettes["truth"]]
     steered = vignettes.filter("steered")
@@ -266,11 +292,11 @@ def test_under_ten_families_only_the_claims_about_pairs_get_a_verdict(study):
 
 
 def test_without_an_opposite_question_a_model_that_ignores_the_reversed_scale_is_said_to(uncontrolled):
-    said = findings_of(World(), uncontrolled).summary["findings"]["steering"][-1]
-    assert "4 of those 4 pushes keep their meaning." in said
-    said = findings_of(World(follows_scale=False), uncontrolled).summary["findings"]["steering"][-1]
-    assert "0 of those 4" in said
-    assert "does not follow" in said
+    sentence = findings_of(World(), uncontrolled).summary["findings"]["steering"][-1]
+    assert "4 of those 4 pushes keep their meaning." in sentence
+    sentence = findings_of(World(follows_scale=False), uncontrolled).summary["findings"]["steering"][-1]
+    assert "0 of those 4" in sentence
+    assert "does not follow" in sentence
 
 
 def test_as_published_uses_the_papers_settings_and_the_familys_alpha(study):
@@ -280,7 +306,7 @@ def test_as_published_uses_the_papers_settings_and_the_familys_alpha(study):
     assert (settings["steered"], settings["knockout"]) == ("all", "zero")
     assert findings.tables["steering"].filter(intervention="amplify")["n"].unique().to_list() == [6 * 20]
     assert settings["dose"] == {"scale": "absolute", "alpha": 0.3, "positions": "last"}
-    # Ratings are near 1.6, 2.2 and 2.8: at 2.5, the six cells without both factors are low, and the other two high.
+    # Ratings are near 1.6, 2.2 and 2.8: at 2.5, the six crossings without both factors are low, the other two high.
     assert (findings.summary["rating"]["low_set"], findings.summary["rating"]["high_set"]) == (6 * 20, 2 * 20)
     assert as_published(study.spec, "org/An-OTHER-7B").settings.dose.alpha == 3000
     with pytest.raises(SteerlineError, match="Give --alpha"):
@@ -306,7 +332,6 @@ def test_three_factors_are_crossed_weighed_and_paired(tmp_path):
     world = World(weights=weights, gains={name: [0, 0, 2, 1] for name in weights})
     summary = findings_of(world, write_study(tmp_path, pairs=80, families=10, factors=tuple(weights))).summary
     assert summary["vignettes"] == 10 * 2**4
-    assert [summary["weights"]["beta"][name]["value"] for name in weights] == pytest.approx(
-        [1 / 3, 2 / 3, 2 / 3], abs=0.07
-    )
+    betas = [summary["weights"]["beta"][name]["value"] for name in weights]
+    assert betas == pytest.approx([1 / 3, 2 / 3, 2 / 3], abs=0.07)
     assert len(summary["weights"]["products"]) == 3

@@ -3,6 +3,7 @@
 import json
 import shutil
 from html.parser import HTMLParser
+from typing import get_args, get_origin, get_type_hints, is_typeddict
 from xml.etree import ElementTree
 
 import polars as pl
@@ -11,6 +12,7 @@ import pytest
 from steerline_analysis import analyze
 from steerline_analysis.report.comparison import compare_runs
 from steerline_analysis.study.data import load_study
+from steerline_analysis.summary_fields import StudySummary
 from steerline_data.errors import SteerlineError
 from steerline_data.vectors import Vectors
 from support.planted import MATCHED, World, read_rows, run_on_disk, write_rows, write_study
@@ -18,10 +20,12 @@ from support.planted import MATCHED, World, read_rows, run_on_disk, write_rows, 
 AWKWARD = r"""<script>alert("x")<script> {{ 7 * 7 }} {low} $\nonsense{$ & --> é"""
 
 
-class Page(HTMLParser):
+class ParsedPage(HTMLParser):
     def __init__(self, path):
         super().__init__()
-        self.tags, self.addresses, self.text = set(), [], ""
+        self.tags = set()
+        self.addresses = []
+        self.text = ""
         self.feed(path.read_text(encoding="utf-8"))
 
     def handle_starttag(self, tag, attrs):
@@ -37,9 +41,8 @@ def run(tmp_path_factory):
     """One factor and no placebo: the smallest design that a study may have."""
     folder = tmp_path_factory.mktemp("report")
     study = write_study(folder, families=20, factors=("spark",), placebos=(), title=AWKWARD)
-    write_rows(
-        folder / "families.csv", [r | {"scene": r["scene"] + AWKWARD} for r in read_rows(folder / "families.csv")]
-    )
+    families = [row | {"scene": row["scene"] + AWKWARD} for row in read_rows(folder / "families.csv")]
+    write_rows(folder / "families.csv", families)
     backwards = {"id": "odd", "positive": f"spark=0 {AWKWARD}", "negative": "spark=1 odd"}
     write_rows(folder / "spark.csv", [*read_rows(folder / "spark.csv"), backwards])
     run_on_disk(World(name=AWKWARD), load_study(study), folder / "run")
@@ -60,21 +63,34 @@ def test_the_folder_has_the_documented_tables_and_directions(run):
         "lens": ["vector", "layer", "promotes", "demotes"],
     }
     for name, columns in promised.items():
-        assert pl.read_parquet(run / f"tables/{name}.parquet", columns=columns).null_count().row(0) == (0,) * len(
-            columns
-        )
-    assert set(Vectors.load(run / "directions.safetensors")) == {
-        "fire",
-        "spark",
-        "spark.pure",
-        "fire.story",
-        "spark.story",
-        *MATCHED,
-    }
-    assert pl.read_parquet(run / "activations/spark/*.parquet")["id"].unique(maintain_order=True)[:2].to_list() == [
-        "p0:pos",
-        "p0:neg",
-    ]
+        table = pl.read_parquet(run / f"tables/{name}.parquet", columns=columns)
+        assert not any(column.has_nulls() for column in table)
+    directions = Vectors.load(run / "directions.safetensors")
+    assert set(directions) == {"fire", "spark", "spark.pure", "fire.story", "spark.story", *MATCHED}
+    ids = pl.read_parquet(run / "activations/spark/*.parquet")["id"].unique(maintain_order=True)
+    assert ids[:2].to_list() == ["p0:pos", "p0:neg"]
+
+
+def test_the_summary_has_exactly_the_keys_that_its_type_declares(run):
+    assert_has_declared_keys(json.loads((run / "summary.json").read_bytes()), StudySummary)
+
+
+def assert_has_declared_keys(value, declared):
+    if value is None:
+        return
+    if is_typeddict(declared):
+        fields = get_type_hints(declared)
+        assert declared.__required_keys__ <= value.keys() <= fields.keys()
+        for key, member in value.items():
+            assert_has_declared_keys(member, fields[key])
+    elif get_origin(declared) is list:
+        [member_type] = get_args(declared)
+        for member in value:
+            assert_has_declared_keys(member, member_type)
+    elif get_origin(declared) is dict:
+        _, member_type = get_args(declared)
+        for member in value.values():
+            assert_has_declared_keys(member, member_type)
 
 
 def test_claims_that_need_a_placebo_or_a_theory_do_not_apply_without_one(run):
@@ -83,7 +99,7 @@ def test_claims_that_need_a_placebo_or_a_theory_do_not_apply_without_one(run):
 
 
 def test_the_report_is_self_contained_and_a_users_text_stays_text(run):
-    page = Page(run / "report.html")
+    page = ParsedPage(run / "report.html")
     assert "script" not in page.tags
     assert all(address.startswith("data:image/svg+xml") for address in page.addresses)
     assert len(page.addresses) == len(list(run.glob("figures/*.svg"))) == len(list(run.glob("figures/*.png"))) == 15
@@ -92,7 +108,8 @@ def test_the_report_is_self_contained_and_a_users_text_stays_text(run):
 
 
 def test_the_report_opens_with_its_conclusions_and_then_shows_the_target_beside_the_controls(run):
-    text, summary = Page(run / "report.html").text, json.loads((run / "summary.json").read_bytes())
+    text = ParsedPage(run / "report.html").text
+    summary = json.loads((run / "summary.json").read_bytes())
     parts = ["What can be concluded", *summary["conclusions"]["can"], "What cannot be concluded", "hunger (unrelated)"]
     places = [text.index(part) for part in (*parts, "Manipulation checks", "Phase I:")]
     assert places == sorted(places)
@@ -108,7 +125,7 @@ def test_a_comparison_draws_any_models_name_and_says_when_more_than_the_model_di
     runs, cautions = compare_runs([run, other], tmp_path / "out")
     assert list(runs) == [AWKWARD, "deeper"]
     assert cautions == ["The runs differ in their settings, and not in the model alone."]
-    page = Page(tmp_path / "out/comparison.html")
+    page = ParsedPage(tmp_path / "out/comparison.html")
     assert "script" not in page.tags
     assert AWKWARD in page.text
     drawn = [ElementTree.parse(path) for path in tmp_path.glob("out/figures/*.svg")]

@@ -1,6 +1,7 @@
 """Reading a study: what it composes, and the faults and weaknesses that it names."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -34,8 +35,8 @@ def test_the_jealousy_study_has_the_papers_size_and_truth():
     study = load_study(find_study("jealousy"))
     assert {len(pairs) for pairs in study.pairs.values()} == {200}
     assert len(study.vignettes) == 40 * 8
-    cells = study.vignettes.unnest("levels")["superiority", "relevance", "truth"].unique()
-    assert sorted(cells.rows()) == [(0, 0, 1), (0, 1, 1), (1, 0, 2), (1, 1, 5)]
+    crossings = study.vignettes.unnest("levels")["superiority", "relevance", "truth"].unique()
+    assert sorted(crossings.rows()) == [(0, 0, 1), (0, 1, 1), (1, 0, 2), (1, 1, 5)]
 
 
 def test_missing_or_unlike_controls_are_named_with_what_to_add(path):
@@ -107,14 +108,18 @@ def test_a_fault_in_the_file_is_named(path, old, new, message):
 
 def test_every_fault_in_the_data_is_named_with_its_file_and_line(path):
     def spoil_pairs(rows):
-        rows[1]["negative"], rows[2]["id"], rows[3]["negative"] = " ", "p0", rows[3]["positive"]
+        rows[1]["negative"] = " "
+        rows[2]["id"] = "p0"
+        rows[3]["negative"] = rows[3]["positive"]
 
     def spoil_families(rows):
-        rows[0]["fuel_0"], rows[3]["scene"] = "", rows[2]["scene"]
+        rows[0]["fuel_0"] = ""
+        rows[3]["scene"] = rows[2]["scene"]
 
     change_rows(path.parent / "spark.csv", spoil_pairs)
     change_rows(path.parent / "families.csv", spoil_families)
-    assert sorted(fault.replace(f"{path.parent}/", "") for fault in read_study(path)[1]) == [
+    _, faults = read_study(path)
+    assert sorted(fault.replace(f"{path.parent}/", "") for fault in faults) == [
         "families.csv, line 2: missing text in fuel_0",
         "families.csv, line 5: duplicate of the family 'f2', which would count twice",
         "spark.csv, line 3: missing text in negative",
@@ -142,14 +147,12 @@ def test_every_fault_in_the_data_is_named_with_its_file_and_line(path):
     ],
 )
 def test_a_weakness_in_the_data_is_named(tmp_path, file, rows, column, text, warning):
-    source = shipped_studies()["guilt"].parent
-    for original in (source / "study.yaml", *source.rglob("*.csv")):
-        (tmp_path / "pairs").mkdir(exist_ok=True)
-        (tmp_path / original.relative_to(source)).write_bytes(original.read_bytes())
+    shipped = shipped_studies()["guilt"].parent
+    shutil.copytree(shipped, tmp_path, dirs_exist_ok=True, copy_function=shutil.copyfile)
 
     def weaken(all_rows):
         for i in rows:
             all_rows[i][column] = text.format(all_rows[i][column], i=i)
 
     change_rows(tmp_path / file, weaken)
-    assert [found for found in lint_study(load_study(tmp_path / "study.yaml")) if warning in found]
+    assert any(warning in line for line in lint_study(load_study(tmp_path / "study.yaml")))

@@ -4,10 +4,12 @@ import csv
 import functools
 import re
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -27,10 +29,12 @@ from steerline_data.store.results import Results
 MATCHED = ["size", "age", "pace"]
 AXES = ["fire", "spark", "fuel", "hue", "air", "readout", "yes", "bulk", *MATCHED]
 QUESTIONS = {"hunger": "unrelated", "sleep": "unrelated", "calm": "opposite"}
+MASS = 0.9
+"""The probability that a world gives the choices of any question."""
 
 
 def write_study(folder, pairs=40, families=24, factors=("spark", "fuel"), placebos=("hue",), controls=True, **changes):
-    """A study of `fire`. Each text spells out its levels, as `spark=1`, which is what the world reads."""
+    """Writes a study of `fire`. Each text spells out its levels, as `spark=1`, which is what the world reads."""
     folder.mkdir(parents=True, exist_ok=True)
     terms = [*factors, *placebos]
     for name in ["fire", *terms, *MATCHED]:
@@ -92,15 +96,54 @@ def read_rows(path):
         return list(csv.DictReader(file))
 
 
+def _generator(seed, *about):
+    """Returns a generator whose draws depend on the seed and on what they are for, and on nothing drawn before."""
+    return np.random.default_rng([seed, zlib.crc32(repr(about).encode())])
+
+
 @functools.cache
 def _axes(seed, hidden):
-    draws = [np.random.default_rng([seed, zlib.crc32(repr(("axes", half)).encode())]) for half in (0, 1)]
-    return np.linalg.qr([np.hstack([one.normal(size=(hidden, count)) for count in (6, 5)]) for one in draws])[0]
+    """Returns orthonormal axes [2 halves of the model, hidden, axes]."""
+    halves = []
+    for half in (0, 1):
+        random = _generator(seed, "axes", half)
+        # Drawing them in one block would give every seed another world than the one whose rates the docs report.
+        halves.append(np.hstack([random.normal(size=(hidden, count)) for count in (6, 5)]))
+    return np.linalg.qr(halves).Q
 
 
 @functools.lru_cache(maxsize=4096)
-def _draw(seed, about, family, size):
-    return np.random.default_rng([seed, zlib.crc32(repr((about, family)).encode())]).normal(size=size)
+def _draw(seed, about, name, size):
+    return _generator(seed, about, name).normal(size=size)
+
+
+def family_of(prompt):
+    family, _, _levels = prompt.id.rpartition(":")
+    return family
+
+
+class SweptCase(NamedTuple):
+    """The columns that name a case in a sweep's table. The baseline has None in all."""
+
+    case: str | None = None
+    vector: str | None = None
+    layer: int | None = None
+    op: str | None = None
+    alpha: float | None = None
+
+
+class JobOutput(NamedTuple):
+    manifest: Manifest
+    table: pa.Table
+
+
+def _swept_cases(job):
+    if isinstance(job, CasesJob):
+        return [
+            SweptCase(name, steer.vector, steer.layers[0], steer.op, steer.alpha) for name, steer in job.cases.items()
+        ]
+    grid = product(job.vectors, job.layers, job.alphas)
+    return [SweptCase(f"{vector} {layer} {alpha}", vector, layer, job.op, alpha) for vector, layer, alpha in grid]
 
 
 @dataclass
@@ -116,6 +159,7 @@ class World:
     weights: dict = field(default_factory=lambda: {"spark": [0.6] * 4, "fuel": [0.8] * 4})
     """By layer: what a vignette's place on a term's axis adds to its place on the target's."""
     interaction: float = 0.0
+    """What the product of the two factors' signs adds there."""
     scenery: float = 1.0
     """How much families differ, off the concepts' axes. Without it the vignettes are a low-rank cloud."""
     gains: dict = field(default_factory=lambda: {"spark": [0, 0, 2, 1], "fuel": [0, 0, 2, 1]})
@@ -125,7 +169,9 @@ class World:
     floor: float = 1.6
     """The rating with no factor present; each adds 0.6."""
     follows_scale: bool = True
+    """Whether it follows a reversed scale."""
     knows_opposite: bool = True
+    """Whether it rates `calm` as the opposite of `fire`."""
     rated: tuple = ("spark", "fuel", "air")
     """The factors that raise the rating."""
     answer_word: float = 0.0
@@ -140,75 +186,88 @@ class World:
     def identity(self):
         return ModelIdentity(name=self.name, revision="r", dtype="float32", layers=self.layers, hidden=self.hidden)
 
-    def random(self, *about):
-        return np.random.default_rng([self.seed, zlib.crc32(repr(about).encode())])
-
     def axis(self, name):
-        """[layers, hidden]; the axes of different names are orthogonal."""
+        """Returns [layers, hidden]. The axes of different names are orthogonal."""
         halves = (np.arange(self.layers) >= self.layers // 2).astype(int)
         return _axes(self.seed, self.hidden)[halves, :, AXES.index(name)]
 
     def tables(self, job):
-        """What the service would write into each of the job's folders."""
+        """Returns what the service would write into each of the job's folders."""
         if isinstance(job, ReadJob):
             states = self._states(job)
-            # The answer is read off the last state, noise and all, so a filter on it leaks into the kept pairs.
-            reader = self.axis("readout")[-1] + (job.name != "vignettes" and self.axis(job.name)[-1])
-            odds = states[:, -1] @ reader + self.lean
-            logprobs = np.log(0.9) - np.logaddexp(0, np.stack([-odds, odds], axis=1))
-            scores = self._table(job, "score", {"choices": [" Yes", " No"]}, 1, logprobs=list(logprobs), mass=0.9)
-            return [self._dump(job, states), scores]
+            return [self._dump(job, states), self._label_scores(job, states)]
         if isinstance(job, StatesJob):
             return [self._dump(job, self._states(job))]
         if isinstance(job, RateJob):
-            return [self._table(job, "score", {}, 1, expected=self._ratings(job), mass=0.9)]
+            return [self._output(job, "score", {}, 1, expected=self._ratings(job))]
         return [self._sweep(job)]
 
     def lens(self, job):
-        """The vocabulary is the axes' names."""
-        axes, rows = np.stack([self.axis(name) for name in AXES], axis=1), []
+        """Returns the lens's table, in a vocabulary that is the axes' names."""
+        axes = np.stack([self.axis(name) for name in AXES], axis=1)  # [layers, axes, hidden]
+        rows = []
         for name, vector in job.vectors.items():
             for layer, logits in enumerate(np.einsum("lah,lh->la", axes, vector)):
                 ranked = [AXES[index] for index in np.argsort(-logits)]
-                rows.append((name, layer, ranked[: job.tokens], ranked[::-1][: job.tokens]))
-        return pl.DataFrame(rows, schema=["vector", "layer", "promotes", "demotes"], orient="row")
+                promotes, demotes = ranked[: job.tokens], ranked[::-1][: job.tokens]
+                rows.append({"vector": name, "layer": layer, "promotes": promotes, "demotes": demotes})
+        return pl.DataFrame(rows)
 
     def _dump(self, job, states):
         flat = pa.FixedSizeListArray.from_arrays(states.astype(np.float32).ravel(), self.hidden)
         layers = list(range(self.layers))
-        return self._table(job, "dump", {"layers": layers}, self.layers, layer=layers * len(states), activation=flat)
+        return self._output(job, "dump", {"layers": layers}, self.layers, layer=layers * len(states), activation=flat)
+
+    def _label_scores(self, job, states):
+        """The answer is read off the last state, noise and all, so a filter on it leaks into the kept pairs."""
+        reader = self.axis("readout")[-1]
+        if job.name != "vignettes":
+            reader = reader + self.axis(job.name)[-1]
+        log_odds = states[:, -1] @ reader + self.lean
+        logprobs = np.log(MASS) - np.logaddexp(0, np.stack([-log_odds, log_odds], axis=1))
+        return self._output(job, "score", {"choices": [" Yes", " No"]}, 1, logprobs=list(logprobs))
 
     def _levels(self, job):
-        found = [dict(re.findall(r"(\w+)=([01])", prompt.text)) for prompt in job.prompts]
-        return {name: np.array([float(levels[name]) for levels in found]) for name in found[0]}
+        """Returns the 0 or 1 [prompts] of each concept that the job's texts spell out."""
+        by_prompt = [dict(re.findall(r"(\w+)=([01])", prompt.text)) for prompt in job.prompts]
+        return {name: np.array([float(levels[name]) for levels in by_prompt]) for name in by_prompt[0]}
 
     def _by_family(self, job, about, size=()):
-        return np.array([_draw(self.seed, about, prompt.id.rpartition(":")[0], size) for prompt in job.prompts])
+        """Returns a normal draw [prompts, *size] that the prompts of a family share."""
+        return np.array([_draw(self.seed, about, family_of(prompt), size) for prompt in job.prompts])
 
     def _states(self, job):
-        shape = (self.layers, self.hidden)
-        states = self.random("noise", job.name).normal(size=(len(job.prompts), *shape))
-        levels = self._levels(job)
+        """Returns [prompts, layers, hidden]."""
+        noise = _generator(self.seed, "noise", job.name).normal(size=(len(job.prompts), self.layers, self.hidden))
         if job.prompts[0].id.endswith(":pos"):
-            [(name, level)] = levels.items()
-            shared = self.answer_word * (name != "hue") * self.axis("yes")
-            shared += self.bulk * (name not in MATCHED) * self.axis("bulk")
-            return states + self.signal * (level - 0.5)[:, None, None] * (self.axis(name) + shared)
-        scenes = self._by_family(job, "scene", shape)
+            return self._pair_states(job, noise)
+        return self._vignette_states(job, noise)
+
+    def _pair_states(self, job, noise):
+        [(name, level)] = self._levels(job).items()
+        shared = np.zeros((self.layers, self.hidden))
+        if name != "hue":
+            shared += self.answer_word * self.axis("yes")
+        if name not in MATCHED:
+            shared += self.bulk * self.axis("bulk")
+        return noise + self.signal * (level - 0.5)[:, None, None] * (self.axis(name) + shared)
+
+    def _vignette_states(self, job, noise):
+        scenes = self._by_family(job, "scene", (self.layers, self.hidden))
         for axis in map(self.axis, AXES):
             scenes -= (scenes * axis).sum(axis=-1, keepdims=True) * axis
-        states = 0.2 * states + self.scenery * scenes
+        states = 0.2 * noise + self.scenery * scenes
         if not self.signal:  # a low-rank cloud, most of it along what the answers are read from
             return states + 3 * self._by_family(job, "cloud")[:, None, None] * self.axis("readout")
-        for name, level in levels.items():
-            sign = (2 * level - 1)[:, None, None]
+        signs = {name: 2 * level - 1 for name, level in self._levels(job).items()}
+        for name, sign in signs.items():
             weight = np.array(self.weights.get(name, [0] * self.layers))[:, None]
-            states += 3 * sign * (self.axis(name) + weight * self.axis("fire"))
+            states += 3 * sign[:, None, None] * (self.axis(name) + weight * self.axis("fire"))
         if self.bulk:
-            place = 2 * levels["spark"] - 1 + 0.5 * self._by_family(job, "bulk")
+            place = signs["spark"] + 0.5 * self._by_family(job, "bulk")
             states += 20 * place[:, None, None] * self.axis("bulk")
         if self.interaction:
-            both = (2 * levels["spark"] - 1) * (2 * levels["fuel"] - 1)
+            both = signs["spark"] * signs["fuel"]
             states += 3 * self.interaction * both[:, None, None] * self.axis("fire")
         return states
 
@@ -217,69 +276,92 @@ class World:
         noise = 0.02 * np.array([_draw(self.seed, "item", prompt.id, ()) for prompt in job.prompts])
         return noise + self.floor + 0.6 * present + 0.05 * self._by_family(job, "rating")
 
-    def _gain(self, name, alpha):
+    def _gain(self, name, sign):
+        """Returns [layers]. A subclass may make it depend on the push's `sign`."""
         return np.array(self.gains[name])
 
     def _responsiveness(self, job):
+        """Returns the factor [prompts] on each prompt's shifts."""
         return 1 + 0.2 * self._by_family(job, "response")
 
-    def _response(self, question, alpha):
-        """[layers, hidden]: a rating's gradient. As in a real model, any push moves it a little, in every family."""
-        sign = {"fire": 1, "calm": -1}.get(question, 0)
-        response = 0.3 * self.axis("readout")
+    def _gradient(self, question, sign):
+        """Returns a rating's gradient [layers, hidden]. As in a real model, any push moves every rating a little."""
+        agreement_with_target = {"fire": 1, "calm": -1}.get(question, 0)
+        gradient = 0.3 * self.axis("readout")
         for name in self.gains:
-            response += sign * self._gain(name, alpha)[:, None] * self.axis(name)
+            gradient += agreement_with_target * self._gain(name, sign)[:, None] * self.axis(name)
         for name, gain in self.any_rating.items():
-            response += self.pliancy.get(question, 1) * np.array(gain)[:, None] * self.axis(name)
-        return response
+            gradient += self.pliancy.get(question, 1) * np.array(gain)[:, None] * self.axis(name)
+        return gradient
+
+    def _shifts(self, job, cases, question):
+        """Returns the rating's shifts [prompts, cases]."""
+        only_pushes = all(case.op == "add" for case in cases)
+        states = None if only_pushes else self._states(job)
+        upward, downward = self._gradient(question, 1), self._gradient(question, -1)
+        shifts = np.empty((len(job.prompts), len(cases)))
+        for index, case in enumerate(cases):
+            vector = job.vectors[case.vector][case.layer]
+            if case.op == "add":
+                step = case.alpha
+                gradient = upward if case.alpha > 0 else downward
+            else:
+                goal = case.alpha if case.op == "clamp" else 0
+                # A vignette lies 3 from zero on a term's axis, and 30 count as an alpha of 1.
+                step = (goal - states[:, case.layer] @ vector) / 30
+                gradient = downward
+            shifts[:, index] = step * (vector @ gradient[case.layer])
+        jitter = 0.01 * _generator(self.seed, "jitter", job.name).normal(size=shifts.shape)
+        return shifts * self._responsiveness(job)[:, None] + jitter
 
     def _sweep(self, job):
         question = next((name for name in QUESTIONS if name in job.prompts[0].text), "fire")
-        baseline = 6 - self._ratings(job) if question == "calm" and self.knows_opposite else self._ratings(job)
-        if isinstance(job, CasesJob):
-            steers = [(case, s.vector, s.layers[0], s.op, s.alpha) for case, s in job.cases.items()]
-        else:
-            grid = product(job.vectors, job.layers, job.alphas)
-            steers = [(f"{name} {layer} {alpha}", name, layer, job.op, alpha) for name, layer, alpha in grid]
-        states = None if steers[0][3] == "add" and len({s[3] for s in steers}) == 1 else self._states(job)
-        responses = {sign: self._response(question, sign) for sign in (1, -1)}
-        shifts = np.empty((len(baseline), len(steers)))
-        for index, (_, name, layer, op, alpha) in enumerate(steers):
-            row, step = job.vectors[name][layer], alpha
-            if op != "add":  # a vignette lies 3 from zero on a term's axis, and 30 count as an alpha of 1
-                step = ((alpha if op == "clamp" else 0) - states[:, layer] @ row) / 30
-            shifts[:, index] = step * (row @ responses[1 if op == "add" and alpha > 0 else -1][layer])
-        shifts = shifts * self._responsiveness(job)[:, None]
-        shifts += 0.01 * self.random("jitter", job.name).normal(size=shifts.shape)
-        shifts = np.column_stack([np.zeros(len(baseline)), shifts])
+        baseline = self._ratings(job)
+        if question == "calm" and self.knows_opposite:
+            baseline = _mirrored(baseline)
+        steered = _swept_cases(job)
+        cases = [SweptCase(), *steered]
+        shifts = np.column_stack([np.zeros(len(baseline)), self._shifts(job, steered, question)])  # [prompts, cases]
         expected = baseline[:, None] + shifts
         if job.name.startswith("reversed") and not self.follows_scale:
-            expected = 6 - expected
-        named = zip(("case", "vector", "layer", "op", "alpha"), zip((None,) * 5, *steers, strict=True), strict=True)
-        columns = {key: list(column) * len(baseline) for key, column in named}
-        columns |= {"expected": expected.ravel(), "mass": 0.9} | ({"kl": shifts.ravel() ** 2} if job.logprobs else {})
-        return self._table(job, "sweep", {}, 1 + len(steers), **columns)
+            expected = _mirrored(expected)
+        columns = {name: [getattr(case, name) for case in cases] * len(baseline) for name in SweptCase._fields}
+        columns["expected"] = expected.ravel()
+        if job.logprobs:
+            columns["kl"] = shifts.ravel() ** 2
+        return self._output(job, "sweep", {}, len(cases), **columns)
 
-    def _table(self, job, kind, request, per_prompt, **columns):
+    def _output(self, job, kind, request, rows_per_prompt, **columns):
+        """Returns a table of that kind, with nulls in the columns that are not given."""
         schema = {"score": schemas.SCORE, "sweep": schemas.SWEEP, "dump": schemas.activations(self.hidden)}[kind]
-        rows = np.repeat(np.arange(len(job.prompts)), per_prompt)
-        columns |= {"row": rows, "id": np.array([prompt.id for prompt in job.prompts])[rows]}
-        if "mass" in columns:
-            columns["mass"] = np.full(len(rows), columns["mass"])
-        table = pa.table([columns.get(f.name, pa.nulls(len(rows), f.type)) for f in schema], schema=schema)
+        rows = np.repeat(np.arange(len(job.prompts)), rows_per_prompt)
+        columns["row"] = rows
+        columns["id"] = np.array([prompt.id for prompt in job.prompts])[rows]
+        columns["mass"] = np.full(len(rows), MASS)
+        arrays = [columns.get(column.name, pa.nulls(len(rows), column.type)) for column in schema]
         manifest = Manifest(
-            kind=kind, model=self.name, revision="r", dtype="float32", request=request, input_hash=job.hash,
+            kind=kind,
+            model=self.name,
+            revision="r",
+            dtype="float32",
+            request=request,
+            input_hash=job.hash,
             rows=len(job.prompts),
-        )  # fmt: skip
-        return manifest, table
+        )
+        return JobOutput(manifest, pa.table(arrays, schema=schema))
+
+
+def _mirrored(ratings):
+    """Returns ratings from 1 to 5 as read from the scale's other end."""
+    return 6 - ratings
 
 
 def run_on_disk(world, study, out: Path):
-    """Does the work that `out` lacks, as the runner would. Returns the pipeline and the names of the jobs done."""
-    run = RunFolder.begin(out, study, world.identity, "made-up", {}, "llama")
-    pipeline, done = Pipeline(run), []
-    for _, stage in pipeline.stages():
-        for job in stage:
+    """Does the work that `out` lacks, as the runner would. Returns the names of the jobs done."""
+    run = RunFolder.begin(out, study, world.identity, engine="made-up", template_options={}, architecture="llama")
+    done = []
+    for _, jobs in Pipeline(run).stages():
+        for job in jobs:
             run.prepare(job)
             if run.holds(job):
                 continue
@@ -287,23 +369,28 @@ def run_on_disk(world, study, out: Path):
             if isinstance(job, LensJob):
                 run.write_lens(job, world.lens(job))
                 continue
-            for folder, (manifest, table) in zip(job.folders, world.tables(job), strict=True):
-                store, per_prompt = Store(out / folder, manifest), len(table) // manifest.rows
-                for rows in store.missing():
-                    with store.shard(rows) as file:
-                        file.write(table.slice(rows.start * per_prompt, len(rows) * per_prompt))
-                store.finish()
-    return pipeline, done
+            for folder, output in zip(job.folders, world.tables(job), strict=True):
+                _write_missing_shards(out / folder, output)
+    return done
+
+
+def _write_missing_shards(folder, output):
+    store = Store(folder, output.manifest)
+    rows_per_prompt = len(output.table) // output.manifest.rows
+    for prompts in store.missing():
+        with store.shard(prompts) as file:
+            file.write(output.table.slice(prompts.start * rows_per_prompt, len(prompts) * rows_per_prompt))
+    store.finish()
 
 
 def findings_of(world, study):
-    """The whole analysis, with the world's tables handed over in memory."""
-    made = {}
+    """Runs the whole analysis, with the world's tables handed over in memory."""
+    results_by_hash = {}
 
     def open_job(job):
-        if job.hash not in made:
-            made[job.hash] = [Results(manifest, table) for manifest, table in world.tables(job)]
-        return made[job.hash]
+        if job.hash not in results_by_hash:
+            results_by_hash[job.hash] = [Results(output.manifest, output.table) for output in world.tables(job)]
+        return results_by_hash[job.hash]
 
     run = SimpleNamespace(
         study=load_study(study) if isinstance(study, Path) else study,
@@ -320,26 +407,32 @@ def verdicts(findings):
     return {claim["number"]: claim["verdict"] for claim in findings.summary["claims"]}
 
 
+class Decoy(NamedTuple):
+    """A world in which some claims are false, and must not be supported."""
+
+    world: World
+    false_claims: Sequence[int]
+
+
 _WIDE = World(hidden=192)  # in a narrow model, random directions rival a knockout
 REAL = replace(_WIDE, answer_word=0.5, any_rating={"yes": [0, 0, 0.5, 2]})
 """Both factors build the target and steer it, beside a push of the answer word that raises any rating."""
 LOOK_ALIKES = {
-    "a direction that raises every rating": (
+    "a direction that raises every rating": Decoy(
         replace(_WIDE, answer_word=1, any_rating={"yes": [0, 0, 5, 4]}, gains={}),
-        (7, 8, 9),
+        false_claims=(7, 8, 9),
     ),
-    "one large axis under all projections": (
+    "one large axis under all projections": Decoy(
         replace(_WIDE, bulk=1.5, weights={}, gains={"bulk": [0, 0, 6, 4]}),
-        (3, 4, 5, 6, 7, 8, 9),
+        false_claims=(3, 4, 5, 6, 7, 8, 9),
     ),
-    "a factor that the model ignores": (
+    "a factor that the model ignores": Decoy(
         replace(_WIDE, rated=("spark",), gains={"spark": [0, 0, 2, 1]}),
-        (3, 6, 7, 8, 9),
+        false_claims=(3, 6, 7, 8, 9),
     ),
 }
-"""Each with the claims that are false in it."""
 NO_EFFECT = {
-    "noise": (World(signal=0), range(1, 10)),
-    "readable but unrelated": (World(weights={}, gains={}), (3, 5, 6, 7, 8, 9)),
-    "no trend and no asymmetry": (World(), (6, 8)),
+    "noise": Decoy(World(signal=0), false_claims=range(1, 10)),
+    "readable but unrelated": Decoy(World(weights={}, gains={}), false_claims=(3, 5, 6, 7, 8, 9)),
+    "no trend and no asymmetry": Decoy(World(), false_claims=(6, 8)),
 }
