@@ -199,7 +199,7 @@ class Measurements(TypedDict):
     format_version: int
     title: str
     model: ModelSummary
-    template_options: dict[str, JsonValue]
+    template_options: dict[str, object]
     run_format: int
     target: str
     factors: list[str]

@@ -51,16 +51,14 @@ class RunManifest(pydantic.BaseModel):
     model: ModelIdentity
     engine: str
     architecture: str = ""  # of the model, for its directions to record. Earlier runs lack it.
-    template_options: dict[str, JsonValue] = {}
+    template_options: dict[str, object] = {}
     seed: int
     versions: dict[str, str]
     data_hashes: dict[str, str]
     requests: dict[str, str] = {}
     """For each table with a fixed path, the hash of the job that it holds."""
 
-    def check_same(
-        self, path: Path, model: ModelIdentity, engine: str, template_options: Mapping[str, JsonValue]
-    ) -> None:
+    def check_same(self, path: Path, model: ModelIdentity, engine: str, template_options: Mapping[str, object]) -> None:
         """Refuses another model, engine or template options. These decide every result, so no job's hash has them."""
         if self.model != model:
             raise SteerlineError(f"{path} holds a run of {self.model}, not of {model}; choose another --out")
@@ -88,7 +86,7 @@ class RunFolder:
         study: Study,
         model: ModelIdentity,
         engine: str,
-        template_options: Mapping[str, JsonValue],
+        template_options: Mapping[str, object],
         architecture: str,
     ) -> "RunFolder":
         """Starts a run, or continues one. An earlier study's files and findings are moved aside, not overwritten."""
