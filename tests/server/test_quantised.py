@@ -9,12 +9,15 @@ import torch
 import transformers as tf
 
 import steerline as sl
+from steerline_server.engines.checkpoint import find_checkpoint
 from steerline_server.engines.edits.edit import CaseList
 from steerline_server.engines.items import Item
 from steerline_server.engines.readouts.choices import ChoiceLogprobs
 from steerline_server.engines.readouts.own_tokens import OwnTokens, TokenLogprobs
+from steerline_server.engines.torch.models.loading import load_model
 from steerline_server.engines.torch.plain import head as plain_head
 from steerline_server.engines.torch.shared import decoder
+from steerline_server.scheduling.batch import compute
 from support import tiny
 from support.checkpoints import short_ticks  # noqa: F401
 from support.in_process import InProcess, assert_greedy, reference_logprobs
@@ -115,6 +118,19 @@ def test_a_sweep_through_a_server_takes_the_choices_logits_from_the_quantised_he
         with torch.no_grad():
             logits = reference.model.lm_head(reference.model.model.norm(steered[None]))[0]
         np.testing.assert_allclose(row["probs"], logits[tokens].softmax(0), atol=1e-2, rtol=0)
+
+
+def test_a_four_bit_layer_that_does_not_fit_the_kernel_for_bfloat16_units_takes_the_general_product(
+    checkpoint, monkeypatch
+):
+    folder = checkpoint("llama", 4)
+    general = Reference(folder).layers[0].mlp
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    mlp = load_model(find_checkpoint(str(folder)), device="cpu").model.layers[0].mlp
+    assert mlp.up_proj.support_avx512bf16_for_cpu  # its 64 inputs fill one block, and it keeps the faster kernel
+    neurons = torch.linspace(-1, 1, 96)[None]  # a block and a half
+    with torch.no_grad():
+        assert torch.equal(mlp.down_proj(neurons), general.down_proj(neurons))
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from steerline_server.engines.torch.models.model_class import AutoClass, auto_cl
 from steerline_server.engines.torch.models.weights import read_weights
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_BITSANDBYTES_PANEL = 32  # how many outputs its 4-bit kernel for bfloat16 units packs together
 
 
 def load_model(checkpoint: Checkpoint, dtype: str | None = None, device: str | None = None) -> Any:
@@ -115,6 +116,7 @@ def _load_quantized(checkpoint: Checkpoint, auto: AutoClass, settings: dict[str,
         )
         model, report = loaded
         _cast_unquantised_weights(model)
+        _repack_only_what_fits(model)
     return model, report
 
 
@@ -124,6 +126,20 @@ def _cast_unquantised_weights(model: Any) -> None:
     for name, weight in model.named_parameters():
         if name.endswith(".weight") and type(weight) is torch.nn.Parameter and weight.dtype == stored:
             weight.data = weight.data.to(model.config.dtype)
+
+
+def _repack_only_what_fits(model: Any) -> None:
+    """Keeps each 4-bit layer whose shape does not fit bitsandbytes' bfloat16 kernel on its general product.
+
+    On a CPU with bfloat16 units, bitsandbytes repacks every such layer for that kernel at its first use. It raises
+    unless the outputs fill whole panels, and the inputs fill whole blocks of weights that share a scale.
+    """
+    for layer in model.modules():
+        if getattr(layer, "support_avx512bf16_for_cpu", False):
+            quantization = layer.weight.quant_state
+            outputs, inputs = quantization.shape
+            if outputs % _BITSANDBYTES_PANEL or inputs % quantization.blocksize:
+                layer.support_avx512bf16_for_cpu = False
 
 
 def _soft_capped(config: Any) -> bool:
