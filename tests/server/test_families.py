@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 
 import steerline as sl
 from steerline_server.engines.readouts.choices import ChoiceLogprobs
@@ -13,91 +12,9 @@ from steerline_server.engines.torch.kernels import onednn
 from steerline_server.engines.torch.models.architectures import FAMILIES, Family
 from support import tiny
 from support.in_process import InProcess, assert_greedy, reference_logprobs
+from support.peculiarities import IGNORED, reference_that_ignores
 from support.reference import Reference, assert_states_equal
 
-WIDE = {"sliding_window": 500}
-FEWER_EXPERTS = {"num_experts_per_tok": 1}
-WHOLE_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0}}
-GRANITE = [
-    {name: 1.0} for name in ("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling")
-]
-
-
-def zeroed(name):
-    return lambda model: [weight.data.zero_() for key, weight in model.named_parameters() if name in key]
-
-
-def removed(*names):
-    def remove(model):
-        for parent in list(model.modules()):
-            for name in set(names) & dict(parent.named_children()).keys():
-                setattr(parent, name, torch.nn.Identity())
-
-    return remove
-
-
-def no_sinks(model):
-    for block in model.model.layers:
-        block.self_attn.sinks.data.fill_(-1e4)
-
-
-def heads_as_wide_as_the_stream(model):
-    """Scales attention as if the heads' size were the stream's width over their number."""
-    for block in model.model.layers:
-        block.self_attn.scaling = (tiny.HIDDEN / model.config.num_attention_heads) ** -0.5
-
-
-def reference_that_ignores(folder, ignored, dtype=torch.float32):
-    if isinstance(ignored, dict):
-        return Reference(folder, dtype, **ignored)
-    reference = Reference(folder, dtype)
-    ignored(reference.model)
-    return reference
-
-
-# For each tiny model, the ways in which an engine could ignore what is peculiar to it: as settings, or as changes.
-IGNORED = {
-    "llama": [WHOLE_ROPE],
-    "llama-wide-heads": [heads_as_wide_as_the_stream],
-    "gemma2-narrow-heads": [heads_as_wide_as_the_stream],
-    "llama-linear-rope": [WHOLE_ROPE],
-    "llama-dynamic-rope": [
-        {"max_position_embeddings": 8}
-    ],  # as if tables for more positions had changed its frequencies
-    "mistral": [WIDE],
-    "ministral": [WIDE, {"layer_types": ["sliding_attention"] * 4}],
-    "qwen2": [WIDE, zeroed("proj.bias")],
-    "qwen3": [removed("q_norm", "k_norm")],
-    "gemma": [lambda model: model.model.embed_tokens.embed_scale.fill_(1)],
-    "gemma2": [WIDE, {"attn_logit_softcapping": None}, {"final_logit_softcapping": None}],
-    "gemma3": [WIDE, {"final_logit_softcapping": None}, {"query_pre_attn_scalar": 16}],
-    "gemma3-vision": [removed("q_norm", "k_norm")],
-    "gpt2": [zeroed("wpe"), {"scale_attn_by_inverse_layer_idx": False}],
-    "gpt_bigcode": [zeroed("wpe")],
-    "gpt_neox": [WHOLE_ROPE, {"use_parallel_residual": False}],
-    "gptj": [{"rotary_dim": 16}, zeroed("lm_head.bias")],
-    "opt": [zeroed("embed_positions")],
-    "opt-350m": [zeroed("embed_positions"), {"do_layer_norm_before": True}],
-    "phi": [WHOLE_ROPE, zeroed("lm_head.bias")],
-    "phi3": [WIDE, WHOLE_ROPE],
-    "smollm3": [{"no_rope_layers": [1] * 4}],
-    "olmo": [{"clip_qkv": None}],
-    "olmo2": [removed("q_norm", "k_norm")],
-    "olmo3": [WIDE],
-    "olmoe": [FEWER_EXPERTS],
-    "granite": GRANITE,
-    "granitemoe": [*GRANITE, FEWER_EXPERTS],
-    "cohere": [{"logit_scale": 1.0}, removed("q_norm", "k_norm")],
-    "cohere2": [{"logit_scale": 1.0}, WIDE],
-    "stablelm": [WHOLE_ROPE, removed("q_layernorm", "k_layernorm")],
-    "starcoder2": [WIDE],
-    "mixtral": [WIDE, FEWER_EXPERTS],
-    "qwen2_moe": [WIDE, FEWER_EXPERTS],
-    "qwen3_moe": [FEWER_EXPERTS],
-    "gpt_oss": [WIDE, FEWER_EXPERTS, no_sinks],
-    "glm4": [WHOLE_ROPE],
-    "exaone4": [WIDE],
-}
 STEM = np.random.default_rng(0).integers(2, 300, 30).tolist()
 PROMPTS = [STEM, [*STEM[:17], 5, 6, 7], STEM[3:6]]
 CHOICES = [[9], [10, 11, 12], [10, 13]]

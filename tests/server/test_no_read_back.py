@@ -3,8 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from test_families import IGNORED
-from test_sites import STEM, random_steer, served_with_vectors
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -15,7 +13,9 @@ from steerline_server.engines.items import Item
 from steerline_server.engines.readouts.states import Activations, Features, StateLens, States
 from steerline_server.engines.torch.kernels import onednn
 from steerline_server.engines.torch.shared.path import SharedPath
+from support.peculiarities import IGNORED
 from support.random_saes import KINDS, random_sae
+from support.random_steers import STEM, random_steer, served_with_vectors
 
 TO_HOST = {"tolist", "numpy", "cpu", "item", "__array__"}
 WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from test_families import IGNORED
 
 import steerline as sl
 from steerline_data.sites import COMPONENTS, Site
@@ -16,29 +15,14 @@ from steerline_server.engines.readouts.states import StateValues
 from steerline_server.engines.torch.models.architectures import FAMILIES, CannotShare
 from support import tiny
 from support.in_process import InProcess, assert_greedy, reference_logprobs
+from support.peculiarities import IGNORED
 from support.random_saes import KINDS, random_sae
+from support.random_steers import STEM, random_steer, served_with_vectors
 from support.reference import Reference, assert_states_equal, kl, projection
 
 PARALLEL = {"gpt_neox", "gptj", "phi", "cohere", "cohere2", "stablelm", "falcon"}
 EXPERTS = {"olmoe", "granitemoe", "mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss"}
-STEM = np.random.default_rng(0).integers(2, 300, 20).tolist()
 CHOICES = [[9], [10, 11, 12], [10, 13]]
-
-
-def vectors_for(info):
-    """`a` and `b` for each site, as in `a-heads`."""
-    rng = np.random.default_rng(1)
-    sets = [
-        sl.Vectors({f"{name}-{site}": rng.normal(size=(info.layers, width)) / 3 for name in "ab"}, site=site)
-        for site, width in info.site_widths.items()
-    ]
-    return sets, {name: rows for one in sets for name, rows in one.items()}
-
-
-def served_with_vectors(folder, **options):
-    served = InProcess(folder, None, **options)
-    served.sets, rows = vectors_for(served.info)
-    return served, rows
 
 
 def refuse(model):
@@ -77,29 +61,6 @@ def test_a_model_of_no_known_family_has_the_sites_that_pass_the_check(name, site
 def test_a_site_that_a_wrong_entry_names_is_not_offered(tiny_model, monkeypatch):
     monkeypatch.setitem(FAMILIES, "gemma2", replace(FAMILIES["gemma2"], block=FAMILIES["llama"].block))
     assert not {"attn_out", "resid_mid", "mlp_out"} & InProcess(tiny_model("gemma2"), None).info.site_widths.keys()
-
-
-def random_steer(rng, info, saes):
-    def pick(*options):
-        return options[rng.integers(len(options))]
-
-    alike = {"positions": pick("all", "last", "answer", "2:", "1", "0,-2", "1:3,answer"), "alpha": pick(0.5, -0.7, 1.0)}
-    alike["keep_norm"] = rng.random() < 0.2
-    if rng.random() < 0.15:
-        return sl.Steer(sae=pick(*saes), feature=int(rng.integers(24)), op=pick("add", "clamp", "clamp"), **alike)
-    site = pick(*info.site_widths)
-    layers = rng.choice(info.layers, pick(1, 1, 1, 2), replace=False).tolist()
-    where = {"layers": layers, "site": site, "heads": pick((), [1], [3, 0]) if site == "heads" else ()}
-    where["when"] = pick(None, None, None, {"vector": f"b-{site}", pick("above", "below"): 0.01})
-    match pick("add", "add", "clamp", "project_out", "subspace", "replace", "zero"):
-        case "zero":  # but not the stream: a norm would blow its rounding up
-            site = pick(*(site for site in info.site_widths if not site.startswith("resid")))
-            return sl.Steer(layers=layers, site=site, op="zero", positions=alike["positions"])
-        case "subspace":
-            return sl.Steer([f"a-{site}", f"b-{site}", f"a-{site}"], op="project_out", **where, **alike)
-        case op:
-            scale = "absolute" if op == "project_out" else pick("absolute", "relative")
-            return sl.Steer(f"a-{site}", op=op, scale=scale, **where, **alike)
 
 
 @pytest.fixture(

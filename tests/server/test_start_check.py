@@ -4,7 +4,6 @@ import shutil
 from dataclasses import replace
 
 import pytest
-from test_families import IGNORED, WIDE, reference_that_ignores
 
 import steerline as sl
 from steerline_server.engines.torch.models.architectures import CannotShare, family_of, site_candidates
@@ -15,6 +14,7 @@ from steerline_server.engines.torch.shared.decoder import Decoder
 from support import tiny
 from support.checkpoints import load, plain, short_ticks  # noqa: F401
 from support.in_process import InProcess
+from support.peculiarities import IGNORED, WIDE, reference_that_ignores
 
 
 def with_large_biases(folder, copy, size):
