@@ -59,8 +59,8 @@ def checkpoint(tmp_path_factory):
     return make
 
 
-def scores(reference, vectors):
-    return np.array([reference_logprobs(reference, prompt, CHOICES, STEERS, vectors) for prompt in PROMPTS])
+def scores(reference, vectors, prompts=PROMPTS):
+    return np.array([reference_logprobs(reference, prompt, CHOICES, STEERS, vectors) for prompt in prompts])
 
 
 def served_scores(served):
@@ -158,11 +158,20 @@ def test_the_check_at_the_start_catches_a_head_that_is_read_by_its_raw_weights(b
 
 
 def test_in_eight_bits_a_neighbour_that_overflows_spoils_no_other_score(checkpoint, vectors):
-    """Its huge states are among those from which bitsandbytes picks the columns to spare."""
+    """Its states are among those from which bitsandbytes picks the columns to spare.
+
+    Attention spreads its NaN over a tile, whose size depends on the CPU, and `compute` reruns the items that it
+    reaches. There are enough prompts for many to lie beyond that tile, and so to keep the scores of the shared batch.
+    """
+    prompts = np.random.default_rng(0).integers(2, 300, (36, 8)).tolist()
     served = InProcess(checkpoint("llama", 8), vectors)
-    wild = served.item(PROMPTS[0], [[sl.Steer("a", [0], alpha=1e30)]], CHOICES)
-    spoilt, *outputs = served.run([wild, *(served.item(prompt, [STEERS], CHOICES) for prompt in PROMPTS)])
+    wild = served.item(prompts[0], [[sl.Steer("a", [0], alpha=1e30)]], CHOICES)
+    items = [wild, *(served.item(prompt, [STEERS], CHOICES) for prompt in prompts)]
+    assert sum(output.is_finite() for output in served.run(items)) >= 12
+
+    spoilt, *outputs = compute(served.engine, items, pause=lambda: None, following=tuple).outputs
     assert np.isnan(spoilt.of(ChoiceLogprobs).logprobs).all()
-    own, exact = (scores(Reference(checkpoint("llama", bits)), vectors) for bits in (8, None))
     ours = np.array([output.of(ChoiceLogprobs).logprobs[0] for output in outputs])
-    assert np.linalg.norm(ours - exact) <= 1.5 * np.linalg.norm(own - exact)
+    theirs = scores(Reference(checkpoint("llama", 8)), vectors, prompts)
+    exact = scores(Reference(checkpoint("llama", None)), vectors, prompts)
+    assert np.linalg.norm(ours - exact) <= 1.5 * np.linalg.norm(theirs - exact)
