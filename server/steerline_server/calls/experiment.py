@@ -1,7 +1,10 @@
 """From a spec's cases to the edits that each prompt runs under."""
 
+import pickle
+import threading
 from collections.abc import Callable
 from dataclasses import replace
+from weakref import WeakValueDictionary
 
 import pyarrow as pa
 
@@ -20,8 +23,8 @@ from steerline_server.limits import OverLimit
 _MOST_BOUND_CASES = 1 << 20  # in all of a call's lists of cases, of which there is one for each way that spans lie
 
 
-class Experiment:
-    """The baseline and the cases, each with the background, and the columns that describe them."""
+class _MadeCases:
+    """The baseline and the cases as edits, each with the background. Nothing in it depends on a prompt."""
 
     def __init__(self, backend: Backend, cases: Cases, request: Request) -> None:
         resolver = request.resolver
@@ -33,24 +36,52 @@ class Experiment:
             background = make_case(cases.background, resolver, per_site)
 
         # Each of the steers' distinct positions, with the first case that has it, which an error then names.
-        self._named_in = {edit.positions: "background" for edit in background}
-        self._cases: list[Case] = []
+        self.named_in = {edit.positions: "background" for edit in background}
+        made: list[Case] = []
         labels = []
         for case in cases.expanded(layers, resolver.layers):
             request.check_cancelled()
             subject = f"case {case.name!r}"
             with error_context(subject):
-                self._cases.append(make_case(case.steers, resolver, per_site, background))
+                made.append(make_case(case.steers, resolver, per_site, background))
             for steer in case.steers:
-                self._named_in.setdefault(steer.parsed_positions(), subject)
+                self.named_in.setdefault(steer.parsed_positions(), subject)
             labels.append({**case.columns(), **_sae_columns(case, resolver)})
-        self.labels = pa.Table.from_pylist(labels, schemas.CASE)  # with a row for each case
+        self.labels = pa.Table.from_pylist(labels, schemas.CASE)
+        self.pushes = pushes_for(backend.model, made)
+        self.cases = CaseList(self.pushes.among(made) if self.pushes else made)
 
-        self.pushes = pushes_for(backend.model, self._cases)
-        if self.pushes:
-            self._cases = self.pushes.among(self._cases)
-        # By what the distinct positions become in a prompt. Those that name no span stay as they are.
-        self._lists = {tuple(self._named_in): CaseList(self._cases)}
+
+class _SharedCases:
+    """Cases that the first call to need them makes, while any others wait."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._made: _MadeCases | None = None
+
+    def get(self, backend: Backend, cases: Cases, request: Request) -> _MadeCases:
+        with self._lock:
+            if self._made is None:
+                self._made = _MadeCases(backend, cases, request)
+            return self._made
+
+
+# A job's calls all have the same cases, and overlap. So the cases are kept for as long as any call that has them.
+# The key has the cases pickled, since equality overlooks their order and the sign of a zero, which the table shows.
+_IN_USE: WeakValueDictionary[tuple[VectorResolver, bytes], _SharedCases] = WeakValueDictionary()
+
+
+class Experiment:
+    """One call's cases, and the columns that describe them."""
+
+    def __init__(self, backend: Backend, cases: Cases, request: Request) -> None:
+        key = (request.resolver, pickle.dumps(cases))
+        self._shared = _IN_USE.setdefault(key, _SharedCases())  # which lives as long as this refers to it
+        self._made = self._shared.get(backend, cases, request)
+        self.labels = self._made.labels  # with a row for each case, the baseline first
+        self.pushes = self._made.pushes
+        # By what the steers' distinct positions become in a prompt. Those that name no span stay as they are.
+        self._lists = {tuple(self._made.named_in): self._made.cases}
 
     @property
     def label_bytes(self) -> int:
@@ -65,22 +96,22 @@ class Experiment:
         if prompt.case:
             raise SteerlineError("prompts cannot have steers of their own here; give cases, or a background")
         bound = {}
-        for positions, subject in self._named_in.items():
+        for positions, subject in self._made.named_in.items():
             with error_context(subject):
                 bound[positions] = positions.bound(prompt.spans)
                 check(bound[positions])
         key = tuple(bound.values())
         if key not in self._lists:
-            if len(self._lists) * len(self._cases) > _MOST_BOUND_CASES:
+            if len(self._lists) * len(self._made.cases) > _MOST_BOUND_CASES:
                 raise OverLimit("the prompts' spans lie in too many ways for so many cases; send fewer at a time")
             self._lists[key] = self._with_positions(bound)
         return self._lists[key]
 
     def _with_positions(self, bound: dict[Positions, Positions]) -> CaseList:
         # The background's edits are known by their identity, so each must stay one object in all cases.
-        distinct = {id(edit): edit for case in self._cases for edit in case}
+        distinct = {id(edit): edit for case in self._made.cases for edit in case}
         moved = {identity: replace(edit, positions=bound[edit.positions]) for identity, edit in distinct.items()}
-        return CaseList(tuple(moved[id(edit)] for edit in case) for case in self._cases)
+        return CaseList(tuple(moved[id(edit)] for edit in case) for case in self._made.cases)
 
 
 def _sae_columns(case: NamedCase, resolver: VectorResolver) -> dict[str, str | int]:

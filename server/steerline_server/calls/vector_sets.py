@@ -5,6 +5,7 @@ import io
 import threading
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from weakref import WeakValueDictionary
 
 from steerline_data import sae
 from steerline_data.readers.vectors.safetensors_files import parse_safetensors
@@ -32,6 +33,8 @@ class VectorSets:
         self._fit_sae = fit_sae
         self.capacity = capacity
         self._uploaded: OrderedDict[str, Vectors | Sae] = OrderedDict()
+        # By the hashes that calls list. Calls that are under way together share one, and so can share their cases.
+        self._resolvers: WeakValueDictionary[tuple[str, ...], VectorResolver] = WeakValueDictionary()
         self._lock = threading.Lock()
         self._arriving = 0  # bytes, over all uploads that are under way
         self.preloaded = [check_fits(held, model) for held in preloaded]
@@ -41,6 +44,7 @@ class VectorSets:
     async def fit_preloaded(self) -> None:
         """Fits the SAEs given at start-up to the model. This must end before any call is taken."""
         self.preloaded = [await self._fitted(held) for held in self.preloaded]
+        self._resolvers.clear()
 
     async def upload(self, chunks: AsyncIterator[bytes]) -> str:
         """Reads and keeps a set, and returns the hash by which calls name it."""
@@ -70,6 +74,7 @@ class VectorSets:
 
     def _put(self, key: str, vectors: Vectors | Sae) -> None:
         with self._lock:
+            self._resolvers.clear()  # a set may come again with other metadata
             self._uploaded[key] = vectors
             self._uploaded.move_to_end(key)
             while sum(held.nbytes for held in self._uploaded.values()) > self.capacity:
@@ -87,4 +92,6 @@ class VectorSets:
                     raise VectorSetNotFound(f"VECTOR_SET_NOT_FOUND: vector set {key!r}; upload it with PutVectors")
                 self._uploaded.move_to_end(key)
                 sets.append(self._uploaded[key])
-        return VectorResolver(self._model, sets)
+            resolver = self._resolvers.get(tuple(keys)) or VectorResolver(self._model, sets)
+            self._resolvers[tuple(keys)] = resolver
+        return resolver
