@@ -20,7 +20,8 @@ UNRELATED = [[0, *RNG.integers(2, 300, 9).tolist()] for _ in range(8)]
 ALIKE = [[*UNRELATED[0][:8], *ids[8:]] for ids in UNRELATED]
 SOURCES = [[*ids[:5], 301, *ids[6:]] for ids in UNRELATED]
 VECTORS = sl.Vectors({f"v{index}": RNG.normal(size=(4, 64)) for index in range(5)})
-TINY_DOSE, LARGE_DOSE = 1e-5, 0.5
+TINY_DOSE = 1e-5
+LARGE_DOSE = 0.5
 GRID = {"vectors": VECTORS, "alphas": [TINY_DOSE, 0.003, 0.03], "scale": "relative"}
 CHOICES = ["1", "2", "3"]
 EXPERIMENTS = {
@@ -66,20 +67,21 @@ def float16(checkpoint):
 def test_noise_covers_the_error_and_is_not_far_above_it(exact, dtype, request):
     half = request.getfixturevalue(dtype)
     for name, run in EXPERIMENTS.items():
-        found = sl.summary(run(half))
+        summary = sl.summary(run(half))
         truth = sl.summary(run(exact))
-        moved = found["noise"] > 0
-        errors = (found["effect"] - truth["effect"]).abs()
-        assert (errors <= found["noise"]).filter(moved).mean() >= 0.85, name
-        assert (errors / found["noise"]).filter(moved).quantile(0.9) > 0.1, name
-        if "kl" in found.columns and dtype == "bfloat16":  # float16's KL noise is below what float32 can resolve
-            assert ((found["kl"] - truth["kl"]).abs() <= found["kl_noise"]).filter(moved).mean() >= 0.85, name
+        moved = summary["noise"] > 0
+        errors = (summary["effect"] - truth["effect"]).abs()
+        assert (errors <= summary["noise"]).filter(moved).mean() >= 0.85, name
+        assert (errors / summary["noise"]).filter(moved).quantile(0.9) > 0.1, name
+        if "kl" in summary.columns and dtype == "bfloat16":  # float16's KL noise is below what float32 can resolve
+            assert ((summary["kl"] - truth["kl"]).abs() <= summary["kl_noise"]).filter(moved).mean() >= 0.85, name
 
 
 def test_noise_covers_the_error_of_a_grid_that_has_only_the_last_layer(exact, bfloat16):
-    found, truth = (sl.summary(client.loss(UNRELATED, layers=[3], **GRID))[1:] for client in (bfloat16, exact))
-    assert ((found["effect"] - truth["effect"]).abs() <= found["noise"]).all()
-    assert ((found["kl"] - truth["kl"]).abs() <= found["kl_noise"]).all()
+    summary = sl.summary(bfloat16.loss(UNRELATED, layers=[3], **GRID))[1:]  # without the baseline
+    truth = sl.summary(exact.loss(UNRELATED, layers=[3], **GRID))[1:]
+    assert ((summary["effect"] - truth["effect"]).abs() <= summary["noise"]).all()
+    assert ((summary["kl"] - truth["kl"]).abs() <= summary["kl_noise"]).all()
 
 
 def test_large_logits_do_not_round_away_a_steer_at_the_last_layer(tmp_path):
@@ -129,13 +131,13 @@ def test_float32_measures_no_noise(exact):
 def test_the_bounds_follow_their_formula(bfloat16):
     table = EXPERIMENTS["sweep"](bfloat16)
     rows = table.filter(vector="v1", layer=1, alpha=0.003)
-    found = sl.summary(table).filter(vector="v1", layer=1, alpha=0.003).row(0, named=True)
+    summary = sl.summary(table).filter(vector="v1", layer=1, alpha=0.003).row(0, named=True)
     pushes = np.array(rows["push_expected"].to_list())  # [prompts, pushes]
     by_means = stats.t.ppf(0.975, 3) * np.sqrt((pushes.mean(axis=0) ** 2).mean())
     by_prompts = stats.t.ppf(0.975, pushes.size) * np.sqrt((pushes**2).mean() / len(pushes))
     floor = rows["push_kl"].mean()
-    assert found["noise"] == pytest.approx(max(by_means, by_prompts))
-    assert found["kl_noise"] == pytest.approx(2 * floor + np.sqrt(found["kl"] * floor))
+    assert summary["noise"] == pytest.approx(max(by_means, by_prompts))
+    assert summary["kl_noise"] == pytest.approx(2 * floor + np.sqrt(summary["kl"] * floor))
 
 
 def test_a_loss_by_token_has_the_noise_of_the_same_loss_by_text(bfloat16):
@@ -170,8 +172,9 @@ def test_every_picture_shades_the_noise(bfloat16):
 
 
 def test_show_names_what_is_within_noise(bfloat16, steerline, tmp_path):
-    one = sl.Vectors({"v0": VECTORS["v0"]})
-    bfloat16.dump_sweep(UNRELATED, CHOICES, one, tmp_path, alphas=[TINY_DOSE, LARGE_DOSE], layers=[1], scale="relative")
+    vector = sl.Vectors({"v0": VECTORS["v0"]})
+    doses = [TINY_DOSE, LARGE_DOSE]
+    bfloat16.dump_sweep(UNRELATED, CHOICES, vector, tmp_path, alphas=doses, layers=[1], scale="relative")
     *_, slight, large, note = steerline("show", tmp_path).stdout.strip().splitlines()
     assert slight.rstrip().endswith("effect, kl")
     assert "kl" not in large

@@ -9,18 +9,21 @@ from support.random_saes import random_sae
 from support.reference import encoded
 
 TEXTS = ["the cat sat on the mat", "Is it so? Yes, the dog ran in the park.", "Answer: 12 rating"]
-WIDTH, LAYER = 64, 1
+WIDTH = 64
+LAYER = 1
 CENTRING = np.eye(WIDTH) - 1 / WIDTH
 
 
 def exact_sae(trained_centred):
-    """It gives back the states that it was trained on, as each coordinate's positive and negative part.
+    """Returns an SAE that gives back the states it was trained on, from each coordinate's positive and negative part.
 
     One that saw only centred states answers to a state's mean at random, as a real one does.
     """
-    encoder, decoder = np.eye(WIDTH), np.eye(WIDTH)
+    encoder = np.eye(WIDTH)
+    decoder = np.eye(WIDTH)
     if trained_centred:
-        encoder, decoder = CENTRING + np.random.default_rng(0).normal(size=WIDTH) / 8, CENTRING
+        encoder = CENTRING + np.random.default_rng(0).normal(size=WIDTH) / 8
+        decoder = CENTRING
     weights = {"w_enc": np.hstack([encoder, -encoder]), "w_dec": np.vstack([decoder, -decoder])}
     weights |= {"b_in": np.zeros(WIDTH), "b_enc": np.zeros(2 * WIDTH), "threshold": np.zeros(2 * WIDTH)}
     return sl.Sae(weights, SaeSettings(site="resid_post", layer=LAYER, center=None))
@@ -37,9 +40,9 @@ def strongest(client, sae):
 @pytest.mark.parametrize("trained_centred", [True, False])
 def test_an_sae_that_does_not_say_is_centred_the_way_that_reconstructs_better(client, trained_centred):
     sae = exact_sae(trained_centred)
-    found = strongest(client, sae)
-    np.testing.assert_allclose(found, strongest(client, with_centring(sae, trained_centred)), atol=1e-5)
-    assert abs(found - strongest(client, with_centring(sae, not trained_centred))).max() > 0.01
+    activations = strongest(client, sae)
+    np.testing.assert_allclose(activations, strongest(client, with_centring(sae, trained_centred)), atol=1e-5)
+    assert abs(activations - strongest(client, with_centring(sae, not trained_centred))).max() > 0.01
     explained = client.capture(TEXTS, encode=sae, positions="all").summary()["variance_explained"]
     assert explained.to_list() == pytest.approx([1] * 20, abs=1e-4)
 
@@ -55,8 +58,9 @@ def test_each_state_s_error_is_that_of_its_reconstruction(client, reference, kin
     expected = []
     for state in reference.states(TEXTS[0])[LAYER]:
         features, scale = encoded(sae, state)
-        centred = sae.settings.center or sae.settings.normalize == "layer_norm"
-        reconstruction = (features @ sae.weights["w_dec"] + sae.weights["b_dec"]) * scale + state.mean() * centred
+        reconstruction = (features @ sae.weights["w_dec"] + sae.weights["b_dec"]) * scale
+        if sae.settings.center or sae.settings.normalize == "layer_norm":
+            reconstruction = reconstruction + state.mean()
         expected.append(np.square(state - reconstruction).sum())
     table = client.capture(TEXTS[:1], encode=sae, positions="all").scan().collect()
     np.testing.assert_allclose(table["squared_error"], expected, rtol=1e-3)
@@ -80,8 +84,8 @@ def test_the_default_limits_take_a_7b_model_s_sae_and_many_ablated_features(clie
     assert client.info().limits["vector_bytes"] > 2 * 4096 * 65536 * 4
     sae = random_sae("resid_post", LAYER, WIDTH)
     steers = [sl.Steer(sae=sae, feature=feature, op="clamp", alpha=0) for feature in range(24)]
-    found = client.score(TEXTS[:1], [" Yes", " No"], steers=steers)["logprobs"][0]
-    np.testing.assert_allclose(found, reference.logprobs(TEXTS[0], [" Yes", " No"], steers), atol=1e-3, rtol=0)
+    logprobs = client.score(TEXTS[:1], [" Yes", " No"], steers=steers)["logprobs"][0]
+    np.testing.assert_allclose(logprobs, reference.logprobs(TEXTS[0], [" Yes", " No"], steers), atol=1e-3, rtol=0)
 
 
 def test_a_clamp_acts_on_position_0_only_where_that_is_named(client):

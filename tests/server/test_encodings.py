@@ -190,7 +190,8 @@ def test_a_job_of_many_shards_on_two_replicas_tokenises_each_prompt_once(
     monkeypatch.setattr(corpus, "BLOCK_ROWS", 256)
     texts = [f"the cat sat {number}." for number in range(600)]
     results = both.dump(pl.LazyFrame({"text": texts}) if streamed else texts, tmp_path, layers=[0])
-    assert (results.manifest.streamed, len(results.manifest.shards()) > 1) == (streamed, True)
+    assert results.manifest.streamed == streamed
+    assert len(results.manifest.shards()) > 1
     assert replicas.tokenised == Counter(texts)
 
 
@@ -238,12 +239,13 @@ def test_a_copy_of_a_checked_task_with_other_prompts_does_not_run_on_its_tokens(
 def test_a_caller_without_the_sdk_scores_what_tokenize_gave(plain_stub):
     as_text = [{"text": text} for text in TEXTS]
     checked = plain_stub.Tokenize(pb.TokenizeRequest(prompts=as_text, choices=YES_NO))
-    encoded = [pb.Prompt(encoding=result.encoding) for result in checked.results]
-    from_tokens, from_text = (
-        [result.logprobs for result in plain_stub.Score(pb.ScoreRequest(prompts=prompts, choices=YES_NO)).results]
-        for prompts in (encoded, as_text)
-    )
-    np.testing.assert_allclose(from_tokens, from_text, atol=1e-4)
+    as_tokens = [pb.Prompt(encoding=result.encoding) for result in checked.results]
+
+    def logprobs(prompts):
+        reply = plain_stub.Score(pb.ScoreRequest(prompts=prompts, choices=YES_NO))
+        return [list(result.logprobs) for result in reply.results]
+
+    np.testing.assert_allclose(logprobs(as_tokens), logprobs(as_text), atol=1e-4)
 
 
 def encoded(**fields):

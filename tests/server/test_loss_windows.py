@@ -13,33 +13,38 @@ LONG = [0, *np.random.default_rng(3).integers(2, 300, 46).tolist()]  # its last 
 
 
 def by_hooks(reference, ids, steers, vectors):
-    """Each token's logprob under the steers, and its KL. Every later window starts with the BOS."""
-    starts = range(WINDOW, len(ids), WINDOW - 1)
-    logprobs, kls = [], []
-    for window in (ids[:WINDOW], *([0, *ids[at : at + WINDOW - 1]] for at in starts)):
-        plain, steered = (reference.run(window, len(window), own, vectors)[1][:-1] for own in ((), steers))
-        logprobs += steered[range(len(steered)), window[1:]].tolist()
-        kls += kl(plain, steered).tolist()
+    """Returns each token's logprob under the steers, and its KL. Every later window starts with the BOS."""
+    later_windows = [[0, *ids[start : start + WINDOW - 1]] for start in range(WINDOW, len(ids), WINDOW - 1)]
+    logprobs = []
+    kls = []
+    for window in (ids[:WINDOW], *later_windows):
+        _, plain = reference.run(window, len(window), (), vectors)  # [tokens, vocabulary]
+        _, steered = reference.run(window, len(window), steers, vectors)
+        logprobs += steered[range(len(window) - 1), window[1:]].tolist()
+        kls += kl(plain[:-1], steered[:-1]).tolist()
     return np.array(logprobs), np.array(kls)
 
 
 @pytest.mark.parametrize("positions", ["all", "5:"])
 def test_every_token_is_predicted_once_from_its_own_window(client, reference, vectors, positions):
     steers = [sl.Steer("a", [1], positions=positions)]
-    texts, asked = [LONG, LONG[:9]], {"window": WINDOW, "steers": steers, "vectors": vectors}
-    means, tokens = client.loss(texts, **asked), client.loss(texts, per_token=True, **asked)
+    texts = [LONG, LONG[:9]]
+    asked = {"window": WINDOW, "steers": steers, "vectors": vectors}
+    means = client.loss(texts, **asked)
+    tokens = client.loss(texts, per_token=True, **asked)
     assert means["case"].to_list() == [None, "steered"] * 2
     for row, ids in enumerate(texts):
         logprobs, kls = by_hooks(reference, ids, steers, vectors)
-        own = tokens.filter(row=row, case="steered")
-        assert own.select("position", "token_id").rows() == list(enumerate(ids))[1:]
-        np.testing.assert_allclose(own.select("logprob", "kl"), np.c_[logprobs, kls], atol=1e-3, rtol=0)
-        found = means.filter(row=row, case="steered").select("tokens", "nll", "kl").row(0)
-        assert found == pytest.approx((len(ids) - 1, -logprobs.mean(), kls.mean()), abs=1e-3)
+        by_token = tokens.filter(row=row, case="steered")
+        assert by_token.select("position", "token_id").rows() == list(enumerate(ids))[1:]
+        np.testing.assert_allclose(by_token.select("logprob", "kl"), np.c_[logprobs, kls], atol=1e-3, rtol=0)
+        figures = means.filter(row=row, case="steered").select("tokens", "nll", "kl").row(0)
+        assert figures == pytest.approx((len(ids) - 1, -logprobs.mean(), kls.mean()), abs=1e-3)
 
 
 def test_the_command_takes_a_document_longer_than_the_context(steerline, server, client, tmp_path):
-    (tmp_path / "p.txt").write_text(document := "the cat sat on a mat. " * tiny.MAX_TOKENS)
+    document = "the cat sat on a mat. " * tiny.MAX_TOKENS
+    (tmp_path / "p.txt").write_text(document)
     command = ["loss", tmp_path / "p.txt", "--server", server.address, "--out", tmp_path / "out"]
     assert "--window" in steerline(*command).stderr
     assert steerline(*command, "--window", 256).returncode == 0
@@ -57,11 +62,11 @@ def test_a_text_with_nothing_to_predict_has_null_figures_and_is_left_out_of_the_
     assert table["row"].is_sorted()
     assert empty.select("row", "case").rows() == [(row, case) for row in (0, 2, 3, 5) for case in (None, "steered")]
     assert empty["kl"].is_null().all()
-    assert per_token or empty["tokens"].to_list() == [0] * 8
-    summaries = sl.summary(table), sl.summary(client.loss([LONG[:5], LONG[:7]], **asked))
-    np.testing.assert_allclose(
-        *(one.select("prompts", "tokens", "nll", "effect", "kl") for one in summaries), atol=1e-5
-    )
+    if not per_token:
+        assert empty["tokens"].to_list() == [0] * 8
+    without_them = client.loss([LONG[:5], LONG[:7]], **asked)
+    columns = ["prompts", "tokens", "nll", "effect", "kl"]
+    np.testing.assert_allclose(sl.summary(table).select(columns), sl.summary(without_them).select(columns), atol=1e-5)
     assert client.loss([[7]], **asked)[figure].to_list() == [None, None]
 
 

@@ -31,7 +31,8 @@ def score(text=TEXTS[0], choices=YES_NO, **fields):
 def refusal(call, *args):
     with pytest.raises(grpc.RpcError) as caught:
         reply = call(*args)
-        list(reply) if isinstance(reply, grpc.Call) else None
+        if isinstance(reply, grpc.Call):  # a stream fails only when it is read
+            list(reply)
     return caught.value
 
 
@@ -74,10 +75,9 @@ def test_a_bad_request_names_its_cause(stub, message):
 
 def test_bad_requests_and_overflows_harm_no_request_that_runs_beside_them(stub, reference):
     overflow = score(steers=[HELD | {"alpha": 3e38}])
-    requests = [one for bad in BAD_SCORES.values() for one in (score(), overflow, bad)]
-    futures = [stub.Score.future(request) for request in requests]
+    futures = [[stub.Score.future(request) for request in (score(), overflow, bad)] for bad in BAD_SCORES.values()]
     expected = reference.logprobs(TEXTS[0], YES_NO)
-    for good, overflowed, bad in zip(futures[::3], futures[1::3], futures[2::3], strict=True):
+    for good, overflowed, bad in futures:
         np.testing.assert_allclose(good.result().results[0].logprobs, expected, atol=1e-3)
         assert overflowed.code() == grpc.StatusCode.OUT_OF_RANGE
         assert bad.code() == grpc.StatusCode.INVALID_ARGUMENT
@@ -90,10 +90,14 @@ def test_an_unknown_binary_field_is_refused_at_any_depth(stub):
 
 
 def test_alpha_zero_differs_from_unset(stub):
-    steers = ([], [HELD | {"alpha": 0}], [HELD], [HELD | {"alpha": 1}])
-    plain, zero, unset, one = (stub.Score(score(steers=s)).results[0].logprobs[0] for s in steers)
-    assert zero == pytest.approx(plain, abs=1e-4)
-    assert unset == pytest.approx(one, abs=1e-4) != plain
+    def first_logprob(*steers):
+        return stub.Score(score(steers=steers)).results[0].logprobs[0]
+
+    unsteered = first_logprob()
+    at_one = pytest.approx(first_logprob(HELD | {"alpha": 1}), abs=1e-4)
+    assert first_logprob(HELD | {"alpha": 0}) == pytest.approx(unsteered, abs=1e-4)
+    assert first_logprob(HELD) == at_one
+    assert unsteered != at_one
 
 
 @pytest.mark.parametrize(
@@ -119,13 +123,16 @@ def test_a_forgotten_set_has_its_own_reason_and_a_clash_of_names_is_an_error(stu
 
 
 def test_a_set_that_the_server_started_with_does_not_clash_with_itself(client):
-    same, steers = sl.Vectors({"held": {1: np.arange(64), 2: np.ones(64)}}), [sl.Steer("held", [1], alpha=2)]
-    given, left_out = (client.score(TEXTS, YES_NO, steers=steers, vectors=one)["probs"] for one in (same, None))
+    same = sl.Vectors({"held": {1: np.arange(64), 2: np.ones(64)}})
+    steers = [sl.Steer("held", [1], alpha=2)]
+    given = client.score(TEXTS, YES_NO, steers=steers, vectors=same)["probs"]
+    left_out = client.score(TEXTS, YES_NO, steers=steers)["probs"]
     np.testing.assert_allclose(np.stack(given), np.stack(left_out), atol=1e-6)
 
 
 def test_a_token_that_merges_with_a_choice_leaves_the_context(stub, client, reference, vectors):
-    text, choices = "the cat sat on ", ["the", "mat"]
+    text = "the cat sat on "
+    choices = ["the", "mat"]
     context, _ = reference.split(text, choices)
     assert stub.Score(score(text, choices)).results[0].context_tokens == len(context) == len(reference.encode(text)) - 1
     steers = [sl.Steer("a", [1], positions="last")]
@@ -135,20 +142,19 @@ def test_a_token_that_merges_with_a_choice_leaves_the_context(stub, client, refe
 
 def test_chat_has_the_templates_own_ids_and_an_untrimmed_prefill(client, reference):
     messages = [{"role": "user", "content": "Is it so?"}]
-    own = reference.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    from_template = reference.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     plain, prefilled = client.tokenize([messages, sl.Prompt(messages=messages, prefill="Answer: ")], pieces=True)
-    assert plain.token_ids == own
-    assert own.count(0) == 1
+    assert plain.token_ids == from_template
+    assert from_template.count(0) == 1
     assert "".join(prefilled.pieces) == "".join(plain.pieces) + "Answer: "
 
 
 def test_a_chat_template_is_given_a_fixed_date(tiny_model):
-    own = transformers.AutoTokenizer.from_pretrained(tiny_model())
-    own.chat_template = "{{ strftime_now('%d %b %Y, ' ~ '%-m') }}{{ messages[0].content }}"
-    ids, _ = Tokenizer(own, tiny.VOCABULARY, 99, frozenset()).encode(
-        sl.Prompt(messages=[{"role": "user", "content": ""}])
-    )
-    assert own.decode(ids) == "26 Jul 2024, 7"
+    pretrained = transformers.AutoTokenizer.from_pretrained(tiny_model())
+    pretrained.chat_template = "{{ strftime_now('%d %b %Y, ' ~ '%-m') }}{{ messages[0].content }}"
+    tokenizer = Tokenizer(pretrained, tiny.VOCABULARY, 99, frozenset())
+    tokens = tokenizer.encode(sl.Prompt(messages=[{"role": "user", "content": ""}]))
+    assert pretrained.decode(tokens.context) == "26 Jul 2024, 7"
 
 
 def test_expected_weighs_values_which_default_to_numeric_choices(client):
@@ -161,7 +167,8 @@ def test_expected_weighs_values_which_default_to_numeric_choices(client):
 
 def test_a_low_mass_warns_with_what_the_model_would_have_said(client, reference):
     ids = reference.encode(TEXTS[0])
-    likeliest = reference.tokenizer.decode([reference.run(ids, len(ids))[1][-1].argmax()])
+    _, logprobs = reference.run(ids, len(ids))
+    likeliest = reference.tokenizer.decode([logprobs[-1].argmax()])
     with pytest.warns(sl.LowMassWarning) as caught:
         client.score(TEXTS[:1], [" zzz", " qqq"])
     assert f"would have said {likeliest!r}" in str(caught[0].message)
@@ -178,11 +185,19 @@ def test_a_client_with_default_options_receives_over_64_mb(stub, reference):
 
 
 def test_concurrent_callers_with_different_steers_each_get_their_own_answer(client, reference, vectors):
-    steers = [[sl.Steer("ab"[i % 2], [i % 4], alpha=i / 8, positions=["all", "last"][i % 3 == 0])] for i in range(24)]
+    def steers_of(caller):
+        vector = "b" if caller % 2 else "a"
+        positions = "all" if caller % 3 else "last"
+        return [sl.Steer(vector, [caller % 4], alpha=caller / 8, positions=positions)]
+
+    def call(caller):
+        return client.score(TEXTS[:1], YES_NO, steers=steers_of(caller), vectors=vectors)
+
     with ThreadPoolExecutor(24) as pool:
-        tables = list(pool.map(lambda s: client.score(TEXTS[:1], YES_NO, steers=s, vectors=vectors), steers))
-    for own, table in zip(steers, tables, strict=True):
-        assert_scores_equal(table.row(0, named=True), reference.logprobs(TEXTS[0], YES_NO, own, vectors))
+        tables = list(pool.map(call, range(24)))
+    for caller, table in enumerate(tables):
+        expected = reference.logprobs(TEXTS[0], YES_NO, steers_of(caller), vectors)
+        assert_scores_equal(table.row(0, named=True), expected)
 
 
 def test_usage_counts_the_work_that_was_saved(stub):
@@ -204,7 +219,7 @@ def test_a_grid_of_several_batches_keeps_its_order_and_steers_a_common_prefix_on
     alphas = np.linspace(0.1, 2, 400).tolist()
     table = client.sweep(prompts, YES_NO, vectors, alphas=alphas, layers=[0, 2], positions=positions)
     grid = [(None, None)] + [(name, layer) for name in vectors for layer in (0, 2) for _ in alphas]
-    assert table.select("row", "vector", "layer").rows() == [(row, *cell) for row in range(6) for cell in grid]
+    assert table.select("row", "vector", "layer").rows() == [(row, *point) for row in range(6) for point in grid]
     for row in table[1::67].to_dicts():
         steer = sl.Steer(row["vector"], [row["layer"]], alpha=row["alpha"], positions=positions)
         assert_scores_equal(row, reference.logprobs(prompts[row["row"]], YES_NO, [steer], vectors))
@@ -218,9 +233,10 @@ def test_a_grid_of_several_batches_keeps_its_order_and_steers_a_common_prefix_on
 
 
 def test_a_sweep_of_every_position_repeats_little_work(stub):
-    prompts = [{"token_ids": [*range(341, 381), *[own] * 20]} for own in range(50, 74)]
+    prompts = [{"token_ids": [*range(341, 381), *[filler] * 20]} for filler in range(50, 74)]
     asked = {"choices": YES_NO, "vectors": ["held"], "alphas": range(1, 41), "positions": "all"}
     usage = list(stub.Sweep(pb.SweepRequest(prompts=prompts, **asked)))[-1].usage
+    # The common 40 tokens and each prompt's 20: once unsteered, and above layers 1 and 2 for each of 40 alphas.
     least = (40 + 24 * 20) * (1 + 40 * (2 / 4 + 1 / 4))
     assert least <= usage.computed_tokens < 1.15 * least
 

@@ -1,5 +1,7 @@
 """From named spans to tokens."""
 
+from itertools import cycle
+
 import numpy as np
 import pytest
 
@@ -10,12 +12,13 @@ from support.reference import assert_states_equal
 
 def spelled(client, prompt, choices=()):
     [tokens] = client.tokenize([prompt], choices, pieces=True)
-    return {name: "".join(tokens.pieces[its.start : its.stop]) for name, its in tokens.spans.items()}
+    return {name: "".join(tokens.pieces[span.start : span.stop]) for name, span in tokens.spans.items()}
 
 
 def chat(*contents, **fields):
-    roles = ["user", "assistant"] * len(contents)
-    return sl.Prompt(messages=[{"role": r, "content": c} for r, c in zip(roles, contents, strict=False)], **fields)
+    roles = cycle(["user", "assistant"])
+    messages = [{"role": role, "content": content} for role, content in zip(roles, contents, strict=False)]
+    return sl.Prompt(messages=messages, **fields)
 
 
 @pytest.mark.parametrize(
@@ -47,15 +50,17 @@ def test_spans_choose_what_is_read_steered_scored_and_generated(client, referenc
     prompt = sl.Prompt(TEXTS[0], spans={"who": "dog ran"})
     [tokens] = client.tokenize([prompt])
     start, stop = tokens.spans["who"].start, tokens.spans["who"].stop
-    named, counted = ([sl.Steer("a", [1], positions=at)] for at in ("@who[0],last", f"{start},last"))
+    named = [sl.Steer("a", [1], positions="@who[0],last")]
+    counted = [sl.Steer("a", [1], positions=f"{start},last")]
     ours = client.capture([prompt], positions="@who", steers=named, vectors=vectors).to_numpy()
     assert_states_equal(ours, reference.states(TEXTS[0], counted, vectors)[:, start:stop].swapaxes(0, 1))
     assert client.loss([prompt], on="@who[-1]", per_token=True)["position"].to_list() == [stop - 1]
-    first, second = (
-        [token.logprob for token in client.generate(prompt, steers=one, vectors=vectors, temperature=0, logprobs=0)]
-        for one in (named, counted)
-    )
-    np.testing.assert_allclose(first, second, atol=1e-4)
+
+    def generated_logprobs(steers):
+        tokens = client.generate(prompt, steers=steers, vectors=vectors, temperature=0, logprobs=0)
+        return [token.logprob for token in tokens]
+
+    np.testing.assert_allclose(generated_logprobs(named), generated_logprobs(counted), atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -32,9 +32,10 @@ def pretrained(family, bos="<s>", eos="</s>"):
     backend = Backend(models.Unigram() if family == "unigram" else models.BPE())
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     if family in ("byte-level", "regex"):
-        split = [pre_tokenizers.Split(Regex(DIGITS_FROM_THE_RIGHT), "isolated")] * (family == "regex")
+        split = [pre_tokenizers.Split(Regex(DIGITS_FROM_THE_RIGHT), "isolated")] if family == "regex" else []
         byte_level = pre_tokenizers.ByteLevel(add_prefix_space=not split, use_regex=not split)
-        backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([*split, byte_level]), decoders.ByteLevel()
+        backend.pre_tokenizer = pre_tokenizers.Sequence([*split, byte_level])
+        backend.decoder = decoders.ByteLevel()
     elif family == "prepended":
         backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
         backend.decoder = decoders.Metaspace()
@@ -55,9 +56,9 @@ def pretrained(family, bos="<s>", eos="</s>"):
 
 
 def ours(family, template=TEMPLATE):
-    own = pretrained(family)
-    own.chat_template = template
-    return Tokenizer(own, 1000, 10**6, frozenset())
+    loaded = pretrained(family)
+    loaded.chat_template = template
+    return Tokenizer(loaded, 1000, 10**6, frozenset())
 
 
 def texts(*pieces, most):
@@ -65,11 +66,10 @@ def texts(*pieces, most):
 
 
 SPELLING = texts("<s>", "</s>", "</", "s>", "<", " ", "\n", "the", "cat", "<think>", "é", most=6)
-RUNS = st.lists(
-    st.tuples(st.sampled_from(["a", "0", "123", " ", "\n", "the cat ", "中", "</s>", ","]), st.integers(1, 300)),
-    min_size=1,
-    max_size=4,
-).map(lambda runs: "".join(piece * count for piece, count in runs))
+REPEATED = st.sampled_from(["a", "0", "123", " ", "\n", "the cat ", "中", "</s>", ","])
+RUNS = st.lists(st.tuples(REPEATED, st.integers(1, 300)), min_size=1, max_size=4).map(
+    lambda runs: "".join(piece * count for piece, count in runs)
+)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -77,20 +77,21 @@ RUNS = st.lists(
 @given(first=SPELLING, second=SPELLING, key=SPELLING, prefill=SPELLING)
 def test_a_chat_is_tokenised_as_if_its_messages_could_not_name_the_special_tokens(family, first, second, key, prefill):
     chat = [{"role": "user", "content": first}, {"role": "assistant", "content": second, "extra": {key: [first]}}]
-    options, renamed = {"tools": [{"about": second}]}, pretrained(family, "<BOS>", "<EOS>")
+    options = {"tools": [{"about": second}]}
+    renamed = pretrained(family, "<BOS>", "<EOS>")
     text = renamed.apply_chat_template(chat, tokenize=False, **options)
     # This family's end token is one only where a word starts.
-    space = " " * (family == "prepended")
+    space = " " if family == "prepended" else ""
     text += re.sub(f"(?:(?<=<BOS>)|(?<=<think>)|(?<={space}))</s>", "<EOS>", prefill.replace("<s>", "<BOS>"))
-    found, _ = ours(family).encode(sl.Prompt(messages=chat, prefill=prefill), options=options)
-    assert list(found) == renamed(text, add_special_tokens=False)["input_ids"]
+    ids, _ = ours(family).encode(sl.Prompt(messages=chat, prefill=prefill), options=options)
+    assert list(ids) == renamed(text, add_special_tokens=False)["input_ids"]
 
 
 def test_parts_reach_a_template_that_reads_them_and_cannot_spell_a_special_token_between_them():
     template = "{% for m in messages %}{% for part in m.content %}{{ part.text | trim }}{% endfor %}{% endfor %}"
     parts = [{"type": "text", "text": text} for text in ("a </ ", " s>")]
-    found, _ = ours("regex", template).encode(sl.Prompt(messages=[{"role": "user", "content": parts}]))
-    assert list(found) == pretrained("regex")("a </s>", split_special_tokens=True)["input_ids"]
+    ids, _ = ours("regex", template).encode(sl.Prompt(messages=[{"role": "user", "content": parts}]))
+    assert list(ids) == pretrained("regex")("a </s>", split_special_tokens=True)["input_ids"]
 
 
 def test_a_turn_marker_that_is_not_marked_special_stays_text_and_other_added_tokens_stay_tokens():
@@ -99,8 +100,8 @@ def test_a_turn_marker_that_is_not_marked_special_stays_text_and_other_added_tok
         "{% endfor %}"
     )
     chat = [{"role": "user", "content": "a<Bot>b<User><think>"}]
-    found, _ = ours("regex", template).encode(sl.Prompt(messages=chat))
-    pieces = pretrained("regex").convert_ids_to_tokens(found)
+    ids, _ = ours("regex", template).encode(sl.Prompt(messages=chat))
+    pieces = pretrained("regex").convert_ids_to_tokens(ids)
     assert "".join(pieces) == "<User>a<Bot>b<User><think><Bot><think>"
     assert [pieces.count(name) for name in ("<User>", "<Bot>", "<think>")] == [1, 1, 2]
 
@@ -110,8 +111,8 @@ def test_a_template_still_cuts_reasoning_that_ends_in_a_special_token():
         "{% for m in messages %}{{ m.content.split('<s>')[-1] if m.role == 'assistant' else m.content }}{% endfor %}"
     )
     chat = [{"role": "user", "content": "a<s>"}, {"role": "assistant", "content": "hm<s>so</s>"}]
-    found, _ = ours("regex", template).encode(sl.Prompt(messages=chat))
-    assert list(found) == pretrained("regex")("a<s>so</s>", split_special_tokens=True)["input_ids"]
+    ids, _ = ours("regex", template).encode(sl.Prompt(messages=chat))
+    assert list(ids) == pretrained("regex")("a<s>so</s>", split_special_tokens=True)["input_ids"]
 
 
 def test_a_special_token_that_the_vocabulary_cannot_spell_is_refused():
@@ -123,9 +124,12 @@ def test_a_special_token_that_the_vocabulary_cannot_spell_is_refused():
 @settings(max_examples=80)
 @given(text=RUNS, starts=st.tuples(*[texts("a", "0", " ", "\n", "t", "</s>", most=3)] * 2))
 def test_choices_have_the_tokens_of_joining_each_to_the_whole_prompt(family, text, starts):
-    text, choices = "so, [x] " + text, [starts[0] + "x.", starts[1] + "y."]
+    text = "so, [x] " + text
+    choices = [start + end for start, end in zip(starts, ("x.", "y."), strict=True)]
     alone, *joined = pretrained(family)([text, *(text + choice for choice in choices)])["input_ids"]
-    kept = next(n for n in range(len(alone), -1, -1) if all(ids[:n] == alone[:n] for ids in joined))
+    kept = len(alone)
+    while any(ids[:kept] != alone[:kept] for ids in joined):
+        kept -= 1
     expected = tuple(alone[:kept]), tuple(tuple(ids[kept:]) for ids in joined)
     if kept:
         assert ours(family).encode(sl.Prompt(text), choices) == expected
@@ -134,24 +138,49 @@ def test_choices_have_the_tokens_of_joining_each_to_the_whole_prompt(family, tex
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("content", ["the cat sat " * 2000, "~" * 20_000, "a </s> " * 3000], ids=lambda text: text[:6])
 def test_many_choices_do_not_tokenise_the_prompt_again(family, content, monkeypatch):
-    tokenizer, tokens, encode = ours(family), [], Tokenizer._encode
+    tokenizer = ours(family)
+    encode = Tokenizer._encode
+    lengths = []
 
     def counted(*args, **more):
         for ids in encode(*args, **more):
-            tokens.append(len(ids))
+            lengths.append(len(ids))
             yield ids
 
     monkeypatch.setattr(Tokenizer, "_encode", counted)
     prompt = sl.Prompt(messages=[{"role": "user", "content": content}])
     context, endings = tokenizer.encode(prompt, [f"{n:03}." for n in range(200)])
     assert len(endings) == 200
-    assert len(context) < sum(tokens) < 20 * len(context)
+    assert len(context) < sum(lengths) < 20 * len(context)
+
+
+def test_a_tokenizer_whose_class_rewrites_a_text_is_not_bypassed_for_its_backend():
+    class Lowering(transformers.TokenizersBackend):
+        def _encode_plus(self, text, **options):
+            lowered = text.lower() if isinstance(text, str) else [member.lower() for member in text]
+            return super()._encode_plus(text=lowered, **options)
+
+    lowering = Lowering(tokenizer_object=pretrained("regex").backend_tokenizer)
+    ids = Tokenizer(lowering, 1000, 99, frozenset()).encode_text("THE CAT", with_bos=False)
+    assert ids == ours("regex").encode_text("the cat", with_bos=False)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "unigram"])
+@pytest.mark.parametrize("split_special_tokens", [False, True])
+def test_the_backend_gives_the_tokens_that_transformers_does_whatever_was_saved_with_it(family, split_special_tokens):
+    loaded = copy.deepcopy(pretrained(family))
+    loaded.split_special_tokens = split_special_tokens
+    loaded.backend_tokenizer.enable_truncation(3)
+    loaded.backend_tokenizer.enable_padding(length=99)
+    text = "the cat</s> sat <think>é中 on the mat"
+    ids = Tokenizer(loaded, 1000, 99, frozenset()).encode_text(text, with_bos=False)
+    assert list(ids) == loaded(text, add_special_tokens=False)["input_ids"]
 
 
 @functools.cache
 def speller(family):
-    own = sentence_piece.tokenizer() if family == "sentencepiece" else pretrained(family)
-    return Tokenizer(own, 1000, 10**6, frozenset())
+    loaded = sentence_piece.tokenizer() if family == "sentencepiece" else pretrained(family)
+    return Tokenizer(loaded, 1000, 10**6, frozenset())
 
 
 def streamed(tokenizer, context, ids):
@@ -215,9 +244,9 @@ def test_a_tokenizer_that_marks_the_ends_of_words_keeps_its_spaces_there():
 
 
 def test_an_offset_includes_a_space_that_the_tokenizer_trims_from_it():
-    own = copy.deepcopy(pretrained("regex"))
-    own.backend_tokenizer.post_processor = processors.ByteLevel(trim_offsets=True)
-    tokenizer = Tokenizer(own, 1000, 99, frozenset())
+    loaded = copy.deepcopy(pretrained("regex"))
+    loaded.backend_tokenizer.post_processor = processors.ByteLevel(trim_offsets=True)
+    tokenizer = Tokenizer(loaded, 1000, 99, frozenset())
     ids = tokenizer.encode_text("the cat  sat", with_bos=False)
     assert text_as_given(tokenizer, "the cat  sat", ids).offsets == [0, 3, 7, 8]
 
@@ -230,17 +259,19 @@ def test_a_tokenizer_written_in_python_has_offsets_too():
 def test_a_stop_string_may_mix_text_with_a_special_token():
     def run(tokens):
         stream = TextStream(lambda ids: bytes(id for id in ids if id).decode(), b"x", ["b<s>c"], {0: "<s>"})
-        return "".join(stream.add(token) for token in tokens if not stream.stopped) + stream.finish(), stream.stopped
+        text = "".join(stream.add(token) for token in tokens if not stream.stopped)
+        text += stream.finish()
+        return text, stream.stopped
 
     assert run(b"ab\0cd") == run(b"ab<s>cd") == ("a", True)
     assert run(b"ab\0dbcb\0") == ("abdbcb", False)
 
 
 def test_a_tokenizer_written_in_python_refuses_only_a_message_that_spells_a_special_token():
-    own = transformers.ByT5Tokenizer()
-    own.chat_template = "{{ messages[0].content }}{{ eos_token }}"
-    tokenizer = Tokenizer(own, 1000, 99, frozenset())
-    found, _ = tokenizer.encode(sl.Prompt(messages=[{"role": "user", "content": "a<"}]))
-    assert list(found) == own("a<")["input_ids"]
+    loaded = transformers.ByT5Tokenizer()
+    loaded.chat_template = "{{ messages[0].content }}{{ eos_token }}"
+    tokenizer = Tokenizer(loaded, 1000, 99, frozenset())
+    ids, _ = tokenizer.encode(sl.Prompt(messages=[{"role": "user", "content": "a<"}]))
+    assert list(ids) == loaded("a<")["input_ids"]
     with pytest.raises(sl.SteerlineError, match="spells a special token"):
         tokenizer.encode(sl.Prompt(messages=[{"role": "user", "content": "a</s>"}]))
