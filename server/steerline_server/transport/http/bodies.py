@@ -84,7 +84,7 @@ class StreamOptions(BaseModel):
     include_obfuscation: bool | None = None  # asks for padding, which clients discard; we send none
 
 
-class Generating(Body):
+class GeneratingBody(Body):
     """What a completion and a chat share. A sampling field that is left out takes the checkpoint's default."""
 
     max_tokens: _Count | None = None
@@ -140,7 +140,7 @@ class Generating(Body):
         return self.prompt_top_count is not None
 
 
-class Completion(Generating):
+class CompletionBody(GeneratingBody):
     prompt: StrictStr | list[StrictInt] | list[StrictStr] | list[list[StrictInt]]
     echo: bool = False
     logprobs: _Logprobs | None = None
@@ -189,7 +189,7 @@ class Tool(BaseModel):
         return {"type": self.type, "function": self.function.model_dump(include=fields)}
 
 
-class Conversation(Body):
+class ConversationBody(Body):
     """What goes to the chat template."""
 
     messages: list[dict[str, object]]
@@ -200,7 +200,7 @@ class Conversation(Body):
     add_generation_prompt: bool | None = None
 
 
-class Chat(Generating, Conversation):
+class ChatBody(GeneratingBody, ConversationBody):
     max_completion_tokens: _Count | None = None
     logprobs: bool = False
     top_logprobs: _Logprobs = 0
@@ -228,14 +228,14 @@ class Chat(Generating, Conversation):
         return self.top_logprobs if self.logprobs else None
 
 
-class Tokenize(Conversation):
+class TokenizeBody(ConversationBody):
     prompt: StrictStr | None = None
     messages: list[dict[str, object]] = []
     add_special_tokens: bool = True
     return_token_strs: bool = False
 
 
-class Detokenize(Body):
+class DetokenizeBody(Body):
     tokens: list[_Count]
 
 

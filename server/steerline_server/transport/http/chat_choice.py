@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from steerline_data.generating import Token
 from steerline_server.engines.tokens import Ids
 from steerline_server.tokenization.reply_parser import Delta, ReplyParser, ToolCall
-from steerline_server.transport.http.bodies import Chat
-from steerline_server.transport.http.logprobs import Logprobs, id_of
+from steerline_server.transport.http.bodies import ChatBody
+from steerline_server.transport.http.logprobs import LogprobsWriter, id_of
 from steerline_server.transport.http.reply_shapes import ChatChoiceJson, ChatMessageJson, PromptFieldsJson, ToolCallJson
 
 # Mistral's chat templates refuse a tool call whose id is not nine letters and digits.
@@ -19,7 +19,7 @@ _CALL_ID_CHARACTERS = string.ascii_letters + string.digits
 class ChatChoice:
     """The `ChoiceWriter` of a chat. Without a parser, all that the model writes is content."""
 
-    def __init__(self, body: Chat, logprobs: Logprobs, prompt_ids: Ids, parser: ReplyParser | None) -> None:
+    def __init__(self, body: ChatBody, logprobs: LogprobsWriter, prompt_ids: Ids, parser: ReplyParser | None) -> None:
         self._body = body
         self._logprobs = logprobs
         self._parser = parser

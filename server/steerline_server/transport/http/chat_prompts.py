@@ -9,7 +9,7 @@ from steerline_data.prompt import Message, Prompt, json_copy, message_text
 from steerline_server.tokenization.chat import THINKING_SWITCHES, ChatTemplate, Options, TemplateDefaults
 from steerline_server.tokenization.reply_parser import REASONING_FIELDS
 from steerline_server.tokenization.tokens import Tokenizer
-from steerline_server.transport.http.bodies import Conversation, load_json
+from steerline_server.transport.http.bodies import ConversationBody, load_json
 from steerline_server.transport.http.errors import BadField
 
 
@@ -25,7 +25,7 @@ class ChatPrompt:
         return Prompt(token_ids=ids)
 
 
-def chat_prompt(template: ChatTemplate, body: Conversation) -> ChatPrompt:
+def chat_prompt(template: ChatTemplate, body: ConversationBody) -> ChatPrompt:
     """Returns the body's chat. With `continue_final_message`, the assistant's last message becomes the prefill."""
     messages = []
     for index, given in enumerate(body.messages):
@@ -84,7 +84,7 @@ def _with_parsed_arguments(call: JsonValue) -> JsonValue:
     return {**call, "function": {**function, "arguments": arguments}}
 
 
-def _template_options(template: ChatTemplate, body: Conversation) -> Options:
+def _template_options(template: ChatTemplate, body: ConversationBody) -> Options:
     """Returns the template's arguments. Thinking is as the template has it, unless the request says otherwise."""
     options = TemplateDefaults(json_copy(body.chat_template_kwargs))
     for name in ("tools", "reasoning_effort"):

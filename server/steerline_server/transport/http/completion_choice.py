@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from steerline_data.generating import Token
 from steerline_server.engines.tokens import Ids
 from steerline_server.tokenization.text_offsets import PlacedToken, PromptText, TokenPlacer
-from steerline_server.transport.http.bodies import Completion
-from steerline_server.transport.http.logprobs import Logprobs, id_of
+from steerline_server.transport.http.bodies import CompletionBody
+from steerline_server.transport.http.logprobs import LogprobsWriter, id_of
 from steerline_server.transport.http.reply_shapes import CompletionChoiceJson, PromptFieldsJson, add_prompt_fields
 
 
@@ -16,7 +16,9 @@ class CompletionChoice:
     A token's id and logprob wait until the text has reached it, so that its offset is known.
     """
 
-    def __init__(self, body: Completion, logprobs: Logprobs, prompt_ids: Ids, echo: PromptText | None) -> None:
+    def __init__(
+        self, body: CompletionBody, logprobs: LogprobsWriter, prompt_ids: Ids, echo: PromptText | None
+    ) -> None:
         self._body = body
         self._logprobs = logprobs
         self._echo = echo

@@ -6,7 +6,7 @@ from itertools import islice
 from steerline_data.generating import Token
 from steerline_server.tokenization.text_offsets import PlacedToken
 from steerline_server.tokenization.tokens import Tokenizer
-from steerline_server.transport.http.bodies import Generating
+from steerline_server.transport.http.bodies import GeneratingBody
 from steerline_server.transport.http.reply_shapes import (
     ChatLogprobsJson,
     ChatTokenJson,
@@ -16,8 +16,8 @@ from steerline_server.transport.http.reply_shapes import (
 )
 
 
-class Logprobs:
-    def __init__(self, tokenizer: Tokenizer, body: Generating) -> None:
+class LogprobsWriter:
+    def __init__(self, tokenizer: Tokenizer, body: GeneratingBody) -> None:
         self._tokenizer = tokenizer
         self._body = body
         self._name = _as_id if body.return_tokens_as_token_ids else tokenizer.text

@@ -5,10 +5,10 @@ from steerline_data.prompt import Prompt
 from steerline_server.calls.common import Backend, Request
 from steerline_server.engines.tokens import Ids
 from steerline_server.tokenization.tokens import Tokenizer
-from steerline_server.transport.http.bodies import Completion
+from steerline_server.transport.http.bodies import CompletionBody
 
 
-def completion_prompts(backend: Backend, request: Request, body: Completion, bos: bool) -> list[Prompt]:
+def completion_prompts(backend: Backend, request: Request, body: CompletionBody, bos: bool) -> list[Prompt]:
     backend.limits.check("streams", len(body.prompts) * body.n, "prompts times n", "send fewer at a time")
     prompts = []
     for index, given in enumerate(body.prompts):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from steerline_data.generating import Token
-from steerline_server.transport.http.choices import Part, PromptPart
+from steerline_server.transport.http.choices import ChoicePart, PromptPart
 from steerline_server.transport.http.reply_shapes import (
     ChoiceJson,
     PromptFieldsJson,
@@ -54,7 +54,7 @@ class Reply:
         self._prompt_tokens = prompt_tokens
         self._generated_tokens = 0
 
-    def chunk(self, part: Part) -> ReplyJson:
+    def chunk(self, part: ChoicePart) -> ReplyJson:
         self._add(part)
         writer = self._writers[part.index]
         return self._json(self._kind.chunk_object, [writer.take(part.index)], writer.take_beside_choices())
@@ -64,7 +64,7 @@ class Reply:
         chunk["usage"] = self._usage()
         return chunk
 
-    def whole(self, parts: Sequence[Part]) -> ReplyJson:
+    def whole(self, parts: Sequence[ChoicePart]) -> ReplyJson:
         for part in parts:
             self._add(part)
         choices = [writer.take(index) for index, writer in enumerate(self._writers)]
@@ -83,7 +83,7 @@ class Reply:
         add_prompt_fields(reply, prompt_fields)
         return reply
 
-    def _add(self, part: Part) -> None:
+    def _add(self, part: ChoicePart) -> None:
         writer = self._writers[part.index]
         if isinstance(part, PromptPart):
             writer.add_prompt(part.tokens)

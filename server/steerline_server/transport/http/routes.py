@@ -54,12 +54,12 @@ class Routes:
         self.app.router.redirect_slashes = False
 
     async def _complete(self, exchange: Exchange) -> None:
-        body = await asyncio.to_thread(bodies.parse, bodies.Completion, exchange.body)
+        body = await asyncio.to_thread(bodies.parse, bodies.CompletionBody, exchange.body)
         checked = await asyncio.to_thread(checked_completion, exchange.backend, self._models, body, exchange.ended)
         await self._answer(checked, exchange)
 
     async def _chat(self, exchange: Exchange) -> None:
-        body = await asyncio.to_thread(bodies.parse, bodies.Chat, exchange.body)
+        body = await asyncio.to_thread(bodies.parse, bodies.ChatBody, exchange.body)
         checked = await asyncio.to_thread(checked_chat, exchange.backend, self._models, body, exchange.ended)
         await self._answer(checked, exchange)
 
@@ -83,7 +83,7 @@ class Routes:
             await exchange.reply(whole)
 
     async def _list_models(self, exchange: Exchange) -> None:
-        models = [self._described(exchange.backend, name) for name in self._models.steers]
+        models = [self._described(exchange.backend, name) for name in self._models.steers_by_name]
         await exchange.reply({"object": "list", "data": models})
 
     async def _retrieve_model(self, exchange: Exchange) -> None:
@@ -102,7 +102,7 @@ class Routes:
 
     async def _tokenize(self, exchange: Exchange) -> None:
         def tokenized() -> TokenizedJson:
-            body = bodies.parse(bodies.Tokenize, exchange.body)
+            body = bodies.parse(bodies.TokenizeBody, exchange.body)
             tokenizer = exchange.backend.tokenizer
             bos = self._models.wants_bos(exchange.backend, body.model)
             has_prompt = body.prompt is not None
@@ -119,7 +119,7 @@ class Routes:
 
     async def _detokenize(self, exchange: Exchange) -> None:
         def spelled() -> str:
-            body = bodies.parse(bodies.Detokenize, exchange.body)
+            body = bodies.parse(bodies.DetokenizeBody, exchange.body)
             vocabulary = exchange.backend.model.vocabulary
             self._models.named(body.model or self._models.name)  # which refuses an unknown one
             largest = max(body.tokens, default=0)
@@ -139,7 +139,7 @@ def _prompt_bytes(checked: CheckedRequest) -> int:
     body = checked.body
     if not body.returns_prompt:
         return 0
-    lengths = [len(row.context) for row in checked.rows]
+    lengths = [len(prompt.context) for prompt in checked.prompts]
     held_tokens = max(lengths) if body.stream else body.n * sum(lengths)  # a stream has one prompt at a time
     return held_tokens * token_bytes(body.prompt_top_count)
 
@@ -149,7 +149,7 @@ def _generated_bytes(checked: CheckedRequest) -> int:
     body = checked.body
     if body.stream or body.token_limit is None:
         return 0
-    return len(checked.rows) * body.n * body.token_limit * token_bytes(body.top_count)
+    return len(checked.prompts) * body.n * body.token_limit * token_bytes(body.top_count)
 
 
 async def _chunks(checked: CheckedRequest, exchange: Exchange) -> AsyncGenerator[ReplyJson]:
