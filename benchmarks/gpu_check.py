@@ -16,8 +16,15 @@ import torch
 import transformers
 
 ROOT = Path(__file__).parents[1]
-_TESTS = ["engine.py::TestTinyModels", "families.py", "sites.py", "patch.py", "experiments.py", "no_read_back.py"]
-_TESTS += ["sliding_windows.py"]
+_TESTS = [
+    "test_engine.py::TestTinyModels",
+    "test_families.py",
+    "test_sites.py",
+    "test_patch.py",
+    "test_experiments.py",
+    "test_no_read_back.py",
+    "cache/test_sliding_windows.py",
+]
 _REHEARSED = "gemma2 and (its_peculiarity or two_sums or a_sweep_equals or seeded)"
 _WORKLOADS = ["last-token-sweep", "kl-sweep", "all-position-sweep", "last-token-dump", "every-token-dump", "64-steers"]
 _STEP_SECONDS = 900
@@ -25,7 +32,7 @@ _REPORTED_CHARACTERS = 20_000  # of a step's output, from its end
 
 
 def steps(device, out):
-    tests = [sys.executable, "-m", "pytest", "-q", "--tb=short", *(f"tests/server/test_{name}" for name in _TESTS)]
+    tests = [sys.executable, "-m", "pytest", "-q", "--tb=short", *(f"tests/server/{name}" for name in _TESTS)]
     bench = [sys.executable, "benchmarks/run.py", "--device", device, "--rounds", "1", "--out", out, "--only"]
     bench += _WORKLOADS
     if device == "cpu":

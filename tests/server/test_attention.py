@@ -10,7 +10,7 @@ import torch
 import transformers
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from steerline_server.engines.planner.trees import NONE
+from steerline_server.engines.planner.indices import NO_ENTRY, NO_ROW
 from steerline_server.engines.torch.attention import tiled
 from steerline_server.engines.torch.attention.interface import NAME, AttentionContext, Forest, Scoring
 from steerline_server.engines.torch.attention.tiled import TiledAttention
@@ -32,7 +32,7 @@ def forest_of(sequences_after):
             row = len(parent)
             parent.append(parent_row)
             position.append(len(slots) + depth)
-            prefix.append(prefixes.index(slots) if slots else NONE)
+            prefix.append(prefixes.index(slots) if slots else NO_ENTRY)
             subtree_end.append(None)
             add_rows(subtrie, row, slots, depth + 1)
             subtree_end[row] = len(parent)
@@ -43,7 +43,7 @@ def forest_of(sequences_after):
             node = trie
             for token in tokens:
                 node = node.setdefault(token, {})
-        add_rows(trie, NONE, slots, depth=0)
+        add_rows(trie, NO_ROW, slots, depth=0)
     return Forest(*map(np.array, (subtree_end, parent, position, prefix)), [np.array(slots) for slots in prefixes])
 
 
@@ -85,9 +85,9 @@ def random_forest(rng):
 def history(forest, row):
     """Lists what a row sees, by position. A slot of the pool is numbered after all the rows."""
     path = [row]
-    while forest.parent[path[0]] != NONE:
+    while forest.parent[path[0]] != NO_ROW:
         path.insert(0, forest.parent[path[0]])
-    if forest.prefix[row] == NONE:
+    if forest.prefix[row] == NO_ENTRY:
         return path
     return [forest.row_count + slot for slot in forest.prefixes[forest.prefix[row]]] + path
 
@@ -208,7 +208,7 @@ def test_attention_in_torch_equals_dense_attention_on_random_forests(dtype):
 def test_the_forest_in_the_interfaces_docstring_is_as_drawn():
     forest = forest_of({(70, 71): ["abc", "ad"], (): ["ef"]})
     for name in ("subtree_end", "parent", "position", "prefix"):
-        numbers = ["NONE" if number == NONE else str(number) for number in getattr(forest, name)]
+        numbers = ["-" if number == -1 else str(number) for number in getattr(forest, name)]
         assert " ".join([name, *numbers]) in " ".join(Forest.__doc__.split())
 
 

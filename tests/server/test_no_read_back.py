@@ -12,7 +12,7 @@ from steerline_server.engines.generation import MonitorDirection
 from steerline_server.engines.items import Item
 from steerline_server.engines.readouts.states import Activations, Features, StateLens, States
 from steerline_server.engines.torch.kernels import onednn
-from steerline_server.engines.torch.shared.path import SharedPath
+from steerline_server.engines.torch.shared import path as shared_path
 from support.peculiarities import IGNORED
 from support.random_saes import KINDS, random_sae
 from support.random_steers import STEM, random_steer, served_with_vectors
@@ -61,18 +61,21 @@ def test_the_watch_sees_each_way_of_reading_back(read):
 def test_no_family_reads_back_under_any_steer_or_readout(name, tiny_model, monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")  # which, with the next line, leaves the code that a GPU runs
     monkeypatch.setattr(onednn, "supports", lambda *_: False)
-    (served, rows), rng, watched = served_with_vectors(tiny_model(name)), np.random.default_rng(0), []
+    served, rows = served_with_vectors(tiny_model(name))
+    rng = np.random.default_rng(0)
+    watched = []
     widths = list(served.info.site_widths.items())
     saes = [random_sae(site, kind % 4, width, kind) for kind, (site, width) in zip(range(len(KINDS)), widths)]  # noqa: B905
     served.sets += saes
-    run_layers = SharedPath._run_layers
+    run_layers = shared_path.run_layers
 
     def run_watched(*args):
         with NoCopies(), NoWaiting():
-            watched.append(result := run_layers(*args))
+            result = run_layers(*args)
+        watched.append(result)
         return result
 
-    monkeypatch.setattr(SharedPath, "_run_layers", run_watched)
+    monkeypatch.setattr(shared_path, "run_layers", run_watched)
     cases = [[random_steer(rng, served.info, saes)] for _ in range(24)]
     reads = [
         States((Site(2),), [3, 5], Activations(served.info.hidden)),

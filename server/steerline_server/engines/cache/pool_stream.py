@@ -1,145 +1,148 @@
-"""A generation's hold on the KV pool. No tensors."""
+"""A generation's hold on the KV pool: the path of the trie that it has pinned, and the slots that it is promised."""
 
-import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from steerline_server.engines.cache.trie import KVCache, Node
-from steerline_server.engines.edits.coverage import cover
-from steerline_server.engines.edits.edit import Case
+from steerline_server.engines.cache.kv_cache import KVCache
+from steerline_server.engines.cache.sliding import SlidingWindow
+from steerline_server.engines.cache.trie import Node, token_keys
 from steerline_server.engines.generation import Generation
 from steerline_server.engines.tokens import Ids
 
 
-def token_keys(tokens: Ids, case: Case, prompt_length: int, start: int, stop: int) -> Iterator[Hashable]:
-    """Each token with the edits that act on it, in their order. With its parent, that decides a node's content."""
-    for span, covering in cover(case, prompt_length).runs(start, stop):
-        effects = tuple(case[index].effect for index in covering)
-        yield from ((tokens[at], effects) if effects else tokens[at] for at in span)
+class PassedToken(NamedTuple):
+    """A private token that the sliding window has passed. `sliding.py` explains private tokens and addresses."""
 
-
-class Sliding(NamedTuple):
-    """Of a token that the window has passed, only the layers of full attention need anything."""
-
-    window: int
-    per_cell: int  # such tokens fit in one cell; 0 if every layer slides
+    position: int
+    slot: int  # where it is now
+    address: int  # where it is found from now on
+    must_move: bool  # whether its keys and values must be copied there
 
 
 class PoolStream:
-    """A generation whose keys and values are a pinned path of the pool.
+    """The shared path's `Stream`, which describes `admit`, `grow`, `ready` and `release`.
 
-    The prompt, and the answer's first window of tokens, stay whole for other calls to find. Later tokens are private,
-    and are packed as the window passes them: see `KVPool.pack`.
+    The generation *reserves* room for some tokens. Each slot of that room is either held, by a node that it has pinned,
+    or else promised to it by the cache.
     """
 
-    def __init__(self, generation: Generation, cache: KVCache, layers: int, sliding: Sliding | None) -> None:
+    def __init__(self, generation: Generation, cache: KVCache, layers: int, window: SlidingWindow | None) -> None:
         self.generation = generation
-        self._cache, self._last_layer, self._sliding = cache, layers - 1, sliding
-        self.nodes: list[Node] = []
-        self.cells = np.empty(generation.longest, np.int64)  # of `nodes`, then unset
-        self._queried = False
-        self._reserved = 0  # tokens that it has room for, in cells that it holds or has been promised
-        self._promised = 0
-        self._private = self._unpacked = len(self.cells)  # the first such positions
+        self.nodes: list[Node] = []  # of its leading tokens, which have their keys and values
+        self.addresses = np.empty(generation.longest, np.int64)  # by position; set only as far as `nodes` goes
+        self._cache = cache
+        self._last_layer = layers - 1
+        self._window = window
+        self._has_counted_hits = False
+        self._reserved_tokens = 0
+        self._promised_slots = 0
+        self._first_private = generation.longest  # a position that no token reaches, until `admit` says otherwise
+        self._first_unpacked = generation.longest  # among the private tokens
+        # The first private token has this key, which nobody else can name. So nobody finds it, or any node below it.
         self._private_key = object()
 
     def admit(self, tokens: Ids) -> bool:
-        self._settle_private(len(tokens))
-        reserved = self.generation.tokens_to_reserve(len(tokens))
-        room = self._most_cells(reserved)
-        found = self._following(tokens, len(tokens) - 1)
-        if self._cache.spare < room - sum(node.pins > 0 for node in found):
+        if self._window is not None:
+            self._first_private = self._window.first_private(self.generation, known_tokens=len(tokens))
+            self._first_unpacked = self._first_private
+        reserved_tokens = self.generation.tokens_to_reserve(len(tokens))
+        slots = self._most_slots(reserved_tokens)
+        found = self._cached_after_own(tokens, stop=len(tokens) - 1)
+        # A found node that someone else has pinned takes nothing more from the spare slots. An idle one does.
+        pinned_already = sum(node.pins > 0 for node in found)
+        if slots - pinned_already > self._cache.spare:
             return False
-        self._promise(room)
-        self._reserved = reserved
-        if self._cache.retained and not self._queried:
+
+        self._change_promise(slots)
+        self._reserved_tokens = reserved_tokens
+        if self._cache.keeps_prefixes and not self._has_counted_hits:  # as it would again after being set aside
             self._cache.queried_tokens += len(tokens)
             self._cache.hit_tokens += len(found)
-        self._queried = True
-        self.extend(tokens, len(found))
+            self._has_counted_hits = True
+        self._hold(found)
         return True
 
     def grow(self, tokens: Ids) -> bool:
-        if len(tokens) <= self._reserved:
+        if len(tokens) <= self._reserved_tokens:
             return True
-        reserved = self.generation.tokens_to_reserve(len(tokens))
-        more = self._most_cells(reserved) - self._most_cells(self._reserved)
-        if self._cache.spare < more:
+        reserved_tokens = self.generation.tokens_to_reserve(len(tokens))
+        more_slots = self._most_slots(reserved_tokens) - self._most_slots(self._reserved_tokens)
+        if more_slots > self._cache.spare:
             return False
-        self._promise(more)
-        self._reserved = reserved
+        self._change_promise(more_slots)
+        self._reserved_tokens = reserved_tokens
         return True
 
     def ready(self, tokens: Ids) -> int:
         self.extend(tokens, len(tokens) - 1)  # another generation may have computed them
         return min(len(self.nodes), len(tokens) - 1)
 
-    def keys(self, tokens: Ids, start: int, stop: int) -> Iterator[Hashable]:
-        keys = token_keys(tokens, self.generation.case, len(self.generation.prompt), start, stop)
-        return (self._private_key if at == self._private else key for at, key in enumerate(keys, start))
-
-    def extend(self, tokens: Ids, stop: int) -> None:
-        for node in self._following(tokens, stop):
-            self._cache.pin(node)
-            self._promise(-1)
-            self.cells[len(self.nodes)] = node.cells[0]
-            self.nodes.append(node)
-
-    def passed(self) -> dict[int, int]:
-        """Where each private token goes that neither this step nor a rerun of the last can see through the window."""
-        if not self._sliding:
-            return {}
-        window, per_cell = self._sliding
-        places = {}
-        for at in range(self._unpacked, len(self.nodes) - window):
-            part = (at - self._private) % per_cell if per_cell else 0
-            # Where nothing is kept, attention may still read a cell and mask it, so that has to be a filled one.
-            places[at] = int(self.cells[at - part if per_cell else 0]) + part * self._cache.capacity
-        return places
-
-    def packed(self, places: dict[int, int]) -> None:
-        """Takes what `passed` gave, once the keys and values are there."""
-        for at, place in places.items():
-            if place != self.cells[at]:
-                self._cache.clear(self.nodes[at])
-                self._promise(1)
-            self.cells[at], self._unpacked = place, at + 1
-
     def release(self) -> None:
-        self._promise(-self._promised)
-        for node in self.nodes[self._private :]:
+        self._change_promise(-self._promised_slots)
+        for node in self.nodes[self._first_private :]:  # nobody could find these again
             self._cache.clear(node)
         self._cache.unpin(reversed(self.nodes))
         self.nodes = []
-        self._reserved = 0
+        self._reserved_tokens = 0
 
-    def _settle_private(self, known: int) -> None:
-        """Tokens are private from the answer's second window on, if packing them saves anything. Known ones are not."""
-        longest = self.generation.longest
-        self._private = longest
-        if self._sliding:
-            self._private = max(len(self.generation.prompt) + self._sliding.window, known)
-            if self._most_cells(longest) == longest:
-                self._private = longest
-        self._unpacked = self._private
+    def keys(self, tokens: Ids, positions: range) -> Iterator[Hashable]:
+        """Yields the trie's keys for the tokens at these positions."""
+        keys = token_keys(tokens, self.generation.case, len(self.generation.prompt), positions)
+        for position, key in zip(positions, keys, strict=True):
+            yield self._private_key if position == self._first_private else key
 
-    def _most_cells(self, length: int) -> int:
-        """The most cells that are held at once, until so many tokens have their keys and values."""
-        if not self._sliding:
-            return length
-        window, per_cell = self._sliding
-        passed = max(length - self._private - window - 2, 0)  # a step takes its cell before it packs one
-        packed = math.ceil(passed / per_cell) if per_cell else 0
-        return length - passed + packed
+    def extend(self, tokens: Ids, stop: int) -> None:
+        """Pins as many more of the tokens before position `stop` as the pool now holds."""
+        self._hold(self._cached_after_own(tokens, stop))
 
-    def _promise(self, cells: int) -> None:
-        self._promised += cells
-        self._cache.promised += cells
+    def passed_tokens(self) -> list[PassedToken]:
+        """Lists the unpacked private tokens that neither the step at hand nor a rerun of the last one can see."""
+        if self._window is None:
+            return []
+        passed = []
+        for position in range(self._first_unpacked, len(self.nodes) - self._window.size):
+            slot = int(self.addresses[position])
+            if self._window.tokens_per_slot == 0:
+                # Attention may still read the token and then mask it. So it needs some filled slot, and any will do.
+                passed.append(PassedToken(position, slot, address=int(self.addresses[0]), must_move=False))
+                continue
+            # The token with part 0 stays where it is, and the next few join it there.
+            part = (position - self._first_private) % self._window.tokens_per_slot
+            shared_slot = int(self.addresses[position - part])
+            passed.append(PassedToken(position, slot, part * self._cache.capacity + shared_slot, must_move=part > 0))
+        return passed
 
-    def _following(self, tokens: Ids, stop: int) -> list[Node]:
+    def release_passed(self, passed: Sequence[PassedToken]) -> None:
+        """Takes what `passed_tokens` gave, once they have been moved, and frees the slots that they have left."""
+        for token in passed:
+            if token.address != token.slot:
+                self._cache.clear(self.nodes[token.position])
+                self._change_promise(1)  # the slot is still part of its room
+            self.addresses[token.position] = token.address
+            self._first_unpacked = token.position + 1
+
+    def _cached_after_own(self, tokens: Ids, stop: int) -> list[Node]:
+        """Returns the nodes that the pool has for the tokens after its own nodes, and before position `stop`."""
         if len(self.nodes) >= stop:
             return []
         last = self.nodes[-1] if self.nodes else self._cache.root
-        return last.path(self.keys(tokens, len(self.nodes), stop), self._last_layer)
+        return last.path(self.keys(tokens, range(len(self.nodes), stop)), self._last_layer)
+
+    def _hold(self, nodes: Sequence[Node]) -> None:
+        """Pins the next nodes of its path. The slot of each takes the place of a promised one."""
+        for node in nodes:
+            self._cache.pin(node)
+            self._change_promise(-1)
+            self.addresses[len(self.nodes)] = node.slots[0]
+            self.nodes.append(node)
+
+    def _most_slots(self, length: int) -> int:
+        if self._window is None:
+            return length
+        return self._window.most_slots(length, self._first_private)
+
+    def _change_promise(self, slots: int) -> None:
+        self._promised_slots += slots
+        self._cache.promised += slots

@@ -8,23 +8,32 @@ from functools import lru_cache
 from steerline_data.positions import Positions
 from steerline_server.engines.edits.edit import Case
 
+Covering = tuple[int, ...]  # the places in a case of the edits that act on a token, in the order in which they act
+
 
 @dataclass(frozen=True, slots=True)
 class Coverage:
-    """Runs of positions that are edited alike. The last run starts where the prompt ends, and has no end."""
+    """Runs of positions that are edited alike. The last run starts where the prompt ends, and has no end.
 
-    starts: tuple[int, ...]
-    edits: tuple[tuple[int, ...], ...]  # for each run, the indices of the edits that cover it, in the order they act
-    firsts: tuple[int, ...]  # for each edit, the first position that it covers
+    In a prompt of 5 tokens, an edit at "2:" and one at "answer" give:
 
-    def at(self, position: int) -> tuple[int, ...]:
+        starts    0     2      4        5
+        edits     ()    (0,)   (0, 1)   (0, 1)        firsts = (2, 4)
+    """
+
+    starts: tuple[int, ...]  # for each run
+    edits: tuple[Covering, ...]  # for each run
+    firsts: tuple[int, ...]  # for each edit, the first position that it covers; the prompt's length if none in it
+
+    def at(self, position: int) -> Covering:
         return self.edits[bisect_right(self.starts, position) - 1]
 
-    def runs(self, start: int, stop: int) -> Iterator[tuple[range, tuple[int, ...]]]:
-        """The positions from `start` to `stop`, cut where their edits change."""
-        for begin, end, edits in zip(self.starts, (*self.starts[1:], stop), self.edits, strict=True):
-            if span := range(max(begin, start), min(end, stop)):
-                yield span, edits
+    def runs(self, start: int, stop: int) -> Iterator[tuple[range, Covering]]:
+        """Yields the positions from `start` to `stop`, cut where their edits change, with those edits."""
+        run_stops = (*self.starts[1:], stop)
+        for run_start, run_stop, covering in zip(self.starts, run_stops, self.edits, strict=True):
+            if positions := range(max(run_start, start), min(run_stop, stop)):
+                yield positions, covering
 
 
 def cover(case: Case, prompt_length: int) -> Coverage:
@@ -32,17 +41,26 @@ def cover(case: Case, prompt_length: int) -> Coverage:
 
 
 @lru_cache(maxsize=4096)
-def cover_positions(positions: Sequence[Positions], prompt_length: int) -> Coverage:
-    """For edits with these positions, in this order."""
-    spans = {one: one.ranges(prompt_length) for one in set(positions)}
-    bounds = {bound for its in spans.values() for span in its for bound in (span.start, span.stop)}
-    starts = sorted(bounds | {0, prompt_length})
-    covered = {
-        one: {at for at in starts if any(at in span for span in its) or (one.after_prompt and at == prompt_length)}
-        for one, its in spans.items()
-    }
+def cover_positions(of_edits: Sequence[Positions], prompt_length: int) -> Coverage:
+    """Returns the coverage of edits that have these `positions`, in this order."""
+    ranges = {positions: positions.ranges(prompt_length) for positions in set(of_edits)}
+    bounds = {0, prompt_length}
+    for covered_ranges in ranges.values():
+        for covered in covered_ranges:
+            bounds |= {covered.start, covered.stop}
+    starts = sorted(bounds)
+
+    covered_starts: dict[Positions, set[int]] = {}
+    for positions, covered_ranges in ranges.items():
+        covered_starts[positions] = {start for start in starts if any(start in covered for covered in covered_ranges)}
+        if positions.after_prompt:
+            covered_starts[positions].add(prompt_length)
+
+    def covering(start: int) -> Covering:
+        return tuple(place for place, positions in enumerate(of_edits) if start in covered_starts[positions])
+
     return Coverage(
         starts=tuple(starts),
-        edits=tuple(tuple(index for index, one in enumerate(positions) if at in covered[one]) for at in starts),
-        firsts=tuple(min(covered[one], default=prompt_length) for one in positions),
+        edits=tuple(map(covering, starts)),
+        firsts=tuple(min(covered_starts[positions], default=prompt_length) for positions in of_edits),
     )

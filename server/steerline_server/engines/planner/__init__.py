@@ -1,1 +1,1 @@
-"""Which rows a batch needs. It works on NumPy arrays alone: no tensors and no model."""
+"""Which rows a batch needs. It works on NumPy arrays alone: no tensors and no model. Start at `phases.py`."""

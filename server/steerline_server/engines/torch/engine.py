@@ -43,7 +43,7 @@ from steerline_server.engines.torch.models.sites import ModelSites, find_sites
 from steerline_server.engines.torch.plain.path import PlainPath, token_bytes
 from steerline_server.engines.torch.shared.block_check import checked_decoder
 from steerline_server.engines.torch.shared.decoder import Decoder
-from steerline_server.engines.torch.shared.kv_pool import cell_bytes
+from steerline_server.engines.torch.shared.kv_pool import slot_bytes
 from steerline_server.engines.torch.shared.path import SharedPath
 from steerline_server.limits import OverLimit
 
@@ -70,7 +70,7 @@ class TorchEngine(SteppedEngine):
         )
         self.default_prompt_tokens = _affordable_tokens(config.per_layer_config[0], checkpoint.max_tokens)
         self.costs = SharedCosts(decoder.layers) if decoder else UnsharedCosts()
-        self._token_bytes = cell_bytes(decoder) if decoder else token_bytes(model)
+        self._token_bytes = slot_bytes(decoder) if decoder else token_bytes(model)
         pool, prefix = kv_budgets(model.device, self._token_bytes, checkpoint.max_tokens)
         pool = pool if kv_cache_bytes is None else kv_cache_bytes
         self.longest_generation = pool // self._token_bytes + 1
@@ -176,7 +176,7 @@ def _load_with_float32_stream(checkpoint: Checkpoint, dtype: str | None, device:
 def _decoder(model: Any, family: Family, sites: ModelSites, info: ModelInfo) -> Decoder:
     """Uses the model up, even if it raises CannotShare."""
     decoder, own = checked_decoder(model, family, sites)
-    trial = SharedPath(decoder, info, kv_cache_bytes=cell_bytes(decoder), prefix_cache_bytes=0)
+    trial = SharedPath(decoder, info, kv_cache_bytes=slot_bytes(decoder), prefix_cache_bytes=0)
     if fault := wrong_answer(trial, own, info):
         raise CannotShare(fault)
     return decoder

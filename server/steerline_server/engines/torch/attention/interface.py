@@ -19,7 +19,7 @@ from typing import Protocol
 import torch
 from transformers import AttentionInterface
 
-from steerline_server.engines.planner.trees import Index
+from steerline_server.engines.planner.indices import Entries, Positions, Rows, Slots
 
 NAME = "steerline_tree"  # of our attention function, among those that transformers knows
 
@@ -33,16 +33,16 @@ class Forest:
 
         (70, 71) - 0 - 1 - 2      row            0     1     2     3     4     5
                    |              subtree_end    4     3     3     4     6     6
-                   3              parent      NONE     0     1     0  NONE     4
+                   3              parent         -     0     1     0     -     4
         4 - 5                     position       2     3     4     3     0     1
-                                  prefix         0     0     0     0  NONE  NONE      prefixes = [[70, 71]]
+                                  prefix         0     0     0     0     -     -      prefixes = [[70, 71]]
     """
 
-    subtree_end: Index  # the first row after the row's descendants
-    parent: Index  # NONE for a root
-    position: Index  # of the row's token in its sequence, which is also how many tokens come before it
-    prefix: Index  # the row's entry in `prefixes`, or NONE. Rows with the same entry are consecutive.
-    prefixes: list[Index]  # each cached prefix's slots in the pool, by position
+    subtree_end: Rows  # the first row after the row's descendants
+    parent: Rows  # NO_ROW for a root
+    position: Positions  # of the row's token in its sequence, which is also how many tokens come before it
+    prefix: Entries  # the row's entry in `prefixes`, or NO_ENTRY. Rows with the same entry are consecutive.
+    prefixes: list[Slots]  # each cached prefix's slots in the pool, by position
 
     @property
     def row_count(self) -> int:
@@ -86,7 +86,7 @@ class Scoring:
 class AttentionBackend(Protocol):
     name: str
 
-    def lay_out(self, forest: Forest, kv_only: Index, attending: Index) -> LayerLayout:
+    def lay_out(self, forest: Forest, kv_only: Rows, attending: Rows) -> LayerLayout:
         """Cuts the forest's KV-only rows and its attending rows, both ascending, into chunks."""
         ...
 
@@ -117,7 +117,7 @@ class KeysStored(Exception):
     """Raised to leave a block as soon as a chunk of KV-only rows has stored its keys and values."""
 
 
-def cut_rows(rows: Index, size: int) -> list[Index]:
+def cut_rows(rows: Rows, size: int) -> list[Rows]:
     """Returns the rows in runs of `size`, of which the last may be shorter."""
     return [rows[start : start + size] for start in range(0, len(rows), size)]
 

@@ -39,7 +39,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from steerline_server.engines.planner.trees import NONE, Index
+from steerline_server.engines.planner.indices import NO_ENTRY, Counts, Places, Positions, Rows, Slots
 from steerline_server.engines.torch.attention.interface import (
     AttentionContext,
     Forest,
@@ -57,28 +57,28 @@ _KEY_STEP = 16  # a tile's keys are padded to a multiple of this, since CUDA wan
 class _Tiles(NamedTuple):
     """A chunk's tiles. Each array is [tiles]."""
 
-    start: Index  # where the tile's queries start among the chunk's rows
-    query_count: Index
+    start: Places  # where the tile's queries start among the chunk's rows
+    query_count: Counts
     # Its first and last row in the forest. KV-only rows may lie between them, which are keys and not queries.
-    first_row: Index
-    last_row: Index
+    first_row: Rows
+    last_row: Rows
 
 
 class _Keys(NamedTuple):
     """Each tile's keys. Each array but `key_count` is [tiles, the most keys that a tile has]."""
 
-    key_count: Index  # [tiles]: how many keys the tile has, rounded up to a multiple of _KEY_STEP
-    entry: Index  # in the KV buffer
-    position: Index
+    key_count: Counts  # [tiles]: how many keys the tile has, rounded up to a multiple of _KEY_STEP
+    entry: Places  # in the KV buffer
+    position: Positions
     # Row `q` sees the key if `first_viewer <= q < viewers_end`. No row sees the padding after a tile's last key.
-    first_viewer: Index
-    viewers_end: Index
+    first_viewer: Rows
+    viewers_end: Rows
 
 
 class _TileGroup(NamedTuple):
     """The tiles that make one bucket, and the shape that each is padded to."""
 
-    tiles: Index
+    tiles: Places
     query_count: int
     key_count: int
 
@@ -140,7 +140,7 @@ class TiledAttention:
         self._chunk_rows = chunk_rows
         self._device = device
 
-    def lay_out(self, forest: Forest, kv_only: Index, attending: Index) -> LayerLayout:
+    def lay_out(self, forest: Forest, kv_only: Rows, attending: Rows) -> LayerLayout:
         slots = _slots_attended_to(forest, attending)
         kv_only_chunks = []
         for rows in cut_rows(kv_only, self._chunk_rows):
@@ -176,14 +176,14 @@ class TiledAttention:
             output.index_copy_(0, indices.queries.flatten(), attended.reshape(-1, *grouped_q.shape[1:]))
         return output.view(q.shape)
 
-    def _chunk(self, forest: Forest, rows: Index, attends: bool, buckets: list[_Bucket]) -> RowChunk:
+    def _chunk(self, forest: Forest, rows: Rows, attends: bool, buckets: list[_Bucket]) -> RowChunk:
         position = upload(forest.position[rows], self._device)
         return _TiledChunk(len(rows), position, attends, rows=upload(rows, self._device), buckets=buckets)
 
 
-def _slots_attended_to(forest: Forest, attending: Index) -> Index:
+def _slots_attended_to(forest: Forest, attending: Rows) -> Slots:
     """Returns the pool's slots that are in the cached prefix of any attending row, ascending."""
-    prefixes = [forest.prefixes[prefix] for prefix in np.unique(forest.prefix[attending]) if prefix != NONE]
+    prefixes = [forest.prefixes[prefix] for prefix in np.unique(forest.prefix[attending]) if prefix != NO_ENTRY]
     if not prefixes:
         return np.zeros(0, np.int64)
     return np.unique(np.concatenate(prefixes))
@@ -202,7 +202,7 @@ def _tile_span(mean_position: float) -> int:
     return 256
 
 
-def _cut_into_tiles(forest: Forest, rows: Index) -> _Tiles:
+def _cut_into_tiles(forest: Forest, rows: Rows) -> _Tiles:
     """Starts a tile wherever the chunk's rows pass a multiple of the span, or change their cached prefix."""
     span_number = rows // _tile_span(forest.position[rows].mean())
     prefix = forest.prefix[rows]
@@ -213,7 +213,7 @@ def _cut_into_tiles(forest: Forest, rows: Index) -> _Tiles:
     return _Tiles(start, query_count=stop - start, first_row=rows[start], last_row=rows[stop - 1])
 
 
-def _list_keys(forest: Forest, tiles: _Tiles, gathered_slots: Index) -> _Keys:
+def _list_keys(forest: Forest, tiles: _Tiles, gathered_slots: Slots) -> _Keys:
     """Lists each tile's keys: the tokens before its first row, each in the column of its position; then its rows."""
     tokens_before = forest.position[tiles.first_row]  # [tiles]
     own_row_count = tiles.last_row - tiles.first_row + 1  # [tiles]
@@ -229,7 +229,7 @@ def _list_keys(forest: Forest, tiles: _Tiles, gathered_slots: Index) -> _Keys:
     entry[tile, forest.position[ancestor]] = ancestor
 
     tile_prefix = forest.prefix[tiles.first_row]
-    for prefix in set(tile_prefix.tolist()) - {NONE}:
+    for prefix in set(tile_prefix.tolist()) - {NO_ENTRY}:
         slots = forest.prefixes[prefix]
         entry[tile_prefix == prefix, : len(slots)] = forest.row_count + gathered_slots.searchsorted(slots)
 
@@ -243,7 +243,7 @@ def _list_keys(forest: Forest, tiles: _Tiles, gathered_slots: Index) -> _Keys:
     return _Keys(key_count, entry, position, first_viewer, viewers_end)
 
 
-def _ancestors(forest: Forest, first_rows: Index) -> tuple[Index, Index]:
+def _ancestors(forest: Forest, first_rows: Rows) -> tuple[Places, Rows]:
     """Returns each pair of a tile and an ancestor of its first row, as two arrays of the same length.
 
     Row `k` is an ancestor of the rows after it and before `subtree_end[k]`. The tiles' first rows ascend, so the tiles
@@ -281,7 +281,7 @@ def _group_by_shape(tiles: _Tiles, keys: _Keys) -> Iterator[_TileGroup]:
 
 
 def _make_bucket(
-    forest: Forest, rows: Index, tiles: _Tiles, keys: _Keys, group: _TileGroup, device: torch.device
+    forest: Forest, rows: Rows, tiles: _Tiles, keys: _Keys, group: _TileGroup, device: torch.device
 ) -> _Bucket:
     """Pads the group's tiles to one shape, and copies their indices to the device. `rows` are the chunk's."""
     last_query = tiles.query_count[group.tiles, None] - 1  # [tiles, 1]

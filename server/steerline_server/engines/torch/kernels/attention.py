@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
-from steerline_server.engines.planner.trees import NONE, Index
+from steerline_server.engines.planner.indices import NO_ENTRY, Rows
 from steerline_server.engines.torch.attention.interface import (
     AttentionContext,
     Forest,
@@ -41,7 +42,7 @@ class _CompiledChunk(RowChunk):
 
     rows: torch.Tensor  # [count]: in the forest, ascending
     # [4, the forest's rows]: each row's subtree_end, position and parent, and where its cached prefix starts in
-    # `prefix_slots`, or NONE
+    # `prefix_slots`, or NO_ENTRY
     links: torch.Tensor
     prefix_slots: torch.Tensor  # the slots of all the forest's cached prefixes, one prefix after another
 
@@ -55,14 +56,14 @@ class CompiledAttention:
         self._kernels = kernels
         self._chunk_rows = chunk_rows
 
-    def lay_out(self, forest: Forest, kv_only: Index, attending: Index) -> LayerLayout:
+    def lay_out(self, forest: Forest, kv_only: Rows, attending: Rows) -> LayerLayout:
         # The spare slot at the end is never read. It gives a forest without prefixes an array to point to.
         prefix_slots = _int32(np.concatenate([*forest.prefixes, [0]]))
         start_of_prefix = np.cumsum([0, *map(len, forest.prefixes)])
-        prefix_start = np.where(forest.prefix == NONE, NONE, start_of_prefix[forest.prefix])  # [rows]
+        prefix_start = np.where(forest.prefix == NO_ENTRY, NO_ENTRY, start_of_prefix[forest.prefix])  # [rows]
         links = _int32([forest.subtree_end, forest.position, forest.parent, prefix_start])
 
-        def chunk(rows: Index, attends: bool) -> RowChunk:
+        def chunk(rows: Rows, attends: bool) -> RowChunk:
             position = torch.from_numpy(forest.position[rows])
             return _CompiledChunk(len(rows), position, attends, _int32(rows), links, prefix_slots)
 
@@ -142,5 +143,5 @@ def _with_contiguous_rows(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.contiguous()
 
 
-def _int32(array: Index | list[Index]) -> torch.Tensor:
+def _int32(array: ArrayLike) -> torch.Tensor:
     return torch.from_numpy(np.array(array, np.int32))

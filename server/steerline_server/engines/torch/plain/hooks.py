@@ -1,22 +1,25 @@
 """Steering and reading inside a model's own forward pass, by hooks in its blocks."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from steerline_data.errors import SteerlineError
 from steerline_data.sites import Site
 from steerline_server.engines.edits.coverage import cover
 from steerline_server.engines.edits.edit import Case
-from steerline_server.engines.planner.indices import Positions
+from steerline_server.engines.planner.indices import Places, Positions
+from steerline_server.engines.torch.batched_edits import BatchedEdits, EditTargets
 from steerline_server.engines.torch.models.architectures import decoder_blocks
 from steerline_server.engines.torch.models.sites import ModelSites
-from steerline_server.engines.torch.site_hooks import Read, Turn, Visit
+from steerline_server.engines.torch.readouts.reader import TakeStates
+from steerline_server.engines.torch.site_hooks import SiteHook, StateRead
 
 
 class FedSequence(NamedTuple):
@@ -24,51 +27,63 @@ class FedSequence(NamedTuple):
 
     case: Case
     prompt_length: int
-    span: range
+    positions: range
 
 
 class PlainHooks:
-    """For one forward pass over a batch that is padded on the right."""
+    """For one forward pass over a batch that is padded on the right. A hook sees it as [sequences * width, ...]."""
 
-    def __init__(self, model: Any, sites: ModelSites, batch: Sequence[FedSequence]) -> None:
-        self._blocks, self._device, self._sites, self._batch = decoder_blocks(model), model.device, sites, batch
-        self._length = max(len(fed.span) for fed in batch)
-        self._visits: dict[Site, Visit] = defaultdict(Visit)
-        self._last_turns: dict[tuple[int, int], Turn] = {}
-        for sequence, (case, prompt_length, span) in enumerate(batch):
-            for run, covering in cover(case, prompt_length).runs(span.start, span.stop):
-                positions, places = np.array(run), self._places(sequence, run)
-                for index in covering:
-                    site = case[index].site
-                    shape = sites.heads, sites.widths[site.component]
-                    turn = Turn([case[index]], np.zeros_like(places), places, positions, shape, self._device)
-                    self._visits[site.whole].turns.append(turn)
-                    if run.stop == span.stop:
-                        self._last_turns[sequence, index] = turn
+    def __init__(self, model: PreTrainedModel, sites: ModelSites, batch: Sequence[FedSequence]) -> None:
+        self._blocks = decoder_blocks(model)
+        self._device = model.device
+        self._sites = sites
+        self._batch = batch
+        self._padded_width = max(len(fed.positions) for fed in batch)
+        self._hooks: dict[Site, SiteHook] = defaultdict(SiteHook)
+        # For each sequence: the edits that cover its last position, by their places in its case.
+        self._on_last_position: list[dict[int, BatchedEdits]] = [{} for _ in batch]
+        for sequence in range(len(batch)):
+            self._add_edits(sequence)
 
-    def read(self, site: Site, sequence: int, positions: Positions, take: Callable[[torch.Tensor], None]) -> None:
-        """`take` gets the states [positions, width], after their site's edits."""
-        self._visits[site.whole].reads.append(Read(self._places(sequence, positions), take, self._device))
+    def read(self, site: Site, sequence: int, positions: Positions, take: TakeStates) -> None:
+        """Arranges that `take` gets the states [positions, width], after their site's edits."""
+        self._hooks[site.whole].reads.append(StateRead(self._places(sequence, positions), take, self._device))
 
     def acted(self, sequence: int, edit: int) -> bool:
-        """Whether the edit acted on the sequence's last position."""
-        turn = self._last_turns.get((sequence, edit))
-        return turn is not None and (turn.opened is None or bool(turn.opened[-1]))
+        """Says, after the pass, whether the edit at this place in its case acted on the sequence's last position."""
+        applied = self._on_last_position[sequence].get(edit)
+        if applied is None:
+            return False
+        return applied.opened is None or bool(applied.opened[-1])
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        with ExitStack() as hooks:
-            for site, visit in self._visits.items():
-                visitor = partial(self._visit, visit)
-                hooks.enter_context(self._sites.hooks(self._blocks[site.layer], {site.component: visitor}))
+        with ExitStack() as attachments:
+            for site, hook in self._hooks.items():
+                checked_hook = partial(self._run_hook, hook)
+                attachments.enter_context(self._sites.hooks(self._blocks[site.layer], {site.component: checked_hook}))
             yield
 
-    def _visit(self, visit: Visit, x: torch.Tensor) -> None:
-        if len(x) != (tokens := len(self._batch) * self._length):
-            raise SteerlineError(
-                f"this model's layers give {len(x)} states for {tokens} tokens, not one residual stream"
-            )
-        visit(x)
+    def _add_edits(self, sequence: int) -> None:
+        fed = self._batch[sequence]
+        for run, covering in cover(fed.case, fed.prompt_length).runs(fed.positions.start, fed.positions.stop):
+            positions = np.array(run)
+            targets = EditTargets(self._places(sequence, positions), positions, edit=np.zeros_like(positions))
+            for place in covering:
+                edit = fed.case[place]
+                applied = BatchedEdits([edit], targets, self._sites, self._device)
+                self._hooks[edit.site.whole].edits.append(applied)
+                if run.stop == fed.positions.stop:
+                    self._on_last_position[sequence][place] = applied
 
-    def _places(self, sequence: int, positions: Positions | range) -> np.ndarray[Any, np.dtype[np.int64]]:
-        return np.array(positions, np.int64) - self._batch[sequence].span.start + sequence * self._length
+    def _run_hook(self, hook: SiteHook, states: torch.Tensor) -> None:
+        tokens = len(self._batch) * self._padded_width
+        if len(states) != tokens:
+            raise SteerlineError(
+                f"this model's layers give {len(states)} states for {tokens} tokens, not one residual stream"
+            )
+        hook(states)
+
+    def _places(self, sequence: int, positions: Positions) -> Places:
+        columns = positions - self._batch[sequence].positions.start
+        return sequence * self._padded_width + columns

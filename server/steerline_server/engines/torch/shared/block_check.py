@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from steerline_server.engines.planner.trees import NONE
+from steerline_server.engines.planner.indices import NO_ENTRY
 from steerline_server.engines.torch.attention.interface import Forest
 from steerline_server.engines.torch.memory import is_out_of_memory
 from steerline_server.engines.torch.models.architectures import CannotShare, Family, decoder_blocks
@@ -55,7 +55,11 @@ def _compare(decoder: Decoder, own: OwnPass, original_block: Callable[[int], tor
     """Each part starts from the model's own input to it, so that rounding does not build up."""
     rows = np.arange(TOKENS)
     chain = Forest(
-        subtree_end=np.full(TOKENS, TOKENS), parent=rows - 1, position=rows, prefix=np.full(TOKENS, NONE), prefixes=[]
+        subtree_end=np.full(TOKENS, TOKENS),
+        parent=rows - 1,
+        position=rows,
+        prefix=np.full(TOKENS, NO_ENTRY),
+        prefixes=[],
     )
     layout = decoder.attention.lay_out(chain, rows[:0], rows)
     _require_close(decoder.embed(own.tokens, layout.attending[0].position), own.calls[0].input, "its embedding", own)

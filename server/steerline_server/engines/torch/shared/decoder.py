@@ -34,7 +34,7 @@ from steerline_server.engines.torch.models.architectures import CannotShare, Fam
 from steerline_server.engines.torch.models.float32_stream import cast_inputs_of_parts, in_dtype
 from steerline_server.engines.torch.models.sites import ModelSites
 from steerline_server.engines.torch.readouts.head import all_float32_logits, float32_logits, is_plain_linear
-from steerline_server.engines.torch.site_hooks import Visit
+from steerline_server.engines.torch.site_hooks import SiteHook
 
 _CHUNK_ROWS_PER_THREAD = 384  # on a CPU, the intermediate results of so many rows stay in its cache
 _NARROW_HIDDEN = 64  # a model narrower than this, such as a test's, takes more rows at once in proportion
@@ -135,7 +135,7 @@ class Decoder:
         layout: LayerLayout,
         pool: torch.Tensor,
         pause: Callable[[], None],
-        site_hooks: Mapping[Component, Visit],
+        site_hooks: Mapping[Component, SiteHook],
     ) -> BlockOutput:
         """Runs one layer's rows through its block, a chunk at a time.
 
@@ -234,7 +234,7 @@ class Decoder:
         return buffer
 
     def _hooks_attached(
-        self, layer: int, site_hooks: Mapping[Component, Visit], start: int
+        self, layer: int, site_hooks: Mapping[Component, SiteHook], start: int
     ) -> AbstractContextManager[None]:
         """Attaches the site hooks to the block for one chunk, which holds the attending rows from `start` on."""
         if not site_hooks:

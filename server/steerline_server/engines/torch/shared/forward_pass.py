@@ -1,6 +1,8 @@
-"""The shared path's side of `ForwardPass`: what readers may ask of a batch that has been planned."""
+"""The shared path's side of `ForwardPass`: what the readouts' code may ask of a batch that has been planned."""
 
 from collections.abc import Sequence
+
+import numpy as np
 
 from steerline_data.sites import Site
 from steerline_server.engines.base import ModelInfo
@@ -8,33 +10,39 @@ from steerline_server.engines.planner.indices import Places, Rows
 from steerline_server.engines.torch.readouts.head import Head
 from steerline_server.engines.torch.readouts.reader import TakeStates
 from steerline_server.engines.torch.shared.decoder import Decoder
-from steerline_server.engines.torch.shared.steps import Step
-from steerline_server.engines.torch.site_hooks import Read
+from steerline_server.engines.torch.shared.steps import LayerStep
+from steerline_server.engines.torch.site_hooks import StateRead
 
 
 class SharedPass:
-    """Turns the plan's rows into places in each layer's tensor, and adds reads to the layers' site hooks."""
+    """Turns the plan's rows into places in a layer's tensor, and adds reads to the layers' site hooks."""
 
     items_run_together = True
 
-    def __init__(self, steps: Sequence[Step], model: ModelInfo, decoder: Decoder) -> None:
+    def __init__(self, steps: Sequence[LayerStep], model: ModelInfo, decoder: Decoder) -> None:
         self.model = model
         self.head: Head = decoder
         self.decoder = decoder
         self._steps = steps
 
     def read(self, site: Site, rows: Rows, take: TakeStates) -> None:
-        step = self._steps[site.layer]
-        places = step.rows_at(site.component).searchsorted(rows)  # a layer's tensor holds its rows in ascending order
-        step.visits[site.component].reads.append(Read(places, take, self.head.device))
+        """Arranges that `take` gets a copy of these rows' states at the site, after its edits."""
+        hook = self._steps[site.layer].hook(site.component)
+        hook.reads.append(StateRead(self._places(site, rows), take, self.head.device))
 
     def keep_final(self, rows: Rows) -> Places:
-        return self._steps[-1].after.searchsorted(rows)
+        """Returns the places of these rows among those that leave the last layer, all of which are kept anyway."""
+        return self._steps[-1].indices.rows.leaving.places(rows)
 
     def gate_was_open(self, site: Site, row: int, edits_before: int) -> bool:
-        """Says, after the pass, whether a gated edit acted on a row. So many others came before it at that site."""
-        step = self._steps[site.layer]
-        place = step.rows_at(site.component).searchsorted(row)
-        turn = [turn for turn in step.visits[site.component].turns if place in turn.places][edits_before]
-        assert turn.opened is not None
-        return bool(turn.opened[int(turn.places.searchsorted(place))])
+        """Says, after the pass, whether a gated edit acted on a row, which had so many earlier edits at that site."""
+        [place] = self._places(site, np.array([row]))
+        hook = self._steps[site.layer].hook(site.component)
+        of_the_row = [edits for edits in hook.edits if place in edits.places]  # in the order in which they acted
+        edits = of_the_row[edits_before]
+        assert edits.opened is not None
+        target = int(edits.places.searchsorted(place))
+        return bool(edits.opened[target])
+
+    def _places(self, site: Site, rows: Rows) -> Places:
+        return self._steps[site.layer].indices.rows.at(site.component).places(rows)

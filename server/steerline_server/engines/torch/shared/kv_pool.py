@@ -1,77 +1,124 @@
-"""The tensor behind the KV cache's cells."""
+"""The KV pool's tensor. `engines/cache/` decides which slot holds what, and this reads and writes the slots."""
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from steerline_server.engines.base import CacheInfo
-from steerline_server.engines.cache.pool_stream import Sliding
-from steerline_server.engines.cache.trie import KVCache
+from steerline_server.engines.cache.kv_cache import KVCache
+from steerline_server.engines.cache.sliding import SlidingWindow
+from steerline_server.engines.cache.transfers import Packing, SlotCopy
 from steerline_server.engines.torch.copies import upload
 from steerline_server.engines.torch.shared.decoder import Decoder
-from steerline_server.engines.torch.shared.steps import Moves
 
-_NODE_BYTES = 512  # what the trie spends on a cell
+_NODE_BYTES = 512  # about what the trie's Python objects take for one slot
 
 
-def cell_bytes(decoder: Decoder) -> int:
-    heads, dim = decoder.kv_shape
-    return int(decoder.layers * 2 * heads * dim * decoder.dtype.itemsize + _NODE_BYTES)
+def slot_bytes(decoder: Decoder) -> int:
+    return decoder.layers * _slot_width(decoder) * decoder.dtype.itemsize + _NODE_BYTES
+
+
+def _slot_width(decoder: Decoder) -> int:
+    """Counts a token's numbers in one layer: a key and a value for each key-value head."""
+    return 2 * math.prod(decoder.kv_shape)
+
+
+class PoolWrite(NamedTuple):
+    places: torch.Tensor  # [rows], in the tensor that is written from
+    slots: torch.Tensor  # [rows] for keys and values; [rows * the slots of a state] for hidden states
 
 
 class KVPool:
+    """One tensor [layers, slots, the slot's width], whose layers lie in an order that suits sliding windows.
+
+    Each layer of full attention is followed by its share of the sliding ones. So it can take them as further slots of
+    its own, which `engines/cache/sliding.py` calls addresses. With two full layers and five sliding ones:
+
+        in the model    s0  s1  F2  s3  s4  F5  s6
+        in the tensor   F2  s0  s1  F5  s3  s4  s6        three parts for each full layer, and s6 left over
+    """
+
     def __init__(self, decoder: Decoder, budget: int, prefix_budget: int) -> None:
-        self._hidden, self._width = decoder.hidden, 2 * decoder.kv_shape[0] * decoder.kv_shape[1]
-        self._cell_bytes, self._budgets = cell_bytes(decoder), (budget, min(prefix_budget, budget))
-        self.cache = KVCache(*(size // self._cell_bytes for size in self._budgets))
-        # A token's hidden state is float32 whatever the keys are, and lies in its cells byte for byte.
-        self._floats_per_cell = self._width * decoder.dtype.itemsize // 4
-        self.state_cells = math.ceil(self._hidden / self._floats_per_cell)
-        shape = decoder.layers, self.cache.capacity, self._width
-        self._cells = torch.empty(shape, dtype=decoder.dtype, device=decoder.device)
-        # In memory, each layer of full attention is followed by as many sliding ones. Their part of a cell is its to
-        # reuse: its row `part * capacity + cell`.
-        full = [layer for layer, window in enumerate(decoder.windows) if not window]
-        self._full, self._parts = len(full), decoder.layers // max(len(full), 1)
-        others = (at for at in range(decoder.layers) if at % self._parts or at >= len(full) * self._parts)
-        starts = [next(others) if window else full.index(at) * self._parts for at, window in enumerate(decoder.windows)]
-        self.layers = [
-            self._cells[start : start + (1 if window else self._parts)].flatten(0, 1)
-            for start, window in zip(starts, decoder.windows, strict=True)
-        ]
-        window = max(one or 0 for one in decoder.windows)
-        self.sliding = Sliding(window, self._parts if full else 0) if window else None
+        """Both budgets are in bytes. The second is the part of the first that finished calls may go on using."""
+        self._budget = budget
+        self._prefix_budget = min(prefix_budget, budget)
+        self._slot_bytes = slot_bytes(decoder)
+        self.cache = KVCache(budget // self._slot_bytes, most_idle=self._prefix_budget // self._slot_bytes)
+        self._width = _slot_width(decoder)
+        shape = (decoder.layers, self.cache.capacity, self._width)
+        self._tensor = torch.empty(shape, dtype=decoder.dtype, device=decoder.device)
+
+        # A hidden state is float32 whatever the keys are. It lies in its slots byte for byte, padded to fill the last.
+        self._hidden = decoder.hidden
+        self._floats_per_slot = self._width * decoder.dtype.itemsize // torch.float32.itemsize
+        self.state_slots = math.ceil(self._hidden / self._floats_per_slot)  # for one token
+
+        self._full_layers = sum(not window for window in decoder.windows)
+        self._parts = decoder.layers // self._full_layers if self._full_layers else 0
+        self.layers = self._layer_views(decoder.windows)  # each [slots or addresses, the slot's width]
+        widest_window = max(window or 0 for window in decoder.windows)
+        self.sliding_window = SlidingWindow(widest_window, tokens_per_slot=self._parts) if widest_window else None
 
     def info(self) -> CacheInfo:
-        cache = self.cache
-        return CacheInfo(*self._budgets, cache.used * self._cell_bytes, cache.queried_tokens, cache.hit_tokens)
+        return CacheInfo(
+            kv_cache_bytes=self._budget,
+            prefix_cache_bytes=self._prefix_budget,
+            used_bytes=self.cache.used * self._slot_bytes,
+            queried_tokens=self.cache.queried_tokens,
+            hit_tokens=self.cache.hit_tokens,
+        )
 
-    def store_kv(self, layer: int, buffer: torch.Tensor, moves: Moves) -> None:
-        self.layers[layer].index_copy_(0, moves.cells, buffer.index_select(0, moves.places).flatten(1))
+    def store_kv(self, layer: int, kv_buffer: torch.Tensor, write: PoolWrite) -> None:
+        """`kv_buffer` is [rows, 2, key-value heads, a head's width]."""
+        self.layers[layer].index_copy_(0, write.slots, kv_buffer.index_select(0, write.places).flatten(1))
 
-    def store_states(self, layer: int, h: torch.Tensor, moves: Moves) -> None:
-        padded = torch.nn.functional.pad(h.index_select(0, moves.places), (0, -self._hidden % self._floats_per_cell))
-        self.layers[layer].view(torch.float32).index_copy_(0, moves.cells, padded.view(-1, self._floats_per_cell))
+    def store_states(self, layer: int, states: torch.Tensor, write: PoolWrite) -> None:
+        """`states` is [rows, hidden]."""
+        padding = self.state_slots * self._floats_per_slot - self._hidden
+        padded = torch.nn.functional.pad(states.index_select(0, write.places), (0, padding))
+        self.layers[layer].view(torch.float32).index_copy_(0, write.slots, padded.view(-1, self._floats_per_slot))
 
-    def load_states(self, layer: int, cells: torch.Tensor) -> torch.Tensor:
-        padded = self.layers[layer].view(torch.float32).index_select(0, cells)
-        return padded.view(-1, self.state_cells * self._floats_per_cell)[:, : self._hidden]
+    def load_states(self, layer: int, slots: torch.Tensor) -> torch.Tensor:
+        """Returns [tokens, hidden], from the slots of each token's state in turn."""
+        padded = self.layers[layer].view(torch.float32).index_select(0, slots)
+        return padded.view(-1, self.state_slots * self._floats_per_slot)[:, : self._hidden]
 
-    def copy(self, copies: list[tuple[int, int, int]]) -> None:
-        """From a cell to a cell, as far as a layer."""
-        by_layer = defaultdict(list)
-        for source, target, last in copies:
-            by_layer[last].append((source, target))
-        for last, pairs in by_layer.items():
-            sources, targets = upload(np.array(pairs).T.copy(), self._cells.device)
-            for layer in self.layers[: last + 1]:
+    def copy(self, copies: Sequence[SlotCopy]) -> None:
+        by_last_layer: dict[int, list[SlotCopy]] = defaultdict(list)
+        for copy in copies:
+            by_last_layer[copy.last_layer].append(copy)
+        for last_layer, alike in by_last_layer.items():
+            sources = self._upload([copy.source for copy in alike])
+            targets = self._upload([copy.target for copy in alike])
+            for layer in self.layers[: last_layer + 1]:
                 layer.index_copy_(0, targets, layer.index_select(0, sources))
 
-    def pack(self, packs: list[tuple[int, int]]) -> None:
-        """Copies a cell's layers of full attention over another's sliding layers, which the window has passed."""
-        if packs:
-            sources, targets = upload(np.array(packs).T.copy(), self._cells.device)
-            full = self._cells[: self._full * self._parts].view(self._full, -1, self._width)
-            full.index_copy_(1, targets, full.index_select(1, sources))
+    def pack(self, packings: Sequence[Packing]) -> None:
+        """Copies each token's keys and values from its slot to its new address, in every layer of full attention."""
+        if not packings:
+            return
+        slots = self._upload([packing.slot for packing in packings])
+        addresses = self._upload([packing.address for packing in packings])
+        with_parts = self._tensor[: self._full_layers * self._parts]
+        full_layers = with_parts.view(self._full_layers, -1, self._width)  # [full layers, addresses, width]
+        full_layers.index_copy_(1, addresses, full_layers.index_select(1, slots))
+
+    def _layer_views(self, windows: Sequence[int | None]) -> list[torch.Tensor]:
+        """Returns each of the model's layers as a view of the tensor. `windows` has None for a full layer."""
+        full_places = [number * self._parts for number in range(self._full_layers)]
+        sliding_places = [place for place in range(len(windows)) if place not in full_places]
+        views = []
+        for window in windows:
+            if window:
+                views.append(self._tensor[sliding_places.pop(0)])
+            else:
+                place = full_places.pop(0)
+                views.append(self._tensor[place : place + self._parts].flatten(0, 1))
+        return views
+
+    def _upload(self, slots: list[int]) -> torch.Tensor:
+        return upload(np.array(slots), self._tensor.device)

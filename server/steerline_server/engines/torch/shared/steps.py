@@ -1,139 +1,175 @@
-"""A plan, layer by layer, as index tensors. All are made before the model starts, so its loop never waits on us."""
+"""Turns a plan into index tensors, layer by layer. All are made before the model starts, so its loop never waits."""
 
-from collections import defaultdict
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from steerline_data.sites import Component
-from steerline_server.engines.cache.batch import Transfers
-from steerline_server.engines.edits.edit import Edit
-from steerline_server.engines.planner.plan import Plan, pooled
-from steerline_server.engines.planner.trees import NONE, Index
+from steerline_server.engines.cache.transfers import Transfers
+from steerline_server.engines.planner.indices import NO_LAYER, NO_ROW, NO_SLOT, Places, Slots, int_array
+from steerline_server.engines.planner.plan import Plan
 from steerline_server.engines.torch.attention.interface import AttentionBackend, Forest, LayerLayout
+from steerline_server.engines.torch.batched_edits import BatchedEdits
 from steerline_server.engines.torch.copies import upload
 from steerline_server.engines.torch.models.sites import ModelSites
-from steerline_server.engines.torch.site_hooks import Turn, Visit, batching_key
+from steerline_server.engines.torch.shared.kv_pool import PoolWrite
+from steerline_server.engines.torch.shared.layer_rows import LayerRows, RowSet, embedded_rows, layer_rows
+from steerline_server.engines.torch.shared.site_edits import edits_by_site
+from steerline_server.engines.torch.site_hooks import SiteHook
 
 
-class Moves(NamedTuple):
-    """Rows, by their places among those at hand, and the pool's cells for each."""
+class Forking(NamedTuple):
+    """Makes the leaving rows' states from the block's output."""
 
-    places: torch.Tensor
-    cells: torch.Tensor
+    # The slots of the cached states that rows fork from, which are loaded and put after the output; or None.
+    state_slots: torch.Tensor | None
+    origins: torch.Tensor  # [leaving rows]: each one's place in that longer tensor
 
 
-@dataclass(frozen=True)
-class Step:
-    """One layer, in the order in which things happen."""
+class LayerIndices(NamedTuple):
+    """What one layer does, in the order in which it happens."""
 
-    lend: torch.Tensor | None  # among the rows at hand, those of which only keys and values are needed
-    keep: torch.Tensor | None  # those that go through the whole block; None for all
-    layout: LayerLayout | None  # None if no row does either
-    store_kv: Moves | None  # places in the KV buffer
-    load: torch.Tensor | None  # cells of the states that come from the pool, which follow the block's output
-    fork: torch.Tensor | None  # the rows at hand from now on, with a copy for each that forks here
-    store_states: Moves | None
-    # The plan's rows that are at hand before the block, that go through all of it, and that are at hand afterwards.
-    before: Index
-    inside: Index
-    after: Index
-    visits: dict[Component, Visit] = field(default_factory=lambda: defaultdict(Visit))
+    rows: LayerRows
+    kv_only_places: torch.Tensor | None  # among the entering rows; None if there is no KV-only row
+    attending_places: torch.Tensor | None  # among the entering rows; None if all of them attend
+    layout: LayerLayout | None  # None if no row runs
+    kv_write: PoolWrite | None  # from places among the running rows
+    forking: Forking | None  # None if no row forks
+    state_write: PoolWrite | None  # from places among the leaving rows
 
-    def rows_at(self, component: Component) -> Index:
-        return self.before if component == "resid_pre" else self.after if component == "resid_post" else self.inside
+
+class LayerStep(NamedTuple):
+    indices: LayerIndices  # which consecutive layers may share
+    hooks: dict[Component, SiteHook]  # for the sites at which something happens
+
+    def hook(self, component: Component) -> SiteHook:
+        """Returns the site's hook, after making it if there is none."""
+        return self.hooks.setdefault(component, SiteHook())
 
 
 def make_steps(
-    plan: Plan, attention: AttentionBackend, sites: ModelSites, device: torch.device, transfers: Transfers
-) -> tuple[Index, list[Step]]:
-    """The rows to embed, and a step for each layer up to the deepest needed."""
-
-    def on_device(index: Index) -> torch.Tensor:
-        return upload(index, device)
-
-    def moves(places: Index, cells: Index) -> Moves | None:
-        return Moves(on_device(places), on_device(cells.ravel())) if len(places) else None
-
-    turns_at = _turns(plan)
-    kv_row, kv_cell, kv_first, kv_last = np.array(transfers.kv, np.int64).reshape(-1, 4).T
-    states = np.array(transfers.states or np.zeros((0, 3)), np.int64)
-    # Rows are dropped in the layer after a bound. From the next on, the same rows do the same things, and one step's
-    # tensors serve those that follow.
-    bounds = np.concatenate([plan.fork_layer, plan.last_output, plan.last_kv, kv_first, kv_last, states[:, 1]])
-    changes = {
-        0,
-        *(layer + after for layer in (np.flatnonzero(np.bincount(bounds + 1)) - 1).tolist() for after in (0, 1, 2)),
-    }
-
-    embedded = at_hand = np.flatnonzero((plan.fork_layer == NONE) & (plan.last_kv >= 0))
-    places = np.full(len(plan.end) + 1, NONE)  # of some rows among themselves; the last entry is for NONE
-    steps: list[Step] = []
-    for layer in range(plan.last_kv.max(initial=NONE) + 1):
-        before = at_hand
-        if layer in changes:
-            runs, attends = plan.last_kv[at_hand] >= layer, plan.last_output[at_hand] >= layer
-            running, finished = at_hand[runs], at_hand[attends]
-            lend = on_device(np.flatnonzero(runs & ~attends)) if len(finished) < len(running) else None
-            keep = on_device(np.flatnonzero(attends)) if len(finished) < len(at_hand) else None
-            layout = None
-            if len(running):
-                places[running] = np.arange(len(running))
-                # A subtree ends before the first running row from its end on.
-                earlier = np.repeat(np.arange(len(running) + 1), np.diff(running, prepend=NONE, append=len(plan.end)))
-                links = earlier[plan.end[running]], places[plan.parent[running]]
-                forest = Forest(*links, plan.position[running], plan.past[running], plan.pasts)
-                layout = attention.lay_out(forest, np.flatnonzero(~attends[runs]), np.flatnonzero(attends[runs]))
-            stored = (kv_first <= layer) & (layer <= kv_last)
-            store_kv = moves(places[kv_row[stored]], kv_cell[stored])
-
-            at_hand = np.flatnonzero((plan.fork_layer <= layer) & (plan.last_output >= layer))
-            load = fork = None
-            if len(at_hand) > len(finished):
-                origins = np.where(plan.fork_layer[at_hand] == layer, plan.source[at_hand], at_hand)
-                places[finished] = np.arange(len(finished))
-                copied = places[np.maximum(origins, NONE)]
-                if (pooling := origins < 0).any():
-                    loaded, which = np.unique(origins[pooling], return_inverse=True)
-                    load = on_device(np.concatenate([transfers.loads[cell] for cell in pooled(loaded).tolist()]))
-                    copied[pooling] = len(finished) + which
-                fork = on_device(copied)
-            kept = states[states[:, 1] >= layer]
-            store_states = moves(at_hand.searchsorted(kept[:, 0]), kept[:, 2:])
-        step = Step(lend, keep, layout, store_kv, load, fork, store_states, before, finished, at_hand)
-        for component, orders in turns_at.get(layer, {}).items():
-            rows, shape = step.rows_at(component), (sites.heads, sites.widths[component])
-            for entry_of, edits in (group for groups in orders for group in groups.values()):
-                chosen = entry_of[plan.steering[rows]]
-                if len(steered := np.flatnonzero(chosen != NONE)):
-                    turn = Turn(edits, chosen[steered], steered, plan.position[rows[steered]], shape, device)
-                    step.visits[component].turns.append(turn)
-        steps.append(step)
-    return embedded, steps
+    plan: Plan, transfers: Transfers, attention: AttentionBackend, sites: ModelSites, device: torch.device
+) -> list[LayerStep]:
+    """Returns a step for each layer up to the last that any row needs. Their hooks have the edits, and no reads yet."""
+    indexer = _Indexer(plan, transfers, attention, device)
+    layers_with_changes = indexer.layers_with_changes()
+    steps: list[LayerStep] = []
+    present = embedded_rows(plan)
+    for layer in range(plan.last_kv.max(initial=NO_LAYER) + 1):
+        if layer in layers_with_changes:
+            indices = indexer.indices(layer, layer_rows(plan, layer, present))
+            present = indices.rows.leaving
+        steps.append(LayerStep(indices, hooks={}))
+    _add_edits(steps, plan, sites, device)
+    return steps
 
 
-_Groups = dict[Hashable, tuple[Index, list[Edit]]]  # by `batching_key`: each steering's entry or NONE, and the edits
+def _add_edits(steps: Sequence[LayerStep], plan: Plan, sites: ModelSites, device: torch.device) -> None:
+    for site, groups in edits_by_site(plan.steerings).items():
+        if site.layer >= len(steps):  # it is above all that is read
+            continue
+        step = steps[site.layer]
+        for group in groups:
+            targets = group.targets(plan, step.indices.rows.at(site.component))
+            if len(targets.places):
+                step.hook(site.component).edits.append(BatchedEdits(group.edits, targets, sites, device))
 
 
-def _turns(plan: Plan) -> dict[int, dict[Component, list[_Groups]]]:
-    """For each site, the edits that the steerings have first there, those that they have second, and so on."""
-    turns: dict[int, dict[Component, list[_Groups]]] = defaultdict(lambda: defaultdict(list))
-    entries: dict[tuple[Hashable, int], int] = {}
-    for steering, edits in enumerate(plan.steerings):
-        taken: dict[tuple[int, Component], int] = defaultdict(int)
-        for edit in edits:
-            layer, component, _ = edit.site
-            orders, order = turns[layer][component], taken[layer, component]
-            taken[layer, component] += 1
-            if order == len(orders):
-                orders.append({})
-            if (key := batching_key(edit)) not in orders[order]:
-                orders[order][key] = np.full(len(plan.steerings), NONE), []
-            entry_of, group = orders[order][key]
-            entry_of[steering] = entry = entries.setdefault((edit.effect, order), len(group))
-            if entry == len(group):
-                group.append(edit)
-    return turns
+class _Indexer:
+    def __init__(self, plan: Plan, transfers: Transfers, attention: AttentionBackend, device: torch.device) -> None:
+        self._plan = plan
+        self._attention = attention
+        self._device = device
+        self._state_slots_of_token = transfers.state_slots
+        # The transfers, as arrays. Each is [writes], but for the states' slots, which are [writes, slots of a state].
+        self._kv_rows = int_array(transfers.kv_writes.rows)
+        self._kv_slots = int_array(transfers.kv_writes.slots)
+        self._kv_first_layers = int_array(transfers.kv_writes.first_layers)
+        self._kv_last_layers = int_array(transfers.kv_writes.last_layers)
+        self._state_rows = int_array(transfers.state_writes.rows)
+        self._state_slots = np.array(transfers.state_writes.slots, np.int64)
+        self._state_last_layers = int_array(transfers.state_writes.last_layers)
+
+    def layers_with_changes(self) -> set[int]:
+        """Returns the layers whose indices may differ from those of the layer before. A decode step has few.
+
+        Anything that starts or ends at some layer shows in that layer's indices. A row that ends there is still among
+        the next layer's entering rows, and is gone only from the layer after that.
+        """
+        plan = self._plan
+        of_rows = [plan.fork_layer, plan.last_output, plan.last_kv]
+        of_writes = [self._kv_first_layers, self._kv_last_layers, self._state_last_layers]
+        layers = {0}
+        for bound in np.unique(np.concatenate([*of_rows, *of_writes])).tolist():
+            layers |= {bound, bound + 1, bound + 2}
+        return layers
+
+    def indices(self, layer: int, rows: LayerRows) -> LayerIndices:
+        attends = rows.attending.is_member[rows.running.rows]  # [running rows]
+        kv_only_places = None
+        if len(rows.attending) < len(rows.running):
+            kv_only_places = self._upload(rows.entering.places(rows.running.rows[~attends]))
+        attending_places = None
+        if len(rows.attending) < len(rows.entering):
+            attending_places = self._upload(rows.entering.places(rows.attending.rows))
+        layout = None
+        if len(rows.running):
+            forest = self._forest(rows.running)
+            layout = self._attention.lay_out(forest, np.flatnonzero(~attends), np.flatnonzero(attends))
+        return LayerIndices(
+            rows=rows,
+            kv_only_places=kv_only_places,
+            attending_places=attending_places,
+            layout=layout,
+            kv_write=self._kv_write(layer, rows.running),
+            forking=self._forking(layer, rows),
+            state_write=self._state_write(layer, rows.leaving),
+        )
+
+    def _forest(self, running: RowSet) -> Forest:
+        """Returns the running rows alone, numbered by their places. The ancestors of a running row all run too."""
+        plan = self._plan
+        parent = plan.parent[running.rows]
+        return Forest(
+            subtree_end=running.places(plan.subtree_end[running.rows]),
+            parent=np.where(parent == NO_ROW, NO_ROW, running.places(parent)),
+            position=plan.position[running.rows],
+            prefix=plan.prefix[running.rows],
+            prefixes=plan.prefixes,
+        )
+
+    def _forking(self, layer: int, rows: LayerRows) -> Forking | None:
+        if len(rows.leaving) == len(rows.attending):
+            return None
+        plan = self._plan
+        leaving = rows.leaving.rows
+        forks_here = plan.fork_layer[leaving] == layer
+        from_row = forks_here & (plan.source[leaving] != NO_ROW)
+        from_pool = forks_here & (plan.source_slot[leaving] != NO_SLOT)
+
+        copied = np.where(from_row, plan.source[leaving], leaving)  # a row that does not fork is a copy of itself
+        origins = rows.attending.places(copied)
+        if not from_pool.any():
+            return Forking(state_slots=None, origins=self._upload(origins))
+        token_slots, place_among_loaded = np.unique(plan.source_slot[leaving[from_pool]], return_inverse=True)
+        origins[from_pool] = len(rows.attending) + place_among_loaded
+        state_slots = np.concatenate([self._state_slots_of_token[slot] for slot in token_slots.tolist()])
+        return Forking(self._upload(state_slots), self._upload(origins))
+
+    def _kv_write(self, layer: int, running: RowSet) -> PoolWrite | None:
+        writes = np.flatnonzero((self._kv_first_layers <= layer) & (layer <= self._kv_last_layers))
+        if len(writes) == 0:
+            return None
+        return PoolWrite(self._upload(running.places(self._kv_rows[writes])), self._upload(self._kv_slots[writes]))
+
+    def _state_write(self, layer: int, leaving: RowSet) -> PoolWrite | None:
+        writes = np.flatnonzero(layer <= self._state_last_layers)
+        if len(writes) == 0:
+            return None
+        slots = self._state_slots[writes].ravel()
+        return PoolWrite(self._upload(leaving.places(self._state_rows[writes])), self._upload(slots))
+
+    def _upload(self, indices: Places | Slots) -> torch.Tensor:
+        return upload(indices, self._device)

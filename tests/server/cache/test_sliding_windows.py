@@ -4,24 +4,31 @@ import asyncio
 from contextlib import aclosing
 
 import pytest
-from test_prefix_cache import STEMS, TOKEN_BYTES, collected
 
 import steerline as sl
-from steerline_server.engines.cache.trie import KVCache
+from steerline_server.engines.cache.kv_cache import KVCache
 from steerline_server.limits import Limits
 from steerline_server.scheduling.chunks import Usage
 from support import tiny
 from support.in_process import InProcess, assert_greedy
+from support.pools import (
+    FULL,
+    ONE_IN_FOUR_IS_FULL,
+    SLIDING,
+    STEMS,
+    TOKEN_BYTES,
+    collected,
+)
 from support.reference import Reference
 
-SLIDES, FULL, COUNT = "sliding_attention", "full_attention", 90
+COUNT = 90  # tokens to generate
 STEERS = [sl.Steer("a", [1], alpha=0.3, scale="relative")]
-# The layers, and the cells for 24 + 89 tokens: 24 + 8 stay whole, 10 are in the window, and 71 are passed.
+# The layers, and the slots for 24 + 89 tokens: 24 + 8 stay whole, 10 are in the window, and 71 are passed.
 MODELS = {
-    "every layer slides": ([SLIDES] * 4, 42),
-    "one in four is full": ([SLIDES, SLIDES, FULL, SLIDES], 42 + 18),
-    "two in five are": ([SLIDES, FULL, FULL, SLIDES, SLIDES], 42 + 36),
-    "too many are to gain": ([FULL, FULL, SLIDES, FULL], 113),
+    "every layer slides": ([SLIDING] * 4, 42),
+    "one in four is full": (ONE_IN_FOUR_IS_FULL, 42 + 18),
+    "two in five are": ([SLIDING, FULL, FULL, SLIDING, SLIDING], 42 + 36),
+    "too many are to gain": ([FULL, FULL, SLIDING, FULL], 113),
 }
 
 
@@ -37,31 +44,38 @@ def test_a_generation_holds_what_it_was_promised_and_equals_the_reference(
     model, compiler, tmp_path, vectors, monkeypatch
 ):
     monkeypatch.setenv("CC", compiler)
-    (layer_types, cells), held, take = MODELS[model], [], KVCache.take
+    layer_types, slots = MODELS[model]
     served, reference = served_and_reference(layer_types, tmp_path, vectors, prefix_cache_bytes=0)
+
+    take = KVCache.take
+    used = []  # after each taking of slots
+    used_or_promised = []
 
     def watched(cache, count):
         assert cache.promised >= count
-        held.append((cache.used + count, cache.used + cache.promised))
+        used.append(cache.used + count)
+        used_or_promised.append(cache.used + cache.promised)
         return take(cache, count)
 
     monkeypatch.setattr(KVCache, "take", watched)
     [tokens] = served.generate([served.generation(STEMS[0], STEERS, COUNT)])
     assert_greedy(reference, STEMS[0], STEERS, served.vectors, tokens)
-    assert (max(used for used, _ in held), held[-1][1]) == (cells, cells)
+    assert max(used) == slots
+    assert used_or_promised[-1] == slots
 
     # Twins write the same text, a next turn follows it, and none may find a packed token.
     served = InProcess(tmp_path, served.vectors)
     served.generate([served.generation(STEMS[0], STEERS, COUNT)])
     asked = [STEMS[0], STEMS[0], STEMS[1], STEMS[0] + [token.id for token in tokens[:60]]]
-    for prompt, made in zip(asked, served.generate([served.generation(p, STEERS, 50) for p in asked]), strict=True):
+    generations = [served.generation(prompt, STEERS, 50) for prompt in asked]
+    for prompt, made in zip(asked, served.generate(generations), strict=True):
         assert_greedy(reference, prompt, STEERS, served.vectors, made)
 
 
 def test_one_that_is_set_aside_after_packing_goes_on_rightly_and_leaves_nothing(tmp_path, vectors):
     budgets = {"kv_cache_bytes": 115 * TOKEN_BYTES, "prefix_cache_bytes": 0}
     served, reference = served_and_reference(
-        MODELS["one in four is full"][0], tmp_path, vectors, limits=Limits(result_bytes=1 << 20), **budgets
+        ONE_IN_FOUR_IS_FULL, tmp_path, vectors, limits=Limits(result_bytes=1 << 20), **budgets
     )
 
     generations = [served.generation(STEMS[0], count=COUNT), served.generation(STEMS[1] * 3, count=40)]

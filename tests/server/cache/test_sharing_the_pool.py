@@ -7,8 +7,6 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from test_prefix_cache import CHOICES, OVERFLOW, assert_same, poison_unused_cells
-from test_sliding_windows import MODELS
 
 import steerline as sl
 from steerline_data.sites import Site
@@ -17,6 +15,14 @@ from steerline_server.scheduling.chunks import Usage
 from steerline_server.scheduling.time_share import TimeShare
 from support import tiny
 from support.in_process import InProcess, assert_greedy
+from support.pools import (
+    CHOICES,
+    ONE_IN_FOUR_IS_FULL,
+    OVERFLOW,
+    assert_same_outputs,
+    assert_same_tokens,
+    poison_unused_slots,
+)
 from support.stepping import Stepper
 
 POOL = 200  # tokens
@@ -42,8 +48,14 @@ def bulk_items(served, seed=1):
 
 
 def at_first_pause(action):
-    actions = [action]
-    return lambda: actions and actions.pop()()
+    """Returns a `pause` that does the action once."""
+    waiting = [action]
+
+    def pause():
+        if waiting:
+            waiting.pop()()
+
+    return pause
 
 
 def test_beside_a_bulk_batch_an_overflow_fails_only_its_own_generation(tiny_model, vectors, reference):
@@ -78,7 +90,7 @@ def test_a_new_generation_ends_inside_a_bulk_batch_that_could_fill_the_pool(hist
         outputs = served.run(items, at_first_pause(stepper.finish))
     assert caller.steps == list(range(2, 14))  # after one step of prefill
     assert_greedy(reference, prompt, [], vectors, caller.tokens)
-    assert_same(outputs, InProcess(tiny_model(), vectors).run(items))
+    assert_same_outputs(outputs, InProcess(tiny_model(), vectors).run(items))
 
 
 def test_a_bulk_batch_leaves_room_however_much_the_running_generations_hold(tiny_model, vectors):
@@ -93,10 +105,10 @@ def test_a_bulk_batch_leaves_room_however_much_the_running_generations_hold(tiny
 
 def test_each_batch_of_a_sweep_finds_prompts_that_fill_half_of_the_pool(tiny_model, vectors):
     served = with_pool(tiny_model(), vectors, prefix_tokens=POOL // 2)
-    [prompt] = prompts(1, POOL // 4 - 2)  # a token takes a second cell for its states
+    [prompt] = prompts(1, POOL // 4 - 2)  # a token takes a second slot for its states
     steers = [sl.Steer("a", [1], alpha=alpha) for alpha in range(1, 6)]
     batches = [[served.item(prompt, [[], [steer]], CHOICES[:1])] for steer in steers]
-    work = [served.engine.run(batch, lambda: None, lambda later=later: later)[1] for batch, later in pairwise(batches)]
+    work = [served.engine.run(batch, lambda: None, following.copy).work for batch, following in pairwise(batches)]
     assert work[1:] == [len(prompt) * 2 / 4] * 3  # only the steered rows, through two of the four layers
 
 
@@ -106,7 +118,8 @@ def test_a_generation_that_needs_most_of_the_pool_is_admitted_when_the_bulk_batc
     served = with_pool(tiny_model(), vectors)
     served.engine.batch_tokens = 400
     run = served.engine.run
-    bulk_is_open, generation_waits = threading.Event(), threading.Event()
+    bulk_is_open = threading.Event()
+    generation_waits = threading.Event()
     order = []
 
     def watched(items, pause, following=tuple):
@@ -182,22 +195,22 @@ def test_generations_that_are_set_aside_come_out_as_if_they_had_never_stopped(
     architecture, prefix_tokens, tiny_model, vectors, tmp_path, monkeypatch
 ):
     if architecture == "gemma3":  # which packs what its window has passed
-        tiny.save("gemma3", tmp_path, layer_types=MODELS["one in four is full"][0], num_hidden_layers=4)
+        tiny.save("gemma3", tmp_path, layer_types=ONE_IN_FOUR_IS_FULL, num_hidden_layers=4)
     folder = tmp_path if architecture == "gemma3" else tiny_model(architecture)
     roomy = InProcess(folder, vectors)
     expected = roomy.generate(varied_generations(roomy))
     served = with_pool(folder, vectors, 180, prefix_tokens)
     if served.info.path == "shared":
-        poison_unused_cells(served, monkeypatch)
+        poison_unused_slots(served, monkeypatch)
 
     with closing(Stepper(served.engine, prefill_tokens=40)) as stepper:
         callers = [stepper.start(generation) for generation in varied_generations(served)]
         stepper.finish()
     for caller, tokens in zip(callers, expected, strict=True):
-        assert_same(caller.tokens, tokens)
+        assert_same_tokens(caller.tokens, tokens)
         readings = [[token.readings for token in made] for made in (caller.tokens, tokens)]
         np.testing.assert_allclose(*readings, atol=1e-3, rtol=0)
-    oldest, youngest = callers[0], callers[-1]
+    oldest, *_, youngest = callers
     assert oldest.steps[-1] - oldest.steps[0] == 89
     assert youngest.steps[0] < oldest.steps[-1] < youngest.steps[-1]
     assert youngest.was_set_aside

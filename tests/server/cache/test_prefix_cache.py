@@ -8,36 +8,29 @@ import numpy as np
 import pytest
 
 import steerline as sl
-from steerline_server.engines.readouts.states import StateValues
+from steerline_server.engines.base import nothing_follows
 from steerline_server.limits import Limits
 from steerline_server.scheduling.batch import compute
 from steerline_server.scheduling.chunks import Usage
 from support.in_process import InProcess, assert_greedy
-from support.reference import assert_scores_equal, assert_states_equal
+from support.pools import (
+    CHOICES,
+    OVERFLOW,
+    STEMS,
+    TOKEN_BYTES,
+    assert_same_outputs,
+    assert_same_tokens,
+    collected,
+    poison_unused_slots,
+    pool_of,
+)
+from support.reference import assert_scores_equal
 from support.serving import metric, serve
 from support.stepping import Stepper
-
-TOKEN_BYTES = 4 * 2 * 2 * 16 * 4 + 512  # of the tiny models: layers, keys and values, heads, width, float32; the trie
-STEMS = np.random.default_rng(0).integers(2, 300, (2, 24)).tolist()
-CHOICES = [[9], [10, 11]]
-OVERFLOW = sl.Steer("a", [0], alpha=1e30)
 
 
 class Cancelled(Exception):
     pass
-
-
-def poison_unused_cells(served, monkeypatch):
-    """Keeps NaN in every cell that is free, so that reading one spoils an answer."""
-    pool = served.engine._path._pool
-    free = pool.cache.free
-
-    def poisoning(cells):
-        pool._cells[:, list(cells)] = np.nan
-        free(cells)
-
-    pool._cells.fill_(np.nan)
-    monkeypatch.setattr(pool.cache, "free", poisoning)
 
 
 def random_steers(rng):
@@ -62,48 +55,44 @@ def random_steers(rng):
 
 
 def random_prompt(rng):
-    return STEMS[rng.integers(2)][: rng.choice([4, 12, 24])] + [2] * rng.integers(3)
+    stem = STEMS[rng.integers(2)]
+    length = rng.choice([4, 12, 24])
+    return stem[:length] + [2] * rng.integers(3)
 
 
 def random_call(rng, known):
-    """A function of a server. Its steers are often an earlier call's, or those in another order."""
-    steers = known[rng.integers(len(known))][:: rng.choice([1, -1])] if rng.random() < 0.6 else random_steers(rng)
+    """Returns a function that makes one call on an engine. Its steers are often an earlier call's, perhaps reversed."""
+    if rng.random() < 0.6:
+        earlier = known[rng.integers(len(known))]
+        steers = earlier[:: rng.choice([1, -1])]
+    else:
+        steers = random_steers(rng)
     known.append(steers)
     prompts = [random_prompt(rng) for _ in range(3)]
-    kind, others, layers = int(rng.integers(1, 5)), random_steers(rng), [int(rng.integers(4))]
+    kind = ["sweep", "score", "score and capture", "capture"][rng.integers(1, 5) - 1]
+    other_steers = random_steers(rng)
+    layer = int(rng.integers(4))
     site = str(rng.choice(["resid_post", "resid_post", "resid_pre", "mlp_out"]))
     overflows = rng.random() < 0.1
 
-    def call(on, pause):
-        cases = [[], steers, others] if kind == 1 else [steers]
-        items = [
-            on.item(p, cases, CHOICES * (kind < 4), layers * (kind > 2), range(len(p) - 2, len(p)), site)
-            for p in prompts
-        ]
+    cases = [[], steers, other_steers] if kind == "sweep" else [steers]
+    choices = () if kind == "capture" else CHOICES
+    layers = [layer] if "capture" in kind else ()
+
+    def call(served, pause):
+        items = []
+        for prompt in prompts:
+            last_two = range(len(prompt) - 2, len(prompt))
+            items.append(served.item(prompt, cases, choices, layers, last_two, site))
+        finite = [True] * len(prompts)
         if overflows:
-            items.append(on.item(prompts[0], [[OVERFLOW]], CHOICES))
-        outputs, _ = compute(on.engine, items, pause, tuple)
-        assert [output.is_finite() for output in outputs] == [True] * 3 + [False] * overflows
-        return outputs[:3]
+            items.append(served.item(prompts[0], [[OVERFLOW]], CHOICES))
+            finite.append(False)
+        outputs = compute(served.engine, items, pause, nothing_follows).outputs
+        assert [output.is_finite() for output in outputs] == finite
+        return outputs[: len(prompts)]
 
     return call
-
-
-async def collected(stream):
-    return [token async for token in stream]
-
-
-def assert_same(ours, cold):
-    for one, other in zip(ours, cold, strict=True):
-        if hasattr(one, "id"):
-            assert (one.id, one.acted) == (other.id, other.acted)
-            assert one.logprob == pytest.approx(other.logprob, abs=1e-3)
-            continue
-        for result, expected in zip(one.results, other.results, strict=True):
-            if isinstance(expected, StateValues):
-                assert_states_equal(result.values, expected.values)
-            else:
-                np.testing.assert_allclose(result.logprobs, expected.logprobs, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -114,14 +103,18 @@ def test_every_answer_of_a_random_history_equals_a_cold_servers(
     architecture, compiler, tokens, tiny_model, vectors, monkeypatch
 ):
     monkeypatch.setenv("CC", compiler)
-    folder, budget = tiny_model(architecture), tokens * TOKEN_BYTES
+    folder = tiny_model(architecture)
+    budget = tokens * TOKEN_BYTES
     warm = InProcess(folder, vectors, kv_cache_bytes=budget, prefix_cache_bytes=budget * 3 // 4)
     cold = InProcess(folder, vectors, prefix_cache_bytes=0)
-    poison_unused_cells(warm, monkeypatch)
-    cache = warm.engine._path._pool.cache
-    rng, known, cancelled = np.random.default_rng(tokens), [[]], 0
+    poison_unused_slots(warm, monkeypatch)
+    cache = pool_of(warm).cache
+    rng = np.random.default_rng(tokens)
+    known = [[]]  # the steers of the latest calls
+    cancelled = 0
     stepper = Stepper(warm.engine, prefill_tokens=20)
-    generations, overflowing = [], []
+    generations = []  # each with its caller
+    overflowing = []  # callers
 
     def start_a_generation():
         if rng.random() < 0.3:
@@ -135,8 +128,8 @@ def test_every_answer_of_a_random_history_equals_a_cold_servers(
         if roll < 0.03:
             raise Cancelled
         if roll < 0.1:
-            items = [[on.item(STEMS[0], [known[-1]], CHOICES)] for on in (warm, cold)]
-            assert_same(warm.run(items[0]), cold.run(items[1]))
+            items = [warm.item(STEMS[0], [known[-1]], CHOICES)]
+            assert_same_outputs(warm.run(items), cold.run(items))
         elif roll < 0.17:
             start_a_generation()
         elif roll < 0.7:
@@ -146,11 +139,12 @@ def test_every_answer_of_a_random_history_equals_a_cold_servers(
     with closing(stepper):
         for number in range(1, 251):
             if rng.random() < 0.04:  # another vector under the same name
-                warm.vectors = cold.vectors = sl.Vectors({"a": rng.normal(size=(4, 64)), "b": vectors["b"]})
+                warm.vectors = sl.Vectors({"a": rng.normal(size=(4, 64)), "b": vectors["b"]})
+                cold.vectors = warm.vectors
             known = known[-6:]
             call = random_call(rng, known)
             try:
-                assert_same(call(warm, pause), call(cold, lambda: None))
+                assert_same_outputs(call(warm, pause), call(cold, lambda: None))
             except Cancelled:
                 cancelled += 1
             assert cold.engine.cache_info().used_bytes == 0
@@ -161,7 +155,7 @@ def test_every_answer_of_a_random_history_equals_a_cold_servers(
 
     expected = cold.generate([generation for generation, _ in generations])
     for (_, caller), made in zip(generations, expected, strict=True):
-        assert_same(caller.tokens, made)
+        assert_same_tokens(caller.tokens, made)
     assert len(overflowing) > 5
     assert tokens > 100 or any(caller.was_set_aside for _, caller in generations)
     assert not any(caller.tokens[0].finite for caller in overflowing)
@@ -182,12 +176,18 @@ def test_a_new_steer_on_the_same_prompts_computes_only_its_own_rows(tiny_model, 
 def test_the_least_recently_used_go_first(tiny_model, vectors):
     served = InProcess(tiny_model(), vectors, prefix_cache_bytes=100 * TOKEN_BYTES)  # two prompts, with their states
 
-    def work(prompt):
+    def is_found(prompt):
         served.run([served.item(prompt, choices=CHOICES[:1])])
-        return served.work
+        return served.work == 0
 
-    first, second, third = *STEMS, STEMS[0][::-1]
-    assert [work(prompt) > 0 for prompt in (first, second, first, third, first, second)] == [1, 1, 0, 1, 0, 1]
+    first, second = STEMS
+    third = first[::-1]
+    assert not is_found(first)
+    assert not is_found(second)
+    assert is_found(first)
+    assert not is_found(third)
+    assert is_found(first)
+    assert not is_found(second)
 
 
 def test_generations_of_one_prompt_compute_it_once_up_to_their_steers(tiny_model, vectors, reference):
@@ -201,13 +201,12 @@ def test_generations_of_one_prompt_compute_it_once_up_to_their_steers(tiny_model
 
 @pytest.mark.parametrize("architecture", ["llama", "falcon"])
 def test_generations_wait_for_room_and_only_one_that_can_never_fit_is_refused(architecture, tiny_model, vectors):
-    roomy, cramped = (InProcess(tiny_model(architecture), vectors, kv_cache_bytes=n) for n in (1 << 24, 1 << 17))
+    roomy = InProcess(tiny_model(architecture), vectors, kv_cache_bytes=1 << 24)
+    cramped = InProcess(tiny_model(architecture), vectors, kv_cache_bytes=1 << 17)
     prompts = np.random.default_rng(1).integers(2, 300, (12, 30)).tolist()
-    alone, waiting = (
-        on.generate([on.generation(p, temperature=1, seed=7) for p in prompts]) for on in (roomy, cramped)
-    )
-    for one, other in zip(waiting, alone, strict=True):
-        assert_same(one, other)
+    generations = [roomy.generation(prompt, temperature=1, seed=7) for prompt in prompts]
+    for tokens, expected in zip(cramped.generate(generations), roomy.generate(generations), strict=True):
+        assert_same_tokens(tokens, expected)
     with pytest.raises(sl.SteerlineError, match="--kv-cache-bytes"):
         cramped.generate([cramped.generation(prompts[0], count=900)])
 
@@ -229,8 +228,8 @@ def test_a_generation_that_nobody_reads_is_set_aside_for_another_and_goes_on_lat
 
 def test_memory_and_work_are_the_sum_of_the_parts(tiny_model, vectors):
     prompts = [*np.arange(2, 126).reshape(31, 4).tolist(), [300] * 900]
-    cells = sum(len(prompt) + 11 for prompt in prompts)
-    served = InProcess(tiny_model(), vectors, kv_cache_bytes=cells * TOKEN_BYTES)
+    slots = sum(len(prompt) + 11 for prompt in prompts)
+    served = InProcess(tiny_model(), vectors, kv_cache_bytes=slots * TOKEN_BYTES)
 
     async def work(scheduler):  # all 32 hold their room at once, or the first tokens would never come
         streams = [
@@ -241,11 +240,12 @@ def test_memory_and_work_are_the_sum_of_the_parts(tiny_model, vectors):
 
     usages = [Usage() for _ in prompts]
     assert set(map(len, served.scheduled(work))) == {11}
-    assert sum(usage.computed_tokens for usage in usages) <= cells
+    assert sum(usage.computed_tokens for usage in usages) <= slots
 
 
 def test_a_server_shows_its_budget_and_hits_and_a_vector_replaced_under_its_name_is_no_hit(server, client, reference):
-    prompt, steers = np.random.default_rng(5).integers(2, 300, 40).tolist(), [sl.Steer("v", [0])]
+    prompt = np.random.default_rng(5).integers(2, 300, 40).tolist()
+    steers = [sl.Steer("v", [0])]
     hits = [client.info().cache["hit_tokens"]]
     for seed in (0, 0, 1):
         vectors = sl.Vectors({"v": np.random.default_rng(seed).normal(size=(4, 64))})
@@ -253,7 +253,9 @@ def test_a_server_shows_its_budget_and_hits_and_a_vector_replaced_under_its_name
         assert_scores_equal(row, reference.logprobs(prompt, ["1", "2"], steers, vectors))
         hits.append(client.info().cache["hit_tokens"])
     cache = client.info().cache
-    assert hits[1] - hits[0] <= 1 < 39 <= hits[2] - hits[1]
+    first_call, same_again, _ = np.diff(hits)
+    assert first_call <= 1
+    assert same_again >= 39
     assert 0 < cache["used_bytes"] <= cache["prefix_cache_bytes"] <= cache["kv_cache_bytes"]
     assert metric(server, "prefix_cache_hit_tokens_total") == cache["hit_tokens"]
     assert metric(server, "kv_cache_bytes") == cache["kv_cache_bytes"]

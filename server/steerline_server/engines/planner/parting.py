@@ -1,0 +1,68 @@
+"""Each case's edits, grouped by the layer after which they need a fork, and where the batch's cases part ways."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import NamedTuple
+
+from steerline_server.engines.edits.edit import Case
+
+
+class EditGroup(NamedTuple):
+    """The consecutive edits of one case that have the same fork layer."""
+
+    fork_layer: int
+    edits: range  # their places in the case
+    # Whether another case of the batch has the same groups before this one, and then has another group or none.
+    parts_ways: bool
+
+
+@dataclass
+class _Node:
+    """A node of a trie of cases. Its path from the root is a sequence of groups that some cases begin with."""
+
+    children: dict[Hashable, "_Node"] = field(default_factory=dict)  # by the next group's content
+    ends_a_case: bool = False
+
+    @property
+    def ways_on(self) -> int:
+        if self.ends_a_case:
+            return len(self.children) + 1
+        return len(self.children)
+
+
+class _Walked(NamedTuple):
+    """A group, before the trie has all of the cases."""
+
+    fork_layer: int
+    edits: range
+    node_before: _Node
+
+
+def group_edits(cases: Iterable[Case]) -> dict[int, list[EditGroup]]:
+    """Returns the groups of each case, under the case's `id`, which is far quicker than its hash."""
+    root = _Node()
+    walks: dict[int, list[_Walked]] = {}
+    for case in cases:
+        if id(case) not in walks:
+            walks[id(case)] = _add_to_trie(root, case)
+    return {
+        case_id: [EditGroup(step.fork_layer, step.edits, parts_ways=step.node_before.ways_on > 1) for step in walk]
+        for case_id, walk in walks.items()
+    }
+
+
+def _add_to_trie(root: _Node, case: Case) -> list[_Walked]:
+    walk = []
+    node = root
+    start = 0
+    for fork_layer, edits in groupby(case, key=lambda edit: edit.site.fork_layer):
+        content = tuple((edit.effect, edit.positions) for edit in edits)
+        stop = start + len(content)
+        walk.append(_Walked(fork_layer, range(start, stop), node))
+        if content not in node.children:
+            node.children[content] = _Node()
+        node = node.children[content]
+        start = stop
+    node.ends_a_case = True
+    return walk

@@ -1,0 +1,105 @@
+"""Phase 2: makes the unsteered rows. Items that start with the same tokens get the same rows for them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from steerline_server.engines.planner.draft import Draft
+from steerline_server.engines.planner.indices import EMBEDDING, NO_ROW, NO_SLOT, Slots, int_array
+from steerline_server.engines.planner.plan import NO_STEERING
+from steerline_server.engines.planner.stages import StagedItem
+from steerline_server.engines.tokens import Ids
+
+
+class UnsteeredRows(NamedTuple):
+    draft: Draft
+    # For each item: first the row that its steered rows follow, which is the cached row of the token before its first
+    # planned one, or NO_ROW; then the rows of its planned tokens; then those of the tokens that its tree adds.
+    of_item: list[list[int]]
+    # For each cached row: the slots, by position, of a prefix that has its token. They may go on beyond it.
+    cached_slots: dict[int, Slots]
+
+
+def make_unsteered_rows(items: Sequence[StagedItem]) -> UnsteeredRows:
+    builder = _RowBuilder()
+    of_item = [_item_rows(builder, staged) for staged in items]
+    return UnsteeredRows(builder.draft(), of_item, builder.cached_slots)
+
+
+def _item_rows(builder: "_RowBuilder", staged: StagedItem) -> list[int]:
+    tokens = staged.item.tokens
+    prefix = staged.prefix
+    first_computed = len(prefix.base)
+
+    rows = [builder.cached_row(prefix.steered, tokens, prefix.first_planned - 1)]
+    for position in range(prefix.first_planned, first_computed):
+        rows.append(builder.cached_row(prefix.base, tokens, position))
+    last_cached = builder.cached_row(prefix.base, tokens, first_computed - 1)
+    rows += builder.rows_after(last_cached, tokens[first_computed:], staged.own_steering)
+
+    tree = staged.item.tree
+    node_rows = [rows[-1]]  # node 0 is the item's last own token
+    for token, parent_node in zip(tree.added_tokens, tree.parents[1:], strict=True):
+        node_rows += builder.rows_after(node_rows[parent_node], (token,), staged.own_steering)
+    return rows + node_rows[1:]
+
+
+class _RowBuilder:
+    """Gives the row that was made before whenever the same one is asked for again."""
+
+    def __init__(self) -> None:
+        self.cached_slots: dict[int, Slots] = {}
+        self._cached_rows: dict[int, int] = {}  # by slot
+        self._computed_rows: dict[tuple[int, int, int], int] = {}  # by parent, token and steering
+        # Each of these has an entry for each row.
+        self._token: list[int] = []
+        self._position: list[int] = []
+        self._parent: list[int] = []
+        self._steering: list[int] = []
+        self._slot: list[int] = []
+
+    def cached_row(self, slots: Slots, tokens: Ids, position: int) -> int:
+        """Returns the row of the token at this position of a cached prefix. Before position 0, there is NO_ROW."""
+        if position < 0:
+            return NO_ROW
+        slot = int(slots[position])
+        if slot not in self._cached_rows:
+            row = self._new_row(tokens[position], position, NO_ROW, NO_STEERING, slot)
+            self._cached_rows[slot] = row
+            self.cached_slots[row] = slots
+        return self._cached_rows[slot]
+
+    def rows_after(self, parent: int, tokens: Ids, steering: int) -> list[int]:
+        """Returns the rows of these tokens, each of which follows the one before. The first follows `parent`."""
+        first_position = 0 if parent == NO_ROW else self._position[parent] + 1
+        rows = []
+        for position, token in enumerate(tokens, first_position):
+            key = (parent, token, steering)
+            row = self._computed_rows.get(key)
+            if row is None:
+                row = self._new_row(token, position, parent, steering, NO_SLOT)
+                self._computed_rows[key] = row
+            rows.append(row)
+            parent = row
+        return rows
+
+    def draft(self) -> Draft:
+        count = len(self._token)
+        return Draft(
+            token=int_array(self._token),
+            position=int_array(self._position),
+            parent=int_array(self._parent),
+            fork_layer=np.full(count, EMBEDDING),
+            source=np.full(count, NO_ROW),
+            steering=int_array(self._steering),
+            slot=int_array(self._slot),
+        )
+
+    def _new_row(self, token: int, position: int, parent: int, steering: int, slot: int) -> int:
+        self._token.append(token)
+        self._position.append(position)
+        self._parent.append(parent)
+        self._steering.append(steering)
+        self._slot.append(slot)
+        return len(self._token) - 1

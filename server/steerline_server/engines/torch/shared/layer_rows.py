@@ -1,0 +1,72 @@
+"""Which of a plan's rows are present at each point of one layer.
+
+The shared path keeps one tensor of states, [the rows that are present, hidden], with the rows in ascending order. From
+layer to layer it drops the rows that nothing needs any more, and gains those that fork.
+"""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from steerline_data.sites import Component
+from steerline_server.engines.planner.indices import EMBEDDING, NO_LAYER, Counts, Mask, Places, Rows
+from steerline_server.engines.planner.plan import Plan
+
+
+class RowSet:
+    """Some of a plan's rows, as they lie in a tensor."""
+
+    def __init__(self, is_member: Mask) -> None:
+        """`is_member` is [the plan's rows]."""
+        self.is_member = is_member
+        self.rows: Rows = np.flatnonzero(is_member)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def places(self, rows: Rows) -> Places:
+        """Counts the members before each of these rows. For a row that is a member, that is its place in the tensor.
+
+        The plan's count of rows may stand for a row too, one past the last.
+        """
+        return self._members_before[rows]
+
+    @cached_property
+    def _members_before(self) -> Counts:
+        counts = np.zeros(len(self.is_member) + 1, np.int64)
+        np.cumsum(self.is_member, out=counts[1:])
+        return counts
+
+
+class LayerRows(NamedTuple):
+    """Each of the first three sets includes the next."""
+
+    entering: RowSet  # those that are present before the block
+    running: RowSet  # those whose keys and values the block computes
+    attending: RowSet  # those that go through the whole block. The other running rows are *KV-only*.
+    leaving: RowSet  # those that are present afterwards: the attending rows, and those that fork after this layer
+
+    def at(self, component: Component) -> RowSet:
+        """Returns the rows whose states a site's hook sees."""
+        if component == "resid_pre":
+            return self.entering
+        if component == "resid_post":
+            return self.leaving
+        return self.attending
+
+
+def embedded_rows(plan: Plan) -> RowSet:
+    """Returns the rows that enter layer 0."""
+    return RowSet((plan.fork_layer == EMBEDDING) & (plan.last_kv != NO_LAYER))
+
+
+def layer_rows(plan: Plan, layer: int, entering: RowSet) -> LayerRows:
+    """`entering` is the rows that left the layer before."""
+    output_is_used = plan.last_output >= layer
+    return LayerRows(
+        entering=entering,
+        running=RowSet(entering.is_member & (plan.last_kv >= layer)),
+        attending=RowSet(entering.is_member & output_is_used),
+        leaving=RowSet((plan.fork_layer <= layer) & output_is_used),
+    )
