@@ -14,6 +14,8 @@ class TimeShare:
         return now >= self._paid_at
 
     def count_urgent(self, start: float, end: float) -> None:
-        before = max(self._paid_at - start, -_OWED * BURST_SECONDS)
-        # Urgent work also runs when no bulk work waits, so it never owes for more than its last turn.
-        self._paid_at = end + min(before, 0) + _OWED * (end - start)
+        """Charges urgent work for the time from `start` to `end`."""
+        # Bulk work that ran on after it was paid has left a credit, up to one burst's worth. An earlier debt is not
+        # carried over: urgent work also runs when no bulk work waits, so it never owes for more than its last run.
+        credit = min(max(start - self._paid_at, 0), _OWED * BURST_SECONDS)
+        self._paid_at = end + _OWED * (end - start) - credit

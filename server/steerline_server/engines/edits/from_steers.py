@@ -9,20 +9,17 @@ from steerline_data.sites import Site
 from steerline_data.steer import Steer
 from steerline_server.engines.edits.edit import Case, Edit
 from steerline_server.engines.edits.operators import Direction, Feature, Gate, Operator, RankOne, Subspace
-from steerline_server.engines.edits.vector_resolver import VectorResolver
+from steerline_server.engines.edits.vector_resolver import PolarVector, VectorResolver
 
 
 def make_case(steers: Sequence[Steer], resolver: VectorResolver, per_site: int, background: Case = ()) -> Case:
+    """Returns the background's edits and the steers', in order. Refuses more than `per_site` of them at one site."""
     edits = list(background)
-    for index, steer in enumerate(steers):
-        with error_context(f"steer {index}"):
-            edits += _edits(steer, resolver, index)
-    for site, count in Counter(edit.site for edit in edits).items() if len(edits) > per_site else ():
-        if count > per_site:
-            remedy = "serve with --limit steers_per_layer=N (in a vLLM plugin, max_steers)"
-            if not background and _equal_their_sum([steers[edit.steer] for edit in edits if edit.site == site]):
-                remedy = f"add their vectors together, each times its alpha, or {remedy}"
-            raise SteerlineError(f"layer {site.layer} has {count} steers and the limit is {per_site}; {remedy}")
+    for number, steer in enumerate(steers):
+        with error_context(f"steer {number}"):
+            edits += _edits(steer, resolver, number)
+    if len(edits) > per_site:
+        _check_count_at_each_site(edits, per_site, steers, has_background=bool(background))
     return in_order(edits)
 
 
@@ -32,64 +29,97 @@ def in_order(edits: Iterable[Edit]) -> Case:
 
 def check_positions(case: Iterable[Edit], length: int, continued: bool) -> None:
     """Refuses a steer that would act on nothing. With `continued`, tokens run through the model after the prompt."""
-    for positions, steer in {edit.positions: edit.steer for edit in case}.items():
+    steer_with = {edit.positions: edit.steer for edit in case}
+    for positions, steer in steer_with.items():
         with error_context(f"steer {steer}"):
             positions.check(length, continued)
 
 
-def _edits(steer: Steer, resolver: VectorResolver, index: int) -> Iterator[Edit]:
-    """One for each layer and each chosen head."""
-    model, positions = resolver.model, steer.parsed_positions()
+def _check_count_at_each_site(edits: list[Edit], limit: int, steers: Sequence[Steer], has_background: bool) -> None:
+    for site, count in Counter(edit.site for edit in edits).items():
+        if count > limit:
+            remedy = "serve with --limit steers_per_layer=N (in a vLLM plugin, max_steers)"
+            if not has_background and _equal_their_sum([steers[edit.steer] for edit in edits if edit.site == site]):
+                remedy = f"add their vectors together, each times its alpha, or {remedy}"
+            raise SteerlineError(f"layer {site.layer} has {count} steers and the limit is {limit}; {remedy}")
+
+
+def _edits(steer: Steer, resolver: VectorResolver, number: int) -> Iterator[Edit]:
+    """Yields an edit for each layer and each chosen head. `number` is the steer's place in its request."""
+    positions = steer.parsed_positions()
+    for site in _sites(steer, resolver):
+        gate = _gate(steer, site, resolver)
+        operator = _operator(steer, site, resolver)
+        operators: Sequence[Operator] = [operator]
+        if resolver.model.rank_one_only:
+            operators = _of_rank_one(operator, gate, resolver.model.engine)
+        for part in operators:
+            yield Edit(site, positions, part, gate, steer.keep_norm, number)
+
+
+def _sites(steer: Steer, resolver: VectorResolver) -> list[Site]:
     if steer.sae_name:
         sae = resolver.sae(steer.sae_name)
-        sites = [Site(sae.layer, sae.site)]
-    else:
-        assert steer.layers is not None
-        first, *others = model_layers(steer.layers, model.layers)
-        site = model.site(first, steer.site, steer.heads)
-        each_head: list[tuple[int, ...]] = [(head,) for head in site.heads] or [()]
-        sites = [Site(layer, site.component, heads) for layer in (first, *others) for heads in each_head]
-    for site in sites:
-        gate = None
-        if steer.when is not None:
-            with error_context("when"):
-                sign, threshold = (1.0, steer.when["above"]) if "above" in steer.when else (-1.0, steer.when["below"])
-                gate = Gate(resolver.direction(steer.when["vector"], site)[0], sign, threshold)
-        operator = _operator(steer, site, resolver)
-        for part in _of_rank_one(operator, gate, model.engine) if model.rank_one_only else [operator]:
-            yield Edit(site, positions, part, gate, steer.keep_norm, index)
+        return [Site(sae.layer, sae.site)]
+    assert steer.layers is not None
+    layers = model_layers(steer.layers, resolver.model.layers)
+    checked = resolver.model.site(layers[0], steer.site, steer.heads)
+    if not checked.heads:
+        return [Site(layer, checked.component) for layer in layers]
+    return [Site(layer, checked.component, (head,)) for layer in layers for head in checked.heads]
+
+
+def _gate(steer: Steer, site: Site, resolver: VectorResolver) -> Gate | None:
+    if steer.when is None:
+        return None
+    with error_context("when"):
+        direction = resolver.direction(steer.when["vector"], site).direction
+    if "above" in steer.when:
+        return Gate(direction, sign=1.0, threshold=steer.when["above"])
+    return Gate(direction, sign=-1.0, threshold=steer.when["below"])
 
 
 def _operator(steer: Steer, site: Site, resolver: VectorResolver) -> Operator:
-    origin = site if steer.from_layer is None else site._replace(layer=steer.from_layer)
     if steer.sae_name and steer.feature is not None:
-        direction, norm = resolver.decoder_row(steer.sae_name, steer.feature)
+        decoder_row = resolver.decoder_row(steer.sae_name, steer.feature)  # which checks the feature, for a clamp too
         if steer.op == "clamp":
             return Feature(resolver.sae(steer.sae_name), steer.feature, steer.alpha)
-    elif steer.vector is None:
+        return _along(decoder_row, steer)
+    if steer.vector is None:  # it zeroes the site
         return RankOne(None, erase=True)
-    elif not isinstance(steer.vector, str):
-        return Subspace(resolver.basis(tuple(steer.vector), origin), steer.alpha)
-    else:
-        direction, norm = resolver.direction(steer.vector, origin)
+    vector_site = site if steer.from_layer is None else site._replace(layer=steer.from_layer)
+    if isinstance(steer.vector, str):
+        return _along(resolver.direction(steer.vector, vector_site), steer)
+    return Subspace(resolver.basis(tuple(steer.vector), vector_site), steer.alpha)
+
+
+def _along(vector: PolarVector, steer: Steer) -> RankOne:
+    """Returns the steer's op along one vector. docs/steering.md has the equation of each."""
     if steer.op == "project_out":
-        return RankOne(direction, per_projection=-steer.alpha)
-    absolute = steer.alpha if steer.op == "clamp" else steer.alpha * norm
-    constant, per_norm = (absolute, 0.0) if steer.scale == "absolute" else (0.0, steer.alpha)
-    return RankOne(direction, constant, per_norm, -float(steer.op == "clamp"), erase=steer.op == "replace")
+        return RankOne(vector.direction, per_projection=-steer.alpha)
+    per_projection = -1.0 if steer.op == "clamp" else 0.0  # a clamp first takes away what the state has
+    erase = steer.op == "replace"
+    if steer.scale == "relative":
+        return RankOne(vector.direction, per_norm=steer.alpha, per_projection=per_projection, erase=erase)
+    length = steer.alpha if steer.op == "clamp" else steer.alpha * vector.norm
+    return RankOne(vector.direction, constant=length, per_projection=per_projection, erase=erase)
 
 
 def _of_rank_one(operator: Operator, gate: Gate | None, engine: str) -> list[RankOne]:
+    """Returns operators of rank one that do the same in turn, or refuses."""
     if isinstance(operator, RankOne):
         return [operator]
-    if not isinstance(operator, Subspace) or gate:  # the gate would be read anew for each direction
-        what = "project out a subspace under a gate" if isinstance(operator, Subspace) else "clamp an SAE's feature"
-        raise SteerlineError(f"the {engine} engine cannot {what}; use the torch engine")
-    rows = enumerate(operator.basis.unit)
-    return [RankOne(Direction((operator.basis.key, at), row), per_projection=-operator.alpha) for at, row in rows]
+    if not isinstance(operator, Subspace):
+        raise SteerlineError(f"the {engine} engine cannot clamp an SAE's feature; use the torch engine")
+    if gate:  # it would be read anew for each direction
+        raise SteerlineError(f"the {engine} engine cannot project out a subspace under a gate; use the torch engine")
+    directions = [Direction((operator.basis.key, number), unit) for number, unit in enumerate(operator.basis.unit)]
+    return [RankOne(direction, per_projection=-operator.alpha) for direction in directions]
 
 
 def _equal_their_sum(steers: Sequence[Steer]) -> bool:
-    """Whether one steer along the sum of their vectors does the same. Only plain additions commute like that."""
-    plain = all((s.op, s.scale, s.keep_norm, s.when) == ("add", "absolute", False, None) for s in steers)
-    return plain and len({steer.positions for steer in steers}) == 1
+    """Says whether one steer along the sum of their vectors does the same. Only plain additions commute like that."""
+    for steer in steers:
+        if steer.op != "add" or steer.scale != "absolute" or steer.keep_norm or steer.when is not None:
+            return False
+    return len({steer.positions for steer in steers}) == 1

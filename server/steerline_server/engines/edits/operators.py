@@ -19,7 +19,10 @@ class Direction:
 
 @dataclass(frozen=True, slots=True)
 class RankOne:
-    """`h + (constant + per_norm*norm(h) + per_projection*(h.u))*u`, and with `erase` the same less `h`."""
+    """Gives `h + (constant + per_norm*norm(h) + per_projection*(h.u))*u`, where `u` is the direction.
+
+    With `erase`, the leading `h` is left out.
+    """
 
     direction: Direction | None
     constant: float = 0.0
@@ -29,7 +32,8 @@ class RankOne:
 
     @property
     def key(self) -> Hashable:
-        return self.direction and self.direction.key, self.constant, self.per_norm, self.per_projection, self.erase
+        direction_key = None if self.direction is None else self.direction.key
+        return direction_key, self.constant, self.per_norm, self.per_projection, self.erase
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +67,7 @@ class Patch:
 
     states: NDArray[np.float32]
     rows: NDArray[np.int64]
-    key: Hashable = field(default_factory=object)  # no two are taken to be equal
+    key: Hashable = field(default_factory=object)  # so that no two patches count as the same effect
 
 
 Operator = RankOne | Subspace | Feature | Patch

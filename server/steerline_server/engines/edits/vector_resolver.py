@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,16 +18,22 @@ from steerline_server.engines.edits.operators import Direction
 
 Held = TypeVar("Held", bound=Vectors | Sae)
 _DEPENDENT = 1e-5  # a singular value below this share of the largest is float32's rounding
+_NAMES_LISTED = 20  # in an error
+
+
+class PolarVector(NamedTuple):
+    direction: Direction
+    norm: float
 
 
 class VectorResolver:
-    """Finds them by name, for a site of the model."""
+    """Finds a vector or an SAE by its name, and a vector's row for a site of the model."""
 
     def __init__(self, model: ModelInfo, sets: Sequence[Vectors | Sae] = ()) -> None:
         self.model = model
         self._owner: dict[str, Vectors] = {}
         self._saes: dict[str, Sae] = {}
-        self._units: dict[tuple[str, Site], tuple[Direction, float]] = {}
+        self._resolved: dict[tuple[str, Site], PolarVector] = {}
         for held in sets:
             if isinstance(held, Sae):
                 if self._saes.setdefault(held.name, held).content != held.content:
@@ -39,7 +45,7 @@ class VectorResolver:
 
     def owner(self, name: str) -> Vectors:
         if name not in self._owner:
-            known = ", ".join(map(repr, list(self._owner)[:20])) or "none (pass a vector set)"
+            known = ", ".join(map(repr, list(self._owner)[:_NAMES_LISTED])) or "none (pass a vector set)"
             raise SteerlineError(f"vector {name!r} is unknown; known vectors: {known}")
         return self._owner[name]
 
@@ -48,26 +54,30 @@ class VectorResolver:
 
     def sae(self, name: str) -> Sae:
         if name not in self._saes:
-            known = ", ".join(map(repr, list(self._saes)[:20])) or "none (give --sae NAME=PATH, or pass an Sae)"
+            known = (
+                ", ".join(map(repr, list(self._saes)[:_NAMES_LISTED])) or "none (give --sae NAME=PATH, or pass an Sae)"
+            )
             raise SteerlineError(f"SAE {name!r} is unknown; known SAEs: {known}")
         return self._saes[name]
 
     def wants_bos(self, steers: Iterable[Steer]) -> bool:
-        """Whether any of them runs an SAE that was trained on texts with a start token."""
+        """Says whether any of them runs an SAE that was trained on texts with a start token."""
         return any(self.sae(steer.encoder).settings.bos for steer in steers if steer.encoder)
 
-    def direction(self, name: str, site: Site) -> tuple[Direction, float]:
-        """The row's direction and its norm. At a site with heads, those of its parts for them, side by side."""
-        if (name, site) not in self._units:
+    def direction(self, name: str, site: Site) -> PolarVector:
+        """Returns the vector's row for the site. With chosen heads, that is the row's parts for them, side by side."""
+        if (name, site) not in self._resolved:
             row = self._row(name, site)
-            if site.heads and not (row := row.reshape(self.model.heads, -1)[list(site.heads)].ravel()).any():
-                raise SteerlineError(f"vector {name!r} is zero for head {site.heads[0]} of layer {site.layer}")
-            self._units[name, site] = _unit(row)
-        return self._units[name, site]
+            if site.heads:
+                row = row.reshape(self.model.heads, -1)[list(site.heads)].ravel()
+                if not row.any():
+                    raise SteerlineError(f"vector {name!r} is zero for head {site.heads[0]} of layer {site.layer}")
+            self._resolved[name, site] = _polar(row)
+        return self._resolved[name, site]
 
     def probe(self, name: str, site: Site) -> NDArray[np.float32]:
-        """A unit vector as wide as the whole site, which reads only the chosen heads."""
-        unit = self.direction(name, site)[0].unit
+        """Returns a unit vector as wide as the whole site, which reads only the chosen heads."""
+        unit = self.direction(name, site).direction.unit
         if not site.heads:
             return unit
         whole = np.zeros((self.model.heads, len(unit) // len(site.heads)), np.float32)
@@ -75,20 +85,22 @@ class VectorResolver:
         return whole.ravel()
 
     def basis(self, names: Sequence[str], site: Site) -> Direction:
-        rows = np.array([self.direction(name, site)[0].unit for name in names], np.float64)
-        _, sizes, basis = np.linalg.svd(rows, full_matrices=False)
-        return _keyed(basis[sizes > _DEPENDENT * sizes[0]])
+        """Returns orthonormal rows that span these vectors."""
+        rows = np.array([self.direction(name, site).direction.unit for name in names], np.float64)
+        _, singular_values, basis = np.linalg.svd(rows, full_matrices=False)
+        return _keyed(basis[singular_values > _DEPENDENT * singular_values[0]])
 
-    def decoder_row(self, name: str, feature: int) -> tuple[Direction, float]:
+    def decoder_row(self, name: str, feature: int) -> PolarVector:
         sae = self.sae(name)
         if feature >= sae.features:
             raise SteerlineError(f"feature {feature} is out of range; those of {name!r} are 0-{sae.features - 1}")
         if not sae.weights["w_dec"][feature].any():
             raise SteerlineError(f"feature {feature} of {name!r} has a decoder row of zeros")
-        return _unit(sae.weights["w_dec"][feature])
+        return _polar(sae.weights["w_dec"][feature])
 
     def _row(self, name: str, site: Site) -> NDArray[np.float32]:
-        vectors, width = self.owner(name), self.model.site_widths[site.component]
+        vectors = self.owner(name)
+        width = self.model.site_widths[site.component]
         rows = vectors[name]
         if vectors.site and vectors.space != space_of(site.component):
             raise SteerlineError(
@@ -107,31 +119,41 @@ class VectorResolver:
 
 
 def check_fits(held: Held, model: ModelInfo) -> Held:
+    """Returns a vector set or an SAE, or refuses one that cannot have been made for this model."""
     if isinstance(held, Sae):
         with error_context(f"SAE {held.name!r}"):
             _check_sae(held, model)
-        return held
-    held.check_made_for(model.model, model.architecture, model.layers)
-    width = model.hidden
-    if held.site in ("heads", "neurons"):
-        with error_context(f"vector {next(iter(held))!r}"):
-            width = model.width(model.site(0, held.site))
-    elif held.site is None and held.hidden in model.site_widths.values():
-        width = held.hidden
-    for name, rows in held.items():
-        if rows.shape[1] != width or len(rows) > model.layers:
-            embeddings = rows.shape == (model.layers + 1, model.hidden)
+    else:
+        _check_vectors(held, model)
+    return held
+
+
+def _check_vectors(vectors: Vectors, model: ModelInfo) -> None:
+    vectors.check_made_for(model.model, model.architecture, model.layers)
+    width = _expected_width(vectors, model)
+    for name, rows in vectors.items():
+        if rows.shape[1] == width and len(rows) <= model.layers:
+            continue
+        advice = "was it made for another model?"
+        if rows.shape == (model.layers + 1, model.hidden):
             advice = (
                 "if row 0 is for the embeddings, as in transformers' hidden_states, drop it with "
                 "`steerline vectors convert FILE OUT.safetensors --drop-embeddings`"
-                if embeddings
-                else "was it made for another model?"
             )
-            raise SteerlineError(
-                f"vector {name!r} has {len(rows)} layers of width {rows.shape[1]}, but {model.model} has "
-                f"{model.layers} layers of width {width}; {advice}"
-            )
-    return held
+        raise SteerlineError(
+            f"vector {name!r} has {len(rows)} layers of width {rows.shape[1]}, but {model.model} has "
+            f"{model.layers} layers of width {width}; {advice}"
+        )
+
+
+def _expected_width(vectors: Vectors, model: ModelInfo) -> int:
+    """A set that does not name its site may be as wide as any site."""
+    if vectors.site in ("heads", "neurons"):
+        with error_context(f"vector {next(iter(vectors))!r}"):
+            return model.width(model.site(0, vectors.site))
+    if vectors.site is None and vectors.hidden in model.site_widths.values():
+        return vectors.hidden
+    return model.hidden
 
 
 def _check_sae(sae: Sae, model: ModelInfo) -> None:
@@ -148,11 +170,12 @@ def _check_sae(sae: Sae, model: ModelInfo) -> None:
         )
 
 
-def _unit(row: NDArray[np.float32]) -> tuple[Direction, float]:
+def _polar(row: NDArray[np.float32]) -> PolarVector:
     norm = np.linalg.norm(row.astype(np.float64))
-    return _keyed(row / norm), float(norm)
+    return PolarVector(_keyed(row / norm), float(norm))
 
 
-def _keyed(unit: NDArray[Any]) -> Direction:
+def _keyed(unit: NDArray[np.floating]) -> Direction:
+    """Returns the direction, keyed by its content, so that the cache knows it under any name."""
     unit = np.ascontiguousarray(unit, np.float32)
     return Direction(hashlib.sha256(unit.data).digest(), unit)
