@@ -36,7 +36,7 @@ NO_PENALTIES = Penalties()
 class MonitorDirection(NamedTuple):
     """A monitor reads the dot product of the state at `site` with `direction`, which has length 1."""
 
-    site: Site
+    site: Site  # a whole one: a monitor of some heads has zeros for the others
     direction: NDArray[np.float32]
 
 

@@ -30,6 +30,7 @@ class KVCache:
         self.capacity = capacity
         self.most_idle = most_idle
         self.root = Node()
+        # Each `PoolStream` adds its share to the first of these counts, and each batch's `Holdings` to the second.
         self.promised = 0  # slots that admitted generations have been told that they can take
         self.held_by_batches = 0  # slots that open batches have pinned or taken. One that two hold counts twice.
         # How many tokens have been looked up, and how many of them were found. The server reports both.
@@ -65,13 +66,14 @@ class KVCache:
         """The slots that a new batch may hold: half of those that generations neither hold nor have been promised.
 
         The other half is for generations to start and grow in while the batch runs. What other batches hold counts as
-        free here, since a bulk batch is planned just before the last one closes.
+        free here, since a bulk batch is planned just before the last one closes. So this may exceed `spare`, which a
+        batch must keep to as well.
         """
         left_by_generations = min(self.spare + self.held_by_batches, self.capacity)
         return left_by_generations // 2
 
     def pin(self, node: Node) -> None:
-        if node.pins == 0 and node in self._idle_nodes:  # a node that has just been made is in neither state
+        if node.pins == 0 and node in self._idle_nodes:  # a new node has no pins, and is not idle either
             del self._idle_nodes[node]
             self._idle_slots -= len(node.slots)
         node.pins += 1
@@ -97,6 +99,7 @@ class KVCache:
             node.pins -= 1
             if node.pins > 0:
                 continue
+            # A node that has been emptied must stay while it has children. It is evicted in its turn, after them.
             if node.slots or node.children:
                 self._idle_nodes[node] = None
                 self._idle_slots += len(node.slots)

@@ -1,12 +1,12 @@
 """Phase 1: cuts each case into stages, each of which needs one fork.
 
-A *stage* is some consecutive edits of a case. It forks after the layer of its first edit, and has a row for each token
+A *stage* is some consecutive edits of a case. It forks after its first edit's fork layer, and has a row for each token
 from the first that it steers to the item's end: a later token attends to a steered one, and so differs too. The rows
 then stay, and take the stage's later edits as they pass those layers. So most cases have one stage, however many layers
-they steer. A new stage starts only for one of two reasons:
+they steer. The edits of a case that have one fork layer are a *group*. A group starts a new stage for two reasons:
 
-- Its edits reach further back than the stage before. The tokens before that stage's first have no row of their own.
-- Another case began in the same way, and goes on differently. The two can then share the stages up to here.
+- It reaches further back than the stage before. The tokens before that stage's first have no row of their own.
+- It *parts ways* with another case, which had the same groups until now. The two can then share their earlier stages.
 
 Items that are steered alike, counting from their ends, share one `StageLayout`. So a sweep's cases are gone through
 once for all of its prompts.
@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from steerline_server.engines.edits.coverage import Coverage, cover, cover_positions
+from steerline_server.engines.edits.coverage import Coverage, Covering, cover, cover_positions
 from steerline_server.engines.edits.edit import Case
 from steerline_server.engines.items import Item
 from steerline_server.engines.planner.indices import NO_SLOT
@@ -56,9 +56,9 @@ def cut_into_stages(items: Sequence[Item], prefixes: Sequence[CachedPrefix]) -> 
 
 
 class _DecodedToken(NamedTuple):
-    """Decode steps for which this is equal have the same unsteered row."""
+    """Decode steps for which this is equal have one token and one history, and can share a row until they fork."""
 
-    previous_slot: int
+    previous_slot: int  # which stands for all of the earlier tokens, and their steering
     token: int
 
 
@@ -87,7 +87,7 @@ class _StageCutter:
         self.steerings: list[Steering] = [()]
         self._steering_numbers: dict[Hashable, int] = {(): NO_STEERING}  # by the edits' effects
         self._history_numbers: dict[Hashable, int] = {}
-        self._layouts: dict[Hashable, StageLayout] = {}
+        self._layouts: dict[_LayoutKey, StageLayout] = {}
 
     @cached_property
     def layout_without_stages(self) -> StageLayout:
@@ -106,6 +106,7 @@ class _StageCutter:
         return self._layouts[key]
 
     def _new_layout(self, item: Item, first_planned: int) -> StageLayout:
+        # The tree's tokens count as further positions, whatever its shape: all that follows a prompt is steered alike.
         end = len(item.tokens) + len(item.tree.added_tokens)
         stage_numbers = {UNSTEERED_STAGE: UNSTEERED}  # cases that have a stage in common get the same number for it
         last_stages = []
@@ -134,6 +135,8 @@ class _StageCutter:
             if runs and runs[-1].steering == steering:  # only another stage's edits changed here
                 runs[-1] = runs[-1]._replace(length=runs[-1].length + len(positions))
                 continue
+            # Two runs get the same history if their stages fork after the same layer, and steer alike from their first
+            # token up to the run. Phase 3 shares rows on that, and compares for itself what the stages fork from.
             previous_run = runs[-1] if runs else None  # whose own history stands for the runs before it
             history_key = (cut.fork_layer, previous_run, steering)
             history = self._history_numbers.setdefault(history_key, len(self._history_numbers))
@@ -163,18 +166,27 @@ def _cuts(groups: Sequence[EditGroup], coverage: Coverage, first_planned: int) -
     return cuts
 
 
-def _layout_key(item: Item, first_planned: int) -> Hashable:
-    """Returns all that an item's layout depends on, with its positions counted back from its end."""
+class _LayoutKey(NamedTuple):
+    """All that an item's layout depends on. It has no position that counts from the item's start."""
+
+    cases_id: int
+    tree_shape: tuple[int, ...]
+    reaches: tuple[int, ...]  # for each distinct `positions` of its edits: from the first token covered to the end
+    runs: tuple[tuple[int, Covering], ...]  # from the first steered token on: a length, and the `positions` that cover
+
+
+def _layout_key(item: Item, first_planned: int) -> _LayoutKey:
     length = len(item.tokens)
-    # A sweep's items share their list of cases. Those with a single case share that, each in a list of its own.
+    # A sweep's items share one list of cases. Items with a single case share the case, but not the list.
     cases_id = id(item.cases[0]) if len(item.cases) == 1 else id(item.cases)
+    # Hundreds of edits have only a few distinct `positions`, and it is enough to know what each of those covers.
     coverage = cover_positions(item.cases.positions, item.prompt_length)
     first_positions = [max(first, first_planned) for first in coverage.firsts]
     # The runs go one position past the item's own tokens, which is steered as all of its continuations are.
     runs = coverage.runs(min(first_positions, default=length), length + 1)
-    return (
+    return _LayoutKey(
         cases_id,
-        item.tree.parents,
-        tuple(length - first for first in first_positions),
-        tuple((len(positions), covering) for positions, covering in runs),
+        tree_shape=item.tree.parents,
+        reaches=tuple(length - first for first in first_positions),
+        runs=tuple((len(positions), covering) for positions, covering in runs),
     )

@@ -35,8 +35,10 @@ class PoolWrite(NamedTuple):
 class KVPool:
     """One tensor [layers, slots, the slot's width], whose layers lie in an order that suits sliding windows.
 
-    Each layer of full attention is followed by its share of the sliding ones. So it can take them as further slots of
-    its own, which `engines/cache/sliding.py` calls addresses. With two full layers and five sliding ones:
+    Each layer of full attention is followed by its share of the sliding ones, and together they are its *parts*.
+    Once the window has passed a slot's token, nothing reads the slot's sliding layers. The full layer may then keep
+    other passed tokens there, at the *address* `part * capacity + slot`. Part 0 is the full layer itself, so a slot's
+    number is also an address. With two full layers and five sliding ones:
 
         in the model    s0  s1  F2  s3  s4  F5  s6
         in the tensor   F2  s0  s1  F5  s3  s4  s6        three parts for each full layer, and s6 left over
@@ -58,7 +60,7 @@ class KVPool:
         self.state_slots = math.ceil(self._hidden / self._floats_per_slot)  # for one token
 
         self._full_layers = sum(not window for window in decoder.windows)
-        self._parts = decoder.layers // self._full_layers if self._full_layers else 0
+        self._parts = decoder.layers // self._full_layers if self._full_layers else 0  # 0 if every layer slides
         self.layers = self._layer_views(decoder.windows)  # each [slots or addresses, the slot's width]
         widest_window = max(window or 0 for window in decoder.windows)
         self.sliding_window = SlidingWindow(widest_window, tokens_per_slot=self._parts) if widest_window else None
@@ -77,13 +79,13 @@ class KVPool:
         self.layers[layer].index_copy_(0, write.slots, kv_buffer.index_select(0, write.places).flatten(1))
 
     def store_states(self, layer: int, states: torch.Tensor, write: PoolWrite) -> None:
-        """`states` is [rows, hidden]."""
+        """`states` is the float32 output [rows, hidden] of that layer's block. On this path the stream is float32."""
         padding = self.state_slots * self._floats_per_slot - self._hidden
         padded = torch.nn.functional.pad(states.index_select(0, write.places), (0, padding))
         self.layers[layer].view(torch.float32).index_copy_(0, write.slots, padded.view(-1, self._floats_per_slot))
 
     def load_states(self, layer: int, slots: torch.Tensor) -> torch.Tensor:
-        """Returns [tokens, hidden], from the slots of each token's state in turn."""
+        """Returns what `store_states` stored for that block, [tokens, hidden]. `slots` has each token's in turn."""
         padded = self.layers[layer].view(torch.float32).index_select(0, slots)
         return padded.view(-1, self.state_slots * self._floats_per_slot)[:, : self._hidden]
 
@@ -103,7 +105,7 @@ class KVPool:
             return
         slots = self._upload([packing.slot for packing in packings])
         addresses = self._upload([packing.address for packing in packings])
-        with_parts = self._tensor[: self._full_layers * self._parts]
+        with_parts = self._tensor[: self._full_layers * self._parts]  # [full layers * parts, slots, width]
         full_layers = with_parts.view(self._full_layers, -1, self._width)  # [full layers, addresses, width]
         full_layers.index_copy_(1, addresses, full_layers.index_select(1, slots))
 

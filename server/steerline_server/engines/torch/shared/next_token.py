@@ -11,18 +11,22 @@ import torch
 from steerline_data.sites import Site
 from steerline_server.engines.cache.pool_stream import PoolStream
 from steerline_server.engines.edits.coverage import cover
-from steerline_server.engines.generation import SampledToken
+from steerline_server.engines.generation import Generation, SampledToken
 from steerline_server.engines.readouts.next_token import NextToken
 from steerline_server.engines.torch.copies import upload
 from steerline_server.engines.torch.readouts.reader import ForwardPass, Reader, Wanted
 from steerline_server.engines.torch.readouts.sampling import DecodeStep, Sampler, sample_tokens
+from steerline_server.engines.torch.shared.decoder import Decoder
 from steerline_server.engines.torch.shared.forward_pass import SharedPass
+from steerline_server.engines.torch.shared.kv_pool import KVPool
 
 
 class SamplingStream(PoolStream):
     """A generation on the shared path: its slots in the KV pool, and the sampler that it keeps between steps."""
 
-    sampler: Sampler
+    def __init__(self, generation: Generation, pool: KVPool, decoder: Decoder) -> None:
+        super().__init__(generation, pool.cache, decoder.layers, pool.sliding_window)
+        self.sampler = Sampler(generation, decoder.device)
 
 
 class _Reading(NamedTuple):
@@ -37,7 +41,7 @@ class NextTokenReader(Reader[NextToken]):
         assert isinstance(forward, SharedPass)
         self._wanted = wanted
         self._forward = forward
-        # Each step has one case and one token, and its first site is the head's.
+        # A step's rows are [cases, sites, tokens]. It has one case and one token, and site 0 is the head's.
         self._final_places = forward.keep_final(np.array([one.rows[0, 0, 0] for one in wanted]))
         # The monitors' readings, in the order in which the pass takes them.
         self._readings: list[_Reading] = []
@@ -67,7 +71,7 @@ class NextTokenReader(Reader[NextToken]):
                 one = self._wanted[reading.step]
                 rows.append(_watched_row(one, site))
                 directions.append(one.readout.generation.sample.monitors[reading.monitor].direction)
-            on_device = upload(np.array(directions), self._forward.head.device)
+            on_device = upload(np.array(directions), self._forward.decoder.device)
             self._forward.read(site, np.array(rows), partial(self._take_readings, readings, on_device))
 
     def _take_readings(self, readings: list[_Reading], directions: torch.Tensor, states: torch.Tensor) -> None:
@@ -87,19 +91,20 @@ class NextTokenReader(Reader[NextToken]):
         """Says of each edit of the generation's case whether it acted on the step's token."""
         generation = wanted.readout.generation
         acted = [False] * len(generation.case)
-        edits_so_far = Counter[Site]()  # that cover the token, at each site
+        edits_so_far = Counter[Site]()  # that cover the token at each site, gated or not
         for number in cover(generation.case, len(generation.prompt)).at(wanted.readout.position):
             edit = generation.case[number]
-            site = edit.site.whole
+            site = edit.site.whole  # the edits of all of a site's heads are in one hook
             if edit.gate is None:
                 acted[number] = True
             else:
-                acted[number] = self._forward.gate_was_open(site, _watched_row(wanted, site), edits_so_far[site])
+                row = _watched_row(wanted, site)
+                acted[number] = self._forward.gate_was_open(site, row, edits_before=edits_so_far[site])
             edits_so_far[site] += 1
         return acted
 
 
 def _watched_row(wanted: Wanted[NextToken], site: Site) -> int:
-    """Returns the row that holds the step's token at a monitor's or a gate's site. These follow the head's site."""
-    site_number = 1 + wanted.readout.generation.watched_sites.index(site)
+    """Returns the row that holds the step's token at the whole site of a monitor or a gate."""
+    site_number = 1 + wanted.readout.generation.watched_sites.index(site)  # they come after the head's site
     return int(wanted.rows[0, site_number, 0])

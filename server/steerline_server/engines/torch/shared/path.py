@@ -17,7 +17,6 @@ from steerline_server.engines.planner.phases import make_plan
 from steerline_server.engines.planner.plan import Plan
 from steerline_server.engines.readouts.next_token import NextToken
 from steerline_server.engines.torch.readouts.batch import READERS, BatchReaders, ReaderTypes
-from steerline_server.engines.torch.readouts.sampling import Sampler
 from steerline_server.engines.torch.shared.decoder import Decoder
 from steerline_server.engines.torch.shared.forward_pass import SharedPass
 from steerline_server.engines.torch.shared.kv_pool import KVPool
@@ -57,9 +56,7 @@ class SharedPath:
         return self._pool.info()
 
     def stream(self, generation: Generation) -> Stream:
-        stream = SamplingStream(generation, self._pool.cache, self._decoder.layers, self._pool.sliding_window)
-        stream.sampler = Sampler(generation, self._decoder.device)
-        return stream
+        return SamplingStream(generation, self._pool, self._decoder)
 
     def run(self, items: Sequence[Item], pause: Pause, following: Following) -> BatchOutput:
         """Does what `Engine.run` says. Another batch may run inside this one, at any call of `pause`."""
