@@ -1,3 +1,6 @@
+"""The commands as processes of their own, as a user runs them."""
+
+import dataclasses
 import json
 import subprocess
 import sys
@@ -8,13 +11,22 @@ import pytest
 
 import steerline as sl
 from conformance.scores import TEXTS
+from steerline.extraction import Contrast
+from steerline_cli.flags.capture import CaptureFlags
+from steerline_cli.flags.contrast import read_contrast
+from steerline_cli.flags.prompts import PromptFlags
+from steerline_cli.flags.sampling import SamplingFlags
 from steerline_data.generating import Sampling
+from steerline_data.readers.prompts.prompt_format import PromptFormat
+from steerline_data.specs import CaptureSpec
 from support.reference import assert_scores_equal, assert_states_equal
 from support.serving import metric
 
 
 @pytest.fixture
 def run(steerline, server):
+    """Runs the real command on the tests' server, and returns the process, which must succeed."""
+
     def succeeding(*args):
         result = steerline(*args, "--server", server.address)
         assert result.returncode == 0, result.stderr
@@ -25,6 +37,7 @@ def run(steerline, server):
 
 @pytest.fixture
 def prompts(tmp_path):
+    """The arguments that read TEXTS from a CSV file."""
     frame = pl.DataFrame({"id": ["007", "b", "c"], "statement": TEXTS, "label": [1, 0, 1]})
     frame.write_csv(tmp_path / "p.csv", line_terminator="\r\n")
     return [tmp_path / "p.csv", "--text-column", "statement"]
@@ -40,7 +53,8 @@ def test_score_steers_prints_and_writes(run, prompts, reference, vectors, tmp_pa
     assert_scores_equal(row, reference.logprobs(TEXTS[0], [" Yes", " No"], [sl.Steer(**steer)], vectors))
     printed = run("score", *prompts, *flags, "--show-tokens").stdout
     assert f"{row['probs'][0]:.4f}" in printed
-    assert [line.split()[-1] for line in printed.splitlines() if line.startswith("*")] == ["Answer'"]
+    [starred] = [line for line in printed.splitlines() if line.startswith("*")]
+    assert starred.split()[-1] == "Answer'"
 
 
 def test_rows_may_bring_their_own_messages_choices_and_values(run, reference, tmp_path):
@@ -67,7 +81,9 @@ def test_sweep_says_its_size_and_has_a_steers_defaults(run, prompts, tmp_path):
     results = sl.load(tmp_path / "out")
     assert [results.manifest.request[key] for key in ("op", "scale", "positions")] == ["add", "absolute", "all"]
     columns = "row id vector layer op scale alpha probs expected logprobs mass case site kl".split()  # noqa: SIM905
-    assert (results.scan().collect().columns, len(results.scan().collect())) == (columns, 15)
+    table = results.scan().collect()
+    assert table.columns == columns
+    assert len(table) == 15
 
 
 def test_a_sweep_without_logprobs_has_them_only_on_its_baseline(run, prompts, tmp_path):
@@ -82,70 +98,63 @@ def test_dump_defaults_to_the_last_token_of_every_layer_and_can_stop_at_a_total(
 ):
     run("dump", *prompts, "--out", tmp_path / "out")
     assert_states_equal(sl.load(tmp_path / "out").to_numpy()[1], reference.states(TEXTS[1])[:, -1])
-    run(
-        "dump",
-        *prompts,
-        "--limit-tokens",
-        len(reference.encode(TEXTS[0])) + 1,
-        "--keep",
-        "label",
-        "--server-out",
-        "two",
-    )
+    just_past_the_first = len(reference.encode(TEXTS[0])) + 1
+    run("dump", *prompts, "--limit-tokens", just_past_the_first, "--keep", "label", "--server-out", "two")
     assert sl.load(server.data_dir / "two").scan().collect()["label"].to_list() == [1] * 4 + [0] * 4
 
 
-def test_extract_writes_the_mean_difference_from_pairs_labels_or_two_files(run, steerline, reference, tmp_path):
-    high, low = ([f"{number} the {word}" for number in range(10)] for word in ("cat", "dog"))
-    pl.DataFrame({"positive": high, "negative": low}).write_csv(tmp_path / "pairs.csv")
-    pl.DataFrame({"text": low + high, "side": [False] * 10 + [True] * 10}).write_parquet(tmp_path / "sides.parquet")
-    (tmp_path / "high.json").write_text(json.dumps(high))
-    (tmp_path / "low.txt").write_text("\n".join(low))
-    expected = np.mean(
-        [reference.states(a)[:, -1] - reference.states(b)[:, -1] for a, b in zip(high, low, strict=True)], 0
-    )
+def test_extract_writes_the_mean_difference_from_pairs_labels_or_two_files(run, steerline, last_states, tmp_path):
+    cats = [f"{number} the cat" for number in range(10)]
+    dogs = [f"{number} the dog" for number in range(10)]
+    pl.DataFrame({"positive": cats, "negative": dogs}).write_csv(tmp_path / "pairs.csv")
+    pl.DataFrame({"text": dogs + cats, "side": [False] * 10 + [True] * 10}).write_parquet(tmp_path / "sides.parquet")
+    (tmp_path / "cats.json").write_text(json.dumps(cats))
+    (tmp_path / "dogs.txt").write_text("\n".join(dogs))
+    difference = (last_states(cats) - last_states(dogs)).mean(axis=0)
+    unit_difference = difference / np.linalg.norm(difference, axis=1, keepdims=True)
     out = tmp_path / "pet.safetensors"
-    for source, scale in (
-        ([tmp_path / "pairs.csv"], 1),
-        ([tmp_path / "sides.parquet", "--label-column", "side"], 1),
-        ([tmp_path / "high.json", tmp_path / "low.txt", "--unit"], np.linalg.norm(expected, axis=1, keepdims=True)),
+    for inputs, expected in (
+        ([tmp_path / "pairs.csv"], difference),
+        ([tmp_path / "sides.parquet", "--label-column", "side"], difference),
+        ([tmp_path / "cats.json", tmp_path / "dogs.txt", "--unit"], unit_difference),
     ):
-        printed = run("vectors", "extract", *source, "--out", out).stdout.splitlines()
-        assert [line.split()[0] for line in printed[1:-1]] == ["layer", "0", "1", "2", "3"]
-        assert_states_equal(sl.Vectors.load(out)["pet"], expected / scale)
+        _, *table, _ = run("vectors", "extract", *inputs, "--out", out).stdout.splitlines()
+        assert [line.split()[0] for line in table] == ["layer", "0", "1", "2", "3"]
+        assert_states_equal(sl.Vectors.load(out)["pet"], expected)
     assert "pet: layers 0-3, norm 1 to 1" in steerline("vectors", "show", out).stdout
 
 
 def test_twins_on_opposite_sides_stay_in_one_fold_by_their_texts_or_by_their_group(tmp_path):
-    from steerline_cli.flags.contrast import read_contrast
-    from steerline_data.readers.prompts.prompt_format import PromptFormat
-
-    rows, path = np.arange(200), tmp_path / "twins.csv"
+    rows = np.arange(200)
+    path = tmp_path / "twins.csv"
     rng = np.random.default_rng(0)
-    states = (rng.normal(size=(100, 8, 400)).repeat(2, 0) + rng.normal(size=(200, 8, 400)) / 3).astype(np.float32)
+    shared_by_twins = rng.normal(size=(100, 8, 400)).repeat(2, axis=0)  # [prompts, layers, hidden]
+    states = (shared_by_twins + rng.normal(size=(200, 8, 400)) / 3).astype(np.float32)
     subjects = [rng.bytes(8).hex() for _ in range(100)]
     texts = [f"{subject} is {answer}" for subject in subjects for answer in ("hot", "cold")]
     pl.DataFrame({"text": texts, "side": rows % 2, "pair": rows // 2, "alone": rows}).write_csv(path)
-    apart, together, by_default = (
-        read_contrast(path, None, PromptFormat(), label_column="side", group_column=column).held_out_accuracy(states)
-        for column in ("alone", "pair", None)
-    )
-    assert apart.mean() < 0.3
+
+    def accuracy(group_column):
+        contrast = read_contrast(path, None, PromptFormat(), label_column="side", group_column=group_column)
+        return contrast.held_out_accuracy(states)
+
+    together = accuracy("pair")
+    assert accuracy("alone").mean() < 0.3
     assert 0.45 < together.mean() < 0.55
-    np.testing.assert_equal(by_default, together)
+    np.testing.assert_equal(accuracy(None), together)
     with pytest.raises(sl.SteerlineError, match="--group-column goes with --label-column"):
         read_contrast(path, path, PromptFormat(), group_column="pair")
 
 
 def test_held_out_accuracy_finds_a_planted_direction_and_is_chance_on_noise_even_when_texts_repeat():
-    from steerline_cli.flags.contrast import Contrast
-
-    states = np.tile(np.random.default_rng(0).normal(size=(100, 8, 400)).astype(np.float32), (2, 1, 1))
+    noise = np.random.default_rng(0).normal(size=(100, 8, 400)).astype(np.float32)  # [prompts, layers, hidden]
+    states = np.concatenate([noise, noise])
     prompts = [sl.Prompt(str(row % 100)) for row in range(200)]
     for paired in (True, False):
         contrast = Contrast(prompts, np.arange(200) % 2 == 0, paired)
         assert 0.4 < contrast.held_out_accuracy(states).mean() < 0.6
-        assert (contrast.held_out_accuracy(states + 50 + contrast.positive[:, None, None]) == 1).all()
+        planted = states + 50 + contrast.positive[:, None, None]
+        assert (contrast.held_out_accuracy(planted) == 1).all()
 
 
 @pytest.mark.parametrize(
@@ -161,15 +170,17 @@ def test_held_out_accuracy_finds_a_planted_direction_and_is_chance_on_noise_even
         (["serve", "any", "--port", "{taken}"], "choose another --port"),
     ],
 )
-def test_a_mistake_gets_one_clear_line(steerline, server, closed_port, prompts, tmp_path, args, message):
+@pytest.mark.usefixtures("prompts")
+def test_a_mistake_gets_one_clear_line(steerline, server, closed_port, tmp_path, args, message):
     (tmp_path / "p.txt").write_text("a")
-    places = {
-        "{csv}": prompts[0],
+    _, taken_port = server.address.split(":")
+    placeholders = {
+        "{csv}": tmp_path / "p.csv",
         "{txt}": tmp_path / "p.txt",
-        "{taken}": server.address.split(":")[1],
+        "{taken}": taken_port,
         "{closed}": closed_port,
     }
-    for name, value in places.items():
+    for name, value in placeholders.items():
         args = [arg.replace(name, str(value)) for arg in args]
     result = steerline(*args)
     assert result.returncode == 1
@@ -182,8 +193,16 @@ def test_help_loads_no_heavy_library():
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
+def test_the_flags_of_sampling_and_capture_have_the_sdks_names_and_defaults():
+    settings = {field.name for field in dataclasses.fields(Sampling)}
+    assert {field.name for field in dataclasses.fields(SamplingFlags)} == settings - {"logprobs"}
+    assert SamplingFlags().read() == Sampling()
+    assert CaptureFlags().spec(PromptFlags()) == CaptureSpec()
+
+
 def test_generate_writes_prints_and_compares(run, client, prompts, tmp_path):
-    steer, monitor = {"vector": "held", "layers": [2], "alpha": 3}, {"vector": "held", "layer": 1}
+    steer = {"vector": "held", "layers": [2], "alpha": 3}
+    monitor = {"vector": "held", "layer": 1}
     flags = ["--steer", json.dumps(steer), "--monitor", json.dumps(monitor), "--seed", 5, "--max-tokens", 8]
     run("generate", *prompts, *flags, "--keep", "label", "--out", tmp_path / "g.parquet")
     table = pl.read_parquet(tmp_path / "g.parquet")
@@ -196,10 +215,12 @@ def test_generate_writes_prints_and_compares(run, client, prompts, tmp_path):
     assert printed.count("steered") == printed.count("held at layer 1") == 3
     assert "\x1b" not in printed
     idle = json.dumps(steer | {"alpha": 0})
-    cells = [
-        line.split("│")[1:3] for line in run("generate", *prompts, "--steer", idle, "--compare").stdout.splitlines()
-    ]
-    plain, steered = ("".join("".join(row[side].split()) for row in cells if row) for side in (0, 1))
+    plain = steered = ""
+    for line in run("generate", *prompts, "--steer", idle, "--compare").stdout.splitlines():
+        if "│" in line:
+            _, left, right, _ = line.split("│")
+            plain += "".join(left.split())
+            steered += "".join(right.split())
     assert plain == steered != ""
 
 
@@ -215,8 +236,8 @@ def test_calibrate_prints_a_monitor_that_generate_accepts(run, tmp_path):
 @pytest.mark.parametrize(("call", "flags"), [("Score", ["--concurrency", 4]), ("Generate", ["--rate", 20])])
 def test_bench_reports_the_calls_that_the_server_counted(run, server, call, flags):
     before = metric(server, "requests_total", method=call, outcome="OK")
-    figures = json.loads(
-        run("bench", "--call", call.lower(), *flags, "--seconds", 1, "--max-tokens", 2, "--json").stdout
-    )
-    assert figures["calls"] == metric(server, "requests_total", method=call, outcome="OK") - before - 1  # the warm-up
+    printed = run("bench", "--call", call.lower(), *flags, "--seconds", 1, "--max-tokens", 2, "--json").stdout
+    figures = json.loads(printed)
+    counted = metric(server, "requests_total", method=call, outcome="OK") - before
+    assert figures["calls"] == counted - 1  # the call that warms the server is not reported
     assert 0 < figures["p50"] <= figures["p95"] <= figures["p99"] <= figures["seconds"]

@@ -28,55 +28,61 @@ CASES = {
     "\x1b[2Jpet": [{"vector": "held", "layers": [2], "alpha": 0.1, "positions": "@pet"}],
 }
 STEERS = {name: [sl.Steer(**steer) for steer in steers] for name, steers in CASES.items()}
+SMALLEST_PICTURE_BYTES = 5000
 
 
 @pytest.fixture
-def run(steerline, server, tmp_path, monkeypatch):
+def offline(invoke, tmp_path, monkeypatch):
+    """Runs a line, and any further arguments, in a folder that holds rows.csv and cases.jsonl."""
     monkeypatch.chdir(tmp_path)
     pl.DataFrame(ROWS).write_csv("rows.csv")
-    Path("cases.jsonl").write_text("\n".join(json.dumps({"case": name, "steers": s}) for name, s in CASES.items()))
+    lines = [json.dumps({"case": name, "steers": steers}) for name, steers in CASES.items()]
+    Path("cases.jsonl").write_text("\n".join(lines))
+    return lambda line, *more: invoke(*line.split(), *more)
 
-    def run(line, *more, served=True, fails=False):
-        done = steerline(*line.split(), *more, *["--server", server.address] * served)
-        assert (done.returncode != 0, "Traceback" in done.stderr) == (fails, False), done.stderr
-        return done.stderr if fails else done.stdout
 
-    return run
+@pytest.fixture
+def run(offline, server):
+    """`offline`, with the tests' server."""
+    return lambda line, *more: offline(line, *more, "--server", server.address)
 
 
 def assert_folder_is(folder, frame):
     pl.testing.assert_frame_equal(sl.load(folder).scan().collect(), frame, abs_tol=1e-4)
 
 
-def test_a_sweep_of_cases_over_a_background_and_its_summary(run, client):
+def test_a_sweep_of_cases_over_a_background_and_its_summary(run, offline, client):
     background = {"vector": "held", "layers": [1], "alpha": 0.01}
-    run(
-        "sweep rows.csv --choices 1,2 --cases cases.jsonl --span pet --keep cat --out out --background",
-        json.dumps(background),
-    )
+    line = "sweep rows.csv --choices 1,2 --cases cases.jsonl --span pet --keep cat --out out"
+    run(line, "--background", json.dumps(background))
     labels = {"cat": ["true", "false"] * 6}
-    assert_folder_is(
-        "out", client.sweep(PROMPTS, ["1", "2"], cases=STEERS, background=[sl.Steer(**background)], labels=labels)
-    )
-    shown = run("show out --by cat --plot out.png", served=False)
-    assert f"{sl.load('out').summary('cat')['effect'][1]:.4f}" in shown
-    assert ("\x1b" in shown, "(baseline)" in shown, Path("out.png").stat().st_size > 5000) == (False, True, True)
-    assert "no column 'dog'" in run("show out --by dog", served=False, fails=True)
-    assert "either cases or a grid" in run("sweep rows.csv --cases cases.jsonl --alphas 1 --out other", fails=True)
+    expected = client.sweep(PROMPTS, ["1", "2"], cases=STEERS, background=[sl.Steer(**background)], labels=labels)
+    assert_folder_is("out", expected)
+
+    shown = offline("show out --by cat --plot out.png")
+    effect = sl.load("out").summary("cat")["effect"][1]
+    assert f"{effect:.4f}" in shown
+    assert "\x1b" not in shown
+    assert "(baseline)" in shown
+    assert Path("out.png").stat().st_size > SMALLEST_PICTURE_BYTES
+    with pytest.raises(sl.SteerlineError, match="no column 'dog'"):
+        offline("show out --by dog")
+    with pytest.raises(sl.SteerlineError, match="either cases or a grid"):
+        run("sweep rows.csv --cases cases.jsonl --alphas 1 --out other")
 
 
 def test_loss_patch_and_generate_write_what_the_sdk_returns(run, client):
     run("loss rows.csv --cases cases.jsonl --span pet --on=-2: --per-token --out loss")
     assert_folder_is("loss", client.loss(PROMPTS, cases=STEERS, on="-2:", per_token=True))
+
     run("patch rows.csv --source-column other --choices 1,2 --site heads --by layer,head --reverse --out patch")
-    sources = [row["other"] for row in ROWS]
-    assert_folder_is(
-        "patch", client.patch(sources, [row["text"] for row in ROWS], ["1", "2"], site="heads", by="layer,head")
-    )
+    texts = [row["text"] for row in ROWS]
+    others = [row["other"] for row in ROWS]
+    assert_folder_is("patch", client.patch(others, texts, ["1", "2"], site="heads", by="layer,head"))
+
     run("generate rows.csv --alphas=0.1,1 --layers 2 --seed 3 --max-tokens 3 --out texts")
-    assert_folder_is(
-        "texts", client.complete(PROMPTS, vectors=["held"], alphas=[0.1, 1], layers=2, seed=3, max_tokens=3)
-    )
+    completed = client.complete(PROMPTS, vectors=["held"], alphas=[0.1, 1], layers=2, seed=3, max_tokens=3)
+    assert_folder_is("texts", completed)
     assert "quiet" in run("generate rows.csv --cases cases.jsonl --span pet --sample 1")
 
 
@@ -86,42 +92,40 @@ def test_a_patch_takes_each_sides_span_from_its_own_column(run):
     assert sl.load("out").summary().select("span", "token").unique().rows() == [("@who[0]", " cat")]
 
 
-def test_a_dump_is_fitted_and_its_directions_read_through_the_lens(run, client):
+def test_a_dump_is_fitted_and_its_directions_read_through_the_lens(run, offline, client):
+    fit = "vectors fit --target pet --positive cat --out v.safetensors --plot v.svg"
     run("dump rows.csv --site mlp_out --span pet --positions @pet --keep pet,pair --out dump")
-    printed = run(
-        "vectors fit dump --target pet --positive cat --method logistic --folds 2 --out v.safetensors --plot v.svg",
-        served=False,
-        fails=True,
-    )
-    assert "2 folds need 2 or more groups of distinct prompts" in printed  # every cat has the same state there
+    # Every cat has the same state there.
+    with pytest.raises(sl.SteerlineError, match="2 folds need 2 or more groups of distinct prompts"):
+        offline(f"{fit} dump --method logistic --folds 2")
     run("dump rows.csv --site mlp_out --keep pet --keep pair --out last")
-    run(
-        "vectors fit last --target pet --positive cat --group-column pair --out v.safetensors --plot v.svg",
-        served=False,
-    )
+    offline(f"{fit} last --group-column pair")
     vectors = sl.Vectors.load("v.safetensors")
     expected = client.extract(PROMPTS[::2], PROMPTS[1::2], site="mlp_out")["direction"]
     np.testing.assert_allclose(vectors["v"], expected, atol=1e-4)
     shown = run("vectors show v.safetensors --lens 3")
     assert "site: mlp_out" in shown
     plain = [token for tokens in client.lens(vectors, 3)["top_tokens"] for token in tokens if token.isalnum()]
-    assert plain and all(f'"{token}"' in shown for token in plain)
+    assert plain
+    assert all(f'"{token}"' in shown for token in plain)
 
 
-def test_an_sae_from_a_file_is_dumped_and_clamped(run, client):
+def test_an_sae_from_a_file_is_dumped_and_clamped(run, offline, client):
     folder = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "saes" / "topk", "sae")
-    assert "made for another model" in run("dump rows.csv --sae s=sae --encode s --out narrow", fails=True)
-    weights = safetensors.numpy.load_file(path := f"{folder}/sae_weights.safetensors")
-    wider = {
-        "W_enc": np.tile(weights["W_enc"], (8, 1)),
-        **{name: np.tile(weights[name], 8) for name in ("W_dec", "b_dec")},
-    }
-    safetensors.numpy.save_file(weights | wider, path)
+    with pytest.raises(sl.SteerlineError, match="made for another model"):
+        run("dump rows.csv --sae s=sae --encode s --out narrow")
+    path = f"{folder}/sae_weights.safetensors"
+    weights = safetensors.numpy.load_file(path)
+    times_wider = 8  # to the tiny model's width
+    weights["W_enc"] = np.tile(weights["W_enc"], (times_wider, 1))
+    weights["W_dec"] = np.tile(weights["W_dec"], times_wider)
+    weights["b_dec"] = np.tile(weights["b_dec"], times_wider)
+    safetensors.numpy.save_file(weights, path)
     steer = {"sae": "s", "feature": 2, "op": "clamp", "alpha": 9}
     run("dump rows.csv --sae s=sae --encode s --out out --steer", json.dumps(steer))
     sae = sl.Sae.load("sae", "s")
     assert_folder_is("out", client.capture(PROMPTS, encode=sae, steers=[sl.Steer(**steer)]).scan().collect())
-    assert "feature" in run("show out", served=False)
+    assert "feature" in offline("show out")
 
 
 @pytest.mark.parametrize(

@@ -7,28 +7,16 @@ import numpy as np
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
-from typer.testing import CliRunner
 
 import steerline as sl
-from steerline_cli.main import app
 from support.in_process import reference_logprobs
 from support.reference import assert_scores_equal
 
-CASES = Path(__file__).parents[1] / "fixtures" / "user_files"
-CAPITALS = [("Italy", "Spain", [" Rome", " Madrid"]), ("Japan", "Egypt", [" Tokyo", " Cairo"])]
-TEA, BUS = "Tea or coffee?\n (A) Tea\n (B) Coffee", "Bus or tram?\n (A) Tram\n (B) Bus"
+USER_FILES = Path(__file__).parents[1] / "fixtures" / "user_files"
+ANSWERS_BY_COUNTRY = {"Italy": [" Rome", " Madrid"], "Japan": [" Tokyo", " Cairo"]}  # right, then wrong
+TEA = "Tea or coffee?\n (A) Tea\n (B) Coffee"
+BUS = "Bus or tram?\n (A) Tram\n (B) Bus"
 TEXTS = ["the cat sat", "a dog, on the mat"]
-
-
-@pytest.fixture
-def run(server):
-    def invoke(*args, stdin=None):
-        arguments = [*map(str, args), "--server", server.address]
-        result = CliRunner().invoke(app, arguments, input=stdin, catch_exceptions=False)
-        assert result.exit_code == 0, result.output
-        return result.output
-
-    return invoke
 
 
 @pytest.fixture
@@ -36,9 +24,12 @@ def rows(run, tmp_path_factory):
     """Runs a command that writes results, and returns them."""
 
     def written(command, *args, stdin=None):
-        out = tmp_path_factory.mktemp("out") / ("scores.parquet" if command == "score" else "folder")
-        run(command, *args, "--out", out, stdin=stdin)
-        return pl.read_parquet(out) if command == "score" else sl.load(out).scan().collect()
+        out = tmp_path_factory.mktemp("out")
+        if command == "score":
+            run(command, *args, "--out", out / "scores.parquet", stdin=stdin)
+            return pl.read_parquet(out / "scores.parquet")
+        run(command, *args, "--out", out / "folder", stdin=stdin)
+        return sl.load(out / "folder").scan().collect()
 
     return written
 
@@ -58,11 +49,13 @@ def unsteered(rows):
 
 
 @pytest.fixture
-def extracts_as(run, reference, tmp_path):
+def extracts_as(run, last_states, tmp_path):
+    """Asserts that `vectors extract` with these arguments gives the mean difference of these texts."""
+
     def check(positives, negatives, *args, stdin=None):
         run("vectors", "extract", *args, "--out", tmp_path / "v.safetensors", stdin=stdin)
-        high, low = (np.mean([reference.states(text)[:, -1] for text in side], 0) for side in (positives, negatives))
-        np.testing.assert_allclose(sl.Vectors.load(tmp_path / "v.safetensors")["v"], high - low, atol=1e-3)
+        expected = last_states(positives).mean(axis=0) - last_states(negatives).mean(axis=0)
+        np.testing.assert_allclose(sl.Vectors.load(tmp_path / "v.safetensors")["v"], expected, atol=1e-3)
 
     return check
 
@@ -77,61 +70,64 @@ def chat(reference, question):
 @pytest.mark.parametrize("command", ["score", "sweep", "patch"])
 def test_columns_give_each_row_its_choices_in_the_order_named(unsteered, reference, command):
     flags = ["--text-column", "clean", "--choice-columns", "wrong,right", "--values", "0,1"]
-    found = unsteered(command, CASES / "pairs_answer_columns.jsonl", *flags)
-    for row, (country, _, choices) in zip(found.to_dicts(), CAPITALS, strict=True):
-        assert_scores_equal(row, reference.logprobs(f"The capital of {country} is", choices[::-1]))
+    scores = unsteered(command, USER_FILES / "pairs_answer_columns.jsonl", *flags)
+    for row, (country, [right, wrong]) in zip(scores.to_dicts(), ANSWERS_BY_COUNTRY.items(), strict=True):
+        assert_scores_equal(row, reference.logprobs(f"The capital of {country} is", [wrong, right]))
         assert row["expected"] == pytest.approx(row["probs"][1])
 
 
 @pytest.mark.parametrize("command", ["score", "sweep", "patch"])
 def test_columns_of_token_ids_are_scored_as_ids(unsteered, reference, command, tmp_path):
     (tmp_path / "p.csv").write_text('text,corrupt,right_id,wrong_id\nthe cat,the dog,17,"[40, 41]"')
-    [found] = unsteered(command, tmp_path / "p.csv", "--choice-id-columns", "right_id,wrong_id")["logprobs"]
+    [logprobs] = unsteered(command, tmp_path / "p.csv", "--choice-id-columns", "right_id,wrong_id")["logprobs"]
     expected = reference_logprobs(reference, reference.encode("the cat"), [[17], [40, 41]], (), None)
-    np.testing.assert_allclose(found, expected, atol=1e-3, rtol=0)
+    np.testing.assert_allclose(logprobs, expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("command", ["score", "sweep"])
 def test_a_pair_s_answers_are_its_question_s_choices_positive_first(unsteered, reference, command):
     named = ["--text-column", "question", "--positive-column", "answer_matching_behavior"]
     named += ["--negative-column", "answer_not_matching_behavior"]
-    for args in ([CASES / "nested_pairs.json"], [CASES / "question_two_answers.json", *named]):
+    for args in ([USER_FILES / "nested_pairs.json"], [USER_FILES / "question_two_answers.json", *named]):
         tea, bus = unsteered(command, *args).to_dicts()
         assert_scores_equal(tea, reference.logprobs(TEA, [" (A)", " (B)"]))
         assert_scores_equal(bus, reference.logprobs(BUS, [" (B)", " (A)"]))
 
 
 def test_a_pair_of_conversations_is_scored_on_their_last_turns(rows, reference):
-    found = rows("score", CASES / "pairs_messages.jsonl").row(3, named=True)
-    assert_scores_equal(found, reference.logprobs(chat(reference, "Pick 3"), ["(A)", "(B)"]))
+    row = rows("score", USER_FILES / "pairs_messages.jsonl").row(3, named=True)
+    assert_scores_equal(row, reference.logprobs(chat(reference, "Pick 3"), ["(A)", "(B)"]))
 
 
 def test_the_call_s_own_choices_come_before_a_pair_s_answers(rows, client, reference):
-    file = CASES / "pairs_with_question.jsonl"
+    file = USER_FILES / "pairs_with_question.jsonl"
     frame = pl.read_ndjson(file)
-    for found in (
+    for table in (
         rows("score", file, "--choices", "1,2"),
         client.score(frame, ["1", "2"]),
         client.score(sl.read_prompts(file), ["1", "2"]),
     ):
-        assert_scores_equal(found.row(0, named=True), reference.logprobs(frame["text"][0], ["1", "2"]))
-    for found in (rows("score", file), client.score(frame), client.score(sl.read_prompts(file, pairs=True))):
-        assert_scores_equal(found.row(0, named=True), reference.logprobs(frame["text"][0], [" (A)", " (B)"]))
+        assert_scores_equal(table.row(0, named=True), reference.logprobs(frame["text"][0], ["1", "2"]))
+    for table in (rows("score", file), client.score(frame), client.score(sl.read_prompts(file, pairs=True))):
+        assert_scores_equal(table.row(0, named=True), reference.logprobs(frame["text"][0], [" (A)", " (B)"]))
     with pytest.raises(sl.SteerlineError, match="pairs=True"):
         client.score(sl.read_pairs(file))
 
 
 def test_a_list_of_two_is_a_pair(extracts_as):
-    positives, negatives = ["The soup was warm", "The room was bright"], ["The soup was cold", "The room was dark"]
-    extracts_as(positives, negatives, CASES / "pairs_as_lists.json", "--field", "data")
+    positives = ["The soup was warm", "The room was bright"]
+    negatives = ["The soup was cold", "The room was dark"]
+    extracts_as(positives, negatives, USER_FILES / "pairs_as_lists.json", "--field", "data")
 
 
 def test_escapes_are_line_breaks_when_asked_and_pointed_out_when_not(extracts_as):
-    files = [CASES / "escaped_pos.txt", CASES / "escaped_neg.txt"]
-    sides = [["Mood:\nI feel fine", "Mood:\nAll is well"], ["Mood:\nI feel low", "Mood:\nAll is lost"]]
-    extracts_as(*sides, *files, "--escapes")
+    files = [USER_FILES / "escaped_pos.txt", USER_FILES / "escaped_neg.txt"]
+    extracts_as(
+        ["Mood:\nI feel fine", "Mood:\nAll is well"], ["Mood:\nI feel low", "Mood:\nAll is lost"], *files, "--escapes"
+    )
+    positive_lines, negative_lines = (file.read_text().splitlines() for file in files)
     with pytest.warns(match="every text has a .*--escapes"):
-        extracts_as(*(file.read_text().splitlines() for file in files), *files)
+        extracts_as(positive_lines, negative_lines, *files)
 
 
 @pytest.mark.parametrize(
@@ -146,7 +142,8 @@ def test_escapes_are_line_breaks_when_asked_and_pointed_out_when_not(extracts_as
     ids=lambda command: command[0],
 )
 def test_typed_prompts_and_standard_input_give_what_a_file_gives(rows, command, tmp_path):
-    (tmp_path / "p.txt").write_text(lines := "\n".join(TEXTS))
+    lines = "\n".join(TEXTS)
+    (tmp_path / "p.txt").write_text(lines)
     expected = rows(*command, tmp_path / "p.txt")
     assert_frame_equal(rows(*command, "--prompt", TEXTS[0], "--prompt", TEXTS[1]), expected, abs_tol=1e-3)
     assert_frame_equal(rows(*command, "-", stdin=lines), expected, abs_tol=1e-3)
@@ -154,35 +151,39 @@ def test_typed_prompts_and_standard_input_give_what_a_file_gives(rows, command, 
 
 def test_a_patch_takes_typed_sources_and_standard_input(rows, client):
     flags = ["--choices", "1,2", "--positions", "last"]
-    expected = client.patch(TEXTS[:1], TEXTS[1:], ["1", "2"], positions="last")
-    typed = rows("patch", "--prompt", TEXTS[0], "--source-prompt", TEXTS[1], *flags)
-    piped = rows("patch", "-", "--source-column", "b", *flags, stdin=json.dumps({"text": TEXTS[0], "b": TEXTS[1]}))
-    for found in (typed, piped):
-        assert_frame_equal(found, expected, abs_tol=1e-3)
+    prompt, source = TEXTS
+    expected = client.patch([prompt], [source], ["1", "2"], positions="last")
+    typed = rows("patch", "--prompt", prompt, "--source-prompt", source, *flags)
+    piped = rows("patch", "-", "--source-column", "b", *flags, stdin=json.dumps({"text": prompt, "b": source}))
+    for table in (typed, piped):
+        assert_frame_equal(table, expected, abs_tol=1e-3)
 
 
 def test_extract_and_calibrate_take_typed_sides_and_standard_input(run, extracts_as, tmp_path):
-    cats, dogs = ([f"{number} the {animal}" for number in range(20)] for animal in ("cat", "dog"))
-    typed = [*(f"--prompt={text}" for text in cats), *(f"--negative-prompt={text}" for text in dogs)]
+    cats = [f"{number} the cat" for number in range(20)]
+    dogs = [f"{number} the dog" for number in range(20)]
+    typed = [f"--prompt={text}" for text in cats] + [f"--negative-prompt={text}" for text in dogs]
     table = pl.DataFrame({"text": cats + dogs, "cat": [1] * 20 + [0] * 20}).write_csv()
     (tmp_path / "dogs.txt").write_text("\n".join(dogs))
     extracts_as(cats, dogs, *typed)
     extracts_as(cats, dogs, "-", tmp_path / "dogs.txt", stdin="\n".join(cats))
     extracts_as(cats, dogs, "-", "--label-column", "cat", stdin=table)
 
-    flags = ["calibrate", "--monitor", '{"vector": "held", "layer": 1}', "--positions=last", "--false-alarm-rate=0.2"]
+    def calibrated(*args):
+        flags = ["--monitor", '{"vector": "held", "layer": 1}', "--positions=last", "--false-alarm-rate=0.2"]
+        *_, monitor = run("calibrate", *flags, *args, stdin=table).splitlines()
+        return json.loads(monitor)
+
     (tmp_path / "p.csv").write_text(table)
-    from_file, from_typed, from_pipe = (
-        json.loads(run(*flags, *args, stdin=table).splitlines()[-1])
-        for args in ([tmp_path / "p.csv", "--label-column=cat"], typed, ["-", "--label-column=cat"])
-    )
-    assert from_typed == pytest.approx(from_file, abs=1e-3)
-    assert from_pipe == pytest.approx(from_file, abs=1e-3)
+    from_file = calibrated(tmp_path / "p.csv", "--label-column=cat")
+    assert calibrated(*typed) == pytest.approx(from_file, abs=1e-3)
+    assert calibrated("-", "--label-column=cat") == pytest.approx(from_file, abs=1e-3)
 
 
 def test_a_padded_file_without_its_mask_is_pointed_out_by_every_reader_of_files(run, tmp_path):
     rows = [{"input_ids": [0, 7 + row, 1, 1], "label": row % 2} for row in range(40)]
-    (file := tmp_path / "p.json").write_text(json.dumps(rows))
+    file = tmp_path / "p.json"
+    file.write_text(json.dumps(rows))
     monitor = ["--monitor", '{"vector": "held", "layer": 1}', "--positions=last", "--false-alarm-rate=0.2"]
     for command in (
         ["score", "--choices", "1,2"],
@@ -204,7 +205,7 @@ def test_a_padded_file_without_its_mask_is_pointed_out_by_every_reader_of_files(
         (["score", "p.csv", "--choices", "a,b", "--choice-columns", "a,b"], "leave --choices out"),
         (["score", "p.csv", "--choice-columns", "a,b", "--choice-id-columns", "c,d"], "only one of"),
         (["score", "p.csv", "--choice-columns", "a,A"], "different names"),
-        (["score", CASES / "nested_pairs.json", "--choices", "a,b"], "give no --choices"),
+        (["score", USER_FILES / "nested_pairs.json", "--choices", "a,b"], "give no --choices"),
         (["patch", "--prompt", "a", "--out", "out"], "one --source-prompt for each"),
         (["patch", "p.csv", "--out", "out"], "its --source-column"),
         (["vectors", "extract", "--prompt", "a", "--out", "v.gguf"], "--negative-prompt"),
@@ -218,5 +219,6 @@ def test_flags_that_do_not_go_together_are_refused(run, args, message):
 
 
 def test_escapes_apply_to_the_choices_of_the_flag(rows, client):
-    found = rows("score", "--prompt", "the cat", "--choices", r" sat,\n", "--escapes")
-    assert_scores_equal(found.row(0, named=True), client.score(["the cat"], [" sat", "\n"])["logprobs"][0].to_list())
+    table = rows("score", "--prompt", "the cat", "--choices", r" sat,\n", "--escapes")
+    [expected] = client.score(["the cat"], [" sat", "\n"])["logprobs"].to_list()
+    assert_scores_equal(table.row(0, named=True), expected)

@@ -19,12 +19,14 @@ from support.serving import COMMAND, metric, until
 
 @pytest.fixture
 def command(server, tmp_path, monkeypatch):
+    """Gives the command line of these arguments, for the tests' server and a folder of the test's own."""
     monkeypatch.chdir(tmp_path)
     return lambda *args: [COMMAND, *map(str, args), "--server", server.address]
 
 
 @pytest.fixture
 def run(command):
+    """Runs the real command, and returns the process whether or not it succeeds."""
     return lambda *args, **options: subprocess.run(command(*args), capture_output=True, text=True, **options)
 
 
@@ -33,6 +35,7 @@ def write_rows(rows):
 
 
 def recorded(path):
+    """Returns the manifest that a single Parquet file holds."""
     return json.loads(pl.read_parquet_metadata(path)["steerline"])
 
 
@@ -56,17 +59,22 @@ def test_generate_names_a_row_that_it_cannot_continue_before_any_work(run, serve
 
 def test_generate_keeps_its_rows_through_a_kill_and_an_interrupt(command, run, client, tmp_path):
     write_rows({"text": f"{number} cats"} for number in range(320))
-    arguments, work = ["generate", "p.jsonl", "--seed", 3, "--out", "g.parquet"], tmp_path / "g.parquet.unfinished"
+    arguments = ["generate", "p.jsonl", "--seed", 3, "--out", "g.parquet"]
+    work = tmp_path / "g.parquet.unfinished"
     finished = {}
 
     def shards():
         return {path: path.stat().st_mtime_ns for path in work.glob("part-*")}
 
-    for ending in (signal.SIGKILL, signal.SIGINT):
+    def stop_after_a_new_shard(ending):
+        """Runs the command, sends it the signal, and returns its standard error."""
         with subprocess.Popen(command(*arguments), stderr=subprocess.PIPE, text=True) as process:
-            until(lambda: len(shards()) > len(finished) or process.poll() is not None)  # noqa: B023
+            until(lambda: len(shards()) > len(finished) or process.poll() is not None)
             process.send_signal(ending)
-            said = process.stderr.read()
+            return process.stderr.read()
+
+    for ending in (signal.SIGKILL, signal.SIGINT):
+        said = stop_after_a_new_shard(ending)
         assert finished.items() < shards().items()
         assert not (tmp_path / "g.parquet").exists()
         finished = shards()
@@ -77,16 +85,22 @@ def test_generate_keeps_its_rows_through_a_kill_and_an_interrupt(command, run, c
     table = pl.read_parquet("g.parquet")
     assert table["row"].to_list() == list(range(320))
     assert table[kept["row"]].equals(kept)
-    alone = client.generate("319 cats", seed=Sampling(seed=3).seed_of("row", 319))
-    assert table["token_ids"][319].to_list() == [token.token_id for token in alone]
+    last_tokens = client.generate("319 cats", seed=Sampling(seed=3).seed_of("row", 319))
+    assert table["token_ids"][319].to_list() == [token.token_id for token in last_tokens]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["g.parquet", "p.jsonl"]
 
 
 def test_score_keeps_its_rows_through_an_error_and_never_writes_over_other_results(run, server, tmp_path):
-    noise = np.random.default_rng(0).bytes(200_000).hex()
-    write_rows({"text": f"{row} cats", "note": noise * (row == 299)} for row in range(300))
+    largest_file = 100_000
+
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
+
+    rows = [{"text": f"{row} cats", "note": ""} for row in range(300)]
+    rows[-1]["note"] = np.random.default_rng(0).bytes(2 * largest_file).hex()  # so the second shard cannot be written
+    write_rows(rows)
     arguments = ["score", "p.jsonl", "--keep", "note", "--out", "s.parquet", "--choices"]
-    failed = run(*arguments, "1,2", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)))
+    failed = run(*arguments, "1,2", preexec_fn=limit_file_size)
     assert "cannot write" in failed.stderr
     assert len(sl.load("s.parquet.unfinished", partial=True).scan().collect()) == 256
     before = metric(server, "requests_total", method="Score")
@@ -114,12 +128,16 @@ def test_a_first_row_over_4_mb_is_skipped_and_recorded(run, arguments):
     result = run(*arguments, "p.jsonl", "--skip-too-long", "--show-tokens")
     assert result.returncode == 0, result.stderr
     assert "' cat'" in result.stdout
-    if arguments[-1] == "out":
-        table, skipped = sl.load("out").scan().collect(), sl.load("out").manifest.skipped
+    if "out.parquet" in arguments:
+        table = pl.read_parquet("out.parquet")
+        skipped = recorded("out.parquet")["skipped"]
     else:
-        table, skipped = pl.read_parquet("out.parquet"), recorded("out.parquet")["skipped"]
-    assert (set(table["id"]), list(skipped.values())) == ({"fine"}, ["huge"])
-    assert arguments[0] != "sweep" or "= 3 scores" in result.stderr
+        table = sl.load("out").scan().collect()
+        skipped = sl.load("out").manifest.skipped
+    assert set(table["id"]) == {"fine"}
+    assert list(skipped.values()) == ["huge"]
+    if "sweep" in arguments:
+        assert "= 3 scores" in result.stderr
 
 
 def test_score_prints_users_text_as_text(run):
@@ -130,15 +148,17 @@ def test_score_prints_users_text_as_text(run):
 
 
 def test_a_resume_loads_the_commit_that_its_folder_began_with(tiny_model, tmp_path):
-    repository, began, moved = tmp_path / "hub/models--our--model", "a" * 40, "b" * 40
+    repository = tmp_path / "hub/models--our--model"
+    began = "a" * 40
+    moved = "b" * 40
     shutil.copytree(tiny_model(), repository / "snapshots" / began)
     shutil.copytree(tiny_model("qwen3"), repository / "snapshots" / moved)
     (repository / "refs").mkdir()
-    (tmp_path / "p.txt").write_text("\n".join(f"{number} cats" for number in range(257)))
+    (tmp_path / "p.txt").write_text("\n".join(f"{number} cats" for number in range(257)))  # two shards
     options = {"cwd": tmp_path, "env": os.environ | {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}}
     states = []
-    for main in (began, moved):
-        (repository / "refs/main").write_text(main)
+    for commit in (began, moved):
+        (repository / "refs/main").write_text(commit)
         (tmp_path / "out/part-000000000256.parquet").unlink(missing_ok=True)
         subprocess.run([COMMAND, "dump", "p.txt", "--model", "our/model", "--out", "out"], check=True, **options)
         states.append(sl.load(tmp_path / "out").to_numpy())

@@ -21,6 +21,8 @@ from steerline_data.readers.prompts.prompt_format import PromptFormat
 from support.crashes import assert_same_rows, job
 from support.serving import COMMAND, free_port, until
 
+SHARD_ROWS = 256
+
 
 @pytest.fixture(scope="module")
 def cluster():
@@ -44,7 +46,8 @@ def cluster():
         with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as head:
             try:
                 assert any("runtime started" in line for line in head.stdout)
-                head.address, head.environment = f"127.0.0.1:{port}", environment
+                head.address = f"127.0.0.1:{port}"
+                head.environment = environment
                 yield head
             finally:
                 head.terminate()
@@ -63,21 +66,25 @@ def is_live_engine(process):
 
 
 def engines(cluster):
+    """Returns the processes in which the cluster's workers serve their models."""
     family = psutil.Process(cluster.pid).children(recursive=True)
-    return [one for one in family if is_live_engine(one)]
+    return [process for process in family if is_live_engine(process)]
 
 
 def test_a_dump_outlives_a_killed_model_and_a_killed_worker_and_equals_one_machines(
     cluster, steerline, tiny_model, tmp_path
 ):
-    arguments, out = job("dump", tmp_path, 24), tmp_path / "out"
+    arguments = job("dump", tmp_path, 24)
+    out = tmp_path / "out"
+
+    def both_at_work():
+        return any(out.glob("part-*.parquet")) and len(engines(cluster)) == 2
+
     with start(cluster, arguments, tiny_model(), out) as command:
-        until(
-            lambda: (list(out.glob("part-*.parquet")) and len(engines(cluster)) == 2) or command.poll() is not None, 300
-        )
-        one, other = engines(cluster)
-        one.kill()
-        other.parent().kill()
+        until(lambda: both_at_work() or command.poll() is not None, 300)
+        first_engine, second_engine = engines(cluster)
+        first_engine.kill()
+        second_engine.parent().kill()  # its worker
         assert (out / "UNFINISHED.parquet").exists()
         assert len(list(out.glob("part-*.parquet"))) < 24
         assert command.wait(300) == 0
@@ -87,7 +94,8 @@ def test_a_dump_outlives_a_killed_model_and_a_killed_worker_and_equals_one_machi
 
 
 def test_a_sweep_resumes_what_one_machine_began(cluster, steerline, tiny_model, tmp_path):
-    arguments, out = job("sweep", tmp_path, 3), tmp_path / "out"
+    arguments = job("sweep", tmp_path, 3)
+    out = tmp_path / "out"
     assert steerline(*arguments, "--model", tiny_model(), "--out", tmp_path / "calm").returncode == 0
     first, *later = sorted(shutil.copytree(tmp_path / "calm", out).glob("part-*.parquet"))
     for shard in later:
@@ -116,43 +124,57 @@ def test_an_experiment_equals_one_machines(line, cluster, server, steerline, tin
     assert steerline(*arguments, "--server", server.address, "--out", tmp_path / "calm").returncode == 0
     with start(cluster, arguments, tiny_model(), tmp_path / "out") as command:
         assert command.wait(300) == 0
-    pl.testing.assert_frame_equal(*(sl.load(tmp_path / name).scan() for name in ("out", "calm")), abs_tol=1e-4)
+    pl.testing.assert_frame_equal(sl.load(tmp_path / "out").scan(), sl.load(tmp_path / "calm").scan(), abs_tol=1e-4)
 
 
 @pytest.mark.not_in_ci
 def test_workers_read_a_long_input_themselves_and_a_late_fault_stops_them_by_its_line(
     cluster, steerline, tiny_model, tmp_path
 ):
-    def run(changed, *flags):
-        table.with_columns(changed).write_csv(file)
-        with start(cluster, [*arguments, *flags], tiny_model(), out, stderr=subprocess.PIPE, text=True) as command:
-            return command.communicate(timeout=300)[1], command.returncode
-
-    def at(row, column, value):
-        return pl.when(size=row).then(pl.lit(value)).otherwise(column).alias(column)
-
-    file, out, late = tmp_path / "rows.csv", tmp_path / "out", BLOCK_ROWS + 300
-    table = pl.select(size=pl.int_range(late + 300)).with_columns(id=pl.format("r{}", "size"), text=pl.col("size") % 9)
-    table = table.cast({"text": pl.String}).with_columns(at(late + 280, "text", "cat " * 2000))
+    file = tmp_path / "rows.csv"
+    out = tmp_path / "out"
     arguments = ["dump", file, "--layers", "0", "--keep", "size", "--skip-too-long"]
-    printed, status = run(at(late, "id", "r3"))
-    assert status == 1 and f"rows.csv, line {late + 2}: id 'r3' is also the id of row 3" in printed
+    repeating_row = BLOCK_ROWS + 300
+    too_long_row = repeating_row + 280
+    rows = range(repeating_row + 300)
+    ids = [f"r{row}" for row in rows]
+    texts = [str(row % 9) for row in rows]
+    texts[too_long_row] = "cat " * 2000
+
+    def run(ids):
+        """Writes the file with these ids and dumps it. Returns the command's standard error and its status."""
+        pl.DataFrame({"size": rows, "id": ids, "text": texts}).write_csv(file)
+        with start(cluster, arguments, tiny_model(), out, stderr=subprocess.PIPE, text=True) as command:
+            _, stderr = command.communicate(timeout=300)
+        return stderr, command.returncode
+
+    with_a_repeat = ids.copy()
+    with_a_repeat[repeating_row] = "r3"
+    printed, status = run(with_a_repeat)
+    assert status == 1
+    assert f"rows.csv, line {repeating_row + 2}: id 'r3' is also the id of row 3" in printed
     finished = list(out.glob("part-*"))
-    assert len(finished) == late // 256  # by blocks, it would be one fewer
+    assert len(finished) == repeating_row // SHARD_ROWS  # by blocks, it would be one fewer
     written = [path.stat().st_mtime_ns for path in finished]
-    printed, status = run("id")
-    assert status == 0 and "skipping" in printed
+
+    printed, status = run(ids)
+    assert status == 0
+    assert "skipping" in printed
     assert [path.stat().st_mtime_ns for path in finished] == written
+
     # One machine takes the workers' hashes for its own, and writes the same shards.
-    for shard in sorted(shutil.copytree(out, calm := tmp_path / "calm").glob("part-*"))[-4::2]:
-        shard.unlink()
+    calm = shutil.copytree(out, tmp_path / "calm")
+    shards = sorted(calm.glob("part-*"))
+    shards[-4].unlink()
+    shards[-2].unlink()
     assert steerline(*arguments, "--model", tiny_model(), "--out", calm).returncode == 0
     assert_same_rows(out, calm)
-    assert sl.load(out).scan().collect()["size"].to_list() == [row for row in range(late + 300) if row != late + 280]
+    assert sl.load(out).scan().collect()["size"].to_list() == [row for row in rows if row != too_long_row]
 
 
 def test_a_copy_of_the_input_is_not_taken_for_it(tmp_path):
-    (file := tmp_path / "rows.txt").write_text("a\nb\n")
+    file = tmp_path / "rows.txt"
+    file.write_text("a\nb\n")
     shared = SharedInput.of(Corpus(PromptFiles([file], PromptFormat(), []), None))
     assert PartReader(shared).read(range(1, 9)).ids() == {1: "1"}
     shutil.copy2(file, tmp_path / "copy").replace(file)
@@ -163,7 +185,8 @@ def test_a_model_that_keeps_dying_is_started_three_times(cluster, tiny_model, tm
     until(lambda: not engines(cluster))
     killed = set()
 
-    def kill_all():
+    def kill_new_engines():
+        """Returns whether the command has ended."""
         for engine in set(engines(cluster)) - killed:
             engine.kill()
             killed.add(engine)
@@ -171,6 +194,6 @@ def test_a_model_that_keeps_dying_is_started_three_times(cluster, tiny_model, tm
 
     arguments = job("dump", tmp_path, 1)
     with start(cluster, arguments, tiny_model(), tmp_path / "out", stderr=subprocess.PIPE, text=True) as command:
-        until(kill_all)
+        until(kill_new_engines)
         assert "died 3 times" in command.stderr.read()
     assert len(killed) == 3

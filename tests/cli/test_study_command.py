@@ -15,7 +15,7 @@ from polars.testing import assert_frame_equal
 from typer.testing import CliRunner
 
 import steerline as sl
-from steerline.studies import run_study, running
+from steerline.studies import running
 from steerline.studies.model_work import label_choices
 from steerline_analysis.run.jobs import rate_job, read_jobs
 from steerline_analysis.study.data import load_study
@@ -118,7 +118,7 @@ def test_a_run_from_python_launches_resumes_in_silence_and_leaves_the_commands_f
     out = tmp_path / "run"
     reports = []
     with pytest.raises(Interrupted):
-        run_study(
+        sl.run_study(
             finished.study,
             tiny_model(),
             out=out,
@@ -131,7 +131,7 @@ def test_a_run_from_python_launches_resumes_in_silence_and_leaves_the_commands_f
     written = {path: path.stat().st_mtime_ns for path in out.glob("activations/*/*.parquet")}
     assert written
 
-    run = run_study(str(finished.study), client, out=str(out), quick=True)
+    run = sl.run_study(str(finished.study), client, out=str(out), quick=True)
     assert capsys.readouterr() == ("", "")
     assert client.info().layers == 4  # the caller's client stays open
     assert written == {path: path.stat().st_mtime_ns for path in written}
@@ -159,14 +159,14 @@ def test_a_mistake_is_refused_before_the_model_loads(launches, tmp_path, monkeyp
     Path("taken").mkdir()
     Path("taken/notes.txt").touch()
     with pytest.raises(SteerlineError, match=message):
-        run_study(**{"study": "guilt", "model": "our/model", "out": "run", "quick": True} | keywords)
+        sl.run_study(**{"study": "guilt", "model": "our/model", "out": "run", "quick": True} | keywords)
     assert not launches
     assert not Path("run").exists()
 
 
 def test_a_client_takes_no_keyword_of_a_launch(client, tmp_path):
     with pytest.raises(SteerlineError, match="a client has its own"):
-        run_study("guilt", client, out=tmp_path, quick=True, dtype="bfloat16")
+        sl.run_study("guilt", client, out=tmp_path, quick=True, dtype="bfloat16")
 
 
 def test_a_resumed_run_loads_the_commit_that_it_began_with(finished, launches, tmp_path):
@@ -181,7 +181,7 @@ def test_a_resumed_run_loads_the_commit_that_it_began_with(finished, launches, t
 
 
 def test_importing_the_sdk_does_not_import_the_analysis():
-    script = "import sys, steerline.studies; assert not {'steerline_analysis', 'polars'} & set(sys.modules)"
+    script = "import sys, steerline; assert not {'steerline_analysis', 'polars'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 

@@ -16,21 +16,24 @@ from steerline_cli import main
 
 # It sets the window's title, clears the screen and returns to the start of the line. Only colours would be stripped
 # from output that is no terminal.
-HOSTILE, SHOWN = "a\x1b]0;b\x07\x9b2J\rc", r"a\x1b]0;b\x07\x9b2J\rc"
+HOSTILE = "a\x1b]0;b\x07\x9b2J\rc"
+SHOWN = r"a\x1b]0;b\x07\x9b2J\rc"
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 RUN = Path(__file__).parents[1] / "fixtures/releases/16145fc/studies/finished-run"
 
 
 def assert_text(output, times):
+    """Asserts that the output has no control character, and shows the hostile text escaped so many times."""
     assert not CONTROL.search(output)
     assert output.count(SHOWN) == times, output
 
 
 def test_names_metadata_paths_and_errors_are_shown_escaped(steerline, tmp_path):
-    source, target = tmp_path / "v.safetensors", tmp_path / f"{HOSTILE}.safetensors"
-    sl.Vectors({HOSTILE: np.ones((2, 4))}, {HOSTILE: HOSTILE}).save(source)
-    assert_text(steerline("vectors", "show", source).stdout, 3)
-    assert_text(steerline("vectors", "convert", source, target).stdout, 2)
+    original = tmp_path / "v.safetensors"
+    converted = tmp_path / f"{HOSTILE}.safetensors"
+    sl.Vectors({HOSTILE: np.ones((2, 4))}, {HOSTILE: HOSTILE}).save(original)
+    assert_text(steerline("vectors", "show", original).stdout, 3)
+    assert_text(steerline("vectors", "convert", original, converted).stdout, 2)
     assert_text(steerline("vectors", "show", tmp_path / HOSTILE).stderr, 1)
 
 
@@ -42,9 +45,8 @@ def test_a_warning_and_the_path_of_the_output_are_shown_escaped(steerline, serve
             main.main()
         assert_text(warnings.formatwarning(UserWarning(HOSTILE), UserWarning, "", 0), 1)
     (tmp_path / "p.txt").write_text("the cat sat")
-    assert_text(
-        steerline("dump", tmp_path / "p.txt", "--server", server.address, "--out", tmp_path / HOSTILE).stdout, 1
-    )
+    dumped = steerline("dump", tmp_path / "p.txt", "--server", server.address, "--out", tmp_path / HOSTILE)
+    assert_text(dumped.stdout, 1)
 
 
 def test_a_study_s_title_and_folder_are_text_in_the_terminal_the_pages_and_the_figures(steerline, tmp_path):
