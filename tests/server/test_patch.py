@@ -16,7 +16,7 @@ STEM = np.random.default_rng(7).integers(2, 300, 9).tolist()
 YES_NO = [" Yes", " No"]
 
 
-class Served(NamedTuple):
+class ModelUnderTest(NamedTuple):
     client: sl.Client
     reference: Reference
 
@@ -24,10 +24,10 @@ class Served(NamedTuple):
 @pytest.fixture(scope="module", params=["llama", "gpt2", "gemma2", "falcon"])
 def served(request, tiny_model):
     if request.param == "llama":
-        yield Served(request.getfixturevalue("client"), request.getfixturevalue("reference"))
+        yield ModelUnderTest(request.getfixturevalue("client"), request.getfixturevalue("reference"))
         return
     with sl.launch(tiny_model(request.param)) as client:
-        yield Served(client, Reference(tiny_model(request.param)))
+        yield ModelUnderTest(client, Reference(tiny_model(request.param)))
 
 
 def patched_logprobs(reference, prompt, source, choices, site, layers, heads, places, steers=(), vectors=None):

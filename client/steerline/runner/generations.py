@@ -22,7 +22,7 @@ _STARTED_AHEAD = 4 * AT_ONCE
 T = TypeVar("T")
 
 
-class Completion(NamedTuple):
+class CaseSamples(NamedTuple):
     """The samples of one prompt under one case."""
 
     row: int

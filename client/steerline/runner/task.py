@@ -15,9 +15,10 @@ import pyarrow as pa
 from steerline import wire
 from steerline.connection import Connection
 from steerline.records import Info
+from steerline.replica import MakeRequest
 from steerline.runner import generations
 from steerline.runner.encodings import Encodings
-from steerline.runner.generations import Completion
+from steerline.runner.generations import CaseSamples
 from steerline.runner.messages import RPCS, SpecMessage, reply_tables, request_message
 from steerline.runner.source import Source
 from steerline.v1 import steerline_pb2 as pb
@@ -157,8 +158,8 @@ class Task(Generic[S]):
     def request_for(self, prompts: CallPrompts) -> SpecMessage:
         return self._request(prompts=prompts.messages, first_row=prompts.rows.start)
 
-    def stream(self, method: str, request: Callable[[], Any]) -> AsyncGenerator[Any]:
-        """Yields a call's replies. The stubs, whose method is found by name, have no types."""
+    def stream(self, method: str, request: MakeRequest) -> AsyncGenerator[Any]:
+        """Yields a call's replies, whose type follows from the method's name."""
         return self.connection.stream(method, request, self.sets, self.info.fingerprint)
 
     def report(self, done: int) -> None:
@@ -242,14 +243,14 @@ class Task(Generic[S]):
                 if completion.case is self._cases[-1] and len(rows) > 1:
                     advance(completion.row + 1 - rows.start)
 
-    async def _completion(self, row: int, case: NamedCase) -> Completion:
+    async def _completion(self, row: int, case: NamedCase) -> CaseSamples:
         assert isinstance(self.spec, GenerateSpec)
         background = self.spec.cases.background if self.spec.cases else ()
         subject = f"{self.source.name(row)}, case {case.name!r}" if case.name else self.source.name(row)
         async with self._generating:
             with error_context(subject):
                 tokens = [token async for token in self.generate(row, [*background, *case.steers])]
-        return Completion(row, case, generations.generation_table(self.spec, row, self.source.id(row), case, tokens))
+        return CaseSamples(row, case, generations.generation_table(self.spec, row, self.source.id(row), case, tokens))
 
     @cached_property
     def _cases(self) -> list[NamedCase]:

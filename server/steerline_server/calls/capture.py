@@ -13,7 +13,7 @@ from steerline_data.sites import Site
 from steerline_data.specs import CaptureSpec
 from steerline_server import metrics
 from steerline_server.calls.capture_tables import Reading, Values, capture_table
-from steerline_server.calls.common import Backend, Request, Results
+from steerline_server.calls.common import Backend, NextRows, Request
 from steerline_server.calls.lens import check_count
 from steerline_server.calls.prompts import CheckedPrompt, check_prompts
 from steerline_server.calls.score import score_results
@@ -39,7 +39,7 @@ class _Excerpt:
     is_last: bool = False  # of the prompt's
 
 
-async def capture(backend: Backend, spec: CaptureSpec, request: Request, usage: Usage) -> AsyncGenerator[Results]:
+async def capture(backend: Backend, spec: CaptureSpec, request: Request, usage: Usage) -> AsyncGenerator[NextRows]:
     readout = await asyncio.to_thread(_readout, backend, spec, request)
     excerpts = await asyncio.to_thread(_excerpts, backend, spec, request, readout)
     collector = _Collector(excerpts, readout.pooled)
@@ -57,7 +57,7 @@ async def capture(backend: Backend, spec: CaptureSpec, request: Request, usage: 
                     readings.append(reading)
             with metrics.stage("table"):
                 table = capture_table(backend, spec, readout, readings) if readings else None
-            results = Results(table, collector.prompts_done)
+            results = NextRows(table, collector.prompts_done)
             if scored_prompts:
                 scored = score_results(backend, scored_prompts, scored_outputs)
                 results = replace(results, scores=scored.table, warning="" if warned else scored.warning)

@@ -70,8 +70,8 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Results:
-    """The next rows of a call that streams a table."""
+class NextRows:
+    """What a call that streams a table yields."""
 
     table: pa.Table | None
     prompts_done: int  # since the call began

@@ -11,7 +11,7 @@ from steerline_data.errors import SteerlineError
 from steerline_data.layers import LayerSpec, model_layers
 from steerline_data.sites import Site
 from steerline_data.specs import check_lens
-from steerline_server.calls.common import Backend, Results
+from steerline_server.calls.common import Backend, NextRows
 from steerline_server.engines.edits.edit import CaseList
 from steerline_server.engines.edits.vector_resolver import VectorResolver
 from steerline_server.engines.items import Item
@@ -21,7 +21,7 @@ from steerline_server.scheduling.chunks import Usage
 
 async def lens(
     backend: Backend, resolver: VectorResolver, names: Sequence[str], layers: LayerSpec, count: int, usage: Usage
-) -> AsyncGenerator[Results]:
+) -> AsyncGenerator[NextRows]:
     """Yields a table for each vector. `layers="all"` means those at which it has a row."""
     check_count(backend, check_lens(count))
     layers_by_vector = {
@@ -39,7 +39,7 @@ async def lens(
             [output] = await anext(stream)
         keys = [pa.repeat(name, len(vector_layers)), np.array(vector_layers, np.int32)]
         table = pa.table([*keys, *lens_columns(backend, output.of(TopTokens))], schema=schemas.VECTOR_LENS)
-        yield Results(table, done)
+        yield NextRows(table, done)
 
 
 def check_count(backend: Backend, count: int) -> None:

@@ -11,7 +11,7 @@ from steerline_data.positions import Positions, parse_positions
 from steerline_data.specs import LossSpec, check_acts_before
 from steerline_server import metrics
 from steerline_server.calls.cases import in_messages, run_cases
-from steerline_server.calls.common import Backend, Request, Results
+from steerline_server.calls.common import Backend, NextRows, Request
 from steerline_server.calls.experiment import Experiment
 from steerline_server.calls.loss_tables import LossTables, Window
 from steerline_server.calls.prompts import CheckedPrompt, check_prompts
@@ -29,7 +29,7 @@ class _ScoredPiece(NamedTuple):
     predicted: list[int]  # the positions in it of the tokens whose prediction counts; at least one
 
 
-async def loss(backend: Backend, spec: LossSpec, request: Request, usage: Usage) -> AsyncGenerator[Results]:
+async def loss(backend: Backend, spec: LossSpec, request: Request, usage: Usage) -> AsyncGenerator[NextRows]:
     experiment = await asyncio.to_thread(Experiment, backend, spec.cases, request)
     texts = await asyncio.to_thread(check_prompts, backend, spec, request)
     windows = await asyncio.to_thread(_windows, backend, spec, experiment, texts)
@@ -47,9 +47,9 @@ async def loss(backend: Backend, spec: LossSpec, request: Request, usage: Usage)
             async for runs in stream:
                 with metrics.stage("table"):
                     table = tables.add(runs)
-                yield Results(table, tables.texts_done)
+                yield NextRows(table, tables.texts_done)
     if tables.texts_done < len(texts):
-        yield Results(tables.finish(), len(texts))
+        yield NextRows(tables.finish(), len(texts))
 
 
 def _windows(backend: Backend, spec: LossSpec, experiment: Experiment, texts: Sequence[CheckedPrompt]) -> list[Window]:

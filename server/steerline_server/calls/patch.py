@@ -14,7 +14,7 @@ from steerline_data import schemas
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.specs import PatchSpec
 from steerline_server.calls.cases import CaseRun, run_cases
-from steerline_server.calls.common import Backend, Request, Results, prompt_name
+from steerline_server.calls.common import Backend, NextRows, Request, prompt_name
 from steerline_server.calls.noise import Noise, push_effects_column
 from steerline_server.calls.patch_grid import PatchGrid, PatchWork
 from steerline_server.calls.prompts import check_prompts, key_columns
@@ -41,7 +41,7 @@ class _Patched(NamedTuple):
     noise: Noise | None
 
 
-async def patch(backend: Backend, spec: PatchSpec, request: Request, usage: Usage) -> AsyncGenerator[Results]:
+async def patch(backend: Backend, spec: PatchSpec, request: Request, usage: Usage) -> AsyncGenerator[NextRows]:
     backend.model.require("patch")
     grids = await asyncio.to_thread(_grids, backend, spec, request)
     budget = backend.scheduler.results
@@ -55,13 +55,13 @@ async def patch(backend: Backend, spec: PatchSpec, request: Request, usage: Usag
             scores = Scores.of(grid.prompt, patched.output)
             if not warned and (warning := low_mass_warning(backend, grid.prompt, patched.output, scores)):
                 warned = True
-                yield Results(None, done, warning)
+                yield NextRows(None, done, warning)
             table = _table(backend, grid, scores, patched.noise)
             step = max(budget.message_bytes() // score_row_bytes(grid.prompt), 1)
             for start in range(0, len(table), step):
                 if start + step >= len(table):
                     done += 1
-                yield Results(table.slice(start, step), done)
+                yield NextRows(table.slice(start, step), done)
 
 
 def _grids(backend: Backend, spec: PatchSpec, request: Request) -> list[PatchGrid]:

@@ -15,7 +15,7 @@ from steerline_data.positions import Positions
 from steerline_data.specs import SweepSpec
 from steerline_server import metrics
 from steerline_server.calls.cases import CaseRun, in_messages, run_cases
-from steerline_server.calls.common import Backend, Request, Results
+from steerline_server.calls.common import Backend, NextRows, Request
 from steerline_server.calls.experiment import Experiment
 from steerline_server.calls.noise import Noise, push_effects_column
 from steerline_server.calls.prompts import CheckedPrompt, check_prompts, key_columns
@@ -27,7 +27,7 @@ from steerline_server.scheduling.chunks import Usage
 _COLLAPSE = 10  # where the baseline's mass is low already, a case is to blame if it has this many times less
 
 
-async def sweep(backend: Backend, spec: SweepSpec, request: Request, usage: Usage) -> AsyncGenerator[Results]:
+async def sweep(backend: Backend, spec: SweepSpec, request: Request, usage: Usage) -> AsyncGenerator[NextRows]:
     experiment = await asyncio.to_thread(Experiment, backend, spec.cases, request)
     prompts = await asyncio.to_thread(check_prompts, backend, spec, request)
     items = await asyncio.to_thread(_items, backend, spec, experiment, prompts)
@@ -48,9 +48,9 @@ async def sweep(backend: Backend, spec: SweepSpec, request: Request, usage: Usag
                 table = _table(spec, labels, runs, run_prompts, scores)
                 warnings = mass_watch.warnings(runs, run_prompts, scores)
             for warning in warnings:
-                yield Results(None, done, warning)
+                yield NextRows(None, done, warning)
             done += sum(run.cases.stop == len(labels) for run in runs)
-            yield Results(table, done)
+            yield NextRows(table, done)
 
 
 def _items(backend: Backend, spec: SweepSpec, experiment: Experiment, prompts: Sequence[CheckedPrompt]) -> list[Item]:

@@ -10,7 +10,7 @@ from steerline_data.generating import Token
 from steerline_data.sae import Sae
 from steerline_data.store.manifest import FORMAT
 from steerline_data.vectors import Vectors
-from steerline_server.calls.common import AnyPrompt, Backend, Results
+from steerline_server.calls.common import AnyPrompt, Backend, NextRows
 from steerline_server.calls.score import ScoreResults
 from steerline_server.limits import OverLimit
 from steerline_server.scheduling.chunks import Usage
@@ -87,7 +87,7 @@ def token_reply(token: Token, usage: Usage | None) -> pb.GenerateResponse:
     )
 
 
-async def send_tables(kind: type[Reply], stream: AsyncGenerator[Results], usage: Usage, context: Context) -> None:
+async def send_tables(kind: type[Reply], stream: AsyncGenerator[NextRows], usage: Usage, context: Context) -> None:
     """Writes a call's results as messages of this kind."""
     done_before = 0
     async with aclosing(stream):
@@ -97,7 +97,7 @@ async def send_tables(kind: type[Reply], stream: AsyncGenerator[Results], usage:
             done_before = results.prompts_done
 
 
-def _table_messages(results: Results, done_before: int) -> Iterator[dict[str, object]]:
+def _table_messages(results: NextRows, done_before: int) -> Iterator[dict[str, object]]:
     """Yields each message's fields. Only the last has the warning, and counts these results' prompts as done."""
     held: dict[str, bytes] = {}  # a piece of a table waits until it is known whether another follows
     for name, table in (("arrow", results.table), ("scores", results.scores)):
