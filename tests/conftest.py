@@ -1,3 +1,5 @@
+"""The fixtures that every folder of tests shares. Those that need torch import it only when they are used."""
+
 import functools
 import os
 import socket
@@ -27,9 +29,9 @@ def tiny_model(tmp_path_factory):
     from support import tiny
 
     @functools.cache
-    def make(arch="llama"):
-        folder = tmp_path_factory.mktemp(arch)
-        tiny.save(arch, folder)
+    def make(architecture="llama"):
+        folder = tmp_path_factory.mktemp(architecture)
+        tiny.save(architecture, folder)
         return folder
 
     return make
@@ -37,12 +39,17 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def steerline():
-    """Runs the real command."""
-    return lambda *args: subprocess.run([COMMAND, *map(str, args)], capture_output=True, text=True, timeout=240)
+    """`steerline(*args)` runs the real command, and returns the finished process."""
+
+    def run(*args):
+        return subprocess.run([COMMAND, *map(str, args)], capture_output=True, text=True, timeout=240)
+
+    return run
 
 
 @pytest.fixture(scope="session")
 def vectors():
+    """Two random vectors, `a` and the shorter `b`, for every layer of a tiny model."""
     rng = np.random.default_rng(0)
     return sl.Vectors({"a": rng.normal(size=(4, 64)), "b": rng.normal(size=(4, 64)) / 4})
 
@@ -54,7 +61,8 @@ def server(tiny_model, tmp_path_factory):
     sl.Vectors({"held": {1: np.arange(64), 2: np.ones(64)}}).save(folder / "held.safetensors")
     flags = ["--vectors", folder / "held.safetensors", "--data-dir", folder / "data", "--metrics-port", 0]
     with (folder / "log").open("w") as log, serve(tiny_model(), *flags, stderr=log) as process:
-        process.data_dir, process.log = folder / "data", folder / "log"
+        process.data_dir = folder / "data"
+        process.log = folder / "log"
         yield process
 
 

@@ -20,6 +20,7 @@ def cases_for(served):
 
 
 def assert_kl_equal(served, ours, expected):
+    """An engine that cannot measure the KL must leave it empty."""
     if "kl" in served.client.info().readouts:
         np.testing.assert_allclose(ours, expected, atol=1e-3, rtol=0)
     else:
@@ -28,34 +29,44 @@ def assert_kl_equal(served, ours, expected):
 
 class CaseConformance:
     def test_cases_over_a_background_equal_the_reference(self, served):
-        cases, background = cases_for(served), [sl.Steer("b", [1], alpha=0.2, scale="relative")]
-        table = served.client.sweep(TEXTS, CHOICES[2], served.vectors, cases=cases, background=background)
+        reference = served.reference
+        choices = CHOICES[2]
+        cases = cases_for(served)
+        background = [sl.Steer("b", [1], alpha=0.2, scale="relative")]
+        table = served.client.sweep(TEXTS, choices, served.vectors, cases=cases, background=background)
         assert table.select("row", "case").rows() == [(row, case) for row in range(3) for case in (None, *cases)]
         for row in table.to_dicts():
-            text, steers = TEXTS[row["row"]], [*background, *cases.get(row["case"], ())]
-            assert_scores_equal(row, served.reference.logprobs(text, CHOICES[2], steers, served.vectors))
-            ids = served.reference.split(text, CHOICES[2])[0]
-            nexts = [served.reference.run(ids, len(ids), one, served.vectors)[1][-1] for one in (background, steers)]
-            assert_kl_equal(served, row["kl"], kl(*nexts))
+            text = TEXTS[row["row"]]
+            steers = [*background, *cases.get(row["case"], ())]
+            assert_scores_equal(row, reference.logprobs(text, choices, steers, served.vectors))
+            context, _ = reference.split(text, choices)
+            baseline = reference.run(context, len(context), background, served.vectors).logprobs[-1]
+            steered = reference.run(context, len(context), steers, served.vectors).logprobs[-1]
+            assert_kl_equal(served, row["kl"], kl(baseline, steered))
 
     def test_loss_equals_the_reference_by_text_and_by_token(self, served):
-        cases, asked = cases_for(served), {"vectors": served.vectors}
-        means = served.client.loss(TEXTS[1:], cases=cases, **asked)
-        tokens = served.client.loss(TEXTS[1:], cases=cases, on="-4:", per_token=True, **asked)
-        assert means.select("row", "case").rows() == [(row, case) for row in range(2) for case in (None, *cases)]
-        for row, own in zip(means.to_dicts(), tokens.iter_slices(4), strict=True):
-            ids = served.reference.encode(TEXTS[1 + row["row"]])
-            base, logprobs = (
-                served.reference.run(ids, len(ids), steers, served.vectors)[1][:-1]
-                for steers in ([], cases.get(row["case"], ()))
-            )
-            picked = logprobs[range(len(ids) - 1), ids[1:]]
-            assert (row["tokens"], row["nll"]) == (len(ids) - 1, pytest.approx(-picked.mean(), abs=1e-3))
-            assert_kl_equal(served, row["kl"], kl(base, logprobs).mean())
-            assert own.select("position", "token_id").rows() == list(enumerate(ids))[-4:]
-            np.testing.assert_allclose(own["logprob"], picked[-4:], atol=1e-3, rtol=0)
-            assert own["greedy"].to_list() == (logprobs.argmax(-1) == ids[1:])[-4:].tolist()
-            assert_kl_equal(served, own["kl"][-1], kl(base, logprobs)[-1])
+        texts = TEXTS[1:]
+        cases = cases_for(served)
+        by_text = served.client.loss(texts, cases=cases, vectors=served.vectors)
+        by_token = served.client.loss(texts, cases=cases, on="-4:", per_token=True, vectors=served.vectors)
+        assert by_text.select("row", "case").rows() == [(row, case) for row in range(2) for case in (None, *cases)]
+        for row, last_four in zip(by_text.to_dicts(), by_token.iter_slices(4), strict=True):
+            ids = served.reference.encode(texts[row["row"]])
+            steers = cases.get(row["case"], ())
+            # Each is [tokens - 1, vocabulary], and predicts ids[1:].
+            baseline = served.reference.run(ids, len(ids), [], served.vectors).logprobs[:-1]
+            steered = served.reference.run(ids, len(ids), steers, served.vectors).logprobs[:-1]
+            token_logprobs = steered[range(len(ids) - 1), ids[1:]]
+            is_greedy = steered.argmax(-1) == ids[1:]
+            token_kl = kl(baseline, steered)
+
+            assert row["tokens"] == len(ids) - 1
+            assert row["nll"] == pytest.approx(-token_logprobs.mean(), abs=1e-3)
+            assert_kl_equal(served, row["kl"], token_kl.mean())
+            assert last_four.select("position", "token_id").rows() == list(enumerate(ids))[-4:]
+            np.testing.assert_allclose(last_four["logprob"], token_logprobs[-4:], atol=1e-3, rtol=0)
+            assert last_four["greedy"].to_list() == is_greedy[-4:].tolist()
+            assert_kl_equal(served, last_four["kl"][-1], token_kl[-1])
 
     def test_a_greedy_continuation_is_greedy_in_its_loss(self, served):
         [ids] = served.client.complete([[5, 6]], max_tokens=5, temperature=0, ignore_eos=True)["token_ids"]
@@ -64,6 +75,7 @@ class CaseConformance:
     def test_a_span_steers_each_prompts_own_tokens(self, served):
         prompts = [sl.Prompt(token_ids=range(2, 12), spans={"x": span}) for span in ((2, 5), (6, 8), (2, 5))]
         table = served.client.sweep(prompts, CHOICES[0], served.vectors, alphas=[1], layers=[1], positions="@x[1:]")
+        positions_by_prompt = ["3:5", "7", "3:5"]  # each span, less its first token
         for row in table.drop_nulls("case").to_dicts():
-            steer = sl.Steer(row["vector"], [1], positions=["3:5", "7", "3:5"][row["row"]])
+            steer = sl.Steer(row["vector"], [1], positions=positions_by_prompt[row["row"]])
             assert_scores_equal(row, served.reference.logprobs(range(2, 12), CHOICES[0], [steer], served.vectors))

@@ -45,12 +45,12 @@ def checkpoint(tmp_path_factory):
         if bits is None:
             tiny.save(name, folder, tie_word_embeddings=False)
             return folder
-        whole = make(name, None)
-        shutil.copytree(whole, folder)
+        unquantised = make(name, None)
+        shutil.copytree(unquantised, folder)
         # An empty list of modules to skip replaces the default one, which has the head.
         settings = tf.BitsAndBytesConfig(load_in_8bit=bits == 8, load_in_4bit=bits == 4, llm_int8_skip_modules=[])
         model = tf.AutoModelForCausalLM.from_pretrained(
-            whole, dtype=dtype, quantization_config=settings, device_map="cpu"
+            unquantised, dtype=dtype, quantization_config=settings, device_map="cpu"
         )
         assert type(model.lm_head).__module__.startswith("bitsandbytes")
         model.save_pretrained(folder)
@@ -60,6 +60,7 @@ def checkpoint(tmp_path_factory):
 
 
 def scores(reference, vectors, prompts=PROMPTS):
+    """Returns the steered logprobs [prompts, choices]."""
     return np.array([reference_logprobs(reference, prompt, CHOICES, STEERS, vectors) for prompt in prompts])
 
 
@@ -70,7 +71,8 @@ def served_scores(served):
 
 @pytest.mark.parametrize("name", PATHS)
 def test_four_bits_score_and_generate_as_in_transformers(name, checkpoint, vectors):
-    served, reference = InProcess(checkpoint(name, 4), vectors), Reference(checkpoint(name, 4))
+    served = InProcess(checkpoint(name, 4), vectors)
+    reference = Reference(checkpoint(name, 4))
     assert (served.info.path, served.info.dtype) == (PATHS[name], "float32+bitsandbytes")
     np.testing.assert_allclose(served_scores(served), scores(reference, vectors), atol=1e-3, rtol=0)
     [tokens] = served.generate([served.generation(PROMPTS[0], STEERS)])
@@ -87,8 +89,8 @@ def test_four_bits_give_the_kl_that_transformers_does(name, checkpoint, vectors)
     [output] = served.run([Item(tuple(prompt), cases, (scored,))])
     _, steered_kl = output.of(TokenLogprobs).kl
 
-    _, baseline = reference.run(prompt, len(prompt), [], vectors)
-    _, steered = reference.run(prompt, len(prompt), STEERS, vectors)
+    baseline = reference.run(prompt, len(prompt), [], vectors).logprobs
+    steered = reference.run(prompt, len(prompt), STEERS, vectors).logprobs
     expected = kl(baseline, steered)[:-1]  # the last token predicts none of the prompt's
     assert expected.max() > 0.01
     np.testing.assert_allclose(steered_kl, expected, atol=1e-4, rtol=0)
@@ -107,12 +109,14 @@ def test_eight_bits_score_as_in_transformers_within_their_own_rounding(name, che
 @pytest.mark.parametrize("bits", [8, 4])
 def test_a_sweep_through_a_server_takes_the_choices_logits_from_the_quantised_head(bits, checkpoint, vectors):
     """Without `kl`, a sweep asks the head for its choices' logits alone."""
-    folder, choices = checkpoint("llama", bits), [" Yes", " No", " the"]
+    folder = checkpoint("llama", bits)
+    choices = [" Yes", " No", " the"]
     with sl.launch(folder) as client:
         table = client.sweep(PROMPTS, choices, vectors, alphas=[1], layers=[3]).drop_nulls("case")
         states = client.capture(PROMPTS, layers=[3]).to_numpy()[:, 0]
     reference = Reference(folder)
-    tokens = [token for [token] in reference.split(PROMPTS[0], choices)[1]]
+    _, endings = reference.split(PROMPTS[0], choices)
+    tokens = [token for [token] in endings]
     for row in table.to_dicts():
         steered = torch.tensor(states[row["row"]] + vectors[row["vector"]][3])
         with torch.no_grad():
@@ -143,9 +147,9 @@ def test_the_dtype_is_the_one_that_was_chosen_whatever_the_file_has(
 ):
     served = InProcess(checkpoint(name, bits, stored), vectors, asked, "cpu")
     assert (served.info.path, served.info.dtype) == (PATHS[name], f"{computed}+bitsandbytes")
-    own = scores(Reference(checkpoint(name, bits, torch.bfloat16), torch.bfloat16), vectors)
+    theirs = scores(Reference(checkpoint(name, bits, torch.bfloat16), torch.bfloat16), vectors)
     exact = scores(Reference(checkpoint(name, None)), vectors)
-    assert np.linalg.norm(served_scores(served) - exact) <= 1.5 * np.linalg.norm(own - exact)
+    assert np.linalg.norm(served_scores(served) - exact) <= 1.5 * np.linalg.norm(theirs - exact)
 
 
 @pytest.mark.parametrize(("bits", "fault"), [(8, "our scores differ from its own"), (4, "our score of it fails")])

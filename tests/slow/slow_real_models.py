@@ -24,7 +24,9 @@ def test_gpt2():
         assert client.info().path == "shared"
         served = Served(client, Reference("openai-community/gpt2"), random_vectors(client.info()), examples=5)
         Conformance().test_every_item_of_a_random_batch_equals_the_reference(served)
-        Conformance().test_a_sweep_equals_the_reference(served, 0, "all", 1, True)
+        Conformance().test_a_sweep_equals_the_reference(
+            served, [" Yes", " No"], "all", "add", "relative", logprobs=True
+        )
         prompt = served.reference.encode(TEXTS[0])
         assert_greedy(served, prompt, STEERS, generate(served, prompt, STEERS))
 

@@ -12,37 +12,43 @@ import steerline as sl
 from support.reference import assert_states_equal
 from support.serving import COMMAND, free_port, serve, until
 
-_MEASURED = {"activation", "probs", "logprobs", "mass", "expected", "kl"}
+_MEASURED = {"activation", "probs", "logprobs", "mass", "expected", "kl"}  # the columns that rounding may change
+_PROMPTS_PER_SHARD = 256
 
 
 def job(kind, folder, shards):
-    """The arguments of a dump or a sweep of that many shards, less the model and the output."""
-    count = 256 * shards
-    (folder / "prompts.txt").write_text("".join(f"{number} cats sat on {number**2} mats\n" for number in range(count)))
+    """Writes the input of a dump or a sweep of that many shards. Returns its arguments, less the model and output."""
+    prompts = folder / "prompts.txt"
+    numbers = range(_PROMPTS_PER_SHARD * shards)
+    prompts.write_text("".join(f"{number} cats sat on {number**2} mats\n" for number in numbers))
     if kind != "sweep":
-        return ["dump", folder / "prompts.txt", "--positions", "-4:"]
-    sl.Vectors({"v": np.random.default_rng(0).normal(size=(4, 64))}).save(folder / "v.safetensors")
-    flags = ["--vectors", folder / "v.safetensors", "--alphas=-1,1", "--positions", "last"]
-    return ["sweep", folder / "prompts.txt", "--choices", "1,2", *flags]
+        return ["dump", prompts, "--positions", "-4:"]
+    vectors = folder / "v.safetensors"
+    sl.Vectors({"v": np.random.default_rng(0).normal(size=(4, 64))}).save(vectors)
+    return ["sweep", prompts, "--choices", "1,2", "--vectors", vectors, "--alphas=-1,1", "--positions", "last"]
 
 
-def assert_same_rows(found, expected):
-    """Read without our help, so that a stray or doubled file would show."""
-    ours, theirs = (pl.read_parquet(folder / "*.parquet") for folder in (found, expected))
-    assert ours.drop(_MEASURED, strict=False).equals(theirs.drop(_MEASURED, strict=False))
-    if "activation" in ours.columns:
-        assert_states_equal(ours["activation"].to_numpy(), theirs["activation"].to_numpy())
+def assert_same_rows(folder, expected_folder):
+    """Compares two results. It reads their shards without our help, so that a stray or doubled file would show."""
+    rows = pl.read_parquet(folder / "*.parquet")
+    expected = pl.read_parquet(expected_folder / "*.parquet")
+    assert rows.drop(_MEASURED, strict=False).equals(expected.drop(_MEASURED, strict=False))
+    if "activation" in rows.columns:
+        assert_states_equal(rows["activation"].to_numpy(), expected["activation"].to_numpy())
     else:
-        np.testing.assert_allclose(ours["probs"].to_list(), theirs["probs"].to_list(), atol=1e-3, rtol=0)
-    assert sl.load(found).manifest == sl.load(expected).manifest
-    assert sl.load(found).manifest.complete
-    assert not list(found.glob(".*partial"))
+        np.testing.assert_allclose(rows["probs"].to_list(), expected["probs"].to_list(), atol=1e-3, rtol=0)
+    assert sl.load(folder).manifest == sl.load(expected_folder).manifest
+    assert sl.load(folder).manifest.complete
+    assert not list(folder.glob(".*partial"))
 
 
 def survive(model, folder, kind, victims):
     """Kills the client or the server, as `victims` lists them, each at a random moment of a job that then goes on."""
-    rng, port, out = random.Random(len(victims)), free_port(), folder / "out"
-    command = [COMMAND, *map(str, job(kind, folder, 4 * len(victims) + 2)), "--server", f"127.0.0.1:{port}"]
+    rng = random.Random(len(victims))
+    port = free_port()
+    out = folder / "out"
+    shard_count = 4 * len(victims) + 2
+    command = [COMMAND, *map(str, job(kind, folder, shard_count)), "--server", f"127.0.0.1:{port}"]
     target = ["--server-out", "out"] if kind == "server dump" else ["--out", str(out)]
     with ExitStack() as stack:
 
@@ -54,26 +60,37 @@ def survive(model, folder, kind, victims):
             stack.callback(client.kill)
             return client
 
-        def shards():
-            return {path: path.stat().st_mtime_ns for path in out.glob("part-*.parquet")}
-
-        server, client, finished = start_server(), start_client(), {}
+        server = start_server()
+        client = start_client()
+        finished = {}
         for victim in victims:
-            until(lambda: len(shards()) > len(finished) or client.poll() is not None)  # noqa: B023
+            # The time from one shard to the next says how long one takes. The kill comes anywhere in a third.
+            _wait_for_more_shards(out, len(finished), client)
             began = time.monotonic()
-            until(lambda count=len(shards()): len(shards()) > count or client.poll() is not None)  # noqa: B008, B023
-            time.sleep(rng.uniform(0, time.monotonic() - began))  # anywhere in a shard's making
+            _wait_for_more_shards(out, len(_shard_times(out)), client)
+            time.sleep(rng.uniform(0, time.monotonic() - began))
+
             killed = client if victim == "client" else server
             killed.kill()
             killed.wait()
-            assert finished.items() <= shards().items()
-            finished = shards()
-            assert len(finished) < 4 * len(victims) + 2
+            assert finished.items() <= _shard_times(out).items()  # no finished shard was written again
+            finished = _shard_times(out)
+            assert len(finished) < shard_count
             if victim == "client":
                 client = start_client()
             else:
                 server = start_server()  # the client rides this out
         assert client.wait(300) == 0
-        assert finished.items() <= shards().items()
+        assert finished.items() <= _shard_times(out).items()
         subprocess.run([*command, "--out", folder / "calm"], check=True)
     assert_same_rows(out, folder / "calm")
+
+
+def _shard_times(folder):
+    """Returns when each finished shard was written, by its path."""
+    return {path: path.stat().st_mtime_ns for path in folder.glob("part-*.parquet")}
+
+
+def _wait_for_more_shards(folder, count, client):
+    """Waits until the folder has more than `count` shards, or the client has ended."""
+    until(lambda: len(_shard_times(folder)) > count or client.poll() is not None)

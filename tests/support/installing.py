@@ -15,16 +15,18 @@ from support.serving import serve
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
 STUDY = ["study", "run", "jealousy", "--quick", "--out", "run"]
-_OURS = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "USE_HUB_KERNELS")
+_TEST_VARIABLES = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "USE_HUB_KERNELS")  # which a new user has not set
 
 
 class Environment:
     def __init__(self, folder):
         subprocess.run([sys.executable, "-m", "venv", folder / "env"], check=True)
-        self.folder, self.bin = folder, folder / "env/bin"
-        self.variables = {name: value for name, value in os.environ.items() if name not in _OURS}
+        self.folder = folder
+        self.bin = folder / "env/bin"
+        self.variables = {name: value for name, value in os.environ.items() if name not in _TEST_VARIABLES}
 
     def run(self, program, *args, status=0, cwd=None):
+        """Runs one of the environment's programs, checks its exit status, and returns all that it printed."""
         command = [self.bin / program, *map(str, args)]
         result = subprocess.run(command, cwd=cwd or self.folder, env=self.variables, capture_output=True, text=True)
         assert result.returncode == status, result.stderr
@@ -34,28 +36,22 @@ class Environment:
         self.run("pip", "install", "--no-compile", *requirements, cwd=cwd)
 
     def install_as_the_readme_says(self):
-        [requirements] = re.findall(r"^pip install (.*)", (ROOT / "README.md").read_text(), re.MULTILINE)[:1]
-        self.install(*shlex.split(requirements, comments=True), cwd=ROOT)
+        first_install = re.search(r"^pip install (.*)", (ROOT / "README.md").read_text(), re.MULTILINE)
+        self.install(*shlex.split(first_install.group(1), comments=True), cwd=ROOT)
 
     def findings(self):
+        """Returns the findings of the study that has been run here."""
         assert (self.folder / "run/report.html").exists()
         return json.loads((self.folder / "run/summary.json").read_text())["findings"]
 
     def make_every_call(self, model):
-        facts, questions = EXAMPLES / "facts.csv", EXAMPLES / "questions.txt"
-        self.run(
-            "steerline",
-            "vectors",
-            "extract",
-            facts,
-            "--label-column",
-            "true",
-            "--model",
-            model,
-            "--out",
-            "truth.safetensors",
-        )
-        vectors, choices = ["--vectors", "truth.safetensors"], ["--choices", " Yes, No"]
+        facts = EXAMPLES / "facts.csv"
+        questions = EXAMPLES / "questions.txt"
+        extract = ["vectors", "extract", facts, "--label-column", "true"]
+        self.run("steerline", *extract, "--model", model, "--out", "truth.safetensors")
+
+        vectors = ["--vectors", "truth.safetensors"]
+        choices = ["--choices", " Yes, No"]
         steer = ["--steer", json.dumps({"vector": "truth", "layers": [2], "alpha": 4})]
         monitor = ["--monitor", json.dumps({"vector": "truth", "layer": 2})]
         labels = ["--label-column", "jealous", "--group-column", "pair"]
@@ -69,7 +65,10 @@ class Environment:
         ]
         options = {"command": [self.bin / "steerline"], "cwd": self.folder, "env": self.variables}
         with (self.folder / "log").open("w") as log, serve(model, stderr=log, **options) as server:
-            printed = {call[0]: self.run("steerline", *call, "--server", server.address) for call in calls}
+            printed = {}
+            for command, *arguments in calls:
+                printed[command] = self.run("steerline", command, *arguments, "--server", server.address)
+
         for results in ("scores.parquet", "sweep/*.parquet", "acts/*.parquet", "answers.parquet"):
             assert len(pl.read_parquet(self.folder / results)) >= len(questions.read_text().splitlines())
         assert "above" in printed["calibrate"]

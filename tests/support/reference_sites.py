@@ -2,66 +2,115 @@
 
 from contextlib import ExitStack
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from transformers.pytorch_utils import Conv1D
 
+_ATTENTION_NAMES = ("attn", "attention")  # how the name of a block's child may end
+_MLP_NAMES = ("mlp", "moe", "fc2", "feed_forward")
 
-def first(output):
+
+class Sublayer(NamedTuple):
+    """The modules at the end of a block's attention, or of its MLP."""
+
+    last_projection: torch.nn.Module | None  # whose input is `heads` or `neurons`; experts have none
+    last_module: torch.nn.Module  # whose output is added to the stream: the sublayer, or a norm that follows it
+
+
+class Sublayers(NamedTuple):
+    attention: Sublayer
+    mlp: Sublayer
+
+
+class ModuleCall(NamedTuple):
+    name: str  # within its block, as in `mlp.down_proj`
+    module: torch.nn.Module
+    args: tuple
+    output: object
+
+
+def main_output(output):
     return output[0] if isinstance(output, tuple) else output
 
 
 def on_output(module, change):
+    """Replaces the module's output with `change(output)`, until the returned handle is closed."""
+
     def hook(module, args, output):
-        changed = change(first(output))
-        return (changed, *output[1:]) if isinstance(output, tuple) else changed
+        if isinstance(output, tuple):
+            return (change(output[0]), *output[1:])
+        return change(output)
 
     return module.register_forward_hook(hook)
 
 
 def on_input(module, change):
-    return module.register_forward_pre_hook(lambda module, args: (change(args[0]), *args[1:]))
+    """Replaces the module's first argument with `change(argument)`, until the returned handle is closed."""
+
+    def hook(module, args):
+        return (change(args[0]), *args[1:])
+
+    return module.register_forward_pre_hook(hook)
 
 
 @torch.no_grad()
-def trace(model, blocks):
-    """For each block: attention's last projection and last module, and the MLP's. A norm after either counts."""
-    calls = [[] for _ in blocks]
+def find_block_modules(model, blocks):
+    """Watches the model run on three tokens, and returns each block's `Sublayers`."""
+
+    def record(calls, name, module, args, output):
+        calls.append(ModuleCall(name, module, args, main_output(output)))
+
+    calls_by_block = [[] for _ in blocks]
     with ExitStack() as hooks:
-        for block, own in zip(blocks, calls, strict=True):
+        for block, calls in zip(blocks, calls_by_block, strict=True):
             for name, module in block.named_modules():
-                note = partial(
-                    lambda to, name, module, args, out: to.append((name, module, args, first(out))), own, name
-                )
-                hooks.enter_context(module.register_forward_hook(note))
+                hooks.enter_context(module.register_forward_hook(partial(record, calls, name)))
         model(torch.tensor([[5, 6, 7]]), use_cache=False)
-    return [(*_ends(own, ("attn", "attention")), *_ends(own, ("mlp", "moe", "fc2", "feed_forward"))) for own in calls]
+    return [Sublayers(_sublayer(calls, _ATTENTION_NAMES), _sublayer(calls, _MLP_NAMES)) for calls in calls_by_block]
 
 
-def _ends(calls, endings):
-    name, module, _, output = next(call for call in calls if "." not in call[0] and call[0].endswith(endings))
-    linears = [one for its, one, *_ in calls if its.split(".")[0] == name and isinstance(one, torch.nn.Linear | Conv1D)]
-    norms = [one for its, one, args, _ in calls if "norm" in its and args and args[0] is output]
-    return linears[-1] if linears else None, norms[0] if norms else module
+def _sublayer(calls, name_endings):
+    """Finds the ends of the block's child of such a name, from the block's calls in the order that they ended."""
+    child = next(call for call in calls if "." not in call.name and call.name.endswith(name_endings))
+
+    last_projection = None
+    for call in calls:
+        is_within_child = call.name.split(".")[0] == child.name
+        if is_within_child and isinstance(call.module, torch.nn.Linear | Conv1D):
+            last_projection = call.module
+
+    for call in calls:
+        if "norm" in call.name and call.args and call.args[0] is child.output:
+            return Sublayer(last_projection, call.module)
+    return Sublayer(last_projection, child.module)
 
 
-def hook_inside(hooks, block, modules, multiplier, edit):
-    """resid_mid is edited by what attention adds, which means something only where the block is not parallel."""
-    out_projection, attention, down_projection, mlp = modules
-    stream = []
+def hook_inside(hooks, block, sublayers, multiplier, edit):
+    """Passes each site of a block but `resid_post` through `edit(site, tensor)`, until `hooks` is closed.
 
-    def before(h):
-        stream[:] = [edit(at="resid_pre", given=h).clone()]
-        return stream[0].clone()
+    The block multiplies each sublayer's output by `multiplier` as it adds it to the stream.
+    """
+    resid_pre = None
+
+    def before_block(stream):
+        nonlocal resid_pre
+        resid_pre = edit("resid_pre", stream)
+        return resid_pre.clone()
 
     def after_attention(output):
-        added = edit(at="attn_out", given=output * multiplier)
-        mid = stream[0].view(added.shape) + added
-        return (added + (edit(at="resid_mid", given=mid) - mid)) / multiplier
+        # No module gives resid_mid, so its edit joins what attention adds. That has no meaning in a parallel block.
+        attn_out = edit("attn_out", output * multiplier)
+        resid_mid = resid_pre.view(attn_out.shape) + attn_out
+        change = edit("resid_mid", resid_mid) - resid_mid
+        return (attn_out + change) / multiplier
 
-    hooks.enter_context(on_input(block, before))
-    hooks.enter_context(on_input(out_projection, lambda h: edit(at="heads", given=h)))
-    hooks.enter_context(on_output(attention, after_attention))
-    if down_projection:
-        hooks.enter_context(on_input(down_projection, lambda h: edit(at="neurons", given=h)))
-    hooks.enter_context(on_output(mlp, lambda output: edit(at="mlp_out", given=output * multiplier) / multiplier))
+    def after_mlp(output):
+        return edit("mlp_out", output * multiplier) / multiplier
+
+    hooks.enter_context(on_input(block, before_block))
+    hooks.enter_context(on_input(sublayers.attention.last_projection, partial(edit, "heads")))
+    hooks.enter_context(on_output(sublayers.attention.last_module, after_attention))
+    if sublayers.mlp.last_projection:
+        hooks.enter_context(on_input(sublayers.mlp.last_projection, partial(edit, "neurons")))
+    hooks.enter_context(on_output(sublayers.mlp.last_module, after_mlp))

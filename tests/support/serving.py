@@ -17,7 +17,7 @@ COMMAND = str(Path(sys.executable).with_name("steerline"))
 
 @contextmanager
 def serve(model, *flags, port=0, command=(COMMAND,), wait=True, **options):
-    """Runs `steerline serve`, and gives the process with its `address` and, if it has them, its `metrics` URL."""
+    """Runs `steerline serve`. Yields the process with its `address` and, if it has them, `metrics` and `url`."""
     arguments = [*command, "serve", str(model), "--port", str(port), *map(str, flags)]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, **options) as process:
         try:
@@ -29,6 +29,7 @@ def serve(model, *flags, port=0, command=(COMMAND,), wait=True, **options):
 
 
 def wait_until_serving(process):
+    """Reads what a server prints as it starts, and notes each address that it names on the process."""
     for line in process.stdout:
         if line.startswith("Metrics"):
             process.metrics = line.split()[-1]
@@ -46,7 +47,7 @@ def free_port():
 
 
 def health(address):
-    """SERVING, NOT_SERVING, or None where nothing answers."""
+    """Returns SERVING, NOT_SERVING, or None where nothing answers."""
     with grpc.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)]) as channel:
         try:
             reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=20)
@@ -56,10 +57,16 @@ def health(address):
 
 
 def metric(server, name, **labels):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(server.metrics) as page:
+    """Returns the sum of the samples of `steerline_<name>` that have these labels."""
+    without_proxies = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with without_proxies.open(server.metrics) as page:
         families = text_string_to_metric_families(page.read().decode())
-    samples = (one for family in families for one in family.samples if one.name == f"steerline_{name}")
-    return sum(one.value for one in samples if labels.items() <= one.labels.items())
+    total = 0
+    for family in families:
+        for sample in family.samples:
+            if sample.name == f"steerline_{name}" and labels.items() <= sample.labels.items():
+                total += sample.value
+    return total
 
 
 def until(condition, seconds=120):

@@ -15,7 +15,7 @@ class Caller:
     tokens: list[SampledToken] = field(default_factory=list)
     steps: list[int] = field(default_factory=list)  # the step at which each token came
     task: asyncio.Task | None = None
-    releases: int = 0  # of its room, one of which is at its end
+    releases: int = 0  # how often it gave up its room in the pool, which it does once at its end
 
     @property
     def was_set_aside(self):
@@ -23,6 +23,8 @@ class Caller:
 
 
 class Stepper:
+    """Stands between `Generations` and the engine, in place of the scheduler's thread."""
+
     def __init__(self, engine, prefill_tokens=512):
         self._engine = engine
         self._generations = Generations(self, prefill_tokens, wake=lambda: None)
@@ -31,6 +33,7 @@ class Stepper:
         self.steps = 0
 
     def start(self, generation):
+        """Queues a generation, and returns the caller that gathers its tokens."""
         caller = Caller()
 
         async def read():
@@ -50,11 +53,11 @@ class Stepper:
         stream = self._engine.stream(generation)
         release = stream.release
 
-        def counted():
+        def counted_release():
             caller.releases += 1
             release()
 
-        stream.release = counted
+        stream.release = counted_release
         return stream
 
     def cancel(self, caller):
@@ -66,7 +69,8 @@ class Stepper:
         self.steps += 1
         chunks = self._generations.next_steps()
         if chunks:
-            outputs, _ = compute(self._engine, [chunk.items[0] for chunk in chunks], lambda: None, tuple)
+            items = [chunk.items[0] for chunk in chunks]
+            outputs = compute(self._engine, items, pause=lambda: None, following=tuple).outputs
             for chunk, output in zip(chunks, outputs, strict=True):
                 chunk.result.set_result([output])
         self._generations.advance(chunks)
