@@ -1,4 +1,4 @@
-"""Defaults that once gave a misleading number, a wrong piece of advice, or a server that could not go on."""
+"""Defaults that guard against a misleading number, a wrong piece of advice, or a server that cannot go on."""
 
 import asyncio
 import multiprocessing
@@ -22,36 +22,42 @@ from support.reference import assert_scores_equal
 
 
 @pytest.mark.parametrize(
-    ("positions", "at_0"),
+    ("positions", "names_0"),
     [("all", False), ("prompt", False), (":3", False), ("1:,answer", False), ("0,all", True), ("0:3", True)],
 )
-def test_a_relative_steer_takes_position_0_only_by_name(client, vectors, positions, at_0):
-    def first_state(scale=None):
-        steers = [sl.Steer("a", [1], scale=scale, positions=positions)] if scale else []
+def test_a_relative_steer_takes_position_0_only_by_name(client, vectors, positions, names_0):
+    def first_state(*steers):
         return client.capture(TEXTS[:1], layers=[1], positions="0", steers=steers, vectors=vectors).to_numpy()
 
-    assert np.allclose(first_state("relative"), first_state(), atol=1e-4) != at_0
-    assert np.allclose(first_state("absolute"), first_state(), atol=1e-4) == positions.startswith("1")
+    def moves_position_0(scale):
+        steer = sl.Steer("a", [1], scale=scale, positions=positions)
+        return not np.allclose(first_state(steer), first_state(), atol=1e-4)
+
+    assert moves_position_0("relative") == names_0
+    covers_0 = not positions.startswith("1")
+    assert moves_position_0("absolute") == covers_0
 
 
 def test_a_sweep_over_grpc_gives_steered_rows_their_logprobs_and_mass(stub, reference):
-    asked = {"prompts": [{"text": TEXTS[0]}], "choices": [" Yes"], "vectors": ["held"], "layers": [2], "alphas": [1]}
-    [_, row] = [
-        r for m in stub.Sweep(pb.SweepRequest(**asked)) if m.arrow for r in wire.table_from_wire(m.arrow).to_pylist()
-    ]
+    request = pb.SweepRequest(prompts=[{"text": TEXTS[0]}], choices=[" Yes"], vectors=["held"], layers=[2], alphas=[1])
+    rows = []
+    for reply in stub.Sweep(request):
+        if reply.arrow:
+            rows += wire.table_from_wire(reply.arrow).to_pylist()
+    _, steered_row = rows
     held = {"held": np.ones((4, 64), np.float32)}
-    assert row["mass"] is not None
-    assert_scores_equal(row, reference.logprobs(TEXTS[0], [" Yes"], [sl.Steer("held", [2])], held))
+    assert steered_row["mass"] is not None
+    assert_scores_equal(steered_row, reference.logprobs(TEXTS[0], [" Yes"], [sl.Steer("held", [2])], held))
 
 
 def test_a_steer_under_which_the_choices_lose_their_mass_is_named(client, reference):
     tokens = [reference.encode(choice, special=False)[0] for choice in "12"]
-    towards = (reference.model.lm_head.weight[tokens].sum(0) * reference.model.model.norm.weight).detach().numpy()
-    vectors = sl.Vectors({"digits": {3: towards}})
+    towards_digits = reference.model.lm_head.weight[tokens].sum(0) * reference.model.model.norm.weight
+    vectors = sl.Vectors({"digits": {3: towards_digits.detach().numpy()}})
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         client.sweep(TEXTS[:1], ["1", "2"], vectors, alphas=[1], scale="relative")
-        assert not [one for one in caught if "digits" in str(one.message)]
+        assert not [warning for warning in caught if "digits" in str(warning.message)]
         client.sweep(TEXTS[:1], ["1", "2"], vectors, alphas=[1, -3], scale="relative")
     assert "under 'digits layer=3 alpha=-3.0', the choices hold only" in str(caught[-1].message)
 
@@ -68,37 +74,49 @@ def test_a_model_that_can_serve_nothing_is_refused_at_the_start(tiny_model, vect
         InProcess(tiny_model("gemma3n"), vectors)
 
 
+@pytest.fixture(scope="module")
+def engine(tiny_model):
+    return InProcess(tiny_model(), None).engine
+
+
 @pytest.mark.parametrize(("error", "alive"), [(sl.SteerlineError, True), (OutOfMemory, True), (RuntimeError, False)])
-def test_an_engine_that_refuses_is_not_dead(tiny_model, vectors, error, alive):
+def test_an_engine_that_refuses_is_not_dead(engine, monkeypatch, error, alive):
     def refuse(items, pause):
         raise error
 
-    engine = InProcess(tiny_model(), vectors).engine
-    engine.run = refuse
+    monkeypatch.setattr(engine, "run", refuse)
     assert is_alive(engine) == alive
 
 
 def test_bloom_admits_only_the_prompts_whose_attention_fits_in_memory(tiny_model, vectors):
     tokens = InProcess(tiny_model("bloom"), vectors).engine.default_prompt_tokens
     assert tokens >= 2048
-    assert 16 * tokens**2 * 4 * 4 <= 2 << 30  # heads, and four copies of the scores in float32
+    heads = 16
+    bytes_per_score = 4 * 4  # four copies in float32
+    assert heads * tokens**2 * bytes_per_score <= 2 << 30
 
 
 def test_a_sweep_on_the_plain_path_is_bulk_work_that_a_small_call_overtakes(tiny_model, vectors):
-    served, finished = InProcess(tiny_model("falcon"), vectors), []
+    served = InProcess(tiny_model("falcon"), vectors)
     cases = [[sl.Steer("a", [3], alpha=alpha, positions="last")] for alpha in range(200)]
+    sweep = served.item(range(2, 302), cases, [[5], [6]])
+    small = served.item([5], choices=[[5]])
+    finished = []
 
     async def call(scheduler, name, item, delay):
         await asyncio.sleep(delay)
         async for _ in scheduler.run([item], Usage()):
             finished.append(name)
 
-    sweep, small = served.item(range(2, 302), cases, [[5], [6]]), served.item([5], choices=[[5]])
-    served.scheduled(lambda on: asyncio.gather(call(on, "sweep", sweep, 0), call(on, "small", small, 0.05)))
+    async def call_both(scheduler):
+        await asyncio.gather(call(scheduler, "sweep", sweep, delay=0), call(scheduler, "small", small, delay=0.05))
+
+    served.scheduled(call_both)
     assert finished == ["small", "sweep"]
 
 
 def page_faults():
+    """Returns the fewest page faults that it takes to fill a new tensor of 40 MB."""
     counts = []
     for _ in range(12):  # an aligned block takes some tries to find its own place again
         before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt

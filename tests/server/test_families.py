@@ -18,6 +18,7 @@ from support.reference import Reference, assert_states_equal
 STEM = np.random.default_rng(0).integers(2, 300, 30).tolist()
 PROMPTS = [STEM, [*STEM[:17], 5, 6, 7], STEM[3:6]]
 CHOICES = [[9], [10, 11, 12], [10, 13]]
+GENERATED = 12  # tokens in a generation, which is more than the tiny models' sliding window
 CASES = [
     [],
     [sl.Steer("a", [1], alpha=0.3, scale="relative")],
@@ -26,27 +27,31 @@ CASES = [
 
 
 def scores_and_states(served):
-    items = [served.item(prompt, CASES, CHOICES) for prompt in PROMPTS]
-    items += [served.item(prompt, CASES[1:2], layers=range(4)) for prompt in PROMPTS]
-    return served.run(items)
+    """Runs one batch. Returns each prompt's logprobs under every case, and then its states under the first steer."""
+    scored = [served.item(prompt, CASES, CHOICES) for prompt in PROMPTS]
+    captured = [served.item(prompt, [CASES[1]], layers=range(tiny.LAYERS)) for prompt in PROMPTS]
+    outputs = served.run(scored + captured)
+    logprobs = [output.of(ChoiceLogprobs).logprobs for output in outputs[: len(scored)]]
+    states = [output.of(StateValues).values for output in outputs[len(scored) :]]
+    return logprobs, states
 
 
-def assert_outputs_equal(outputs, reference, vectors):
-    for prompt, scored, read in zip(PROMPTS, outputs, outputs[len(PROMPTS) :], strict=False):
+def assert_results_equal(results, reference, vectors):
+    """Compares what `scores_and_states` returned with a reference."""
+    for prompt, logprobs, states in zip(PROMPTS, *results, strict=True):
         expected = [reference_logprobs(reference, prompt, CHOICES, steers, vectors) for steers in CASES]
-        np.testing.assert_allclose(scored.of(ChoiceLogprobs).logprobs, expected, atol=1e-3, rtol=0)
-        assert_states_equal(read.of(StateValues).values, reference.states(prompt, CASES[1], vectors).swapaxes(0, 1))
+        np.testing.assert_allclose(logprobs, expected, atol=1e-3, rtol=0)
+        assert_states_equal(states, reference.states(prompt, CASES[1], vectors).swapaxes(0, 1))
 
 
 def assert_scores_and_states_equal(served, reference):
-    assert_outputs_equal(scores_and_states(served), reference, served.vectors)
+    assert_results_equal(scores_and_states(served), reference, served.vectors)
 
 
 def assert_generations_equal(served, reference):
-    asked = [(prompt, steers) for prompt in PROMPTS for steers in CASES]
-    for (prompt, steers), tokens in zip(
-        asked, served.generate([served.generation(*one) for one in asked]), strict=True
-    ):
+    requests = [(prompt, steers) for prompt in PROMPTS for steers in CASES]
+    generated = served.generate([served.generation(prompt, steers, GENERATED) for prompt, steers in requests])
+    for (prompt, steers), tokens in zip(requests, generated, strict=True):
         assert_greedy(reference, prompt, steers, served.vectors, tokens)
 
 
@@ -59,16 +64,17 @@ def test_every_family_in_the_table_is_tested():
 def test_a_family_shares_work_and_equals_the_reference_but_not_one_that_ignores_its_peculiarity(
     name, tiny_model, vectors
 ):
-    served, reference = InProcess(tiny_model(name), vectors), Reference(tiny_model(name))
+    served = InProcess(tiny_model(name), vectors)
+    reference = Reference(tiny_model(name))
     assert (served.info.path, served.info.path_reason) == ("shared", "")
     assert_generations_equal(served, reference)
     assert_scores_and_states_equal(served, reference)
     # The controls are held against a cold engine, whose own attention has computed every state: no cache has.
     cold = scores_and_states(InProcess(tiny_model(name), vectors))
-    assert_outputs_equal(cold, reference, vectors)
+    assert_results_equal(cold, reference, vectors)
     for ignored in IGNORED[name]:
         with pytest.raises(AssertionError, match="Not equal to tolerance"):
-            assert_outputs_equal(cold, reference_that_ignores(tiny_model(name), ignored), vectors)
+            assert_results_equal(cold, reference_that_ignores(tiny_model(name), ignored), vectors)
 
 
 @pytest.mark.parametrize("name", IGNORED)
@@ -82,7 +88,8 @@ def test_a_family_shares_work_in_bfloat16_too(name, tiny_model, vectors):
 def test_the_operations_that_a_gpu_uses_equal_the_reference(name, tiny_model, vectors, monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setattr(onednn, "supports", lambda *_: False)
-    served, reference = InProcess(tiny_model(name), vectors), Reference(tiny_model(name))
+    served = InProcess(tiny_model(name), vectors)
+    reference = Reference(tiny_model(name))
     assert (served.info.kernels, served.info.path_reason) == (("torch-linear", "torch-attention"), "")
     assert InProcess(tiny_model(name), vectors, "bfloat16").info.path_reason == ""
     assert_generations_equal(served, reference)
@@ -120,21 +127,32 @@ OWN_CACHES = ["bloom", "llama4", "gemma4", "lfm2", "minimax", "mamba", "jamba", 
 
 @pytest.mark.parametrize("name", OWN_CACHES)
 def test_any_other_model_generates_with_its_own_cache_and_as_if_alone(name, tiny_model, vectors):
-    served, reference = InProcess(tiny_model(name), vectors), Reference(tiny_model(name))
+    served = InProcess(tiny_model(name), vectors)
+    reference = Reference(tiny_model(name))
     assert "is not among the families" in served.info.path_reason
     assert_generations_equal(served, reference)
-    assert served.work == sum(len(prompt) + 11 for prompt in PROMPTS) * len(CASES)
+    # Each token is computed once, except for the last of a generation, which never is.
+    assert served.work == sum(len(prompt) + GENERATED - 1 for prompt in PROMPTS) * len(CASES)
     assert_scores_and_states_equal(served, reference)
 
 
 def test_longrope_scores_each_choice_as_if_alone_and_generates_across_its_switch(tiny_model, vectors):
-    served, reference = InProcess(tiny_model("phi3-longrope"), vectors), Reference(tiny_model("phi3-longrope"))
-    prompt, choices = STEM[:14], [[9], [10, 11], [10, 12, 13, 14, 15, 16]]
-    for some in (choices, choices[2:]):
-        [output] = served.run([served.item(prompt, choices=some, layers=[3])])
-        expected = reference_logprobs(reference, prompt, some, [], vectors)
+    folder = tiny_model("phi3-longrope")
+    served = InProcess(folder, vectors)
+    reference = Reference(folder)
+    prompt = STEM[:14]
+    short_choices = [[9], [10, 11]]
+    long_choice = [10, 12, 13, 14, 15, 16]  # which takes the text past the switch
+    for choices in ([*short_choices, long_choice], [long_choice]):
+        [output] = served.run([served.item(prompt, choices=choices, layers=[3])])
+        expected = reference_logprobs(reference, prompt, choices, [], vectors)
         np.testing.assert_allclose(output.of(ChoiceLogprobs).logprobs[0], expected, atol=1e-3, rtol=0)
         assert_states_equal(output.of(StateValues).values[:, 0], reference.states(prompt)[3])
+
+    # The frequencies depend on the text's length, so each token needs its own pass of the reference.
     [tokens] = served.generate([served.generation(prompt, count=6)])
-    for count in range(6):
-        assert_greedy(reference, prompt + [token.id for token in tokens[:count]], [], vectors, [tokens[count]])
+    assert len(tokens) == 6
+    text = list(prompt)
+    for token in tokens:
+        assert_greedy(reference, text, [], vectors, [token])
+        text.append(token.id)

@@ -1,5 +1,7 @@
 """What is the same on every engine: text, stops, limits, sampling's arithmetic and calibration."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -13,16 +15,25 @@ from steerline_server.engines.torch.readouts.sampling import sample
 from steerline_server.tokenization.text_stream import TextStream
 
 
+def decode_bytes(ids):
+    """Stands for a tokenizer whose tokens are single bytes."""
+    return bytes(ids).decode(errors="replace")
+
+
 @given(
-    st.text("ab é😀中", max_size=12), st.lists(st.text("ab😀", min_size=2, max_size=2), max_size=2), st.integers(0, 3)
+    text=st.text("ab é😀中", max_size=12),
+    stops=st.lists(st.text("ab😀", min_size=2, max_size=2), max_size=2),
+    cut_bytes=st.integers(0, 3),
 )
-def test_the_text_comes_in_whole_characters_and_ends_before_a_stop_string(text, stops, cut):
-    data = text.encode()[: len(text.encode()) - cut]
-    stream, pieces = TextStream(lambda ids: bytes(ids).decode(errors="replace"), "é".encode() * 3, stops, {}), []
-    for byte in data:
+def test_the_text_comes_in_whole_characters_and_ends_before_a_stop_string(text, stops, cut_bytes):
+    encoded = text.encode()
+    generated = encoded[: len(encoded) - cut_bytes]
+    stream = TextStream(decode_bytes, context="ééé".encode(), stops=stops, special_tokens={})
+    pieces = []
+    for byte in generated:
         if not stream.stopped:
             pieces.append(stream.add(byte))
-    whole = data.decode(errors="ignore")
+    whole = generated.decode(errors="ignore")
     end = min((whole.find(stop) for stop in stops if stop in whole), default=len(whole))
     assert "".join(pieces) + stream.finish() == whole[:end]
     assert stream.stopped == (end < len(whole))
@@ -56,28 +67,38 @@ def test_a_bad_generation_is_an_error(client, fields, message):
     ],
 )
 def test_tokens_are_drawn_in_proportion(fields, weights):
-    settings = Sample(**{"temperature": 1} | fields)
-    generator, logits = torch.Generator().manual_seed(0), torch.tensor([1.0, 4, 2, 3]).log()
-    counts = np.bincount([sample(logits, settings, generator) for _ in range(3000)], minlength=4)
-    np.testing.assert_allclose(counts / 3000, np.divide(weights, sum(weights)), atol=0.03)
+    draws = 3000
+    settings = replace(Sample(temperature=1), **fields)
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.tensor([1.0, 4, 2, 3]).log()
+    counts = np.bincount([sample(logits, settings, generator) for _ in range(draws)], minlength=4)
+    np.testing.assert_allclose(counts / draws, np.divide(weights, sum(weights)), atol=0.03)
 
 
 def test_a_calibrated_threshold_keeps_its_rate_and_auroc_is_the_known_one():
-    rng, positive, held_out = np.random.default_rng(0), np.arange(156) % 2 == 0, np.arange(156) >= 78
-    found = [
-        calibrate(sl.Monitor("v", 0), *[rng.normal(size=156) + positive] * 2, positive, held_out, 0.05)
-        for _ in range(1000)
-    ]
-    assert np.mean([one.false_alarm_rate for one in found]) == pytest.approx(0.05, abs=0.005)
-    assert np.mean([one.auroc for one in found]) == pytest.approx(0.760, abs=0.005)  # the normal CDF at 1/sqrt(2)
+    rng = np.random.default_rng(0)
+    texts = np.arange(156)
+    positive = texts % 2 == 0
+    held_out = texts >= len(texts) // 2
+    means = np.where(positive, 1, 0)
+    results = []
+    for _ in range(1000):
+        readings = means + rng.normal(size=len(texts))  # one for each text, so both its lowest and its highest
+        results.append(calibrate(sl.Monitor("v", 0), readings, readings, positive, held_out, 0.05))
+    assert np.mean([result.false_alarm_rate for result in results]) == pytest.approx(0.05, abs=0.005)
+    known_auroc = 0.760  # the normal CDF at 1/sqrt(2)
+    assert np.mean([result.auroc for result in results]) == pytest.approx(known_auroc, abs=0.005)
 
 
 def test_calibration_scores_a_text_by_its_top_reading(client, reference):
     texts = [[0, 5, 10 + number, 7] for number in range(60)]
-    tops = np.array([(reference.states(text)[2, 2:] @ np.full(64, 1 / 8)).max() for text in texts])
-    positive, monitor = tops > np.median(tops), sl.Monitor("held", 2)
-    found = client.calibrate(texts, positive, monitor, positions="2:", false_alarm_rate=0.2)
-    assert (found.auroc, found.hit_rate, found.positives + found.negatives) == (1, 1, 30)
-    assert abs(tops[~positive] - found.monitor.above).min() < 1e-3
+    monitor = sl.Monitor("held", 2)
+    direction = np.full(64, 1 / 8)  # of `held` at that layer
+    top_readings = np.array([(reference.states(text)[2, 2:] @ direction).max() for text in texts])
+    positive = top_readings > np.median(top_readings)
+
+    result = client.calibrate(texts, positive, monitor, positions="2:", false_alarm_rate=0.2)
+    assert (result.auroc, result.hit_rate, result.positives + result.negatives) == (1, 1, 30)
+    assert abs(top_readings[~positive] - result.monitor.above).min() < 1e-3
     with pytest.raises(sl.SteerlineError, match="needs 99 negative texts"):
         client.calibrate(texts, positive, monitor, positions="2:", false_alarm_rate=0.01)

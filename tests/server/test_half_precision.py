@@ -36,28 +36,34 @@ def test_the_stream_is_float32_into_and_out_of_every_block(name, dtype, tiny_mod
     served = InProcess(tiny_model(name), vectors, dtype)
     assert served.info.path == ("plain" if name in PLAIN else "shared")
     steers = [sl.Steer("a", [0], alpha=0.1)]
-    [leaving], [entering] = (
-        served.run([served.item(PROMPTS[0], [steers], layers=range(4), site=site)])
-        for site in ("resid_post", "resid_pre")
-    )
-    np.testing.assert_array_equal(entering.of(StateValues).values[:, 1:], leaving.of(StateValues).values[:, :-1])
-    states = torch.tensor(leaving.of(StateValues).values)
+
+    def states_at(site):
+        """Returns the states [tokens, layers, hidden]."""
+        [output] = served.run([served.item(PROMPTS[0], [steers], layers=range(4), site=site)])
+        return output.of(StateValues).values
+
+    leaving = states_at("resid_post")
+    entering = states_at("resid_pre")
+    np.testing.assert_array_equal(entering[:, 1:], leaving[:, :-1])
+    states = torch.tensor(leaving)
     held_by_dtype = states.to(getattr(torch, dtype)).float() == states
     assert held_by_dtype.float().mean(dim=(0, 2)).max() < 0.1  # at each layer
 
 
 def test_a_model_whose_blocks_cannot_take_a_float32_stream_keeps_its_own(tiny_model, vectors, monkeypatch):
     forward = FalconDecoderLayer.forward
+    choices = [[9], [10]]
 
-    def multiplies_the_stream_itself(block, stream, **named):
-        return forward(block, stream @ torch.eye(64, dtype=block.mlp.dense_h_to_4h.weight.dtype), **named)
+    def multiplies_the_stream_itself(block, stream, **keywords):
+        identity = torch.eye(64, dtype=block.mlp.dense_h_to_4h.weight.dtype)
+        return forward(block, stream @ identity, **keywords)
+
+    def reference_scores(dtype):
+        reference = Reference(tiny_model("falcon"), dtype)
+        return [reference_logprobs(reference, prompt, choices, [], None) for prompt in PROMPTS]
 
     monkeypatch.setattr(FalconDecoderLayer, "forward", multiplies_the_stream_itself)
     served = InProcess(tiny_model("falcon"), vectors, "bfloat16")
-    ours = [
-        output.of(ChoiceLogprobs).logprobs[0]
-        for output in served.run([served.item(one, choices=[[9], [10]]) for one in PROMPTS])
-    ]
-    references = [Reference(tiny_model("falcon"), dtype) for dtype in (torch.bfloat16, torch.float32)]
-    own, exact = ([reference_logprobs(r, prompt, [[9], [10]], [], None) for prompt in PROMPTS] for r in references)
-    assert_as_close_as_transformers(ours, own, exact)
+    outputs = served.run([served.item(prompt, choices=choices) for prompt in PROMPTS])
+    ours = [output.of(ChoiceLogprobs).logprobs[0] for output in outputs]
+    assert_as_close_as_transformers(ours, reference_scores(torch.bfloat16), reference_scores(torch.float32))

@@ -40,12 +40,12 @@ def checkpoint(tmp_path_factory):
     """`checkpoint(name, bits)` is the folder of a tiny model, which is unquantised if `bits` is None."""
 
     @functools.cache
-    def make(name, bits, dtype=torch.float32):
+    def make(name, bits, dtype):
         folder = tmp_path_factory.mktemp(name) / "model"
         if bits is None:
             tiny.save(name, folder, tie_word_embeddings=False)
             return folder
-        unquantised = make(name, None)
+        unquantised = make(name, None, torch.float32)
         shutil.copytree(unquantised, folder)
         # An empty list of modules to skip replaces the default one, which has the head.
         settings = tf.BitsAndBytesConfig(load_in_8bit=bits == 8, load_in_4bit=bits == 4, llm_int8_skip_modules=[])
@@ -56,12 +56,26 @@ def checkpoint(tmp_path_factory):
         model.save_pretrained(folder)
         return folder
 
-    return make
+    def folder_of(name, bits, dtype=torch.float32):
+        return make(name, bits, dtype)  # in full, or the cache would tell a default from the same value given
+
+    return folder_of
 
 
 def scores(reference, vectors, prompts=PROMPTS):
     """Returns the steered logprobs [prompts, choices]."""
     return np.array([reference_logprobs(reference, prompt, CHOICES, STEERS, vectors) for prompt in prompts])
+
+
+@pytest.fixture(scope="module")
+def transformers_scores(checkpoint, vectors):
+    """`transformers_scores(name, bits, dtype)` is the reference's `scores`, with that dtype stored and computed."""
+
+    @functools.cache
+    def score(name, bits, dtype=torch.float32):
+        return scores(Reference(checkpoint(name, bits, dtype), dtype), vectors)
+
+    return score
 
 
 def served_scores(served):
@@ -97,12 +111,12 @@ def test_four_bits_give_the_kl_that_transformers_does(name, checkpoint, vectors)
 
 
 @pytest.mark.parametrize("name", PATHS)
-def test_eight_bits_score_as_in_transformers_within_their_own_rounding(name, checkpoint, vectors):
+def test_eight_bits_score_as_in_transformers_within_their_own_rounding(name, checkpoint, transformers_scores, vectors):
     """Each product rounds its input to 8 bits, and which columns it spares depends on the whole batch."""
     served = InProcess(checkpoint(name, 8), vectors)
     assert (served.info.path, served.info.dtype) == (PATHS[name], "float32+bitsandbytes")
-    expected = scores(Reference(checkpoint(name, 8)), vectors)
-    unquantised = scores(Reference(checkpoint(name, None)), vectors)
+    expected = transformers_scores(name, 8)
+    unquantised = transformers_scores(name, None)
     assert np.linalg.norm(served_scores(served) - expected) < np.linalg.norm(unquantised - expected)
 
 
@@ -143,12 +157,12 @@ def test_a_four_bit_layer_that_does_not_fit_the_kernel_for_bfloat16_units_takes_
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("name", PATHS)
 def test_the_dtype_is_the_one_that_was_chosen_whatever_the_file_has(
-    name, bits, stored, asked, computed, checkpoint, vectors
+    name, bits, stored, asked, computed, checkpoint, transformers_scores, vectors
 ):
     served = InProcess(checkpoint(name, bits, stored), vectors, asked, "cpu")
     assert (served.info.path, served.info.dtype) == (PATHS[name], f"{computed}+bitsandbytes")
-    theirs = scores(Reference(checkpoint(name, bits, torch.bfloat16), torch.bfloat16), vectors)
-    exact = scores(Reference(checkpoint(name, None)), vectors)
+    theirs = transformers_scores(name, bits, torch.bfloat16)
+    exact = transformers_scores(name, None)
     assert np.linalg.norm(served_scores(served) - exact) <= 1.5 * np.linalg.norm(theirs - exact)
 
 
