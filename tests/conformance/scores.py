@@ -75,24 +75,36 @@ def batches(draw, layers):
     return prompts + repeats
 
 
+def assert_batch_scores_equal(served, prompts):
+    scores = served.client.score(prompts, vectors=served.vectors)
+    for prompt, row in zip(prompts, scores.to_dicts(), strict=True):
+        expected = served.reference.logprobs(prompt.token_ids, prompt.choices, prompt.steers, served.vectors)
+        assert_scores_equal(row, expected)
+
+
+def assert_batch_states_equal(served, prompts, layers, every_token):
+    # Without choices, the pass may stop at the deepest layer.
+    bare = [sl.Prompt(token_ids=prompt.token_ids, steers=prompt.steers) for prompt in prompts]
+    positions = "all" if every_token else "last"
+    ours = served.client.capture(bare, layers=layers, positions=positions, vectors=served.vectors)
+    expected = []
+    for prompt in prompts:
+        states = served.reference.states(prompt.token_ids, prompt.steers, served.vectors)
+        by_token = states[layers].swapaxes(0, 1)  # [tokens, layers, hidden]
+        expected.append(by_token if every_token else by_token[-1:])
+    assert_states_equal(ours.to_numpy(), np.concatenate(expected))
+
+
 class Conformance:
     def test_every_item_of_a_random_batch_equals_the_reference(self, served):
-        client = served.client
-        reference = served.reference
-        vectors = served.vectors
-        depth = client.info().layers
+        depth = served.client.info().layers
+        layer_lists = st.lists(st.integers(0, depth - 1), min_size=1, max_size=4, unique=True)
 
         @settings(max_examples=served.examples)
-        @given(batches(depth), st.lists(st.integers(0, depth - 1), min_size=1, max_size=4, unique=True), st.booleans())
+        @given(batches(depth), layer_lists, st.booleans())
         def check(prompts, layers, every_token):
-            scores = client.score(prompts, vectors=vectors)
-            for prompt, row in zip(prompts, scores.to_dicts(), strict=True):
-                assert_scores_equal(row, reference.logprobs(prompt.token_ids, prompt.choices, prompt.steers, vectors))
-            # Without choices, the pass may stop at the deepest layer.
-            bare = [sl.Prompt(token_ids=prompt.token_ids, steers=prompt.steers) for prompt in prompts]
-            ours = client.capture(bare, layers=layers, positions="all" if every_token else "last", vectors=vectors)
-            expected = [reference.states(p.token_ids, p.steers, vectors)[layers].swapaxes(0, 1) for p in prompts]
-            assert_states_equal(ours.to_numpy(), np.concatenate([e if every_token else e[-1:] for e in expected]))
+            assert_batch_scores_equal(served, prompts)
+            assert_batch_states_equal(served, prompts, layers, every_token)
 
         check()
 

@@ -31,14 +31,14 @@ OFFLINE = {
 
 @pytest.fixture(scope="module")
 def run_client(tiny_model, vectors, tmp_path_factory):
-    """`run_client(script, package)` returns what the script found."""
+    """`run_client(script, package)` returns what the script observed."""
     folder = tmp_path_factory.mktemp("clients")
     agent_model = scripted.save(folder / "scripted")
     with (
         serve(agent_model, "--http-port", 0) as agent_server,
         serve(tiny_model(), *write_presets(folder, vectors)) as steered_server,
     ):
-        given = {
+        setup = {
             "scripted": {"url": agent_server.url, "model": str(agent_model)},
             "steered": {"url": steered_server.url, "model": "everywhere"},
             "question": QUESTION,
@@ -48,11 +48,11 @@ def run_client(tiny_model, vectors, tmp_path_factory):
         def run(script, package):
             home = tmp_path_factory.mktemp("home")
             paths = {"HOME": str(home), "PATH": os.environ["PATH"], "PYTHONPATH": str(TOOLS_FOLDER / package)}
-            command = [sys.executable, Path(__file__).with_name("clients") / script, json.dumps(given)]
+            command = [sys.executable, Path(__file__).with_name("clients") / script, json.dumps(setup)]
             subprocess.run(command, cwd=home, env=OFFLINE | paths, check=True)
-            found = json.loads((home / "found.json").read_text())
-            assert found["refused"] == []
-            return found
+            observed = json.loads((home / "observed.json").read_text())
+            assert observed["refused"] == []
+            return observed
 
         yield run
 
@@ -69,11 +69,13 @@ def litellm(run_client):
 
 @pytest.fixture(scope="module")
 def expected_logprobs(reference, vectors):
-    """The steered logprobs of the chat's tokens after the first, and then that of the likeliest next token."""
+    """Returns the steered logprobs of the chat's tokens after the first, and then that of the likeliest next token."""
     chat = [{"role": "user", "content": QUESTION}]
     ids = reference.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    logprobs = reference.run(ids, len(ids), [sl.Steer(**steer) for steer in PRESETS["everywhere"]], vectors)[1]
-    return logprobs[np.arange(len(ids)), [*ids[1:], logprobs[-1].argmax()]]
+    steers = [sl.Steer(**steer) for steer in PRESETS["everywhere"]]
+    logprobs = reference.run(ids, len(ids), steers, vectors).logprobs
+    next_ids = [*ids[1:], logprobs[-1].argmax()]
+    return logprobs[np.arange(len(ids)), next_ids]
 
 
 @pytest.mark.parametrize("provider", ["openai-api/steerline", "vllm"])

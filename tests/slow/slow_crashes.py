@@ -1,3 +1,5 @@
+"""Jobs whose client and server are killed in turn, many times over."""
+
 import pytest
 
 from support.crashes import survive

@@ -9,6 +9,7 @@ from steerline_analysis.study.data import load_study
 from support.planted import LOOK_ALIKES, NO_EFFECT, REAL, findings_of, verdicts, write_study
 
 SEEDS = range(100, 140)
+DECOYS = LOOK_ALIKES | NO_EFFECT
 
 
 @pytest.fixture(scope="module")
@@ -17,6 +18,7 @@ def study(tmp_path_factory):
 
 
 def supported(world, study, claims):
+    """Returns, for each claim, the share of the seeds under which the study supports it."""
     runs = [verdicts(findings_of(replace(world, seed=seed), study)) for seed in SEEDS]
     for claim in claims:
         print(f"claim {claim}: {dict(Counter(run[claim] for run in runs))}")
@@ -27,7 +29,7 @@ def test_a_real_mechanism_is_supported(study):
     assert min(supported(REAL, study, (3, 5, 7, 9))) >= 0.8
 
 
-@pytest.mark.parametrize("name", LOOK_ALIKES | NO_EFFECT)
+@pytest.mark.parametrize("name", DECOYS)
 def test_a_false_claim_is_supported_no_more_often_than_the_level(study, name):
-    world, false_claims = (LOOK_ALIKES | NO_EFFECT)[name]
-    assert max(supported(world, study, false_claims)) <= 0.05
+    decoy = DECOYS[name]
+    assert max(supported(decoy.world, study, decoy.false_claims)) <= 0.05

@@ -57,10 +57,12 @@ def test_smollm3():
     name = "HuggingFaceTB/SmolLM3-3B"
     with sl.launch(name, dtype="float32") as client:
         assert client.info().path == "shared"
-        served = Served(client, None, vectors := random_vectors(client.info()))
+        vectors = random_vectors(client.info())
+        served = Served(client, reference=None, vectors=vectors)
         captured = client.capture(TEXTS, choices=CHOICES, steers=STEERS, vectors=vectors)
         tokens = generate(served, TEXTS[0], STEERS)
-    served.reference = reference = Reference(name)
+    reference = Reference(name)
+    served.reference = reference
     for text, row, states in zip(TEXTS, captured.scores.to_dicts(), captured.to_numpy(), strict=True):
         assert_scores_equal(row, reference.logprobs(text, CHOICES, STEERS, vectors))
         assert_states_equal(states, reference.states(text, STEERS, vectors)[:, -1])

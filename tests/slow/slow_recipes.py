@@ -9,20 +9,33 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-TESTS = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
+FEATURES = 12
+HIDDEN = 768  # GPT-2's
+
+
+def write_random_sae(folder):
+    """Writes an SAE for GPT-2, with the settings of one of the fixtures."""
+    shutil.copytree(ROOT / "tests/fixtures/saes/layers.1", folder)
+    shapes = {
+        "encoder.weight": (FEATURES, HIDDEN),
+        "encoder.bias": FEATURES,
+        "W_dec": (FEATURES, HIDDEN),
+        "b_dec": HIDDEN,
+    }
+    # 28 is about the root of the width, so that each direction's length is near 1.
+    weights = {name: np.random.default_rng(0).normal(size=shape) / 28 for name, shape in shapes.items()}
+    safetensors.numpy.save_file(weights, folder / "sae.safetensors")
 
 
 @pytest.mark.parametrize(
     "name", ["activation_addition", "ablate_a_behaviour", "indirect_object_heads", "head_probes", "sae_features"]
 )
 def test_a_recipe_is_short_and_draws_its_picture(name, tmp_path):
-    recipe, sae = (
-        TESTS.with_name("examples") / f"{name}.py",
-        shutil.copytree(TESTS / "fixtures/saes/layers.1", tmp_path / "h.1"),
-    )
-    shapes = {"encoder.weight": (12, 768), "encoder.bias": 12, "W_dec": (12, 768), "b_dec": 768}
-    weights = {key: np.random.default_rng(0).normal(size=shape) / 28 for key, shape in shapes.items()}
-    safetensors.numpy.save_file(weights, sae / "sae.safetensors")
-    assert len(recipe.read_text().splitlines()) < 50 and "torch" not in recipe.read_text()
+    recipe = ROOT / "examples" / f"{name}.py"
+    assert len(recipe.read_text().splitlines()) < 50
+    assert "torch" not in recipe.read_text()
+    sae = tmp_path / "h.1"
+    write_random_sae(sae)
     subprocess.run([sys.executable, recipe, "openai-community/gpt2", sae], cwd=tmp_path, check=True)
     assert (tmp_path / f"{name}.png").exists()

@@ -10,8 +10,11 @@ def refuse_other_hosts():
     def check(event, arguments):
         if event == "socket.getaddrinfo":
             host = arguments[0]
-        elif event == "socket.connect" and isinstance(arguments[1], tuple):
-            host = arguments[1][0]
+        elif event == "socket.connect":
+            _, address = arguments
+            if not isinstance(address, tuple):  # the path of a Unix socket
+                return
+            host = address[0]
         else:
             return
         if host not in ("127.0.0.1", b"127.0.0.1"):

@@ -16,7 +16,7 @@ from inspect_ai.scorer import includes  # noqa: E402
 from inspect_ai.solver import generate, use_tools  # noqa: E402
 from inspect_ai.tool import tool  # noqa: E402
 
-given = json.loads(sys.argv[1])
+setup = json.loads(sys.argv[1])
 
 
 def connect(provider, server, **arguments):
@@ -41,12 +41,12 @@ def run_agent(provider, **arguments):
         return execute
 
     task = inspect_ai.Task(
-        dataset=[Sample(given["question"], target="rains")],
+        dataset=[Sample(setup["question"], target="rains")],
         solver=[use_tools(weather()), generate()],
         scorer=includes(),
         message_limit=10,
     )
-    model = connect(provider, given["scripted"], **arguments)
+    model = connect(provider, setup["scripted"], **arguments)
     [log] = inspect_ai.eval(task, model=model, reasoning_effort="low", display="none", log_dir="logs")
     assert log.status == "success", log.error
     [sample] = log.samples
@@ -60,25 +60,25 @@ def run_agent(provider, **arguments):
 
 
 async def too_long(provider):
-    async with connect(provider, given["steered"]) as model:
+    async with connect(provider, setup["steered"]) as model:
         output = await model.generate("~" * 2000)
     return output.stop_reason
 
 
 async def logprobs(provider):
     config = GenerateConfig(max_tokens=1, temperature=0, logprobs=True, prompt_logprobs=1)
-    async with connect(provider, given["steered"]) as model:
-        output = await model.generate(given["question"], config=config)
+    async with connect(provider, setup["steered"]) as model:
+        output = await model.generate(setup["question"], config=config)
     [choice] = output.choices
     return [token.logprob for token in choice.prompt_logprobs.content + choice.logprobs.content]
 
 
-found = {}
+observed = {}
 for provider in ("openai-api/steerline", "vllm"):
-    found[provider] = {
+    observed[provider] = {
         "agent": run_agent(provider, stream=False),
         "streamed agent": run_agent(provider, stream=True),
         "too long": asyncio.run(too_long(provider)),
     }
-found["logprobs"] = asyncio.run(logprobs("vllm"))
-Path("found.json").write_text(json.dumps(found | {"refused": refused}))
+observed["logprobs"] = asyncio.run(logprobs("vllm"))
+Path("observed.json").write_text(json.dumps(observed | {"refused": refused}))

@@ -10,8 +10,8 @@ refused = refuse_other_hosts()
 
 import litellm  # noqa: E402
 
-given = json.loads(sys.argv[1])
-question = {"role": "user", "content": given["question"]}
+setup = json.loads(sys.argv[1])
+question = {"role": "user", "content": setup["question"]}
 
 
 def chat(provider, server, messages, stream=False, **arguments):
@@ -25,31 +25,31 @@ def chat(provider, server, messages, stream=False, **arguments):
 
 
 def run_agent(provider, stream):
-    first = chat(provider, given["scripted"], [question], stream, tools=given["tools"], tool_choice="auto").message
+    first = chat(provider, setup["scripted"], [question], stream, tools=setup["tools"], tool_choice="auto").message
     cities = [json.loads(call.function.arguments)["city"] for call in first.tool_calls]
     results = [{"role": "tool", "tool_call_id": call.id, "content": "rain"} for call in first.tool_calls]
-    second = chat(provider, given["scripted"], [question, first, *results], stream, tools=given["tools"]).message
+    second = chat(provider, setup["scripted"], [question, first, *results], stream, tools=setup["tools"]).message
     return {"cities": cities, "reasoning": [first.reasoning_content], "answer": second.content}
 
 
 def too_long(provider):
     try:
-        chat(provider, given["steered"], [{"role": "user", "content": "~" * 2000}])
+        chat(provider, setup["steered"], [{"role": "user", "content": "~" * 2000}])
     except litellm.BadRequestError as error:
         return type(error).__name__
 
 
 def logprob(provider):
-    choice = chat(provider, given["steered"], [question], max_tokens=1, temperature=0, logprobs=True)
+    choice = chat(provider, setup["steered"], [question], max_tokens=1, temperature=0, logprobs=True)
     return choice.logprobs.content[0].logprob
 
 
-found = {}
+observed = {}
 for provider in ("openai", "hosted_vllm"):
-    found[provider] = {
+    observed[provider] = {
         "agent": run_agent(provider, stream=False),
         "streamed agent": run_agent(provider, stream=True),
         "too long": too_long(provider),
         "logprob": logprob(provider),
     }
-Path("found.json").write_text(json.dumps(found | {"refused": refused}))
+Path("observed.json").write_text(json.dumps(observed | {"refused": refused}))
