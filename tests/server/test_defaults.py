@@ -15,7 +15,6 @@ from conformance.scores import TEXTS
 from steerline import wire
 from steerline.v1 import steerline_pb2 as pb
 from steerline_server.engines.base import OutOfMemory
-from steerline_server.scheduling.batch import is_alive
 from steerline_server.scheduling.chunks import Usage
 from support.in_process import InProcess
 from support.reference import assert_scores_equal
@@ -85,7 +84,7 @@ def test_an_engine_that_refuses_is_not_dead(engine, monkeypatch, error, alive):
         raise error
 
     monkeypatch.setattr(engine, "run", refuse)
-    assert is_alive(engine) == alive
+    assert engine.is_alive() == alive
 
 
 def test_bloom_admits_only_the_prompts_whose_attention_fits_in_memory(tiny_model, vectors):
