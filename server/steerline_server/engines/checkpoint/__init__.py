@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 
 from steerline_server.engines.checkpoint.errors import cannot_load, loading
-from steerline_server.engines.checkpoint.sources import ADAPTER_CONFIG, Source, open_source
+from steerline_server.engines.checkpoint.model_files import ADAPTER_CONFIG, Source, open_source
 from steerline_server.engines.checkpoint.tokenizer import load_tokenizer
 
 # The revision of a model with an adapter is the adapter's, a plus, and its base's, or "lora" if they are together.

@@ -8,7 +8,7 @@ import transformers
 from tokenizers import Regex, pre_tokenizers
 
 from steerline_server.engines.checkpoint.errors import cannot_load, loading
-from steerline_server.engines.checkpoint.sources import Source
+from steerline_server.engines.checkpoint.model_files import Source
 
 _ADVICE = "its tokenizer is missing or damaged; put tokenizer.json and tokenizer_config.json beside the weights"
 

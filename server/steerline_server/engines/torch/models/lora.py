@@ -13,7 +13,7 @@ from peft.utils.other import TrainableTokensWrapper
 from transformers import PreTrainedModel
 
 from steerline_server.engines.checkpoint.errors import cannot_load
-from steerline_server.engines.checkpoint.sources import Source
+from steerline_server.engines.checkpoint.model_files import Source
 from steerline_server.engines.torch.models.lora_settings import read_settings, running_peft
 from steerline_server.engines.torch.models.rounding import round_stochastically
 

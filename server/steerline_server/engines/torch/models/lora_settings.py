@@ -10,7 +10,7 @@ from pathlib import Path
 import peft
 
 from steerline_server.engines.checkpoint.errors import cannot_load, loading
-from steerline_server.engines.checkpoint.sources import ADAPTER_CONFIG
+from steerline_server.engines.checkpoint.model_files import ADAPTER_CONFIG
 from steerline_server.engines.torch.memory import memory_errors
 
 # Settings under which no single set of weights does what the adapter does, each with the reason.
