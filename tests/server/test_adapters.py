@@ -123,7 +123,7 @@ def test_only_the_layer_that_is_being_merged_is_widened(adapter, monkeypatch):
 
     monkeypatch.setattr(Linear, "merge", watched)
     load(adapter, "bfloat16")
-    assert widened == [1] * 28
+    assert widened == [1] * 28  # seven projections in each of four blocks
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,8 @@ def revision(folder):
 
 
 def test_an_adapters_revision_follows_it_and_its_base(folder, tiny_model, tmp_path):
-    save_adapter(folder, adapter := tmp_path / "adapter")
+    adapter = tmp_path / "adapter"
+    save_adapter(folder, adapter)
     first = revision(adapter)
     assert first.endswith(f"+{revision(folder)}")
     assert find_checkpoint(str(adapter), revision=first).revision == first
@@ -38,7 +39,8 @@ def test_an_adapters_revision_follows_it_and_its_base(folder, tiny_model, tmp_pa
 
 
 def test_an_adapter_brings_its_own_chat_template(folder, tmp_path):
-    save_adapter(folder, adapter := tmp_path / "adapter")
+    adapter = tmp_path / "adapter"
+    save_adapter(folder, adapter)
     tokenizer = find_checkpoint(str(adapter)).tokenizer
     tokenizer.chat_template = "its own"
     tokenizer.save_pretrained(adapter)
@@ -69,7 +71,8 @@ def test_sharded_weights_load_in_either_format(folder, tmp_path):
 def test_a_revision_follows_every_byte_that_shapes_results_and_no_other(folder, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(digests, "_CHUNK_BYTES", 100_000)
-    seen, weights = {revision(folder)}, folder / "model.safetensors"
+    weights = folder / "model.safetensors"
+    seen = {revision(folder)}
     for name in ("optimizer.pt", "trainer_state.json", "truth.safetensors", "pytorch_model.bin", "README.md"):
         (folder / name).write_text("{}")
     os.utime(weights, (0, 0))
@@ -85,8 +88,14 @@ def test_a_revision_follows_every_byte_that_shapes_results_and_no_other(folder, 
         seen.add(revision(folder))
     assert len(seen) == 7
 
-    hashed, hash_chunk = set(), digests._hash_chunk
-    monkeypatch.setattr(digests, "_hash_chunk", lambda path, start: hashed.add(path) or hash_chunk(path, start))
+    hashed = set()
+    hash_chunk = digests._hash_chunk
+
+    def watched(path, start):
+        hashed.add(path)
+        return hash_chunk(path, start)
+
+    monkeypatch.setattr(digests, "_hash_chunk", watched)
     assert revision(folder) in seen
     assert hashed and weights not in hashed
 
@@ -151,10 +160,20 @@ def _adapter(**changes):
 def _adapter_for_other_names(folder):
     save_adapter(folder, folder)
     weights = {
-        name.replace(".layers.", ".blocks."): one.clone()
-        for name, one in load_file(folder / "adapter_model.safetensors").items()
+        name.replace(".layers.", ".blocks."): weight.clone()
+        for name, weight in load_file(folder / "adapter_model.safetensors").items()
     }
     save_file(weights, folder / "adapter_model.safetensors")
+
+
+def _adapter_on_quantised_weights(folder):
+    save_adapter(folder, folder)
+    _quantised("gptq")(folder)
+
+
+def _adapter_whose_base_is_gone(folder):
+    _adapter(base_model_name_or_path="/gone")(folder)
+    (folder / "model.safetensors").unlink()
 
 
 @pytest.mark.parametrize(
@@ -163,18 +182,15 @@ def _adapter_for_other_names(folder):
         (_quantised("gptq"), "quantised with gptq; install"),
         (_quantised("awq"), "quantised with awq; install"),
         (_quantised("exl2"), "cannot read weights quantised with exl2"),
-        (lambda f: (_adapter()(f), _quantised("gptq")(f)), "cannot be merged into quantised weights"),
+        (_adapter_on_quantised_weights, "cannot be merged into quantised weights"),
         (_adapter(peft_type="PROMPT_TUNING"), "PROMPT_TUNING, not LoRA"),
         (_adapter(r=8), "adapter does not fit"),
         (_adapter_for_other_names, "adapter does not fit"),
-        (
-            lambda f: (_adapter(base_model_name_or_path="/gone")(f), (f / "model.safetensors").unlink()),
-            "base model '/gone'",
-        ),
-        (lambda f: (f / "model.safetensors").unlink(), "found none of model.safetensors"),
-        (lambda f: os.truncate(f / "model.safetensors", 100_000), "damaged or incomplete"),
-        (lambda f: edit_json(f / "config.json", intermediate_size=32), "config.json does not fit"),
-        (lambda f: edit_json(f / "config.json", num_hidden_layers=5), "left random"),
+        (_adapter_whose_base_is_gone, "base model '/gone'"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "found none of model.safetensors"),
+        (lambda folder: os.truncate(folder / "model.safetensors", 100_000), "damaged or incomplete"),
+        (lambda folder: edit_json(folder / "config.json", intermediate_size=32), "config.json does not fit"),
+        (lambda folder: edit_json(folder / "config.json", num_hidden_layers=5), "left random"),
     ],
 )
 def test_a_bad_checkpoint_is_one_clear_line(spoil, message, folder):

@@ -3,6 +3,7 @@
 import re
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 import grpc
 import psutil
@@ -16,7 +17,14 @@ from support.checkpoints import as_bin, edit_json, logprob, plain, retrained, sa
 from support.hub import running_hub
 from support.serving import serve
 
-CLOSE, SHARD_ROWS = {"abs": 1e-4}, 256
+CLOSE = {"abs": 1e-4}
+SHARD_ROWS = 256
+
+
+class Launched(NamedTuple):
+    client: sl.Client
+    folder: Path
+    process: psutil.Process
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +36,7 @@ def launched(tiny_model, tmp_path_factory):
     before = psutil.Process().children()
     with sl.launch(folder) as client:
         [process] = set(psutil.Process().children()) - set(before)
-        yield client, folder, process
+        yield Launched(client, folder, process)
 
 
 @pytest.fixture
@@ -38,18 +46,19 @@ def hub(monkeypatch, tmp_path):
 
 
 def test_a_launched_server_answers_only_with_its_token(launched):
-    client, _, process = launched
+    client = launched.client
     with grpc.insecure_channel(client.address) as channel, pytest.raises(grpc.RpcError) as refusal:
         SteerlineServiceStub(channel).Info(pb.InfoRequest())
     assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
     assert len(client.token) >= 32
-    assert client.token not in " ".join(process.cmdline())
+    assert client.token not in " ".join(launched.process.cmdline())
     with sl.connect(client.address, token=client.token) as second:
         assert second.info() == client.info()
 
 
 def test_a_loaded_model_does_not_depend_on_its_files(launched, tiny_model, tmp_path):
-    client, folder, _ = launched
+    client = launched.client
+    folder = launched.folder
     expected = pytest.approx(logprob(plain(tiny_model())), **CLOSE)
     other = retrained(tiny_model(), tmp_path / "other")
     assert logprob(plain(other)) != expected
@@ -62,17 +71,18 @@ def test_a_loaded_model_does_not_depend_on_its_files(launched, tiny_model, tmp_p
 @pytest.mark.skipif(not psutil.LINUX, reason="reads the peak from /proc")
 def test_loading_peaks_near_the_size_of_the_weights(launched, tmp_path):
     def peak(process):
-        return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) << 10
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) * 1024
 
     tiny.save("llama", tmp_path, intermediate_size=1 << 15, num_hidden_layers=16)
     with serve(tmp_path, "--device", "cpu") as server:
-        assert peak(server) - peak(launched[2]) < 1.4 * (tmp_path / "model.safetensors").stat().st_size
+        assert peak(server) - peak(launched.process) < 1.4 * (tmp_path / "model.safetensors").stat().st_size
 
 
 def test_equal_copies_have_one_revision_and_other_weights_another(launched, client, tiny_model, tmp_path):
     with sl.launch(retrained(tiny_model(), tmp_path / "other")) as other:
         assert other.info().revision != client.info().revision
-    assert launched[0].info().revision == client.info().revision
+    assert launched.client.info().revision == client.info().revision
 
 
 def test_an_adapter_beside_its_base_is_merged(tiny_model, tmp_path):
@@ -86,7 +96,8 @@ def test_an_adapter_beside_its_base_is_merged(tiny_model, tmp_path):
 
 def test_a_hub_model_loads_from_one_commit_while_its_branch_moves(hub, tiny_model, tmp_path):
     """Its weights are a .bin file, for which transformers would look for a conversion in another revision."""
-    hub.push("us/model", other := retrained(tiny_model(), tmp_path / "other"))
+    other = retrained(tiny_model(), tmp_path / "other")
+    hub.push("us/model", other)
     commit = hub.push("us/model", as_bin(tiny_model(), tmp_path / "bin"), "v1")
     hub.after_download = lambda name: hub.push("us/model", other, "v1")
     with sl.launch("us/model", revision="v1") as client:
@@ -99,7 +110,8 @@ def test_a_first_download_from_a_mirror_tells_a_missing_file_from_one_out_of_rea
     save_adapter(tiny_model(), folder)
     hub.push("us/tuned", folder)
     hub.push("us/model", as_bin(tiny_model(), tmp_path / "bin"))
-    hub.is_mirror, hub.forbidden = True, ["adapter_config.json"]
+    hub.is_mirror = True
+    hub.forbidden = ["adapter_config.json"]
     with sl.launch("us/model") as client:
         assert served_logprob(client, tiny_model()) == pytest.approx(logprob(plain(tiny_model())), **CLOSE)
     with pytest.raises(sl.SteerlineError, match="hub cannot be reached"):
@@ -107,28 +119,32 @@ def test_a_first_download_from_a_mirror_tells_a_missing_file_from_one_out_of_rea
 
 
 def test_a_dump_resumes_on_the_commits_of_the_adapter_and_base_that_it_began_with(hub, steerline, tiny_model, tmp_path):
-    save_adapter(tiny_model(), adapter := tmp_path / "adapter")
+    adapter = tmp_path / "adapter"
+    save_adapter(tiny_model(), adapter)
     edit_json(adapter / "adapter_config.json", base_model_name_or_path="us/base")
-    revision = f"{hub.push('us/adapter', adapter)}+{hub.push('us/base', tiny_model())}"
+    adapter_commit = hub.push("us/adapter", adapter)
+    base_commit = hub.push("us/base", tiny_model())
     (tmp_path / "prompts.txt").write_text("a\n" * (SHARD_ROWS + 1))
     command = ["dump", tmp_path / "prompts.txt", "--model", "us/adapter", "--out", tmp_path / "acts"]
-    assert (result := steerline(*command)).returncode == 0, result.stderr
+    result = steerline(*command)
+    assert result.returncode == 0, result.stderr
     whole = sl.load(tmp_path / "acts")
-    assert whole.manifest.revision == revision
+    assert whole.manifest.revision == f"{adapter_commit}+{base_commit}"
     states = whole.to_numpy()
     _, shard = sorted((tmp_path / "acts").glob("*.parquet"))
     shard.unlink()
     hub.push("us/base", retrained(tiny_model(), tmp_path / "other"))
     hub.push("us/adapter", tiny_model())
-    assert (result := steerline(*command)).returncode == 0, result.stderr
+    result = steerline(*command)
+    assert result.returncode == 0, result.stderr
     assert sl.load(tmp_path / "acts").to_numpy() == pytest.approx(states, **CLOSE)
 
 
 def test_generation_stops_at_the_end_token_of_the_top_level_config(tiny_model, tmp_path, monkeypatch, capfd):
-    """Gemma-3 4B names the end of a turn there. The C++ compiler, which builds no usable kernels, rides along."""
+    """Gemma-3 4B names the end of a turn there. The same server shows that a C++ compiler builds no kernels."""
     folder = shutil.copytree(tiny_model("gemma3-vision"), tmp_path / "model")
     (folder / "generation_config.json").unlink()
-    edit_json(folder / "config.json", eos_token_id=list(range(384)))
+    edit_json(folder / "config.json", eos_token_id=list(range(tiny.VOCABULARY)))
     monkeypatch.setenv("CC", "g++")
     with sl.launch(folder) as client:
         assert len(list(client.generate("the cat", max_tokens=8, temperature=0))) == 1

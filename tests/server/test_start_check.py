@@ -18,7 +18,7 @@ from support.peculiarities import IGNORED, WIDE, reference_that_ignores
 
 
 def with_large_biases(folder, copy, size):
-    """A copy whose q and k have one large bias in each head, as Qwen2.5's and Pythia's have."""
+    """Saves a copy whose q and k have one large bias in each head, as Qwen2.5's and Pythia's have."""
     shutil.copytree(folder, copy)
     model = plain(folder)
     for block in model.model.layers:
@@ -43,7 +43,7 @@ def test_a_model_that_magnifies_rounding_shares_work_once_that_is_measured(tiny_
 
 
 def windows_when_ignoring(ignored, windows):
-    """The check tells the decoder its windows, so a model's settings do not."""
+    """Returns the windows of a decoder that ignores this. The check gives a decoder its windows, not the config."""
     if ignored == WIDE:
         return [None] * len(windows)
     if isinstance(ignored, dict) and "layer_types" in ignored:

@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 from steerline_server.engines.checkpoint import digests, find_checkpoint
 from steerline_server.engines.torch.models.loading import load_model
 
-IDS, CHOICE = [0, 40, 41, 42], 50
+IDS = [0, 40, 41, 42]
+CHOICE = 50
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +35,7 @@ def plain(folder):
 
 
 def served_logprob(client, folder):
-    """The same number from a server whose tokenizer is `folder`'s."""
+    """Returns what `logprob` does, from a server whose tokenizer is `folder`'s."""
     choice = tf.AutoTokenizer.from_pretrained(folder).decode([CHOICE])
     return client.score([IDS], [choice])["logprobs"][0][0]
 
@@ -44,10 +45,10 @@ def edit_json(path, **changes):
 
 
 def retrained(folder, copy):
-    """A copy with other weights in files of the same sizes and times."""
+    """Saves a copy with other weights in files of the same sizes and times."""
     shutil.copytree(folder, copy)
     weights = load_file(folder / "model.safetensors")
-    save_file({name: -one for name, one in weights.items()}, copy / "model.safetensors", {"format": "pt"})
+    save_file({name: -weight for name, weight in weights.items()}, copy / "model.safetensors", {"format": "pt"})
     shutil.copystat(folder / "model.safetensors", copy / "model.safetensors")
     assert (copy / "model.safetensors").stat().st_size == (folder / "model.safetensors").stat().st_size
     return copy
@@ -60,7 +61,7 @@ def as_bin(folder, copy):
 
 
 def in_dtype(folder, copy, dtype):
-    """A copy whose weights, and whose config.json, have another dtype."""
+    """Saves a copy whose weights, and whose config.json, have another dtype."""
     shutil.copytree(folder, copy)
     plain(folder).to(dtype).save_pretrained(copy)
     return copy
@@ -72,15 +73,18 @@ def assert_same_logits(model, expected):
 
 
 def save_adapter(base, folder, vocabulary=None, spread=0.05, auto=tf.AutoModelForCausalLM, **options):
-    """A random LoRA adapter of `base`, saved in `folder`. Returns peft's model, unmerged and in float32."""
+    """Saves a random LoRA adapter of `base` in `folder`. Returns peft's model, unmerged and in float32."""
     import peft
 
     torch.manual_seed(1)
     model = auto.from_pretrained(base, dtype=torch.float32)
     model.resize_token_embeddings(vocabulary, mean_resizing=False)
-    model = peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "target_modules": "all-linear"} | options))
+    settings = {"r": 4, "target_modules": "all-linear"} | options
+    model = peft.get_peft_model(model, peft.LoraConfig(**settings))
     with torch.no_grad():
         for weight in model.parameters():
-            weight += torch.randn_like(weight) * spread * weight.requires_grad
+            noise = torch.randn_like(weight) * spread
+            if weight.requires_grad:
+                weight += noise
     model.save_pretrained(folder)
     return model.eval()

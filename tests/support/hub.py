@@ -7,44 +7,66 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+_API_PATH = re.compile(r"/api/models/(?P<repository>\w+/\w+)(?:/(?:revision|tree)/(?P<revision>\w+))?(?P<name>.*)")
+_FILE_PATH = re.compile(r"/(?P<repository>\w+/\w+)/resolve/(?P<revision>\w+)/(?P<name>.*)")
+
 
 class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.commits, self.folders, self.after_download = {}, {}, lambda name: None
+        self.commits = {}  # by repository, and branch or commit
+        self.folders = {}  # by commit
+        self.after_download = lambda name: None
         self.is_mirror = False  # which may drop the header that says what a 404 means
         self.forbidden = ()  # files' names
 
     def push(self, repository, folder, branch="main"):
+        """Makes the folder the branch's latest commit, and returns that."""
         commit = hashlib.sha1(f"{repository} {folder}".encode()).hexdigest()
         self.folders[commit] = folder
-        self.commits[repository, branch] = self.commits[repository, commit] = commit
+        self.commits[repository, branch] = commit
+        self.commits[repository, commit] = commit
         return commit
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        path = self.path.partition("?")[0]
-        api = re.fullmatch(r"/api/models/(\w+/\w+)(?:/(?:revision|tree)/(\w+))?(.*)", path)
-        repository, revision, name = (api or re.fullmatch(r"/(\w+/\w+)/resolve/(\w+)/(.*)|.*", path)).groups()
-        if not (commit := self.server.commits.get((repository, revision or "main"))):
+        path, _, _query = self.path.partition("?")
+        request = _API_PATH.fullmatch(path) or _FILE_PATH.fullmatch(path)
+        if request is None:
+            return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+        repository = request["repository"]
+        commit = self.server.commits.get((repository, request["revision"] or "main"))
+        if commit is None:
             known = (repository, "main") in self.server.commits
             return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound" if known else "RepoNotFound"})
-        folder, headers = self.server.folders[commit], {"X-Repo-Commit": commit}
-        if api and "/tree/" not in path:
-            return self.reply(200, json.dumps({"id": repository, "sha": commit}).encode(), headers)
-        if api and not name:
-            files = [{"type": "file", "path": one.name, "size": 1, "oid": "0"} for one in folder.iterdir()]
-            return self.reply(200, json.dumps(files).encode(), headers)
-        if api or not (folder / name).is_file():
-            return self.reply(404, b"", {} if self.server.is_mirror else headers | {"X-Error-Code": "EntryNotFound"})
-        if name in self.server.forbidden:
-            return self.reply(403, b"", {})
-        content = (folder / name).read_bytes()
-        self.reply(200, content, headers | {"ETag": hashlib.sha1(content).hexdigest()})
-        self.server.after_download(name)
+        if request.re is _FILE_PATH:
+            return self.send_file(commit, request["name"])
+        if "/tree/" not in path:
+            return self.send_json(commit, {"id": repository, "sha": commit})
+        if request["name"]:  # it asks for a subfolder's files
+            return self.send_missing(commit)
+        names = [file.name for file in self.server.folders[commit].iterdir()]
+        self.send_json(commit, [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names])
 
     do_HEAD = do_GET
+
+    def send_file(self, commit, name):
+        file = self.server.folders[commit] / name
+        if not file.is_file():
+            return self.send_missing(commit)
+        if name in self.server.forbidden:
+            return self.reply(403, b"", {})
+        content = file.read_bytes()
+        self.reply(200, content, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(content).hexdigest()})
+        self.server.after_download(name)
+
+    def send_json(self, commit, value):
+        self.reply(200, json.dumps(value).encode(), {"X-Repo-Commit": commit})
+
+    def send_missing(self, commit):
+        headers = {} if self.server.is_mirror else {"X-Repo-Commit": commit, "X-Error-Code": "EntryNotFound"}
+        self.reply(404, b"", headers)
 
     def reply(self, status, content, headers):
         self.send_response(status)

@@ -4,7 +4,11 @@ import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-LAYERS, HIDDEN, VOCABULARY, MAX_TOKENS, WINDOW = 4, 64, 384, 1024, 8
+LAYERS = 4
+HIDDEN = 64
+VOCABULARY = 384
+MAX_TOKENS = 1024
+WINDOW = 8
 SHARED = ["llama", "qwen2", "qwen3", "mistral", "gemma3", "gemma3-vision", "gemma2", "gpt2", "gpt_oss"]
 PLAIN = ["falcon"]  # Falcon's layers return a tuple
 
@@ -53,7 +57,7 @@ _LONGROPE = {
 }
 
 
-def _partial(share):
+def _partial_rope(share):
     return {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": share}}
 
 
@@ -85,12 +89,14 @@ _CONFIGS = {
     ),
     "gpt2": lambda: tf.GPT2Config(**_SIZES, scale_attn_by_inverse_layer_idx=True),
     "gpt_bigcode": lambda: tf.GPTBigCodeConfig(**_SIZES, multi_query=True),
-    "gpt_neox": lambda: tf.GPTNeoXConfig(**_SIZES, intermediate_size=96, use_parallel_residual=True, **_partial(0.25)),
+    "gpt_neox": lambda: tf.GPTNeoXConfig(
+        **_SIZES, intermediate_size=96, use_parallel_residual=True, **_partial_rope(0.25)
+    ),
     "gptj": lambda: tf.GPTJConfig(**_SIZES, rotary_dim=8),
     "opt": lambda: tf.OPTConfig(**_SIZES, ffn_dim=96, word_embed_proj_dim=64),
     "opt-350m": lambda: tf.OPTConfig(**_SIZES, ffn_dim=96, word_embed_proj_dim=32, do_layer_norm_before=False),
-    "phi": lambda: tf.PhiConfig(**_GROUPED, qk_layernorm=True, **_partial(0.5)),
-    "phi3": lambda: tf.Phi3Config(**_GROUPED, sliding_window=WINDOW, **_partial(0.75)),
+    "phi": lambda: tf.PhiConfig(**_GROUPED, qk_layernorm=True, **_partial_rope(0.5)),
+    "phi3": lambda: tf.Phi3Config(**_GROUPED, sliding_window=WINDOW, **_partial_rope(0.75)),
     "smollm3": lambda: tf.SmolLM3Config(**_GROUPED, no_rope_layers=[1, 0, 1, 0]),
     "olmo": lambda: tf.OlmoConfig(**_GROUPED, clip_qkv=0.8),
     "olmo2": lambda: tf.Olmo2Config(**_GROUPED),
@@ -100,7 +106,9 @@ _CONFIGS = {
     "granitemoe": lambda: tf.GraniteMoeConfig(**_GRANITE, **_LOCAL_EXPERTS),
     "cohere": lambda: tf.CohereConfig(**_GROUPED, logit_scale=2.0, use_qk_norm=True),
     "cohere2": lambda: tf.Cohere2Config(**_MIXED, logit_scale=2.0),
-    "stablelm": lambda: tf.StableLmConfig(**_GROUPED, use_parallel_residual=True, qk_layernorm=True, **_partial(0.25)),
+    "stablelm": lambda: tf.StableLmConfig(
+        **_GROUPED, use_parallel_residual=True, qk_layernorm=True, **_partial_rope(0.25)
+    ),
     "starcoder2": lambda: tf.Starcoder2Config(**_GROUPED, sliding_window=WINDOW),
     "mixtral": lambda: tf.MixtralConfig(**_SLIDING, **_LOCAL_EXPERTS),
     "qwen2_moe": lambda: tf.Qwen2MoeConfig(
@@ -108,7 +116,7 @@ _CONFIGS = {
     ),
     "qwen3_moe": lambda: tf.Qwen3MoeConfig(**_MODERN, **_EXPERTS),
     "gpt_oss": lambda: tf.GptOssConfig(**_MIXED, **_LOCAL_EXPERTS),
-    "glm4": lambda: tf.Glm4Config(**_MODERN, **_partial(0.5)),
+    "glm4": lambda: tf.Glm4Config(**_MODERN, **_partial_rope(0.5)),
     "exaone4": lambda: tf.Exaone4Config(**_MIXED),
     # These take the plain path.
     "falcon": lambda: tf.FalconConfig(**_SIZES),
@@ -150,7 +158,7 @@ def save(architecture, folder, **changes):
     torch.manual_seed(0)
     model = tf.AutoModelForCausalLM.from_config(config(architecture, **changes))
     # As initialised, biases are zero, norms do nothing and attention is flat: a fault in any would go unseen.
-    # A wider one gets less, or its attention would be so sharp as to magnify rounding from layer to layer.
+    # A wider model gets less noise, or its attention would be so sharp as to magnify rounding from layer to layer.
     spread = 0.12 * min(1, HIDDEN / model.config.get_text_config().hidden_size) ** 0.5
     with torch.no_grad():
         for weight in model.parameters():

@@ -17,7 +17,7 @@ _CLOCK_TICK_NS = 1_050_000_000  # some file systems keep whole seconds
 
 
 class Stamp(NamedTuple):
-    """Any write changes it: a program can set a file's mtime back, but not its ctime."""
+    """A file's status, which any write changes: a program can set the mtime back, but not the ctime."""
 
     device: int
     inode: int
@@ -32,18 +32,21 @@ class Stamp(NamedTuple):
 
 
 def wait_for_next_tick(stamps: Iterable[Stamp]) -> None:
-    """A second write within one tick of the file system's clock would leave a stamp as it is."""
+    """Waits until a write would change the stamps. A second one within a tick of the file system's clock would not."""
     remaining = max(stamp.ctime_ns for stamp in stamps) + _CLOCK_TICK_NS - time.time_ns()
     time.sleep(min(max(remaining, 0), _CLOCK_TICK_NS) / 1e9)
 
 
 def file_digest(path: Path, stamp: Stamp) -> str:
-    if stamp.size <= _CHUNK_BYTES or os.name == "nt":  # where ctime is the time of creation
+    """Returns the file's hash. A large file's is kept in the user's cache, under its path and its stamp."""
+    stamp_misses_writes = os.name == "nt"  # where ctime is the time of creation
+    if stamp.size <= _CHUNK_BYTES or stamp_misses_writes:
         return _hash(path, stamp.size)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "steerline" / "digests"
     entry = cache / hashlib.sha256(repr((str(path), *stamp)).encode()).hexdigest()
     with suppress(OSError):
-        if len(known := entry.read_bytes()) == hashlib.sha256().digest_size:  # else it is half written
+        known = entry.read_bytes()
+        if len(known) == hashlib.sha256().digest_size:  # else it is half written
             return known.hex()
     digest = _hash(path, stamp.size)
     with suppress(OSError):  # without a cache, the next start hashes again
@@ -54,6 +57,7 @@ def file_digest(path: Path, stamp: Stamp) -> str:
 
 
 def _hash(path: Path, size: int) -> str:
+    """Returns the SHA-256 of the SHA-256s of the file's chunks."""
     with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as pool:
         chunks = pool.map(partial(_hash_chunk, path), range(0, size, _CHUNK_BYTES))
         return hashlib.sha256(b"".join(chunks)).hexdigest()

@@ -25,7 +25,8 @@ def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
     elements: Counter[torch.dtype] = Counter()
     with loading(checkpoint.name):
         for file in checkpoint.base.weights():
-            elements += _count_safetensors(file) if file.suffix == ".safetensors" else _count_pickled(file)
+            count = _count_safetensors if file.suffix == ".safetensors" else _count_pickled
+            elements += count(file)
     return max(elements, key=elements.__getitem__, default=torch.float32)
 
 

@@ -1,4 +1,4 @@
-"""Turning the libraries' errors while a model loads into one line with a remedy."""
+"""Turns the libraries' errors while a model loads into one line with a remedy."""
 
 import pickle
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 
 from steerline_data.errors import SteerlineError
 
+_LONGEST_CAUSE = 400  # characters
 _WHAT_LOADS = "give the hub name, or the folder, of a causal language model or of a LoRA adapter"
 
 
@@ -18,6 +19,7 @@ def cannot_load(model: str, reason: str) -> SteerlineError:
 
 @contextmanager
 def loading(model: str, advice: str = _WHAT_LOADS) -> Iterator[None]:
+    """Refuses the model if the block raises a library's error, with `advice` unless the error calls for better."""
     try:
         yield
     except SteerlineError:
@@ -35,4 +37,5 @@ def loading(model: str, advice: str = _WHAT_LOADS) -> Iterator[None]:
             advice = "a file of its weights is damaged or incomplete; copy or download it again"
         elif "trust_remote_code" in str(error):
             advice = "it has code of its own; read that, and if you trust it, use `steerline serve --trust-remote-code`"
-        raise cannot_load(model, f"{advice}. ({' '.join(str(error).split())[:400]})") from None
+        cause = " ".join(str(error).split())[:_LONGEST_CAUSE]
+        raise cannot_load(model, f"{advice}. ({cause})") from None

@@ -1,4 +1,4 @@
-"""Getting on with glibc's heap. Elsewhere the hints do nothing."""
+"""Keeps glibc's heap fast and small under PyTorch's large tensors. With another C library the hints do nothing."""
 
 import ctypes
 import platform
@@ -6,12 +6,20 @@ from collections.abc import Callable
 
 import torch
 
-_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_LIBC_NAME, _ = platform.libc_ver()
+_GLIBC = ctypes.CDLL(None) if _LIBC_NAME == "glibc" else None
+# The settings of mallopt(3).
+_M_TRIM_THRESHOLD = -1  # free bytes at the heap's top, beyond which they go back to the system
+_M_MMAP_THRESHOLD = -3  # bytes from which an allocation gets pages of its own
+_M_ARENA_MAX = -8  # how many heaps the threads may have between them
+_DEFAULT_THRESHOLD = 128 << 10
 
 
 def reuse_freed_memory() -> None:
-    """By default each large tensor is mapped and faulted in anew, which costs a fifth of a forward pass."""
+    """Keeps freed tensors' memory for the next ones.
+
+    By default each large tensor is mapped and faulted in anew, which costs a fifth of a forward pass.
+    """
     if _GLIBC:
         _GLIBC.mallopt(_M_MMAP_THRESHOLD, 256 << 20)
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
@@ -19,22 +27,26 @@ def reuse_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """Back to glibc's defaults. Under a cap, a full heap starves whatever maps its own pages, such as oneDNN."""
+    """Gives freed memory back to the system, and restores glibc's default thresholds.
+
+    Under a cap on memory, a full heap starves whatever maps its own pages, such as oneDNN.
+    """
     if _GLIBC:
-        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 128 << 10)
-        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 128 << 10)
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, _DEFAULT_THRESHOLD)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, _DEFAULT_THRESHOLD)
         _GLIBC.malloc_trim(0)
 
 
 def in_parts(function: Callable[..., torch.Tensor], size: int, *inputs: torch.Tensor) -> torch.Tensor:
-    """`function` of `size` rows at a time, for one whose temporaries are large.
+    """Returns `function(*inputs)`, computed for `size` rows at a time, so that its temporaries stay small.
 
     The results go straight into one tensor. Kept apart, each would lie between freed temporaries and keep the next
     from fitting there, and the heap would grow by their size with every part.
     """
-    first = function(*(one[:size] for one in inputs))
+    first = function(*(tensor[:size] for tensor in inputs))
     out = first.new_empty(len(inputs[0]), *first.shape[1:])
     out[:size] = first
     for start in range(size, len(out), size):
-        out[start : start + size] = function(*(one[start : start + size] for one in inputs))
+        rows = slice(start, start + size)
+        out[rows] = function(*(tensor[rows] for tensor in inputs))
     return out

@@ -1,15 +1,16 @@
 """Copies between the host and the device. With CUDA they go through pinned memory, and the host does not wait."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 
-def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+def upload(array: NDArray[np.generic], device: torch.device) -> torch.Tensor:
+    """Returns the array as a tensor on the device. On a CPU the two share their memory."""
     tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 class Download:
@@ -20,7 +21,7 @@ class Download:
         self._host = torch.empty(shape, dtype=torch.float32, pin_memory=self._stream is not None)
 
     def put(self, index: int, part: torch.Tensor) -> None:
-        """Nothing may write to `part` afterwards."""
+        """Starts to copy `part` to `array[index]`. Nothing may write to `part` afterwards."""
         if self._stream is None:
             self._host[index] = part
             return
@@ -28,9 +29,10 @@ class Download:
         self._stream.wait_stream(torch.cuda.current_stream(part.device))
         with torch.cuda.stream(self._stream):
             self._host[index].copy_(part, non_blocking=True)
-        part.record_stream(self._stream)
+        part.record_stream(self._stream)  # so that its memory is not reused before the copy is done
 
     def result(self) -> NDArray[np.float32]:
+        """Waits for the copies, and returns the array."""
         if self._stream is not None:
             self._stream.synchronize()
         return self._host.numpy()

@@ -1,17 +1,25 @@
-"""What fits on the device."""
+"""Recognises a lack of memory, and says how large a KV pool and a batch fit on the device."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import NamedTuple
 
 import psutil
 import torch
+from transformers import PreTrainedModel
 
 from steerline_server.engines.base import OutOfMemory
 from steerline_server.engines.torch.allocator import return_freed_memory
 
-_MOST_TOKENS = 1 << 18  # in the KV pool by default; each is an object for the garbage collector to visit
-# Only CUDA has an exception class for it. These are the words of the CPU's allocator, oneDNN, MPS and the system.
+_MOST_POOL_TOKENS = 1 << 18  # by default, since each is an object for the garbage collector to visit
+_MOST_HOST_POOL_BYTES = 2 << 30
+_MOST_HOST_PREFIX_BYTES = 1 << 30
+_CPU_BATCH_TOKENS = 4096
+_FEWEST_GPU_BATCH_TOKENS = 512
+_MOST_GPU_BATCH_TOKENS = 16384
+_ROWS_PER_BATCH_TOKEN = 4  # a sweep's batch holds up to so many rows for each token of the budget
+# Only CUDA has an exception class for a lack of memory. These are the words of the CPU's allocator, oneDNN, MPS and
+# the system.
 _PHRASES = (
     "can't allocate memory",
     "could not create a primitive",
@@ -19,6 +27,11 @@ _PHRASES = (
     "cannot allocate memory",
     "bad_alloc",
 )
+
+
+class KVBudgets(NamedTuple):
+    pool_bytes: int  # for all keys and values
+    prefix_bytes: int  # the part of them that finished calls may keep filled
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -29,6 +42,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 @contextmanager
 def memory_errors() -> Iterator[None]:
+    """Raises OutOfMemory in place of any library's error for a lack of memory."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -38,32 +52,44 @@ def memory_errors() -> Iterator[None]:
         raise
 
 
-def kv_budgets(device: torch.device, token_bytes: int, max_tokens: int) -> tuple[int, int]:
-    """The default bytes for keys and values, and the part of them that finished calls may keep filled."""
+def kv_budgets(device: torch.device, token_bytes: int, max_tokens: int) -> KVBudgets:
+    """Returns the default budgets: at most half of the free memory and, if that allows, room for the longest prompt."""
+    most_bytes = _MOST_POOL_TOKENS * token_bytes
+    longest_prompt_bytes = max_tokens * token_bytes
     if device.type == "cuda":
-        pool = min(torch.cuda.mem_get_info(device)[0] // 2, max(_MOST_TOKENS, max_tokens) * token_bytes)
-        return pool, pool
-    # The host's memory is taken only as it is filled, and is not ours alone.
-    pool = min(_host_room() // 2, max(min(2 << 30, _MOST_TOKENS * token_bytes), max_tokens * token_bytes))
-    return pool, min(pool // 2, 1 << 30, _MOST_TOKENS // 4 * token_bytes)
+        pool = min(_free_on_gpu(device) // 2, max(most_bytes, longest_prompt_bytes))
+        return KVBudgets(pool_bytes=pool, prefix_bytes=pool)
+    # The host's memory is taken only as it is filled, and is not ours alone. So finished calls keep less of it.
+    wanted = max(min(_MOST_HOST_POOL_BYTES, most_bytes), longest_prompt_bytes)
+    pool = min(_host_room() // 2, wanted)
+    return KVBudgets(pool_bytes=pool, prefix_bytes=min(pool // 2, _MOST_HOST_PREFIX_BYTES, most_bytes // 4))
+
+
+def batch_budget(model: PreTrainedModel, device: torch.device) -> int:
+    """Returns how many tokens a batch may have. A CPU gains little from more; a GPU gives half its free memory."""
+    if device.type != "cuda":
+        return _CPU_BATCH_TOKENS
+    config = model.config.get_text_config().per_layer_config[-1]
+    mlp_width = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    # A block holds about eight arrays as wide as the stream, which are float32 and count double, and three as the MLP.
+    row_bytes = (16 * config.hidden_size + 3 * mlp_width) * model.dtype.itemsize
+    fitting = _free_on_gpu(device) // 2 // (_ROWS_PER_BATCH_TOKEN * row_bytes)
+    return int(min(max(fitting, _FEWEST_GPU_BATCH_TOKENS), _MOST_GPU_BATCH_TOKENS))
+
+
+def _free_on_gpu(device: torch.device) -> int:
+    free, _total = torch.cuda.mem_get_info(device)
+    return free
 
 
 def _host_room() -> int:
-    process, room = psutil.Process(), [psutil.virtual_memory().available]
+    """Returns the bytes that the system has available or, if fewer, half of what a limit on this process leaves."""
+    room = psutil.virtual_memory().available
     if psutil.LINUX:
+        process = psutil.Process()
         used = process.memory_info()
-        caps = (process.rlimit(psutil.RLIMIT_DATA)[0], used.data), (process.rlimit(psutil.RLIMIT_AS)[0], used.vms)
-        room += [max(cap - taken, 0) // 2 for cap, taken in caps if cap != psutil.RLIM_INFINITY]
-    return int(min(room))
-
-
-def batch_budget(model: Any, device: torch.device) -> int:
-    """Tokens in a batch. A CPU gains little from more; a GPU gets half of its free memory."""
-    if device.type != "cuda":
-        return 4096
-    config = model.config.get_text_config().per_layer_config[-1]
-    # The stream and its norms are float32, and count double.
-    widths = 16 * config.hidden_size + 3 * (getattr(config, "intermediate_size", None) or 4 * config.hidden_size)
-    # A sweep's batch holds up to four rows for each token of the budget.
-    fitting = torch.cuda.mem_get_info(device)[0] // (2 * 4 * widths * model.dtype.itemsize)
-    return int(min(max(fitting, 512), 16384))
+        for resource, taken in ((psutil.RLIMIT_DATA, used.data), (psutil.RLIMIT_AS, used.vms)):
+            soft_limit, _hard_limit = process.rlimit(resource)
+            if soft_limit != psutil.RLIM_INFINITY:
+                room = min(room, max(soft_limit - taken, 0) // 2)
+    return int(room)

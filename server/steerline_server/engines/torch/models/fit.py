@@ -11,7 +11,10 @@ def check_fit(model: str, parameters: int, dtype: torch.dtype, device: torch.dev
     if device.type not in ("cpu", "cuda"):
         return
     needed = parameters * dtype.itemsize
-    total = host_memory() if device.type == "cpu" else torch.cuda.mem_get_info(device)[1]
+    if device.type == "cpu":
+        total = host_memory()
+    else:
+        _free, total = torch.cuda.mem_get_info(device)
     if needed > total:
         raise SteerlineError(
             f"too little memory: {model} takes {needed / 1e9:.1f} GB in {str(dtype).removeprefix('torch.')}, "

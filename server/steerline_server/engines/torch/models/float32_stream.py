@@ -6,9 +6,10 @@ modules the dtype that it computes in: float32 for a norm, and half precision fo
 """
 
 import copy
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
+from transformers import PreTrainedModel
 
 from steerline_server.engines.torch.models.architectures import decoder_blocks
 
@@ -16,7 +17,8 @@ Module = TypeVar("Module", bound=torch.nn.Module)
 _INPUT_DTYPE = "steerline_input_dtype"  # an attribute of each module whose input is cast
 
 
-def keep_stream_in_float32(model: Any) -> None:
+def keep_stream_in_float32(model: PreTrainedModel) -> None:
+    """Hooks the model's modules, so that each casts its input to the dtype that it computes in."""
     half = model.dtype
     blocks = decoder_blocks(model)
     inside_blocks = set(blocks.modules())
@@ -30,7 +32,7 @@ def keep_stream_in_float32(model: Any) -> None:
 
 
 def cast_inputs_of_parts(block: torch.nn.Module, half: torch.dtype) -> None:
-    """Call it again after swapping any of the block's modules."""
+    """Makes the block's norms float32, and its other modules round their input. Call it again after swapping any."""
     for part in block.children():
         if "Norm" in type(part).__name__:
             _cast_input(part.float(), torch.float32)
@@ -39,7 +41,7 @@ def cast_inputs_of_parts(block: torch.nn.Module, half: torch.dtype) -> None:
 
 
 def in_dtype(module: Module, dtype: torch.dtype) -> Module:
-    """A copy of the module that computes in `dtype` throughout."""
+    """Returns a copy of the module that computes in `dtype` throughout."""
     copied = copy.deepcopy(module).to(dtype)
     for part in copied.modules():
         if hasattr(part, _INPUT_DTYPE):
@@ -53,11 +55,15 @@ def _cast_input(module: torch.nn.Module, dtype: torch.dtype) -> None:
     setattr(module, _INPUT_DTYPE, dtype)
 
 
-def _cast(module: torch.nn.Module, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, Any]:
-    """Casts only the states. Bloom, for one, also hands its modules the stream, for them to add to."""
+def _cast(
+    module: torch.nn.Module, args: tuple[object, ...], named: dict[str, object]
+) -> tuple[tuple[object, ...], dict[str, object]]:
+    """Casts the module's states, and no other argument. Bloom also hands its modules the stream, for them to add to."""
     dtype = getattr(module, _INPUT_DTYPE)
-    if "hidden_states" in named:
-        return args, named | {"hidden_states": named["hidden_states"].to(dtype)}
-    if args and isinstance(args[0], torch.Tensor) and args[0].is_floating_point():
-        return (args[0].to(dtype), *args[1:]), named
+    states = named.get("hidden_states")
+    if isinstance(states, torch.Tensor):
+        return args, named | {"hidden_states": states.to(dtype)}
+    states = args[0] if args else None
+    if isinstance(states, torch.Tensor) and states.is_floating_point():  # an embedding's input is tokens
+        return (states.to(dtype), *args[1:]), named
     return args, named

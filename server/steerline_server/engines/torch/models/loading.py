@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
+from pydantic import JsonValue
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.quantizers.auto import AutoHfQuantizer
 
 from steerline_data.errors import SteerlineError
@@ -20,24 +22,43 @@ from steerline_server.engines.torch.models.weights import read_weights
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _BITSANDBYTES_PANEL = 32  # how many outputs its 4-bit kernel for bfloat16 units packs together
+_FIRST_WITH_BFLOAT16 = (8, 0)  # the compute capability of Ampere
 
 
-def load_model(checkpoint: Checkpoint, dtype: str | None = None, device: str | None = None) -> Any:
+class _LoadingOptions(TypedDict):
+    """What we always pass to `from_pretrained`."""
+
+    dtype: torch.dtype
+    device_map: torch.device
+    attn_implementation: str | None
+    use_kernels: bool
+    output_loading_info: bool
+    ignore_mismatched_sizes: bool
+
+
+class _LoadingReport(TypedDict):
+    """The part of `from_pretrained`'s report that we read."""
+
+    missing_keys: set[str]
+    mismatched_keys: set[tuple[str, torch.Size, torch.Size]]  # a weight's name, and its two shapes
+
+
+def load_model(checkpoint: Checkpoint, dtype: str | None = None, device: str | None = None) -> PreTrainedModel:
     """Returns the model, ready to run. Its `dtype` and `device` say what was chosen."""
-    place = _choose_device(device)
-    precision = dtype_named(dtype or default_dtype(checkpoint, place))
+    chosen_device = _choose_device(device)
+    chosen_dtype = dtype_named(dtype or default_dtype(checkpoint, chosen_device))
     # cuDNN would take masked attention on an H100, and build a plan for each of a batch's many shapes.
     torch.backends.cuda.enable_cudnn_sdp(False)
     return_freed_memory()  # or the heap would keep a gap beside each converted weight, where its original was read
-    with loading(checkpoint.name), memory_errors_while_loading(checkpoint.name, place, precision):
+    with loading(checkpoint.name), memory_errors_while_loading(checkpoint.name, chosen_device, chosen_dtype):
         if checkpoint.adapter:
             from steerline_server.engines.torch.models import lora  # peft takes a second to import
 
             adapter = lora.read_adapter(checkpoint.adapter)
-            base = _load(checkpoint, auto_class(checkpoint, adapter.needs_tower), precision, place)
+            base = _load(checkpoint, auto_class(checkpoint, adapter.needs_tower), chosen_dtype, chosen_device)
             model = lora.merge_adapter(base, adapter)
         else:
-            model = _load(checkpoint, auto_class(checkpoint), precision, place)
+            model = _load(checkpoint, auto_class(checkpoint), chosen_dtype, chosen_device)
     checkpoint.check_unchanged()
     return model
 
@@ -56,9 +77,12 @@ def default_dtype(checkpoint: Checkpoint, device: torch.device) -> str:
     if device.type == "cpu":
         return "float32"
     stored = stored_dtype(checkpoint)
-    if stored == torch.bfloat16 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+    if stored not in _DTYPES.values():
         return "float32"
-    return str(stored).removeprefix("torch.") if stored in _DTYPES.values() else "float32"
+    is_cuda_bfloat16 = stored == torch.bfloat16 and device.type == "cuda"
+    if is_cuda_bfloat16 and torch.cuda.get_device_capability(device) < _FIRST_WITH_BFLOAT16:
+        return "float32"
+    return str(stored).removeprefix("torch.")
 
 
 @contextmanager
@@ -71,8 +95,8 @@ def memory_errors_while_loading(model: str, device: torch.device, dtype: torch.d
         raise SteerlineError(message) from None
 
 
-def _load(checkpoint: Checkpoint, auto: AutoClass, dtype: torch.dtype, device: torch.device) -> Any:
-    options = {
+def _load(checkpoint: Checkpoint, auto: AutoClass, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+    options: _LoadingOptions = {
         "dtype": dtype,
         "device_map": device,
         # transformers' default attention drops Gemma-2's soft cap; only its eager one applies it.
@@ -82,21 +106,34 @@ def _load(checkpoint: Checkpoint, auto: AutoClass, dtype: torch.dtype, device: t
         "ignore_mismatched_sizes": True,  # they are refused below, by name
     }
     if checkpoint.quantization:
-        model, report = _load_quantized(checkpoint, auto, checkpoint.quantization, options)
+        model, report = _load_quantised(checkpoint, auto, checkpoint.quantization, options)
     else:
-        empty = outline(checkpoint, auto)
-        check_fit(checkpoint.name, empty.num_parameters(), dtype, device)
-        with read_weights(checkpoint.base.weights(), dtype) as weights:
-            model, report = type(empty).from_pretrained(None, config=empty.config, state_dict=weights, **options)
+        model, report = _load_unquantised(checkpoint, auto, options)
     if missing := sorted(report["missing_keys"]):
         raise cannot_load(checkpoint.name, f"it lacks weights that would be left random, such as {missing[0]}")
     if misfits := sorted(report["mismatched_keys"]):
-        raise cannot_load(checkpoint.name, f"its config.json does not fit its weights, such as {misfits[0][0]}")
-    return model.eval()
+        name, *_shapes = misfits[0]
+        raise cannot_load(checkpoint.name, f"its config.json does not fit its weights, such as {name}")
+    model.eval()
+    return model
 
 
-def _load_quantized(checkpoint: Checkpoint, auto: AutoClass, settings: dict[str, Any], options: dict[str, Any]) -> Any:
-    """Quantizers read the files themselves."""
+def _load_unquantised(
+    checkpoint: Checkpoint, auto: AutoClass, options: _LoadingOptions
+) -> tuple[PreTrainedModel, _LoadingReport]:
+    empty = outline(checkpoint, auto)
+    check_fit(checkpoint.name, empty.num_parameters(), options["dtype"], options["device_map"])
+    with read_weights(checkpoint.base.weights(), options["dtype"]) as weights:
+        # transformers' types do not say that `output_loading_info` makes it return a pair.
+        loaded: Any = type(empty).from_pretrained(None, config=empty.config, state_dict=weights, **options)
+    model, report = loaded
+    return model, report
+
+
+def _load_quantised(
+    checkpoint: Checkpoint, auto: AutoClass, settings: dict[str, JsonValue], options: _LoadingOptions
+) -> tuple[PreTrainedModel, _LoadingReport]:
+    """Lets transformers find and read the files, since its quantisers read them themselves."""
     method = settings.get("quant_method", "bitsandbytes")
     otherwise = "use the unquantised model, or --engine vllm"
     advice = f"it is quantised with {method}; install what that needs, or {otherwise}"
@@ -106,7 +143,7 @@ def _load_quantized(checkpoint: Checkpoint, auto: AutoClass, settings: dict[str,
     ):
         if not AutoHfQuantizer.supports_quant_method(settings):  # transformers would load it without its scales
             raise cannot_load(checkpoint.name, f"transformers cannot read weights quantised with {method}; {otherwise}")
-        loaded: Any = auto.from_pretrained(
+        loaded: Any = auto.from_pretrained(  # a pair, as above
             checkpoint.base.name,
             revision=checkpoint.base.commit,
             trust_remote_code=checkpoint.trust_remote_code,
@@ -120,20 +157,21 @@ def _load_quantized(checkpoint: Checkpoint, auto: AutoClass, settings: dict[str,
     return model, report
 
 
-def _cast_unquantised_weights(model: Any) -> None:
-    """In a model with bitsandbytes' layers, transformers casts the biases, and leaves each `weight` as it is stored."""
+def _cast_unquantised_weights(model: PreTrainedModel) -> None:
+    """Casts what transformers leaves: with bitsandbytes' layers, it casts the biases, and no plain `weight`."""
     stored = model.dtype
     for name, weight in model.named_parameters():
         if name.endswith(".weight") and type(weight) is torch.nn.Parameter and weight.dtype == stored:
             weight.data = weight.data.to(model.config.dtype)
 
 
-def _repack_only_what_fits(model: Any) -> None:
+def _repack_only_what_fits(model: PreTrainedModel) -> None:
     """Keeps each 4-bit layer whose shape does not fit bitsandbytes' bfloat16 kernel on its general product.
 
     On a CPU with bfloat16 units, bitsandbytes repacks every such layer for that kernel at its first use. It raises
     unless the outputs fill whole panels, and the inputs fill whole blocks of weights that share a scale.
     """
+    layer: Any  # bitsandbytes is optional, so its types cannot be imported
     for layer in model.modules():
         if getattr(layer, "support_avx512bf16_for_cpu", False):
             quantization = layer.weight.quant_state
@@ -142,7 +180,7 @@ def _repack_only_what_fits(model: Any) -> None:
                 layer.support_avx512bf16_for_cpu = False
 
 
-def _soft_capped(config: Any) -> bool:
+def _soft_capped(config: PreTrainedConfig) -> bool:
     return bool(getattr(config.get_text_config(), "attn_logit_softcapping", None))
 
 
@@ -152,4 +190,5 @@ def _choose_device(name: str | None) -> torch.device:
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise SteerlineError(f"device {name!r} cannot be used here ({str(error).splitlines()[0]})") from None
+        cause = str(error).splitlines()[0]
+        raise SteerlineError(f"device {name!r} cannot be used here ({cause})") from None

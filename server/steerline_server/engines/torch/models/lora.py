@@ -13,7 +13,7 @@ from peft.utils.other import TrainableTokensWrapper
 from transformers import PreTrainedModel
 
 from steerline_server.engines.checkpoint.errors import cannot_load
-from steerline_server.engines.checkpoint.model_files import Source
+from steerline_server.engines.checkpoint.model_files import ModelFiles
 from steerline_server.engines.torch.models.lora_settings import read_settings, running_peft
 from steerline_server.engines.torch.models.rounding import round_stochastically
 
@@ -45,14 +45,14 @@ class Adapter:
         return any(".language_model." in path or _IN_TOWER.search(path) for path in self.shapes)
 
 
-def read_adapter(source: Source) -> Adapter:
+def read_adapter(files: ModelFiles) -> Adapter:
     """Reads and checks an adapter, which is quick beside loading its base."""
-    with running_peft(source.name):
-        folder = source.adapter_weights().parent
-        settings = read_settings(source.name, folder)
+    with running_peft(files.name):
+        folder = files.adapter_weights().parent
+        settings = read_settings(files.name, folder)
         saved = peft.load_peft_weights(str(folder), device="cpu")
     shapes = {key.removeprefix(_PREFIX): tensor.shape for key, tensor in saved.items()}
-    return Adapter(source.name, folder, settings, shapes)
+    return Adapter(files.name, folder, settings, shapes)
 
 
 def merge_adapter(model: PreTrainedModel, adapter: Adapter) -> PreTrainedModel:
@@ -66,7 +66,8 @@ def merge_adapter(model: PreTrainedModel, adapter: Adapter) -> PreTrainedModel:
             str(adapter.folder), "default", torch_device="cpu", key_mapping=moved, strict_adapter_check="ignore"
         )
         unplaced = [key for key in report.unexpected_keys if not _SPARE_COPY.search(key)]
-        if misfits := [key for key in report.missing_keys + unplaced if not _IN_TOWER.search(key)]:
+        misfits = [key for key in report.missing_keys + unplaced if not _IN_TOWER.search(key)]
+        if misfits:
             raise cannot_load(adapter.name, f"its adapter does not fit its base model, as at {misfits[0]}")
         _merge_tokens_under_updates(model)
         _untie(model)
@@ -140,11 +141,11 @@ def _merge_layers(model: PreTrainedModel) -> None:
             wrappers[module.get_base_layer()].append(module)
 
     seeds = itertools.count()
-    for layer, its_wrappers in wrappers.items():
+    for layer, layer_wrappers in wrappers.items():
         dtypes = {weight: weight.dtype for weight in layer.parameters(recurse=False)}
         for weight in dtypes:
             weight.data = weight.data.float()
-        for wrapper in its_wrappers:
+        for wrapper in layer_wrappers:
             wrapper.merge(safe_merge=True)  # which refuses weights that are not finite
         for weight, dtype in dtypes.items():
             if dtype != torch.float32:

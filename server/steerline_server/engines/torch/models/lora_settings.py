@@ -24,7 +24,7 @@ _UNMERGEABLE = {
 # they depend on random numbers, on the training data or on a quantiser.
 _UNREPEATABLE = ("pissa_niter", "corda", "astra", "lora_ga", "loftq")
 
-# The rest are patterns for the start of peft's warnings.
+# Patterns for the start of peft's warnings: first those that say that it ignores a setting, which become errors.
 _IGNORED_SETTING = (
     r"The following \w+_pattern keys did not match",
     r"target_(modules|parameters)=.* were set but no",
@@ -33,7 +33,8 @@ _IGNORED_SETTING = (
     r"ensure_weight_tying=True but the model does not",
     r"The configuration file contains a `runtime_config`",
 )
-_SEEN_TO = (
+# And those about what we have seen to, which are not shown.
+_HARMLESS = (
     # lora.py unties the embedding from the head before it merges an update of either.
     r"Model has `tie_word_embeddings=True` and a tied layer",
     r"Model with `tie_word_embeddings=True` and the tied_target_modules",
@@ -53,7 +54,8 @@ def read_settings(name: str, folder: Path) -> peft.LoraConfig:
     # Each release of peft writes all the settings that it has, and most of them as unset.
     used = [setting for setting, value in given.items() if not _is_unset(value)]
     known = {field.name for field in dataclasses.fields(peft.LoraConfig)}
-    if unknown := [setting for setting in used if setting not in known]:
+    unknown = [setting for setting in used if setting not in known]
+    if unknown:
         raise cannot_load(
             name,
             f"its {ADAPTER_CONFIG} sets {', '.join(unknown)}, which peft {peft.__version__} would ignore; "
@@ -81,7 +83,7 @@ def read_settings(name: str, folder: Path) -> peft.LoraConfig:
 def running_peft(name: str) -> Iterator[None]:
     """Makes one line of peft's errors, and of its warnings that it ignores a setting. Other warnings are shown."""
     with loading(name, "its adapter does not fit its base model, or cannot be merged"), warnings.catch_warnings():
-        for pattern in _SEEN_TO:
+        for pattern in _HARMLESS:
             warnings.filterwarnings("ignore", pattern)
         for pattern in _IGNORED_SETTING:
             warnings.filterwarnings("error", pattern)

@@ -1,7 +1,6 @@
 """Chooses the class of transformers that a checkpoint loads into."""
 
 import copy
-from typing import Any
 
 import torch
 import transformers
@@ -26,15 +25,17 @@ def auto_class(checkpoint: Checkpoint, adapter_needs_tower: bool = False) -> Aut
     return transformers.AutoModelForCausalLM
 
 
-def outline(checkpoint: Checkpoint, auto: AutoClass) -> Any:
+def outline(checkpoint: Checkpoint, auto: AutoClass) -> transformers.PreTrainedModel:
     """Returns the model without its weights. It has their number, and the class and configuration that they need."""
-    options: dict[str, Any] = {"trust_remote_code": checkpoint.trust_remote_code}
+    options: dict[str, object] = {"trust_remote_code": checkpoint.trust_remote_code}
     own_code = _own_code(checkpoint)
     # "other/repository--module.Class" is code from elsewhere, where this commit means nothing.
     if own_code and "--" not in own_code:
         options["code_revision"] = checkpoint.base.commit
     with torch.device("meta"):
-        return auto.from_config(copy.deepcopy(checkpoint.config), **options)  # type: ignore[no-untyped-call]
+        config = copy.deepcopy(checkpoint.config)
+        model: transformers.PreTrainedModel = auto.from_config(config, **options)  # type: ignore[no-untyped-call]
+    return model
 
 
 def _own_code(checkpoint: Checkpoint) -> str | None:

@@ -1,133 +1,198 @@
-"""Hooks at the sites of a decoder block, and finding out which sites a model has."""
+"""Attaches hooks at the sites of a decoder block, and finds out which sites a model has."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch.utils.hooks import RemovableHandle
+from transformers import PreTrainedModel
 
 from steerline_data.errors import SteerlineError
 from steerline_data.sites import COMPONENTS, Component
 from steerline_server.engines.edits.arithmetic import rounded
 from steerline_server.engines.torch.memory import is_out_of_memory
-from steerline_server.engines.torch.models.architectures import decoder_blocks
+from steerline_server.engines.torch.models.architectures import attention_heads, decoder_blocks
 from steerline_server.engines.torch.models.block_sites import BlockSites
+from steerline_server.engines.torch.models.own_pass import FAILURES, StatesFirst, trial_tokens
 
-Visitor = Callable[[torch.Tensor], None]  # may change the states, [tokens, width], in place
-_INPUTS = ("resid_pre", "heads", "resid_mid", "neurons")  # of their modules; the other sites are outputs
-_TOKENS = 6
+# Is called with a site's states, [tokens, width], and may change them in place.
+StatesCallback = Callable[[torch.Tensor], None]
+
+_INPUT_SITES = ("resid_pre", "heads", "resid_mid", "neurons")  # their modules' inputs; the other sites are outputs
+_TRIAL_TOKENS = 6
+# The trial edits each site by multiplying its states by one of these.
+_RESID_MID_FACTOR = 1.25
+_OTHER_FACTOR = 0.8
+_SUM_TOLERANCE = 0.02  # as a share of the terms' norms. Rounding in half precision takes a third of it.
 
 
 class ModelSites(NamedTuple):
     block: BlockSites
-    widths: dict[Component, int]  # of those that the model has
-    heads: int
-    multiplier: float = 1.0
+    widths: dict[Component, int]  # of the sites that the model has
+    heads: int  # how many attention heads there are, or 0
+    multiplier: float = 1.0  # by which a block scales what attention and the MLP return, as it adds that to the stream
 
     @contextmanager
-    def hooks(self, block: torch.nn.Module, visitors: Mapping[Component, Visitor]) -> Iterator[None]:
+    def hooks(self, block: torch.nn.Module, callbacks: Mapping[Component, StatesCallback]) -> Iterator[None]:
+        """Has the block call each callback with its site's states, until the context ends."""
         with ExitStack() as hooks:
-            for component, visitor in visitors.items():
-                module = block.get_submodule(self.block.module(component))
-                if component in _INPUTS:
-                    hook = partial(_before, visitor, component == "resid_pre")
-                    # It goes before the hook that rounds a module's input, so that it edits the stream itself.
-                    hooks.enter_context(module.register_forward_pre_hook(hook, prepend=True))
-                else:
-                    scaled = component != "resid_post" and self.multiplier != 1
-                    hook = partial(_after, partial(_scaled, visitor, self.multiplier) if scaled else visitor)
-                    hooks.enter_context(module.register_forward_hook(hook))
+            for component, callback in callbacks.items():
+                hooks.enter_context(self._attach(block, component, callback))
             yield
+
+    def _attach(self, block: torch.nn.Module, component: Component, callback: StatesCallback) -> RemovableHandle:
+        module = block.get_submodule(self.block.module(component))
+        if component in _INPUT_SITES:
+            # A block's input is also the output of the block before, which an edit here must leave as it is.
+            hook = partial(_on_input, callback, copy=component == "resid_pre")
+            # It goes before the hook that rounds a module's input, so that it edits the stream itself.
+            return module.register_forward_pre_hook(hook, prepend=True)
+        if component != "resid_post" and self.multiplier != 1:
+            callback = partial(_as_added_to_the_stream, callback, self.multiplier)
+        return module.register_forward_hook(partial(_on_output, callback))
+
+
+def _on_input(callback: StatesCallback, module: object, args: StatesFirst, *, copy: bool) -> StatesFirst:
+    states, *other_args = args
+    if copy:
+        states = states.to(torch.float32, copy=True)
+    return _called_on_rows(callback, states), *other_args
+
+
+def _on_output(
+    callback: StatesCallback, module: object, args: object, output: torch.Tensor | StatesFirst
+) -> torch.Tensor | StatesFirst:
+    if isinstance(output, torch.Tensor):
+        return _called_on_rows(callback, output)
+    states, *other_outputs = output
+    return _called_on_rows(callback, states), *other_outputs
+
+
+def _called_on_rows(callback: StatesCallback, states: torch.Tensor) -> torch.Tensor:
+    """Calls the callback with the states as [tokens, width], and returns them, as it left them, in their own shape."""
+    # This is a view wherever it can be. At `resid_mid` it must be: the block adds its MLP's output to this very tensor.
+    rows = states.reshape(-1, states.shape[-1])
+    callback(rows)
+    return rows.view(states.shape)
+
+
+def _as_added_to_the_stream(callback: StatesCallback, multiplier: float, output: torch.Tensor) -> None:
+    """Calls the callback with `output * multiplier`, and changes `output` so that the block adds the edited states."""
+    added = output.float() * multiplier
+    edited = added.clone()
+    callback(edited)
+    # What was not edited keeps its bits, which multiplying and dividing could change.
+    output.copy_(torch.where(edited == added, output, rounded(edited / multiplier, output.dtype)))
+
+
+class _EditedStates(NamedTuple):
+    """A site's states in the trial, [tokens, width] in float32."""
+
+    before: torch.Tensor
+    after: torch.Tensor
+
+
+_BlockTrial = dict[Component, _EditedStates]
 
 
 @torch.inference_mode()
-def find_sites(model: Any, candidates: Sequence[BlockSites]) -> ModelSites:
-    """The sites of the first candidate whose two sums hold while every site is being edited.
+def find_sites(model: PreTrainedModel, candidates: Sequence[BlockSites]) -> ModelSites:
+    """Returns the sites of the first candidate whose two sums hold in a trial, in which every site is edited:
+
+        resid_mid = resid_pre + attn_out,  resid_post = resid_mid + mlp_out
 
     So a model never gets a site that is not what its name says, as `resid_mid` in a parallel block would not be.
     """
-    config, blocks = model.config.get_text_config(), decoder_blocks(model)
-    heads = getattr(config, "num_attention_heads", None)
-    fitting = [one for one in candidates if all(_has(b, one.attn_out) and _has(b, one.mlp_out) for b in blocks)]
-    attempts = [each for one in fitting for each in dict.fromkeys([one, replace(one, resid_mid=None)])]
-    inner = [replace(one, attn_out=None, resid_mid=None, mlp_out=None) for one in fitting[:1]]
-    for block in (*attempts, *inner, BlockSites()):
-        multiplier = float(getattr(config, block.multiplier)) if block.multiplier else 1.0
-        sites = ModelSites(block, {}, heads if isinstance(heads, int) else 0, multiplier)
-        seen = _edited_pass(model, blocks, sites)
-        if seen and (not block.attn_out or all(map(_sums_hold, seen))):
-            widths = {c: {layer[c][0].shape[1] for layer in seen} for c in COMPONENTS if all(c in s for s in seen)}
-            sites.widths.update({component: its.pop() for component, its in widths.items() if len(its) == 1})
-            if "heads" in sites.widths and (not sites.heads or sites.widths["heads"] % sites.heads):
-                del sites.widths["heads"]
-            return sites
-    return ModelSites(BlockSites(), {"resid_post": config.hidden_size}, 0)
+    config = model.config.get_text_config()
+    blocks = decoder_blocks(model)
+    heads = attention_heads(config)
+    for block_sites in _attempts(blocks, candidates):
+        multiplier = float(getattr(config, block_sites.multiplier)) if block_sites.multiplier else 1.0
+        sites = ModelSites(block_sites, widths={}, heads=heads, multiplier=multiplier)
+        trials = _run_trial(model, blocks, sites)
+        if not trials:
+            continue
+        has_sums = block_sites.attn_out is not None
+        if not has_sums or all(_sums_hold(trial) for trial in trials):
+            return sites._replace(widths=_widths(trials, heads))
+    return ModelSites(BlockSites(), widths={"resid_post": config.hidden_size}, heads=0)
 
 
-_Seen = dict[Component, tuple[torch.Tensor, torch.Tensor]]  # a block's states, before and after their edits
+def _attempts(blocks: torch.nn.ModuleList, candidates: Sequence[BlockSites]) -> Iterator[BlockSites]:
+    """Yields the sets of sites to try, the fullest first."""
+    fitting = [
+        candidate
+        for candidate in candidates
+        if _all_have(blocks, candidate.attn_out) and _all_have(blocks, candidate.mlp_out)
+    ]
+    for candidate in fitting:
+        yield candidate
+        if candidate.resid_mid is not None:
+            yield replace(candidate, resid_mid=None)  # for a block that runs attention and the MLP in parallel
+    if fitting:
+        yield replace(fitting[0], attn_out=None, resid_mid=None, mlp_out=None)  # `heads` and `neurons` are in no sum
+    yield BlockSites()  # only the stream between the blocks
 
 
-def _edited_pass(model: Any, blocks: torch.nn.ModuleList, sites: ModelSites) -> list[_Seen] | None:
-    seen: list[_Seen] = [{} for _ in blocks]
+def _all_have(blocks: torch.nn.ModuleList, path: str | None) -> bool:
+    return all(path in dict(block.named_modules()) for block in blocks)
 
-    def edit(layer: _Seen, component: Component, x: torch.Tensor) -> None:
-        if len(x) != _TOKENS or component in layer:
+
+def _run_trial(model: PreTrainedModel, blocks: torch.nn.ModuleList, sites: ModelSites) -> list[_BlockTrial] | None:
+    """Runs the model while every site is edited. Returns each block's states, or None if the model cannot be so run."""
+
+    def edit(trial: _BlockTrial, component: Component, states: torch.Tensor) -> None:
+        if len(states) != _TRIAL_TOKENS or component in trial:
             raise SteerlineError("it is not one state for each token")
-        before = x.to(torch.float32, copy=True)
-        layer[component] = before, x.mul_(1.25 if component == "resid_mid" else 0.8).to(torch.float32, copy=True)
+        before = states.to(torch.float32, copy=True)
+        states.mul_(_RESID_MID_FACTOR if component == "resid_mid" else _OTHER_FACTOR)
+        trial[component] = _EditedStates(before, after=states.to(torch.float32, copy=True))
 
-    tokens = (torch.arange(_TOKENS, device=model.device) * 7 + 10) % model.get_input_embeddings().num_embeddings
-    inner = [c for c in COMPONENTS[1:-1] if all(_has(block, sites.block.module_or_none(c)) for block in blocks)]
+    tokens = trial_tokens(model, _TRIAL_TOKENS)
+    components = [component for component in COMPONENTS if _all_have(blocks, sites.block.module_or_none(component))]
+    trials: list[_BlockTrial] = [{} for _ in blocks]
     try:
         with ExitStack() as hooks:
-            for block, layer in zip(blocks, seen, strict=True):
-                visitors = {c: partial(edit, layer, c) for c in (COMPONENTS[0], *inner, COMPONENTS[-1])}
-                hooks.enter_context(sites.hooks(block, visitors))
+            for block, trial in zip(blocks, trials, strict=True):
+                callbacks = {component: partial(edit, trial, component) for component in components}
+                hooks.enter_context(sites.hooks(block, callbacks))
             model(input_ids=tokens[None], use_cache=False)
-    except (SteerlineError, AttributeError, TypeError, ValueError, IndexError, RuntimeError) as error:
+    except (SteerlineError, *FAILURES) as error:
         if is_out_of_memory(error):
             raise
         return None
-    return seen
+    return trials
 
 
-def _sums_hold(seen: _Seen) -> bool:
-    sums: list[tuple[Component, ...]] = [("resid_mid", "resid_pre", "attn_out"), ("resid_post", "resid_mid", "mlp_out")]
-    if "resid_mid" not in seen:
-        sums = [("resid_post", "resid_pre", "attn_out", "mlp_out")]
-    for total, *parts in sums:
-        if not seen.keys() >= {*parts, total}:
-            return False
-        added = torch.stack([seen[part][1] for part in parts])
-        # Rounding in half precision takes a third of this.
-        if not bool(((added.sum(0) - seen[total][0]).norm(dim=-1) <= 0.02 * added.norm(dim=-1).sum(0)).all()):
-            return False
-    return True
+def _sums_hold(trial: _BlockTrial) -> bool:
+    if "resid_mid" not in trial:
+        return _is_sum(trial, "resid_post", ["resid_pre", "attn_out", "mlp_out"])
+    attention_adds = _is_sum(trial, "resid_mid", ["resid_pre", "attn_out"])
+    mlp_adds = _is_sum(trial, "resid_post", ["resid_mid", "mlp_out"])
+    return attention_adds and mlp_adds
 
 
-def _has(block: torch.nn.Module, name: str | None) -> bool:
-    return name in dict(block.named_modules())
+def _is_sum(trial: _BlockTrial, total: Component, terms: list[Component]) -> bool:
+    """Says whether the total, before its own edit, is the sum of the terms after theirs."""
+    if any(component not in trial for component in (total, *terms)):
+        return False
+    added = torch.stack([trial[term].after for term in terms])  # [terms, tokens, hidden]
+    error = (added.sum(0) - trial[total].before).norm(dim=-1)  # [tokens]
+    allowed = _SUM_TOLERANCE * added.norm(dim=-1).sum(0)
+    return bool((error <= allowed).all())
 
 
-def _visited(visitor: Visitor, x: torch.Tensor) -> torch.Tensor:
-    rows = x.reshape(-1, x.shape[-1])  # a view, where it can be: a block adds its MLP's output to this very tensor
-    visitor(rows)
-    return rows.view(x.shape)
-
-
-def _before(visitor: Visitor, copy: bool, module: object, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return _visited(visitor, args[0].to(torch.float32, copy=True) if copy else args[0]), *args[1:]
-
-
-def _after(visitor: Visitor, module: object, args: object, output: Any) -> Any:
-    if isinstance(output, torch.Tensor):
-        return _visited(visitor, output)
-    return _visited(visitor, output[0]), *output[1:]
-
-
-def _scaled(visitor: Visitor, multiplier: float, x: torch.Tensor) -> None:
-    added = x.float() * multiplier
-    visitor(edited := added.clone())
-    x.copy_(torch.where(edited == added, x, rounded(edited / multiplier, x.dtype)))
+def _widths(trials: list[_BlockTrial], heads: int) -> dict[Component, int]:
+    """Returns the width of each site that every block has, and at which all blocks are equally wide."""
+    widths: dict[Component, int] = {}
+    for component in COMPONENTS:
+        if all(component in trial for trial in trials):
+            distinct = {trial[component].before.shape[1] for trial in trials}
+            if len(distinct) == 1:
+                widths[component] = distinct.pop()
+    if "heads" in widths and (not heads or widths["heads"] % heads):  # it cannot be cut into heads
+        del widths["heads"]
+    return widths

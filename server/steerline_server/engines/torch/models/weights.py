@@ -3,16 +3,18 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
 
 
 @contextmanager
-def read_weights(files: Sequence[Path], dtype: torch.dtype) -> Iterator[dict[str, Any]]:
-    """A state dict for `from_pretrained`, which reads and converts a safetensors slice when it comes to it."""
-    weights: dict[str, Any] = {}
+def read_weights(files: Sequence[Path], dtype: torch.dtype) -> Iterator[dict[str, object]]:
+    """Yields a state dict for `from_pretrained`.
+
+    Its values are tensors, or slices of a safetensors file, which transformers reads and converts as it comes to them.
+    """
+    weights: dict[str, object] = {}
     with ExitStack() as open_files:
         for path in files:
             if path.suffix == ".safetensors":
@@ -24,9 +26,10 @@ def read_weights(files: Sequence[Path], dtype: torch.dtype) -> Iterator[dict[str
 
 
 def _unpickle(path: Path, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    shard: dict[str, torch.Tensor] = torch.load(path, map_location="cpu", weights_only=True)
-    for name in shard:
-        # Now, so that the originals go one by one. Small tensors wait: a model may keep some of them in float32.
-        if shard[name].is_floating_point() and shard[name].ndim > 1:
-            shard[name] = shard[name].to(dtype)
-    return shard
+    weights: dict[str, torch.Tensor] = torch.load(path, map_location="cpu", weights_only=True)
+    for name in weights:
+        # Matrices are converted here, so that their originals are freed one by one. Vectors are left to transformers,
+        # since a model may keep some of them in float32.
+        if weights[name].is_floating_point() and weights[name].ndim > 1:
+            weights[name] = weights[name].to(dtype)
+    return weights

@@ -184,8 +184,7 @@ class Decoder:
 
     def _attention_backend(self, kernels: Kernels | None) -> AttentionBackend:
         chunk_rows = _chunk_rows(self.hidden, self.device)
-        _, head_dim = self.kv_shape
-        if kernels and head_dim % DIM_STEP == 0:
+        if kernels and self.kv_shape.head_dim % DIM_STEP == 0:
             return CompiledAttention(kernels, chunk_rows)
         return TiledAttention(chunk_rows, self.device)
 
@@ -214,8 +213,7 @@ class Decoder:
             cos, sin = rotary_embedding(example, positions, layer_type)
         if not any(self._is_fused):
             return _RotaryTables((cos, sin), angles=None)
-        _, head_dim = self.kv_shape
-        if cos.shape[-1] != head_dim:
+        if cos.shape[-1] != self.kv_shape.head_dim:
             raise CannotShare("its rotary embedding turns only a part of each head")
         return _RotaryTables((cos, sin), angles=torch.stack([cos[0], sin[0]], 1).float())
 
