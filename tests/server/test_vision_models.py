@@ -10,6 +10,8 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 import steerline as sl
+from steerline_server.engines.readouts.choices import ChoiceLogprobs
+from steerline_server.engines.readouts.states import StateValues
 from steerline_server.engines.torch.models.model_class import ONLY_WITH_TOWER, WITH_OR_WITHOUT_TOWER
 from support import vision_models
 from support.checkpoints import assert_same_logits, edit_json, load, save_adapter, short_ticks  # noqa: F401
@@ -45,8 +47,8 @@ def test_an_adapted_model_scores_reads_and_generates_as_pefts_does(name, base, v
     generations = served.generate([served.generation(prompt, STEERS, count=3) for prompt in PROMPTS])
     for prompt, output, tokens in zip(PROMPTS, outputs, generations, strict=True):
         expected = reference_logprobs(reference, prompt, CHOICES, STEERS, vectors)
-        np.testing.assert_allclose(output.logprobs[0], expected, atol=1e-3, rtol=0)
-        assert_states_equal(output.states[:, 0], reference.states(prompt, STEERS, vectors)[2])
+        np.testing.assert_allclose(output.of(ChoiceLogprobs).logprobs[0], expected, atol=1e-3, rtol=0)
+        assert_states_equal(output.of(StateValues).values[:, 0], reference.states(prompt, STEERS, vectors)[2])
         assert_greedy(reference, prompt, STEERS, vectors, tokens)
 
 
