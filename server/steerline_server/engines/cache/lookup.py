@@ -16,7 +16,7 @@ from steerline_server.engines.cache.transfers import Transfers
 from steerline_server.engines.cache.trie import STATES, Node, token_keys
 from steerline_server.engines.edits.coverage import cover, cover_positions
 from steerline_server.engines.items import Item
-from steerline_server.engines.planner.indices import NO_LAYER, Layers, Slots, int_array
+from steerline_server.engines.planner.indices import EMBEDDING, NO_LAYER, Layers, Slots, int_array
 from steerline_server.engines.planner.plan import CachedPrefix
 
 
@@ -25,8 +25,8 @@ class Found(NamedTuple):
 
     prefix: CachedPrefix
     steered_end: Node  # the last node of `prefix.steered`, or the root
-    # The last node of `prefix.base`, or the root. None if the item's unsteered rows follow steered tokens: they are
-    # then not the model's own for those tokens, and must not be stored as such.
+    # The last node of `prefix.base`, or the root. None if `prefix.base` is the steered path again. Rows that follow
+    # steered tokens are not what the unsteered model computes, and must not be stored as if they were.
     unsteered_end: Node | None
 
 
@@ -38,7 +38,7 @@ class Lookup:
         self._layers = layers
 
     def find(self, item: Item) -> Found:
-        """Pins what it finds, as far as the batch's allowance goes."""
+        """Pins what it finds, as far as the batch's allowance goes. A pin lasts until the batch closes, used or not."""
         if isinstance(item.stream, PoolStream):
             return self._find_for_generation(item, item.stream)
         steered = self._steered_path(item)
@@ -92,7 +92,7 @@ class Lookup:
         path = []
         parent = self._cache.root
         for token, kv_layer, state_layer in zip(tokens, needs.kv.tolist(), needs.state.tolist(), strict=False):
-            node = parent.children.get(token)
+            node = parent.children.get(token)  # the key of a token on which no edit acts is just its id
             if node is None or node.last_layer < kv_layer:
                 break
             if state_layer == NO_LAYER:
@@ -106,17 +106,18 @@ class Lookup:
         return path
 
     def _try_pin_with_states(self, node: Node, last_layer: int) -> bool:
+        """Pins a token and its hidden states, if those reach the layer, and notes where the batch can load them."""
         states = node.children.get(STATES)
         if states is None or states.last_layer < last_layer:
             return False
         if not (self._holdings.try_pin(node) and self._holdings.try_pin(states)):
             return False
-        self._transfers.state_slots[node.slots[0]] = states.slots
+        self._transfers.state_slots[node.slot] = states.slots
         return True
 
 
 def _slots(path: Sequence[Node]) -> Slots:
-    return int_array([node.slots[0] for node in path])
+    return int_array([node.slot for node in path])
 
 
 def _most_cached_tokens(item: Item, layers: int) -> int:
@@ -141,7 +142,8 @@ def _unsteered_needs(item: Item, first_planned: int, layers: int) -> _Needs:
         needs = _needs_of_one_case(item, first_planned, last_layer)
     else:
         needs = _needs_of_many_cases(item, last_layer)
-    # A token that is read needs its state too, as far as it stays unsteered. Continuations read the last token.
+    # A token that is read needs its state too, as far as it stays unsteered, and at least that of layer 0. (If it forks
+    # at the embedding, that costs at worst a miss.) Continuations read the last token.
     read = [position for readout in item.readouts for position in readout.positions_read]
     if item.continuations:
         read.append(len(item.tokens) - 1)
@@ -155,23 +157,27 @@ def _needs_of_many_cases(item: Item, last_layer: int) -> _Needs:
     A fork after the last layer matters only for a token that is read.
     """
     length = len(item.tokens)
-    first_steered = min(cover_positions(item.cases.positions, length).firsts, default=length)
+    first_steered = min(cover_positions(item.cases.positions, item.prompt_length).firsts, default=length)
     state = np.full(length, NO_LAYER)
-    state[first_steered:] = last_layer - 1
+    if last_layer > 0:
+        state[first_steered:] = last_layer - 1
     return _Needs(kv=np.full(length, last_layer), state=state)
 
 
 def _needs_of_one_case(item: Item, first_planned: int, last_layer: int) -> _Needs:
-    """A token is needed unsteered up to the layer after which it forks. It forks with any token before it."""
+    """A token is needed unsteered up to the layer after which it forks. It forks no later than any earlier token."""
     [case] = item.cases
     fork_layer = np.full(len(item.tokens), last_layer)  # which stands for a token that never forks, too
     for edit, first_position in zip(case, cover(case, item.prompt_length).firsts, strict=True):
         fork_layer[first_position:] = np.minimum(fork_layer[first_position:], edit.site.fork_layer)
 
     # A row that forks right after the embedding starts from its token's id, and needs no state.
-    needs_state = (fork_layer >= 0) & (fork_layer < last_layer)
+    needs_state = (fork_layer != EMBEDDING) & (fork_layer < last_layer)
     state = np.where(needs_state, fork_layer, NO_LAYER)
-    # The tokens before the first planned one have no rows. Only that token's unsteered row attends to them.
+    kv = np.maximum(fork_layer, 0)  # asking for no layer at all would accept a node that has not been filled
+
+    # The tokens before the first planned one have no rows, so nothing forks from them. The later tokens' unsteered rows
+    # attend to them, and of those the first planned one runs furthest.
     state[:first_planned] = NO_LAYER
-    fork_layer[:first_planned] = fork_layer[first_planned]
-    return _Needs(kv=np.maximum(fork_layer, 0), state=state)
+    kv[:first_planned] = kv[first_planned]
+    return _Needs(kv, state)

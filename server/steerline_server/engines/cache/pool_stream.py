@@ -135,7 +135,7 @@ class PoolStream:
         for node in nodes:
             self._cache.pin(node)
             self._change_promise(-1)
-            self.addresses[len(self.nodes)] = node.slots[0]
+            self.addresses[len(self.nodes)] = node.slot
             self.nodes.append(node)
 
     def _most_slots(self, length: int) -> int:

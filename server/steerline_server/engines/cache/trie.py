@@ -28,6 +28,11 @@ class Node:
         self.last_layer = NO_LAYER  # that its slots are filled up to. A capture, for one, stops early.
         self.pins = 0  # how many holds batches and generations have on it. A pinned node is never evicted.
 
+    @property
+    def slot(self) -> int:
+        """The one slot of a token's node, which has been filled."""
+        return self.slots[0]
+
     def path(self, keys: Iterable[Hashable], last_layer: int) -> list["Node"]:
         """Returns the descendants with these keys, for as long as they exist and are filled up to that layer."""
         path = []

@@ -1,18 +1,17 @@
 """Where each token of each stage lies, for all the items that are steered alike.
 
-An item's tokens are its own, and then those that its tree of continuations adds. Here a token is named by how far
-*back* it is from their end: the last is 1 back. So one layout fits prompts of any length.
+An item's tokens here are its own from the first planned one on, and then those that its tree of continuations adds. A
+token is named by how far *back* it is from their end: the last is 1 back. So one layout fits prompts of any length.
 
 A *stage token* is one token of one stage. An item's stage tokens lie in a line, stage after stage, and are addressed by
-their *offset* from the item's *origin*, which is where its unsteered tokens end. With three tokens, a stage 1 that has
-the last two and a stage 2 that has the last one:
+their *offset* from the item's *origin*, which is where its unsteered tokens end. The line starts with one more entry,
+marked ^, for whatever the first token follows: the end of a cached prefix, or nothing. With three tokens, a stage 1
+that has the last two and a stage 2 that has the last one:
 
                                  origin
-    stage     0    0    0    0   |  1    1    2
+    stage     ^    0    0    0   |  1    1    2
     back      4    3    2    1   |  2    1    1
     offset   -4   -3   -2   -1   |  0    1    2        stage_end = [0, 2, 3], and offset = stage_end[stage] - back
-
-The line starts one token early, here at 4 back, with what the item's first planned token follows.
 """
 
 from collections.abc import Hashable, Sequence
@@ -52,11 +51,15 @@ UNSTEERED_STAGE = Stage(source=UNSTEERED, fork_layer=EMBEDDING, runs=())
 
 
 class SteeredTokens(NamedTuple):
-    """The tokens of the steered stages, in the order of their offsets. Each array is [those tokens]."""
+    """The tokens of the steered stages, in the order of their offsets. Each array is [those tokens].
+
+    Phase 3 gives one row to all stage tokens whose source, anchor and history are the same. It goes through them by
+    their fork depth, so that a source has its row before anything forks from it.
+    """
 
     source: Offsets  # the same token, as it was before this stage forked
-    parent: Offsets  # the token before it
-    anchor: Offsets  # the token before the stage's first
+    parent: Offsets  # the token that it follows
+    anchor: Offsets  # the token that the stage's first token follows
     fork_layer: Layers
     fork_depth: Counts  # how many times the token had forked before this stage
     steering: Entries  # of the batch's steerings
@@ -84,11 +87,11 @@ class StageLayout:
         self.stages = stages
         self._last_stages = int_array(last_stages)
         self._tree = tree
-        # Each of these is [stages].
+        # Each of these is [stages]. The unsteered stage has no steered tokens, and so ends at the origin.
         self._source = int_array([stage.source for stage in stages])
         self._fork_layer = int_array([stage.fork_layer for stage in stages])
-        self._length = int_array([sum(run.length for run in stage.runs) for stage in stages])  # 0 for UNSTEERED
-        self._stage_end = self._length.cumsum()
+        self._steered_length = int_array([sum(run.length for run in stage.runs) for stage in stages])
+        self._stage_end = self._steered_length.cumsum()
         self.steered_count = int(self._stage_end[-1])
         # The answers of the two methods below, since most items ask the same.
         self._reads: dict[Hashable, ReadOffsets] = {}
@@ -119,14 +122,14 @@ class StageLayout:
 
     @cached_property
     def steered_tokens(self) -> SteeredTokens:
-        stage = np.arange(len(self.stages)).repeat(self._length)
+        stage = np.arange(len(self.stages)).repeat(self._steered_length)
         back = self._stage_end[stage] - np.arange(self.steered_count)
         runs = [run for one_stage in self.stages for run in one_stage.runs]
         run_lengths = [run.length for run in runs]
         return SteeredTokens(
             source=self._offsets(self._source[stage], back),
             parent=self._offsets(stage, self._parent_backs(back)),
-            anchor=self._offsets(stage, self._length[stage] + 1),
+            anchor=self._offsets(stage, self._steered_length[stage] + 1),
             fork_layer=self._fork_layer[stage],
             fork_depth=self._fork_depths(stage, back),
             steering=int_array([run.steering for run in runs]).repeat(run_lengths),
@@ -141,7 +144,7 @@ class StageLayout:
     def _holding_stages(self, stage: StageNumbers, back: Backs) -> StageNumbers:
         """A stage has no token before its first. There, the stage that it forks from stands in, and so on."""
         while True:
-            too_far_back = (stage != UNSTEERED) & (back > self._length[stage])
+            too_far_back = (stage != UNSTEERED) & (back > self._steered_length[stage])
             if not too_far_back.any():
                 return stage
             stage = np.where(too_far_back, self._source[stage], stage)
@@ -159,9 +162,11 @@ class StageLayout:
     def _parent_backs(self, back: Backs) -> Backs:
         """One of the item's own tokens follows the token before it. One that the tree adds follows its parent node."""
         nodes = len(self._tree.paths)  # node 0 is the item's last own token, and so node n is `nodes - n` back
-        is_added = back < nodes
         parent_back = back + 1
-        parent_back[is_added] = nodes - int_array(self._tree.parents)[nodes - back[is_added]]
+        added = np.flatnonzero(back < nodes)
+        node = nodes - back[added]
+        parent_node = int_array(self._tree.parents)[node]
+        parent_back[added] = nodes - parent_node
         return parent_back
 
     def _fork_depths(self, stage: StageNumbers, back: Backs) -> Counts:

@@ -3,6 +3,8 @@
 A path may be thousands of rows long, so nothing here climbs it a row at a time. It uses *pointer jumping*: a pass over
 all rows for their parents, one for their ancestors 2 steps up, one for those 4 steps up, and so on. Each pass builds on
 those before, so after the passes for 1, 2 and 4 every pair of rows up to 7 steps apart has met, exactly once.
+
+A pass reads only values from before that pass, since indexing with an array makes a copy before anything is written.
 """
 
 from functools import cached_property
@@ -51,6 +53,7 @@ class Trees:
 
     def roots(self) -> Rows:
         """Returns the root of each row's tree."""
+        # After the passes for 1, 2 and 4, this is the ancestor 7 steps up or, if there is none, the root.
         highest_known = np.arange(len(self._parent))
         for jump in self._jumps:
             highest_known[jump.rows] = highest_known[jump.ancestors]
@@ -72,7 +75,7 @@ class Trees:
         parents = self._parent[by_family]
         sizes = self.subtree_sizes[by_family]
         size_before = sizes.cumsum() - sizes  # of all the subtrees that come earlier in `by_family`
-        eldest_sibling = parents.searchsorted(parents)  # as a place in `by_family`
+        eldest_sibling = parents.searchsorted(parents)  # the first place in `by_family` with the same parent
         elder_siblings_size = size_before - size_before[eldest_sibling]
 
         steps = np.empty_like(sizes)

@@ -1,7 +1,7 @@
 """What happens to the states at one site: edits in order, and then reads. The shared and the plain path do it alike.
 
-A site's states may come in several chunks, each a run of consecutive places. All indices are made beforehand, so that a
-hook never waits for the device.
+A site's states may come in several chunks, in order, each a run of consecutive places. All indices are made beforehand,
+so that a hook never waits for the device.
 """
 
 from collections.abc import Callable
@@ -16,13 +16,14 @@ from steerline_server.engines.torch.copies import upload
 
 
 class StateRead:
-    """Hands a copy of the states at `places`, in that order, to `take`, once the last of them has come."""
+    """Hands a copy of the states at `places`, in that order, to `take`, once all have come. There is at least one."""
 
     def __init__(self, places: Places, take: Callable[[torch.Tensor], None], device: torch.device) -> None:
         self._take = take
         order = np.argsort(places)
         self._ascending = places[order]
-        indices = upload(np.stack([places, self._ascending, np.argsort(order)]), device)  # as one copy to the device
+        to_asked_order = np.argsort(order)  # the inverse of that permutation
+        indices = upload(np.stack([places, self._ascending, to_asked_order]), device)  # as one copy to the device
         self._places_on_device, self._ascending_on_device, self._to_asked_order = indices
         self._gathered: list[torch.Tensor] = []  # from the chunks so far, in ascending order of place
 

@@ -1,7 +1,7 @@
 """Which reader computes each type of readout, and the readers of one batch."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -18,10 +18,10 @@ from steerline_server.engines.torch.readouts.own_tokens import OwnTokensReader
 from steerline_server.engines.torch.readouts.reader import ForwardPass, Reader, Wanted
 from steerline_server.engines.torch.readouts.states import StatesReader
 
-ReaderTypes = Mapping[type[Readout], type[Reader[Readout]]]
+ReaderTypes = dict[type[Readout], type[Reader[Readout]]]
 
 # These serve both paths. Each path samples a generation's next token in a way of its own.
-READERS: dict[type[Readout], type[Reader[Readout]]] = {
+READERS: ReaderTypes = {
     Choices: ChoicesReader,
     DirectionLens: DirectionLensReader,
     OwnTokens: OwnTokensReader,

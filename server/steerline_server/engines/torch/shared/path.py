@@ -16,7 +16,7 @@ from steerline_server.engines.planner.indices import Rows
 from steerline_server.engines.planner.phases import make_plan
 from steerline_server.engines.planner.plan import Plan
 from steerline_server.engines.readouts.next_token import NextToken
-from steerline_server.engines.torch.readouts.batch import READERS, BatchReaders, ReaderTypes
+from steerline_server.engines.torch.readouts.batch import READERS, BatchReaders
 from steerline_server.engines.torch.shared.decoder import Decoder
 from steerline_server.engines.torch.shared.forward_pass import SharedPass
 from steerline_server.engines.torch.shared.kv_pool import KVPool
@@ -24,7 +24,6 @@ from steerline_server.engines.torch.shared.layers import FinalStates, run_layers
 from steerline_server.engines.torch.shared.next_token import NextTokenReader, SamplingStream
 from steerline_server.engines.torch.shared.steps import LayerStep, make_steps
 
-_READERS: ReaderTypes = {**READERS, NextToken: NextTokenReader}
 _NO_ROWS: Rows = np.zeros((1, 0, 0), np.int64)  # one case, no sites and no tokens
 
 
@@ -68,7 +67,8 @@ class SharedPath:
         with closing(batch.cached):
             with metrics.stage("model"):
                 forward = SharedPass(batch.steps, self._model, self._decoder)
-                readers = BatchReaders(items, batch.rows_read(), forward, _READERS)
+                reader_types = READERS | {NextToken: NextTokenReader}
+                readers = BatchReaders(items, batch.rows_read(), forward, reader_types)
                 final = run_layers(batch.plan, batch.steps, self._decoder, self._pool, pause)
                 self._pool.copy(batch.cached.transfers.copies)
                 self._pool.pack(batch.cached.transfers.packings)

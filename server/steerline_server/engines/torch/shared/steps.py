@@ -1,4 +1,10 @@
-"""Turns a plan into index tensors, layer by layer. All are made before the model starts, so its loop never waits."""
+"""Turns a plan into index tensors, layer by layer. All are made before the model starts, so its loop never waits.
+
+Each layer has four sets of rows. The *entering* rows are present before its block. Of those, the *running* rows get
+their keys and values computed, and of those, the *attending* rows go through the whole block. The *leaving* rows are
+present afterwards: all of the attending rows, and those that fork after this layer. A set's rows lie in a tensor in
+ascending order, and `places` counts its members before any given row. For a member, that is its place in the tensor.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -58,7 +64,7 @@ def make_steps(
     steps: list[LayerStep] = []
     present = embedded_rows(plan)
     for layer in range(plan.last_kv.max(initial=NO_LAYER) + 1):
-        if layer in layers_with_changes:
+        if layer in layers_with_changes:  # as layer 0 always is. Any other layer takes the indices of the one before.
             indices = indexer.indices(layer, layer_rows(plan, layer, present))
             present = indices.rows.leaving
         steps.append(LayerStep(indices, hooks={}))
@@ -71,8 +77,9 @@ def _add_edits(steps: Sequence[LayerStep], plan: Plan, sites: ModelSites, device
         if site.layer >= len(steps):  # it is above all that is read
             continue
         step = steps[site.layer]
-        for group in groups:
-            targets = group.targets(plan, step.indices.rows.at(site.component))
+        rows_at_site = step.indices.rows.at(site.component)
+        for group in groups:  # each is edits that one operation can apply together
+            targets = group.targets(plan, rows_at_site)
             if len(targets.places):
                 step.hook(site.component).edits.append(BatchedEdits(group.edits, targets, sites, device))
 
@@ -82,14 +89,14 @@ class _Indexer:
         self._plan = plan
         self._attention = attention
         self._device = device
-        self._state_slots_of_token = transfers.state_slots
+        self._slots_to_load = transfers.state_slots  # of each cached token's states, by the token's own slot
         # The transfers, as arrays. Each is [writes], but for the states' slots, which are [writes, slots of a state].
         self._kv_rows = int_array(transfers.kv_writes.rows)
         self._kv_slots = int_array(transfers.kv_writes.slots)
         self._kv_first_layers = int_array(transfers.kv_writes.first_layers)
         self._kv_last_layers = int_array(transfers.kv_writes.last_layers)
         self._state_rows = int_array(transfers.state_writes.rows)
-        self._state_slots = np.array(transfers.state_writes.slots, np.int64)
+        self._state_write_slots = np.array(transfers.state_writes.slots, np.int64)
         self._state_last_layers = int_array(transfers.state_writes.last_layers)
 
     def layers_with_changes(self) -> set[int]:
@@ -117,7 +124,9 @@ class _Indexer:
         layout = None
         if len(rows.running):
             forest = self._forest(rows.running)
-            layout = self._attention.lay_out(forest, np.flatnonzero(~attends), np.flatnonzero(attends))
+            layout = self._attention.lay_out(
+                forest, kv_only=np.flatnonzero(~attends), attending=np.flatnonzero(attends)
+            )
         return LayerIndices(
             rows=rows,
             kv_only_places=kv_only_places,
@@ -133,10 +142,10 @@ class _Indexer:
         plan = self._plan
         parent = plan.parent[running.rows]
         return Forest(
-            subtree_end=running.places(plan.subtree_end[running.rows]),
+            subtree_end=running.places(plan.subtree_end[running.rows]),  # the first running row from there on
             parent=np.where(parent == NO_ROW, NO_ROW, running.places(parent)),
             position=plan.position[running.rows],
-            prefix=plan.prefix[running.rows],
+            prefix=plan.prefix[running.rows],  # each row's entry in the list below
             prefixes=plan.prefixes,
         )
 
@@ -150,12 +159,12 @@ class _Indexer:
         from_pool = forks_here & (plan.source_slot[leaving] != NO_SLOT)
 
         copied = np.where(from_row, plan.source[leaving], leaving)  # a row that does not fork is a copy of itself
-        origins = rows.attending.places(copied)
+        origins = rows.attending.places(copied)  # which is right for all but the rows that fork from the pool
         if not from_pool.any():
             return Forking(state_slots=None, origins=self._upload(origins))
         token_slots, place_among_loaded = np.unique(plan.source_slot[leaving[from_pool]], return_inverse=True)
         origins[from_pool] = len(rows.attending) + place_among_loaded
-        state_slots = np.concatenate([self._state_slots_of_token[slot] for slot in token_slots.tolist()])
+        state_slots = np.concatenate([self._slots_to_load[slot] for slot in token_slots.tolist()])
         return Forking(self._upload(state_slots), self._upload(origins))
 
     def _kv_write(self, layer: int, running: RowSet) -> PoolWrite | None:
@@ -168,7 +177,7 @@ class _Indexer:
         writes = np.flatnonzero(layer <= self._state_last_layers)
         if len(writes) == 0:
             return None
-        slots = self._state_slots[writes].ravel()
+        slots = self._state_write_slots[writes].ravel()
         return PoolWrite(self._upload(leaving.places(self._state_rows[writes])), self._upload(slots))
 
     def _upload(self, indices: Places | Slots) -> torch.Tensor:
