@@ -168,7 +168,7 @@ def times_tokenised(replicas, text):
 
 
 def send_as_text(monkeypatch):
-    """As the last release does, and as this one does with a server of that release."""
+    """Makes a checked task send text, as it does when its server gives no encodings."""
     monkeypatch.setattr(encodings.Encodings, "get", lambda self, row: None)
 
 
