@@ -35,7 +35,7 @@ class FinishedRun(NamedTuple):
     stderr: str
 
 
-class Interrupted(Exception):
+class RunStopped(Exception):
     """Ends a run from one of its callbacks."""
 
 
@@ -76,7 +76,7 @@ def launches(monkeypatch):
 
     def launch(model, **options):
         asked.append(options)
-        raise Interrupted
+        raise RunStopped
 
     monkeypatch.setattr(running, "launch", launch)
     return asked
@@ -108,7 +108,7 @@ def test_a_run_from_python_launches_resumes_in_silence_and_leaves_the_commands_f
 ):
     def stop_at_the_first_sweep(line):
         if line.startswith("Steering every layer"):
-            raise Interrupted
+            raise RunStopped
 
     def files(folder):
         """Returns the names of a run's files, but for those that hold a hash of vectors, which rounding changes."""
@@ -117,7 +117,7 @@ def test_a_run_from_python_launches_resumes_in_silence_and_leaves_the_commands_f
 
     out = tmp_path / "run"
     reports = []
-    with pytest.raises(Interrupted):
+    with pytest.raises(RunStopped):
         sl.run_study(
             finished.study,
             tiny_model(),
@@ -174,7 +174,7 @@ def test_a_resumed_run_loads_the_commit_that_it_began_with(finished, launches, t
     manifest["model"] |= {"name": "our/model", "revision": "began"}
     (tmp_path / "manifest.json").write_text(json.dumps(manifest))
     for flags in (["our/model"], ["our/model", "--revision", "named"], ["our/other", "--dtype", "bfloat16"]):
-        with pytest.raises(Interrupted):
+        with pytest.raises(RunStopped):
             study_command("run", finished.study, "--quick", "--out", tmp_path, "--model", *flags)
     assert [options["revision"] for options in launches] == ["began", "named", None]
     assert [options["dtype"] for options in launches] == [None, None, "bfloat16"]
