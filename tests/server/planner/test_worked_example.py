@@ -156,7 +156,7 @@ def second_batch():
         batch = CachedBatch(cache, items, LAYERS, state_slots=1)
         plan = make_plan(items, batch.look_up(), LAYERS)
         batch.reserve(plan)
-        batch.fill()
+        batch.publish()
         batch.commit()
         batch.close()
     assert [len(slots) for slots in plan.prefixes] == [2]

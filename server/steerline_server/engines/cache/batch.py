@@ -17,12 +17,12 @@ class CachedBatch:
 
         look_up     before the batch is planned
         reserve     with the plan. The model then runs, and carries out `transfers`.
-        fill        once the model's work is queued
+        publish     once the model's work is queued
         commit      only if all of the results are finite
         close       in any event, and from any point
 
-    Other batches may run before `fill`. Between `fill` and `commit` none may run, but one may be planned. That one
-    counts on what this batch has filled, and so must be closed first if this one does not commit.
+    Other batches may run before `publish`. Between `publish` and `commit` none may run, but a later batch may be
+    planned, and count on what this one has published. If this one does not commit, close the later one before it.
     """
 
     def __init__(self, cache: KVCache, items: Sequence[Item], layers: int, state_slots: int) -> None:
@@ -46,22 +46,22 @@ class CachedBatch:
         """Takes slots for what is worth keeping, and fills in `transfers`."""
         storing = Storing(self._holdings, self.transfers, plan, self._layers, self._state_slots)
         planned_items = list(map(PlannedItem, self._items, self._found, plan.versions))
-        # Generations go first. What they must store then counts against the allowance, and the rest gives way.
+        # Generations go first, and never give way. The slots that they take here use up some of the batch's allowance.
         for planned in planned_items:
             if isinstance(planned.item.stream, PoolStream):
                 storing.store_generation(planned, planned.item.stream)
-                self._pack_passed_tokens(planned.item.stream)
+                self._plan_packing(planned.item.stream)
         if not self._cache.keeps_prefixes:
             return
         for planned in planned_items:
-            storing.store_unsteered(planned)
-            has_steered_version = len(planned.versions) > 1  # which only an item with one case can have
-            if has_steered_version and planned.item.stream is None:
+            storing.store_unsteered(planned)  # for a prefill too, so that other steers of its prompt can fork from it
+            has_steered_version = len(planned.versions) > 1  # the planner lists those only for an item with one case
+            if has_steered_version and not isinstance(planned.item.stream, PoolStream):
                 storing.store_steered(planned)
 
-    def fill(self) -> None:
+    def publish(self) -> None:
         """Lets the batches that are planned from now on find what this one stores."""
-        self._holdings.fill()
+        self._holdings.publish()
 
     def commit(self) -> None:
         """Keeps what has been stored, and hands each generation its new tokens."""
@@ -74,7 +74,7 @@ class CachedBatch:
     def close(self) -> None:
         self._holdings.close()
 
-    def _pack_passed_tokens(self, stream: PoolStream) -> None:
+    def _plan_packing(self, stream: PoolStream) -> None:
         self._passed[stream] = stream.passed_tokens()
         for token in self._passed[stream]:
             if token.must_move:

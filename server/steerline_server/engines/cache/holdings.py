@@ -67,7 +67,7 @@ class Holdings:
         self._unfilled[node] = _Unfilled(slots, last_layer)
         return Claim(node, slots)
 
-    def fill(self) -> None:
+    def publish(self) -> None:
         """Gives the claimed nodes their slots, so that other batches can find them."""
         for node, unfilled in self._unfilled.items():
             if self._cache.fill(node, unfilled.slots, unfilled.last_layer):
@@ -81,7 +81,7 @@ class Holdings:
     def close(self) -> None:
         for unfilled in self._unfilled.values():
             self._cache.free(unfilled.slots)
-        # No other batch has run since `fill`, so nobody reads these, and a rerun can have their slots at once.
+        # No other batch has run since `publish`, so nobody reads these, and a rerun can have their slots at once.
         for node in self._uncommitted:
             self._cache.clear(node)
         self._cache.held_by_batches -= self._held_slots

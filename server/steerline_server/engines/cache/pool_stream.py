@@ -1,4 +1,10 @@
-"""A generation's hold on the KV pool: the path of the trie that it has pinned, and the slots that it is promised."""
+"""A generation's hold on the KV pool: the path of the trie that it has pinned, and the slots that it is promised.
+
+In a model with sliding windows, a long generation also saves room. Of a token that the window has passed, only the
+layers of full attention are needed, so several such tokens are *packed* into one slot, each in a *part* of it. The
+*address* of a token says both its slot and its part. Nobody else can use a packed token, so the generation's later
+tokens are *private*: other calls cannot find them. The prompt and the answer's first window never are.
+"""
 
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
@@ -13,7 +19,7 @@ from steerline_server.engines.tokens import Ids
 
 
 class PassedToken(NamedTuple):
-    """A private token that the sliding window has passed. `sliding.py` explains private tokens and addresses."""
+    """A private token that the sliding window has passed."""
 
     position: int
     slot: int  # where it is now
@@ -22,7 +28,7 @@ class PassedToken(NamedTuple):
 
 
 class PoolStream:
-    """The shared path's `Stream`, which describes `admit`, `grow`, `ready` and `release`.
+    """The shared path's `Stream`. Its methods take all of the generation's tokens so far, the prompt's included.
 
     The generation *reserves* room for some tokens. Each slot of that room is either held, by a node that it has pinned,
     or else promised to it by the cache.
@@ -44,12 +50,13 @@ class PoolStream:
         self._private_key = object()
 
     def admit(self, tokens: Ids) -> bool:
+        """Reserves room for these tokens and the next few, and pins those that are cached. Says whether it could."""
         if self._window is not None:
             self._first_private = self._window.first_private(self.generation, known_tokens=len(tokens))
             self._first_unpacked = self._first_private
         reserved_tokens = self.generation.tokens_to_reserve(len(tokens))
         slots = self._most_slots(reserved_tokens)
-        found = self._cached_after_own(tokens, stop=len(tokens) - 1)
+        found = self._cached_after_own(tokens, stop=len(tokens) - 1)  # the last token must run, to give logits
         # A found node that someone else has pinned takes nothing more from the spare slots. An idle one does.
         pinned_already = sum(node.pins > 0 for node in found)
         if slots - pinned_already > self._cache.spare:
@@ -57,7 +64,7 @@ class PoolStream:
 
         self._change_promise(slots)
         self._reserved_tokens = reserved_tokens
-        if self._cache.keeps_prefixes and not self._has_counted_hits:  # as it would again after being set aside
+        if self._cache.keeps_prefixes and not self._has_counted_hits:  # once, though it may be admitted again
             self._cache.queried_tokens += len(tokens)
             self._cache.hit_tokens += len(found)
             self._has_counted_hits = True
@@ -65,6 +72,7 @@ class PoolStream:
         return True
 
     def grow(self, tokens: Ids) -> bool:
+        """Says whether it has room for these tokens, after reserving more if they have outgrown it."""
         if len(tokens) <= self._reserved_tokens:
             return True
         reserved_tokens = self.generation.tokens_to_reserve(len(tokens))
@@ -76,12 +84,15 @@ class PoolStream:
         return True
 
     def ready(self, tokens: Ids) -> int:
-        self.extend(tokens, len(tokens) - 1)  # another generation may have computed them
-        return min(len(self.nodes), len(tokens) - 1)
+        """Counts the tokens that need no prefill. The last is never among them, even if a failed step has stored it."""
+        all_but_last = len(tokens) - 1
+        self.extend(tokens, all_but_last)  # another generation may have computed them
+        return min(len(self.nodes), all_but_last)
 
     def release(self) -> None:
+        """Gives up all of its room. It may be admitted again."""
         self._change_promise(-self._promised_slots)
-        for node in self.nodes[self._first_private :]:  # nobody could find these again
+        for node in self.nodes[self._first_private :]:  # nobody could find these again. A packed one is empty already.
             self._cache.clear(node)
         self._cache.unpin(reversed(self.nodes))
         self.nodes = []
@@ -102,16 +113,20 @@ class PoolStream:
         if self._window is None:
             return []
         passed = []
-        for position in range(self._first_unpacked, len(self.nodes) - self._window.size):
+        # The step at hand is that of the token after its nodes. A token sees `size` tokens, itself included.
+        previous_step = len(self.nodes) - 1
+        first_visible = previous_step - self._window.size + 1
+        for position in range(self._first_unpacked, first_visible):
             slot = int(self.addresses[position])
-            if self._window.tokens_per_slot == 0:
+            if self._window.tokens_per_slot == 0:  # every layer slides, so nothing of the token is needed
                 # Attention may still read the token and then mask it. So it needs some filled slot, and any will do.
                 passed.append(PassedToken(position, slot, address=int(self.addresses[0]), must_move=False))
                 continue
             # The token with part 0 stays where it is, and the next few join it there.
             part = (position - self._first_private) % self._window.tokens_per_slot
             shared_slot = int(self.addresses[position - part])
-            passed.append(PassedToken(position, slot, part * self._cache.capacity + shared_slot, must_move=part > 0))
+            address = part * self._cache.capacity + shared_slot
+            passed.append(PassedToken(position, slot, address, must_move=part > 0))
         return passed
 
     def release_passed(self, passed: Sequence[PassedToken]) -> None:

@@ -3,6 +3,9 @@
 A generation's tokens are always stored, since its next step needs them. Other items' tokens are stored as far as the
 batch's allowance goes: the unsteered ones of every item, and the steered ones of an item that has only one case. A
 sweep's steered rows are too many, and are seldom asked for again.
+
+To store a token, the batch *claims* its node in the trie. That pins the node, and takes new slots for it unless it is
+filled far enough already. The rows then write to those slots as the layers run.
 """
 
 from collections.abc import Hashable, Iterable
@@ -62,11 +65,13 @@ class Storing:
     def store_unsteered(self, planned: PlannedItem) -> None:
         """Stores the unsteered rows that follow the item's cached ones, each up to the last layer that it runs to."""
         parent = planned.found.unsteered_end
-        if parent is None:
+        if parent is None:  # its rows follow steered tokens, and so are not what the unsteered model computes
             return
         prefix = planned.found.prefix
         tokens = planned.item.tokens[len(prefix.base) :]
-        rows = planned.versions[0].rows[len(prefix.base) - prefix.first_planned :].tolist()
+        already_cached = len(prefix.base) - prefix.first_planned  # of the version's tokens
+        rows = planned.versions[0].rows[already_cached:].tolist()
+        # A caller that has been given the states is unlikely to need them again, and they would crowd out much else.
         stores_states = not any(readout.gives_states for readout in planned.item.readouts)
         most_slots = _OLD_AND_NEW * (1 + self._state_slots)
 
@@ -86,6 +91,7 @@ class Storing:
 
     def _store_under_case(self, planned: PlannedItem, keys: Iterable[Hashable], has_promise: bool) -> None:
         """Stores the item's planned tokens as its case steers them. `keys` has each one's key in the trie."""
+        # For an item with one case, the planner runs all of these tokens up to this layer, whatever is read of them.
         last_layer = planned.item.last_layer(self._layers)
         writers = _writers(planned.versions, last_layer)
         parent = planned.found.steered_end
@@ -101,7 +107,9 @@ class Storing:
         prefix = planned.found.prefix
         for writer in writers:
             row = writer.rows[position - prefix.first_planned]
-            if row == NO_ROW:  # then it has had no row in any lower layer either, and the pool has it unsteered
+            if row == NO_ROW:
+                # The token has not forked yet, so its unsteered slot has the right keys and values from layer 0 up to
+                # here. If an earlier version has asked for a copy of the lower layers, the overlap does no harm.
                 self._transfers.copies.append(SlotCopy(int(prefix.base[position]), slot, writer.last_layer))
             else:
                 self._transfers.kv_writes.add(row, slot, writer.first_layer, writer.last_layer)

@@ -23,7 +23,10 @@ class KVWrites:
 
 @dataclass
 class StateWrites:
-    """Row `rows[i]` writes its hidden state to the slots `slots[i]`, after each layer up to `last_layers[i]`."""
+    """Row `rows[i]` writes its hidden state after each layer from 0 to `last_layers[i]`, to that layer of `slots[i]`.
+
+    A state is wider than one layer of a slot, and so takes several.
+    """
 
     rows: list[int] = field(default_factory=list)
     slots: list[Sequence[int]] = field(default_factory=list)  # each has the same length
@@ -36,15 +39,18 @@ class StateWrites:
 
 
 class SlotCopy(NamedTuple):
-    """Below its fork, a steered token has the keys and values of its unsteered twin, which the pool holds already."""
+    """Copies the layers from 0 to `last_layer`. Up to its fork, a steered token equals its cached, unsteered twin."""
 
-    source: int
-    target: int
+    from_slot: int
+    to_slot: int
     last_layer: int
 
 
 class Packing(NamedTuple):
-    """Moves what is still needed of a token that a sliding window has passed. `sliding.py` explains addresses."""
+    """Moves a token that a sliding window has passed, and of which only the layers of full attention are still needed.
+
+    Several such tokens share one slot. An address names a slot and one part of it.
+    """
 
     slot: int
     address: int

@@ -3,8 +3,8 @@
 A node is keyed by its parent, its token, and the edits that acted on that token. So a path from the root stands for
 everything that shaped a token's keys and values, and whoever finds the path may use them.
 
-A token's node has one slot, with its keys and values at every layer. An unsteered token may also have its hidden states
-in the pool, for steered rows to fork from. Those take a few more slots, which belong to a child with the key STATES.
+A token's node has one slot, with room for its keys and values at every layer. An unsteered token may also have its
+hidden states in the pool, for steered rows to fork from. Those take a few more slots, in a child with the key STATES.
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -25,7 +25,7 @@ class Node:
         self.key = key  # among its parent's children
         self.children: dict[Hashable, Node] = {}
         self.slots: Sequence[int] = ()  # none until the batch that computes the node has written them
-        self.last_layer = NO_LAYER  # that its slots are filled up to. A capture, for one, stops early.
+        self.last_layer = NO_LAYER  # that its slots are filled up to. A call that reads early layers stops there.
         self.pins = 0  # how many holds batches and generations have on it. A pinned node is never evicted.
 
     @property
@@ -48,7 +48,8 @@ class Node:
 
 def token_keys(tokens: Ids, case: Case, prompt_length: int, positions: range) -> Iterator[Hashable]:
     """Yields the keys of the tokens at these positions. That of a token on which no edit acts is just its id."""
-    for run, covering in cover(case, prompt_length).runs(positions.start, positions.stop):
-        effects = tuple(case[place].effect for place in covering)
+    coverage = cover(case, prompt_length)
+    for run, edit_places in coverage.runs(positions.start, positions.stop):
+        effects = tuple(case[place].effect for place in edit_places)
         for token in tokens[run.start : run.stop]:
             yield (token, effects) if effects else token

@@ -63,10 +63,10 @@ class Feature:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Patch:
-    """Replaces the state at position `p` with `states[rows[p]]`, or one head with its part of that."""
+    """Replaces the state at position `p` with `states[state_of_position[p]]`, or one head with its part of it."""
 
     states: NDArray[np.float32]
-    rows: NDArray[np.int64]
+    state_of_position: NDArray[np.int64]
     key: Hashable = field(default_factory=object)  # so that no two patches count as the same effect
 
 

@@ -18,7 +18,7 @@ class Draft:
     token: Tokens
     position: Positions
     parent: Rows  # NO_ROW for a root
-    fork_layer: Layers
+    fork_layer: Layers  # EMBEDDING for a row that does not fork
     source: Rows  # NO_ROW for a row that does not fork
     steering: Entries  # of the batch's steerings
     slot: Slots  # of a cached row; NO_SLOT for any other

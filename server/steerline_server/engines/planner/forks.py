@@ -1,11 +1,13 @@
 """Phase 3: makes the steered rows, for all items at once.
 
-The stage tokens of all items are laid in one *line*, item after item, each as `stage_layout.py` describes. This phase
+The stage tokens of all items are laid in one *line*, item after item. Each item has its unsteered tokens, then its
+*origin*, then its steered tokens, and its layout names them by offsets from that origin, negative or not. This phase
 finds the row of each. Two steered stage tokens are the same row if they have
 
-- the same source, and so the same token, position, and state up to the fork;
-- the same anchor, and so their stages start at the same position, after the same row;
-- the same history, and so their stages fork after the same layer and steer alike from there up to this token.
+- the same *source*, which is the row that they fork from, and so the same token, position, and state up to the fork;
+- the same *anchor*, which is the row that their stage's first token follows, so that both stages start at one place;
+- the same *steering history*, which is a number that stands, throughout the batch, for a stage's fork layer and its
+  steering of each token up to this one.
 
 For then the two have the same state at every layer. That is how prompts with a common start share steered rows.
 """
@@ -36,9 +38,9 @@ class _SteeredEntries(NamedTuple):
     parent: Entries
     anchor: Entries
     fork_layer: Layers
-    fork_depth: Counts
+    fork_depth: Counts  # how many times the token had forked before this stage; 0 if its source is unsteered
     steering: Entries  # of the batch's steerings
-    history: Entries
+    steering_history: Entries
 
 
 def fork_rows(items: Sequence[StagedItem], unsteered: UnsteeredRows) -> ForkedRows:
@@ -49,15 +51,15 @@ def fork_rows(items: Sequence[StagedItem], unsteered: UnsteeredRows) -> ForkedRo
     line = start.line
     steered = _steered_entries(items, start.origins)
 
-    # A stage token's source and anchor have forked fewer times than it has, and its parent no more often. So the rows
-    # of all three are in the line by the time that they are needed.
+    # A stage token's source and anchor have forked fewer times than it has, so an earlier round has found their rows.
     for fork_depth in range(steered.fork_depth.max() + 1):
         tokens = np.flatnonzero(steered.fork_depth == fork_depth)
         source_rows = line[steered.source[tokens]]
         anchor_rows = line[steered.anchor[tokens]]
-        equal = distinct(source_rows, anchor_rows, steered.history[tokens])
+        equal = distinct(source_rows, anchor_rows, steered.steering_history[tokens])
         line[steered.own[tokens]] = draft.row_count + equal.group
 
+        # A parent may have forked as often as its child. So it is looked up only now, when this round has its rows.
         examples = tokens[equal.examples]  # one stage token for each new row
         draft = draft.with_forks(
             source=source_rows[equal.examples],
@@ -91,5 +93,5 @@ def _steered_entries(items: Sequence[StagedItem], origins: Sequence[int]) -> _St
         fork_layer=joined([of_item.fork_layer for of_item in tokens]),
         fork_depth=joined([of_item.fork_depth for of_item in tokens]),
         steering=joined([of_item.steering for of_item in tokens]),
-        history=joined([of_item.history for of_item in tokens]),
+        steering_history=joined([of_item.steering_history for of_item in tokens]),
     )

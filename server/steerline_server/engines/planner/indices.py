@@ -1,6 +1,6 @@
 """The kinds of integer that the planner, the cache and the executors keep in arrays.
 
-All are arrays of int64. The names say what an array's entries are, and a comment beside each array gives its shape.
+All but `Mask` are arrays of int64. A name says what the entries are, and a comment beside each array gives its shape.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ Entries = NDArray[np.int64]  # places in a list, which the comment beside the ar
 Counts = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
-# Each kind has its own word for "none". No negative number means anything else, but for EMBEDDING.
+# -1 means "none", under a name for each kind of index. The one exception is EMBEDDING.
 NO_ROW = -1
 NO_SLOT = -1
 NO_ENTRY = -1

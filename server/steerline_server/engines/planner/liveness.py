@@ -6,6 +6,10 @@ Four rules carry a need from one row to another:
 2. Whoever uses a row's keys and values in a layer uses those of its ancestors too.
 3. A row's keys and values in a layer are made from its output of the layer before.
 4. A row that is needed when it forks is made from its source's output at that layer.
+
+The rules are applied at and below a row's fork layer too, where it does not exist yet. That asks for nothing more than
+its source needs there anyway. NO_LAYER and EMBEDDING are both -1, so a row that forks at the embedding meets rule 4
+without needing any layer of its source.
 """
 
 from typing import NamedTuple
@@ -33,7 +37,7 @@ def find_liveness(uses: Uses, trees: Trees) -> Liveness:
     fork_layers = draft.fork_layer[forks]
     sources = draft.source[forks]
 
-    # Each round takes the needs one fork further down, so there are few rounds.
+    # Each round takes the needs from forked rows to their sources. A token forks few times, so there are few rounds.
     while True:
         last_kv = np.maximum(last_kv, last_output)  # rule 1
         last_kv = trees.largest_in_subtree(last_kv)  # rule 2

@@ -21,7 +21,10 @@ from steerline_server.engines.planner.uses import Uses
 def number_rows(
     uses: Uses, liveness: Liveness, trees: Trees, cached_slots: Mapping[int, Slots], steerings: list[Steering]
 ) -> Plan:
-    """`trees` is the forest of the draft's parents, and `cached_slots` is as in `UnsteeredRows`."""
+    """`trees` is the forest of the draft's parents.
+
+    `cached_slots` has, for each cached row, the slots by position of a prefix that has its token, and may go on beyond.
+    """
     draft = uses.draft
     order = trees.depth_first_order()
     order = order[~draft.is_cached[order]]  # [the plan's rows]: the draft's row for each
@@ -29,9 +32,10 @@ def number_rows(
     plan_row[order] = np.arange(len(order))
 
     def renumbered(rows: Rows) -> Rows:
-        return np.where(rows == NO_ROW, NO_ROW, plan_row[rows])
+        """A cached parent or source becomes NO_ROW. The plan names it in `prefix` or `source_slot` instead."""
+        return np.where(rows == NO_ROW, NO_ROW, plan_row[rows])  # NO_ROW is -1, so it looks up something, to no effect
 
-    source = draft.source[order]
+    draft_source = draft.source[order]
     prefixes = _cached_prefixes(draft, trees.roots()[order], cached_slots)
     return Plan(
         token=draft.token[order],
@@ -41,15 +45,15 @@ def number_rows(
         subtree_end=np.arange(len(order)) + trees.subtree_sizes[order],
         prefix=prefixes.of_row,
         fork_layer=draft.fork_layer[order],
-        source=renumbered(source),
-        source_slot=np.where(source == NO_ROW, NO_SLOT, draft.slot[source]),
+        source=renumbered(draft_source),
+        source_slot=np.where(draft_source == NO_ROW, NO_SLOT, draft.slot[draft_source]),
         steering=draft.steering[order],
         last_output=liveness.last_output[order],
         last_kv=liveness.last_kv[order],
         prefixes=prefixes.slots,
         steerings=steerings,
         reads=_by_readout(plan_row[uses.outputs.rows], uses.read_shapes),
-        versions=[
+        versions=[  # in which a token that is cached gets NO_ROW
             [Version(version.fork_layer, plan_row[version.rows]) for version in item_versions]
             for item_versions in uses.versions
         ],
@@ -62,7 +66,7 @@ class _Prefixes(NamedTuple):
 
 
 def _cached_prefixes(draft: Draft, roots: Rows, cached_slots: Mapping[int, Slots]) -> _Prefixes:
-    """`roots` has the draft's root of each of the plan's rows. A cached root is the last token of their prefix."""
+    """`roots` has the draft's root of each of the plan's rows. A cached root is the last token of a prefix."""
     has_prefix = draft.is_cached[roots]
     cached_roots, entries = np.unique(roots[has_prefix], return_inverse=True)
     of_row = np.full(len(roots), NO_ENTRY)

@@ -13,7 +13,8 @@ class EditGroup(NamedTuple):
 
     fork_layer: int
     edits: range  # their places in the case
-    # Whether another case of the batch has the same groups before this one, and then has another group or none.
+    # Whether another case of the batch has the same groups before this one, and then a different group, or ends. The
+    # planner then forks anew for this group, so that the two cases can share their rows up to here.
     parts_ways: bool
 
 
@@ -25,10 +26,11 @@ class _Node:
     ends_a_case: bool = False
 
     @property
-    def ways_on(self) -> int:
+    def is_branch(self) -> bool:
+        """Whether the cases that reach it go on in more than one way. To end here is one way."""
         if self.ends_a_case:
-            return len(self.children) + 1
-        return len(self.children)
+            return len(self.children) > 0
+        return len(self.children) > 1
 
 
 class _Walked(NamedTuple):
@@ -46,10 +48,10 @@ def group_edits(cases: Iterable[Case]) -> dict[int, list[EditGroup]]:
     for case in cases:
         if id(case) not in walks:
             walks[id(case)] = _add_to_trie(root, case)
-    return {
-        case_id: [EditGroup(step.fork_layer, step.edits, parts_ways=step.node_before.ways_on > 1) for step in walk]
-        for case_id, walk in walks.items()
-    }
+    groups = {}
+    for case_id, walk in walks.items():
+        groups[case_id] = [EditGroup(step.fork_layer, step.edits, step.node_before.is_branch) for step in walk]
+    return groups
 
 
 def _add_to_trie(root: _Node, case: Case) -> list[_Walked]:

@@ -37,7 +37,7 @@ class SteeredRun(NamedTuple):
     steering: int  # its entry in the batch's steerings
     # One number for the stage's fork layer, all of its runs before this one, and this one's steering. It means the
     # same in every layout of the batch.
-    history: int
+    steering_history: int
 
 
 class Stage(NamedTuple):
@@ -53,8 +53,8 @@ UNSTEERED_STAGE = Stage(source=UNSTEERED, fork_layer=EMBEDDING, runs=())
 class SteeredTokens(NamedTuple):
     """The tokens of the steered stages, in the order of their offsets. Each array is [those tokens].
 
-    Phase 3 gives one row to all stage tokens whose source, anchor and history are the same. It goes through them by
-    their fork depth, so that a source has its row before anything forks from it.
+    Phase 3 gives one row to all stage tokens whose source, anchor and steering history are the same. It goes through
+    them by their fork depth, so that a source has its row before anything forks from it.
     """
 
     source: Offsets  # the same token, as it was before this stage forked
@@ -63,7 +63,7 @@ class SteeredTokens(NamedTuple):
     fork_layer: Layers
     fork_depth: Counts  # how many times the token had forked before this stage
     steering: Entries  # of the batch's steerings
-    history: Entries  # as in SteeredRun
+    steering_history: Entries  # as in SteeredRun
 
 
 class ReadOffsets(NamedTuple):
@@ -133,7 +133,7 @@ class StageLayout:
             fork_layer=self._fork_layer[stage],
             fork_depth=self._fork_depths(stage, back),
             steering=int_array([run.steering for run in runs]).repeat(run_lengths),
-            history=int_array([run.history for run in runs]).repeat(run_lengths),
+            steering_history=int_array([run.steering_history for run in runs]).repeat(run_lengths),
         )
 
     def _offsets(self, stage: StageNumbers, back: Backs) -> Offsets:

@@ -80,7 +80,7 @@ class _Cut:
 
 
 class _StageCutter:
-    """Numbers the steerings and the histories for a whole batch, so that equal ones are equal in all of its items."""
+    """Numbers steerings and steering histories for a whole batch, so that equal ones are equal in all its items."""
 
     def __init__(self, items: Sequence[Item]) -> None:
         self._items = items
@@ -135,12 +135,12 @@ class _StageCutter:
             if runs and runs[-1].steering == steering:  # only another stage's edits changed here
                 runs[-1] = runs[-1]._replace(length=runs[-1].length + len(positions))
                 continue
-            # Two runs get the same history if their stages fork after the same layer, and steer alike from their first
-            # token up to the run. Phase 3 shares rows on that, and compares for itself what the stages fork from.
+            # Two runs get the same steering history if their stages fork after the same layer, and steer alike from
+            # their first token up to the run. Phase 3 shares rows on that, and itself compares what they fork from.
             previous_run = runs[-1] if runs else None  # whose own history stands for the runs before it
             history_key = (cut.fork_layer, previous_run, steering)
-            history = self._history_numbers.setdefault(history_key, len(self._history_numbers))
-            runs.append(SteeredRun(len(positions), steering, history))
+            steering_history = self._history_numbers.setdefault(history_key, len(self._history_numbers))
+            runs.append(SteeredRun(len(positions), steering, steering_history))
         return tuple(runs)
 
     def _steering_number(self, edits: Steering) -> int:

@@ -2,6 +2,10 @@
 
 A readout uses the output of the rows that it reads. The cache uses the keys and values of an item that has one case,
 since it may store them for a later batch or for the generation's next step.
+
+The last phase left a *line*: one flat array with the row of every stage token of every item. An item's layout names its
+stage tokens by *offsets* from the item's *origin* in that line. It is asked for a token by the token's *back*, which is
+how far back it is from the end of the item's own tokens followed by those that its tree adds. The last is 1 back.
 """
 
 from collections.abc import Sequence
@@ -37,14 +41,16 @@ class Uses(NamedTuple):
 
 
 def find_uses(items: Sequence[StagedItem], forked: ForkedRows, layers: int) -> Uses:
-    read_entries = []  # of the line
+    read_entries = []  # places in the line
     read_layers = []
     read_shapes = []
     versions = []
     for staged, origin in zip(items, forked.origins, strict=True):
         shapes = []
         for readout in staged.item.readouts:
-            read = staged.layout.read_offsets(tuple(readout.sites_read(layers)), _backs_read(staged.item, readout))
+            sites = tuple(readout.sites_read(layers))
+            backs = _backs_read(staged.item, readout)
+            read = staged.layout.read_offsets(sites, backs)
             read_entries.append(origin + read.offsets)
             read_layers.append(read.layers)
             shapes.append(read.shape)
@@ -57,33 +63,39 @@ def find_uses(items: Sequence[StagedItem], forked: ForkedRows, layers: int) -> U
 
 
 def _backs_read(item: Item, readout: Readout) -> tuple[int, ...]:
-    """Returns the tokens that a readout reads, each by how far back it is from the end of the item and its tree."""
+    """Returns the backs of the tokens that a readout reads."""
     tree = item.tree
     end = len(item.tokens) + len(tree.added_tokens)
     backs = [end - position for position in readout.positions_read]
+    node_0_back = len(tree.added_tokens) + 1  # node 0 is the item's last own token, and the other nodes follow it
     for continuation in readout.continuations:
-        backs += [len(tree.paths) - node for node in tree.nodes_along(continuation)]  # the last node is 1 back
+        backs += [node_0_back - node for node in tree.nodes_along(continuation)]
     return tuple(backs)
 
 
 def _versions(staged: StagedItem, line: Rows, origin: int) -> list[Version]:
+    """Returns the item's versions, by fork layer. Each has its tokens from the first planned to the last that is read.
+
+    That is never none, since a token that is read is always planned. A prefill counts as reading its last token.
+    """
     end = len(staged.item.tokens) + len(staged.item.tree.added_tokens)
-    backs = range(end - staged.prefix.first_planned, end - staged.item.read_span.stop, -1)
-    return [
-        Version(version.fork_layer, line[origin + version.offsets]) for version in staged.layout.version_offsets(backs)
-    ]
+    first_back = end - staged.prefix.first_planned
+    last_back = end - staged.item.read_span[-1]
+    of_layout = staged.layout.version_offsets(range(first_back, last_back - 1, -1))
+    return [Version(version.fork_layer, line[origin + version.offsets]) for version in of_layout]
 
 
 def _stored_keys(items: Sequence[StagedItem], versions: Sequence[list[Version]], layers: int) -> RowsAtLayers:
-    """Names one row for each item with one case: its last token, in the version that runs through its last layer.
+    """Names one row for each item with one case: the last row of the version that runs through its last layer.
 
-    The next phase finds from that row all of the earlier tokens and versions.
+    The next phase finds from that row all of the earlier tokens and versions. A cached row needs nothing more.
     """
     rows = []
     last_layers = []
     for staged, item_versions in zip(items, versions, strict=True):
         if len(staged.item.cases) == 1:
             last_layer = staged.item.last_layer(layers)
+            # The unsteered version is always among these, since it exists from the embedding on.
             running = [version for version in item_versions if version.fork_layer < last_layer]
             rows.append(running[-1].rows[-1])
             last_layers.append(last_layer)
@@ -99,7 +111,7 @@ def _with_loaded_rows(uses: Uses) -> Uses:
     cached_reads = np.flatnonzero(uses.draft.is_cached[outputs.rows])
     if len(cached_reads) == 0:
         return uses
-    equal = distinct(outputs.rows[cached_reads], outputs.layers[cached_reads])
+    equal = distinct(outputs.rows[cached_reads], outputs.layers[cached_reads])  # which can share one new row
     examples = cached_reads[equal.examples]  # one read for each new row
     rows = outputs.rows.copy()
     rows[cached_reads] = uses.draft.row_count + equal.group

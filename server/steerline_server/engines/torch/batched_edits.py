@@ -1,7 +1,15 @@
-"""Applies many edits at one site in one go, each to rows of its own."""
+"""Applies many edits at one site in one go, each to rows of its own.
+
+`edits/arithmetic.py` has one formula for all edits. It takes an edit's direction and a few *terms* from tables:
+
+    (1 - erase) * state + shift
+
+For an operator of rank one, the shift is a multiple of the direction, and the terms say which. Each other operator
+computes its shift here.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -21,12 +29,12 @@ _Shift = Callable[[torch.Tensor, slice], torch.Tensor]
 def batching_key(edit: Edit) -> Hashable:
     """Edits at one site can be applied together if this is equal."""
     operator = edit.operator
-    shared_weights: Hashable = None
+    common: Hashable = None  # what one shift takes from the first edit, for all of them
     if isinstance(operator, Subspace):
-        shared_weights = operator.key
+        common = operator.key  # its basis and its alpha
     elif isinstance(operator, Feature):
-        shared_weights = operator.sae.content
-    return type(operator).__name__, shared_weights, bool(edit.site.heads)
+        common = operator.sae.content
+    return type(operator).__name__, common, bool(edit.site.heads)
 
 
 class EditTargets(NamedTuple):
@@ -39,13 +47,14 @@ class EditTargets(NamedTuple):
 
 class BatchedEdits:
     def __init__(self, edits: Sequence[Edit], targets: EditTargets, sites: ModelSites, device: torch.device) -> None:
-        """The edits have the same `batching_key`. So either each acts on one head, or each on the whole site."""
+        """The edits have the same `batching_key`. So each acts on the whole site, or each on a single head."""
         self.places = targets.places
         # An edit of one head sees the site's states as [rows * heads, a head's width], and acts on one such vector.
         self._vectors_per_row = sites.heads if edits[0].site.heads else 1
         self._width = sites.widths[edits[0].site.component] // self._vectors_per_row
-        head = np.array([edit.site.heads[0] if edit.site.heads else 0 for edit in edits])[targets.edit]
-        self._vectors = upload(targets.places * self._vectors_per_row + head, device)
+        head_of_edit = np.array([_only_head(edit) for edit in edits])
+        head = head_of_edit[targets.edit]
+        self._vector_places = upload(targets.places * self._vectors_per_row + head, device)
         self._edit_of_target = upload(targets.edit, device)
 
         self._tables = effect_tables(edits, self._width, device)
@@ -63,10 +72,10 @@ class BatchedEdits:
             return
         targets = slice(first, stop)
         all_vectors = chunk.view(-1, self._width)
-        vectors = self._vectors[targets]
+        vector_places = self._vector_places[targets]
         if start:
-            vectors = vectors - start * self._vectors_per_row
-        states = all_vectors.index_select(0, vectors).float()
+            vector_places = vector_places - start * self._vectors_per_row
+        states = all_vectors.index_select(0, vector_places).float()
         edit = self._edit_of_target[targets]
         directions = self._tables.directions.index_select(0, edit)
         terms = self._tables.terms.index_select(0, edit)
@@ -78,33 +87,38 @@ class BatchedEdits:
             moved, opened = steer(states, directions, terms, shift)
             if self.opened is not None:
                 self.opened[targets] = opened
-        all_vectors.index_copy_(0, vectors, rounded(moved, chunk.dtype))
+        all_vectors.index_copy_(0, vector_places, rounded(moved, chunk.dtype))
 
     def _make_shift(
         self, edits: Sequence[Edit], targets: EditTargets, head: Entries, device: torch.device
     ) -> _Shift | None:
-        """Returns None for operators of rank one, whose tables say all. `head` is [targets]."""
-        operators = [edit.operator for edit in edits]
+        """Returns None for operators of rank one, whose shift is in the tables. `head` is [targets]."""
+        operators = [edit.operator for edit in edits]  # all of one type
         if isinstance(operators[0], Subspace):
             return _subspace_shift(operators[0], device)
         if isinstance(operators[0], Feature):
-            return _clamp_shift([clamp for clamp in operators if isinstance(clamp, Feature)], targets, device)
+            return _clamp_shift(cast("list[Feature]", operators), targets, device)
         if isinstance(operators[0], Patch):
-            patches = [patch for patch in operators if isinstance(patch, Patch)]
-            return self._patch_shift(patches, targets, head, device)
+            return self._patch_shift(cast("list[Patch]", operators), targets, head, device)
         return None
 
     def _patch_shift(self, patches: list[Patch], targets: EditTargets, head: Entries, device: torch.device) -> _Shift:
-        """A patch's table erases the state, so its shift is the new state itself."""
+        """A patch has `erase` set, so its shift is the new state itself."""
         new_states = []
         for entry, position, its_head in zip(
             targets.edit.tolist(), targets.positions.tolist(), head.tolist(), strict=True
         ):
             patch = patches[entry]
-            state = patch.states[patch.rows[position]]
+            state = patch.states[patch.state_of_position[position]]
             new_states.append(state.reshape(self._vectors_per_row, -1)[its_head])
         on_the_device = upload(np.array(new_states), device)
         return lambda _, run: on_the_device[run]
+
+
+def _only_head(edit: Edit) -> int:
+    """A steer of several heads has become an edit for each. An edit of a whole site counts as having the one head 0."""
+    [head] = edit.site.heads or (0,)
+    return head
 
 
 def _subspace_shift(subspace: Subspace, device: torch.device) -> _Shift:

@@ -17,32 +17,33 @@ from steerline_server.engines.torch.site_hooks import StateRead
 class SharedPass:
     """Turns the plan's rows into places in a layer's tensor, and adds reads to the layers' site hooks."""
 
-    items_run_together = True
+    items_run_together = True  # all pass a site at once, so a reader may ask for many items' states in one read
 
     def __init__(self, steps: Sequence[LayerStep], model: ModelInfo, decoder: Decoder) -> None:
         self.model = model
-        self.head: Head = decoder
-        self.decoder = decoder
+        self.head: Head = decoder  # as much of the decoder as the readers of both paths may use
+        self.decoder = decoder  # for the reader of next tokens, which only this path has
         self._steps = steps
 
     def read(self, site: Site, rows: Rows, take: TakeStates) -> None:
         """Arranges that `take` gets a copy of these rows' states at the site, after its edits."""
         hook = self._steps[site.layer].hook(site.component)
-        hook.reads.append(StateRead(self._places(site, rows), take, self.head.device))
+        hook.reads.append(StateRead(self._places(site, rows), take, self.decoder.device))
 
     def keep_final(self, rows: Rows) -> Places:
-        """Returns the places of these rows among those that leave the last layer, all of which are kept anyway."""
+        """Returns the places of these rows among the final states. Those are all the rows that leave the last step."""
         return self._steps[-1].indices.rows.leaving.places(rows)
 
     def gate_was_open(self, site: Site, row: int, edits_before: int) -> bool:
         """Says, after the pass, whether a gated edit acted on a row, which had so many earlier edits at that site."""
         [place] = self._places(site, np.array([row]))
         hook = self._steps[site.layer].hook(site.component)
-        of_the_row = [edits for edits in hook.edits if place in edits.places]  # in the order in which they acted
-        edits = of_the_row[edits_before]
-        assert edits.opened is not None
-        target = int(edits.places.searchsorted(place))
-        return bool(edits.opened[target])
+        # The hook applies its edits in batches, and has one batch for each of the row's edits, in their order.
+        batches_with_the_row = [batch for batch in hook.edits if place in batch.places]
+        batch = batches_with_the_row[edits_before]
+        assert batch.opened is not None  # as it is for any batch with a gate
+        place_in_batch = int(batch.places.searchsorted(place))  # its places ascend
+        return bool(batch.opened[place_in_batch])
 
     def _places(self, site: Site, rows: Rows) -> Places:
         return self._steps[site.layer].indices.rows.at(site.component).places(rows)

@@ -94,8 +94,8 @@ class KVPool:
         for copy in copies:
             by_last_layer[copy.last_layer].append(copy)
         for last_layer, alike in by_last_layer.items():
-            sources = self._upload([copy.source for copy in alike])
-            targets = self._upload([copy.target for copy in alike])
+            sources = self._upload([copy.from_slot for copy in alike])
+            targets = self._upload([copy.to_slot for copy in alike])
             for layer in self.layers[: last_layer + 1]:
                 layer.index_copy_(0, targets, layer.index_select(0, sources))
 

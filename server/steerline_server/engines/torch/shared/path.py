@@ -49,6 +49,8 @@ class SharedPath:
         self._decoder = decoder
         self._model = model
         self._pool = KVPool(decoder, kv_cache_bytes, prefix_cache_bytes)
+        # The scheduler runs a batch that `following` gave out before it gives out another, and with the very same
+        # items, even if their callers have left. So there is at most one of these, and it is always closed.
         self._planned_ahead: _PlannedBatch | None = None
 
     def cache_info(self) -> CacheInfo:
@@ -64,14 +66,15 @@ class SharedPath:
             self._planned_ahead = None
         else:
             batch = self._plan(items)
-        with closing(batch.cached):
+        with closing(batch.cached):  # which takes back whatever the batch has stored and not committed
             with metrics.stage("model"):
                 forward = SharedPass(batch.steps, self._model, self._decoder)
+                # As they are made, the readers add their reads to the steps' site hooks.
                 reader_types = READERS | {NextToken: NextTokenReader}
                 readers = BatchReaders(items, batch.rows_read(), forward, reader_types)
                 final = run_layers(batch.plan, batch.steps, self._decoder, self._pool, pause)
                 self._pool.copy(batch.cached.transfers.copies)
-                self._pool.pack(batch.cached.transfers.packings)
+                self._pool.pack(batch.cached.transfers.packings)  # of the tokens that a sliding window has passed
             outputs = self._finish(batch, readers, final, following)
         row_passes = sum(len(step.indices.rows.running) for step in batch.steps)
         return BatchOutput(outputs, work=row_passes / self._decoder.layers)
@@ -93,7 +96,7 @@ class SharedPath:
     ) -> list[Output]:
         """Plans the following batch, takes this one's results, and lets the pool keep its work if they are finite."""
         # A GPU is still at work. What it will have computed counts as stored, so the following batch plans to use it.
-        batch.cached.fill()
+        batch.cached.publish()
         with ExitStack() as unless_committed:
             ahead = None
             if following_items := following():
@@ -104,11 +107,17 @@ class SharedPath:
                 is_finite = bool(final.finite_kv) and all(output.is_finite() for output in outputs)
 
             if not is_finite:
-                # Attention spreads a NaN to other items' rows, so the pool keeps nothing of this batch. That fails each
-                # prefill, which has no result. The scheduler then runs each item that is not finite by itself.
-                return [output if output.results else Output(results=(), finite_kv=False) for output in outputs]
+                # Attention spreads a NaN to other items' rows, so the pool keeps nothing of this batch. The scheduler
+                # then runs each item whose output is not finite by itself.
+                return list(map(_without_stored_keys, batch.items, outputs))
             batch.cached.commit()
             unless_committed.pop_all()
         if ahead is not None:
             self._planned_ahead = ahead
         return outputs
+
+
+def _without_stored_keys(item: Item, output: Output) -> Output:
+    """A prefill reads nothing, and its stored keys and values were all that it was for. So it has failed."""
+    is_prefill = not item.readouts
+    return Output(results=(), finite_kv=False) if is_prefill else output

@@ -30,7 +30,8 @@ class SiteEdits:
 
     def targets(self, plan: Plan, present: RowSet) -> EditTargets:
         """Returns those of the rows at the site whose steering has one of these edits."""
-        entries = self._entry_of_steering[plan.steering[present.rows]]
+        steering_of_row = plan.steering[present.rows]  # an unsteered row has a steering too, the empty one
+        entries = self._entry_of_steering[steering_of_row]
         places = np.flatnonzero(entries != NO_ENTRY)
         return EditTargets(places, plan.position[present.rows[places]], entries[places])
 
