@@ -94,7 +94,9 @@ class Cases:
             )
         if self.op != "zero" and (not self.vectors or not self.alphas):
             raise SteerlineError("a grid needs at least one vector and one alpha")
-        self._first_vectors_steers()  # a steer refuses fields that do not go together
+        # A steer refuses fields that do not go together. The alphas may be far too many to make one for each.
+        for alpha in (min(self._grid_alphas()), max(self._grid_alphas())):
+            self._first_vectors_steer(alpha)
         for name, members in (("vectors", self.vectors), ("alphas", self.alphas)):
             if len(set(members)) < len(members):
                 raise SteerlineError(f"{name} must list each once, not {list(members)}")
@@ -110,10 +112,10 @@ class Cases:
 
     @property
     def steers(self) -> list[Steer]:
-        """Lists every steer, the background's last. In a grid, the first vector stands for the others."""
+        """Lists every steer, the background's last. A grid's first vector and alpha stand for the others."""
         steers = []
         if self.is_grid:
-            steers = self._first_vectors_steers()
+            steers = [self._first_vectors_steer(self._grid_alphas()[0])]
         elif self.named:
             steers = [steer for case in self.named.values() for steer in case]
         return [*steers, *self.background]
@@ -184,10 +186,9 @@ class Cases:
             raise SteerlineError(f"vector {vector!r} is zero at every layer")
         return chosen
 
-    def _first_vectors_steers(self) -> list[Steer]:
-        """Returns a steer for each alpha, along the first vector at all of the grid's layers."""
-        vector = self._grid_vectors()[0]
-        return [self._grid_steer(vector, self.layers, alpha) for alpha in self._grid_alphas()]
+    def _first_vectors_steer(self, alpha: float) -> Steer:
+        """Returns a steer along the first vector, at all of the grid's layers."""
+        return self._grid_steer(self._grid_vectors()[0], self.layers, alpha)
 
     def _grid_steer(self, vector: str | None, layers: LayerSpec, alpha: float) -> Steer:
         return Steer(
