@@ -21,9 +21,10 @@ from steerline_data.folds import (
     split_by_fold,
     target_varies_in_training,
 )
-from steerline_data.prompt import EmptyRow, Prompt, listed
+from steerline_data.prompt import EmptyRow, Prompt
 from steerline_data.sites import DEFAULT_SITE
 from steerline_data.store.results import Results
+from steerline_data.validation import listed
 
 _FOLDS = 5
 PromptStates = NDArray[np.float32]

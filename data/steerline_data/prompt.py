@@ -21,13 +21,12 @@ from pydantic import (
 
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.field_types import ChoiceValues, Index, WholeNumber
-from steerline_data.json_values import json_copy as json_copy
+from steerline_data.json_values import json_copy
 from steerline_data.layers import INDEX_LIMIT
 from steerline_data.positions import SPAN_NAME
 from steerline_data.steer import SteerList
 from steerline_data.tokenized import is_tokenizer_output, unpadded_rows
-from steerline_data.validation import checked_as, list_of, record, refusal, such_that, unwrapped
-from steerline_data.validation import listed as listed
+from steerline_data.validation import checked_as, list_of, listed, record, refusal, such_that, unwrapped
 
 Message = Mapping[str, Any]  # as `apply_chat_template` takes it: a template may read any key
 Span = str | tuple[int, int]  # its text, or where it starts and stops

@@ -16,12 +16,12 @@ from steerline.runner.source import Prompts
 from steerline.runner.task import Task
 from steerline_data.cases import Cases
 from steerline_data.errors import SteerlineError
-from steerline_data.prompt import listed
 from steerline_data.readers.formats.frames import is_frame
 from steerline_data.sae import Sae
 from steerline_data.specs import CaptureSpec, RunSpec, ScoreSpec, SweepSpec
 from steerline_data.store.manifest import Kind
 from steerline_data.store.results import Results, load, to_frame
+from steerline_data.validation import listed
 from steerline_data.vectors import Vectors
 
 if TYPE_CHECKING:

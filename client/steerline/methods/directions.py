@@ -23,10 +23,11 @@ from steerline_data.errors import SteerlineError
 from steerline_data.generating import Monitor
 from steerline_data.layers import LayerSpec, parse_layers
 from steerline_data.positions import parse_positions
-from steerline_data.prompt import PromptLike, listed
+from steerline_data.prompt import PromptLike
 from steerline_data.sites import DEFAULT_SITE
 from steerline_data.specs import CaptureSpec, TemplateOptions, check_lens
 from steerline_data.store.results import to_frame
+from steerline_data.validation import listed
 from steerline_data.vectors import Vectors
 
 if TYPE_CHECKING:

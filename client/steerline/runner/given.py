@@ -5,8 +5,9 @@ from typing import NamedTuple, TypeGuard
 
 from steerline.runner.padding import UnmaskedIds
 from steerline_data.errors import error_context
-from steerline_data.prompt import EmptyRow, Prompt, as_prompt, listed
+from steerline_data.prompt import EmptyRow, Prompt, as_prompt
 from steerline_data.tokenized import is_tokenizer_output, unpadded_rows
+from steerline_data.validation import listed
 
 TokenBatch = Iterable[Sequence[int]] | Mapping[str, object]  # a 2-D array of token ids, or a tokenizer's output
 

@@ -14,11 +14,11 @@ from steerline.runner.folders import Fill, FolderJob, fill_by_blocks, fill_folde
 from steerline.runner.source import Source
 from steerline.runner.start_token import sae_that_needs_bos, warn_of_start_token
 from steerline.runner.task import OnProgress, Task
-from steerline_data.prompt import listed
 from steerline_data.sae import Sae
 from steerline_data.specs import CaptureSpec, RunSpec, Spec, steers_of
 from steerline_data.steer import Steer, saes_of
 from steerline_data.store.manifest import Kind, Manifest
+from steerline_data.validation import listed
 from steerline_data.vectors import Vectors
 
 S = TypeVar("S", bound=Spec)

@@ -13,10 +13,10 @@ from steerline_server.engines.edits.edit import CaseList
 from steerline_server.engines.edits.from_steers import in_order
 from steerline_server.engines.generation import Generation, MonitorDirection, Sample
 from steerline_server.engines.items import Item
+from steerline_server.engines.planner.forest import RowForest
 from steerline_server.engines.planner.indices import NO_ENTRY, NO_ROW, NO_SLOT, int_array
 from steerline_server.engines.planner.phases import make_plan
 from steerline_server.engines.planner.plan import NOTHING_CACHED, CachedPrefix
-from steerline_server.engines.planner.trees import Trees
 from steerline_server.engines.readouts.choices import Choices
 from steerline_server.engines.readouts.own_tokens import OwnTokens
 from steerline_server.engines.readouts.states import Activations, States
@@ -200,10 +200,10 @@ def test_the_arithmetic_on_trees_equals_a_walk(seed):
             rows += subtree(child)
         return rows
 
-    trees = Trees(parent)
+    forest = RowForest(parent)
     roots = np.flatnonzero(parent == NO_ROW)
-    assert trees.depth_first_order().tolist() == [row for root in roots for row in subtree(root)]
-    assert trees.subtree_sizes.tolist() == [len(subtree(row)) for row in range(count)]
-    assert trees.largest_in_subtree(values).tolist() == [values[subtree(row)].max() for row in range(count)]
+    assert forest.depth_first_order().tolist() == [row for root in roots for row in subtree(root)]
+    assert forest.subtree_sizes.tolist() == [len(subtree(row)) for row in range(count)]
+    assert forest.largest_in_subtree(values).tolist() == [values[subtree(row)].max() for row in range(count)]
     for root in roots:
-        assert (trees.roots()[subtree(root)] == root).all()
+        assert (forest.roots()[subtree(root)] == root).all()

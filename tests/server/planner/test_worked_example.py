@@ -8,12 +8,12 @@ from steerline_server.engines.cache.batch import CachedBatch
 from steerline_server.engines.cache.kv_cache import KVCache
 from steerline_server.engines.edits.edit import CaseList
 from steerline_server.engines.items import Item
+from steerline_server.engines.planner.forest import RowForest
 from steerline_server.engines.planner.forks import fork_rows
 from steerline_server.engines.planner.liveness import find_liveness
 from steerline_server.engines.planner.phases import make_plan
 from steerline_server.engines.planner.plan import NOTHING_CACHED
 from steerline_server.engines.planner.stages import cut_into_stages
-from steerline_server.engines.planner.trees import Trees
 from steerline_server.engines.planner.unsteered import make_unsteered_rows
 from steerline_server.engines.planner.uses import find_uses
 from steerline_server.engines.readouts.choices import Choices
@@ -33,7 +33,7 @@ STAGED = cut_into_stages(ITEMS, [NOTHING_CACHED] * 2)
 UNSTEERED = make_unsteered_rows(STAGED.items)
 FORKED = fork_rows(STAGED.items, UNSTEERED)
 USES = find_uses(STAGED.items, FORKED, LAYERS)
-LIVENESS = find_liveness(USES, Trees(USES.draft.parent))
+LIVENESS = find_liveness(USES, RowForest(USES.draft.parent))
 PLAN = make_plan(ITEMS, [NOTHING_CACHED] * 2, LAYERS)
 
 

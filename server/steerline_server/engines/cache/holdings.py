@@ -22,12 +22,16 @@ class _Unfilled(NamedTuple):
 
 
 class Holdings:
-    """While these are open, no other batch can evict what this one uses, or find what it has not yet filled."""
+    """No other batch can evict what this one holds, or find what it has not yet published.
+
+    A batch pins and claims nodes, runs, publishes what it has written, commits that, and closes. It may close at any
+    point, which takes back all that it has not committed.
+    """
 
     def __init__(self, cache: KVCache) -> None:
         self._cache = cache
         self._allowance = cache.batch_allowance  # in slots
-        self._batch_number = cache.begin_batch()
+        self._batch_number = cache.begin_batch()  # so that slots which it may read outlive their replacement
         self._held_slots = 0  # of its pinned nodes, and those that it has taken
         self._pinned: dict[Node, None] = {}  # as a set, with each node after its parent
         self._unfilled: dict[Node, _Unfilled] = {}
@@ -54,12 +58,19 @@ class Holdings:
     def claim(self, parent: Node, key: Hashable, last_layer: int, slot_count: int) -> Claim:
         """Pins a child that the batch computes up to `last_layer`, and takes slots for it if it lacks those layers.
 
-        The caller has checked `has_room`, or claims for a generation, which has a promise.
+        A token takes one slot, and its hidden states several. The caller has checked `has_room`, or claims for a
+        generation, which has a promise.
         """
         node = parent.children.get(key)
-        if node is None or node not in self._pinned:
-            node = self._cache.pin_child(parent, key, last_layer)
+        if node is None:
+            node = self._cache.add_child(parent, key)
+        if node not in self._pinned:
+            self._cache.pin(node)
+            is_about_to_be_replaced = node.slots and node.last_layer < last_layer
+            if is_about_to_be_replaced and node.pins == 1:  # nobody else may be reading its old slots
+                self._cache.clear(node)
             self._hold_pinned(node)
+        # The first claim on a node decides its layers. If a later one goes deeper, that only loses a saving.
         if node.last_layer >= last_layer or node in self._unfilled:
             return Claim(node, new_slots=())
         slots = self._cache.take(slot_count)
@@ -70,7 +81,9 @@ class Holdings:
     def publish(self) -> None:
         """Gives the claimed nodes their slots, so that other batches can find them."""
         for node, unfilled in self._unfilled.items():
-            if self._cache.fill(node, unfilled.slots, unfilled.last_layer):
+            # If another batch has filled the node as far meanwhile, the cache frees these slots instead.
+            took_the_slots = self._cache.fill(node, unfilled.slots, unfilled.last_layer)
+            if took_the_slots:
                 self._uncommitted.append(node)
         self._unfilled = {}
 
@@ -81,7 +94,8 @@ class Holdings:
     def close(self) -> None:
         for unfilled in self._unfilled.values():
             self._cache.free(unfilled.slots)
-        # No other batch has run since `publish`, so nobody reads these, and a rerun can have their slots at once.
+        # No batch has run since `publish`, and one that was planned since has been closed. So nobody reads these, and a
+        # rerun can have their slots at once.
         for node in self._uncommitted:
             self._cache.clear(node)
         self._cache.held_by_batches -= self._held_slots
@@ -94,4 +108,4 @@ class Holdings:
 
     def _count_as_held(self, slots: int) -> None:
         self._held_slots += slots
-        self._cache.held_by_batches += slots
+        self._cache.held_by_batches += slots  # from which the next batch's allowance is worked out

@@ -78,19 +78,10 @@ class KVCache:
             self._idle_slots -= len(node.slots)
         node.pins += 1
 
-    def pin_child(self, parent: Node, key: Hashable, last_layer: int) -> Node:
-        """Returns the child, pinned, and made if need be.
-
-        If it stops short of `last_layer`, the caller is about to write it anew. So it is emptied, unless another holder
-        may be reading it.
-        """
-        node = parent.children.get(key)
-        if node is None:
-            node = Node(parent, key)
-            parent.children[key] = node
-        self.pin(node)
-        if node.slots and node.last_layer < last_layer and node.pins == 1:
-            self.clear(node)
+    def add_child(self, parent: Node, key: Hashable) -> Node:
+        """Returns a new node without slots, which the caller must pin."""
+        node = Node(parent, key)
+        parent.children[key] = node
         return node
 
     def unpin(self, nodes: Iterable[Node]) -> None:

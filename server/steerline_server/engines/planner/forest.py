@@ -22,7 +22,7 @@ class _Jump(NamedTuple):
     ancestors: Rows
 
 
-class Trees:
+class RowForest:
     def __init__(self, parent: Rows) -> None:
         """`parent` is [rows], with NO_ROW for a root."""
         self._parent = parent

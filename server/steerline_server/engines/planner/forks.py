@@ -75,7 +75,7 @@ def _line_of_unsteered_rows(items: Sequence[StagedItem], unsteered: UnsteeredRow
     line: list[int] = []
     origins = []
     for staged, rows in zip(items, unsteered.of_item, strict=True):
-        line += rows
+        line += [rows.before, *rows.own, *rows.added]
         origins.append(len(line))
         line += [NO_ROW] * staged.layout.steered_count
     return ForkedRows(unsteered.draft, np.array(line, np.int64), origins)

@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from steerline_server.engines.planner.forest import RowForest
 from steerline_server.engines.planner.indices import NO_LAYER, NO_ROW, Layers
-from steerline_server.engines.planner.trees import Trees
 from steerline_server.engines.planner.uses import RowsAtLayers, Uses
 
 
@@ -28,8 +28,8 @@ class Liveness(NamedTuple):
     last_kv: Layers
 
 
-def find_liveness(uses: Uses, trees: Trees) -> Liveness:
-    """`trees` is the forest of the draft's parents."""
+def find_liveness(uses: Uses, forest: RowForest) -> Liveness:
+    """`forest` is made from the draft's parents."""
     draft = uses.draft
     last_output = _last_layers(uses.outputs, draft.row_count)
     last_kv = _last_layers(uses.keys_and_values, draft.row_count)
@@ -40,7 +40,7 @@ def find_liveness(uses: Uses, trees: Trees) -> Liveness:
     # Each round takes the needs from forked rows to their sources. A token forks few times, so there are few rounds.
     while True:
         last_kv = np.maximum(last_kv, last_output)  # rule 1
-        last_kv = trees.largest_in_subtree(last_kv)  # rule 2
+        last_kv = forest.largest_in_subtree(last_kv)  # rule 2
         last_output = np.maximum(last_output, last_kv - 1)  # rule 3
         is_needed = last_output[forks] >= fork_layers
         source_falls_short = is_needed & (last_output[sources] < fork_layers)

@@ -11,22 +11,22 @@ from typing import NamedTuple
 import numpy as np
 
 from steerline_server.engines.planner.draft import Draft
+from steerline_server.engines.planner.forest import RowForest
 from steerline_server.engines.planner.indices import NO_ENTRY, NO_ROW, NO_SLOT, Entries, Rows, Slots
 from steerline_server.engines.planner.liveness import Liveness
 from steerline_server.engines.planner.plan import Plan, Steering, Version
-from steerline_server.engines.planner.trees import Trees
 from steerline_server.engines.planner.uses import Uses
 
 
 def number_rows(
-    uses: Uses, liveness: Liveness, trees: Trees, cached_slots: Mapping[int, Slots], steerings: list[Steering]
+    uses: Uses, liveness: Liveness, forest: RowForest, cached_slots: Mapping[int, Slots], steerings: list[Steering]
 ) -> Plan:
-    """`trees` is the forest of the draft's parents.
+    """`forest` is made from the draft's parents.
 
     `cached_slots` has, for each cached row, the slots by position of a prefix that has its token, and may go on beyond.
     """
     draft = uses.draft
-    order = trees.depth_first_order()
+    order = forest.depth_first_order()
     order = order[~draft.is_cached[order]]  # [the plan's rows]: the draft's row for each
     plan_row = np.full(draft.row_count, NO_ROW)  # [the draft's rows]: the plan's row for each; NO_ROW if it is cached
     plan_row[order] = np.arange(len(order))
@@ -36,13 +36,13 @@ def number_rows(
         return np.where(rows == NO_ROW, NO_ROW, plan_row[rows])  # NO_ROW is -1, so it looks up something, to no effect
 
     draft_source = draft.source[order]
-    prefixes = _cached_prefixes(draft, trees.roots()[order], cached_slots)
+    prefixes = _cached_prefixes(draft, forest.roots()[order], cached_slots)
     return Plan(
         token=draft.token[order],
         position=draft.position[order],
         parent=renumbered(draft.parent[order]),
         # A cached row is always a root, so taking those out changes no other row's subtree.
-        subtree_end=np.arange(len(order)) + trees.subtree_sizes[order],
+        subtree_end=np.arange(len(order)) + forest.subtree_sizes[order],
         prefix=prefixes.of_row,
         fork_layer=draft.fork_layer[order],
         source=renumbered(draft_source),

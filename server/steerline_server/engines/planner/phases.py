@@ -3,22 +3,22 @@
 from collections.abc import Sequence
 
 from steerline_server.engines.items import Item
+from steerline_server.engines.planner.forest import RowForest
 from steerline_server.engines.planner.forks import fork_rows
 from steerline_server.engines.planner.liveness import find_liveness
 from steerline_server.engines.planner.numbering import number_rows
 from steerline_server.engines.planner.plan import CachedPrefix, Plan
 from steerline_server.engines.planner.stages import cut_into_stages
-from steerline_server.engines.planner.trees import Trees
 from steerline_server.engines.planner.unsteered import make_unsteered_rows
 from steerline_server.engines.planner.uses import find_uses
 
 
 def make_plan(items: Sequence[Item], prefixes: Sequence[CachedPrefix], layers: int) -> Plan:
-    """Plans a batch for a model of so many layers. Each item has tokens, and `prefixes` has an entry for each."""
+    """Plans a batch for a model of so many layers. No item is empty, and `prefixes` has an entry for each."""
     staged = cut_into_stages(items, prefixes)
     unsteered = make_unsteered_rows(staged.items)
     forked = fork_rows(staged.items, unsteered)
     uses = find_uses(staged.items, forked, layers)
-    trees = Trees(uses.draft.parent)
-    liveness = find_liveness(uses, trees)
-    return number_rows(uses, liveness, trees, unsteered.cached_slots, staged.steerings)
+    forest = RowForest(uses.draft.parent)  # no phase of its own, but an index of ancestors for the last two
+    liveness = find_liveness(uses, forest)
+    return number_rows(uses, liveness, forest, unsteered.cached_slots, staged.steerings)

@@ -22,8 +22,9 @@ class CachedPrefix(NamedTuple):
 
     # The tokens that the pool holds under the item's only case. They need no row. Empty if it has several cases.
     steered: Slots
-    # What the item's unsteered rows follow, and so at least as long as `steered`. These are unsteered tokens or, if the
-    # pool has too few of those, the same as `steered`. The pool has the states of any that is forked from or read.
+    # What the item's unsteered rows follow, and at least as long as `steered`. If the pool has that many of the item's
+    # tokens unsteered, it is those, and the pool also has the states of any that is forked from or read. If not, it is
+    # `steered` again. That is as good: an unsteered row is used only below the fork, where the two are the same.
     base: Slots
 
     @property
@@ -36,11 +37,14 @@ NOTHING_CACHED = CachedPrefix(steered=int_array([]), base=int_array([]))
 
 
 class Version(NamedTuple):
-    """The rows that stand for an item's tokens in the layers after `fork_layer`, until its next version forks."""
+    """The rows that stand for an item's tokens in the layers after `fork_layer`, until its next version forks.
+
+    The cache takes a token's keys and values for each layer from the version that stands for it there.
+    """
 
     fork_layer: int
-    # For each token from `CachedPrefix.first_planned` to the last that is read. NO_ROW for a token that is, in this
-    # version, the one in `CachedPrefix.base`.
+    # For each token from `CachedPrefix.first_planned` to the last that is read. NO_ROW where the token is still
+    # unsteered, and the pool has it.
     rows: Rows
 
 
@@ -53,18 +57,18 @@ class Plan:
     position: Positions
     parent: Rows  # NO_ROW for a root
     subtree_end: Rows  # the first row after the row's descendants
-    prefix: Entries  # of `prefixes`: what the row's tree follows; or NO_ENTRY. Rows with one entry are consecutive.
+    prefix: Entries  # the entry in `prefixes` of the cached tokens before the row's root, or NO_ENTRY
     fork_layer: Layers  # after which the row first exists; EMBEDDING if it does from the start
     source: Rows  # the row that it starts as a copy of, or NO_ROW
     source_slot: Slots  # or the slot of the cached token whose state it starts as; or NO_SLOT
     steering: Entries  # of `steerings`
-    last_output: Layers  # the last layer whose output for this row is used, or NO_LAYER
-    last_kv: Layers  # the last layer whose keys and values for this row are used: `last_output`, or one more
+    last_output: Layers  # the last layer whose output for this row is used; NO_LAYER, which is -1, for none
+    last_kv: Layers  # the same for its keys and values. It is `last_output` or, if the row ends as KV-only, one more.
 
-    prefixes: list[Slots]  # each by position
+    prefixes: list[Slots]  # each by position. The rows that follow one prefix are consecutive.
     steerings: list[Steering]
     reads: list[list[Rows]]  # for each item and each of its readouts: [cases, the readout's sites, its tokens]
-    versions: list[list[Version]]  # for each item: the unsteered one and then, if it has only one case, that case's
+    versions: list[list[Version]]  # for each item: the unsteered one and, if it has only one case, one for each stage
 
     @property
     def row_count(self) -> int:

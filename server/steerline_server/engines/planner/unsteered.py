@@ -1,4 +1,13 @@
-"""Phase 2: makes the unsteered rows. Items that start with the same tokens get the same rows for them."""
+"""Phase 2: makes the unsteered rows. Items that start with the same tokens get the same rows for them.
+
+An item's tokens fall into three runs, any of which may be empty:
+
+    in `prefix.steered`    only in `prefix.base`    in neither
+    no row                 a cached row each        a row each, to be computed
+
+One kind of row here is steered after all. A decode step whose token no other item has would save nothing by a fork. So
+its one row takes all of its edits from the start, as its `own_steering`. For any other item, that is the empty one.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,12 +21,18 @@ from steerline_server.engines.planner.stages import StagedItem
 from steerline_server.engines.tokens import Ids
 
 
+class ItemRows(NamedTuple):
+    """One item's rows of the draft."""
+
+    before: int  # what its steered rows follow: the cached row of the last token of `prefix.steered`, or NO_ROW
+    own: list[int]  # of its own tokens, from the first planned one on
+    added: list[int]  # of the tokens that its tree of continuations adds
+
+
 class UnsteeredRows(NamedTuple):
     draft: Draft
-    # For each item: first the row that its steered rows follow, which is the cached row of the token before its first
-    # planned one, or NO_ROW; then the rows of its planned tokens; then those of the tokens that its tree adds.
-    of_item: list[list[int]]
-    # For each cached row: the slots, by position, of a prefix that has its token. They may go on beyond it.
+    of_item: list[ItemRows]
+    # For each cached row, slots by position. `slots[: position + 1]` are its history and itself; ignore any others.
     cached_slots: dict[int, Slots]
 
 
@@ -27,22 +42,21 @@ def make_unsteered_rows(items: Sequence[StagedItem]) -> UnsteeredRows:
     return UnsteeredRows(builder.draft(), of_item, builder.cached_slots)
 
 
-def _item_rows(builder: "_RowBuilder", staged: StagedItem) -> list[int]:
+def _item_rows(builder: "_RowBuilder", staged: StagedItem) -> ItemRows:
     tokens = staged.item.tokens
     prefix = staged.prefix
-    first_computed = len(prefix.base)
+    end_of_steered = builder.cached_row(prefix.steered, tokens, position=len(prefix.steered) - 1)
+    end_of_base = builder.cached_row(prefix.base, tokens, position=len(prefix.base) - 1)
 
-    rows = [builder.cached_row(prefix.steered, tokens, prefix.first_planned - 1)]
-    for position in range(prefix.first_planned, first_computed):
-        rows.append(builder.cached_row(prefix.base, tokens, position))
-    last_cached = builder.cached_row(prefix.base, tokens, first_computed - 1)
-    rows += builder.rows_after(last_cached, tokens[first_computed:], staged.own_steering)
+    only_in_base = range(len(prefix.steered), len(prefix.base))
+    own = [builder.cached_row(prefix.base, tokens, position) for position in only_in_base]
+    own += builder.rows_after(end_of_base, tokens[len(prefix.base) :], staged.own_steering)
 
     tree = staged.item.tree
-    node_rows = [rows[-1]]  # node 0 is the item's last own token
+    node_rows = [own[-1]]  # node 0 is the item's last own token
     for token, parent_node in zip(tree.added_tokens, tree.parents[1:], strict=True):
         node_rows += builder.rows_after(node_rows[parent_node], (token,), staged.own_steering)
-    return rows + node_rows[1:]
+    return ItemRows(before=end_of_steered, own=own, added=node_rows[1:])
 
 
 class _RowBuilder:
@@ -65,6 +79,7 @@ class _RowBuilder:
             return NO_ROW
         slot = int(slots[position])
         if slot not in self._cached_rows:
+            # It is a root, and has no steering: its history and whatever steered it are in the slots already.
             row = self._new_row(tokens[position], position, NO_ROW, NO_STEERING, slot)
             self._cached_rows[slot] = row
             self.cached_slots[row] = slots

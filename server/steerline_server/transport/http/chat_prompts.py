@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from pydantic import JsonValue
 
 from steerline_data.errors import SteerlineError, error_context
-from steerline_data.prompt import Message, Prompt, json_copy, message_text
+from steerline_data.json_values import json_copy
+from steerline_data.prompt import Message, Prompt, message_text
 from steerline_server.tokenization.chat import THINKING_SWITCHES, ChatTemplate, Options, TemplateDefaults
 from steerline_server.tokenization.reply_parser import REASONING_FIELDS
 from steerline_server.tokenization.tokens import Tokenizer

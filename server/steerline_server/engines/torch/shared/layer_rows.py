@@ -28,7 +28,7 @@ class RowSet:
     def places(self, rows: Rows) -> Places:
         """Counts the members before each of these rows. For a row that is a member, that is its place in the tensor.
 
-        The plan's count of rows may stand for a row too, one past the last.
+        `rows` may include `plan.row_count`, as a subtree's end does.
         """
         return self._members_before[rows]
 
@@ -57,16 +57,18 @@ class LayerRows(NamedTuple):
 
 
 def embedded_rows(plan: Plan) -> RowSet:
-    """Returns the rows that enter layer 0."""
+    """Returns the rows that enter layer 0. A row is needed at no layer if, say, it comes after all that is read."""
     return RowSet((plan.fork_layer == EMBEDDING) & (plan.last_kv != NO_LAYER))
 
 
 def layer_rows(plan: Plan, layer: int, entering: RowSet) -> LayerRows:
     """`entering` is the rows that left the layer before."""
     output_is_used = plan.last_output >= layer
+    attends = entering.is_member & output_is_used
+    forks = (plan.fork_layer == layer) & output_is_used
     return LayerRows(
         entering=entering,
         running=RowSet(entering.is_member & (plan.last_kv >= layer)),
-        attending=RowSet(entering.is_member & output_is_used),
-        leaving=RowSet((plan.fork_layer <= layer) & output_is_used),
+        attending=RowSet(attends),
+        leaving=RowSet(attends | forks),
     )
