@@ -51,7 +51,8 @@ async def _send_shards(
         nonlocal rows_done
         for rows in waiting:
             too_long = {row: task.too_long[row] for row in rows if row in task.too_long}
-            await pool.call_idle(Worker.write, order, task.source.part(rows), too_long)
+            tokens = task.encodings.of_rows(rows) if task.encodings else {}
+            await pool.call_idle(Worker.write, order, task.source.part(rows), too_long, tokens)
             rows_done += len(rows)
             task.report(rows_done)
 

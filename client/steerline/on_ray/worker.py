@@ -14,6 +14,7 @@ from steerline.connection import Connection
 from steerline.on_ray.parts import PartReader, SharedInput
 from steerline.replica import ServerLost
 from steerline.runner import checks
+from steerline.runner.encodings import Encodings
 from steerline.runner.folders import Target, Targets, shards_to_write, write_shards
 from steerline.runner.padding import UnmaskedIds
 from steerline.runner.source import Source
@@ -149,12 +150,13 @@ class Worker:
             return
         block = self._read(order, rows)
         assert block is not None
-        self.write(order, block, too_long)
+        self.write(order, block, too_long, tokens={})
 
-    def write(self, order: WorkOrder, block: Source, too_long: dict[int, str]) -> None:
-        """Writes the shard that holds just these rows, which have been checked."""
+    def write(self, order: WorkOrder, block: Source, too_long: dict[int, str], tokens: dict[int, bytes]) -> None:
+        """Writes the shard that holds just these rows. They have been checked, which gave `too_long` and `tokens`."""
         self._check_folders(order)
-        self._write(replace(order.task(block), too_long=too_long), order.targets)
+        task = replace(order.task(block), too_long=too_long, encodings=Encodings(order.spec, block, tokens))
+        self._write(task, order.targets)
 
     def _write(self, task: Task[RunSpec], targets: Targets) -> None:
         self._with_model(

@@ -1,5 +1,7 @@
 """The tokens that a task's check brought back. Its run sends them in place of the text, to whichever replica."""
 
+from collections.abc import Mapping
+
 from steerline.runner.source import Source
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.specs import Spec
@@ -14,10 +16,11 @@ class Encodings:
     A row that has none is sent as text, and the server tokenises it again.
     """
 
-    def __init__(self, spec: Spec, source: Source) -> None:
+    def __init__(self, spec: Spec, source: Source, packed: Mapping[int, bytes] | None = None) -> None:
+        """`packed` is what `of_rows` gave for these prompts and this spec, perhaps in another process."""
         self._spec = spec
         self._source = source
-        self._packed: dict[int, bytes] = {}  # by row: a pb.Prompt with nothing but its encoding and its source's
+        self._packed: dict[int, bytes] = dict(packed or {})  # by row: a pb.Prompt with only its own and its source's
         self._room = _SPARE_BYTES
 
     def are_for(self, spec: Spec, source: Source) -> bool:
@@ -37,6 +40,9 @@ class Encodings:
         if len(packed) <= self._room:
             self._packed[row] = packed
             self._room -= len(packed)
+
+    def of_rows(self, rows: range) -> dict[int, bytes]:
+        return {row: self._packed[row] for row in rows if row in self._packed}
 
     def get(self, row: int) -> bytes | None:
         return self._packed.get(row)

@@ -28,8 +28,8 @@ NAME = "steerline_tree"  # of our attention function, among those that transform
 class Forest:
     """The rows that pass through one layer, numbered from 0, depth first. Each array but `prefixes` is [rows].
 
-    Row `q` attends to row `k` exactly when `k <= q < subtree_end[k]`. For example, with a tree that follows the pool's
-    slots 70 and 71, and one that follows nothing:
+    Row `q` attends to row `k` exactly when `k <= q < subtree_end[k]`, and any sliding window reaches that far. For
+    example, with a tree that follows the pool's slots 70 and 71, and one that follows nothing:
 
         (70, 71) - 0 - 1 - 2      row            0     1     2     3     4     5
                    |              subtree_end    4     3     3     4     6     6
@@ -56,8 +56,8 @@ class RowChunk:
     count: int
     position: torch.Tensor  # [count]
     attends: bool  # False for KV-only rows
-    # The rotary embedding's cosines and sines at these positions, by the table that they were taken from. The first
-    # layer to run the chunk looks them up, and the later layers that share the chunk find them here.
+    # The rotary embedding's cosines and sines at these positions, by the type of layer: a model may have one table
+    # for its sliding layers and one for the others. The first layer to run the chunk looks them up, for the later ones.
     rotary: dict[Hashable, tuple[torch.Tensor, ...]] = field(default_factory=dict, init=False)
 
 
@@ -133,8 +133,8 @@ def _tree_attention(
     dropout: float = 0.0,
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,  # transformers' name for the sinks
-    # Blocks also pass these, and none changes the result. The context has the window, which is read from the model's
-    # own masks when it is loaded.
+    # Blocks also pass these, and they are ignored. The context has the window, which is read from the model's own
+    # masks when it is loaded.
     sliding_window: int | None = None,
     position_ids: object = None,
     use_cache: object = None,

@@ -110,7 +110,9 @@ class _Bucket:
             within_entry = torch.arange(2 * kv_heads, device=self.key_entry.device).view(2, 1, kv_heads, 1)
             head = within_entry[0]  # [1, kv heads, 1], counting from 0
             self._head_indices[kv_heads] = _HeadIndices(
+                # [tiles, 1, queries] and `head` give [tiles, kv heads, queries].
                 queries=self.query_index[:, None] * kv_heads + head,
+                # [tiles, 1, keys] and [2, 1, kv heads, 1] give [2, tiles, kv heads, keys].
                 keys_and_values=self.key_entry[:, None] * 2 * kv_heads + within_entry,
             )
         return self._head_indices[kv_heads]
@@ -149,8 +151,8 @@ class TiledAttention:
         for rows in cut_rows(attending, self._chunk_rows):
             tiles = _cut_into_tiles(forest, rows)
             keys = _list_keys(forest, tiles, slots)
-            groups = _group_by_shape(tiles, keys)
-            buckets = [_make_bucket(forest, rows, tiles, keys, group, self._device) for group in groups]
+            alike_tiles = _group_by_shape(tiles, keys)
+            buckets = [_make_bucket(forest, rows, tiles, keys, alike, self._device) for alike in alike_tiles]
             attending_chunks.append(self._chunk(forest, rows, attends=True, buckets=buckets))
         gathered_slots = upload(slots, self._device) if len(slots) else None
         return LayerLayout(kv_only_chunks, attending_chunks, forest.row_count, gathered_slots)
@@ -160,13 +162,14 @@ class TiledAttention:
     ) -> torch.Tensor:
         chunk = context.chunk
         assert isinstance(chunk, _TiledChunk)
-        row_count, kv_heads, dim = k.shape
+        chunk_rows, kv_heads, dim = k.shape
+        # The decoder has put the gathered slots in the buffer, and the KV-only and earlier chunks their own keys.
         context.buffer.index_copy_(0, chunk.rows, torch.stack([k, v], 1))
 
         # Each kv head serves `groups` query heads. These are kept together, so that no key is copied once for each.
-        grouped_q = q.reshape(row_count * kv_heads, -1, dim)  # [rows * kv heads, groups, dim]
+        grouped_q = q.reshape(chunk_rows * kv_heads, -1, dim)  # [rows * kv heads, groups, dim]
         stored = context.buffer.view(-1, dim)  # [entries * 2 * kv heads, dim]
-        output = torch.empty_like(grouped_q)
+        output = torch.empty_like(grouped_q)  # a KV-only chunk has no buckets, and nobody looks at its output
         for bucket in chunk.buckets:
             indices = bucket.head_indices(kv_heads)
             queries = _gather(grouped_q, indices.queries)
@@ -225,13 +228,15 @@ def _list_keys(forest: Forest, tiles: _Tiles, gathered_slots: Slots) -> _Keys:
     is_padding = entry > tiles.last_row[:, None]
     entry = np.minimum(entry, tiles.last_row[:, None])  # padding repeats the last row, whose key is sure to be stored
 
+    # Each earlier column is the position of an ancestor of the tile's first row, or of a token of its cached prefix.
     tile, ancestor = _ancestors(forest, tiles.first_row)
     entry[tile, forest.position[ancestor]] = ancestor
 
     tile_prefix = forest.prefix[tiles.first_row]
     for prefix in set(tile_prefix.tolist()) - {NO_ENTRY}:
         slots = forest.prefixes[prefix]
-        entry[tile_prefix == prefix, : len(slots)] = forest.row_count + gathered_slots.searchsorted(slots)
+        prefix_entries = forest.row_count + gathered_slots.searchsorted(slots)  # the buffer has them after the rows
+        entry[tile_prefix == prefix, : len(slots)] = prefix_entries
 
     # A row is seen by its own subtree. A token of the cached prefix is seen by every row of the tile.
     is_cached = entry >= forest.row_count

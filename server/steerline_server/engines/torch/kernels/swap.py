@@ -46,7 +46,7 @@ class Swapper:
                 if weights := linear_weights(child):
                     setattr(parent, name, self._products.linear(weights))
 
-    def llama_parts(self, block: torch.nn.Module, activation: str | None, backend: AttentionBackend) -> bool:
+    def fuse_llama_block(self, block: torch.nn.Module, activation: str | None, backend: AttentionBackend) -> bool:
         """Swaps the norms, the gated MLP and the attention of a block that is built as Llama's is.
 
         Returns whether its attention is now a FusedAttention. With quantised projections, only the norms are swapped.

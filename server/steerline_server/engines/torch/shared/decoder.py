@@ -57,7 +57,10 @@ class _RotaryTables(NamedTuple):
 
 
 class Decoder:
-    """Runs a model's parts one at a time. It changes the model, whose own forward pass no longer works afterwards."""
+    """Runs a model's parts one at a time. It changes the model, whose own forward pass no longer works afterwards.
+
+    So if the model turns out not to fit this path, which raises CannotShare, it must be loaded again for the plain one.
+    """
 
     def __init__(
         self, model: PreTrainedModel, family: Family, sites: ModelSites, windows: Sequence[int | None]
@@ -104,7 +107,7 @@ class Decoder:
         block = self._blocks[layer]
         if self._family.llama_parts:
             activation = getattr(self._config, "hidden_act", None)
-            self._is_fused[layer] = self._swapper.llama_parts(block, activation, self.attention)
+            self._is_fused[layer] = self._swapper.fuse_llama_block(block, activation, self.attention)
         self._swapper.linears(block)
         if self.dtype != torch.float32:
             cast_inputs_of_parts(block, self.dtype)  # the new modules too must round the float32 stream that they get
@@ -145,6 +148,8 @@ class Decoder:
         pause:       is called before each chunk, and may run a more urgent batch through this same decoder
         site_hooks:  steer and read the attending rows at sites inside the block
         """
+        # A row attends only to rows with lower numbers. So if the KV-only rows go first, and then the attending rows in
+        # order, every key is in the buffer by the time that it is needed.
         buffer = self._new_kv_buffer(layer, layout, pool)
         for chunk, states in zip(layout.kv_only, _split(kv_only, layout.kv_only), strict=True):
             pause()
@@ -218,15 +223,18 @@ class Decoder:
         return _RotaryTables((cos, sin), angles=torch.stack([cos[0], sin[0]], 1).float())
 
     def _new_kv_buffer(self, layer: int, layout: LayerLayout, pool: torch.Tensor) -> torch.Tensor:
-        """Returns room for the keys and values of the layer's rows, followed by those of the gathered slots."""
+        """Returns room for the keys and values of the layer's rows, followed by those of the gathered slots.
+
+        Those are the rows' cached prefixes, for a back end that cannot read them where they lie in the pool.
+        """
         slots = layout.gathered_slots
         entries = layout.row_count if slots is None else layout.row_count + len(slots)
         buffer = torch.empty(entries, 2, *self.kv_shape, dtype=self.dtype, device=self.device)
         if slots is not None:
             if self.windows[layer]:
                 # Once the window has passed a generation's token, the pool keeps only its layers of full attention, and
-                # *packs* those into a slot whose number lies past the end of this layer's part. The window masks such
-                # a token here, so any finite key may stand in for it, and the remainder names a slot that is filled.
+                # *packs* those into a part of another token's slot. Its number is then `part * len(pool) + slot`. The
+                # window masks the token here, so any finite key may stand in for it, and that other slot has one.
                 slots = slots % len(pool)
             torch.index_select(pool, 0, slots, out=buffer[layout.row_count :].flatten(1))
         return buffer
@@ -259,7 +267,7 @@ class Decoder:
         tables = self._rotary_tables[layer_type]
         if self._is_fused[layer]:
             return tables.angles
-        if layer_type not in chunk.rotary:
+        if layer_type not in chunk.rotary:  # where the later layers that share the chunk will find them
             chunk.rotary[layer_type] = tuple(table.index_select(1, chunk.position) for table in tables.cos_and_sin)
         return chunk.rotary[layer_type]
 
