@@ -1,46 +1,65 @@
 """The roofline: the matrix products that a job cannot avoid, over the best rate that this device gives."""
 
 import time
+from functools import partial
 
 import torch
 
+from steerline_server.engines.torch.kernels import modules, onednn
 from steerline_server.engines.torch.kernels.library import find_kernels
-from steerline_server.engines.torch.kernels.modules import Linear
+from steerline_server.engines.torch.kernels.parts import LinearWeights
+
+_CPU_ROWS = (256, 512, 2048)  # the sizes of product that are tried
+_GPU_ROWS = (4096, 16384)
+_TRIES = 8  # of each size
 
 
 def best_rate(block):
-    """FLOP/s on a block's widest layer: the best of many tries, by PyTorch's product, oneDNN's and our own."""
-    widest = max(block.parameters(), key=torch.numel).detach()
-    weight = (widest if len(widest) >= widest.shape[1] else widest.T).contiguous()
-    products, sizes = [lambda x: torch.nn.functional.linear(x, weight)], (4096, 16384)
-    if weight.device.type == "cpu":
-        packed, sizes = torch.ops.mkldnn._reorder_linear_weight(weight, 256), (256, 512, 2048)
-        products.append(lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], ""))
-    if kernels := find_kernels(weight.dtype, weight.device):
-        products.append(Linear(kernels, (weight, None)))
+    """Returns the most FLOP/s that any implementation reaches on a block's widest layer, in many tries."""
+    weight = max(block.parameters(), key=torch.numel).detach()
+    if weight.shape[0] < weight.shape[1]:
+        weight = weight.T
+    weight = weight.contiguous()  # [outputs, inputs]
+    products = _implementations(weight)
+    sizes = _CPU_ROWS if weight.device.type == "cpu" else _GPU_ROWS
+
     best = 0
-    for rows in sizes * 8:
+    for rows in sizes * _TRIES:
         x = torch.randn(rows, weight.shape[1]).to(weight)
         for product in products:
             began = time.perf_counter()
-            product(x)[0, 0].item()  # which waits for a GPU
-            best = max(best, 2 * rows * weight.numel() / (time.perf_counter() - began))
+            product(x)[0, 0].item()  # reading a value waits for a GPU
+            seconds = time.perf_counter() - began
+            best = max(best, 2 * rows * weight.numel() / seconds)
     return best
 
 
-def distinct_tokens(ids):
-    """Tokens with the same history count once."""
-    return len({tuple(one[: end + 1]) for one in ids for end in range(len(one))})
+def _implementations(weight):
+    """Returns PyTorch's product with this weight, and oneDNN's and our own where they have its dtype and device."""
+    products = [partial(torch.nn.functional.linear, weight=weight)]
+    if onednn.supports(weight.dtype, weight.device):
+        products.append(onednn.Linear(LinearWeights(weight, None)))
+    if kernels := find_kernels(weight.dtype, weight.device):
+        products.append(modules.Linear(kernels, LinearWeights(weight, None)))
+    return products
+
+
+def distinct_tokens(prompt_ids):
+    """Counts the prompts' tokens. Those with the same history count once."""
+    return len({tuple(ids[: position + 1]) for ids in prompt_ids for position in range(len(ids))})
 
 
 def flop(block, passes):
-    """For so many passes of one token through one layer. Attention's own arithmetic is left out."""
+    """Returns the FLOP of so many passes of one token through one layer, without attention's own arithmetic."""
     return 2 * passes * sum(weight.numel() for weight in block.parameters())
 
 
 def add_rooflines(rounds):
-    """Each gets the best rate of them all, since one round's may have been measured in a slow spell."""
-    best = max((done.product_rate for done in rounds), default=0)
-    for done in rounds:
-        if done.flop_each:
-            done.rates["roofline"] = best / done.flop_each
+    """Adds a roofline to each round that counted its FLOP.
+
+    All get the best product rate of any round, since one round's may have been measured in a slow spell.
+    """
+    best = max((round_.product_rate for round_ in rounds), default=0)
+    for round_ in rounds:
+        if round_.flop_each:
+            round_.rates["roofline"] = best / round_.flop_each
