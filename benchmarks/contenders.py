@@ -12,110 +12,153 @@ import psutil
 import torch
 
 from gpu_use import gpu_use
-from inputs import Cell, rating_prompts
-from ours import timed
-from peers import Cached, Hooks, Nnsight
+from inputs import UnitSteer, rating_prompts
+from peers import CachedHooks, Hooks, Nnsight
 from remote import Remote, importing_from
 from served import Served
+from timing import timed
 from vllm_environment import BENCHMARK
 
-_CELLS_AT_ONCE = (2, 4, 8, 16)  # the cached peer gets the best of these that fits in memory, times the prompts
+_STEERS_AT_ONCE = (2, 4, 8, 16)  # the cached peer's batch is the prompts times the best of these that fits in memory
+_TUNING_SEED = 1000  # no workload has these two
+_WARM_UP_SEED = 1001
+
+Truth = Callable[[Hooks], np.ndarray]
+"""Works out what the answers should be, given the model in float32."""
 
 
 @dataclass
 class Round:
-    rates: dict[str, float] = field(default_factory=dict)
+    """One round of a workload. `rates`, `answers` and `own_truths` are keyed by the contender's name."""
+
+    rates: dict[str, float] = field(default_factory=dict)  # in the workload's unit, a second
     answers: dict[str, np.ndarray] = field(default_factory=dict)
-    truth: Callable[[Hooks], np.ndarray] | None = None  # what the answers should be, given a float32 model
-    own_truths: dict[str, Callable[[Hooks], np.ndarray]] = field(default_factory=dict)  # for those asked other things
-    flop_each: float = 0  # unavoidable, for each unit of the rates
-    product_rate: float = 0  # the best, at the time
+    truth: Truth | None = None
+    own_truths: dict[str, Truth] = field(default_factory=dict)  # for contenders whose answers are to other questions
+    flop_each: float = 0  # the FLOP that one unit of the rates cannot avoid
+    product_rate: float = 0  # the best FLOP/s of a matrix product during the round
     stages: dict[str, float] = field(default_factory=dict)  # Steerline's processor seconds
-    gpu: dict[str, float] = field(default_factory=dict)  # while Steerline ran
+    gpu: dict[str, float] = field(default_factory=dict)  # how busy and full it was while Steerline ran
 
 
 class Contenders(ExitStack):
     def __init__(self, model, args):
         super().__init__()
-        self._model, self._args, self._peers, self._cached_batch = model, args, {}, {}
-        self.ours = self._warmed(self.enter_context(closing(Served(model, args.dtype, args.device))))
-        self.hooks, self.layers = Hooks(model, args.dtype, args.device), self.ours.layers
-        self.hooks.score(rating_prompts(8, 1001), self.cell(0, "last"))
+        self._model = model
+        self._args = args
+        self._peers = {}  # by name; None for one that is not installed
+        self._steers_at_once = {}  # by the number of prompts
+
+        self.ours = self.enter_context(closing(Served(model, args.dtype, args.device)))
+        _warm_up_steerline(self.ours)
+        self.layers = self.ours.layers
+        self.hooks = Hooks(model, args.dtype, args.device)
+        self._warm_up_peer(self.hooks)
 
     def sized(self, count):
-        """The prompts of a job, of which a GPU needs more to be timed and a trial fewer."""
+        """Scales a number of prompts by `--scale`: a GPU needs more to be timed, and a trial fewer."""
         return max(round(count * self._args.scale), 2)
 
     @contextmanager
-    def watching(self, name, done):
+    def watching(self, name, round_):
+        """Records the stages and the GPU's use during the block, if the contender is this checkout's Steerline."""
         with ExitStack() as stack:
             if name == "steerline":
-                stack.enter_context(self.ours.stages(done.stages))
+                stack.enter_context(self.ours.stages(round_.stages))
                 if self._args.device != "cpu":
-                    stack.enter_context(gpu_use(self._args.device, done.gpu))
+                    stack.enter_context(gpu_use(self._args.device, round_.gpu))
             yield
 
     @cached_property
     def release(self):
-        folder, args = self._args.release, self._args
-        if not folder:
-            return None
-        remote = Remote(sys.executable, importing_from(folder), "ours.Ours", self._model, args.dtype, args.device)
-        return self._warmed(self.enter_context(closing(remote)))
+        args = self._args
+        environment = importing_from(args.release)
+        release = self._start_remote(sys.executable, environment, "ours.Ours", args.device)
+        _warm_up_steerline(release)
+        return release
 
     def versions(self, seed):
-        """Steerline now and as released, in an order that turns with the seed."""
-        both = [("steerline", self.ours), *([("release", self.release)] if self.release else [])]
-        return both[:: (-1) ** seed]
+        """Returns this checkout's Steerline and any release, by name. They take turns to go first, by the seed."""
+        if not self._args.release:
+            return {"steerline": self.ours}
+        if seed % 2 == 0:
+            return {"steerline": self.ours, "release": self.release}
+        return {"release": self.release, "steerline": self.ours}
 
     def peers(self, *names):
-        """Hooks, and those of the others that are installed."""
-        for name in (name for name in names if name not in self._peers):
-            self._peers[name] = self._start(name)
-        return {"hooks": self.hooks} | {name: self._peers[name] for name in names if self._peers[name]}
+        """Returns hooks, and those of the named peers that are installed, by name."""
+        installed = {"hooks": self.hooks}
+        for name in names:
+            if name not in self._peers:
+                self._peers[name] = self._start_peer(name)
+            if self._peers[name] is not None:
+                installed[name] = self._peers[name]
+        return installed
 
-    def cached_batch(self, prompts):
-        if prompts not in self._cached_batch:
-            cached, each = Cached(self.hooks), {}
-            for count in _CELLS_AT_ONCE:
-                cached.prefill(rating_prompts(prompts, 1000), count)
-                each[count] = min(timed(cached.score, [self.cell(0, "last")] * count)[1] for _ in range(2)) / count
-                held = sum(layer.keys.nbytes + layer.values.nbytes for layer in cached.cache.layers)
-                on_gpu = self._args.device != "cpu"
-                if 3 * held > (
-                    torch.cuda.mem_get_info(self._args.device)[0] if on_gpu else psutil.virtual_memory().available
-                ):
-                    break
-            self._cached_batch[prompts] = min(each, key=each.get)
-        return self._cached_batch[prompts]
+    def steers_at_once(self, prompt_count):
+        """Returns how many steers in a batch make the cached peer fastest, on so many prompts."""
+        if prompt_count not in self._steers_at_once:
+            self._steers_at_once[prompt_count] = self._tune_cached_peer(prompt_count)
+        return self._steers_at_once[prompt_count]
 
     def ids(self, prompts):
         return self.hooks.tokenizer(prompts)["input_ids"]
 
-    def cell(self, layer, positions, vector="v0", alpha=0.5):
-        row = self.ours.vectors[vector][layer]
-        return Cell(row / np.linalg.norm(row), layer, alpha, positions)
+    def unit_steer(self, layer, positions, vector="v0", alpha=0.5):
+        direction = self.ours.vectors[vector][layer]
+        return UnitSteer(direction / np.linalg.norm(direction), layer, alpha, positions)
 
-    def _warmed(self, ours):
-        ours.sweep(rating_prompts(8, 1001), 1, [0.5], Cell(None, 0, 0.5, "last"), {})
-        return ours
+    def _tune_cached_peer(self, prompt_count):
+        cached = CachedHooks(self.hooks)
+        seconds_per_steer = {}
+        for count in _STEERS_AT_ONCE:
+            cached.prefill(rating_prompts(prompt_count, _TUNING_SEED), count)
+            steers = [self.unit_steer(0, "last")] * count
+            seconds_per_steer[count] = min(timed(cached.score, steers).seconds for _ in range(2)) / count
+            cache_bytes = sum(layer.keys.nbytes + layer.values.nbytes for layer in cached.cache.layers)
+            if 3 * cache_bytes > self._free_bytes():  # the next cache is twice as large, and needs some room to spare
+                break
+        return min(seconds_per_steer, key=seconds_per_steer.get)
 
-    def _start(self, name):
-        args, in_vllm = self._args, BENCHMARK | {"OMP_NUM_THREADS": str(os.cpu_count())}
+    def _free_bytes(self):
+        if self._args.device == "cpu":
+            return psutil.virtual_memory().available
+        free, _total = torch.cuda.mem_get_info(self._args.device)
+        return free
+
+    def _start_peer(self, name):
+        """Returns the peer, warmed up, or None if the command line does not say where it is."""
+        args = self._args
+        vllm_environment = BENCHMARK | {"OMP_NUM_THREADS": str(os.cpu_count())}
         if name == "nnsight" and args.nnsight:
             peer = Nnsight(self._model, args.dtype)
-        elif name == "vllm-lens" and args.vllm and args.lens:
-            asked = "vllm_peers.Lens", self._model, args.dtype, self.hooks.choices
-            peer = self.enter_context(closing(Remote(args.vllm, in_vllm | {"PYTHONPATH": args.lens}, *asked)))
-        elif name == "TransformerLens" and args.transformer_lens:
-            environment = {"PYTHONPATH": args.transformer_lens, "WANDB_MODE": "disabled", "TQDM_DISABLE": "1"}
-            asked = "patching_peers.TransformerLens", self._model, args.dtype, args.device, self.hooks.choices
-            return self.enter_context(closing(Remote(sys.executable, environment, *asked)))
-        elif name == "vLLM with our plugin" and args.vllm:
-            peer = self.enter_context(closing(Remote(args.vllm, in_vllm, "vllm_peers.Plugin", self._model, args.dtype)))
-            peer.generate(rating_prompts(32, 1001), [self.cell(0, "all")] * 32, 4)
+            self._warm_up_peer(peer)
             return peer
-        else:
-            return None
-        peer.score(rating_prompts(8, 1001), self.cell(0, "last"))
-        return peer
+        if name == "vllm-lens" and args.vllm and args.lens:
+            environment = vllm_environment | {"PYTHONPATH": args.lens}
+            peer = self._start_remote(args.vllm, environment, "vllm_peers.VllmLens", self.hooks.choices)
+            self._warm_up_peer(peer)
+            return peer
+        if name == "TransformerLens" and args.transformer_lens:  # it warms itself up
+            environment = {"PYTHONPATH": args.transformer_lens, "WANDB_MODE": "disabled", "TQDM_DISABLE": "1"}
+            class_path = "patching_peers.TransformerLens"
+            return self._start_remote(sys.executable, environment, class_path, args.device, self.hooks.choices)
+        if name == "vLLM with our plugin" and args.vllm:
+            peer = self._start_remote(args.vllm, vllm_environment, "vllm_peers.VllmWithPlugin")
+            prompts = rating_prompts(32, _WARM_UP_SEED)
+            peer.generate(prompts, [self.unit_steer(0, "all")] * len(prompts), 4)
+            return peer
+        return None
+
+    def _start_remote(self, python, environment, class_path, *more_args):
+        """Returns a `Remote` of a class that is made with the model, the dtype and `more_args`."""
+        remote = Remote(python, environment, class_path, self._model, self._args.dtype, *more_args)
+        return self.enter_context(closing(remote))
+
+    def _warm_up_peer(self, peer):
+        peer.score(rating_prompts(8, _WARM_UP_SEED), self.unit_steer(0, "last"))
+
+
+def _warm_up_steerline(version):
+    steer = UnitSteer(unit=None, layer=0, alpha=0.5, positions="last")
+    version.sweep(rating_prompts(8, _WARM_UP_SEED), 1, [steer.alpha], steer, {})

@@ -11,24 +11,37 @@ from pathlib import Path
 import polars as pl
 
 import steerline as sl
+from served import peak_kibibytes
+
+_ROWS_PER_SHARD = 256
+_ROWS_TO_RUN = {10**5: 10**5, 10**6: 10**6, 10**7: 10**5}  # by the input's rows: the largest is only begun
 
 
-def first_shards(file, client, rows):
-    """The seconds until the first shard, and the client's peak in MB when `rows` are written."""
+def write_input(file, rows):
+    numbers = pl.LazyFrame().select(n=pl.int_range(rows))
+    table = numbers.select(id=pl.format("row-{}", "n"), text=pl.format("the cat sat {}", pl.col("n") % 1000))
+    table.sink_ndjson(file)
+
+
+def watch_dump(file, client, rows):
+    """Dumps a file until `rows` are written. Returns the seconds until the first shard, and the client's peak in MB."""
     command = [Path(sys.executable).with_name("steerline"), "dump", file, "--layers", "0", "--server", client.address]
+    environment = os.environ | {"STEERLINE_TOKEN": client.token}
+    first_shard_seconds = 0  # until there is one
+    peak = 0
     with tempfile.TemporaryDirectory() as out:
-        began, wait, environment = time.perf_counter(), None, os.environ | {"STEERLINE_TOKEN": client.token}
+        began = time.perf_counter()
         with subprocess.Popen([*command, "--out", out], env=environment, stderr=subprocess.DEVNULL) as job:
-            written = peak = 0
-            while written < rows and job.poll() is None:
-                status = Path("/proc", str(job.pid), "status").read_text()
-                peak = next((int(line.split()[1]) for line in status.splitlines() if "VmHWM" in line), peak)
-                written = 256 * sum(1 for _ in Path(out).glob("part-*"))
-                wait = wait or (written and time.perf_counter() - began)
-                time.sleep(0.25 if wait else 0.02)
+            shards = 0
+            while shards * _ROWS_PER_SHARD < rows and job.poll() is None:
+                peak = peak_kibibytes(job.pid) or peak
+                shards = len(list(Path(out).glob("part-*")))
+                if shards and not first_shard_seconds:
+                    first_shard_seconds = time.perf_counter() - began
+                time.sleep(0.25 if first_shard_seconds else 0.02)
             assert job.poll() in (None, 0)
             job.kill()
-    return wait, peak / 1e3
+    return first_shard_seconds, peak / 1e3
 
 
 def main():
@@ -37,14 +50,14 @@ def main():
     parser.add_argument("--most", type=int, default=10**6, help="rows to run of each input")
     args = parser.parse_args()
     with sl.launch(args.model) as client, tempfile.TemporaryDirectory() as folder:
-        for rows in (10**5, 10**6, 10**7):
-            numbers = pl.LazyFrame().select(n=pl.int_range(rows))
-            table = numbers.select(id=pl.format("row-{}", "n"), text=pl.format("the cat sat {}", pl.col("n") % 1000))
-            table.sink_ndjson(file := Path(folder, "rows.jsonl"))
-            run = min(rows if rows < 10**7 else 10**5, args.most)
-            wait, peak = first_shards(file, client, run)
+        file = Path(folder, "rows.jsonl")
+        for rows, rows_to_run in _ROWS_TO_RUN.items():
+            write_input(file, rows)
+            rows_run = min(rows_to_run, args.most)
+            wait, peak = watch_dump(file, client, rows_run)
             print(
-                f"{rows:>10,} rows: first shard after {wait:.1f} s; peak of {peak:.0f} MB over {run:,} rows", flush=True
+                f"{rows:>10,} rows: first shard after {wait:.1f} s; peak of {peak:.0f} MB over {rows_run:,} rows",
+                flush=True,
             )
 
 

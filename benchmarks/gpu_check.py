@@ -32,33 +32,50 @@ _REPORTED_CHARACTERS = 20_000  # of a step's output, from its end
 
 
 def steps(device, out):
+    """Returns each step's command, by its title."""
     tests = [sys.executable, "-m", "pytest", "-q", "--tb=short", *(f"tests/server/{name}" for name in _TESTS)]
-    bench = [sys.executable, "benchmarks/run.py", "--device", device, "--rounds", "1", "--out", out, "--only"]
-    bench += _WORKLOADS
+    bench = [sys.executable, "benchmarks/run.py", "--device", device, "--rounds", "1", "--out", out]
+    bench += ["--only", *_WORKLOADS]
     if device == "cpu":
-        return {
-            "Against the reference": [*tests, "-k", _REHEARSED],
-            "Speed": [*bench, "--model", "random-small", "--scale", "0.1", "--dtype", "float32"],
-        }
-    return {
-        "Against the reference": [*tests, "--numprocesses", str(min(os.cpu_count(), 8)), "--dist", "worksteal"],
-        "Speed": [*bench, "--model", "random-llama-8b", "--scale", "16"],
-    }
+        tests += ["-k", _REHEARSED]
+        bench += ["--model", "random-small", "--scale", "0.1", "--dtype", "float32"]
+    else:
+        tests += ["--numprocesses", str(min(os.cpu_count(), 8)), "--dist", "worksteal"]
+        bench += ["--model", "random-llama-8b", "--scale", "16"]
+    return {"Against the reference": tests, "Speed": bench}
 
 
 def run(command, environment):
-    """Whether it passed, and what it printed. One that hangs is ended, with the servers that it started."""
+    """Returns whether a command passed, and what it printed. One that hangs is ended, with all that it started."""
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
     with subprocess.Popen(command, cwd=ROOT, env=environment, **options) as process:
         try:
-            printed = process.communicate(timeout=_STEP_SECONDS)[0]
+            printed, _ = process.communicate(timeout=_STEP_SECONDS)
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
-            printed = f"{process.communicate()[0]}\nEnded after {_STEP_SECONDS} s."
+            printed, _ = process.communicate()
+            printed += f"\nEnded after {_STEP_SECONDS} s."
         except KeyboardInterrupt:
             os.killpg(process.pid, signal.SIGKILL)
             raise
     return process.returncode == 0, printed
+
+
+def describe_device(device):
+    if device == "cpu":
+        return torch.cpu.get_capabilities()["cpu_name"]
+    if not torch.cuda.is_available():
+        raise SystemExit(f"torch {torch.__version__} finds no CUDA device; DEVICE=cpu rehearses the check without one")
+    _free, total = torch.cuda.mem_get_info()
+    return f"{torch.cuda.get_device_name()}, {total / 2**30:.0f} GiB"
+
+
+def step_section(title, passed, seconds, printed):
+    """Returns a step's part of the report, without this machine's paths."""
+    outcome = "passed" if passed else "FAILED"
+    printed = printed.replace(str(ROOT), ".").replace(str(Path.home()), "~")
+    ending = printed[-_REPORTED_CHARACTERS:].strip()
+    return f"## {title}: {outcome}, in {seconds:.0f} s\n\n```\n{ending}\n```"
 
 
 def main():
@@ -67,32 +84,25 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("build/gpu-check"))
     args = parser.parse_args()
     environment = os.environ | {"HF_HUB_OFFLINE": "1"}
-    if args.device == "cpu":
-        name = torch.cpu.get_capabilities()["cpu_name"]
+    if args.device == "cpu":  # otherwise the tests and their servers take the GPU by default
         environment |= {"CUDA_VISIBLE_DEVICES": "", "CC": "no-compiler"}
-    elif torch.cuda.is_available():  # the tests and their servers then take it by default
-        name = f"{torch.cuda.get_device_name()}, {torch.cuda.mem_get_info()[1] / 2**30:.0f} GiB"
-    else:
-        raise SystemExit(f"torch {torch.__version__} finds no CUDA device; DEVICE=cpu rehearses the check without one")
 
     versions = f"Python {platform.python_version()}, torch {torch.__version__}, transformers {transformers.__version__}"
-    sections, failed, report = (
-        [f"# Steerline on {name}", f"{versions}, {os.cpu_count()} cores."],
-        [],
-        args.out / "report.md",
-    )
+    sections = [f"# Steerline on {describe_device(args.device)}", f"{versions}, {os.cpu_count()} cores."]
+    failed = []
+    report = args.out / "report.md"
     args.out.mkdir(parents=True, exist_ok=True)
     for title, command in steps(args.device, args.out.resolve()).items():
         print(f"{title}...", flush=True)
         began = time.monotonic()
         passed, printed = run(command, environment)
-        failed += [] if passed else [title]
-        printed = printed.replace(str(ROOT), ".").replace(str(Path.home()), "~")[-_REPORTED_CHARACTERS:]
-        sections.append(f"## {title}: {'passed' if passed else 'FAILED'}, in {time.monotonic() - began:.0f} s")
-        sections.append(f"```\n{printed.strip()}\n```")
+        if not passed:
+            failed.append(title)
+        sections.append(step_section(title, passed, time.monotonic() - began, printed))
         report.write_text("\n\n".join(sections) + "\n")
     print(report.read_text(), f"Wrote {report}", sep="\n")
-    raise SystemExit(f"Failed: {', '.join(failed)}" if failed else None)
+    if failed:
+        raise SystemExit(f"Failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

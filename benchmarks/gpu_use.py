@@ -9,19 +9,27 @@ import torch
 
 @contextmanager
 def gpu_use(device, figures):
+    """Samples the card during the block, and then puts `busy` and `peak_gb` in the dict `figures`."""
     card = f"--id=GPU-{torch.cuda.get_device_properties(device).uuid}"
-    asked = ["--query-gpu=utilization.gpu,memory.used", "--format=csv,noheader,nounits", "--loop-ms=100"]
-    with subprocess.Popen(["nvidia-smi", card, *asked], stdout=subprocess.PIPE, text=True) as sampler:
-        sampler.stdout.readline()  # it has started
+    query = ["--query-gpu=utilization.gpu,memory.used", "--format=csv,noheader,nounits", "--loop-ms=100"]
+    with subprocess.Popen(["nvidia-smi", card, *query], stdout=subprocess.PIPE, text=True) as sampler:
+        sampler.stdout.readline()  # waits until it has started
         try:
             yield
         finally:
             sampler.terminate()
-        figures |= read_samples(sampler.stdout.read())
+        figures.update(read_samples(sampler.stdout.read()))
 
 
 def read_samples(text):
-    """A card that cannot tell, such as one under MIG, writes [N/A]."""
-    samples = [line.split(", ") for line in text.splitlines()]
-    numbers = np.array([one for one in samples if len(one) == 2 and all(map(str.isdigit, one))], float)
-    return {"busy": numbers[:, 0].mean() / 100, "peak_gb": numbers[:, 1].max() * 2**20 / 1e9} if len(numbers) else {}
+    """Returns the figures of nvidia-smi's lines, or none if the card writes [N/A], as one under MIG does."""
+    busy_percents = []
+    used_mebibytes = []
+    for line in text.splitlines():
+        busy, _, used = line.partition(", ")
+        if busy.isdigit() and used.isdigit():
+            busy_percents.append(int(busy))
+            used_mebibytes.append(int(used))
+    if not busy_percents:
+        return {}
+    return {"busy": np.mean(busy_percents) / 100, "peak_gb": max(used_mebibytes) * 2**20 / 1e9}

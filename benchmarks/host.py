@@ -1,34 +1,41 @@
-"""The near-empty model, where all the time is the host's: what would keep a GPU waiting."""
+"""Workloads for the near-empty model, where all the time is the host's: what would keep a GPU waiting."""
 
-import generation
 from contenders import Round
-from inputs import rating_prompts, story_prompts
+from generation import AddedSteer, generation_round
+from inputs import VECTORS, rating_prompts, story_prompts
+from workloads import ALPHAS, LAST_TOKEN_VECTORS, PROBS_ONLY
 
-_CHECKED = 24
-
-
-def sweep(on, seed):
-    prompts, cell = rating_prompts(on.sized(768), 1400 + seed), on.cell(on.layers // 2, "last")
-    done = Round(truth=lambda exact: exact.score(prompts[-_CHECKED:], cell))
-    for name, ours in on.versions(seed):
-        with on.watching(name, done):
-            probs, seconds = ours.sweep(prompts, 4, (-0.5, 0.5), cell, {"logprobs": False})
-        done.rates[name], done.answers[name] = len(prompts) * on.layers * 8 / seconds, probs[-_CHECKED:]
-    done.answers["hooks"] = done.truth(on.hooks)
-    return done
+_CHECKED = slice(-24, None)  # the prompts whose answers are checked
 
 
-def dump(on, seed):
-    prompts, layers = rating_prompts(on.sized(2048), 1500 + seed), list(range(on.layers))
-    done = Round(truth=lambda exact: exact.states(prompts[-_CHECKED:], layers, "last"))
-    for name, ours in on.versions(seed):
-        with on.watching(name, done):
-            done.answers[name], seconds = ours.dump(prompts, layers, "last", slice(-_CHECKED, None))
-        done.rates[name] = len(prompts) / seconds
-    done.answers["hooks"] = done.truth(on.hooks)
-    return done
+def sweep(contenders, seed):
+    prompts = rating_prompts(contenders.sized(768), 1400 + seed)
+    steer = contenders.unit_steer(contenders.layers // 2, "last")
+    scores = len(prompts) * contenders.layers * LAST_TOKEN_VECTORS * len(ALPHAS)
+    round_ = Round(truth=lambda exact: exact.score(prompts[_CHECKED], steer))
+    for name, version in contenders.versions(seed).items():
+        with contenders.watching(name, round_):
+            probs, seconds = version.sweep(prompts, LAST_TOKEN_VECTORS, ALPHAS, steer, PROBS_ONLY)
+        round_.rates[name] = scores / seconds
+        round_.answers[name] = probs[_CHECKED]
+    round_.answers["hooks"] = round_.truth(contenders.hooks)
+    return round_
 
 
-def generate(on, seed):
-    cells = [(f"v{at % 8}", at % on.layers, "all") for at in range(64)]
-    return generation.generate(on, story_prompts(64, 1600 + seed), cells, 48, {})
+def dump(contenders, seed):
+    prompts = rating_prompts(contenders.sized(2048), 1500 + seed)
+    layers = list(range(contenders.layers))
+    round_ = Round(truth=lambda exact: exact.states(prompts[_CHECKED], layers, "last"))
+    for name, version in contenders.versions(seed).items():
+        with contenders.watching(name, round_):
+            states, seconds = version.dump(prompts, layers, "last", _CHECKED)
+        round_.rates[name] = len(prompts) / seconds
+        round_.answers[name] = states
+    round_.answers["hooks"] = round_.truth(contenders.hooks)
+    return round_
+
+
+def generate(contenders, seed):
+    texts = story_prompts(64, 1600 + seed)
+    steers = [AddedSteer(f"v{index % VECTORS}", index % contenders.layers, "all") for index in range(len(texts))]
+    return generation_round(contenders, seed, texts, steers, new_tokens=48, peers={})

@@ -1,101 +1,135 @@
 """Steerline's side of the workloads, through the public SDK alone, so that the last release can run them too.
 
-Each method returns its answers and its seconds.
+The release runs this as a `Remote`, so no class of Steerline's may pass in or out: a steer is a dict of the
+arguments of `sl.Steer`. A method that runs a workload returns its answers as a `Timed`.
 """
 
 import asyncio
 import tempfile
 import time
+import warnings
+from typing import NamedTuple
 
 import numpy as np
 
 import steerline as sl
-from inputs import CHOICES, directions, documents, rating_prompts
+from inputs import CHOICES, VECTORS, directions, documents, rating_prompts
+from timing import Timed, timed
 
 CLIENTS = 32
+_MEAN_SECONDS_BETWEEN_CALLS = 0.4  # of the small calls during a dump
 
 
-def timed(work, *args, **kwargs):
-    began = time.perf_counter()
-    result = work(*args, **kwargs)
-    return result, time.perf_counter() - began
+class WrittenTokens(NamedTuple):
+    """What one generation wrote."""
+
+    ids: list[int]
+    logprobs: list[float]
 
 
 class Ours:
     def __init__(self, model, dtype, device):
+        warnings.simplefilter("ignore", sl.LowMassWarning)  # as run.py does in its own process
         self.use(sl.launch(model, dtype=dtype, device=device))
 
     def use(self, client):
+        info = client.info()
         self.client = client
-        self.layers = self.client.info().layers
-        self.vectors = sl.Vectors(directions(self.layers, self.client.info().hidden, 8))
+        self.layers = info.layers
+        self.vectors = sl.Vectors(directions(info.layers, info.hidden, VECTORS))
 
     def close(self):
         self.client.close()
 
-    def sweep(self, prompts, vectors, alphas, cell, options):
-        """The probs under `cell`, which is the first vector's."""
-        some = sl.Vectors({name: self.vectors[name] for name in list(self.vectors)[:vectors]})
-        asked = {"alphas": alphas, "scale": "relative", "positions": cell.positions} | options
+    def sweep(self, prompts, vector_count, alphas, checked_steer, options):
+        """Sweeps all layers into a folder. Answers with the probs [prompts, choices] under one steer of v0."""
+        names = list(self.vectors)[:vector_count]
+        vectors = sl.Vectors({name: self.vectors[name] for name in names})
+        keywords = {"alphas": alphas, "scale": "relative", "positions": checked_steer.positions, **options}
         with tempfile.TemporaryDirectory() as out:
-            results, seconds = timed(self.client.dump_sweep, prompts, CHOICES, some, out, **asked)
+            results, seconds = timed(self.client.dump_sweep, prompts, CHOICES, vectors, out, **keywords)
             table = results.scan().collect()
-        return np.stack(table.filter(vector="v0", layer=cell.layer, alpha=cell.alpha)["probs"]), seconds
+        checked = table.filter(vector="v0", layer=checked_steer.layer, alpha=checked_steer.alpha)
+        return Timed(np.stack(checked["probs"]), seconds)
 
     def dump(self, prompts, layers, positions, checked):
+        """Dumps states into a folder. Answers with the slice `checked` of them, as [tokens, layers, hidden]."""
         with tempfile.TemporaryDirectory() as out:
             results, seconds = timed(self.client.dump, prompts, out, layers=layers, positions=positions)
-            return results.to_numpy()[checked].copy(), seconds
+            return Timed(results.to_numpy()[checked].copy(), seconds)
+
+    def patch(self, prompts, sources, site, axis):
+        """Patches a grid of layers by `axis`. Answers with the table of the patched runs."""
+        table, seconds = timed(self.client.patch, prompts, sources, CHOICES[:2], site=site, by=["layer", axis])
+        return Timed(table.filter(run="patched"), seconds)
 
     def score(self, texts, steers):
-        """In one call, each text under its own steer."""
-        table, seconds = timed(self.client.score, _steered(texts, steers), CHOICES, vectors=self.vectors)
-        return np.stack(table["probs"]), seconds
+        """Scores each text under its own steer, in one call. Answers with the probs [texts, choices]."""
+        table, seconds = timed(self.client.score, _steered_prompts(texts, steers), CHOICES, vectors=self.vectors)
+        return Timed(np.stack(table["probs"]), seconds)
 
     def score_from_many_clients(self, texts, steers):
-        prompts, probs = _steered(texts, steers), {}
+        """Does as `score`, in one call for each text, which many clients make at once."""
+        prompts = _steered_prompts(texts, steers)
+        probs = [None] * len(prompts)
 
-        async def caller(client, first):
-            for at in range(first, len(prompts), CLIENTS):
-                probs[at] = (await client.score([prompts[at]], CHOICES, vectors=self.vectors))["probs"][0]
+        async def score_a_share(client, first):
+            for index in range(first, len(prompts), CLIENTS):
+                table = await client.score([prompts[index]], CHOICES, vectors=self.vectors)
+                probs[index] = table["probs"][0]
 
-        async def callers():
+        async def score_all():
             clients = [self._connect() for _ in range(CLIENTS)]
-            await asyncio.gather(*(client.info() for client in clients))
+            await asyncio.gather(*(client.info() for client in clients))  # so that connecting is not timed
             began = time.perf_counter()
-            await asyncio.gather(*(caller(client, first) for first, client in enumerate(clients)))
+            await asyncio.gather(*(score_a_share(client, first) for first, client in enumerate(clients)))
             seconds = time.perf_counter() - began
             await asyncio.gather(*(client.close() for client in clients))
-            return np.stack([probs[at] for at in range(len(prompts))]), seconds
+            return Timed(np.stack(probs), seconds)
 
-        return asyncio.run(callers())
+        return asyncio.run(score_all())
 
-    def generate(self, texts, steers, count, monitors=()):
-        """Each text's tokens, all at once."""
-        asked = {"vectors": self.vectors, "max_tokens": count, "temperature": 0, "ignore_eos": True, "logprobs": 0}
+    def generate(self, texts, steers, new_tokens, monitored_layers=()):
+        """Continues all texts at once, each under its own steer or None. Answers with the `WrittenTokens` of each."""
+        options = {
+            "vectors": self.vectors,
+            "monitors": [sl.Monitor("v0", layer) for layer in monitored_layers],
+            "max_tokens": new_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "logprobs": 0,
+        }
 
-        async def together():
+        async def read_stream(client, prompt):
+            return [token async for token in client.generate(prompt, **options)]
+
+        async def generate_all():
             async with self._connect() as client:
-
-                async def one(prompt):
-                    return [token async for token in client.generate(prompt, monitors=monitors, **asked)]
-
                 began = time.perf_counter()
-                return await asyncio.gather(*map(one, _steered(texts, steers))), time.perf_counter() - began
+                prompts = _steered_prompts(texts, steers)
+                streams = await asyncio.gather(*(read_stream(client, prompt) for prompt in prompts))
+                seconds = time.perf_counter() - began
+            return Timed([_written_tokens(tokens) for tokens in streams], seconds)
 
-        return asyncio.run(together())
+        return asyncio.run(generate_all())
 
-    def small_calls_during_a_dump(self, seed, count):
-        """The seconds of each one-prompt score that arrives, at a random time, while a dump runs."""
+    def small_calls_during_a_dump(self, seed, document_count):
+        """Returns the seconds of each one-prompt score that arrives, at a random time, while a dump runs."""
 
         async def measure(out):
             async with self._connect() as client:
-                texts = documents(count, seed)
+                texts = documents(document_count, seed)
                 dump = asyncio.create_task(client.dump(texts, out, layers=[self.layers - 1], positions="all"))
-                rng, seconds = np.random.default_rng(seed), []
-                while await asyncio.sleep(rng.exponential(0.4), True) and not dump.done():
-                    steer = sl.Steer("v0", [len(seconds) % self.layers], alpha=0.1, scale="relative", positions="last")
-                    began, prompts = time.perf_counter(), rating_prompts(1, 1000 * seed + len(seconds))
+                rng = np.random.default_rng(seed)
+                seconds = []
+                while True:
+                    await asyncio.sleep(rng.exponential(_MEAN_SECONDS_BETWEEN_CALLS))
+                    if dump.done():
+                        break
+                    call = len(seconds)
+                    steer = sl.Steer("v0", [call % self.layers], alpha=0.1, scale="relative", positions="last")
+                    began = time.perf_counter()
+                    prompts = rating_prompts(1, 1000 * seed + call)
                     await client.score(prompts, CHOICES, steers=[steer], vectors=self.vectors)
                     seconds.append(time.perf_counter() - began)
                 await dump
@@ -105,10 +139,17 @@ class Ours:
             return asyncio.run(measure(out))
 
     def _connect(self):
-        return sl.AsyncClient(self.client.address, token=getattr(self.client, "token", None))
+        token = getattr(self.client, "token", None)  # only a launched server has one
+        return sl.AsyncClient(self.client.address, token=token)
 
 
-def _steered(texts, steers):
-    return [
-        sl.Prompt(text, steers=[sl.Steer(**steer)] if steer else []) for text, steer in zip(texts, steers, strict=True)
-    ]
+def _steered_prompts(texts, steers):
+    prompts = []
+    for text, steer in zip(texts, steers, strict=True):
+        own_steers = [sl.Steer(**steer)] if steer else []
+        prompts.append(sl.Prompt(text, steers=own_steers))
+    return prompts
+
+
+def _written_tokens(tokens):
+    return WrittenTokens(ids=[token.token_id for token in tokens], logprobs=[token.logprob for token in tokens])

@@ -1,52 +1,72 @@
-"""Patching grids, beside batched hooks and TransformerLens. A peer's cell costs the same anywhere, so it does a few."""
+"""Patching grids, beside batched hooks and TransformerLens.
 
-from functools import partial
+Every point of a grid costs a peer the same, so it runs only a sample of them.
+"""
 
 import numpy as np
 
 from contenders import Round
 from inputs import story_prompts
-from ours import timed
-from patching_peers import patched_by_hooks
+from patching_peers import patch_by_hooks
 
-_SAMPLED = 12  # cells
-_CELLS_AT_ONCE = (1, 4, 12)  # hooks get the best of these, times the pairs
-
-
-def late_difference(on, seed):
-    return _grid(on, seed, *_pairs(on, 1100 + seed, 8, 15, 10), "resid_post", "position")
+_SAMPLED_POINTS = 12
+_POINTS_AT_ONCE = (1, 4, 12)  # the batch of hooks is the pairs times the best of these
 
 
-def early_difference(on, seed):
-    return _grid(on, seed, *_pairs(on, 1200 + seed, 2, 40, 0), "resid_post", "position")
+def late_difference(contenders, seed):
+    prompts, sources = _pairs(contenders, 1100 + seed, count=8, length=15, differing_position=10)
+    return _grid(contenders, seed, prompts, sources, site="resid_post", axis="position")
 
 
-def heads(on, seed):
-    return _grid(on, seed, *_pairs(on, 1300 + seed, 8, 15, 10), "heads", "head")
+def early_difference(contenders, seed):
+    prompts, sources = _pairs(contenders, 1200 + seed, count=2, length=40, differing_position=0)
+    return _grid(contenders, seed, prompts, sources, site="resid_post", axis="position")
 
 
-def _pairs(on, seed, count, length, differing):
-    """No two pairs start alike."""
-    prompts = np.array([ids[:length] for ids in on.ids(story_prompts(count, seed, sentences=6))])
-    prompts[:, 0] = 2 * np.arange(count) + 2 * seed
+def heads(contenders, seed):
+    prompts, sources = _pairs(contenders, 1300 + seed, count=8, length=15, differing_position=10)
+    return _grid(contenders, seed, prompts, sources, site="heads", axis="head")
+
+
+def _pairs(contenders, seed, count, length, differing_position):
+    """Returns the token ids of prompts and of their sources, each [count, length]. No two pairs start alike."""
+    stories = contenders.ids(story_prompts(count, seed, sentences=6))
+    prompts = np.array([ids[:length] for ids in stories])
+    first_tokens = 2 * (seed + np.arange(count))  # even, since a source may start with the next id
+    prompts[:, 0] = first_tokens % contenders.hooks.model.config.vocab_size  # only a tiny model's ids wrap round
     sources = prompts.copy()
-    sources[:, differing] += 1
+    sources[:, differing_position] += 1
     return prompts.tolist(), sources.tolist()
 
 
-def _grid(on, seed, prompts, sources, site, axis):
-    table, seconds = timed(on.ours.client.patch, prompts, sources, ["1", "2"], site=site, by=["layer", axis])
-    table = table.filter(run="patched")
-    cells = table.filter(row=0).select("layer", axis).sample(_SAMPLED, seed=seed).rows()
-    by_hooks = partial(patched_by_hooks, prompts, sources, site, cells)
-    done = Round({"steerline": len(table) / seconds}, truth=lambda exact: by_hooks(exact, 4)[0])
-    ours = [table.filter(layer=layer, **{axis: at})["logprobs"].to_list() for layer, at in cells]
-    done.answers["steerline"] = np.array(ours) @ [1, -1]
+def _grid(contenders, seed, prompts, sources, site, axis):
+    """Patches each layer by each position or head. The answers are logit differences [sampled points, pairs]."""
+    round_ = Round()
+    tables = {}
+    for name, version in contenders.versions(seed).items():
+        table, seconds = version.patch(prompts, sources, site, axis)
+        round_.rates[name] = len(table) / seconds
+        tables[name] = table
 
-    # The sources' pass is left out of the peers' time.
-    runs = {"hooks": min((by_hooks(on.hooks, size) for size in _CELLS_AT_ONCE), key=lambda run: run[1])}
-    for name, peer in on.peers("TransformerLens").items():
-        runs |= {name: peer.patch(prompts, sources, site, cells)} if name != "hooks" else {}
-    for name, (answers, seconds) in runs.items():
-        done.answers[name], done.rates[name] = answers, len(cells) * len(prompts) / seconds
-    return done
+    all_points = tables["steerline"].filter(row=0).select("layer", axis)
+    points = all_points.sample(_SAMPLED_POINTS, seed=seed).rows()
+    round_.truth = lambda exact: patch_by_hooks(exact, prompts, sources, site, points, at_once=4).result
+    for name, table in tables.items():
+        round_.answers[name] = _logit_differences(table, axis, points)
+
+    for name, peer in contenders.peers("TransformerLens").items():
+        if name == "hooks":
+            tries = [patch_by_hooks(peer, prompts, sources, site, points, at_once) for at_once in _POINTS_AT_ONCE]
+            differences, seconds = min(tries, key=lambda attempt: attempt.seconds)
+        else:
+            differences, seconds = peer.patch(prompts, sources, site, points)
+        round_.rates[name] = len(points) * len(prompts) / seconds
+        round_.answers[name] = differences
+    return round_
+
+
+def _logit_differences(table, axis, points):
+    """Returns the first choice's logprob less the second's, as [points, pairs], from Steerline's table."""
+    by_point = [table.filter(layer=layer, **{axis: index})["logprobs"].to_list() for layer, index in points]
+    logprobs = np.array(by_point)  # [points, pairs, choices]
+    return logprobs[..., 0] - logprobs[..., 1]

@@ -23,9 +23,10 @@ PLACES = ["shop", "park", "school", "station", "beach", "office"]
 
 
 def name_pairs(count, seed):
-    """Prompts whose answer is the name that is not repeated, and sources that repeat the other one."""
+    """Returns prompts whose answer is the name that is not repeated, and sources that repeat the other one."""
     rng = np.random.default_rng(seed)
-    prompts, sources = [], []
+    prompts = []
+    sources = []
     for _ in range(count):
         first, second = rng.choice(NAMES, 2, replace=False)
         start = f"When {first} and {second} went to the {rng.choice(PLACES)},"
@@ -35,6 +36,7 @@ def name_pairs(count, seed):
 
 
 def write_tables(model, dtype, seed, out):
+    """Runs each workload on one set of prompts, and writes its table into `out`."""
     out.mkdir(parents=True, exist_ok=True)
     with sl.launch(model, dtype=dtype) as client:
         info = client.info()
@@ -58,23 +60,25 @@ def write_tables(model, dtype, seed, out):
         table.write_parquet(out / f"{name}.parquet")
 
 
-def run_apart(args, seed, dtype, name, source=None):
-    """Writes the tables in a process of its own, which imports Steerline from `source` if there is one."""
+def run_apart(args, seed, dtype, contender, release=None):
+    """Writes the tables in a process of its own, which imports Steerline from the folder `release`, if given."""
     environment = dict(os.environ)
-    if source:
-        environment |= importing_from(source)
+    if release:
+        environment |= importing_from(release)
     command = [sys.executable, __file__, "--model", args.model, "--dtype", dtype, "--seed", str(seed)]
-    subprocess.run([*command, "--out", args.out / name / str(seed)], env=environment, check=True)
+    subprocess.run([*command, "--out", args.out / contender / str(seed)], env=environment, check=True)
 
 
-def summary_of(folder, name, seeds):
-    """One workload's effects, for all the sets of prompts."""
-    summary = pl.concat([sl.summary(pl.read_parquet(folder / str(seed) / name)) for seed in seeds])
-    return summary.filter(pl.col("case").is_not_null()) if "case" in summary.columns else summary
+def summary_of(folder, file_name, seeds):
+    """Returns one workload's effects for all the sets of prompts, without any baselines."""
+    summary = pl.concat([sl.summary(pl.read_parquet(folder / str(seed) / file_name)) for seed in seeds])
+    if "case" in summary.columns:
+        return summary.filter(pl.col("case").is_not_null())
+    return summary
 
 
 def compare(exact, half):
-    """The figures of one workload, from its summaries in float32 and in half precision."""
+    """Returns the figures of one workload, from its summaries in float32 and in half precision."""
     error = (half["effect"] - exact["effect"]).abs()
     figures = {
         "effects": len(exact),

@@ -8,39 +8,55 @@ import sys
 from functools import partial
 
 
-def importing_from(source):
-    """Returns the environment variables under which Python imports Steerline from a folder with its source."""
+def importing_from(folder):
+    """Returns the environment variables under which Python imports Steerline from a folder with its code."""
     packages = ("data", "client", "server", "analysis")
-    return {"PYTHONPATH": os.pathsep.join(str(source.resolve() / package) for package in packages)}
+    return {"PYTHONPATH": os.pathsep.join(str(folder.resolve() / package) for package in packages)}
 
 
 class Remote:
-    """Has the methods of the class `name`, given as `module.Class`, made with `args`."""
+    """Stands in for an instance of `class_path`, given as `module.Class`, that another process makes with `args`.
 
-    def __init__(self, python, environment, name, *args):
+    Its methods take positional arguments only.
+    """
+
+    def __init__(self, python, environment, class_path, *args):
+        command = [python, __file__, class_path]
         self._process = subprocess.Popen(
-            [python, __file__, name], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | environment
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | environment
         )
-        self._call(*args)
+        self._exchange(args)
 
-    def __getattr__(self, name):
-        return partial(self._call, name)
+    def __getattr__(self, method):
+        return partial(self._call, method)
 
     def close(self):
         self._process.communicate()
 
-    def _call(self, *call):
-        pickle.dump(call, self._process.stdin)
+    def _call(self, method, *args):
+        return self._exchange((method, args))
+
+    def _exchange(self, message):
+        pickle.dump(message, self._process.stdin)
         self._process.stdin.flush()
         return pickle.load(self._process.stdout)
 
 
-if __name__ == "__main__":
-    calls, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb", buffering=0)
-    os.dup2(2, 1)  # vLLM prints
-    module, name = sys.argv[1].split(".")
-    contender = getattr(importlib.import_module(module), name)(*pickle.load(calls))
-    answers.write(pickle.dumps(None))
+def answer_calls(class_path):
+    """Makes the contender, and answers a `Remote` until it closes the standard input."""
+    calls = sys.stdin.buffer
+    answers = os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)  # what the contender prints, as vLLM does, must not land among the answers
+
+    module_name, class_name = class_path.split(".")
+    contender_class = getattr(importlib.import_module(module_name), class_name)
+    contender = contender_class(*pickle.load(calls))
+    answers.write(pickle.dumps(None))  # it is ready
     while calls.peek():
-        method, *args = pickle.load(calls)
-        answers.write(pickle.dumps(getattr(contender, method)(*args)))
+        method, args = pickle.load(calls)
+        answer = getattr(contender, method)(*args)
+        answers.write(pickle.dumps(answer))
+
+
+if __name__ == "__main__":
+    answer_calls(sys.argv[1])

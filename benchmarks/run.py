@@ -4,8 +4,11 @@ import argparse
 import json
 import traceback
 import warnings
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import transformers
@@ -17,36 +20,44 @@ import roofline
 import steerline as sl
 import summary
 import workloads
-from contenders import Contenders
+from contenders import Contenders, Round
 from growth import growth, loss_memory
 from peers import Hooks
 from products import products
 from random_model import SHAPES, random_model
 from steerline_server.engines.torch.allocator import reuse_freed_memory
 
-MEDIUM, SMALL = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
-# name -> one round, the unit of its rates, and its model
+
+
+class Workload(NamedTuple):
+    run_round: Callable[[Contenders, int], Round]  # takes the round's seed
+    unit: str  # of its rates
+    model: str
+
+
 WORKLOADS = {
-    "last-token-sweep": (workloads.last_token_sweep, "scores", MEDIUM),
-    "kl-sweep": (workloads.kl_sweep, "scores", MEDIUM),
-    "all-position-sweep": (workloads.all_position_sweep, "scores", MEDIUM),
-    "last-token-dump": (workloads.last_token_dump, "prompts", MEDIUM),
-    "every-token-dump": (workloads.every_token_dump, "tokens", MEDIUM),
-    "32-clients": (workloads.many_clients, "scores", MEDIUM),
-    "rescoring": (workloads.rescoring, "scores", MEDIUM),
-    "gpt2-sweep": (workloads.small_sweep, "scores", GPT2),
-    "gpt2-patching": (patching.late_difference, "scores", GPT2),
-    "gpt2-head-patching": (patching.heads, "scores", GPT2),
-    "patching": (patching.early_difference, "scores", MEDIUM),
-    "generation": (generation.unrelated_prompts, "tokens", SMALL),
-    "generation-from-4-prompts": (generation.shared_prompts, "tokens", SMALL),
-    "64-steers": (generation.distinct_steers, "tokens", MEDIUM),
-    "host-sweep": (host.sweep, "scores", "near-empty"),
-    "host-dump": (host.dump, "prompts", "near-empty"),
-    "host-generation": (host.generate, "tokens", "near-empty"),
+    "last-token-sweep": Workload(workloads.last_token_sweep, "scores", MEDIUM),
+    "kl-sweep": Workload(workloads.kl_sweep, "scores", MEDIUM),
+    "all-position-sweep": Workload(workloads.all_position_sweep, "scores", MEDIUM),
+    "last-token-dump": Workload(workloads.last_token_dump, "prompts", MEDIUM),
+    "every-token-dump": Workload(workloads.every_token_dump, "tokens", MEDIUM),
+    "32-clients": Workload(workloads.many_clients, "scores", MEDIUM),
+    "rescoring": Workload(workloads.rescoring, "scores", MEDIUM),
+    "gpt2-sweep": Workload(workloads.small_sweep, "scores", GPT2),
+    "gpt2-patching": Workload(patching.late_difference, "scores", GPT2),
+    "gpt2-head-patching": Workload(patching.heads, "scores", GPT2),
+    "patching": Workload(patching.early_difference, "scores", MEDIUM),
+    "generation": Workload(generation.unrelated_prompts, "tokens", SMALL),
+    "generation-from-4-prompts": Workload(generation.shared_prompts, "tokens", SMALL),
+    "64-steers": Workload(generation.distinct_steers, "tokens", MEDIUM),
+    "host-sweep": Workload(host.sweep, "scores", "near-empty"),
+    "host-dump": Workload(host.dump, "prompts", "near-empty"),
+    "host-generation": Workload(host.generate, "tokens", "near-empty"),
 }
-# These are on the medium model.
+# Each of these runs once, on the medium model, and returns figures of its own kind.
 CHECKS = {"small-calls": workloads.small_calls, "growth": growth, "loss-memory": loss_memory, "products": products}
 
 
@@ -70,44 +81,74 @@ def arguments():
 
 
 def native_dtype(device):
+    """Returns bfloat16 on a GPU and on a CPU with units for it, and otherwise float32."""
+    if device != "cpu":
+        return "bfloat16"
     features = torch.cpu.get_capabilities()
-    native = device != "cpu" or any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    return "bfloat16" if native else "float32"
+    if any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")):
+        return "bfloat16"
+    return "float32"
+
+
+def describe_device(device):
+    if device == "cpu":
+        return f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads"
+    return torch.cuda.get_device_name(device)
+
+
+def names_by_model(args):
+    """Returns the names of the chosen workloads and checks, grouped by the model that they run on."""
+    groups = defaultdict(list)
+    for name in args.only:
+        usual_model = WORKLOADS[name].model if name in WORKLOADS else MEDIUM
+        groups[args.model or usual_model].append(name)
+    return groups
 
 
 @contextmanager
-def noting_failure(name, figures):
+def measuring(name, failures):
+    """Announces a workload or a check. If it fails, that is added to `failures` and the run goes on."""
+    print(f"Measuring {name}", flush=True)
     try:
         yield
     except Exception as error:
         traceback.print_exc()
-        figures["failures"].append(f"{name}: {error!r:.300}")
+        failures.append(f"{name}: {error!r:.300}")
+
+
+def run_workloads(contenders, names, round_count, failures):
+    """Returns the rounds of each workload that did not fail, with their rooflines."""
+    rounds_by_name = {}
+    for name in names:
+        with measuring(name, failures):
+            rounds = [WORKLOADS[name].run_round(contenders, seed) for seed in range(round_count)]
+            rounds_by_name[name] = rounds
+            last_rates = {contender: round(rate, 1) for contender, rate in rounds[-1].rates.items()}
+            print("  last round:", last_rates, flush=True)
+    roofline.add_rooflines([round_ for rounds in rounds_by_name.values() for round_ in rounds])
+    return rounds_by_name
 
 
 def measure(model, names, args, figures):
-    """Each workload's summary. The checks' results and the server's memory go into `figures`."""
-    rounds = {}
-    with Contenders(model, args) as on:
-        for name in (name for name in names if name in WORKLOADS):
-            print(f"Measuring {name}", flush=True)
-            with noting_failure(name, figures):
-                rounds[name] = [WORKLOADS[name][0](on, seed) for seed in range(args.rounds)]
-                print(
-                    "  last round:", {who: round(rate, 1) for who, rate in rounds[name][-1].rates.items()}, flush=True
-                )
-        roofline.add_rooflines([done for each in rounds.values() for done in each])
+    """Returns each workload's summary. The checks' results and the server's memory go into `figures`."""
+    workload_names = [name for name in names if name in WORKLOADS]
+    check_names = [name for name in names if name in CHECKS]
+    with Contenders(model, args) as contenders:
+        rounds_by_name = run_workloads(contenders, workload_names, args.rounds, figures["failures"])
         figures[Path(model).name] = {
-            "weights_gb": on.hooks.model.get_memory_footprint() / 1e9,
-            "kv_cache_gb": on.ours.client.info().cache["kv_cache_bytes"] / 1e9,
-            "peak_gb": on.ours.peak_gigabytes(),
+            "weights_gb": contenders.hooks.model.get_memory_footprint() / 1e9,
+            "kv_cache_gb": contenders.ours.client.info().cache["kv_cache_bytes"] / 1e9,
+            "peak_gb": contenders.ours.peak_gigabytes(),
         }
-        for name in (name for name in names if name in CHECKS):
-            print(f"Measuring {name}", flush=True)
-            with noting_failure(name, figures):
-                figures[name] = CHECKS[name](on)
-        del on.hooks
-    exact = Hooks(model, "float32", args.device)  # only now, when the contenders' memory is free
-    return {name: summary.summarise(each, WORKLOADS[name][1], model, exact) for name, each in rounds.items()}
+        for name in check_names:
+            with measuring(name, figures["failures"]):
+                figures[name] = CHECKS[name](contenders)
+        del contenders.hooks  # the rounds' truths keep `contenders` alive
+
+    exact = Hooks(model, "float32", args.device)  # loaded last, when the contenders' memory is free
+    return {
+        name: summary.summarise(rounds, WORKLOADS[name].unit, model, exact) for name, rounds in rounds_by_name.items()
+    }
 
 
 def main():
@@ -115,25 +156,25 @@ def main():
     warnings.simplefilter("ignore", sl.LowMassWarning)
     transformers.logging.disable_progress_bar()
     reuse_freed_memory()  # as the server does: without it, page faults halve the cached peer's rate
-    cpu = f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads"
-    device = cpu if args.device == "cpu" else torch.cuda.get_device_name(args.device)
+    device = describe_device(args.device)
     figures = {"dtype": args.dtype, "device": device, "torch": torch.__version__, "failures": []}
-    by_model, measured = {}, {}
     args.out.mkdir(parents=True, exist_ok=True)
-    for name in args.only:
-        by_model.setdefault(args.model or (WORKLOADS[name][2] if name in WORKLOADS else MEDIUM), []).append(name)
-    for model, names in by_model.items():
-        place = random_model(model, args.out, args.device) if model in SHAPES else model
-        for name, workload in measure(place, names, args, figures).items():
-            measured[name] = workload
+
+    summaries = {}
+    for model, names in names_by_model(args).items():
+        name_or_folder = random_model(model, args.out, args.device) if model in SHAPES else model
+        for name, workload in measure(name_or_folder, names, args, figures).items():
+            summaries[name] = workload
             print(*summary.lines(name, workload), sep="\n", flush=True)
-        (args.out / "figures.json").write_text(json.dumps(figures | {"workloads": measured}, indent=1))
+        (args.out / "figures.json").write_text(json.dumps(figures | {"workloads": summaries}, indent=1))
 
     for name, value in figures.items():
         print(f"{name}: {json.dumps(value)}")
-    summary.draw(measured, f"{args.dtype}, {device}", args.out / "chart.png")
+    summary.draw(summaries, f"{args.dtype}, {device}", args.out / "chart.png")
     print(f"Wrote figures.json and chart.png in {args.out}")
-    raise SystemExit("\n".join([*figures["failures"], *summary.disagreements(measured, args.dtype)]) or None)
+    problems = [*figures["failures"], *summary.disagreements(summaries, args.dtype)]
+    if problems:
+        raise SystemExit("\n".join(problems))
 
 
 if __name__ == "__main__":

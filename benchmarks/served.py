@@ -1,4 +1,4 @@
-"""Today's Steerline as `steerline serve`, with what its process and its metrics say of a run."""
+"""This checkout's Steerline as `steerline serve`, with what its process and its metrics say of a run."""
 
 import subprocess
 import sys
@@ -13,20 +13,45 @@ from prometheus_client.parser import text_string_to_metric_families
 import steerline as sl
 from ours import Ours
 
+_GPU_KV_CACHE_BYTES = 8 * 2**30  # the peers need the card too
+_RESET_PEAK = "5"  # what Linux takes in /proc/PID/clear_refs to forget the peak resident size
+
+
+def read_addresses(server):
+    """Reads a server's output until it is serving, and returns the last word of each line by its first.
+
+    That gives gRPC's address under "Serving", unless the server has ended.
+    """
+    addresses = {}
+    while "Serving" not in addresses:
+        words = server.stdout.readline().split()
+        if not words:
+            break
+        addresses[words[0]] = words[-1]
+    return addresses
+
+
+def peak_kibibytes(pid):
+    """Returns the largest resident size that a process has had, or None if it has ended."""
+    for line in Path("/proc", str(pid), "status").read_text().splitlines():
+        if line.startswith("VmHWM:"):
+            _label, size, _unit = line.split()
+            return int(size)
+    return None
+
 
 class Served(Ours):
     def __init__(self, model, dtype, device):
         flags = ["--dtype", dtype, "--device", device, "--port", "0", "--metrics-port", "0"]
-        flags += ["--kv-cache-bytes", str(8 << 30)] * (device != "cpu")  # the peers need the card too
+        if device != "cpu":
+            flags += ["--kv-cache-bytes", str(_GPU_KV_CACHE_BYTES)]
         command = [sys.executable, "-c", "from steerline_cli.main import main; main()", "serve", model, *flags]
         self._process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
-        said = {}
-        while "Serving" not in said:
-            if not (words := self._process.stdout.readline().split()):
-                raise SystemExit(f"The server did not start; try `steerline serve {model} {' '.join(flags)}`")
-            said[words[0]] = words[-1]
-        self._metrics = said["Metrics"]
-        self.use(sl.connect(said["Serving"]))
+        addresses = read_addresses(self._process)
+        if "Serving" not in addresses:
+            raise SystemExit(f"The server did not start; try `steerline serve {model} {' '.join(flags)}`")
+        self._metrics_url = addresses["Metrics"]
+        self.use(sl.connect(addresses["Serving"]))
 
     def close(self):
         super().close()
@@ -35,28 +60,30 @@ class Served(Ours):
 
     @contextmanager
     def stages(self, seconds):
-        """Fills `seconds` with the processor time of each stage in the block."""
-        before = self._seconds()
+        """Fills the dict `seconds` with the processor time that each stage takes during the block."""
+        before = self._processor_seconds()
         yield
-        seconds |= self._seconds() - before
-        seconds["server's other threads and stages"] = seconds.pop("server", 0) - sum(
-            seconds[name] for name in seconds.keys() - {"client", "server"}
-        )
+        seconds.update(self._processor_seconds() - before)
+        whole_server = seconds.pop("server", 0)
+        named_stages = sum(spent for stage, spent in seconds.items() if stage != "client")
+        seconds["server's other threads and stages"] = whole_server - named_stages
 
     def peak_gigabytes(self):
-        """The server's largest resident size since this was last called."""
-        folder = Path("/proc", str(self._process.pid))
-        status = dict(line.split(":", 1) for line in (folder / "status").read_text().splitlines())
-        (folder / "clear_refs").write_text("5")
-        return int(status["VmHWM"].split()[0]) * 1024 / 1e9
+        """Returns the server's largest resident size since this was last called."""
+        peak = peak_kibibytes(self._process.pid)
+        Path("/proc", str(self._process.pid), "clear_refs").write_text(_RESET_PEAK)
+        return peak * 1024 / 1e9
 
-    def _seconds(self):
-        found = Counter(client=time.process_time())
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(self._metrics) as page:
-            families = text_string_to_metric_families(page.read().decode())
-        for sample in (sample for family in families for sample in family.samples):
-            if sample.name == "steerline_stage_seconds_total":
-                found[sample.labels["stage"]] = sample.value
-            elif sample.name == "process_cpu_seconds_total":
-                found["server"] = sample.value
-        return found
+    def _processor_seconds(self):
+        """Returns the totals so far of the client, of the whole server, and of each of its stages."""
+        seconds = Counter(client=time.process_time())
+        without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with without_proxy.open(self._metrics_url) as page:
+            metrics = page.read().decode()
+        for family in text_string_to_metric_families(metrics):
+            for sample in family.samples:
+                if sample.name == "steerline_stage_seconds_total":
+                    seconds[sample.labels["stage"]] = sample.value
+                elif sample.name == "process_cpu_seconds_total":
+                    seconds["server"] = sample.value
+        return seconds

@@ -1,48 +1,82 @@
 """From rounds to figures: medians, ratios, the check of the answers, and the chart."""
 
 import functools
+import math
 
 import numpy as np
 from matplotlib.figure import Figure
 
-_OURS, _PEER, _ROOFLINE = "#0072b2", "#999999", "#e69f00"
+_OUR_COLOUR = "#0072b2"
+_PEER_COLOUR = "#999999"
+_ROOFLINE_COLOUR = "#e69f00"
+_CHART_COLUMNS = 2
+_FLOAT32_ERROR = 1e-4  # the most that is allowed
+_TIMES_THE_HOOKS_ERROR = 1.5  # the most that is allowed in bfloat16
 
 
 def summarise(rounds, unit, model, exact):
-    """A ratio is the median of each round's own, so that a slow spell of the machine falls on both of its sides."""
-    contenders, worked_out = {}, functools.cache(lambda truth: truth(exact))
-    for name in rounds[0].rates:
-        rates = np.array([done.rates[name] for done in rounds])
-        ratios = [done.rates["steerline"] for done in rounds] / rates
-        contenders[name] = {"rates": rates.tolist(), "median": np.median(rates), "steerline_over": np.median(ratios)}
+    """Returns a workload's entry in figures.json. `exact` is the model in float32, as `Hooks`."""
+    return {
+        "unit": unit,
+        "model": model.split("/")[-1],
+        "contenders": {name: _speed(rounds, name) for name in rounds[0].rates},
+        "errors": _errors(rounds, exact),
+        "stages": _medians([round_.stages for round_ in rounds]),
+        "gpu": _medians([round_.gpu for round_ in rounds]),
+    }
+
+
+def _speed(rounds, name):
+    """Returns a contender's rates, and Steerline's over them.
+
+    That ratio is the median of each round's own, so that a slow spell of the machine falls on both of its sides.
+    """
+    rates = np.array([round_.rates[name] for round_ in rounds])
+    our_rates = np.array([round_.rates["steerline"] for round_ in rounds])
+    return {"rates": rates.tolist(), "median": np.median(rates), "steerline_over": np.median(our_rates / rates)}
+
+
+def _errors(rounds, exact):
+    """Returns each contender's RMS error, as a share of the RMS of the true answers."""
+
+    @functools.cache  # most contenders share a round's truth
+    def work_out(truth):
+        return truth(exact)
+
     errors = {}
     for name in rounds[0].answers:
-        truths = [worked_out(done.own_truths.get(name, done.truth)) for done in rounds]
-        off = np.concatenate([done.answers[name] - truth for done, truth in zip(rounds, truths, strict=True)])
-        errors[name] = float(np.linalg.norm(off) / np.linalg.norm(np.concatenate(truths)))
-    watched = {"stages": _medians([done.stages for done in rounds]), "gpu": _medians([done.gpu for done in rounds])}
-    return {"unit": unit, "model": model.split("/")[-1], "contenders": contenders, "errors": errors, **watched}
+        answers = np.concatenate([round_.answers[name] for round_ in rounds])
+        truths = np.concatenate([work_out(round_.own_truths.get(name, round_.truth)) for round_ in rounds])
+        errors[name] = float(np.linalg.norm(answers - truths) / np.linalg.norm(truths))
+    return errors
 
 
-def _medians(rounds):
-    return {name: float(np.median([one.get(name, 0) for one in rounds])) for name in rounds[0]}
+def _medians(figures_by_round):
+    medians = {}
+    for name in figures_by_round[0]:
+        medians[name] = float(np.median([figures.get(name, 0) for figures in figures_by_round]))
+    return medians
 
 
 def disagreements(workloads, dtype):
-    """In bfloat16, an RMS error may be 1.5 times that of transformers' own."""
+    """Yields a line for each contender whose answers are too far from float32's."""
     for title, workload in workloads.items():
-        allowed = 1e-4 if dtype == "float32" else 1.5 * workload["errors"]["hooks"]
-        for name, error in workload["errors"].items():
-            if not error <= allowed:
+        errors = workload["errors"]
+        allowed = _FLOAT32_ERROR if dtype == "float32" else _TIMES_THE_HOOKS_ERROR * errors["hooks"]
+        for name, error in errors.items():
+            if not error <= allowed:  # which a NaN fails too
                 yield f"{title}: {name} is {error:.1e} from float32, and {allowed:.1e} is allowed"
 
 
 def lines(title, workload):
+    """Yields the lines that are printed for a workload."""
     yield f"{title}, on {workload['model']}, in {workload['unit']} a second"
-    for name, one in workload["contenders"].items():
-        spread, error = f"({min(one['rates']):.1f} to {max(one['rates']):.1f})", workload["errors"].get(name)
-        checked = "" if error is None else f"  error {error:.1e}"
-        yield f"  {name:26}{one['median']:9.1f} {spread:22} Steerline is {one['steerline_over']:7.2f}x{checked}"
+    for name, speed in workload["contenders"].items():
+        spread = f"({min(speed['rates']):.1f} to {max(speed['rates']):.1f})"
+        line = f"  {name:26}{speed['median']:9.1f} {spread:22} Steerline is {speed['steerline_over']:7.2f}x"
+        if name in workload["errors"]:
+            line += f"  error {workload['errors'][name]:.1e}"
+        yield line
     if stages := workload["stages"]:
         yield "  processor seconds: " + ", ".join(f"{name} {seconds:.2f}" for name, seconds in stages.items())
     if gpu := workload["gpu"]:
@@ -50,16 +84,31 @@ def lines(title, workload):
 
 
 def draw(workloads, heading, path):
-    figure = Figure(figsize=(10, 0.5 + 2.1 * -(-len(workloads) // 2)), layout="constrained")
+    """Writes a chart with a panel for each workload."""
+    chart_rows = math.ceil(len(workloads) / _CHART_COLUMNS)
+    figure = Figure(figsize=(10, 0.5 + 2.1 * chart_rows), layout="constrained")
     figure.suptitle(heading)
-    for index, (title, workload) in enumerate(workloads.items(), 1):
-        axes = figure.add_subplot(-(-len(workloads) // 2), 2, index)
-        ranked = sorted(workload["contenders"].items(), key=lambda pair: pair[1]["median"])
-        for name, one in ranked:
-            colour = _OURS if name.startswith("steerline") else _ROOFLINE if name == "roofline" else _PEER
-            spread = [[one["median"] - min(one["rates"])], [max(one["rates"]) - one["median"]]]
-            bars = axes.barh(name, one["median"], color=colour, xerr=spread)
-            axes.bar_label(bars, [f"{one['median']:,.{int(one['median'] < 100)}f}"], padding=3)
-        axes.set(title=f"{title}\n{workload['model']}", xlabel=f"{workload['unit']} a second", xmargin=0.15)
-        axes.spines[["top", "right"]].set_visible(False)
+    for panel, (title, workload) in enumerate(workloads.items(), 1):
+        _draw_panel(figure.add_subplot(chart_rows, _CHART_COLUMNS, panel), title, workload)
     figure.savefig(path, dpi=110)
+
+
+def _draw_panel(axes, title, workload):
+    speeds = workload["contenders"]
+    for name in sorted(speeds, key=lambda name: speeds[name]["median"]):
+        median = speeds[name]["median"]
+        below = median - min(speeds[name]["rates"])
+        above = max(speeds[name]["rates"]) - median
+        bars = axes.barh(name, median, color=_colour(name), xerr=[[below], [above]])
+        label = f"{median:,.1f}" if median < 100 else f"{median:,.0f}"
+        axes.bar_label(bars, [label], padding=3)
+    axes.set(title=f"{title}\n{workload['model']}", xlabel=f"{workload['unit']} a second", xmargin=0.15)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _colour(contender):
+    if contender.startswith("steerline"):
+        return _OUR_COLOUR
+    if contender == "roofline":
+        return _ROOFLINE_COLOUR
+    return _PEER_COLOUR

@@ -9,6 +9,6 @@ LOCAL = {
     "DO_NOT_TRACK": "1",
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # LLM stays in this process, and a lone worker in its engine's
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # vLLM's engine and its lone worker get no processes of their own
 }
 BENCHMARK = LOCAL | {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_LOGGING_LEVEL": "ERROR"}

@@ -1,7 +1,7 @@
 """What steering and monitors cost in vLLM, beside plain vLLM in the same run. Needs the environment of make test-vllm.
 
-Each engine lives in a process of its own and sleeps while another is timed. A case and the baseline take turns step by
-step, since a shared machine's speed drifts by more from one second to the next than steering costs.
+Each engine lives in a process of its own and sleeps while another is timed. A setup and the baseline take turns step
+by step, since a shared machine's speed drifts by more from one second to the next than steering costs.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from typing import NamedTuple
 
 import numpy as np
 from scipy import stats
@@ -20,114 +21,151 @@ import steerline as sl
 from inputs import directions
 from vllm_environment import BENCHMARK
 
-REQUESTS, PROMPT, NEW = 64, 32, 32
-_SPIN_SECONDS = 0.02  # for which an engine's idle threads still hold the cores
+REQUESTS = 64
+PROMPT_TOKENS = 32
+NEW_TOKENS = 32
 LIMITS = {"max_model_len": 256, "max_num_seqs": REQUESTS, "max_num_batched_tokens": 2048}
-# name -> the engine, and what it is asked for. The first is the baseline.
-CASES = {
+_SPIN_SECONDS = 0.02  # for which an engine's idle threads still hold the cores
+
+
+class Setup(NamedTuple):
+    engine: str  # setups that name the same engine share its process
+    options: dict  # for the engine's `run`
+
+
+# The first setup of each comparison is its baseline.
+COMPARISONS = {
     "steering": {
-        "plain vLLM": ("plain", {}),
-        "plain vLLM again, to show the noise": ("plain again", {}),
-        "plugin on, no steers": ("plugin", {}),
-        "1 distinct steer": ("plugin", {"distinct": 1}),
-        "64 distinct steers": ("plugin", {"distinct": 64}),
-        "64 distinct steers, each at every layer": ("plugin", {"distinct": 64, "everywhere": True}),
+        "plain vLLM": Setup("plain", {}),
+        "plain vLLM again, to show the noise": Setup("plain again", {}),
+        "plugin on, no steers": Setup("plugin", {}),
+        "1 distinct steer": Setup("plugin", {"distinct": 1}),
+        "64 distinct steers": Setup("plugin", {"distinct": 64}),
+        "64 distinct steers, each at every layer": Setup("plugin", {"distinct": 64, "everywhere": True}),
     },
-    "monitors": {"no monitors": ("service", {}), "8 monitors": ("service", {"monitors": 8})},
+    "monitors": {
+        "no monitors": Setup("server", {}),
+        "8 monitors": Setup("server", {"monitors": 8}),
+    },
 }
-engine, running = None, {}  # in each engine's own process
+
+# Each engine's process has its own of these.
+_engine = None
+_runs = {}  # the iterators of `_engine.run`, by name
 
 
-class Stock:
-    def __init__(self, model: str, dtype: str, eager: bool, plugin: dict | None) -> None:
+class StockVllm:
+    """vLLM's own `LLM`, with our plugin if `plugin_options` are given."""
+
+    def __init__(self, model: str, dtype: str, eager: bool, plugin_options: dict | None) -> None:
         from vllm import LLM
 
-        ours = {} if plugin is None else {"steerline": plugin}
-        self.llm = LLM(model, dtype=dtype, enforce_eager=eager, additional_config=ours, **LIMITS)
+        additional_config = {} if plugin_options is None else {"steerline": plugin_options}
+        self.llm = LLM(model, dtype=dtype, enforce_eager=eager, additional_config=additional_config, **LIMITS)
         config = self.llm.llm_engine.model_config
         self.layers = config.get_total_num_hidden_layers()
-        rows = directions(self.layers, config.get_hidden_size(), REQUESTS).values()
-        self.vectors = [sl.Vectors({"v": one}) for one in rows]
+        vectors = directions(self.layers, config.get_hidden_size(), REQUESTS)
+        self.vector_sets = [sl.Vectors({"v": vector}) for vector in vectors.values()]
 
     def run(self, prompts: list[list[int]], distinct: int = 0, everywhere: bool = False) -> Iterator[int]:
-        """The loop of `LLM.generate`. Yields how many tokens each step has finished."""
+        """Runs the loop of `LLM.generate`, and yields after each step the tokens of the requests that it finished."""
         from vllm import SamplingParams
 
         core = self.llm.llm_engine
         for index, ids in enumerate(prompts):
-            extra = None
-            if distinct:
-                # Distinct steers differ in their vector and, unless they are at every layer, in their layer too.
-                layers = "all" if everywhere else [(self.layers // 2 + index % distinct) % self.layers]
-                steer = {"vector": "v", "layers": layers, "alpha": 0.2, "scale": "relative"}
-                extra = {"steerline": {"steers": [steer], "vectors": self.vectors[index % distinct]}}
-            params = SamplingParams(temperature=0, max_tokens=NEW, ignore_eos=True, extra_args=extra)
+            extra = self._steering(index % distinct, everywhere) if distinct else None
+            params = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, extra_args=extra)
             core.add_request(str(index), {"prompt_token_ids": ids}, params)
         while core.has_unfinished_requests():
             yield sum(len(output.outputs[0].token_ids) for output in core.step() if output.finished)
 
+    def _steering(self, variant: int, everywhere: bool) -> dict:
+        """Returns a request's `extra_args`. Variants differ in their vector, and in their layer unless `everywhere`."""
+        layers = "all" if everywhere else [(self.layers // 2 + variant) % self.layers]
+        steer = {"vector": "v", "layers": layers, "alpha": 0.2, "scale": "relative"}
+        return {"steerline": {"steers": [steer], "vectors": self.vector_sets[variant]}}
 
-class Service:
+
+class ServersVllm:
     """The engine behind `steerline serve --engine vllm`, without gRPC, whose cost would dilute that of monitors."""
 
     def __init__(self, model: str, dtype: str, eager: bool) -> None:
         from steerline_server.engines.checkpoint import find_checkpoint
         from steerline_server.engines.vllm.client.engine import VllmEngine
 
-        flags = [f"--{name.replace('_', '-')}={value}" for name, value in LIMITS.items()] + ["--enforce-eager"] * eager
-        self.engine = VllmEngine(find_checkpoint(model), dtype, 4, flags)
-        self.rows = directions(self.engine.info.layers, self.engine.info.hidden, 1)["v0"].astype(np.float32)
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in LIMITS.items()]
+        if eager:
+            flags.append("--enforce-eager")
+        self.engine = VllmEngine(find_checkpoint(model), dtype, max_steers=4, flags=flags)
+        self.vector = directions(self.engine.info.layers, self.engine.info.hidden, 1)["v0"]  # [layers, hidden]
 
     def run(self, prompts: list[list[int]], monitors: int = 0) -> Iterator[int]:
-        """Its steps are not ours to take, so the whole run counts as one."""
+        """Yields the count of all tokens, once: this engine takes its own steps, so the whole run counts as one."""
         from steerline_data.sites import Site
         from steerline_server.engines.generation import Generation, MonitorDirection, Sample
 
-        layers = np.linspace(0, len(self.rows) - 1, monitors, dtype=int).tolist()
-        sample = Sample(monitors=[MonitorDirection(Site(layer), self.rows[layer]) for layer in layers])
+        layers = np.linspace(0, len(self.vector) - 1, monitors, dtype=int).tolist()
+        sample = Sample(monitors=[MonitorDirection(Site(layer), self.vector[layer]) for layer in layers])
 
-        async def one(ids: list[int]) -> list[int]:
-            return [token.id async for token in self.engine.generate(Generation(tuple(ids), (), sample, NEW), NEW + 1)]
+        async def generate(ids: list[int]) -> list[int]:
+            generation = Generation(prompt=tuple(ids), case=(), sample=sample, max_tokens=NEW_TOKENS)
+            return [token.id async for token in self.engine.generate(generation, backlog=NEW_TOKENS + 1)]
 
-        async def together() -> list[int]:
-            return [token for tokens in await asyncio.gather(*map(one, prompts)) for token in tokens]
+        async def generate_all() -> list[list[int]]:
+            return await asyncio.gather(*(generate(ids) for ids in prompts))
 
-        yield len(asyncio.run(together()))
-
-
-def start(kind: str, model: str, dtype: str, eager: bool, max_steers: int) -> None:
-    global engine
-    plugin = {"max_steers": max_steers} if kind == "plugin" else None
-    engine = Service(model, dtype, eager) if kind == "service" else Stock(model, dtype, eager, plugin)
+        yield sum(len(tokens) for tokens in asyncio.run(generate_all()))
 
 
-def step(name: str, asked: dict, seed: list[int]) -> tuple[float, int]:
-    """The seconds that a case's next step takes, and the tokens that it finishes."""
-    if name not in running:
-        prompts = np.random.default_rng(seed).integers(100, 30000, (REQUESTS, PROMPT)).tolist()  # nothing to cache
-        running[name] = engine.run(prompts, **asked)
+def start(engine: str, args: argparse.Namespace) -> None:
+    """Starts the named engine in this process."""
+    global _engine
+    if engine == "server":
+        _engine = ServersVllm(args.model, args.dtype, args.eager)
+    else:
+        plugin_options = {"max_steers": args.max_steers} if engine == "plugin" else None
+        _engine = StockVllm(args.model, args.dtype, args.eager, plugin_options)
+
+
+def step(run_name: str, options: dict, seed: list[int]) -> tuple[float, int]:
+    """Takes the next step of a run on this process's engine. Returns its seconds, and the tokens that it finished."""
+    if run_name not in _runs:
+        prompts = np.random.default_rng(seed).integers(100, 30000, (REQUESTS, PROMPT_TOKENS))  # nothing to cache
+        _runs[run_name] = _engine.run(prompts.tolist(), **options)
     began = time.perf_counter()
-    tokens = next(running[name])
+    tokens = next(_runs[run_name])
     return time.perf_counter() - began, tokens
 
 
-def race(pools: dict, cases: dict, seed: list[int]) -> list[float]:
-    """Each case's seconds."""
-    seconds, left = dict.fromkeys(cases, 0.0), dict.fromkeys(cases, REQUESTS * NEW)
+def race(processes: dict, setups: dict[str, Setup], seed: list[int]) -> dict[str, float]:
+    """Runs the setups a step at a time, in a random order, and returns the seconds of each."""
+    seconds = dict.fromkeys(setups, 0.0)
+    tokens_left = dict.fromkeys(setups, REQUESTS * NEW_TOKENS)
     rng = np.random.default_rng(seed)
-    while any(left.values()):
-        for name in rng.permutation([name for name in cases if left[name]]):
-            (kind, asked), own = cases[name], [*seed, len(name)]
-            took, tokens = pools[kind].submit(step, f"{name} {seed}", asked, own).result()
-            seconds[name] += took
-            left[name] -= tokens
+    while unfinished := [name for name in setups if tokens_left[name]]:
+        for name in rng.permutation(unfinished):
+            setup = setups[name]
+            prompts_seed = [*seed, len(name)]  # so that two setups on one engine have different prompts
+            pending = processes[setup.engine].submit(step, f"{name} {seed}", setup.options, prompts_seed)
+            step_seconds, tokens = pending.result()
+            seconds[name] += step_seconds
+            tokens_left[name] -= tokens
             time.sleep(_SPIN_SECONDS)
-    return list(seconds.values())
+    return seconds
+
+
+def print_cost(name: str, baseline: str, races: list[dict[str, float]]) -> None:
+    baseline_seconds = np.array([seconds[baseline] for seconds in races])
+    own_seconds = np.array([seconds[name] for seconds in races])
+    costs = 100 * (own_seconds / baseline_seconds - 1)
+    low, high = stats.ttest_1samp(costs, 0).confidence_interval()
+    rate = REQUESTS * NEW_TOKENS / np.median(baseline_seconds)
+    print(f"{name:40} {costs.mean():+5.1f}% time (95%: {low:+.1f} to {high:+.1f}); {baseline}: {rate:.0f} tokens/s")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=CASES)
+    parser.add_argument("what", choices=COMPARISONS)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float32"])
     parser.add_argument("--eager", action="store_true")
@@ -136,25 +174,28 @@ def main() -> None:
     args = parser.parse_args()
     os.environ.update(BENCHMARK)
     os.environ.setdefault("OMP_NUM_THREADS", str(os.cpu_count()))
-    cases = CASES[args.what]
-    baseline, *others = cases
-    seconds: dict[str, list[list[float]]] = {name: [] for name in others}
+
+    setups = COMPARISONS[args.what]
+    baseline, *others = setups
+    races = {name: [] for name in others}
     with ExitStack() as stack:
-        pools = {}
-        for kind in dict.fromkeys(kind for kind, _ in cases.values()):
-            pools[kind] = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
-            pools[kind].submit(start, kind, args.model, args.dtype, args.eager, args.max_steers).result()
-        for turn in range(args.rounds + 1):  # the first round warms up
+        processes = {}  # by engine
+        for setup in setups.values():
+            if setup.engine not in processes:
+                process = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+                process.submit(start, setup.engine, args).result()
+                processes[setup.engine] = process
+        for turn in range(args.rounds + 1):
             for index, name in enumerate(others):
-                seconds[name].append(race(pools, {one: cases[one] for one in (baseline, name)}, [turn, index]))
-    print(
-        f"{args.model}, {args.dtype}, {'eager' if args.eager else 'compiled'}, {REQUESTS} x ({PROMPT} + {NEW}) tokens"
-    )
-    for name, pairs in seconds.items():
-        before, after = np.array(pairs[1:]).T
-        costs, rate = 100 * (after / before - 1), REQUESTS * NEW / np.median(before)
-        low, high = stats.ttest_1samp(costs, 0).confidence_interval()
-        print(f"{name:40} {costs.mean():+5.1f}% time (95%: {low:+.1f} to {high:+.1f}); {baseline}: {rate:.0f} tokens/s")
+                pair = {baseline: setups[baseline], name: setups[name]}
+                seconds = race(processes, pair, seed=[turn, index])
+                if turn > 0:  # the first only warms up
+                    races[name].append(seconds)
+
+    mode = "eager" if args.eager else "compiled"
+    print(f"{args.model}, {args.dtype}, {mode}, {REQUESTS} x ({PROMPT_TOKENS} + {NEW_TOKENS}) tokens")
+    for name in others:
+        print_cost(name, baseline, races[name])
 
 
 if __name__ == "__main__":

@@ -8,46 +8,60 @@ from steerline_server.engines.torch.allocator import reuse_freed_memory
 from vllm import LLM, SamplingParams
 
 
-class Plugin:
+class VllmWithPlugin:
     """Stock vLLM with our plugin."""
 
     def __init__(self, model, dtype):
         reuse_freed_memory()  # in place of the tcmalloc that vLLM's docs advise on a CPU
         self.llm = LLM(model, dtype=dtype, max_model_len=1024, additional_config={"steerline": {"max_steers": 1}})
 
-    def generate(self, prompts, cells, count):
+    def generate(self, prompts, steers, new_tokens):
+        """Returns the ids that are written for each prompt, under its own steer."""
         params = []
-        for cell in cells:
-            steer = sl.Steer("v", [cell.layer], alpha=cell.alpha, positions=cell.positions)
-            extra = {"steerline": {"steers": [steer], "vectors": sl.Vectors({"v": {cell.layer: cell.unit}})}}
-            params.append(SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, extra_args=extra))
-        return [list(output.outputs[0].token_ids) for output in self.llm.generate(prompts, params, use_tqdm=False)]
+        for steer in steers:
+            sdk_steer = sl.Steer("v", [steer.layer], alpha=steer.alpha, positions=steer.positions)
+            vectors = sl.Vectors({"v": {steer.layer: steer.unit}})
+            extra = {"steerline": {"steers": [sdk_steer], "vectors": vectors}}
+            params.append(SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, extra_args=extra))
+        replies = self.llm.generate(prompts, params, use_tqdm=False)
+        return [list(reply.outputs[0].token_ids) for reply in replies]
 
 
-class Lens:
+class VllmLens:
+    """vLLM with the plugin of vllm-lens."""
+
     def __init__(self, model, dtype, choices):
         reuse_freed_memory()
-        self.llm, self.choices = LLM(model, dtype=dtype, max_model_len=1024), choices
+        self.llm = LLM(model, dtype=dtype, max_model_len=1024)
+        self.choices = choices
 
-    def score(self, prompts, cell):
+    def score(self, prompts, steer):
+        """Returns the probs [prompts, choices]."""
         from vllm_lens import SteeringVector
 
         params = []
         for ids in self.llm.get_tokenizer()(prompts)["input_ids"]:
-            where = {"activations": torch.tensor(cell.unit)[None]}
-            if cell.positions == "last":
-                where = {"activations": where["activations"][None], "position_indices": [len(ids) - 1]}
-            steer = SteeringVector(**where, layer_indices=[cell.layer], scale=cell.alpha, norm_match=True)
-            extra = {"apply_steering_vectors": [steer]}
+            activations = torch.tensor(steer.unit)[None]  # [layers, hidden]
+            if steer.positions == "last":  # it then takes [layers, positions, hidden]
+                placement = {"activations": activations[None], "position_indices": [len(ids) - 1]}
+            else:
+                placement = {"activations": activations}
+            vector = SteeringVector(**placement, layer_indices=[steer.layer], scale=steer.alpha, norm_match=True)
+            extra = {"apply_steering_vectors": [vector]}
             params.append(SamplingParams(max_tokens=1, logprob_token_ids=self.choices, extra_args=extra))
-        first = [output.outputs[0].logprobs[0] for output in self.llm.generate(prompts, params, use_tqdm=False)]
-        probs = np.exp([[logprobs[token].logprob for token in self.choices] for logprobs in first])
+
+        logprobs = []
+        for reply in self.llm.generate(prompts, params, use_tqdm=False):
+            first_token = reply.outputs[0].logprobs[0]
+            logprobs.append([first_token[choice].logprob for choice in self.choices])
+        probs = np.exp(logprobs)
         return probs / probs.sum(1, keepdims=True)
 
     def states(self, prompts, layers, positions):
+        """Returns the states [positions of every prompt, layers, hidden]."""
         params = [SamplingParams(max_tokens=1, extra_args={"output_residual_stream": layers}) for _ in prompts]
-        streams = [
-            output.activations["residual_stream"] for output in self.llm.generate(prompts, params, use_tqdm=False)
-        ]
-        chosen = [stream[:, -1:] if positions == "last" else stream for stream in streams]
-        return torch.cat(chosen, 1).transpose(0, 1).float().numpy()
+        replies = self.llm.generate(prompts, params, use_tqdm=False)
+        streams = [reply.activations["residual_stream"] for reply in replies]  # each [layers, tokens, hidden]
+        if positions == "last":
+            streams = [stream[:, -1:] for stream in streams]
+        return torch.cat(streams, 1).transpose(0, 1).float().numpy()
