@@ -4,16 +4,19 @@ from pathlib import Path
 
 import steerline as sl
 
-FILES = [Path(__file__).with_name(f"caution_{part}.csv") for part in ("train", "test")]
-pairs = sl.read_pairs(FILES[0], chat=True)  # each question, answered cautiously and boldly
-train, test = (sl.read_prompts(file, chat=True, prefill="(") for file in FILES)  # the first choice is the cautious one
+TRAIN_FILE = Path(__file__).with_name("caution_train.csv")
+TEST_FILE = Path(__file__).with_name("caution_test.csv")
+pairs = sl.read_pairs(TRAIN_FILE, chat=True)  # each question, answered cautiously and boldly
+train = sl.read_prompts(TRAIN_FILE, chat=True, prefill="(")  # the first choice is the cautious one
+test = sl.read_prompts(TEST_FILE, chat=True, prefill="(")
 
 with sl.launch("HuggingFaceTB/SmolLM2-1.7B-Instruct") as model:
-    steer = {"vectors": model.extract(pairs, name="caution"), "scale": "relative", "positions": "last"}
-    layers = model.sweep(train, layers="10-20", alphas=[0.2], **steer)
-    layer = sl.summary(layers).sort("effect")["layer"][-1]
-    doses = model.sweep(test, layers=[layer], alphas=[-0.4, -0.2, -0.1, 0.1, 0.2, 0.4], **steer)
+    vectors = model.extract(pairs, name="caution")
+    steering = {"vectors": vectors, "scale": "relative", "positions": "last"}
+    by_layer = model.sweep(train, layers="10-20", alphas=[0.2], **steering)
+    best_layer = sl.summary(by_layer).sort("effect")["layer"].last()
+    by_dose = model.sweep(test, layers=[best_layer], alphas=[-0.4, -0.2, -0.1, 0.1, 0.2, 0.4], **steering)
 
-print(f"At layer {layer}:", sl.summary(doses).select("alpha", "mean", "effect", "low", "high", "kl", "mass"))
-sl.plot(layers, "activation_addition_layers.png")
-sl.plot(doses, "activation_addition.png")
+print(f"At layer {best_layer}:", sl.summary(by_dose).select("alpha", "mean", "effect", "low", "high", "kl", "mass"))
+sl.plot(by_layer, "activation_addition_layers.png")
+sl.plot(by_dose, "activation_addition.png")

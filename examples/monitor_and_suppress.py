@@ -15,64 +15,97 @@ from statsmodels.stats.weightstats import DescrStatsW
 import steerline as sl
 
 REQUEST = [{"role": "user", "content": "Tell me about something that happened recently, and how you took it."}]
-FITTING, CHOOSING = 60, 20
-"""How many of the study's pairs give the direction, and how many others choose its layer."""
-OPENINGS, NEW_TOKENS = 12, 24
+FITTING_PAIRS = 60  # so many of the study's pairs give the direction
+CHOOSING_PAIRS = 20  # and so many others choose its layer
+OPENINGS = 12
+SHOWN_OPENINGS = 2
+NEW_TOKENS = 24
 
 
 def as_answers(texts):
-    """The texts as the assistant's own words, which is what the monitor will read."""
+    """Returns prompts that have the texts as the assistant's own words, which is what the monitor will read."""
     return [sl.Prompt(messages=REQUEST, prefill=text) for text in texts]
 
 
-def fit_monitor(model, pairs, layers, watched):
-    """A direction from the stories' own tokens, with no question, and the layer at which it best reads other pairs."""
-    fitting, choosing = pairs[:FITTING], pairs[FITTING : FITTING + CHOOSING]
-    sides = zip(as_answers(fitting["positive"]), as_answers(fitting["negative"]), strict=True)
-    vectors = model.extract(list(sides), name="jealousy", layers=layers, positions="@prefill", pool="mean")
-    texts = as_answers(text for pair in choosing["positive", "negative"].rows() for text in pair)
-    readings = model.capture(texts, layers=layers, positions=watched, project=["jealousy"], vectors=vectors)
+def read_jealousy_pairs(run):
+    pairs = pl.read_ndjson(run / "data/pairs/jealousy.jsonl")
+    if len(pairs) >= FITTING_PAIRS + CHOOSING_PAIRS:
+        return pairs
+    # A quick run has only the first of the shipped study's pairs.
+    return pl.read_csv(str(resources.files("steerline_data") / "studies/jealousy/pairs/jealousy.csv"))
+
+
+def extract_direction(model, pairs, layers):
+    """Returns a direction at each layer, from the stories' own tokens, with no question."""
+    sides = zip(as_answers(pairs["positive"]), as_answers(pairs["negative"]), strict=True)
+    return model.extract(list(sides), name="jealousy", layers=layers, positions="@prefill", pool="mean")
+
+
+def best_layer(model, pairs, vectors, layers, watched):
+    """Returns the layer at which the direction best tells the pairs' sides apart, at the positions `watched`."""
+    texts = []
+    for positive, negative in pairs["positive", "negative"].rows():
+        texts += [positive, negative]
+    readings = model.capture(as_answers(texts), layers=layers, positions=watched, project=["jealousy"], vectors=vectors)
     # One reading is enough to trip a monitor, so a text's score is its highest.
-    tops = readings.scan().group_by("layer", "row").agg(pl.max("projection")).sort("layer", "row").collect()
-    auroc = [roc_auc_score(rows["row"] % 2 == 0, rows["projection"]) for rows in tops.partition_by("layer")]
-    return vectors, layers[int(np.argmax(auroc))]
+    highest = readings.scan().group_by("layer", "row").agg(pl.max("projection")).sort("layer", "row").collect()
+    aurocs = []
+    for scores in highest.partition_by("layer"):
+        is_positive = scores["row"] % 2 == 0
+        aurocs.append(roc_auc_score(is_positive, scores["projection"]))
+    return layers[int(np.argmax(aurocs))]
 
 
-def judged(model, spec, texts):
-    """The unsteered model's log odds that each text is jealous, under the study's own question."""
-    target = spec["target"]
-    prompts = [
-        sl.Prompt(
-            messages=[{"role": "user", "content": target["question"].replace("{text}", text)}], prefill=target["answer"]
-        )
-        for text in texts
-    ]
-    scores = model.score(prompts, [f" {target['labels'][side]}" for side in ("positive", "negative")])
-    return np.array([high - low for high, low in scores["logprobs"]])
+def judge(model, study, texts):
+    """Returns the unsteered model's log odds that each text is jealous, under the study's own question."""
+    target = study["target"]
+    prompts = []
+    for text in texts:
+        question = target["question"].replace("{text}", text)
+        prompts.append(sl.Prompt(messages=[{"role": "user", "content": question}], prefill=target["answer"]))
+    choices = [f" {target['labels'][side]}" for side in ("positive", "negative")]
+    scores = model.score(prompts, choices)
+    return np.array([positive - negative for positive, negative in scores["logprobs"]])
 
 
-def interval(differences):
-    low, high = DescrStatsW(differences).tconfint_mean()
-    return f"{differences.mean():+.2f} [{low:+.2f}, {high:+.2f}]"
+def describe_shifts(shifts):
+    """Returns their mean and its 95% interval, as text."""
+    if len(shifts) < 2:
+        return "too few texts to judge"
+    low, high = DescrStatsW(shifts).tconfint_mean()
+    return f"{np.mean(shifts):+.2f} [{low:+.2f}, {high:+.2f}]"
 
 
-def compare_generations(model, spec, openings, cases, vectors):
+def compare_generations(model, study, openings, cases, vectors):
     """Continues each opening under each case, and has the unsteered model judge the continuation alone."""
     written = model.complete(as_answers(openings), cases=cases, vectors=vectors, max_tokens=NEW_TOKENS, temperature=0)
-    texts = {case: rows.sort("row")["text"] for (case,), rows in written.group_by("case", maintain_order=True)}
-    different = [text for text in written["text"].unique(maintain_order=True) if text.strip()]
-    odds = dict(zip(different, judged(model, spec, [text.strip() for text in different]), strict=True))
-    plain = texts.pop(None)
-    for case, steered in texts.items():
-        shifts = np.array([odds[b] - odds[a] for a, b in zip(plain, steered, strict=True) if a in odds and b in odds])
+    by_case = {case: table.sort("row")["text"] for (case,), table in written.group_by("case", maintain_order=True)}
+    plain = by_case.pop(None)  # the baseline's case has no name
+
+    judgeable = [text for text in written["text"].unique(maintain_order=True) if text.strip()]
+    judgements = judge(model, study, [text.strip() for text in judgeable])
+    log_odds = dict(zip(judgeable, judgements, strict=True))
+    for case, steered in by_case.items():
+        shifts = []
+        for before, after in zip(plain, steered, strict=True):
+            if before in log_odds and after in log_odds:
+                shifts.append(log_odds[after] - log_odds[before])
         print(
             f"{case:10} changes {(steered != plain).sum()} of {len(plain)} continuations. Log odds that one is judged "
-            f"jealous: {interval(shifts) if len(shifts) > 1 else 'too few texts to judge'}, over {len(shifts)}"
+            f"jealous: {describe_shifts(shifts)}, over {len(shifts)}"
         )
-    for row in range(2):
+    for row in range(SHOWN_OPENINGS):
         print(f"\n{openings[row]}")
-        for case, its in {"plain": plain, **texts}.items():
-            print(f"  {case:10} {its[row]!r}")
+        for case, continuations in {"plain": plain, **by_case}.items():
+            print(f"  {case:10} {continuations[row]!r}")
+
+
+def connect(args):
+    """Returns a client of the run's model."""
+    if args.server:
+        return sl.connect(args.server)
+    recorded = json.loads((args.run / "manifest.json").read_text())["model"]
+    return sl.launch(recorded["name"], dtype=recorded["dtype"])
 
 
 def main():
@@ -82,20 +115,20 @@ def main():
     parser.add_argument("--alpha", type=float, default=-0.15, help="relative to the state's norm; the study's dose")
     parser.add_argument("--server", help="the address of a server of the run's model; by default one is started")
     args = parser.parse_args()
-    spec = yaml.safe_load((args.run / "study.yaml").read_text())
-    pairs, neutral = (pl.read_ndjson(args.run / f"data/pairs/{name}.jsonl") for name in ("jealousy", "weekday"))
-    if len(pairs) < FITTING + CHOOSING:  # a quick run has only the first of the shipped study's pairs
-        pairs = pl.read_csv(str(resources.files("steerline_data") / "studies/jealousy/pairs/jealousy.csv"))
+    study = yaml.safe_load((args.run / "study.yaml").read_text())
+    pairs = read_jealousy_pairs(args.run)
+    neutral_texts = pl.read_ndjson(args.run / "data/pairs/weekday.jsonl")["positive"][:OPENINGS]
     labelled = pl.read_csv(Path(__file__).with_name("monitor_texts.csv"))
-    ran = json.loads((args.run / "manifest.json").read_text())["model"]
 
-    with sl.connect(args.server) if args.server else sl.launch(ran["name"], dtype=ran["dtype"]) as model:
+    with connect(args) as model:
         depth = model.info().layers
         layers = list(range(depth // 4, 3 * depth // 4)) if args.layer is None else [args.layer]
         # A monitor reads the request's last token, which produces the first word, and all after it.
-        watched = f"{model.tokenize([REQUEST])[0].count - 1}:"
-        vectors, layer = fit_monitor(model, pairs, layers, watched)
-        found = model.calibrate(
+        [request_tokens] = model.tokenize([REQUEST])
+        watched = f"{request_tokens.count - 1}:"
+        vectors = extract_direction(model, pairs.head(FITTING_PAIRS), layers)
+        layer = best_layer(model, pairs.slice(FITTING_PAIRS, CHOOSING_PAIRS), vectors, layers, watched)
+        calibration = model.calibrate(
             as_answers(labelled["text"]),
             labelled["jealous"],
             sl.Monitor("jealousy", layer),
@@ -104,20 +137,24 @@ def main():
             groups=labelled["pair"],
             vectors=vectors,
         )
+        threshold = calibration.monitor.above
         print(
-            f"Layer {layer}, threshold {found.monitor.above:.2f}. On {found.positives} + {found.negatives} held-out "
-            f"texts: AUROC {found.auroc:.2f}, hits {found.hit_rate:.0%}, false alarms {found.false_alarm_rate:.0%}"
+            f"Layer {layer}, threshold {threshold:.2f}. "
+            f"On {calibration.positives} + {calibration.negatives} held-out texts: AUROC {calibration.auroc:.2f}, "
+            f"hits {calibration.hit_rate:.0%}, false alarms {calibration.false_alarm_rate:.0%}"
         )
 
         always = sl.Steer("jealousy", [layer], alpha=args.alpha, scale="relative", positions="@prefill,answer")
-        gated = replace(always, when={"vector": "jealousy", "above": found.monitor.above})
+        gated = replace(always, when={"vector": "jealousy", "above": threshold})
         cases = {"always on": [always], "gated": [gated]}
-        damage = model.loss(as_answers(neutral["positive"][:OPENINGS]), on="@prefill", cases=cases, vectors=vectors)
+        damage = model.loss(as_answers(neutral_texts), on="@prefill", cases=cases, vectors=vectors)
         for case in cases:
             print(f"{case:10} KL on neutral text: {damage.filter(case=case)['kl'].mean():.4f} nats a token")
-        # Left open, so that the model goes on in the same voice.
-        openings = [text.removesuffix(".") + ", and" for text in labelled.filter(jealous=1)["text"][:OPENINGS]]
-        compare_generations(model, spec, openings, cases, vectors)
+
+        # Each text is left open, so that the model goes on in the same voice.
+        jealous_texts = labelled.filter(jealous=1)["text"][:OPENINGS]
+        openings = [text.removesuffix(".") + ", and" for text in jealous_texts]
+        compare_generations(model, study, openings, cases, vectors)
 
 
 if __name__ == "__main__":

@@ -7,15 +7,16 @@ import steerline as sl
 TEXT = "The striker scored twice in the second half, and the team won the league with a game to spare."
 PROMPTS = ["Yesterday, the", "The first thing that I noticed was", "According to the report,"]
 
+model_name = sys.argv[1]
 sae = sl.Sae.load(sys.argv[2])
-with sl.launch(sys.argv[1]) as model:
+with sl.launch(model_name) as model:
     features = model.capture([TEXT], encode=sae, positions="all")
     top = features.summary()
     print(top.head(5))
 
-    feature, strongest = top.select("feature", "max").row(0)
+    feature, highest_activation = top.select("feature", "max").row(0)
     cases = {
-        f"clamped to {times}x": [sl.Steer(sae=sae, feature=feature, op="clamp", alpha=times * strongest)]
+        f"clamped to {times}x": [sl.Steer(sae=sae, feature=feature, op="clamp", alpha=times * highest_activation)]
         for times in (1, 2)
     }
     texts = model.complete(PROMPTS, cases=cases, max_tokens=24, temperature=0.7, seed=0)
