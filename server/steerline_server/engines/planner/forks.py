@@ -1,8 +1,10 @@
 """Phase 3: makes the steered rows, for all items at once.
 
-The stage tokens of all items are laid in one *line*, item after item. Each item has its unsteered tokens, then its
-*origin*, then its steered tokens, and its layout names them by offsets from that origin, negative or not. This phase
-finds the row of each. Two steered stage tokens are the same row if they have
+The stage tokens of all items are laid in one *line*, item after item. Each item has one entry for what its first
+token follows, then its unsteered tokens, and then its steered ones, which start at its *origin*. Its layout names them
+all by offsets from that origin, negative or not. This phase finds the row of each.
+
+Two steered stage tokens are the same row if they have
 
 - the same *source*, which is the row that they fork from, and so the same token, position, and state up to the fork;
 - the same *anchor*, which is the row that their stage's first token follows, so that both stages start at one place;
@@ -75,7 +77,7 @@ def _line_of_unsteered_rows(items: Sequence[StagedItem], unsteered: UnsteeredRow
     line: list[int] = []
     origins = []
     for staged, rows in zip(items, unsteered.of_item, strict=True):
-        line += [rows.before, *rows.own, *rows.added]
+        line += [rows.cached_before_first, *rows.own_tokens, *rows.continuation_tokens]
         origins.append(len(line))
         line += [NO_ROW] * staged.layout.steered_count
     return ForkedRows(unsteered.draft, np.array(line, np.int64), origins)

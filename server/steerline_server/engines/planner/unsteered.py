@@ -3,10 +3,12 @@
 An item's tokens fall into three runs, any of which may be empty:
 
     in `prefix.steered`    only in `prefix.base`    in neither
-    no row                 a cached row each        a row each, to be computed
+    a cached row for the   a cached row each        a row each, to be computed
+    last, to be followed
 
 One kind of row here is steered after all. A decode step whose token no other item has would save nothing by a fork. So
-its one row takes all of its edits from the start, as its `own_steering`. For any other item, that is the empty one.
+its one row takes all of its edits from the start, as its `own_steering`. (A decode step's `prefix.base` is its
+`prefix.steered`, so that row has the steered history.) For any other item, `own_steering` is the empty one.
 """
 
 from collections.abc import Sequence
@@ -24,9 +26,9 @@ from steerline_server.engines.tokens import Ids
 class ItemRows(NamedTuple):
     """One item's rows of the draft."""
 
-    before: int  # what its steered rows follow: the cached row of the last token of `prefix.steered`, or NO_ROW
-    own: list[int]  # of its own tokens, from the first planned one on
-    added: list[int]  # of the tokens that its tree of continuations adds
+    cached_before_first: int  # what its steered rows follow: the row of the last token of `prefix.steered`, or NO_ROW
+    own_tokens: list[int]  # from the first planned one on
+    continuation_tokens: list[int]  # those that its tree of continuations adds
 
 
 class UnsteeredRows(NamedTuple):
@@ -56,7 +58,7 @@ def _item_rows(builder: "_RowBuilder", staged: StagedItem) -> ItemRows:
     node_rows = [own[-1]]  # node 0 is the item's last own token
     for token, parent_node in zip(tree.added_tokens, tree.parents[1:], strict=True):
         node_rows += builder.rows_after(node_rows[parent_node], (token,), staged.own_steering)
-    return ItemRows(before=end_of_steered, own=own, added=node_rows[1:])
+    return ItemRows(end_of_steered, own_tokens=own, continuation_tokens=node_rows[1:])
 
 
 class _RowBuilder:

@@ -105,7 +105,8 @@ def _stored_keys(items: Sequence[StagedItem], versions: Sequence[list[Version]],
 def _with_loaded_rows(uses: Uses) -> Uses:
     """Gives each read of a cached token a row to read instead, since a cached row is in no layer's tensor.
 
-    Such a *loaded row* forks from the cached one at the layer that is read, has no history, and goes no further.
+    Such a *loaded row* forks from the cached one at the layer that is read, has no history, and goes no further. So
+    it holds that block's output. No other site is read from a cached token: the cache ends the prefix before it.
     """
     outputs = uses.outputs
     cached_reads = np.flatnonzero(uses.draft.is_cached[outputs.rows])
