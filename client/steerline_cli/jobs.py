@@ -1,6 +1,6 @@
 """Running a command's job through the SDK's runner, with its progress on standard error."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -38,11 +38,16 @@ class CommandJob:
     sets: Sequence[sl.Vectors | sl.Sae]
     skip_too_long: bool
 
-    def to_folder(self, kind: Kind, folder: Path, doing: str) -> RowCounts:
+    def to_folder(
+        self, kind: Kind, folder: Path, doing: str, announce: Callable[[Task[RunSpec]], None] | None = None
+    ) -> RowCounts:
+        """`announce` gets the task of the input's first block, before the model runs."""
         runner = self.client.runner
+        job = wait(runner.folder_job(self.spec, self.corpus, {kind: folder}, self.sets, self.skip_too_long))
+        if announce:
+            announce(job.task)
         with progress(doing) as report:
-            work = runner.to_folders(self.spec, self.corpus, {kind: folder}, self.sets, report, self.skip_too_long)
-            manifest = wait(work)
+            manifest = wait(runner.to_folders(job, report))
         return RowCounts(ran=manifest.rows - len(manifest.skipped), skipped=len(manifest.skipped))
 
     def to_file(self, kind: Kind, file: Path, doing: str) -> RowCounts:

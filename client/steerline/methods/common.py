@@ -57,7 +57,8 @@ class Job:
         """Writes the rows that the folders lack, and returns the first folder's results."""
         paths = {kind: Path(folder) for kind, folder in folders.items()}
         progress = self.options.get("progress")
-        await self.runner.to_folders(self.spec, self.corpus, paths, self.vectors, progress, self._skips_too_long)
+        job = await self.runner.folder_job(self.spec, self.corpus, paths, self.vectors, self._skips_too_long)
+        await self.runner.to_folders(job, progress)
         return load(next(iter(paths.values())))
 
     async def task_for_memory(self) -> Task[RunSpec]:

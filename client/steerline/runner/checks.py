@@ -145,6 +145,7 @@ async def check_rows(task: Task[RunSpec], skip_too_long: bool) -> Task[RunSpec]:
     steered = {steer.parsed_positions() for steer in steers_of(spec)}
     too_long_ids = task.over_a_message()
     encodings = Encodings(spec, source)
+    token_total = 0
     counting = Task(task.connection, task.info, counting_spec(spec), source, too_long=dict(too_long_ids))
     async for row, sent, tokens in _tokenised(counting):
         if tokens.too_long or (isinstance(spec, GenerateSpec) and tokens.count > longest_prompt):
@@ -153,10 +154,11 @@ async def check_rows(task: Task[RunSpec], skip_too_long: bool) -> Task[RunSpec]:
         with error_context(source.name(row)):
             _check_row(spec, steered, source.prompts[row], tokens)
         encodings.keep(row, sent, tokens)
+        token_total += tokens.count
     if too_long_ids:
         _refuse_or_warn(task, too_long_ids, skip_too_long)
         task = replace(task, too_long=too_long_ids)
-    return replace(task, encodings=encodings)
+    return replace(task, encodings=encodings, token_total=token_total)
 
 
 def _refuse_or_warn(task: Task[RunSpec], too_long_ids: dict[int, str], skip_too_long: bool) -> None:

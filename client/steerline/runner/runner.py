@@ -66,19 +66,17 @@ class Runner:
         task = await self.task(spec, block, vectors, progress)
         return await checks.check_rows(task, skip_too_long)
 
-    async def to_folders(
-        self,
-        spec: RunSpec,
-        corpus: Corpus,
-        folders: Mapping[Kind, Path],
-        vectors: VectorSets,
-        progress: OnProgress | None,
-        skip_too_long: bool,
-    ) -> Manifest:
-        """Writes the shards that the folders lack, and returns the first folder's manifest."""
-        task = await self.task(spec, corpus.first, vectors, progress)
-        job = await FolderJob.begin(task, corpus, folders, skip_too_long)
-        return await fill_folders(job, self.fill)
+    async def folder_job(
+        self, spec: RunSpec, corpus: Corpus, folders: Mapping[Kind, Path], vectors: VectorSets, skip_too_long: bool
+    ) -> FolderJob:
+        """Returns a job that has touched no folder yet. Unless its corpus is streamed, every row has been checked."""
+        task = await self.task(spec, corpus.first, vectors)
+        return await FolderJob.begin(task, corpus, folders, skip_too_long)
+
+    async def to_folders(self, job: FolderJob, progress: OnProgress | None) -> Manifest:
+        """Writes the shards that the job's folders lack, and returns the first folder's manifest."""
+        reporting = replace(job, task=replace(job.task, progress=progress))
+        return await fill_folders(reporting, self.fill)
 
 
 def _sets_of(spec: Spec, steers: Sequence[Steer], vectors: VectorSets) -> tuple[Vectors | Sae, ...]:

@@ -97,6 +97,7 @@ class Task(Generic[S]):
     too_long: Mapping[int, str] = field(default_factory=dict)  # the ids of the prompts to leave out, by row
     warn: Callable[[str], None] = field(default_factory=FirstWarnings)
     encodings: Encodings | None = None  # the prompts' tokens, once they have been checked
+    token_total: int | None = None  # of the prompts that are not skipped, once they have been checked
 
     def __post_init__(self) -> None:
         # A copy of a checked task that has another spec or other prompts must not run on the first one's tokens.

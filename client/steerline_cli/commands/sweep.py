@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -18,8 +19,8 @@ from steerline_cli.output.terminal import echo
 
 if TYPE_CHECKING:
     import steerline as sl
-    from steerline.runner.source import Source
-    from steerline_data.specs import SweepSpec
+    from steerline.runner.task import Task
+    from steerline_data.specs import RunSpec, SweepSpec
 
 
 @with_flag_groups
@@ -66,22 +67,30 @@ def sweep(
             show_first(client, corpus.first.listed(), spec, sets)
         layers_by_vector = info.vectors | vector_layers(sets)
         steered_cases = cases.count(info.layers, lambda name: layers_by_vector[name])
-        _say_size(client, corpus.first, spec, steered_cases)
         if cases.vectors and not cases.background:
             sets = _with_only(sets, cases.vectors)  # so that it still resumes if the files' other vectors change
-        rows = CommandJob(client, spec, corpus, sets, skip_too_long).to_folder("sweep", out, "Sweeping")
+        job = CommandJob(client, spec, corpus, sets, skip_too_long)
+        rows = job.to_folder("sweep", out, "Sweeping", announce=partial(_say_size, client, spec, steered_cases))
     say_written(f"{rows.ran * (steered_cases + 1):,} scores", out, rows.skipped)
 
 
-def _say_size(client: "sl.Client", block: "Source", spec: "SweepSpec", steered_cases: int) -> None:
+def _say_size(client: "sl.Client", spec: "SweepSpec", steered_cases: int, task: "Task[RunSpec]") -> None:
     """Says how many scores the input's first block makes."""
-    counted = client.tokenize(block.listed(), spec.choices, template_options=spec.template_options, bos=spec.bos)
-    lengths = [tokens.count for tokens in counted if tokens.count and not tokens.too_long]
-    prompts = f"{len(lengths):,} prompts ({sum(lengths):,} tokens)"
+    block = task.source
+    if task.token_total is not None:
+        prompt_count = len(task.rows) - len(task.skipped)
+        token_total = task.token_total
+    else:  # a streamed block is checked only in its turn, perhaps by a worker, and not at all if it is done already
+        options = spec.template_options
+        counted = client.tokenize(block.listed(), spec.choices, template_options=options, bos=task.spec.bos)
+        lengths = [tokens.count for tokens in counted if tokens.count and not tokens.too_long]
+        prompt_count = len(lengths)
+        token_total = sum(lengths)
+    prompts = f"{prompt_count:,} prompts ({token_total:,} tokens)"
     if block.more:
         prompts = f"The first {prompts}"
     noun = f"steers at {spec.cases.positions!r}" if spec.cases.is_grid else "cases"
-    scores = len(lengths) * (steered_cases + 1)
+    scores = prompt_count * (steered_cases + 1)
     echo(f"{prompts} x ({steered_cases:,} {noun} + the baseline) = {scores:,} scores", err=True)
 
 
