@@ -13,8 +13,8 @@ from steerline.methods.generation import GenerationMethods
 from steerline.methods.scores import ScoreMethods
 from steerline.records import Info, Tokens
 from steerline.runner import checks
+from steerline.runner.block import Prompts, Source
 from steerline.runner.runner import Runner
-from steerline.runner.source import Prompts, Source
 from steerline_data.specs import TemplateOptions, TokenizeSpec
 
 

@@ -15,7 +15,7 @@ import pytest
 from huggingface_hub.constants import HF_HOME
 
 import steerline as sl
-from steerline.on_ray.parts import PartReader, SharedInput
+from steerline.on_ray.shared_input import PartReader, SharedInput
 from steerline.runner.corpus import BLOCK_ROWS, Corpus, PromptFiles
 from steerline_data.readers.prompts.prompt_format import PromptFormat
 from support.crashes import assert_same_rows, job

@@ -16,7 +16,7 @@ from polars.testing import assert_frame_equal
 import steerline as sl
 from steerline.client import wait
 from steerline.runner import corpus, encodings
-from steerline.runner.source import Source
+from steerline.runner.block import Source
 from steerline.v1 import steerline_pb2 as pb
 from steerline.v1.steerline_pb2_grpc import SteerlineServiceStub, add_SteerlineServiceServicer_to_server
 from steerline_data.specs import ScoreSpec

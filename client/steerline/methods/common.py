@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from steerline.methods.options import CaseOptions, GridOptions, JobOptions, only
 from steerline.runner import sinks
+from steerline.runner.block import Prompts
 from steerline.runner.corpus import Corpus
 from steerline.runner.runner import Runner, VectorSets
-from steerline.runner.source import Prompts
 from steerline.runner.task import Task
 from steerline_data.cases import Cases
 from steerline_data.errors import SteerlineError

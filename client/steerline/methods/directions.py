@@ -13,9 +13,9 @@ from steerline.fitted import Fitted
 from steerline.methods.common import Job
 from steerline.methods.states import StateMethods, capture_in_memory
 from steerline.runner import checks
+from steerline.runner.block import Prompts, Source
 from steerline.runner.corpus import Corpus
 from steerline.runner.runner import VectorSets
-from steerline.runner.source import Prompts, Source
 from steerline.runner.start_token import clear_of_the_sink
 from steerline.runner.task import OnProgress
 from steerline.v1 import steerline_pb2 as pb

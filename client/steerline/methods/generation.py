@@ -13,9 +13,9 @@ from steerline.methods.options import (
     check_keywords,
     only,
 )
+from steerline.runner.block import Prompts, Source
 from steerline.runner.given import is_batch
 from steerline.runner.runner import VectorSets
-from steerline.runner.source import Prompts, Source
 from steerline_data.errors import SteerlineError
 from steerline_data.generating import Monitor, Sampling, Token
 from steerline_data.prompt import PromptLike

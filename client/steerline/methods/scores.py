@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Unpack
 
 from steerline.methods.common import Folder, GridVectors, Job, Methods, corpus_of, make_cases
 from steerline.methods.options import LossOptions, ScoreOptions, SweepOptions, TextOptions, check_keywords, only
+from steerline.runner.block import Prompts
 from steerline.runner.corpus import Corpus
-from steerline.runner.source import Prompts
 from steerline_data.errors import SteerlineError
 from steerline_data.layers import LayerSpec
 from steerline_data.sites import DEFAULT_SITE, HeadSpec

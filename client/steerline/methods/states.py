@@ -7,7 +7,7 @@ from typing import Unpack
 from steerline.methods.common import Folder, Job, Methods, corpus_of
 from steerline.methods.options import CaptureOptions, StateOptions, check_keywords, only
 from steerline.runner import sinks
-from steerline.runner.source import Prompts
+from steerline.runner.block import Prompts
 from steerline_data.errors import SteerlineError
 from steerline_data.specs import CaptureSpec
 from steerline_data.store.manifest import Kind

@@ -9,8 +9,8 @@ from itertools import count
 
 import ray
 
-from steerline.on_ray.parts import SharedInput
 from steerline.on_ray.pool import Actor, WorkerPool
+from steerline.on_ray.shared_input import SharedInput
 from steerline.on_ray.worker import ExaminedShard, Worker, WorkOrder
 from steerline.runner.corpus import SeenIds
 from steerline.runner.folders import FolderJob, Stores, Targets, admit, fill_by_blocks, targets_of

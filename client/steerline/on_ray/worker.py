@@ -11,13 +11,13 @@ from google.protobuf.message import Message
 import steerline as sl
 from steerline.client import wait
 from steerline.connection import Connection
-from steerline.on_ray.parts import PartReader, SharedInput
+from steerline.on_ray.shared_input import PartReader, SharedInput
 from steerline.replica import ServerLost
 from steerline.runner import checks
+from steerline.runner.block import Source
 from steerline.runner.encodings import Encodings
 from steerline.runner.folders import Target, Targets, shards_to_write, write_shards
 from steerline.runner.padding import UnmaskedIds
-from steerline.runner.source import Source
 from steerline.runner.task import Task
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.errors import SteerlineError

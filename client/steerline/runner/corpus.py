@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
+from steerline.runner.block import Prompts, Source
 from steerline.runner.padding import UnmaskedIds
-from steerline.runner.source import Prompts, Source
 from steerline_data.errors import SteerlineError
 from steerline_data.labels import Labels, label_table
 from steerline_data.readers.formats.frames import frame_tables, is_frame

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from steerline.runner.source import Source
+from steerline.runner.block import Source
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.specs import Spec
 

@@ -13,11 +13,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from steerline.runner import checks
+from steerline.runner.block import Source
 from steerline.runner.corpus import Corpus
 from steerline.runner.generations import AT_ONCE
 from steerline.runner.in_flight import Advance, run_pieces
 from steerline.runner.padding import PaddingWatch
-from steerline.runner.source import Source
 from steerline.runner.task import Task
 from steerline_data.files import in_thread
 from steerline_data.specs import GenerateSpec, RunSpec

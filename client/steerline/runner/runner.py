@@ -9,9 +9,9 @@ from steerline import wire
 from steerline.connection import Connection
 from steerline.records import Info
 from steerline.runner import checks
+from steerline.runner.block import Source
 from steerline.runner.corpus import Corpus
 from steerline.runner.folders import Fill, FolderJob, fill_by_blocks, fill_folders
-from steerline.runner.source import Source
 from steerline.runner.start_token import sae_that_needs_bos, warn_of_start_token
 from steerline.runner.task import OnProgress, Task
 from steerline_data.sae import Sae

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from steerline.records import Info, Tokens
+from steerline.runner.block import Source
 from steerline.runner.checks import counting_spec, tokenize
-from steerline.runner.source import Source
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.positions import Positions, parse_positions
 from steerline_data.prompt import Prompt

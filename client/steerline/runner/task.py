@@ -17,10 +17,10 @@ from steerline.connection import Connection
 from steerline.records import Info
 from steerline.replica import MakeRequest
 from steerline.runner import generations
+from steerline.runner.block import Source
 from steerline.runner.encodings import Encodings
 from steerline.runner.generations import CaseSamples
 from steerline.runner.messages import RPCS, SpecMessage, reply_tables, request_message
-from steerline.runner.source import Source
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.cases import NamedCase
 from steerline_data.errors import LowMassWarning, SteerlineError, error_context

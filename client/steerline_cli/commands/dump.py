@@ -20,7 +20,7 @@ from steerline_data.errors import SteerlineError
 
 if TYPE_CHECKING:
     import steerline as sl
-    from steerline.runner.source import Source
+    from steerline.runner.block import Source
     from steerline_data.specs import CaptureSpec
 
 

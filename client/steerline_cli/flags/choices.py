@@ -9,7 +9,7 @@ from steerline_cli.flags.options import parse_numbers
 from steerline_data.errors import SteerlineError
 
 if TYPE_CHECKING:
-    from steerline.runner.source import Source
+    from steerline.runner.block import Source
     from steerline_data.readers.prompts.prompt_format import PromptFormat
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from steerline.runner.block import Source
 from steerline.runner.corpus import BLOCK_ROWS, Corpus, PromptFiles, as_streamed, table_source
-from steerline.runner.source import Source
 from steerline_data.errors import SteerlineError
 from steerline_data.readers.formats.columns import UserTable
 from steerline_data.readers.formats.inputs import files_among
