@@ -7,7 +7,7 @@ from steerline.files import read_cases, read_pairs, read_prompts
 from steerline.fitted import Fitted
 from steerline.fitting import fit
 from steerline.records import Info, Tokens
-from steerline.studies import run_study
+from steerline.studies import StudyRun, run_study
 from steerline.summaries import plot, summary
 from steerline_data.errors import ChanceWarning, LowMassWarning, SteerlineError
 from steerline_data.generating import Monitor, Token
@@ -31,6 +31,7 @@ __all__ = [
     "Sae",
     "Steer",
     "SteerlineError",
+    "StudyRun",
     "Token",
     "Tokens",
     "Vectors",

@@ -13,7 +13,7 @@ from steerline.methods.generation import GenerationMethods
 from steerline.methods.scores import ScoreMethods
 from steerline.records import Info, Tokens
 from steerline.runner import checks
-from steerline.runner.block import Prompts, Source
+from steerline.runner.block import PromptBlock, Prompts
 from steerline.runner.runner import Runner
 from steerline_data.specs import TemplateOptions, TokenizeSpec
 
@@ -89,5 +89,5 @@ class AsyncClient(ScoreMethods, DirectionMethods, GenerationMethods):
     ) -> list[Tokens]:
         """Checks the prompts and counts their tokens. With `pieces`, returns the tokens too."""
         spec = TokenizeSpec(choices=choices, window=window, pieces=pieces, template_options=template_options, bos=bos)
-        task = await self.runner.task(spec, Source.of(prompts))
+        task = await self.runner.task(spec, PromptBlock.of(prompts))
         return await checks.tokenize(task)

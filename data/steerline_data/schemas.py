@@ -24,7 +24,7 @@ SWEEP = pa.schema([*_KEY, *_GRID, _PROBS, _EXPECTED, _LOGPROBS, _MASS, _CASE, _S
 LOSS = pa.schema([*_KEY, *CASE, ("tokens", pa.int32()), ("nll", pa.float64()), _KL])
 TOKEN_LOSS = pa.schema([*_KEY, *CASE, *_TOKEN, ("logprob", pa.float64()), ("greedy", pa.bool_()), _KL])
 # What says, in a patch's table, which run a row is of and what was patched in it.
-CELL = pa.schema(
+GRID_POINT = pa.schema(
     [
         ("run", pa.string()),
         _SITE,
@@ -35,7 +35,7 @@ CELL = pa.schema(
         ("span", pa.string()),
     ]
 )
-PATCH = pa.schema([*_KEY, *CELL, *_SCORE])
+PATCH = pa.schema([*_KEY, *GRID_POINT, *_SCORE])
 
 # In half precision, a sweep, a loss and a patch end with what a few pushes too small to matter did: rounding alone.
 PUSHES = 3

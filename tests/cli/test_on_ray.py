@@ -15,7 +15,7 @@ import pytest
 from huggingface_hub.constants import HF_HOME
 
 import steerline as sl
-from steerline.on_ray.shared_input import PartReader, SharedInput
+from steerline.on_ray.shared_input import ShardReader, SharedInput
 from steerline.runner.corpus import BLOCK_ROWS, Corpus, PromptFiles
 from steerline_data.readers.prompts.prompt_format import PromptFormat
 from support.crashes import assert_same_rows, job
@@ -176,7 +176,7 @@ def test_a_copy_of_the_input_is_not_taken_for_it(tmp_path):
     file = tmp_path / "rows.txt"
     file.write_text("a\nb\n")
     shared = SharedInput.of(Corpus(PromptFiles([file], PromptFormat(), []), None))
-    assert PartReader(shared).read(range(1, 9)).ids() == {1: "1"}
+    assert ShardReader(shared).read(range(1, 9)).ids() == {1: "1"}
     shutil.copy2(file, tmp_path / "copy").replace(file)
     assert not shared.is_here()
 

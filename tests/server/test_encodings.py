@@ -16,7 +16,7 @@ from polars.testing import assert_frame_equal
 import steerline as sl
 from steerline.client import wait
 from steerline.runner import corpus, encodings
-from steerline.runner.block import Source
+from steerline.runner.block import PromptBlock
 from steerline.v1 import steerline_pb2 as pb
 from steerline.v1.steerline_pb2_grpc import SteerlineServiceStub, add_SteerlineServiceServicer_to_server
 from steerline_data.specs import ScoreSpec
@@ -230,9 +230,9 @@ def test_a_full_reply_leaves_encodings_out_and_their_prompts_run_from_text(both,
 
 
 def test_a_copy_of_a_checked_task_with_other_prompts_does_not_run_on_its_tokens(both):
-    task = wait(both.runner.checked_task(ScoreSpec(choices=YES_NO), Source.of(TEXTS), None, None, False))
+    task = wait(both.runner.checked_task(ScoreSpec(choices=YES_NO), PromptBlock.of(TEXTS), None, None, False))
     assert replace(task, progress=print).encodings is task.encodings is not None
-    assert replace(task, source=Source.of(SOURCES)).encodings is None
+    assert replace(task, block=PromptBlock.of(SOURCES)).encodings is None
     assert replace(task, spec=ScoreSpec(choices=["1", "2"])).encodings is None
 
 

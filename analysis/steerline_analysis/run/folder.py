@@ -13,7 +13,7 @@ import polars as pl
 import pydantic
 from pydantic import JsonValue
 
-from steerline_analysis.run.jobs import CasesJob, Job, LensJob, SweepJob
+from steerline_analysis.run.jobs import CasesJob, LensJob, StudyJob, SweepJob
 from steerline_analysis.study.data import STUDY_FILE, Study, load_study
 from steerline_data.errors import SteerlineError, check_format
 from steerline_data.files import atomic_write
@@ -113,7 +113,7 @@ class RunFolder:
                 write_text(path / name, data.decode())
         return cls(path)
 
-    def prepare(self, job: Job) -> None:
+    def prepare(self, job: StudyJob) -> None:
         """Makes the job's folders its own. Another request's table is moved aside, and returns when asked for."""
         if isinstance(job, SweepJob | CasesJob | LensJob):
             stored = self.path / "vectors" / f"{job.vectors.hash[:16]}.safetensors"
@@ -129,7 +129,7 @@ class RunFolder:
             if not (self.path / folder).exists():
                 _move(self.path / _SUPERSEDED / f"{folder}-{job.hash}", self.path / folder)
 
-    def holds(self, job: Job) -> bool:
+    def holds(self, job: StudyJob) -> bool:
         """Returns whether the job's tables are here, whole, and made for this very request."""
         if isinstance(job, LensJob):
             return (self.path / job.file).is_file()
@@ -138,7 +138,7 @@ class RunFolder:
             return False
         return all(_is_whole_table(self.path / folder) for folder in job.folders)
 
-    def require(self, jobs: Iterable[Job]) -> None:
+    def require(self, jobs: Iterable[StudyJob]) -> None:
         """Refuses to go on without the jobs' results, and names the command that makes them."""
         lacking = [job.name for job in jobs if not self.holds(job)]
         if lacking:
@@ -147,7 +147,7 @@ class RunFolder:
                 f"Use `study run` again, which repeats only what is missing:\n{self._command_to_continue()}"
             )
 
-    def open(self, job: Job) -> list[results.Results]:
+    def open(self, job: StudyJob) -> list[results.Results]:
         """Returns the job's tables, in the order of its `folders`."""
         self.require([job])
         tables = [results.load(self.path / folder) for folder in job.folders]

@@ -134,7 +134,7 @@ class LensJob(_StudyJob):
         return f"lens/{self.hash}.parquet"
 
 
-Job = ReadJob | StatesJob | RateJob | SweepJob | CasesJob | LensJob
+StudyJob = ReadJob | StatesJob | RateJob | SweepJob | CasesJob | LensJob
 
 
 def read_jobs(study: Study) -> dict[str, ReadJob]:

@@ -16,10 +16,10 @@ from steerline_analysis.run.folder import RunFolder
 from steerline_analysis.run.jobs import (
     STORY,
     CasesJob,
-    Job,
     LensJob,
     ReadJob,
     StatesJob,
+    StudyJob,
     SweepJob,
     rate_job,
     read_jobs,
@@ -66,10 +66,10 @@ class Pipeline:
         self.family_of_vignette: dict[str, str] = dict(self.study.vignettes["id", "family"].iter_rows())
         self._specificity: dict[str, dict[str, CasesJob]] = {}
 
-    def stages(self) -> Iterator[tuple[str, Sequence[Job]]]:
+    def stages(self) -> Iterator[tuple[str, Sequence[StudyJob]]]:
         """Yields each stage's title and jobs. Do a stage before asking for the next, which is planned from it."""
         yield "Reading pairs and vignettes", [*self.read_jobs.values(), *self.readout_jobs.values(), self.rate_job]
-        scanning: list[Job] = list(self.scan.values())
+        scanning: list[StudyJob] = list(self.scan.values())
         if self.lens_job:
             scanning.append(self.lens_job)
         yield "Steering every layer", scanning

@@ -13,7 +13,7 @@ from steerline.fitted import Fitted
 from steerline.methods.common import Job
 from steerline.methods.states import StateMethods, capture_in_memory
 from steerline.runner import checks
-from steerline.runner.block import Prompts, Source
+from steerline.runner.block import PromptBlock, Prompts
 from steerline.runner.corpus import Corpus
 from steerline.runner.runner import VectorSets
 from steerline.runner.start_token import clear_of_the_sink
@@ -58,7 +58,7 @@ class DirectionMethods(StateMethods):
         checks.check_padding(await self.runner.info(), contrast.unmasked)
         asked = CaptureSpec(layers, positions, pool, site=site, template_options=template_options, bos=bos)
         spec = await clear_of_the_sink(self.runner, asked, contrast.prompts)
-        corpus = Corpus.whole(Source.of(contrast.prompts))
+        corpus = Corpus.whole(PromptBlock.of(contrast.prompts))
         states = await capture_in_memory(Job(self.runner, spec, corpus, None, {"progress": progress}))
         fitted = await asyncio.to_thread(contrast.fitted, states, name, unit)
         fitted.warn_of_chance()
@@ -109,7 +109,7 @@ class DirectionMethods(StateMethods):
 
         Use the kind of text, and the `positions`, that will be monitored. Texts of one group stay in the same half.
         """
-        block = Source.of(prompts)
+        block = PromptBlock.of(prompts)
         if block.empty:
             raise SteerlineError("calibrate needs a text in every row; leave the empty rows out, with their labels")
         checks.check_padding(await self.runner.info(), block.unmasked)

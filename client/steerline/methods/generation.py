@@ -13,7 +13,7 @@ from steerline.methods.options import (
     check_keywords,
     only,
 )
-from steerline.runner.block import Prompts, Source
+from steerline.runner.block import PromptBlock, Prompts
 from steerline.runner.given import is_batch
 from steerline.runner.runner import VectorSets
 from steerline_data.errors import SteerlineError
@@ -44,7 +44,7 @@ class GenerationMethods(Methods):
         check_keywords("generate", options, GenerateOptions)
         sampling = Sampling(logprobs=logprobs, **only(SamplingOptions, options))
         spec = GenerateSpec(sampling, steers, monitors, **only(TextOptions, options))
-        block = Source.of(prompt if is_batch(prompt) else [prompt])
+        block = PromptBlock.of(prompt if is_batch(prompt) else [prompt])
         if len(block) > 1:
             raise SteerlineError(f"generate continues one prompt, and this is a batch of {len(block)}; use complete")
         task = await self.runner.task(spec, block.without_choices(), vectors)

@@ -52,7 +52,7 @@ async def _send_shards(
         for rows in waiting:
             too_long = {row: task.too_long[row] for row in rows if row in task.too_long}
             tokens = task.encodings.of_rows(rows) if task.encodings else {}
-            await pool.call_idle(Worker.write, order, task.source.part(rows), too_long, tokens)
+            await pool.call_idle(Worker.write, order, task.block.take(rows), too_long, tokens)
             rows_done += len(rows)
             task.report(rows_done)
 
@@ -72,7 +72,7 @@ class _SharedReading:
         self._stores = stores
         self._seen = seen
         self._order = ray.put(WorkOrder.of(job.task, targets_of(stores), shared))
-        self._padding = PaddingWatch(job.task.info.pad_tokens, job.task.source.unmasked)
+        self._padding = PaddingWatch(job.task.info.pad_tokens, job.task.block.unmasked)
         self._shard_rows = next(iter(stores.values())).manifest.shard_rows
         self._first_rows = count(0, self._shard_rows)  # of the shards that no worker has taken
         self._may_be_admitted = defaultdict[int, asyncio.Event](asyncio.Event)  # by a shard's first row

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from steerline.runner.block import Source
-from steerline.runner.corpus import BLOCK_ROWS, Corpus, PromptFiles, as_streamed, table_source
+from steerline.runner.block import PromptBlock
+from steerline.runner.corpus import BLOCK_ROWS, Corpus, PromptFiles, as_streamed, table_block
 from steerline_data.errors import SteerlineError
 from steerline_data.readers.formats.columns import UserTable
 from steerline_data.readers.formats.inputs import files_among
@@ -58,7 +58,7 @@ class SharedInput:
         return [_FileIdentity.of(path) for path in files_among(self.files.inputs)] == self.identities
 
 
-class PartReader:
+class ShardReader:
     """Reads one worker's shards. Compressed text and CSV have no index, so the rows between are parsed and dropped."""
 
     def __init__(self, shared: SharedInput) -> None:
@@ -70,7 +70,7 @@ class PartReader:
         self._read_labels = LabelReader(shared.files.keep)
         self._read_labels(self._table)  # the first block decides which columns are numbers
 
-    def read(self, rows: range) -> Source | None:
+    def read(self, rows: range) -> PromptBlock | None:
         """Returns as many of these rows as the input has, or None if it has none of them.
 
         They must lie in one block, which is not before that of the last rows that were read.
@@ -85,5 +85,5 @@ class PartReader:
             return None
         more_follow = table.more or in_table.stop < len(table.rows)
         shards_table = replace(table.take(in_table), later=True, more=more_follow)
-        block = table_source(shards_table, self._shared.files.form, self._read_labels, rows.start)
+        block = table_block(shards_table, self._shared.files.form, self._read_labels, rows.start)
         return as_streamed(block, self._shared.label_types)

@@ -11,10 +11,10 @@ from google.protobuf.message import Message
 import steerline as sl
 from steerline.client import wait
 from steerline.connection import Connection
-from steerline.on_ray.shared_input import PartReader, SharedInput
+from steerline.on_ray.shared_input import ShardReader, SharedInput
 from steerline.replica import ServerLost
 from steerline.runner import checks
-from steerline.runner.block import Source
+from steerline.runner.block import PromptBlock
 from steerline.runner.encodings import Encodings
 from steerline.runner.folders import Target, Targets, shards_to_write, write_shards
 from steerline.runner.padding import UnmaskedIds
@@ -61,7 +61,7 @@ class WorkOrder:
         absolute = {kind: Target(target.folder.resolve(), target.manifest) for kind, target in targets.items()}
         return cls(task.info, task.spec, task.sets, absolute, input)
 
-    def task(self, block: Source) -> Task[RunSpec]:
+    def task(self, block: PromptBlock) -> Task[RunSpec]:
         """Returns the job's task on these rows, as yet without a connection."""
         return Task(_NoConnection(), self.info, self.spec, block, self.sets)
 
@@ -90,7 +90,7 @@ class Outcome(Generic[T]):
 class Worker:
     def __init__(self) -> None:
         self._client: sl.Client | None = None
-        self._reader: PartReader | None = None
+        self._reader: ShardReader | None = None
         self._examined: Task[RunSpec] | None = None  # on the last shard that was checked here, with its tokens
         self._has_checked_folders = False
 
@@ -152,7 +152,7 @@ class Worker:
         assert block is not None
         self.write(order, block, too_long, tokens={})
 
-    def write(self, order: WorkOrder, block: Source, too_long: dict[int, str], tokens: dict[int, bytes]) -> None:
+    def write(self, order: WorkOrder, block: PromptBlock, too_long: dict[int, str], tokens: dict[int, bytes]) -> None:
         """Writes the shard that holds just these rows. They have been checked, which gave `too_long` and `tokens`."""
         self._check_folders(order)
         task = replace(order.task(block), too_long=too_long, encodings=Encodings(order.spec, block, tokens))
@@ -168,10 +168,10 @@ class Worker:
             lambda connection: checks.check_rows(replace(task, connection=connection), skip_too_long)
         )
 
-    def _read(self, order: WorkOrder, rows: range) -> Source | None:
+    def _read(self, order: WorkOrder, rows: range) -> PromptBlock | None:
         assert order.input is not None
         if self._reader is None:
-            self._reader = PartReader(order.input)
+            self._reader = ShardReader(order.input)
         return self._reader.read(rows)
 
     def _check_folders(self, order: WorkOrder) -> None:

@@ -1,1 +1,1 @@
-"""Running a spec over a source of prompts, into memory, a folder, one file or the server's disk."""
+"""Running a spec over some prompts, into memory, a folder, one file or the server's disk."""

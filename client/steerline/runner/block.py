@@ -20,7 +20,7 @@ Prompts = Iterable[PromptLike | EmptyRow] | TokenBatch
 
 
 @dataclass(frozen=True)
-class Source:
+class PromptBlock:
     """Consecutive rows of an input, which may be all of it. A row has either a prompt or, if it is empty, an id."""
 
     prompts: Mapping[int, Prompt]  # by row
@@ -33,7 +33,9 @@ class Source:
     unmasked: Sequence[UnmaskedIds] = ()  # for a task to check against the model's pads
 
     @classmethod
-    def of(cls, given: Prompts, labels: Labels | None = None, first: int = 0, may_be_empty: bool = False) -> "Source":
+    def of(
+        cls, given: Prompts, labels: Labels | None = None, first: int = 0, may_be_empty: bool = False
+    ) -> "PromptBlock":
         """Reads prompts in any of their forms, and numbers their rows from `first`. Refuses an id that is repeated."""
         members, unmasked = read_given(given, first=first)
         prompts = {row: member for row, member in enumerate(members, first) if isinstance(member, Prompt)}
@@ -58,7 +60,7 @@ class Source:
         """Returns what each row holds, in order."""
         return [self.prompts[row] if row in self.prompts else EmptyRow(self.empty[row]) for row in self.rows]
 
-    def part(self, rows: range) -> "Source":
+    def take(self, rows: range) -> "PromptBlock":
         """Returns the block of these rows, which keep their numbers."""
         start = rows.start - self.first
         stop = rows.stop - self.first
@@ -72,13 +74,13 @@ class Source:
             places=self.places[start:stop],
         )
 
-    def blocks(self, block_rows: int | None) -> Iterator["Source"]:
+    def blocks(self, block_rows: int | None) -> Iterator["PromptBlock"]:
         """Yields these rows in blocks of so many, or for None in one."""
         if block_rows is None:
             yield self
             return
         for start in range(0, len(self), block_rows):
-            yield self.part(self.rows[start : start + block_rows])
+            yield self.take(self.rows[start : start + block_rows])
 
     def where(self, row: int) -> str:
         """Returns the row's file and line, as the start of a message, or '' where its id is enough to find it."""
@@ -100,14 +102,14 @@ class Source:
     def ids(self) -> dict[int, str]:
         return {row: self.id(row) for row in self.prompts}
 
-    def without_choices(self) -> "Source":
+    def without_choices(self) -> "PromptBlock":
         prompts = dict(self.prompts)
         for row, prompt in self.prompts.items():
             if prompt.choices:
                 prompts[row] = replace(prompt, choices=(), values=())
         return replace(self, prompts=prompts)
 
-    def with_sources(self, sources: Prompts, reverse: bool) -> "Source":
+    def with_sources(self, sources: Prompts, reverse: bool) -> "PromptBlock":
         """Returns a patch's input, in which each prompt has its source. A row whose source is empty becomes empty."""
         given, unmasked = read_given(sources, "source")
         if len(given) != len(self):

@@ -133,7 +133,7 @@ async def tokenize(task: Task[TokenizeSpec]) -> list[Tokens]:
 async def check_rows(task: Task[RunSpec], skip_too_long: bool) -> Task[RunSpec]:
     """Returns the task with its prompts' tokens, less the prompts that are too long if those are to be skipped."""
     spec = task.spec
-    source = task.source
+    block = task.block
     longest_prompt = task.info.limits["prompt_tokens"]
     if isinstance(spec, GenerateSpec):
         if spec.sampling.max_tokens >= longest_prompt:
@@ -141,18 +141,18 @@ async def check_rows(task: Task[RunSpec], skip_too_long: bool) -> Task[RunSpec]:
                 f"max_tokens leaves no room for a prompt in the model's {longest_prompt} tokens; lower it"
             )
         longest_prompt -= spec.sampling.max_tokens
-        with_labels(generation_schema(spec).empty_table(), source.labels)  # refuses a label with a column's name
+        with_labels(generation_schema(spec).empty_table(), block.labels)  # refuses a label with a column's name
     steered = {steer.parsed_positions() for steer in steers_of(spec)}
     too_long_ids = task.over_a_message()
-    encodings = Encodings(spec, source)
+    encodings = Encodings(spec, block)
     token_total = 0
-    counting = Task(task.connection, task.info, counting_spec(spec), source, too_long=dict(too_long_ids))
+    counting = Task(task.connection, task.info, counting_spec(spec), block, too_long=dict(too_long_ids))
     async for row, sent, tokens in _tokenised(counting):
         if tokens.too_long or (isinstance(spec, GenerateSpec) and tokens.count > longest_prompt):
-            too_long_ids[row] = source.id(row)
+            too_long_ids[row] = block.id(row)
             continue
-        with error_context(source.name(row)):
-            _check_row(spec, steered, source.prompts[row], tokens)
+        with error_context(block.name(row)):
+            _check_row(spec, steered, block.prompts[row], tokens)
         encodings.keep(row, sent, tokens)
         token_total += tokens.count
     if too_long_ids:
@@ -173,10 +173,10 @@ def _refuse_or_warn(task: Task[RunSpec], too_long_ids: dict[int, str], skip_too_
     else:
         problem = too_long(task.info, ids)
         remedy = "cut them with --window in a dump or a loss"
-    none_is_left = len(ids) == len(task.source.prompts) and not task.source.streamed
+    none_is_left = len(ids) == len(task.block.prompts) and not task.block.streamed
     if not skip_too_long or none_is_left:
         raise SteerlineError(
-            f"{task.source.where(rows[0])}{problem}; shorten them, {remedy}, or leave them out with --skip-too-long"
+            f"{task.block.where(rows[0])}{problem}; shorten them, {remedy}, or leave them out with --skip-too-long"
         )
     warnings.warn(f"{problem}; skipping them", stacklevel=1)
 
@@ -211,7 +211,7 @@ async def _tokenised(task: Task[TokenizeSpec]) -> AsyncGenerator[_TokenisedRow]:
             # The server names the prompt by its row, and only we know where that is in the user's files.
             named = re.match(r"prompt (?P<row>\d+)", str(error))
             if named and int(named["row"]) in prompts.rows:
-                error.args = (f"{task.source.where(int(named['row']))}{error}",)
+                error.args = (f"{task.block.where(int(named['row']))}{error}",)
             raise
         for row, sent, tokens in zip(prompts.rows, prompts.messages, reply.results, strict=True):
             yield _TokenisedRow(row, sent, tokens)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from steerline.runner.block import Prompts, Source
+from steerline.runner.block import PromptBlock, Prompts
 from steerline.runner.padding import UnmaskedIds
 from steerline_data.errors import SteerlineError
 from steerline_data.labels import Labels, label_table
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from steerline_data.readers.prompts.prompt_format import PromptFormat
 
 BLOCK_ROWS = 1 << 14  # a multiple of every streamed job's rows in a shard
-ReadBlocks = Callable[[int | None], Iterable[Source]]  # gives blocks of so many rows, or for None one block
+ReadBlocks = Callable[[int | None], Iterable[PromptBlock]]  # gives blocks of so many rows, or for None one block
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class PromptFiles:
     form: "PromptFormat"
     keep: list[str]  # the columns that become labels
 
-    def __call__(self, block_rows: int | None) -> Iterator[Source]:
+    def __call__(self, block_rows: int | None) -> Iterator[PromptBlock]:
         return _table_blocks(self.tables(block_rows), self.form, self.keep)
 
     def tables(self, block_rows: int | None) -> Iterator["UserTable"]:
@@ -58,7 +58,7 @@ class Corpus:
         self.streamed = stored.streamed if stored else self.first.more
 
     @classmethod
-    def whole(cls, block: Source) -> "Corpus":
+    def whole(cls, block: PromptBlock) -> "Corpus":
         """Returns the corpus that is this block and no more."""
         return cls(lambda _: [block], None)
 
@@ -73,7 +73,7 @@ class Corpus:
         """
         if is_frame(prompts):
             return cls._of_frame(prompts, labels, folder, scored, pairs)
-        block = Source.of(prompts, labels)
+        block = PromptBlock.of(prompts, labels)
         if not scored:
             block = block.without_choices()
         if folder and begun_manifest(folder):
@@ -92,7 +92,7 @@ class Corpus:
         form = PromptFormat(scored=scored, pairs=pairs)
         return cls(lambda block_rows: _table_blocks(frame_tables(frame, block_rows), form, keep), folder)
 
-    def changed(self, change: Callable[[Iterator[Source]], Iterable[Source]]) -> "Corpus":
+    def changed(self, change: Callable[[Iterator[PromptBlock]], Iterable[PromptBlock]]) -> "Corpus":
         """Returns the corpus of the blocks that `change` makes of these. This corpus is used up."""
         return Corpus(lambda _: change(chain([self.first], self._later_blocks)), self._folder)
 
@@ -104,7 +104,7 @@ class Corpus:
         fields = self.first.labels.schema
         return pa.schema([(field.name, pa.string() if field.type == pa.null() else field.type) for field in fields])
 
-    def blocks(self) -> Generator[Source]:
+    def blocks(self) -> Generator[PromptBlock]:
         """Yields every block, and can do so once. Refuses an id that an earlier block has."""
         if not self.streamed:
             yield self.first
@@ -147,30 +147,30 @@ class SeenIds:
         return None
 
 
-def _table_blocks(tables: Iterable["UserTable"], form: "PromptFormat", keep: list[str]) -> Iterator[Source]:
+def _table_blocks(tables: Iterable["UserTable"], form: "PromptFormat", keep: list[str]) -> Iterator[PromptBlock]:
     from steerline_data.readers.prompts.labels import LabelReader
 
     read_labels = LabelReader(keep)
     first_row = 0
     for table in tables:
-        yield table_source(table, form, read_labels, first_row)
+        yield table_block(table, form, read_labels, first_row)
         first_row += len(table.rows)
 
 
-def table_source(table: "UserTable", form: "PromptFormat", read_labels: "LabelReader", first_row: int) -> Source:
+def table_block(table: "UserTable", form: "PromptFormat", read_labels: "LabelReader", first_row: int) -> PromptBlock:
     """Returns the block of a table's prompts and labels, whose rows count from `first_row`."""
     from steerline_data.readers.prompts.reader import read_prompts
 
     prompts = read_prompts(table, form)
     labels = label_table(read_labels(table), len(prompts))
     is_whole_input = not table.later and not table.more
-    block = Source.of(prompts, None, first_row, may_be_empty=not is_whole_input)
+    block = PromptBlock.of(prompts, None, first_row, may_be_empty=not is_whole_input)
     unmasked = [] if form.reads(table, "attention_mask") else UnmaskedIds.among(block.prompts, "prompt")
     places = () if is_whole_input else table.places
     return replace(block, labels=labels, more=table.more, places=places, unmasked=unmasked)
 
 
-def as_streamed(block: Source, label_types: pa.Schema | None) -> Source:
+def as_streamed(block: PromptBlock, label_types: pa.Schema | None) -> PromptBlock:
     """Returns the block as one of a streamed input, all of whose blocks have labels of the same types."""
     if not label_types:
         return replace(block, streamed=True, labels=None)
@@ -179,7 +179,7 @@ def as_streamed(block: Source, label_types: pa.Schema | None) -> Source:
     return replace(block, streamed=True, labels=pa.table(columns, schema=label_types))
 
 
-def _cast(block: Source, column: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedArray:
+def _cast(block: PromptBlock, column: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedArray:
     """Returns a column of the block's labels with the field's type, or names the first row that cannot have it."""
     try:
         return column.cast(field.type)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from steerline.runner.block import Source
+from steerline.runner.block import PromptBlock
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.specs import Spec
 
@@ -16,15 +16,15 @@ class Encodings:
     A row that has none is sent as text, and the server tokenises it again.
     """
 
-    def __init__(self, spec: Spec, source: Source, packed: Mapping[int, bytes] | None = None) -> None:
+    def __init__(self, spec: Spec, block: PromptBlock, packed: Mapping[int, bytes] | None = None) -> None:
         """`packed` is what `of_rows` gave for these prompts and this spec, perhaps in another process."""
         self._spec = spec
-        self._source = source
+        self._block = block
         self._packed: dict[int, bytes] = dict(packed or {})  # by row: a pb.Prompt with only its own and its source's
         self._room = _SPARE_BYTES
 
-    def are_for(self, spec: Spec, source: Source) -> bool:
-        return spec is self._spec and source is self._source
+    def are_for(self, spec: Spec, block: PromptBlock) -> bool:
+        return spec is self._spec and block is self._block
 
     def keep(self, row: int, prompt: pb.Prompt, tokens: pb.Tokens) -> None:
         """Takes what Tokenize said of `prompt`. It gives no encoding where its reply is full, or it is older."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from steerline.runner import checks
-from steerline.runner.block import Source
+from steerline.runner.block import PromptBlock
 from steerline.runner.corpus import Corpus
 from steerline.runner.generations import AT_ONCE
 from steerline.runner.in_flight import Advance, run_pieces
@@ -41,7 +41,7 @@ class FolderJob:
     ) -> "FolderJob":
         """Returns the job of a task that has not been checked. An input in hand is checked here, whole."""
         if corpus.streamed:
-            task = replace(task, source=replace(task.source, streamed=True))
+            task = replace(task, block=replace(task.block, streamed=True))
         else:
             task = await checks.check_rows(task, skip_too_long)
         return cls(task, corpus, folders, skip_too_long)
@@ -117,7 +117,7 @@ class _ReadyBlock:
 
 async def fill_by_blocks(job: FolderJob, stores: Stores, write: WriteShards = write_shards) -> int:
     """Reads the input in this process, and returns the number of its rows. A block is checked while the last runs."""
-    padding = PaddingWatch(job.task.info.pad_tokens, job.task.source.unmasked)
+    padding = PaddingWatch(job.task.info.pad_tokens, job.task.block.unmasked)
     input_rows = 0
     with closing(job.corpus.blocks()) as blocks:
         upcoming = asyncio.create_task(_next_block(job, stores, blocks, padding))
@@ -139,13 +139,13 @@ async def fill_by_blocks(job: FolderJob, stores: Stores, write: WriteShards = wr
 
 
 async def _next_block(
-    job: FolderJob, stores: Stores, blocks: Iterator[Source], padding: PaddingWatch
+    job: FolderJob, stores: Stores, blocks: Iterator[PromptBlock], padding: PaddingWatch
 ) -> _ReadyBlock | None:
     """Reads the next block and makes it ready to run. Returns None at the input's end."""
     block = await in_thread(lambda: next(blocks, None))
     if block is None:
         return None
-    task = replace(job.task, source=block) if job.corpus.streamed else job.task
+    task = replace(job.task, block=block) if job.corpus.streamed else job.task
     lacking = await in_thread(shards_to_write, task, targets_of(stores))
     if lacking and job.corpus.streamed:
         padding.check(block.unmasked)

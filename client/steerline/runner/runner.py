@@ -9,7 +9,7 @@ from steerline import wire
 from steerline.connection import Connection
 from steerline.records import Info
 from steerline.runner import checks
-from steerline.runner.block import Source
+from steerline.runner.block import PromptBlock
 from steerline.runner.corpus import Corpus
 from steerline.runner.folders import Fill, FolderJob, fill_by_blocks, fill_folders
 from steerline.runner.start_token import sae_that_needs_bos, warn_of_start_token
@@ -36,7 +36,7 @@ class Runner:
         return wire.info_from_wire(await self.connection.info())
 
     async def task(
-        self, spec: S, block: Source, vectors: VectorSets = None, progress: OnProgress | None = None
+        self, spec: S, block: PromptBlock, vectors: VectorSets = None, progress: OnProgress | None = None
     ) -> Task[S]:
         """Returns a task whose server and vectors have been checked, but not its rows."""
         prompts_steers = [steer for prompt in block.prompts.values() for steer in prompt.steers]
@@ -60,7 +60,7 @@ class Runner:
         return spec
 
     async def checked_task(
-        self, spec: RunSpec, block: Source, vectors: VectorSets, progress: OnProgress | None, skip_too_long: bool
+        self, spec: RunSpec, block: PromptBlock, vectors: VectorSets, progress: OnProgress | None, skip_too_long: bool
     ) -> Task[RunSpec]:
         """Returns a task whose every row has been checked."""
         task = await self.task(spec, block, vectors, progress)

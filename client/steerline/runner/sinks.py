@@ -52,7 +52,7 @@ async def to_file(task: Task[RunSpec], kind: Kind, out: Path) -> None:
             _keep_if_begun(folder)
             raise
 
-    job = FolderJob(task, Corpus.whole(task.source), {kind: folder})
+    job = FolderJob(task, Corpus.whole(task.block), {kind: folder})
     await fill_folders(job, partial(fill_by_blocks, write=write))
     if aside := await asyncio.to_thread(join_shards, out):
         warnings.warn(f"{out} held other results, which are now in {aside}", stacklevel=1)
@@ -71,9 +71,9 @@ async def to_server(task: Task[RunSpec], name: str) -> None:
     if task.connection.replicas > 1:
         raise SteerlineError("a dump on a server's own disk takes one server; for several replicas, write to a folder")
     header = pb.DumpHeader(
-        name=name, capture=task.request(), rows=len(task.rows), input_hash=task.input_hash, skipped=task.skipped
+        name=name, capture=task.capture_request(), rows=len(task.rows), input_hash=task.input_hash, skipped=task.skipped
     )
-    labels = task.source.labels
+    labels = task.block.labels
     # The rows are cut here and not in `messages`, where an error would not reach the caller.
     pieces = [rows for rows, _ in task.batches(task.rows, _label_bytes(labels))]
     # grpc.aio replaces the status of a call that fails during a write, so we write only while the server listens.

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from steerline.records import Info, Tokens
-from steerline.runner.block import Source
+from steerline.runner.block import PromptBlock
 from steerline.runner.checks import counting_spec, tokenize
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.positions import Positions, parse_positions
@@ -28,7 +28,7 @@ async def clear_of_the_sink(runner: "Runner", spec: CaptureSpec, prompts: Sequen
     if spec.parsed_positions().names_position_0:
         return spec
     for attempt in (spec, replace(spec, bos=True)):
-        counting = await runner.task(counting_spec(attempt), Source.of(prompts))
+        counting = await runner.task(counting_spec(attempt), PromptBlock.of(prompts))
         tokenised = await tokenize(counting)
         at_the_sink = [row for row, tokens in enumerate(tokenised) if _is_read_at_the_sink(attempt, tokens, row)]
         if not at_the_sink:

@@ -17,7 +17,7 @@ from steerline.connection import Connection
 from steerline.records import Info
 from steerline.replica import MakeRequest
 from steerline.runner import generations
-from steerline.runner.block import Source
+from steerline.runner.block import PromptBlock
 from steerline.runner.encodings import Encodings
 from steerline.runner.generations import CaseSamples
 from steerline.runner.messages import RPCS, SpecMessage, reply_tables, request_message
@@ -91,7 +91,7 @@ class Task(Generic[S]):
     connection: Connection
     info: Info
     spec: S
-    source: Source
+    block: PromptBlock
     sets: Sequence[Vectors | Sae] = ()
     progress: OnProgress | None = None
     too_long: Mapping[int, str] = field(default_factory=dict)  # the ids of the prompts to leave out, by row
@@ -101,25 +101,25 @@ class Task(Generic[S]):
 
     def __post_init__(self) -> None:
         # A copy of a checked task that has another spec or other prompts must not run on the first one's tokens.
-        if self.encodings and not self.encodings.are_for(self.spec, self.source):
+        if self.encodings and not self.encodings.are_for(self.spec, self.block):
             object.__setattr__(self, "encodings", None)
 
     @cached_property
     def skipped(self) -> dict[int, str]:
         """The ids of the rows that are empty or too long, by row."""
-        return dict(sorted({**self.source.empty, **self.too_long}.items()))
+        return dict(sorted({**self.block.empty, **self.too_long}.items()))
 
     @cached_property
     def input_hash(self) -> str:
-        return self.source.hash(self.info.layers)
+        return self.block.hash(self.info.layers)
 
     @property
     def rows(self) -> range:
-        return self.source.rows
+        return self.block.rows
 
     def manifest(self, kind: Kind) -> Manifest:
         """Returns the manifest of a new folder. A streamed job's says nothing yet of its input."""
-        streamed = self.source.streamed
+        streamed = self.block.streamed
         shard_rows = self._shard_rows()
         if streamed:  # a power of two, so that a block holds whole shards
             shard_rows = 2 ** (shard_rows.bit_length() - 1)
@@ -137,20 +137,20 @@ class Task(Generic[S]):
             input_hash="" if streamed else self.input_hash,
             vectors_hash=combined_hash(self.info.vectors_hash, *(vectors.hash for vectors in self.sets)),
             model_heads=self.info.heads if reads_heads else 0,
-            rows=0 if streamed else len(self.source),
+            rows=0 if streamed else len(self.block),
             shard_rows=shard_rows,
             skipped={} if streamed else self.skipped,
         )
 
     def shard_hash(self, rows: range) -> str:
         """Returns the hash of a streamed job's input for one shard, or '' if the job is not streamed."""
-        if not self.source.streamed:
+        if not self.block.streamed:
             return ""
-        part = self.source.part(rows)
+        part = self.block.take(rows)
         digest = part.hash(self.info.layers)
         return digest if part.labels is None else f"{digest} {part.labels.schema.types}"
 
-    def request(self) -> pb.CaptureRequest:
+    def capture_request(self) -> pb.CaptureRequest:
         """Returns a capture's request without prompts, as the header of a Dump holds it."""
         request = self._request()
         assert isinstance(request, pb.CaptureRequest)
@@ -165,11 +165,11 @@ class Task(Generic[S]):
 
     def report(self, done: int) -> None:
         if self.progress:
-            self.progress(done, None if self.source.more else self.rows.stop)
+            self.progress(done, None if self.block.more else self.rows.stop)
 
     def over_a_message(self) -> dict[int, str]:
         """Returns the ids of the prompts that no request can hold, by row."""
-        return {row: self.source.id(row) for row in self.source.prompts if self._prompt(row).size > self._room}
+        return {row: self.block.id(row) for row in self.block.prompts if self._prompt(row).size > self._room}
 
     def batches(self, rows: range, extra_bytes: Mapping[int, int] | None = None) -> Iterator[CallPrompts]:
         """Yields runs of consecutive prompts whose request and reply both fit a message.
@@ -188,7 +188,7 @@ class Task(Generic[S]):
                 size += extra_bytes[row]
             if size > self._room:
                 raise SteerlineError(
-                    f"{self.source.name(row)} takes {size} bytes and a request holds {self._room}; shorten or split it"
+                    f"{self.block.name(row)} takes {size} bytes and a request holds {self._room}; shorten or split it"
                 )
             size = self._with_its_tokens(size)
             follows_a_gap = row != first + len(messages)
@@ -227,7 +227,7 @@ class Task(Generic[S]):
             async with aclosing(self.stream(method, partial(self.request_for, prompts))) as replies:
                 async for reply in replies:
                     for kind, table in reply_tables(reply, prompts.rows.start):
-                        yield kind, with_labels(table, self.source.labels, self.rows)
+                        yield kind, with_labels(table, self.block.labels, self.rows)
                     if reply.warning:
                         self.warn(reply.warning)
                     done = len(prompts.rows) if isinstance(reply, pb.ScoreResponse) else reply.prompts_done
@@ -240,18 +240,18 @@ class Task(Generic[S]):
         works = (self._completion(row, case) for row in kept for case in self._cases)
         async with aclosing(generations.in_order(works)) as completions:
             async for completion in completions:
-                yield "generate", with_labels(completion.table, self.source.labels, self.rows)
+                yield "generate", with_labels(completion.table, self.block.labels, self.rows)
                 if completion.case is self._cases[-1] and len(rows) > 1:
                     advance(completion.row + 1 - rows.start)
 
     async def _completion(self, row: int, case: NamedCase) -> CaseSamples:
         assert isinstance(self.spec, GenerateSpec)
         background = self.spec.cases.background if self.spec.cases else ()
-        subject = f"{self.source.name(row)}, case {case.name!r}" if case.name else self.source.name(row)
+        subject = f"{self.block.name(row)}, case {case.name!r}" if case.name else self.block.name(row)
         async with self._generating:
             with error_context(subject):
                 tokens = [token async for token in self.generate(row, [*background, *case.steers])]
-        return CaseSamples(row, case, generations.generation_table(self.spec, row, self.source.id(row), case, tokens))
+        return CaseSamples(row, case, generations.generation_table(self.spec, row, self.block.id(row), case, tokens))
 
     @cached_property
     def _cases(self) -> list[NamedCase]:
@@ -281,7 +281,7 @@ class Task(Generic[S]):
 
     def _prompt(self, row: int) -> _SizedPrompt:
         """Returns the row's message: with its tokens, if the check has left them, and otherwise with its text."""
-        prompt = self.source.prompts[row]
+        prompt = self.block.prompts[row]
         packed = self.encodings.get(row) if self.encodings else None
         if packed is None:
             return self._with_text(row)
@@ -292,7 +292,7 @@ class Task(Generic[S]):
         return encoded if encoded.size <= with_text.size else with_text
 
     def _with_text(self, row: int) -> _SizedPrompt:
-        prompt = self.source.prompts[row]
+        prompt = self.block.prompts[row]
         with error_context(f"prompt {row}"):
             return self._sized(prompt, wire.prompt_to_wire(prompt, self.info.layers))
 

@@ -14,7 +14,7 @@ from steerline.runner.task import OnProgress
 from steerline.studies.running import OnLine, OnStageProgress
 from steerline_analysis.report.outputs import write_findings
 from steerline_analysis.run.folder import ModelIdentity, RunFolder
-from steerline_analysis.run.jobs import CasesJob, Job, LensJob, RateJob, ReadJob, StatesJob, SweepJob
+from steerline_analysis.run.jobs import CasesJob, LensJob, RateJob, ReadJob, StatesJob, StudyJob, SweepJob
 from steerline_analysis.run.pipeline import Pipeline
 from steerline_analysis.run.sweep_plan import most_steered_scores
 from steerline_analysis.study.data import Study
@@ -85,7 +85,7 @@ def _shortest_spellings(client: Client, prompt: Prompt, label: str, template_opt
     return [spelling for spelling, length in lengths.items() if length == fewest]
 
 
-def _describe_size(client: Client, run: RunFolder, jobs: Sequence[Job]) -> str:
+def _describe_size(client: Client, run: RunFolder, jobs: Sequence[StudyJob]) -> str:
     """Returns the size of a stage's jobs in words. A stage either steers the model, or reads it unsteered."""
     prompts = sum(len(job.prompts) for job in jobs)
     if any(isinstance(job, SweepJob | CasesJob | LensJob) for job in jobs):
@@ -106,7 +106,7 @@ def _describe_size(client: Client, run: RunFolder, jobs: Sequence[Job]) -> str:
     return size
 
 
-def _do_jobs(client: Client, run: RunFolder, jobs: Sequence[Job], progress: Callable[[int, int], object]) -> None:
+def _do_jobs(client: Client, run: RunFolder, jobs: Sequence[StudyJob], progress: Callable[[int, int], object]) -> None:
     """Does the jobs one after another, and counts their prompts as one total for `progress`."""
     total = sum(len(job.prompts) for job in jobs)
     done_in_earlier_jobs = 0
@@ -120,7 +120,7 @@ def _do_jobs(client: Client, run: RunFolder, jobs: Sequence[Job], progress: Call
         done_in_earlier_jobs += len(job.prompts)
 
 
-def _do_job(client: Client, run: RunFolder, job: Job, progress: OnProgress) -> None:
+def _do_job(client: Client, run: RunFolder, job: StudyJob, progress: OnProgress) -> None:
     if isinstance(job, LensJob):
         run.write_lens(job, _lens_table(client, job))
         return

@@ -20,7 +20,7 @@ from steerline_data.errors import SteerlineError
 
 if TYPE_CHECKING:
     import steerline as sl
-    from steerline.runner.block import Source
+    from steerline.runner.block import PromptBlock
     from steerline_data.specs import CaptureSpec
 
 
@@ -69,8 +69,8 @@ def dump(
 
 
 def _up_to_tokens(
-    client: "sl.Client", limit: int, spec: "CaptureSpec", blocks: Iterable["Source"]
-) -> Iterator["Source"]:
+    client: "sl.Client", limit: int, spec: "CaptureSpec", blocks: Iterable["PromptBlock"]
+) -> Iterator["PromptBlock"]:
     """Yields the blocks, cut after the prompt that brings their total to `limit` tokens."""
     from steerline.counting import usable_rows
 
@@ -82,6 +82,6 @@ def _up_to_tokens(
                 kept_rows = block.rows[: row.offset + 1]
                 of_all = "" if block.more else f" of {block.rows.stop:,}"
                 echo(f"--limit-tokens keeps the first {kept_rows.stop:,}{of_all} prompts", err=True)
-                yield replace(block.part(kept_rows), more=False)
+                yield replace(block.take(kept_rows), more=False)
                 return
         yield block

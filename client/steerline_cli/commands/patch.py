@@ -49,7 +49,7 @@ def patch(
     show_tokens: ShowTokens = False,
 ) -> None:
     """Put each source's states into its prompt's run, one cell at a time, and score the choices."""
-    from steerline.runner.corpus import Corpus, table_source
+    from steerline.runner.corpus import Corpus, table_block
     from steerline_cli.jobs import CommandJob
     from steerline_data.readers.prompts.labels import LabelReader
     from steerline_data.readers.prompts.reader import read_prompt_table
@@ -59,7 +59,7 @@ def patch(
     inputs, source_column = _inputs_with_sources(files, prompt_flags, source_column, source_prompt)
     form = choice_flags.format(prompt_flags.format())
     table = read_prompt_table(inputs, form)
-    block = table_source(table, form, LabelReader(kept_columns(keep)), 0)
+    block = table_block(table, form, LabelReader(kept_columns(keep)), 0)
     sources = read_sources(table, form, source_column, source_span or ())
     spec = PatchSpec(
         choices=choice_flags.parse_choices(prompt_flags.escapes),

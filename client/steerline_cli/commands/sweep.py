@@ -76,7 +76,7 @@ def sweep(
 
 def _say_size(client: "sl.Client", spec: "SweepSpec", steered_cases: int, task: "Task[RunSpec]") -> None:
     """Says how many scores the input's first block makes."""
-    block = task.source
+    block = task.block
     if task.token_total is not None:
         prompt_count = len(task.rows) - len(task.skipped)
         token_total = task.token_total

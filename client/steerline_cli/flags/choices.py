@@ -9,7 +9,7 @@ from steerline_cli.flags.options import parse_numbers
 from steerline_data.errors import SteerlineError
 
 if TYPE_CHECKING:
-    from steerline.runner.block import Source
+    from steerline.runner.block import PromptBlock
     from steerline_data.readers.prompts.prompt_format import PromptFormat
 
 
@@ -59,7 +59,7 @@ class ChoiceFlags:
             choice_id_columns=split_row(self.choice_id_columns),
         )
 
-    def check_used(self, block: "Source", escapes: bool) -> None:
+    def check_used(self, block: "PromptBlock", escapes: bool) -> None:
         """Refuses --choices or --values if every row of the block has its own, so that none would use the flag."""
         from steerline_data.readers.prompts.choices import check_choices_used
 

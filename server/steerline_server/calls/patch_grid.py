@@ -112,7 +112,7 @@ class PatchGrid:
                 token = spelled(self.prompt.context[match.position])
                 record.update(position=match.position, token=token, span=match.span)
             records.append(record)
-        return pa.Table.from_pylist(records, schemas.CELL)
+        return pa.Table.from_pylist(records, schemas.GRID_POINT)
 
     def _points(self) -> Iterator[_Point]:
         """Yields them by layer, head and position."""

@@ -3,11 +3,20 @@
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 from steerline_server.engines.costs import Costs, unshared_tokens
 from steerline_server.engines.items import Item
 from steerline_server.engines.outputs import Output
+
+
+class UsageFigures(NamedTuple):
+    """The fields of the proto's Usage, which describes them."""
+
+    tokens: int
+    computed_tokens: float
+    queue_seconds: float
+    compute_seconds: float
 
 
 @dataclass
@@ -27,14 +36,8 @@ class Usage:
         self.queue_seconds += min((usage.queue_seconds for usage in others), default=0)
         self.compute_seconds += max((usage.compute_seconds for usage in others), default=0)
 
-    def figures(self) -> dict[str, Any]:
-        """Returns the fields of the proto's Usage."""
-        return {
-            "tokens": self.tokens,
-            "computed_tokens": self.computed_tokens,
-            "queue_seconds": self.queue_seconds,
-            "compute_seconds": self.compute_seconds,
-        }
+    def figures(self) -> UsageFigures:
+        return UsageFigures(self.tokens, self.computed_tokens, self.queue_seconds, self.compute_seconds)
 
 
 @dataclass(eq=False)

@@ -131,7 +131,7 @@ def _log_line(call: Call, seconds: float) -> str:
     }
     if call.error:
         record["error"] = call.error
-    figures = {"seconds": seconds, **call.usage.figures()}
+    figures = {"seconds": seconds, **call.usage.figures()._asdict()}
     for name, value in figures.items():
         record[name] = round(value, 4)
     return json.dumps(record)

@@ -7,7 +7,7 @@ from steerline_server.engines.cache.kv_cache import KVCache
 from steerline_server.engines.cache.trie import Node
 
 
-class Claim(NamedTuple):
+class NodeClaim(NamedTuple):
     node: Node
     # The slots that the batch must write for it. There are none if it has the layers already, or if another of the
     # batch's items has claimed it.
@@ -55,7 +55,7 @@ class Holdings:
         self._hold_pinned(node)
         return True
 
-    def claim(self, parent: Node, key: Hashable, last_layer: int, slot_count: int) -> Claim:
+    def claim(self, parent: Node, key: Hashable, last_layer: int, slot_count: int) -> NodeClaim:
         """Pins a child that the batch computes up to `last_layer`, and takes slots for it if it lacks those layers.
 
         A token takes one slot, and its hidden states several. The caller has checked `has_room`, or claims for a
@@ -70,13 +70,13 @@ class Holdings:
             if is_about_to_be_replaced and node.pins == 1:  # nobody else may be reading its old slots
                 self._cache.clear(node)
             self._hold_pinned(node)
-        # The first claim on a node decides its layers. If a later one goes deeper, that only loses a saving.
+        # The first claim that takes slots for a node decides its layers. A deeper one after it only loses a saving.
         if node.last_layer >= last_layer or node in self._unfilled:
-            return Claim(node, new_slots=())
+            return NodeClaim(node, new_slots=())
         slots = self._cache.take(slot_count)
         self._count_as_held(slot_count)
         self._unfilled[node] = _Unfilled(slots, last_layer)
-        return Claim(node, slots)
+        return NodeClaim(node, slots)
 
     def publish(self) -> None:
         """Gives the claimed nodes their slots, so that other batches can find them."""

@@ -49,7 +49,7 @@ class Lookup:
         return self._found(_slots(steered), self._end_of(steered), unsteered)
 
     def _find_for_generation(self, item: Item, stream: PoolStream) -> Found:
-        """A generation has pinned its own path, and has counted its own hits. The item's last token always runs."""
+        """A generation has pinned its own path, and counted its own hits. The item's last token is always planned."""
         length = min(len(stream.nodes), len(item.tokens) - 1)
         addresses = stream.addresses[:length]
         steered_end = stream.nodes[length - 1] if length else self._cache.root

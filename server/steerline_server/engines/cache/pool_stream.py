@@ -92,7 +92,9 @@ class PoolStream:
     def release(self) -> None:
         """Gives up all of its room. It may be admitted again."""
         self._change_promise(-self._promised_slots)
-        for node in self.nodes[self._first_private :]:  # nobody could find these again. A packed one is empty already.
+        for node in self.nodes[
+            self._first_private :
+        ]:  # nobody could find these again. One that has moved is empty already.
             self._cache.clear(node)
         self._cache.unpin(reversed(self.nodes))
         self.nodes = []

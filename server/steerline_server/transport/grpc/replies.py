@@ -32,7 +32,7 @@ def count_choices(prompts: Sequence[AnyPrompt], choices: Sequence[str]) -> int:
 
 
 def usage_message(usage: Usage) -> pb.Usage:
-    return wire.message_of(pb.Usage, usage.figures())
+    return wire.message_of(pb.Usage, usage.figures()._asdict())
 
 
 def info_reply(backend: Backend) -> pb.InfoResponse:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from steerline_data.sites import COMPONENTS
+from steerline_data.sites import COMPONENTS, Component
 from steerline_server.engines.base import Pause
 from steerline_server.engines.planner.plan import Plan
 from steerline_server.engines.torch.copies import upload
@@ -14,7 +14,9 @@ from steerline_server.engines.torch.shared.kv_pool import KVPool
 from steerline_server.engines.torch.shared.layer_rows import embedded_rows
 from steerline_server.engines.torch.shared.steps import LayerStep
 
-_INSIDE_A_BLOCK = [component for component in COMPONENTS if component not in ("resid_pre", "resid_post")]
+_INSIDE_A_BLOCK: list[Component] = [
+    component for component in COMPONENTS if component not in ("resid_pre", "resid_post")
+]
 
 
 class FinalStates(NamedTuple):
