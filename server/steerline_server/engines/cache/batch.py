@@ -69,12 +69,16 @@ class CachedBatch:
         for item in self._items:
             if isinstance(item.stream, PoolStream):
                 item.stream.release_passed(self._passed[item.stream])
-                item.stream.extend(item.tokens, len(item.tokens))
+                item.stream.extend(item.tokens, stop=len(item.tokens))  # pins the nodes that it does not hold yet
 
     def close(self) -> None:
         self._holdings.close()
 
     def _plan_packing(self, stream: PoolStream) -> None:
+        """Of a token that a sliding window has passed, only a few layers are still needed, so several share one slot.
+
+        The first of them stays in its slot. Each other must move to an *address*, which is a part of that slot.
+        """
         self._passed[stream] = stream.passed_tokens()
         for token in self._passed[stream]:
             if token.must_move:

@@ -98,7 +98,7 @@ def _compare(decoder: Decoder, own: OwnPass, original_block: Callable[[int], tor
         # The copy keeps the weights that `use_kernels` replaces. It is made block by block, or all would be held twice.
         original = original_block(layer)
         decoder.use_kernels(layer)
-        decoder.extend_rotary_tables(TOKENS)
+        decoder.extend_rotary_tables(TOKENS)  # anew, since `use_kernels` discards them
         empty = call.input[:0]
         ours = decoder.block(
             layer, call.input.clone(), kv_only=empty, layout=layout, pool=empty, pause=lambda: None, site_hooks={}

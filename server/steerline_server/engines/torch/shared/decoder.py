@@ -144,7 +144,8 @@ class Decoder:
 
         attending:   the states of the attending rows, [rows, hidden], which may be overwritten
         kv_only:     the states of the KV-only rows, [rows, hidden]; not read if the layout has none
-        pool:        this layer's part of the KV pool, [slots, 2 * kv heads * dim]
+        pool:        this layer's part of the KV pool, [slots, 2 * kv heads * dim]. For a layer of full attention
+                     among sliding ones it is several times as long, to hold the addresses of packed tokens too.
         pause:       is called before each chunk, and may run a more urgent batch through this same decoder
         site_hooks:  steer and read the attending rows at sites inside the block
         """
@@ -233,8 +234,9 @@ class Decoder:
         if slots is not None:
             if self.windows[layer]:
                 # Once the window has passed a generation's token, the pool keeps only its layers of full attention, and
-                # *packs* those into a part of another token's slot. Its number is then `part * len(pool) + slot`. The
-                # window masks the token here, so any finite key may stand in for it, and that other slot has one.
+                # *packs* those into another token's slot. Its address is that slot plus a multiple of the count of slots,
+                # and so lies past the end of a sliding layer. The window masks the token here, so any finite key may
+                # stand in for it, and that other slot has one.
                 slots = slots % len(pool)
             torch.index_select(pool, 0, slots, out=buffer[layout.row_count :].flatten(1))
         return buffer

@@ -40,7 +40,7 @@ class RowSet:
 
 
 class LayerRows(NamedTuple):
-    """Each of the first three sets includes the next."""
+    """`entering` includes `running`, which includes `attending`."""
 
     entering: RowSet  # those that are present before the block
     running: RowSet  # those whose keys and values the block computes

@@ -73,6 +73,7 @@ class SharedPath:
                 reader_types = READERS | {NextToken: NextTokenReader}
                 readers = BatchReaders(items, batch.rows_read(), forward, reader_types)
                 final = run_layers(batch.plan, batch.steps, self._decoder, self._pool, pause)
+                # A stored token that forked from the pool takes its lower layers from its unsteered twin's slot.
                 self._pool.copy(batch.cached.transfers.copies)
                 self._pool.pack(batch.cached.transfers.packings)  # of the tokens that a sliding window has passed
             outputs = self._finish(batch, readers, final, following)
