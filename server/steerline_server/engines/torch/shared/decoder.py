@@ -234,9 +234,9 @@ class Decoder:
         if slots is not None:
             if self.windows[layer]:
                 # Once the window has passed a generation's token, the pool keeps only its layers of full attention, and
-                # *packs* those into another token's slot. Its address is that slot plus a multiple of the count of slots,
-                # and so lies past the end of a sliding layer. The window masks the token here, so any finite key may
-                # stand in for it, and that other slot has one.
+                # *packs* those into another token's slot. Its address is that slot plus a multiple of the count of
+                # slots, and so lies past the end of a sliding layer. The window masks the token here, so any finite
+                # key may stand in for it, and that other slot has one.
                 slots = slots % len(pool)
             torch.index_select(pool, 0, slots, out=buffer[layout.row_count :].flatten(1))
         return buffer
