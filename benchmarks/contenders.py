@@ -15,7 +15,7 @@ from gpu_use import gpu_use
 from inputs import UnitSteer, rating_prompts
 from peers import CachedHooks, Hooks, Nnsight
 from remote import Remote, importing_from
-from served import Served
+from served import OursWithServer
 from timing import timed
 from vllm_environment import BENCHMARK
 
@@ -49,7 +49,7 @@ class Contenders(ExitStack):
         self._peers = {}  # by name; None for one that is not installed
         self._steers_at_once = {}  # by the number of prompts
 
-        self.ours = self.enter_context(closing(Served(model, args.dtype, args.device)))
+        self.ours = self.enter_context(closing(OursWithServer(model, args.dtype, args.device)))
         _warm_up_steerline(self.ours)
         self.layers = self.ours.layers
         self.hooks = Hooks(model, args.dtype, args.device)

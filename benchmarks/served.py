@@ -40,7 +40,7 @@ def peak_kibibytes(pid):
     return None
 
 
-class Served(Ours):
+class OursWithServer(Ours):
     def __init__(self, model, dtype, device):
         flags = ["--dtype", dtype, "--device", device, "--port", "0", "--metrics-port", "0"]
         if device != "cpu":

@@ -182,8 +182,8 @@ def _layout_key(item: Item, first_planned: int) -> _LayoutKey:
     # Hundreds of edits have only a few distinct `positions`, and it is enough to know what each of those covers.
     coverage = cover_positions(item.cases.positions, item.prompt_length)
     first_positions = [max(first, first_planned) for first in coverage.firsts]
-    # The runs go one position past the item's own tokens, which is steered as all of its continuations are.
-    runs = coverage.runs(min(first_positions, default=length), length + 1)
+    # What follows the prompt is covered alike in every item with these cases, so the runs need not go beyond it.
+    runs = coverage.runs(min(first_positions, default=length), length)
     return _LayoutKey(
         cases_id,
         tree_shape=item.tree.parents,
