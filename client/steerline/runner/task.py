@@ -103,6 +103,7 @@ class Task(Generic[S]):
         # A copy of a checked task that has another spec or other prompts must not run on the first one's tokens.
         if self.encodings and not self.encodings.are_for(self.spec, self.block):
             object.__setattr__(self, "encodings", None)
+            object.__setattr__(self, "token_total", None)
 
     @cached_property
     def skipped(self) -> dict[int, str]:

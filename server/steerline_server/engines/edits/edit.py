@@ -12,6 +12,8 @@ from steerline_data.positions import Positions
 from steerline_data.sites import Site
 from steerline_server.engines.edits.operators import Gate, Operator
 
+_CUTS_KEPT = 4  # a list of cases remembers its parts, up to about so many times its own length
+
 
 @dataclass(frozen=True, slots=True)
 class Edit:
@@ -69,9 +71,15 @@ class CaseList(tuple[Case, ...]):
         )
 
     def part(self, run: slice, with_first: bool) -> "CaseList":
-        """Returns a run of its cases, led by the first case if `with_first`. The same run is always the same list."""
+        """Returns a run of its cases, led by the first case if `with_first`.
+
+        Items that ask for the same run get the same list, so that they go on sharing work.
+        """
         key = (run.start, run.stop, with_first)
         if key not in self._parts:
+            # A list lives as long as its job, in which prompts of other lengths keep cutting it in other ways.
+            if sum(map(len, self._parts.values())) > _CUTS_KEPT * len(self):
+                self._parts.clear()
             cases = self[run]
             if with_first:
                 cases = (self[0], *cases)

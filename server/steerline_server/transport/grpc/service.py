@@ -69,7 +69,6 @@ class Service:
     async def Sweep(self, message: pb.SweepRequest, context: Context) -> None:
         async with self._admitted("Sweep", context) as call:
             refuse_unknown_fields(message)
-            _check_alphas(call, message)
             spec = specs.sweep_spec(message)
             request = call.request(spec, message.prompts, message.first_row, message.vector_sets)
             results = sweep(call.backend, spec, request, call.usage)
@@ -78,7 +77,6 @@ class Service:
     async def Loss(self, message: pb.LossRequest, context: Context) -> None:
         async with self._admitted("Loss", context) as call:
             refuse_unknown_fields(message)
-            _check_alphas(call, message)
             spec = specs.loss_spec(message)
             request = call.request(spec, message.prompts, message.first_row, message.vector_sets)
             results = loss(call.backend, spec, request, call.usage)
@@ -134,11 +132,6 @@ class Service:
                     if token.finish_reason:
                         unfinished -= 1
                     await context.write(replies.token_reply(token, None if unfinished else call.usage))
-
-
-def _check_alphas(call: AdmittedCall, message: pb.SweepRequest | pb.LossRequest) -> None:
-    """Refuses a grid that is plainly too large before its spec is made, which takes a steer for each alpha."""
-    call.backend.limits.check("sweep_grid", len(message.alphas), "alphas in the grid", "split it")
 
 
 async def _dump_header(messages: AsyncIterator[pb.DumpRequest]) -> pb.DumpHeader:
