@@ -108,7 +108,7 @@ class Engine(ABC):
 
     @abstractmethod
     def cache_info(self) -> CacheInfo:
-        """Any thread may call it."""
+        """Returns the budgets and the use of the KV pool. Any thread may call it."""
 
     def is_alive(self) -> bool:
         """Tries the smallest of items. A refusal is an answer: only an engine that fails unexpectedly is dead."""
@@ -125,10 +125,15 @@ class SteppedEngine(Engine):
 
     @abstractmethod
     def stream(self, generation: Generation) -> Stream:
-        """Refuses a generation that could never fit. Does no work, so any thread may call it."""
+        """Makes the generation's stream, or refuses one that could never fit. Any thread may call it."""
 
 
 class SelfDrivenEngine(Engine):
+    """The engine runs the loop of a generation itself, and the scheduler only passes the tokens on."""
+
     @abstractmethod
     def generate(self, generation: Generation, backlog: int) -> AsyncGenerator[SampledToken]:
-        """Closing the generator ends the work. So does leaving over `backlog` tokens unread, with an error."""
+        """Yields the generation's tokens.
+
+        Closing the generator ends the work. So does leaving over `backlog` tokens unread, with an error.
+        """

@@ -63,8 +63,8 @@ class UnsharedCosts(Costs):
         inner_nodes = set(item.tree.parents[1:])
         branches = [path for node, path in enumerate(item.tree.paths) if node not in inner_nodes]
         tokens = sum(len(item.tokens) + len(branch) for branch in branches)
-        each_case = np.full(len(item.cases), float(tokens))
-        return CaseCosts(size=each_case, work=each_case)
+        case_tokens = np.full(len(item.cases), float(tokens))
+        return CaseCosts(size=case_tokens, work=case_tokens)
 
     def steered_alike(self, item: Item, previous: Item) -> float:
         return 0
@@ -127,7 +127,8 @@ def _steered_common_prefix(item: Item, other: Item) -> int:
 
     Positions may count from a prompt's end, so the same token can be steered in one prompt and not in the other.
     """
-    mine = cover_positions(item.cases.positions, len(item.tokens))
-    theirs = cover_positions(item.cases.positions, len(other.tokens))
-    differences = [position for position in (*mine.starts, *theirs.starts) if mine.at(position) != theirs.at(position)]
+    coverage = cover_positions(item.cases.positions, len(item.tokens))
+    other_coverage = cover_positions(item.cases.positions, len(other.tokens))
+    run_starts = (*coverage.starts, *other_coverage.starts)
+    differences = [position for position in run_starts if coverage.at(position) != other_coverage.at(position)]
     return min([common_prefix(item.tokens, other.tokens), *differences])

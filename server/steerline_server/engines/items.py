@@ -48,7 +48,7 @@ class Item:
 
     @cached_property
     def continuations(self) -> tuple[Ids, ...]:
-        """Those of all its readouts."""
+        """Lists the continuations of all its readouts."""
         return tuple(continuation for readout in self.readouts for continuation in readout.continuations)
 
     @cached_property
@@ -57,7 +57,7 @@ class Item:
 
     @cached_property
     def read_span(self) -> range:
-        """From the first of its own tokens that is read to the last. A prefill counts as reading its last token."""
+        """Returns the positions from the first that is read to the last. A prefill counts as reading its last token."""
         ends: list[int] = []
         for readout in self.readouts:
             if positions := readout.positions_read:

@@ -39,8 +39,10 @@ class Output:
     def joined(cls, outputs: Sequence["Output"]) -> "Output":
         """Returns one output with the cases of all of these, in turn."""
         joined = []
-        for results in zip(*(output._case_results() for output in outputs), strict=True):  # those of one readout
-            joined.append(type(results[0]).joined(results))
+        by_output = [output._case_results() for output in outputs]
+        for readout_results in zip(*by_output, strict=True):
+            result_type = type(readout_results[0])
+            joined.append(result_type.joined(readout_results))
         return cls(tuple(joined))
 
     def _case_results(self) -> list[CaseResult]:

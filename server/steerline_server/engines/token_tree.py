@@ -47,5 +47,5 @@ def token_tree(continuations: tuple[Ids, ...]) -> TokenTree:
 
 
 def _prefixes(continuation: Ids) -> list[Ids]:
-    """Lists them from the empty one to the whole."""
+    """Lists the continuation's prefixes, from the empty one to the whole."""
     return [continuation[:length] for length in range(len(continuation) + 1)]

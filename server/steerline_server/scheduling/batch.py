@@ -9,6 +9,7 @@ from steerline_server.limits import OverLimit
 
 
 def compute(engine: Engine, items: Sequence[Item], pause: Pause, following: Following) -> BatchOutput:
+    """Returns the items' outputs. Each one that is not finite is computed again alone."""
     batch = _within_memory(engine, items, pause, following)
     if len(items) > 1:
         # Attention multiplies a neighbour's values by zero, and zero times NaN is NaN. Run alone, only the item that

@@ -22,14 +22,14 @@ from steerline_server.engines.outputs import Output
 from steerline_server.engines.readouts.base import LongResult
 from steerline_server.scheduling.chunks import Chunk
 
-_CHUNKS_AHEAD = 2  # of a reader: enough to keep the model busy
-_STALL_SECONDS = 1.0  # that a reader may keep its leases waiting, in all, before they can be taken from it
+_CHUNKS_AHEAD = 2  # how many are queued ahead of a reader: enough to keep the model busy
+_STALL_SECONDS = 1.0  # how long a reader may keep its leases waiting, in all, before it can lose them
 _COPIES = 6  # of a message on its way: its outputs, table, Arrow stream, protobuf, bytes and gRPC's own
 _LARGEST_MESSAGE = 2 << 20
 
 
 class ResultBudget:
-    """Only the event loop uses it."""
+    """The bytes that all calls' results may take together. Only the event loop uses it."""
 
     def __init__(self, total: int, most_calls: int) -> None:
         self._leasable = total // 2
@@ -77,6 +77,8 @@ class ResultBudget:
 
 @dataclass
 class _Pending:
+    """A chunk that has been cut, and whose outputs the caller has not all taken."""
+
     chunk: Chunk
     lease: int | None = None  # None until it is queued
     items_taken: int = 0
@@ -125,6 +127,7 @@ class Delivery:
         return waited >= _STALL_SECONDS and any(pending.lease for pending in self._ahead)
 
     def drop(self) -> None:
+        """Gives up every lease, and the outputs that the caller has not taken."""
         for pending in self._ahead:
             self._withdraw(pending)
         self._stalled_for = 0
@@ -144,17 +147,21 @@ class Delivery:
         return bool(self._ahead)
 
     def _lease_for(self, pending: _Pending) -> int:
-        """Results that are a small part of a message need none, so a small call never waits for a large one's room."""
+        """Returns the bytes that the chunk must lease.
+
+        Results that are a small part of a message need none, so a small call never waits for a large one's room.
+        """
         if pending.chunk.result_bytes <= self._budget.message_bytes() // 2:
             return 0
         return pending.chunk.result_bytes
 
     def _queue(self, pending: _Pending, lease: int) -> None:
         pending.lease = lease
-        self._submit(pending.chunk, self._chunks_cut == 1)
+        is_whole_call = self._chunks_cut == 1
+        self._submit(pending.chunk, is_whole_call)
 
     def _withdraw(self, pending: _Pending) -> None:
-        """Lets go of its outputs, and leaves it ready to be queued again for those that were not taken."""
+        """Lets go of the chunk's outputs, and leaves it ready to be queued again for those that were not taken."""
         chunk = pending.chunk
         was_computed = not chunk.result.cancel()
         if was_computed and not chunk.result.exception():
@@ -176,15 +183,15 @@ def _take(pending: _Pending, room: int) -> list[Output]:
     taken: list[Output] = []
     while pending.items_taken < len(outputs) and (room > 0 or not taken):
         output = outputs[pending.items_taken]
-        if long := output.find(LongResult):
-            position_bytes = long.message_bytes // long.position_count
+        if long_result := output.find(LongResult):
+            position_bytes = long_result.message_bytes // long_result.position_count
             stop = pending.positions_taken + max(room // position_bytes, 1)
-            part = long.of_positions(slice(pending.positions_taken, stop))
-            if stop < long.position_count:
+            part = long_result.of_positions(slice(pending.positions_taken, stop))
+            if stop < long_result.position_count:
                 pending.positions_taken = stop
                 return [*taken, Output((part,))]
             pending.positions_taken = 0
-            output = Output(tuple(part if result is long else result for result in output.results))
+            output = Output(tuple(part if result is long_result else result for result in output.results))
         room -= sum(result.message_bytes for result in output.results)
         taken.append(output)
         pending.items_taken += 1

@@ -23,6 +23,8 @@ Event = SampledToken | Exception | None  # None ends the generation
 
 @dataclass(eq=False)
 class _Running:
+    """A generation that has been asked for and not yet dropped, whether or not it has room at present."""
+
     stream: Stream
     tokens: Ids  # the prompt, and what has been generated
     backlog: int  # tokens that may wait for the reader
@@ -54,7 +56,7 @@ class Generations:
         self._loop: asyncio.AbstractEventLoop
 
     async def generate(self, generation: Generation, usage: Usage, backlog: int) -> AsyncGenerator[SampledToken]:
-        """Closing the generator frees its room."""
+        """Yields the generation's tokens. Closing the generator frees its room."""
         self._loop = asyncio.get_running_loop()
         running = _Running(self._engine.stream(generation), generation.prompt, backlog)
         self._all.append(running)
@@ -78,20 +80,20 @@ class Generations:
     def share_room(self) -> list[_Running]:
         """Gives the generations the room that there is, and returns those that can take a step."""
         self._drop_ended()
-        everyone = list(self._all)
+        generations = list(self._all)
         stepping = []
         short_of_room = False
-        for running in everyone:
+        for running in generations:
             if running.admitted and not running.stalled:
-                if self._grow(running, everyone):
+                if self._grow(running, generations):
                     stepping.append(running)
                 else:
                     short_of_room = True
         if short_of_room:
             return stepping
-        for running in everyone:
+        for running in generations:
             if not running.admitted and not running.stalled:
-                if not self._admit(running, everyone):
+                if not self._admit(running, generations):
                     break  # so that a long one is not passed over
                 stepping.append(running)
         return stepping
@@ -127,18 +129,25 @@ class Generations:
         if messages and not self._loop.is_closed():
             self._loop.call_soon_threadsafe(_deliver, messages)
 
-    def _grow(self, running: _Running, everyone: list[_Running]) -> bool:
-        """Finds room for its next step. If only older ones have any, it keeps what it has and waits."""
+    def _grow(self, running: _Running, generations: list[_Running]) -> bool:
+        """Finds room for a generation's next step, and says whether there was any.
+
+        If only older generations have room, this one keeps what it has and waits.
+        """
         while not running.stream.grow(running.tokens):
-            younger = everyone[everyone.index(running) + 1 :]
-            if not _set_aside_one([*_stalled(everyone), *reversed(younger)]):
+            younger = generations[generations.index(running) + 1 :]
+            candidates = [*_stalled(generations), *reversed(younger)]
+            if not _set_aside_one(candidates):
                 return False
         return True
 
-    def _admit(self, running: _Running, everyone: list[_Running]) -> bool:
-        """Takes no room from one that is being read, or two could set each other aside at every token."""
-        while sum(other.admitted for other in everyone) >= _MOST_RUNNING or not running.stream.admit(running.tokens):
-            if not _set_aside_one(_stalled(everyone)):
+    def _admit(self, running: _Running, generations: list[_Running]) -> bool:
+        """Finds room for a generation that has none, and says whether there was any.
+
+        It takes no room from one that is being read, or two could set each other aside at every token.
+        """
+        while sum(other.admitted for other in generations) >= _MOST_RUNNING or not running.stream.admit(running.tokens):
+            if not _set_aside_one(_stalled(generations)):
                 return False
         running.admitted = True
         return True

@@ -36,7 +36,7 @@ class _Abandoned(Exception):
 
 
 class _Dead(BaseException):
-    """Passes the handlers that keep a failure to its own caller."""
+    """The engine can run nothing more. This is no `Exception`, so that no handler gives it to just one caller."""
 
 
 class Scheduler:
@@ -57,7 +57,7 @@ class Scheduler:
         self._awaited = 0
         self._awaited_until = 0.0
         self.died: Future[BaseException] = Future()  # gets the cause, if the engine can run nothing more
-        metrics.QUEUED.set_function(self._queued)
+        metrics.QUEUED.set_function(self._queued_work)
         metrics.RESULTS.set_function(lambda: self.results.leased)
         metrics.CACHE.source = engine.cache_info
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
@@ -93,8 +93,9 @@ class Scheduler:
             self._wake.notify()
         self._thread.join()
 
-    def _queued(self) -> float:
-        return sum(chunk.work for chunk in (*self._small.copy(), *self._bulk.copy()) if not chunk.result.cancelled())
+    def _queued_work(self) -> float:
+        chunks = (*self._small.copy(), *self._bulk.copy())  # copies, since another thread may change the lanes
+        return sum(chunk.work for chunk in chunks if not chunk.result.cancelled())
 
     def _submit(self, chunk: Chunk, whole_call: bool) -> None:
         with self._wake:
@@ -113,36 +114,41 @@ class Scheduler:
         try:
             while True:
                 with self._wake:
-                    self._wake.wait_for(lambda: self._urgent() or self._bulk or self._closed)
-                    self._wake.wait_for(self._all_here, self._awaited_until - time.monotonic())
+                    self._wake.wait_for(lambda: self._has_urgent_work() or self._bulk or self._closed)
+                    self._wake.wait_for(self._done_waiting, self._awaited_until - time.monotonic())
                 if self._closed:
                     return
-                if self._urgent() and (not self._bulk or self._share.may_cut_in(time.monotonic())):
+                if self._has_urgent_work() and (not self._bulk or self._share.may_cut_in(time.monotonic())):
                     self._run_urgent()
                 else:
                     self._run_bulk()
         except BaseException as error:
             self.died.set_result(error.__cause__ or error)
 
-    def _urgent(self) -> bool:
+    def _has_urgent_work(self) -> bool:
         return bool(self._small) or self._generating()
 
     def _generating(self) -> bool:
         return self._generations is not None and self._generations.have_work()
 
-    def _all_here(self) -> bool:
-        """Callers in a loop come back together. Without a short wait, the first of them would get a pass to itself."""
+    def _done_waiting(self) -> bool:
+        """Says whether the wait for more small calls can end.
+
+        Callers in a loop come back together. Without a short wait, the first of them would get a pass to itself.
+        """
         other_work = self._bulk or self._generating() or self._closed
-        return bool(other_work) or len(self._small) >= self._awaited or self._queued() >= self.budget
+        return bool(other_work) or len(self._small) >= self._awaited or self._queued_work() >= self.budget
 
     def _run_bulk(self) -> None:
         """Runs one batch, and each that the engine has asked for meanwhile in order to plan ahead."""
-        if self._generations:  # one that found too little room beside the last batch must not lose it to this one
+        if (
+            self._generations
+        ):  # a generation that found too little room beside the last batch must not lose it to this one
             self._generations.share_room()
         taken = self._take(self._bulk)
 
         def following() -> list[Item]:
-            if not self._urgent():
+            if not self._has_urgent_work():
                 taken.extend(self._take(self._bulk))
             return [item for chunk in taken for item in chunk.items]
 
@@ -160,7 +166,7 @@ class Scheduler:
         self._share.count_urgent(start, time.monotonic())
 
     def _check_engine(self, error: Exception) -> None:
-        """After some faults, such as CUDA's, everything fails until the process ends."""
+        """Raises `_Dead` if the error has ruined the engine. After some faults, such as CUDA's, everything fails."""
         if not isinstance(error, SteerlineError) and not self.engine.is_alive():
             raise _Dead from error
 
@@ -208,14 +214,15 @@ class Scheduler:
             nonlocal interrupted_seconds
             if self._closed or all(chunk.result.cancelled() for chunk in batch):
                 raise _Abandoned
-            if interruptible and self._urgent():
+            if interruptible and self._has_urgent_work():
                 now = time.monotonic()
                 if self._share.may_cut_in(now):
                     self._run_urgent()
                     interrupted_seconds += time.monotonic() - now
 
         start = time.monotonic()
-        computed = compute(self.engine, [item for chunk in batch for item in chunk.items], pause, following)
+        items = [item for chunk in batch for item in chunk.items]
+        computed = compute(self.engine, items, pause, following)
         end = time.monotonic()
         if not interruptible:  # counted before the answers go out, or a quick caller would count twice
             small_calls = sum(chunk.items[0].stream is None for chunk in batch)

@@ -46,8 +46,8 @@ def case_runs(group: Sequence[Item], costs: Costs, budget: int, most_bytes: int)
     start = 0
     size_before = 0.0
     while start < len(sizes):
-        fitting = int(size_through.searchsorted(size_before + room, "right"))
-        stop = max(min(fitting, start + most_cases), start + 1)
+        fitting_stop = int(size_through.searchsorted(size_before + room, "right"))
+        stop = max(min(fitting_stop, start + most_cases), start + 1)
         yield slice(start, stop)
         start = stop
         size_before = size_through[stop - 1]

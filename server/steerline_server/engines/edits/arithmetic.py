@@ -34,7 +34,8 @@ def effect_tables(edits: Sequence[Edit], width: int, device: torch.device) -> Ef
     terms = np.zeros((len(edits), TERMS), np.float32)
     for number, edit in enumerate(edits):
         operator = edit.operator
-        if not isinstance(operator, RankOne):  # it comes as a `shift`, which a patch puts in place of the state
+        if not isinstance(operator, RankOne):
+            # `steer` gets this operator's change as its `shift`. A patch erases the state, and leaves only the shift.
             operator = RankOne(None, erase=isinstance(operator, Patch))
         if operator.direction is not None:
             directions[number, 0] = operator.direction.unit
@@ -77,6 +78,7 @@ def steer(
 
 
 def only_adds(edit: Edit) -> bool:
+    """Says whether the edit just adds a multiple of its direction, so that `add` can apply it."""
     operator = edit.operator
     if not isinstance(operator, RankOne):
         return False

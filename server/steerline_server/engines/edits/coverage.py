@@ -26,6 +26,7 @@ class Coverage:
     firsts: tuple[int, ...]  # for each edit, the first position that it covers; the prompt's length if none in it
 
     def at(self, position: int) -> Covering:
+        """Returns the edits that act on the token at this position."""
         return self.edits[bisect_right(self.starts, position) - 1]
 
     def runs(self, start: int, stop: int) -> Iterator[tuple[range, Covering]]:
@@ -41,9 +42,9 @@ def cover(case: Case, prompt_length: int) -> Coverage:
 
 
 @lru_cache(maxsize=4096)
-def cover_positions(of_edits: Sequence[Positions], prompt_length: int) -> Coverage:
+def cover_positions(edit_positions: Sequence[Positions], prompt_length: int) -> Coverage:
     """Returns the coverage of edits that have these `positions`, in this order."""
-    ranges = {positions: positions.ranges(prompt_length) for positions in set(of_edits)}
+    ranges = {positions: positions.ranges(prompt_length) for positions in set(edit_positions)}
     bounds = {0, prompt_length}
     for covered_ranges in ranges.values():
         for covered in covered_ranges:
@@ -57,10 +58,10 @@ def cover_positions(of_edits: Sequence[Positions], prompt_length: int) -> Covera
             covered_starts[positions].add(prompt_length)
 
     def covering(start: int) -> Covering:
-        return tuple(place for place, positions in enumerate(of_edits) if start in covered_starts[positions])
+        return tuple(place for place, positions in enumerate(edit_positions) if start in covered_starts[positions])
 
     return Coverage(
         starts=tuple(starts),
         edits=tuple(map(covering, starts)),
-        firsts=tuple(min(covered_starts[positions], default=prompt_length) for positions in of_edits),
+        firsts=tuple(min(covered_starts[positions], default=prompt_length) for positions in edit_positions),
     )

@@ -55,13 +55,13 @@ class CaseList(tuple[Case, ...]):
 
     @cached_property
     def own_edits(self) -> OwnEdits:
-        background = {id(edit) for edit in self[0]}
+        first_case_ids = {id(edit) for edit in self[0]}
         entry_of = {positions: entry for entry, positions in enumerate(self.positions)}
         case_numbers = []
         edits = []
         for number, case in enumerate(self):
             for edit in case:
-                if number == 0 or id(edit) not in background:
+                if number == 0 or id(edit) not in first_case_ids:
                     case_numbers.append(number)
                     edits.append(edit)
         return OwnEdits(

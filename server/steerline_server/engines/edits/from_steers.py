@@ -29,8 +29,8 @@ def in_order(edits: Iterable[Edit]) -> Case:
 
 def check_positions(case: Iterable[Edit], length: int, continued: bool) -> None:
     """Refuses a steer that would act on nothing. With `continued`, tokens run through the model after the prompt."""
-    steer_with = {edit.positions: edit.steer for edit in case}
-    for positions, steer in steer_with.items():
+    steer_by_positions = {edit.positions: edit.steer for edit in case}
+    for positions, steer in steer_by_positions.items():
         with error_context(f"steer {steer}"):
             positions.check(length, continued)
 
@@ -39,8 +39,10 @@ def _check_count_at_each_site(edits: list[Edit], limit: int, steers: Sequence[St
     for site, count in Counter(edit.site for edit in edits).items():
         if count > limit:
             remedy = "serve with --limit steers_per_layer=N (in a vLLM plugin, max_steers)"
-            if not has_background and _equal_their_sum([steers[edit.steer] for edit in edits if edit.site == site]):
-                remedy = f"add their vectors together, each times its alpha, or {remedy}"
+            if not has_background:
+                steers_at_site = [steers[edit.steer] for edit in edits if edit.site == site]
+                if _equal_their_sum(steers_at_site):
+                    remedy = f"add their vectors together, each times its alpha, or {remedy}"
             raise SteerlineError(f"layer {site.layer} has {count} steers and the limit is {limit}; {remedy}")
 
 
@@ -52,7 +54,7 @@ def _edits(steer: Steer, resolver: VectorResolver, number: int) -> Iterator[Edit
         operator = _operator(steer, site, resolver)
         operators: Sequence[Operator] = [operator]
         if resolver.model.rank_one_only:
-            operators = _of_rank_one(operator, gate, resolver.model.engine)
+            operators = _as_rank_one(operator, gate, resolver.model.engine)
         for part in operators:
             yield Edit(site, positions, part, gate, steer.keep_norm, number)
 
@@ -105,7 +107,7 @@ def _along(vector: PolarVector, steer: Steer) -> RankOne:
     return RankOne(vector.direction, constant=length, per_projection=per_projection, erase=erase)
 
 
-def _of_rank_one(operator: Operator, gate: Gate | None, engine: str) -> list[RankOne]:
+def _as_rank_one(operator: Operator, gate: Gate | None, engine: str) -> list[RankOne]:
     """Returns operators of rank one that do the same in turn, or refuses."""
     if isinstance(operator, RankOne):
         return [operator]

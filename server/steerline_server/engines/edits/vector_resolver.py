@@ -17,11 +17,13 @@ from steerline_server.engines.base import ModelInfo
 from steerline_server.engines.edits.operators import Direction
 
 Held = TypeVar("Held", bound=Vectors | Sae)
-_DEPENDENT = 1e-5  # a singular value below this share of the largest is float32's rounding
+_RANK_TOLERANCE = 1e-5  # a singular value below this share of the largest is float32's rounding
 _NAMES_LISTED = 20  # in an error
 
 
 class PolarVector(NamedTuple):
+    """A vector, as its direction and its length."""
+
     direction: Direction
     norm: float
 
@@ -36,7 +38,8 @@ class VectorResolver:
         self._resolved: dict[tuple[str, Site], PolarVector] = {}
         for held in sets:
             if isinstance(held, Sae):
-                if self._saes.setdefault(held.name, held).content != held.content:
+                first_of_that_name = self._saes.setdefault(held.name, held)
+                if first_of_that_name.content != held.content:
                     raise SteerlineError(f"two SAEs are named {held.name!r}; rename one")
             elif clash := sorted(self._owner.keys() & held.keys()):
                 raise SteerlineError(f"two vector sets have a vector named {clash[0]!r}; rename one, or leave it out")
@@ -45,7 +48,7 @@ class VectorResolver:
 
     def owner(self, name: str) -> Vectors:
         if name not in self._owner:
-            known = ", ".join(map(repr, list(self._owner)[:_NAMES_LISTED])) or "none (pass a vector set)"
+            known = _first_names(self._owner) or "none (pass a vector set)"
             raise SteerlineError(f"vector {name!r} is unknown; known vectors: {known}")
         return self._owner[name]
 
@@ -54,9 +57,7 @@ class VectorResolver:
 
     def sae(self, name: str) -> Sae:
         if name not in self._saes:
-            known = (
-                ", ".join(map(repr, list(self._saes)[:_NAMES_LISTED])) or "none (give --sae NAME=PATH, or pass an Sae)"
-            )
+            known = _first_names(self._saes) or "none (give --sae NAME=PATH, or pass an Sae)"
             raise SteerlineError(f"SAE {name!r} is unknown; known SAEs: {known}")
         return self._saes[name]
 
@@ -88,7 +89,7 @@ class VectorResolver:
         """Returns orthonormal rows that span these vectors."""
         rows = np.array([self.direction(name, site).direction.unit for name in names], np.float64)
         _, singular_values, basis = np.linalg.svd(rows, full_matrices=False)
-        return _keyed(basis[singular_values > _DEPENDENT * singular_values[0]])
+        return _keyed(basis[singular_values > _RANK_TOLERANCE * singular_values[0]])
 
     def decoder_row(self, name: str, feature: int) -> PolarVector:
         sae = self.sae(name)
@@ -147,7 +148,7 @@ def _check_vectors(vectors: Vectors, model: ModelInfo) -> None:
 
 
 def _expected_width(vectors: Vectors, model: ModelInfo) -> int:
-    """A set that does not name its site may be as wide as any site."""
+    """Returns the width that the set must have. One that does not name its site may be as wide as any site."""
     if vectors.site in ("heads", "neurons"):
         with error_context(f"vector {next(iter(vectors))!r}"):
             return model.width(model.site(0, vectors.site))
@@ -168,6 +169,11 @@ def _check_sae(sae: Sae, model: ModelInfo) -> None:
             f"it reads a module's output, which {model.model} norms or scales before it is {sae.site}; "
             "Steerline has no site there"
         )
+
+
+def _first_names(names: Iterable[str]) -> str:
+    """Lists as many of the names as an error shows."""
+    return ", ".join(repr(name) for name in list(names)[:_NAMES_LISTED])
 
 
 def _polar(row: NDArray[np.float32]) -> PolarVector:

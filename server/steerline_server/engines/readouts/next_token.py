@@ -16,7 +16,7 @@ class NextToken(Readout):
     position: int  # of that token
 
     def sites_read(self, layers: int) -> Sequence[Site]:
-        """The head's site comes first. The others are those of the monitors and the gates."""
+        """Lists the head's site, and then the sites of the monitors and the gates."""
         return (last_output(layers), *self.generation.watched_sites)
 
     @property

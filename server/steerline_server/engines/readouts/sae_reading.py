@@ -15,5 +15,7 @@ class SaeReading(NamedTuple):
 
     @classmethod
     def of(cls, columns: NDArray[np.float32]) -> "SaeReading":
-        """From [..., features + DISTANCES]."""
-        return cls(columns[..., :-DISTANCES], columns[..., -2], columns[..., -1])
+        """Splits [..., features + DISTANCES] into the features and the two distances that follow them."""
+        return cls(
+            activations=columns[..., :-DISTANCES], squared_error=columns[..., -2], squared_deviation=columns[..., -1]
+        )

@@ -21,19 +21,23 @@ _ROUNDING = 1e-4
 _COARSE_ROUNDING = 0.05
 
 
-def wrong_answer(path: SharedPath | PlainPath, own: OwnPass, model: ModelInfo) -> str:
+def wrong_answer(path: SharedPath | PlainPath, own_pass: OwnPass, model: ModelInfo) -> str:
     """Says how the score differs from the model's own, or gives ''.
 
     The model's own last states are patched in, since the blocks' rounding builds up too far to compare through them.
     The first case takes logprobs from all logits, and the second takes only its choices' logits.
     """
-    states = own.output(-1).float().cpu().numpy()
+    states = own_pass.output(-1).float().cpu().numpy()
     last_block = Site(model.layers - 1)
     everywhere = parse_positions("all")
-    cases = [(Edit(last_block, everywhere, Patch(states, np.arange(len(states)))),) for _ in range(2)]
-    tokens = np.unique(np.linspace(0, model.vocabulary - 1, _CHOICES).astype(int)).tolist()
+    cases = []
+    for _ in range(2):  # no two patches count as the same effect, so the cases share no steered row
+        patch = Patch(states, state_of_position=np.arange(len(states)))
+        cases.append((Edit(last_block, everywhere, patch),))
+    evenly_spaced = np.linspace(0, model.vocabulary - 1, _CHOICES).astype(int)
+    tokens = np.unique(evenly_spaced).tolist()
     choices = Choices(tuple((token,) for token in tokens), logits_suffice=True)
-    item = Item(tuple(own.tokens.tolist()), CaseList(cases), (choices,))
+    item = Item(tuple(own_pass.tokens.tolist()), CaseList(cases), (choices,))
     try:
         with torch.inference_mode():
             [output] = path.run([item], never_pause, nothing_follows).outputs
@@ -42,12 +46,12 @@ def wrong_answer(path: SharedPath | PlainPath, own: OwnPass, model: ModelInfo) -
             raise
         return f"our score of it fails ({type(failure).__name__}: {failure})"
 
-    logits = own.logits[-1]
+    logits = own_pass.logits[-1]
     expected = logits.log_softmax(-1)[tokens].cpu().numpy()
     first_errors, second_errors = output.of(ChoiceLogprobs).logprobs - expected
     second_errors -= second_errors.mean()  # bare logits are off by a constant
     error = np.abs([first_errors, second_errors]).max()
-    share = _COARSE_ROUNDING if own.rounds_coarsely else _ROUNDING
+    share = _COARSE_ROUNDING if own_pass.rounds_coarsely else _ROUNDING
     if error <= share * max(float(logits.abs().max()), 1):
         return ""
     return f"our scores differ from its own by {error:.2g} nats"

@@ -27,7 +27,8 @@ from steerline_server.engines.torch.shared.path import SharedPath
 from steerline_server.engines.torch.start import affordable_tokens, checked_plain_path, describe, load
 from steerline_server.limits import OverLimit
 
-_RECOVERY_BATCHES = 8  # that must fit, after one that did not, until freed memory is reused again
+# After a batch has run out of memory, so many must fit before the allocator keeps freed memory for reuse again.
+_RECOVERY_BATCHES = 8
 
 
 class TorchEngine(SteppedEngine):
@@ -72,7 +73,7 @@ class TorchEngine(SteppedEngine):
         try:
             with torch.inference_mode(), memory_errors():
                 batch = self._path.run(items, pause, following)
-        except OutOfMemory:  # upon which `memory_errors` has told the allocator to give freed memory back
+        except OutOfMemory:  # `memory_errors` has told the allocator to give freed memory back
             self._batches_until_recovered = _RECOVERY_BATCHES
             raise
         if self._batches_until_recovered > 0:

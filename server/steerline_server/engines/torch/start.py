@@ -11,9 +11,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from steerline_data.errors import SteerlineError
-from steerline_server.engines.base import (
-    ModelInfo,
-)
+from steerline_server.engines.base import ModelInfo
 from steerline_server.engines.checkpoint import Checkpoint
 from steerline_server.engines.checkpoint.errors import cannot_load
 from steerline_server.engines.torch.answer_check import wrong_answer
@@ -52,7 +50,7 @@ class LoadedModel(NamedTuple):
 
 def load(checkpoint: Checkpoint, dtype: str | None, device: str | None) -> LoadedModel:
     model = _load_with_float32_stream(checkpoint, dtype, device)
-    with memory_errors_while_loading(checkpoint.name, model.device, model.dtype), _readable(checkpoint.name):
+    with memory_errors_while_loading(checkpoint.name, model.device, model.dtype), _refusing_failures(checkpoint.name):
         sites = find_sites(model, site_candidates(model))
     try:
         family = family_of(model)
@@ -96,13 +94,13 @@ def describe(checkpoint: Checkpoint, model: PreTrainedModel, sites: ModelSites) 
 
 
 def checked_plain_path(model: PreTrainedModel, info: ModelInfo, sites: ModelSites, kv_cache_bytes: int) -> PlainPath:
-    with _readable(info.model), torch.inference_mode():
-        own = own_pass(model)
-        if not own.logits.isfinite().all():
+    with _refusing_failures(info.model), torch.inference_mode():
+        models_own_pass = own_pass(model)
+        if not models_own_pass.logits.isfinite().all():
             advice = "; use --dtype bfloat16 or float32" if model.dtype == torch.float16 else ""
             raise SteerlineError(f"its own logits are not finite in {info.dtype}{advice}")
         path = PlainPath(model, info, sites, kv_cache_bytes)
-        if fault := wrong_answer(path, own, info):
+        if fault := wrong_answer(path, models_own_pass, info):
             raise SteerlineError(fault)
     return path
 
@@ -115,16 +113,19 @@ def affordable_tokens(config: PreTrainedConfig, max_tokens: int) -> int:
     heads = getattr(config, "num_attention_heads", None)
     if getattr(config, "max_position_embeddings", None) or not isinstance(heads, int):
         return max_tokens
-    fitting = math.isqrt(_SCORE_MEMORY // (_SCORE_BYTES * heads))
-    return min(max_tokens, _MOST_TOKENS, max(_FEWEST_TOKENS, fitting))
+    fitting_tokens = math.isqrt(_SCORE_MEMORY // (_SCORE_BYTES * heads))
+    return min(max_tokens, _MOST_TOKENS, max(_FEWEST_TOKENS, fitting_tokens))
 
 
 def _load_with_float32_stream(checkpoint: Checkpoint, dtype: str | None, device: str | None) -> PreTrainedModel:
-    """A model whose code cannot take a float32 stream keeps its own. Its noise is then larger, and is measured too."""
+    """Loads the model, with its residual stream in float32.
+
+    A model whose code cannot take a float32 stream keeps its own. Its noise is then larger, and is measured too.
+    """
     model = load_model(checkpoint, dtype, device)
     if model.dtype == torch.float32:
         return model
-    with memory_errors_while_loading(checkpoint.name, model.device, model.dtype), _readable(checkpoint.name):
+    with memory_errors_while_loading(checkpoint.name, model.device, model.dtype), _refusing_failures(checkpoint.name):
         keep_stream_in_float32(model)
         try:
             own_pass(model)
@@ -140,17 +141,20 @@ def _load_with_float32_stream(checkpoint: Checkpoint, dtype: str | None, device:
 
 
 def _decoder(model: PreTrainedModel, family: Family, sites: ModelSites, info: ModelInfo) -> Decoder:
-    """Uses the model up, even if it raises CannotShare."""
-    decoder, own = checked_decoder(model, family, sites)
+    """Returns the shared path's decoder, once it has passed both checks.
+
+    It takes the model apart, even if it then raises CannotShare.
+    """
+    decoder, models_own_pass = checked_decoder(model, family, sites)
     trial = SharedPath(decoder, info, kv_cache_bytes=slot_bytes(decoder), prefix_cache_bytes=0)
-    if fault := wrong_answer(trial, own, info):
+    if fault := wrong_answer(trial, models_own_pass, info):
         raise CannotShare(fault)
     return decoder
 
 
 @contextmanager
-def _readable(name: str) -> Iterator[None]:
-    """Refuses a model that could answer no call."""
+def _refusing_failures(name: str) -> Iterator[None]:
+    """Turns a failure inside the block into a refusal to load the model, which could answer no call."""
     try:
         yield
     except (SteerlineError, *FAILURES) as error:

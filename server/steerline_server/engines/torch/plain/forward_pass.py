@@ -25,7 +25,7 @@ class SequenceRead(NamedTuple):
 
 
 class _RowsOfSequence(NamedTuple):
-    """Those of some rows that lie in one sequence."""
+    """The part of a read's rows that lies in one sequence."""
 
     sequence: TokenSequence
     places: Places  # among the rows that were asked for
@@ -70,29 +70,29 @@ class PlainPass:
         self._final_states[upload(places, self.head.device)] = states.float()
 
     def _by_sequence(self, rows: Rows) -> Iterator[_RowsOfSequence]:
-        owners = self._first_rows.searchsorted(rows, "right") - 1
-        for owner in np.unique(owners).tolist():
-            sequence = self._sequences[owner]
-            places = np.flatnonzero(owners == owner)
+        sequence_numbers = self._first_rows.searchsorted(rows, "right") - 1
+        for number in np.unique(sequence_numbers).tolist():
+            sequence = self._sequences[number]
+            places = np.flatnonzero(sequence_numbers == number)
             yield _RowsOfSequence(sequence, places, rows[places] - sequence.first_row)
 
 
 class _Gathering:
     """Holds the states of one read until each sequence that has some of them has run."""
 
-    def __init__(self, sequences: int, take: TakeStates) -> None:
-        self._sequences = sequences
+    def __init__(self, sequence_count: int, take: TakeStates) -> None:
+        self._sequence_count = sequence_count
         self._take = take
         self._places: list[Places] = []
         self._states: list[torch.Tensor] = []
 
     def put(self, places: Places, states: torch.Tensor) -> None:
-        if self._sequences == 1:
+        if self._sequence_count == 1:
             self._take(states)
             return
         self._places.append(places)
         self._states.append(states)
-        if len(self._states) == self._sequences:
+        if len(self._states) == self._sequence_count:
             order = upload(np.argsort(np.concatenate(self._places)), states.device)
             self._take(torch.cat(self._states)[order])
             self._states.clear()

@@ -100,7 +100,7 @@ class PlainGenerator:
         else:
             cache = None
             fed = range(len(tokens))
-        stream.drop_cache()  # a pass that fails leaves it half written
+        stream.drop_cache()  # a pass that fails would leave the cache half written
 
         monitors = generation.sample.monitors
         readings = [0.0] * len(monitors)
@@ -138,7 +138,10 @@ class PlainGenerator:
 
     @torch.inference_mode()
     def _cache_works(self) -> bool:
-        """Some models keep their state in their modules, or need more than their cache to know where they are."""
+        """Says whether steps with the model's cache give the logits of one whole pass.
+
+        Some models keep their state in their modules, or need more than their cache to know where they are.
+        """
         tokens = tuple((7 * position + 10) % self._info.vocabulary for position in range(8))  # any will do
         try:
             prefilled = self._predict(tokens[:-2], None)

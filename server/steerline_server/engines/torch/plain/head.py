@@ -14,7 +14,7 @@ _TRIAL_TOKENS = 4
 # How far our logits for the trial may be from the model's own, as a share of their norm.
 _FLOAT32_TOLERANCE = 1e-4
 _HALF_TOLERANCE = 0.05
-_ROWS_AT_ONCE = 128  # whose logits are all computed, for the sake of a few tokens'
+_ROWS_AT_ONCE = 128  # in `logits_of`, which must compute all of a row's logits to get those of a few tokens
 
 
 class PlainHead:

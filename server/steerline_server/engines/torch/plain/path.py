@@ -30,9 +30,11 @@ class _DeepEnough(Exception):
 def token_bytes(model: PreTrainedModel) -> int:
     """Estimates what a token takes in the model's own cache."""
     values = 0
-    for layer in model.config.get_text_config().per_layer_config:
-        keys_and_values = 2 * math.prod(kv_shape(layer))
-        values += keys_and_values or layer.hidden_size  # the hidden width stands in for a cache of any other kind
+    for layer_config in model.config.get_text_config().per_layer_config:
+        keys_and_values = 2 * math.prod(kv_shape(layer_config))
+        values += (
+            keys_and_values or layer_config.hidden_size
+        )  # the hidden width stands in for a cache of any other kind
     return values * model.dtype.itemsize
 
 

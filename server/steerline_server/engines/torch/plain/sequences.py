@@ -37,11 +37,11 @@ class Sequences:
         """Adds the item's sequences. Returns, for each readout, the rows [cases, sites, tokens] that it reads."""
         by_readout: list[list[list[int]]] = [[] for _ in item.readouts]
         for case in item.cases:
-            made: list[TokenSequence] = []
+            case_sequences: list[TokenSequence] = []
             for continuation in sorted(item.continuations, key=len, reverse=True):  # a long one may hold a shorter
-                self._sequence_with(item, case, continuation, made)
+                self._sequence_with(item, case, continuation, case_sequences)
             for readout, case_rows in zip(item.readouts, by_readout, strict=True):
-                case_rows.append(self._rows_read(readout, item, case, made))
+                case_rows.append(self._rows_read(readout, item, case, case_sequences))
         rows = []
         for readout, case_rows in zip(item.readouts, by_readout, strict=True):
             sites = len(readout.sites_read(self._model.layers))
@@ -49,7 +49,7 @@ class Sequences:
         return rows
 
     def batches(self) -> Iterator[Sequence[TokenSequence]]:
-        """Yields them longest first, so that a batch's first sequence gives its width."""
+        """Yields the sequences in batches, longest first, so that a batch's first sequence gives its width."""
         batch: list[TokenSequence] = []
         for sequence in sorted(self.all, key=lambda sequence: len(sequence.tokens), reverse=True):
             if batch and not self._may_join(sequence, batch):
@@ -59,28 +59,31 @@ class Sequences:
         if batch:
             yield batch
 
-    def _rows_read(self, readout: Readout, item: Item, case: Case, made: list[TokenSequence]) -> list[int]:
+    def _rows_read(self, readout: Readout, item: Item, case: Case, case_sequences: list[TokenSequence]) -> list[int]:
         rows: list[int] = []
         if readout.positions_read:
-            sequence = self._sequence_with(item, case, (), made)
+            sequence = self._sequence_with(item, case, (), case_sequences)
             rows += [sequence.first_row + position for position in readout.positions_read]
         for continuation in readout.continuations:
-            sequence = self._sequence_with(item, case, continuation, made)
-            last_own_row = sequence.first_row + len(item.tokens) - 1
-            rows += range(last_own_row, last_own_row + len(continuation) + 1)
+            sequence = self._sequence_with(item, case, continuation, case_sequences)
+            last_item_row = sequence.first_row + len(item.tokens) - 1
+            rows += range(last_item_row, last_item_row + len(continuation) + 1)
         return rows
 
-    def _sequence_with(self, item: Item, case: Case, continuation: Ids, made: list[TokenSequence]) -> TokenSequence:
-        """Returns the first sequence in `made` that gives the states of this continuation, after making it if none."""
-        own = len(item.tokens)
-        length = own + len(continuation)
-        for sequence in made:
-            if sequence.tokens[own:length] == continuation and self._same_rotary(len(sequence.tokens), length):
+    def _sequence_with(
+        self, item: Item, case: Case, continuation: Ids, case_sequences: list[TokenSequence]
+    ) -> TokenSequence:
+        """Returns the first of `case_sequences` that gives this continuation's states. If none does, it adds one."""
+        item_length = len(item.tokens)
+        length = item_length + len(continuation)
+        for sequence in case_sequences:
+            has_continuation = sequence.tokens[item_length:length] == continuation
+            if has_continuation and self._same_rotary(len(sequence.tokens), length):
                 return sequence
         sequence = TokenSequence(item, case, item.tokens + continuation, self._row_count)
         self._row_count += length
         self.all.append(sequence)
-        made.append(sequence)
+        case_sequences.append(sequence)
         return sequence
 
     def _may_join(self, sequence: TokenSequence, batch: Sequence[TokenSequence]) -> bool:
@@ -88,6 +91,9 @@ class Sequences:
         return (len(batch) + 1) * width <= _PADDED_TOKENS and self._same_rotary(len(sequence.tokens), width)
 
     def _same_rotary(self, length: int, other_length: int) -> bool:
-        """LongRoPE changes its frequencies for every token of a sequence, once that is longer than its switch."""
+        """Says whether sequences of these lengths get the same rotary embedding.
+
+        LongRoPE changes its frequencies for every token of a sequence, once that is longer than its switch.
+        """
         switch = self._model.rope_switch
         return switch == 0 or (length > switch) == (other_length > switch)

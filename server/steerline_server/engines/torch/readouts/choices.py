@@ -22,7 +22,7 @@ from steerline_server.engines.torch.readouts.reader import ForwardPass, Reader, 
 class ChoicesReader(Reader[Choices]):
     def __init__(self, wanted: Sequence[Wanted[Choices]], forward: ForwardPass) -> None:
         self._head = forward.head
-        self._prompts = [_ScoredPrompt(one.readout, forward.keep_final(one.rows[:, 0])) for one in wanted]
+        self._prompts = [_ScoredPrompt(asked.readout, forward.keep_final(asked.rows[:, 0])) for asked in wanted]
 
     def results(self, final_states: torch.Tensor) -> list[ChoiceLogprobs]:
         normalised = [prompt for prompt in self._prompts if prompt.normalised_cases]
@@ -37,8 +37,8 @@ class ChoicesReader(Reader[Choices]):
         questions = [prompt.questions() for prompt in prompts]
         answers = answer_over_vocabulary(self._head, final_states, Questions.joined(questions), top=1)
         start = 0
-        for prompt, its_questions in zip(prompts, questions, strict=True):
-            stop = start + len(its_questions.state)
+        for prompt, prompt_questions in zip(prompts, questions, strict=True):
+            stop = start + len(prompt_questions.state)
             prompt.take_answers(answers, slice(start, stop))
             start = stop
 
@@ -47,8 +47,8 @@ class ChoicesReader(Reader[Choices]):
         tokens = [prompt.tokens[prompt.normalised_cases :].ravel() for prompt in prompts]
         logits = answer_from_logits(self._head, final_states, np.concatenate(states), np.concatenate(tokens))
         start = 0
-        for prompt, its_states in zip(prompts, states, strict=True):
-            stop = start + len(its_states)
+        for prompt, prompt_states in zip(prompts, states, strict=True):
+            stop = start + len(prompt_states)
             prompt.take_logits(logits[start:stop])
             start = stop
 
@@ -67,7 +67,7 @@ class _ScoredPrompt:
         self._top_token: int | None = None
 
     def questions(self) -> Questions:
-        """Lists what its normalised cases ask."""
+        """Returns a question for each token of each choice, under the cases that need the whole vocabulary."""
         states = self.states[: self.normalised_cases]
         baselines = np.full_like(states, NO_KL)
         if self._choices.kl:
@@ -76,12 +76,13 @@ class _ScoredPrompt:
             baselines[states == states[:, :1]] = states[0, 0]
         return Questions(states.ravel(), self.tokens[: self.normalised_cases].ravel(), baselines.ravel())
 
-    def take_answers(self, answers: Answers, own: slice) -> None:
+    def take_answers(self, answers: Answers, span: slice) -> None:
+        """Keeps the `span` of the batch's answers that replies to this prompt's questions."""
         shape = (self.normalised_cases, -1)
-        self._token_logprobs[: self.normalised_cases] = answers.logprob[own].reshape(shape)
-        self._top_token = int(answers.top_ids[own.start, 0])
+        self._token_logprobs[: self.normalised_cases] = answers.logprob[span].reshape(shape)
+        self._top_token = int(answers.top_ids[span.start, 0])
         if self._choices.kl:
-            self._kl = answers.kl[own].reshape(shape)[:, :1].astype(np.float64)
+            self._kl = answers.kl[span].reshape(shape)[:, :1].astype(np.float64)
 
     def take_logits(self, logits: NDArray[np.float32]) -> None:
         self._token_logprobs[self.normalised_cases :] = logits.reshape(-1, self.states.shape[1])

@@ -14,7 +14,7 @@ from steerline_server.engines.torch.readouts.reader import ForwardPass, Reader, 
 
 class DirectionLensReader(Reader[DirectionLens]):
     def __init__(self, wanted: Sequence[Wanted[DirectionLens]], forward: ForwardPass) -> None:
-        self._lenses = [one.readout for one in wanted]
+        self._lenses = [asked.readout for asked in wanted]
         self._head = forward.head
         self._vocabulary = forward.model.vocabulary
 

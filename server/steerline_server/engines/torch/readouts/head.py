@@ -28,7 +28,10 @@ class Head(Protocol):
 
 def is_plain_linear(module: torch.nn.Module) -> bool:
     """Says whether its `weight` is all that it multiplies by. A quantised layer's lacks its scales, or is packed."""
-    if type(module) is not torch.nn.Linear or module.state_dict().keys() - {"weight", "bias"}:
+    if type(module) is not torch.nn.Linear:
+        return False
+    other_tensors = module.state_dict().keys() - {"weight", "bias"}
+    if other_tensors:
         return False
     weight = module.weight.data
     return type(weight) is torch.Tensor and weight.dtype in (torch.float32, torch.bfloat16, torch.float16)
@@ -59,6 +62,6 @@ def rows_at_once(head: Head) -> int:
 
 
 def top_columns(scores: torch.Tensor, count: int, vocabulary: int) -> torch.Tensor:
-    """From [rows, logits] to [rows, 2 * count]: each row's highest scores, and then their tokens' ids as floats."""
+    """Turns [rows, logits] into [rows, 2 * count]: each row's highest scores, and then their tokens' ids as floats."""
     top = scores[:, :vocabulary].topk(count)  # a head may be padded beyond the vocabulary
     return torch.cat([top.values, top.indices.float()], 1)

@@ -47,7 +47,7 @@ def answer_from_logits(head: Head, final_states: torch.Tensor, states: Places, t
 
 
 def answer_over_vocabulary(head: Head, final_states: torch.Tensor, questions: Questions, top: int) -> Answers:
-    """`top` is 1 or more."""
+    """Answers the questions from whole distributions, each with its `top` likeliest tokens. `top` is 1 or more."""
     return _VocabularyScorer(head, final_states, questions, top).answers()
 
 
@@ -93,10 +93,11 @@ class _VocabularyScorer:
 
     def _compute(self, run: slice) -> None:
         """Fills in the results of a run of comparisons, and of their questions."""
-        head, device = self._head, self._head.device
+        head = self._head
+        device = head.device
         states = self._state[run]
         baselines = self._baseline[run]
-        baselines = baselines[baselines != NO_KL]  # those of the run's last comparisons
+        baselines = baselines[baselines != NO_KL]  # comparisons with a baseline come last in the run
         needed, logit_rows = np.unique(np.concatenate([states, baselines]), return_inverse=True)
         state_rows = upload(logit_rows[: len(states)], device)
         baseline_rows = upload(logit_rows[len(states) :], device)
@@ -111,7 +112,8 @@ class _VocabularyScorer:
         self._top_ids[run] = ranked[state_rows]
         self._top_logprobs[run] = logprobs[state_rows[:, None], self._top_ids[run]]
 
-        asked = slice(*self._sorted_comparisons.searchsorted([run.start, run.stop]).tolist())
+        first_asked, stop_asked = self._sorted_comparisons.searchsorted([run.start, run.stop]).tolist()
+        asked = slice(first_asked, stop_asked)  # the run's questions, in `_question_order`
         place_in_run = upload(self._sorted_comparisons[asked] - run.start, device)
         tokens = upload(self._tokens[self._question_order[asked]], device)
         self._logprobs[asked] = logprobs[state_rows[place_in_run], tokens]

@@ -15,16 +15,16 @@ class OwnTokensReader(Reader[OwnTokens]):
     def __init__(self, wanted: Sequence[Wanted[OwnTokens]], forward: ForwardPass) -> None:
         self._head = forward.head
         self._wanted = wanted
-        self._questions = [_questions(one, forward.keep_final(one.rows[:, 0])) for one in wanted]
+        self._questions = [_questions(asked, forward.keep_final(asked.rows[:, 0])) for asked in wanted]
 
     def results(self, final_states: torch.Tensor) -> list[TokenLogprobs]:
-        top = max(1, *(one.readout.top for one in self._wanted))  # `greedy` needs the likeliest token
+        top = max(1, *(asked.readout.top for asked in self._wanted))  # `greedy` needs the likeliest token
         answers = answer_over_vocabulary(self._head, final_states, Questions.joined(self._questions), top)
         results = []
         start = 0
-        for one, questions in zip(self._wanted, self._questions, strict=True):
+        for asked, questions in zip(self._wanted, self._questions, strict=True):
             stop = start + len(questions.state)
-            results.append(_result(one, questions, answers, slice(start, stop)))
+            results.append(_result(asked, questions, answers, slice(start, stop)))
             start = stop
         return results
 
@@ -37,15 +37,15 @@ def _questions(wanted: Wanted[OwnTokens], states: Places) -> Questions:
     return Questions(states.ravel(), np.tile(tokens, cases), np.tile(baselines, cases))
 
 
-def _result(wanted: Wanted[OwnTokens], questions: Questions, answers: Answers, own: slice) -> TokenLogprobs:
+def _result(wanted: Wanted[OwnTokens], questions: Questions, answers: Answers, span: slice) -> TokenLogprobs:
     """Copies the item's part of the batch's answers, so that the rest need not be kept for it."""
     readout = wanted.readout
     shape = (len(wanted.item.cases), len(readout.positions))
     top_shape = (*shape, readout.top)
     return TokenLogprobs(
-        logprobs=answers.logprob[own].reshape(shape).astype(np.float64),
-        kl=answers.kl[own].reshape(shape).astype(np.float64) if readout.kl else None,
-        greedy=(answers.top_ids[own, 0] == questions.token).reshape(shape),
-        top_ids=answers.top_ids[own, : readout.top].reshape(top_shape).copy(),
-        top_logprobs=answers.top_logprobs[own, : readout.top].reshape(top_shape).astype(np.float64),
+        logprobs=answers.logprob[span].reshape(shape).astype(np.float64),
+        kl=answers.kl[span].reshape(shape).astype(np.float64) if readout.kl else None,
+        greedy=(answers.top_ids[span, 0] == questions.token).reshape(shape),
+        top_ids=answers.top_ids[span, : readout.top].reshape(top_shape).copy(),
+        top_logprobs=answers.top_logprobs[span, : readout.top].reshape(top_shape).astype(np.float64),
     )

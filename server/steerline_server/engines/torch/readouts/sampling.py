@@ -45,7 +45,7 @@ class Sampler:
         return self._latest.token
 
     def _penalised(self, logits: torch.Tensor, tokens: Ids) -> torch.Tensor:
-        """The penalty for repetition counts the prompt's tokens too. The other two count only those generated."""
+        """Returns the logits after the penalties. Only the penalty for repetition counts the prompt's tokens too."""
         penalties = self.settings.penalties
         seen = torch.tensor(tokens, device=logits.device)
         seen_logits = logits[seen]

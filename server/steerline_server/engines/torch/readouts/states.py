@@ -22,12 +22,12 @@ class StatesReader(Reader[States]):
     def __init__(self, wanted: Sequence[Wanted[States]], forward: ForwardPass) -> None:
         self._count = len(wanted)
         members: dict[Hashable, list[int]] = defaultdict(list)
-        for number, one in enumerate(wanted):
-            key = _same_call(one.readout) if forward.items_run_together else number
+        for number, asked in enumerate(wanted):
+            key = _same_call(asked.readout) if forward.items_run_together else number
             members[key].append(number)
-        self._groups = {
-            tuple(numbers): _StateGroup([wanted[number] for number in numbers], forward) for numbers in members.values()
-        }
+        self._groups: dict[tuple[int, ...], _StateGroup] = {}  # by its readouts' places in `wanted`
+        for numbers in members.values():
+            self._groups[tuple(numbers)] = _StateGroup([wanted[number] for number in numbers], forward)
 
     def results(self, final_states: torch.Tensor) -> list[StateValues]:
         results: dict[int, StateValues] = {}
@@ -52,7 +52,7 @@ class _StateGroup:
         readout = wanted[0].readout
         device = forward.head.device
         self._readout = readout
-        self._position_counts = [len(one.readout.positions) for one in wanted]
+        self._position_counts = [len(asked.readout.positions) for asked in wanted]
         self._heads_in_model = forward.model.heads
         self._chosen_heads = upload(np.array(readout.sites[0].heads), device) if readout.sites[0].heads else None
         self._encoder = on_device(readout.view.sae, device) if isinstance(readout.view, Features) else None
@@ -60,7 +60,7 @@ class _StateGroup:
 
         self._result_lengths = [1] * len(wanted) if readout.pooled else self._position_counts
         self._values = Download((len(readout.sites), sum(self._result_lengths), readout.view.width), device)
-        rows = np.concatenate([one.rows[0] for one in wanted], axis=1)  # [sites, each readout's positions in turn]
+        rows = np.concatenate([asked.rows[0] for asked in wanted], axis=1)  # [sites, each readout's positions in turn]
         for site_number, site in enumerate(readout.sites):
             forward.read(site, rows[site_number], partial(self._take, site_number))
 
@@ -86,15 +86,18 @@ class _StateGroup:
 
 
 def _viewer(readout: States, forward: ForwardPass) -> _Viewer:
-    """Uploads what the view needs now, so that nothing waits for the device during the pass."""
+    """Returns the function that computes the readout's view.
+
+    It uploads what the view needs beforehand, so that nothing waits for the device during the pass.
+    """
     head = forward.head
     vocabulary = forward.model.vocabulary
     match readout.view:
         case Activations():
             return lambda _, states: states
         case Projections(directions):
-            on_the_device = upload(directions, head.device)
-            return lambda site_number, states: states.float() @ on_the_device[site_number].T
+            device_directions = upload(directions, head.device)
+            return lambda site_number, states: states.float() @ device_directions[site_number].T
         case Features(sae):
             encoder = on_device(sae, head.device)
             return lambda _, states: encoder.read(states)
