@@ -18,7 +18,7 @@ from support.serving import COMMAND, serve
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("conformance", "support.reference", "support.crashes")
+pytest.register_assert_rewrite("conformance", "support.reference", "support.crashes", "support.pieces")
 os.environ.pop("STEERLINE_TOKEN", None)
 os.environ["USE_HUB_KERNELS"] = "0"  # for the models that tests load themselves
 

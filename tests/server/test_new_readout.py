@@ -62,8 +62,8 @@ class Norms(CaseResult):
 class StateNormReader(Reader):
     def __init__(self, wanted, forward):
         self._norms = [None] * len(wanted)
-        for number, one in enumerate(wanted):
-            forward.read(one.readout.site, one.rows[:, 0, 0], partial(self._take, number))
+        for number, asked in enumerate(wanted):
+            forward.read(asked.readout.site, asked.rows[:, 0, 0], partial(self._take, number))
 
     def _take(self, number, states):
         self._norms[number] = torch.linalg.vector_norm(states.float(), dim=1)

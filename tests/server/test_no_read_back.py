@@ -26,26 +26,28 @@ class ReadBack(Exception):
 
 
 class NoCopies(TorchFunctionMode):
-    """On a CPU these reach no operator."""
+    """Catches copies to the host. On a CPU they reach no operator, so `NoWaiting` would miss them."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function.__name__ in TO_HOST:
             raise ReadBack(function.__name__)
-        return function(*args, **kwargs or {})
+        return function(*args, **(kwargs or {}))
 
 
 class NoWaiting(TorchDispatchMode):
+    """Catches operators whose result or shape depends on values that are on the device."""
+
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        by_numbers = operator is torch.ops.aten.index.Tensor and all(
+        indexes_without_mask = operator is torch.ops.aten.index.Tensor and all(
             index is None or index.dtype != torch.bool for index in args[1]
         )
-        if not by_numbers:
+        if not indexes_without_mask:
             if WAITING & set(operator.tags):
                 raise ReadBack(operator)
             with self:  # inference mode hands over operators such as `item` whole
-                if (result := operator.decompose(*args, **kwargs or {})) is not NotImplemented:
+                if (result := operator.decompose(*args, **(kwargs or {}))) is not NotImplemented:
                     return result
-        return operator(*args, **kwargs or {})
+        return operator(*args, **(kwargs or {}))
 
 
 @pytest.mark.parametrize(
@@ -61,11 +63,11 @@ def test_the_watch_sees_each_way_of_reading_back(read):
 def test_no_family_reads_back_under_any_steer_or_readout(name, tiny_model, monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")  # which, with the next line, leaves the code that a GPU runs
     monkeypatch.setattr(onednn, "supports", lambda *_: False)
-    served, rows = served_with_vectors(tiny_model(name))
+    served, vectors = served_with_vectors(tiny_model(name))
     rng = np.random.default_rng(0)
     watched = []
-    widths = list(served.info.site_widths.items())
-    saes = [random_sae(site, kind % 4, width, kind) for kind, (site, width) in zip(range(len(KINDS)), widths)]  # noqa: B905
+    widths = list(served.info.site_widths.items())[: len(KINDS)]
+    saes = [random_sae(site, layer=kind % 4, width=width, kind=kind) for kind, (site, width) in enumerate(widths)]
     served.sets += saes
     run_layers = shared_path.run_layers
 
@@ -83,9 +85,9 @@ def test_no_family_reads_back_under_any_steer_or_readout(name, tiny_model, monke
         States((Site(2),), [3, 5], StateLens(2)),
     ]
     reads += [States((Site(sae.layer, sae.site),), [3], Features(sae)) for sae in saes]
-    served.run(
-        [served.item(STEM, cases, [[9], [10, 11]]), *(Item(tuple(STEM), CaseList([()]), (read,)) for read in reads)]
-    )
-    monitors = [MonitorDirection(Site(1), rows["a-resid_post"][1])]
+    scored = served.item(STEM, cases, [[9], [10, 11]])
+    captures = [Item(tuple(STEM), CaseList([()]), (read,)) for read in reads]
+    served.run([scored, *captures])
+    monitors = [MonitorDirection(Site(1), vectors["a-resid_post"][1])]
     served.generate([served.generation(STEM, case, 2, monitors=monitors) for case in cases[:4]])
     assert len(watched) >= 3

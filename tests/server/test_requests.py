@@ -18,6 +18,7 @@ from conformance.scores import TEXTS
 from steerline.v1 import steerline_pb2 as pb
 from steerline_server.tokenization.tokens import Tokenizer
 from support import tiny
+from support.pieces import assert_chat_has_the_templates_ids
 from support.reference import assert_scores_equal, assert_states_equal
 
 YES_NO = [" Yes", " No"]
@@ -141,12 +142,7 @@ def test_a_token_that_merges_with_a_choice_leaves_the_context(stub, client, refe
 
 
 def test_chat_has_the_templates_own_ids_and_an_untrimmed_prefill(client, reference):
-    messages = [{"role": "user", "content": "Is it so?"}]
-    from_template = reference.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    plain, prefilled = client.tokenize([messages, sl.Prompt(messages=messages, prefill="Answer: ")], pieces=True)
-    assert plain.token_ids == from_template
-    assert from_template.count(0) == 1
-    assert "".join(prefilled.pieces) == "".join(plain.pieces) + "Answer: "
+    assert_chat_has_the_templates_ids(client, reference)
 
 
 def test_a_chat_template_is_given_a_fixed_date(tiny_model):

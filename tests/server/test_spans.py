@@ -1,24 +1,12 @@
 """From named spans to tokens."""
 
-from itertools import cycle
-
 import numpy as np
 import pytest
 
 import steerline as sl
 from conformance.scores import TEXTS
+from support.pieces import assert_span_is_found_in_the_message, chat, spelled
 from support.reference import assert_states_equal
-
-
-def spelled(client, prompt, choices=()):
-    [tokens] = client.tokenize([prompt], choices, pieces=True)
-    return {name: "".join(tokens.pieces[span.start : span.stop]) for name, span in tokens.spans.items()}
-
-
-def chat(*contents, **fields):
-    roles = cycle(["user", "assistant"])
-    messages = [{"role": role, "content": content} for role, content in zip(roles, contents, strict=False)]
-    return sl.Prompt(messages=messages, **fields)
 
 
 @pytest.mark.parametrize(
@@ -42,8 +30,7 @@ def test_a_span_has_the_tokens_that_hold_its_characters(client, prompt, expected
 
 
 def test_a_word_that_the_template_writes_too_is_found_in_the_message(client):
-    [tokens] = client.tokenize([chat("x user", spans={"a": "user"})], pieces=True)
-    assert "".join(tokens.pieces[: tokens.spans["a"].start]).rstrip().endswith("[user] x")
+    assert_span_is_found_in_the_message(client)
 
 
 def test_spans_choose_what_is_read_steered_scored_and_generated(client, reference, vectors):

@@ -6,13 +6,12 @@ from types import SimpleNamespace
 import numpy as np
 import openai
 import pytest
-import test_requests
-import test_spans
 
 import steerline as sl
 from conformance.http_api import IDS, MESSAGES, steered_by
 from conformance.scores import TEXTS
 from support import sentence_piece, tiny
+from support.pieces import assert_chat_has_the_templates_ids, assert_span_is_found_in_the_message, chat, spelled
 from support.reference import Reference
 from support.sentence_piece import generated_text, token_bytes, token_text
 from support.serving import serve
@@ -79,7 +78,7 @@ def test_pieces_keep_their_spaces(server, client, api):
 
 def test_every_token_of_the_vocabulary_has_its_own_text(client, tokenizer):
     ids = list(range(tiny.VOCABULARY))
-    assert client.tokenize([ids], pieces=True)[0].pieces == [token_text(tokenizer, id) for id in ids]
+    assert client.tokenize([ids], pieces=True)[0].pieces == [token_text(tokenizer, token_id) for token_id in ids]
 
 
 def test_the_lens_keeps_spaces(client, tokenizer, says_dog):
@@ -87,7 +86,7 @@ def test_the_lens_keeps_spaces(client, tokenizer, says_dog):
     for table in (of_states, client.lens(says_dog.vectors, 3)):
         assert table["top_tokens"][-1][0] == " dog"
         for ids, texts in table.select("top_ids", "top_tokens").rows():
-            assert texts == [token_text(tokenizer, id) for id in ids]
+            assert texts == [token_text(tokenizer, token_id) for token_id in ids]
 
 
 def test_the_warning_of_a_low_mass_shows_the_space_that_the_choices_lack(client, says_dog):
@@ -111,17 +110,17 @@ def test_the_command_shows_tokens_with_their_spaces(steerline, server, tmp_path)
     [
         (sl.Prompt(TEXTS[0], spans={"a": "dog ran", "b": "sa"}), {"a": " dog ran", "b": " sat"}),
         (sl.Prompt("<s>é😀 the cat", spans={"a": "cat"}), {"a": " cat"}),
-        (test_spans.chat("the cat", "No", "the dog", spans={"a": (4, 7), "b": "No"}), {"a": " dog", "b": " No"}),
-        (test_spans.chat("the </s> cat", prefill="a dog ", spans={"a": "cat"}), {"a": " cat", "prefill": "a dog "}),
+        (chat("the cat", "No", "the dog", spans={"a": (4, 7), "b": "No"}), {"a": " dog", "b": " No"}),
+        (chat("the </s> cat", prefill="a dog ", spans={"a": "cat"}), {"a": " cat", "prefill": "a dog "}),
     ],
 )
 def test_the_pieces_of_a_span_spell_it(client, prompt, expected):
-    assert test_spans.spelled(client, prompt) == expected
+    assert spelled(client, prompt) == expected
 
 
 def test_the_pieces_of_a_chat_spell_it(client, reference):
-    test_spans.test_a_word_that_the_template_writes_too_is_found_in_the_message(client)
-    test_requests.test_chat_has_the_templates_own_ids_and_an_untrimmed_prefill(client, reference)
+    assert_span_is_found_in_the_message(client)
+    assert_chat_has_the_templates_ids(client, reference)
 
 
 def test_a_completions_first_word_keeps_its_space(client, says_dog):
@@ -176,7 +175,7 @@ def test_a_chats_bytes_join_to_its_text(server, api, tokenizer, as_ids):
         joined = b"".join(bytes(entry.bytes) for entry in choice.logprobs.content)
         assert joined.decode(errors="replace").rstrip("\ufffd") == choice.message.content
         assert choice.message.content == generated_text(tokenizer, choice.token_ids)
-        names = [f"token_id:{id}" if as_ids else token_text(tokenizer, id) for id in choice.token_ids]
+        names = [f"token_id:{id}" if as_ids else token_text(tokenizer, token_id) for token_id in choice.token_ids]
         assert [entry.token for entry in choice.logprobs.content] == names
 
 
@@ -220,7 +219,7 @@ def test_offsets_point_into_an_echo_and_what_follows_it(server, api, reference, 
 def test_offsets_point_into_a_text_of_stray_bytes(server, api, tokenizer, stream):
     asked = {"model": server.model, "prompt": "a", "seed": 0, "max_tokens": 60, "logprobs": 0, "extra_body": IDS}
     ids = api.completions.create(**asked).choices[0].token_ids
-    pieces = [b"" if id in tokenizer.all_special_ids else token_bytes(tokenizer, id) for id in ids]
+    pieces = [b"" if token_id in tokenizer.all_special_ids else token_bytes(tokenizer, token_id) for token_id in ids]
     completion = complete(api, stream, **asked)
     for piece, so_far, offset in zip(pieces, accumulate(pieces), completion.text_offset, strict=True):
         if piece:

@@ -34,7 +34,7 @@ class Cancelled(Exception):
 
 
 def random_steers(rng):
-    """From few enough that they recur, and that differ in one thing at a time."""
+    """Draws up to two steers, from so few options that they recur, and often differ in just one thing."""
 
     def pick(*options):
         return options[rng.integers(len(options))]
@@ -60,14 +60,15 @@ def random_prompt(rng):
     return stem[:length] + [2] * rng.integers(3)
 
 
-def random_call(rng, known):
+def random_call(rng, recent_steers):
     """Returns a function that makes one call on an engine. Its steers are often an earlier call's, perhaps reversed."""
     if rng.random() < 0.6:
-        earlier = known[rng.integers(len(known))]
-        steers = earlier[:: rng.choice([1, -1])]
+        earlier = recent_steers[rng.integers(len(recent_steers))]
+        order = rng.choice([1, -1])
+        steers = earlier[::order]
     else:
         steers = random_steers(rng)
-    known.append(steers)
+    recent_steers.append(steers)
     prompts = [random_prompt(rng) for _ in range(3)]
     kind = ["sweep", "score", "score and capture", "capture"][rng.integers(1, 5) - 1]
     other_steers = random_steers(rng)
@@ -110,7 +111,7 @@ def test_every_answer_of_a_random_history_equals_a_cold_servers(
     poison_unused_slots(warm, monkeypatch)
     cache = pool_of(warm).cache
     rng = np.random.default_rng(tokens)
-    known = [[]]  # the steers of the latest calls
+    recent_steers = [[]]
     cancelled = 0
     stepper = Stepper(warm.engine, prefill_tokens=20)
     generations = []  # each with its caller
@@ -120,7 +121,7 @@ def test_every_answer_of_a_random_history_equals_a_cold_servers(
         if rng.random() < 0.3:
             overflowing.append(stepper.start(warm.generation(random_prompt(rng), [OVERFLOW], 1)))
         else:
-            generation = warm.generation(random_prompt(rng), known[-1], int(rng.choice([2, 4, 4, 45])))
+            generation = warm.generation(random_prompt(rng), recent_steers[-1], int(rng.choice([2, 4, 4, 45])))
             generations.append((generation, stepper.start(generation)))
 
     def pause():  # as the scheduler does: another batch runs, or the caller has gone
@@ -128,7 +129,7 @@ def test_every_answer_of_a_random_history_equals_a_cold_servers(
         if roll < 0.03:
             raise Cancelled
         if roll < 0.1:
-            items = [warm.item(STEMS[0], [known[-1]], CHOICES)]
+            items = [warm.item(STEMS[0], [recent_steers[-1]], CHOICES)]
             assert_same_outputs(warm.run(items), cold.run(items))
         elif roll < 0.17:
             start_a_generation()
@@ -141,8 +142,8 @@ def test_every_answer_of_a_random_history_equals_a_cold_servers(
             if rng.random() < 0.04:  # another vector under the same name
                 warm.vectors = sl.Vectors({"a": rng.normal(size=(4, 64)), "b": vectors["b"]})
                 cold.vectors = warm.vectors
-            known = known[-6:]
-            call = random_call(rng, known)
+            recent_steers = recent_steers[-6:]
+            call = random_call(rng, recent_steers)
             try:
                 assert_same_outputs(call(warm, pause), call(cold, lambda: None))
             except Cancelled:
@@ -157,7 +158,8 @@ def test_every_answer_of_a_random_history_equals_a_cold_servers(
     for (_, caller), made in zip(generations, expected, strict=True):
         assert_same_tokens(caller.tokens, made)
     assert len(overflowing) > 5
-    assert tokens > 100 or any(caller.was_set_aside for _, caller in generations)
+    if tokens <= 100:
+        assert any(caller.was_set_aside for _, caller in generations)
     assert not any(caller.tokens[0].finite for caller in overflowing)
     info = warm.engine.cache_info()
     assert cancelled > 5

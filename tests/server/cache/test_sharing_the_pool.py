@@ -144,7 +144,7 @@ def test_a_generation_that_needs_most_of_the_pool_is_admitted_when_the_bulk_batc
 
     async def work(scheduler):
         async def score(seed):
-            return [some async for some in scheduler.run(bulk_items(served, seed), Usage())]
+            return [outputs async for outputs in scheduler.run(bulk_items(served, seed), Usage())]
 
         scoring = asyncio.gather(*map(score, range(1, 4)))
         await asyncio.to_thread(bulk_is_open.wait, 30)

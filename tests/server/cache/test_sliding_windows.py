@@ -27,15 +27,15 @@ STEERS = [sl.Steer("a", [1], alpha=0.3, scale="relative")]
 MODELS = {
     "every layer slides": ([SLIDING] * 4, 42),
     "one in four is full": (ONE_IN_FOUR_IS_FULL, 42 + 18),
-    "two in five are": ([SLIDING, FULL, FULL, SLIDING, SLIDING], 42 + 36),
-    "too many are to gain": ([FULL, FULL, SLIDING, FULL], 113),
+    "two in five are full": ([SLIDING, FULL, FULL, SLIDING, SLIDING], 42 + 36),
+    "too many are full for packing to gain": ([FULL, FULL, SLIDING, FULL], 113),
 }
 
 
 def served_and_reference(layer_types, folder, vectors, **settings):
     tiny.save("gemma3", folder, layer_types=layer_types, num_hidden_layers=len(layer_types))
-    rows = sl.Vectors({"a": {1: vectors["a"][1]}})
-    return InProcess(folder, rows, **settings), Reference(folder)
+    one_layer_vectors = sl.Vectors({"a": {1: vectors["a"][1]}})
+    return InProcess(folder, one_layer_vectors, **settings), Reference(folder)
 
 
 @pytest.mark.parametrize("compiler", ["cc", "no-such-compiler"])

@@ -103,7 +103,7 @@ class RandomBatch:
         slots = []
         path = ()
         for position, token in enumerate(item.tokens[:count]):
-            effects = tuple(one.effect for one in case if covers(one, position, item.prompt_length))
+            effects = tuple(applied.effect for applied in case if covers(applied, position, item.prompt_length))
             path += ((token, effects),)
             slots.append(self._slots.setdefault(path, len(self._slots)))
         return int_array(slots)
@@ -127,7 +127,7 @@ def described_rows(plan, batch):
             source = describe(plan.source[row])
         elif plan.source_slot[row] != NO_SLOT:
             source = cached[plan.source_slot[row]]
-        effects = tuple(one.effect for one in plan.steerings[plan.steering[row]])
+        effects = tuple(applied.effect for applied in plan.steerings[plan.steering[row]])
         return Row(plan.token[row], plan.position[row], parent, plan.fork_layer[row], source, effects)
 
     return [describe(row) for row in range(plan.row_count)]

@@ -114,14 +114,15 @@ def numbered():
     )
 
 
-def forest(row=0, lead="", branch=""):
+def forest(row=0, indent="", branch=""):
     [steer] = steer_names(PLAN.steerings, [PLAN.steering[row]])
     label = f"{row} {WORDS[PLAN.token[row]]}" if steer == "-" else f"{row} {WORDS[PLAN.token[row]]} ({steer})"
-    lines = [lead + branch + label]
-    lead += {"": "", "├─ ": "│  ", "└─ ": "   "}[branch]
+    lines = [indent + branch + label]
+    indent_below = {"": "", "├─ ": "│  ", "└─ ": "   "}
+    indent += indent_below[branch]
     children = [child for child in range(PLAN.row_count) if PLAN.parent[child] == row]
     for child in children:
-        lines.append(forest(child, lead, "└─ " if child == children[-1] else "├─ "))
+        lines.append(forest(child, indent, "└─ " if child == children[-1] else "├─ "))
     return "\n".join(lines)
 
 
