@@ -102,3 +102,8 @@ def test_calibration_scores_a_text_by_its_top_reading(client, reference):
     assert abs(top_readings[~positive] - result.monitor.above).min() < 1e-3
     with pytest.raises(sl.SteerlineError, match="needs 99 negative texts"):
         client.calibrate(texts, positive, monitor, positions="2:", false_alarm_rate=0.01)
+
+
+def test_the_search_for_the_nucleus_ends_when_the_temperature_makes_a_logit_overflow():
+    settings = Sample(temperature=0.01, top_p=0.9)
+    assert sample(torch.tensor([3e37, 0.0]), settings, torch.Generator().manual_seed(0)) == 0

@@ -31,7 +31,12 @@ class TokenTree:
 
     def nodes_along(self, continuation: Ids) -> list[int]:
         """Lists node 0, and then the node of each of the continuation's tokens."""
-        return [self._node_of_path[path] for path in _prefixes(continuation)]
+        node = self._node_of_path[continuation]
+        nodes = [node]
+        while node != 0:
+            node = self.parents[node]
+            nodes.append(node)
+        return nodes[::-1]
 
     @cached_property
     def _node_of_path(self) -> dict[Ids, int]:

@@ -63,8 +63,8 @@ class _DecodedToken(NamedTuple):
 
 
 def _decoded_token(item: Item, prefix: CachedPrefix) -> _DecodedToken | None:
-    """Returns None unless the item is a decode step, whose only token that is not in the pool is its last."""
-    if not item.is_decode_step:
+    """Returns None unless the item is a decode step, and the pool holds all of its tokens but the last."""
+    if not item.is_decode_step or prefix.first_planned != len(item.tokens) - 1:
         return None
     previous_slot = int(prefix.steered[-1]) if len(prefix.steered) else NO_SLOT
     return _DecodedToken(previous_slot, item.tokens[-1])

@@ -41,7 +41,7 @@ class Forest:
     subtree_end: Rows  # the first row after the row's descendants
     parent: Rows  # NO_ROW for a root
     position: Positions  # of the row's token in its sequence, which is also how many tokens come before it
-    prefix: Entries  # the row's entry in `prefixes`, or NO_ENTRY. Rows with the same entry are consecutive.
+    prefix: Entries  # the row's entry in `prefixes`, or NO_ENTRY. The rows of one prefix are consecutive.
     prefixes: list[Slots]  # each cached prefix's slots in the pool, by position
 
     @property

@@ -32,6 +32,17 @@ class _RowsOfSequence(NamedTuple):
     positions: Positions  # in the sequence
 
 
+class _FinalStates:
+    """The reads refer to this, and not to the pass, which refers to them: a cycle would keep the batch's tensors."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.tensor = torch.empty(0)  # [count, hidden], once it is allocated
+
+    def put(self, places: Places, states: torch.Tensor) -> None:
+        self.tensor[upload(places, self.tensor.device)] = states.float()
+
+
 class PlainPass:
     """Once the readers have asked, call `allocate_final_states`, and then run each sequence with its `reads`."""
 
@@ -43,8 +54,7 @@ class PlainPass:
         self.reads: dict[TokenSequence, list[SequenceRead]] = defaultdict(list)
         self._sequences = sequences
         self._first_rows = np.array([sequence.first_row for sequence in sequences], np.int64)
-        self._final_count = 0
-        self._final_states = torch.empty(0)
+        self._final = _FinalStates()
 
     def read(self, site: Site, rows: Rows, take: TakeStates) -> None:
         parts = list(self._by_sequence(rows))
@@ -54,20 +64,17 @@ class PlainPass:
 
     def keep_final(self, rows: Rows) -> Places:
         distinct, entry = np.unique(rows, return_inverse=True)
-        first_place = self._final_count
-        self._final_count += len(distinct)
+        first_place = self._final.count
+        self._final.count += len(distinct)
         for part in self._by_sequence(distinct):
-            take = partial(self._put_final, first_place + part.places)
+            take = partial(self._final.put, first_place + part.places)
             self.reads[part.sequence].append(SequenceRead(last_output(self.model.layers), part.positions, take))
         return first_place + entry.reshape(rows.shape)
 
     def allocate_final_states(self) -> torch.Tensor:
         """Returns the tensor [places, hidden] that the reads of `keep_final` will fill."""
-        self._final_states = torch.empty(self._final_count, self.model.hidden, device=self.head.device)
-        return self._final_states
-
-    def _put_final(self, places: Places, states: torch.Tensor) -> None:
-        self._final_states[upload(places, self.head.device)] = states.float()
+        self._final.tensor = torch.empty(self._final.count, self.model.hidden, device=self.head.device)
+        return self._final.tensor
 
     def _by_sequence(self, rows: Rows) -> Iterator[_RowsOfSequence]:
         sequence_numbers = self._first_rows.searchsorted(rows, "right") - 1

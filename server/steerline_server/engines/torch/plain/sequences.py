@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,13 @@ class TokenSequence:
     first_row: int  # its token at position p is the row `first_row + p`
 
 
+class _Token(NamedTuple):
+    """Names a token of one case, from the item's last on. Whatever continuations have it share its state."""
+
+    path: Ids  # from the item's end to it; empty for the item's last token
+    is_long: bool  # whether its sequence is past LongRoPE's switch
+
+
 class Sequences:
     """Lays items out as sequences. Their rows are numbered through all of the sequences, in the order of `all`."""
 
@@ -35,17 +43,12 @@ class Sequences:
 
     def add(self, item: Item) -> list[Rows]:
         """Adds the item's sequences. Returns, for each readout, the rows [cases, sites, tokens] that it reads."""
-        by_readout: list[list[list[int]]] = [[] for _ in item.readouts]
-        for case in item.cases:
-            case_sequences: list[TokenSequence] = []
-            for continuation in sorted(item.continuations, key=len, reverse=True):  # a long one may hold a shorter
-                self._sequence_with(item, case, continuation, case_sequences)
-            for readout, case_rows in zip(item.readouts, by_readout, strict=True):
-                case_rows.append(self._rows_read(readout, item, case, case_sequences))
+        rows_of_cases = [self._add_case(item, case) for case in item.cases]
         rows = []
-        for readout, case_rows in zip(item.readouts, by_readout, strict=True):
+        for readout in item.readouts:
+            by_case = np.array([self._rows_read(readout, item, row_of) for row_of in rows_of_cases], np.int64)
             sites = len(readout.sites_read(self._model.layers))
-            rows.append(np.array(case_rows, np.int64)[:, None].repeat(sites, axis=1))  # a row passes every site
+            rows.append(by_case[:, None].repeat(sites, axis=1))  # a row passes every site
         return rows
 
     def batches(self) -> Iterator[Sequence[TokenSequence]]:
@@ -59,41 +62,44 @@ class Sequences:
         if batch:
             yield batch
 
-    def _rows_read(self, readout: Readout, item: Item, case: Case, case_sequences: list[TokenSequence]) -> list[int]:
+    def _add_case(self, item: Item, case: Case) -> dict[_Token, int]:
+        """Adds the sequences that one case needs, and returns the row of each token in the first one that has it."""
+        continuations = sorted(item.continuations, key=len, reverse=True)  # a long one may hold a shorter
+        if any(readout.positions_read for readout in item.readouts):
+            continuations.append(())
+        row_of: dict[_Token, int] = {}
+        for continuation in continuations:
+            tokens = self._tokens_along(item, continuation)
+            if tokens[-1] in row_of:
+                continue
+            sequence = TokenSequence(item, case, item.tokens + continuation, self._row_count)
+            self.all.append(sequence)
+            self._row_count += len(sequence.tokens)
+            last_item_row = sequence.first_row + len(item.tokens) - 1
+            for row, token in enumerate(tokens, last_item_row):
+                row_of.setdefault(token, row)
+        return row_of
+
+    def _rows_read(self, readout: Readout, item: Item, row_of: dict[_Token, int]) -> list[int]:
         rows: list[int] = []
         if readout.positions_read:
-            sequence = self._sequence_with(item, case, (), case_sequences)
-            rows += [sequence.first_row + position for position in readout.positions_read]
+            [last_token] = self._tokens_along(item, continuation=())
+            first_row = row_of[last_token] - (len(item.tokens) - 1)
+            rows += [first_row + position for position in readout.positions_read]
         for continuation in readout.continuations:
-            sequence = self._sequence_with(item, case, continuation, case_sequences)
-            last_item_row = sequence.first_row + len(item.tokens) - 1
-            rows += range(last_item_row, last_item_row + len(continuation) + 1)
+            rows += [row_of[token] for token in self._tokens_along(item, continuation)]
         return rows
 
-    def _sequence_with(
-        self, item: Item, case: Case, continuation: Ids, case_sequences: list[TokenSequence]
-    ) -> TokenSequence:
-        """Returns the first of `case_sequences` that gives this continuation's states. If none does, it adds one."""
-        item_length = len(item.tokens)
-        length = item_length + len(continuation)
-        for sequence in case_sequences:
-            has_continuation = sequence.tokens[item_length:length] == continuation
-            if has_continuation and self._same_rotary(len(sequence.tokens), length):
-                return sequence
-        sequence = TokenSequence(item, case, item.tokens + continuation, self._row_count)
-        self._row_count += length
-        self.all.append(sequence)
-        case_sequences.append(sequence)
-        return sequence
+    def _tokens_along(self, item: Item, continuation: Ids) -> list[_Token]:
+        """Lists the item's last token and then the continuation's, as they are when that continuation runs alone."""
+        is_long = self._is_long(len(item.tokens) + len(continuation))
+        return [_Token(continuation[:length], is_long) for length in range(len(continuation) + 1)]
 
     def _may_join(self, sequence: TokenSequence, batch: Sequence[TokenSequence]) -> bool:
         width = len(batch[0].tokens)
-        return (len(batch) + 1) * width <= _PADDED_TOKENS and self._same_rotary(len(sequence.tokens), width)
+        fits = (len(batch) + 1) * width <= _PADDED_TOKENS
+        return fits and self._is_long(len(sequence.tokens)) == self._is_long(width)
 
-    def _same_rotary(self, length: int, other_length: int) -> bool:
-        """Says whether sequences of these lengths get the same rotary embedding.
-
-        LongRoPE changes its frequencies for every token of a sequence, once that is longer than its switch.
-        """
-        switch = self._model.rope_switch
-        return switch == 0 or (length > switch) == (other_length > switch)
+    def _is_long(self, length: int) -> bool:
+        """LongRoPE changes its frequencies for every token of a sequence, once that is longer than its switch."""
+        return 0 < self._model.rope_switch < length

@@ -79,7 +79,7 @@ def sample(logits: torch.Tensor, settings: Sample, generator: torch.Generator) -
         no_likelier = probs <= probs[winner]
         # This is a Python float: in float32 a tiny top_p is 0, which even the top token would fail.
         mass_above = probs.masked_fill(no_likelier, 0).sum().item()
-        if mass_above < settings.top_p:
+        if mass_above < settings.top_p or math.isnan(mass_above):  # a NaN would mask nothing, and never end
             return winner
         race.masked_fill_(no_likelier, -torch.inf)
 

@@ -36,55 +36,74 @@ class _Reading(NamedTuple):
     monitor: int  # its place among that generation's monitors
 
 
+class _Readings:
+    """The monitors' readings, in the order in which the pass takes them.
+
+    The pass's hooks refer to this, and not to the reader, which refers to the pass: a cycle would keep their tensors.
+    """
+
+    def __init__(self) -> None:
+        self._names: list[_Reading] = []
+        self._values: list[torch.Tensor] = []
+
+    def take(self, names: list[_Reading], directions: torch.Tensor, states: torch.Tensor) -> None:
+        """`directions` and `states` are [readings, the site's width]."""
+        self._names += names
+        self._values.append(torch.linalg.vecdot(states.float(), directions))
+
+    def by_name(self) -> dict[_Reading, float]:
+        if not self._names:
+            return {}
+        return dict(zip(self._names, torch.cat(self._values).tolist(), strict=True))
+
+
 class NextTokenReader(Reader[NextToken]):
     def __init__(self, wanted: Sequence[Wanted[NextToken]], forward: ForwardPass) -> None:
         assert isinstance(forward, SharedPass)
         self._wanted = wanted
         self._forward = forward
         # A step's rows are [cases, sites, tokens]. It has one case and one token, and site 0 is the head's.
-        self._final_places = forward.keep_final(np.array([one.rows[0, 0, 0] for one in wanted]))
-        # The monitors' readings, in the order in which the pass takes them.
-        self._readings: list[_Reading] = []
-        self._reading_values: list[torch.Tensor] = []
+        self._final_places = forward.keep_final(np.array([step_wanted.rows[0, 0, 0] for step_wanted in wanted]))
+        self._readings = _Readings()
         self._read_monitors()
 
     def results(self, final_states: torch.Tensor) -> list[SampledToken]:
         decoder = self._forward.decoder
         logits = decoder.sampling_logits(final_states[upload(self._final_places, decoder.device)])
         steps = []
-        for one, readings in zip(self._wanted, self._readings_by_step(), strict=True):
-            assert isinstance(one.item.stream, SamplingStream)
-            steps.append(DecodeStep(one.item.stream.sampler, one.item.tokens, readings, self._edits_that_acted(one)))
+        for step_wanted, readings in zip(self._wanted, self._readings_by_step(), strict=True):
+            assert isinstance(step_wanted.item.stream, SamplingStream)
+            steps.append(
+                DecodeStep(
+                    step_wanted.item.stream.sampler,
+                    step_wanted.item.tokens,
+                    readings,
+                    self._edits_that_acted(step_wanted),
+                )
+            )
         # A head may be padded beyond the vocabulary.
         return sample_tokens(logits[:, : self._forward.model.vocabulary], steps)
 
     def _read_monitors(self) -> None:
         """Arranges one read at each monitored site, for all of the generations."""
         at_site: dict[Site, list[_Reading]] = defaultdict(list)
-        for step, one in enumerate(self._wanted):
-            for number, monitor in enumerate(one.readout.generation.sample.monitors):
+        for step, step_wanted in enumerate(self._wanted):
+            for number, monitor in enumerate(step_wanted.readout.generation.sample.monitors):
                 at_site[monitor.site].append(_Reading(step, number))
         for site, readings in at_site.items():
             rows = []
             directions = []
             for reading in readings:
-                one = self._wanted[reading.step]
-                rows.append(_watched_row(one, site))
-                directions.append(one.readout.generation.sample.monitors[reading.monitor].direction)
+                step_wanted = self._wanted[reading.step]
+                rows.append(_watched_row(step_wanted, site))
+                directions.append(step_wanted.readout.generation.sample.monitors[reading.monitor].direction)
             on_device = upload(np.array(directions), self._forward.decoder.device)
-            self._forward.read(site, np.array(rows), partial(self._take_readings, readings, on_device))
-
-    def _take_readings(self, readings: list[_Reading], directions: torch.Tensor, states: torch.Tensor) -> None:
-        """`directions` and `states` are [readings, the site's width]."""
-        self._readings += readings
-        self._reading_values.append(torch.linalg.vecdot(states.float(), directions))
+            self._forward.read(site, np.array(rows), partial(self._readings.take, readings, on_device))
 
     def _readings_by_step(self) -> list[list[float]]:
-        by_step = [[0.0] * len(one.readout.generation.sample.monitors) for one in self._wanted]
-        if self._readings:
-            values = torch.cat(self._reading_values).tolist()
-            for reading, value in zip(self._readings, values, strict=True):
-                by_step[reading.step][reading.monitor] = value
+        by_step = [[0.0] * len(step_wanted.readout.generation.sample.monitors) for step_wanted in self._wanted]
+        for reading, value in self._readings.by_name().items():
+            by_step[reading.step][reading.monitor] = value
         return by_step
 
     def _edits_that_acted(self, wanted: Wanted[NextToken]) -> list[bool]:
