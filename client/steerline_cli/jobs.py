@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -43,10 +44,14 @@ class CommandJob:
     ) -> RowCounts:
         """`announce` gets the task of the input's first block, before the model runs."""
         runner = self.client.runner
-        job = wait(runner.folder_job(self.spec, self.corpus, {kind: folder}, self.sets, self.skip_too_long))
-        if announce:
+        begin = partial(runner.folder_job, self.spec, self.corpus, {kind: folder}, self.sets, self.skip_too_long)
+        job = None
+        if announce:  # whose line must come before the bar. Otherwise the bar is up while the rows are checked, too.
+            job = wait(begin())
             announce(job.task)
         with progress(doing) as report:
+            if job is None:
+                job = wait(begin())
             manifest = wait(runner.to_folders(job, report))
         return RowCounts(ran=manifest.rows - len(manifest.skipped), skipped=len(manifest.skipped))
 

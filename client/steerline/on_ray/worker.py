@@ -89,6 +89,7 @@ class Outcome(Generic[T]):
 
 class Worker:
     def __init__(self) -> None:
+        self._launch: Launch  # which comes with each call
         self._client: sl.Client | None = None
         self._reader: ShardReader | None = None
         self._examined: Task[RunSpec] | None = None  # on the last shard that was checked here, with its tokens

@@ -102,7 +102,7 @@ def _checked_template_options(given: TemplateOptions, study: "Study") -> Templat
     """Returns the options as plain JSON. The run's manifest records them before any call would check them."""
     options = TokenizeSpec(template_options=given).template_options
     if options and study.spec.format == "raw":
-        raise SteerlineError("--template-option is for a chat template, and this study has `format: raw`")
+        raise SteerlineError("template options are for a chat template, and this study has `format: raw`")
     return options
 
 
