@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 
 from steerline.async_client import AsyncClient
@@ -25,9 +26,16 @@ class _Background(NamedTuple):
 @functools.cache
 def _background() -> _Background:
     loop = asyncio.new_event_loop()
-    thread = threading.Thread(target=loop.run_forever, name="steerline", daemon=True)
+    thread = threading.Thread(target=_keep_running, args=[loop], name="steerline", daemon=True)
     thread.start()
     return _Background(loop, thread)
+
+
+def _keep_running(loop: asyncio.AbstractEventLoop) -> None:
+    """A callback that raises one of these stops the loop. It must go on, to hand that error to the waiting caller."""
+    while True:
+        with suppress(KeyboardInterrupt, SystemExit):
+            loop.run_forever()
 
 
 def wait(work: Coroutine[object, object, T]) -> T:

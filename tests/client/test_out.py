@@ -98,3 +98,19 @@ def test_a_capture_into_a_folder_has_its_scores_if_they_have_a_folder_too(client
     in_memory = client.capture(**asked)
     assert_same_rows(stored, in_memory)
     assert_same_rows(stored.scores, in_memory.scores)
+
+
+@pytest.mark.parametrize("interruption", [KeyboardInterrupt, SystemExit])
+def test_a_progress_callback_may_end_the_job_and_the_client_goes_on(interruption, client, tmp_path):
+    def interrupt(done, total):
+        if done:
+            raise interruption
+
+    with pytest.raises(interruption):
+        client.score(["the cat", "the dog"], ["1", "2"], out=tmp_path, progress=interrupt)
+    assert len(client.score(["the cat", "the dog"], ["1", "2"], out=tmp_path)) == 2
+
+
+def test_skipping_is_not_offered_as_a_remedy_where_it_would_leave_no_prompt(client):
+    with pytest.raises(sl.SteerlineError, match="skipping them would leave none"):
+        client.score(["cat " * 2000], ["1", "2"], skip_too_long=True)

@@ -174,10 +174,11 @@ def _refuse_or_warn(task: Task[RunSpec], too_long_ids: dict[int, str], skip_too_
         problem = too_long(task.info, ids)
         remedy = "cut them with --window in a dump or a loss"
     none_is_left = len(ids) == len(task.block.prompts) and not task.block.streamed
-    if not skip_too_long or none_is_left:
-        raise SteerlineError(
-            f"{task.block.where(rows[0])}{problem}; shorten them, {remedy}, or leave them out with --skip-too-long"
-        )
+    where = task.block.where(rows[0])
+    if not skip_too_long:
+        raise SteerlineError(f"{where}{problem}; shorten them, {remedy}, or leave them out with --skip-too-long")
+    if none_is_left:
+        raise SteerlineError(f"{where}{problem}; skipping them would leave none, so shorten them or {remedy}")
     warnings.warn(f"{problem}; skipping them", stacklevel=1)
 
 
