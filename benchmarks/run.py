@@ -1,6 +1,7 @@
 """Steerline through gRPC beside its peers, in one run. Writes JSON and a chart. See docs/performance.md."""
 
 import argparse
+import gc
 import json
 import traceback
 import warnings
@@ -129,12 +130,27 @@ def run_workloads(contenders, names, round_count, failures):
     return rounds_by_name
 
 
+@contextmanager
+def sparing_the_collector():
+    """Hides the objects of torch and transformers from the collector, for as long as the block lasts.
+
+    Our client runs in this process, and would pay for walking them. The release's has a process without them.
+    """
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
 def measure(model, names, args, figures):
     """Returns each workload's summary. The checks' results and the server's memory go into `figures`."""
     workload_names = [name for name in names if name in WORKLOADS]
     check_names = [name for name in names if name in CHECKS]
     with Contenders(model, args) as contenders:
-        rounds_by_name = run_workloads(contenders, workload_names, args.rounds, figures["failures"])
+        with sparing_the_collector():
+            rounds_by_name = run_workloads(contenders, workload_names, args.rounds, figures["failures"])
         figures[Path(model).name] = {
             "weights_gb": contenders.hooks.model.get_memory_footprint() / 1e9,
             "kv_cache_gb": contenders.ours.client.info().cache["kv_cache_bytes"] / 1e9,

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from steerline_server.engines.planner.indices import Places
 from steerline_server.engines.readouts.choices import ChoiceLogprobs, Choices
+from steerline_server.engines.torch.copies import upload
 from steerline_server.engines.torch.readouts.logprobs import (
     NO_KL,
     Answers,
     Questions,
-    answer_from_logits,
     answer_over_vocabulary,
 )
 from steerline_server.engines.torch.readouts.reader import ForwardPass, Reader, Wanted
@@ -43,13 +43,18 @@ class ChoicesReader(Reader[Choices]):
             start = stop
 
     def _take_logits(self, prompts: list["_ScoredPrompt"], final_states: torch.Tensor) -> None:
-        states = [prompt.states[prompt.normalised_cases :].ravel() for prompt in prompts]
-        tokens = [prompt.tokens[prompt.normalised_cases :].ravel() for prompt in prompts]
-        logits = answer_from_logits(self._head, final_states, np.concatenate(states), np.concatenate(tokens))
+        """Computes the logits of the choices alone. Each is one token, so all of a case's follow the same state."""
+        states = [prompt.states[prompt.normalised_cases :, 0] for prompt in prompts]
+        distinct_states, row_of_state = np.unique(np.concatenate(states), return_inverse=True)
+        tokens = np.unique(np.concatenate([prompt.tokens[0] for prompt in prompts]))
+        device = self._head.device
+        logits = self._head.logits_of(final_states[upload(distinct_states, device)], upload(tokens, device))
+        table = logits.cpu().numpy()  # [distinct states, tokens]
         start = 0
         for prompt, prompt_states in zip(prompts, states, strict=True):
             stop = start + len(prompt_states)
-            prompt.take_logits(logits[start:stop])
+            columns = tokens.searchsorted(prompt.tokens[0])
+            prompt.take_logits(table[row_of_state[start:stop, None], columns])
             start = stop
 
 
@@ -85,7 +90,7 @@ class _ScoredPrompt:
             self._kl = answers.kl[span].reshape(shape)[:, :1].astype(np.float64)
 
     def take_logits(self, logits: NDArray[np.float32]) -> None:
-        self._token_logprobs[self.normalised_cases :] = logits.reshape(-1, self.states.shape[1])
+        self._token_logprobs[self.normalised_cases :] = logits
 
     def result(self) -> ChoiceLogprobs:
         lengths = [len(choice) for choice in self._choices.tokens]

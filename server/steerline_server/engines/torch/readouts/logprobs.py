@@ -37,15 +37,6 @@ class Answers(NamedTuple):
     top_logprobs: NDArray[np.float32]  # [questions, top]
 
 
-def answer_from_logits(head: Head, final_states: torch.Tensor, states: Places, tokens: Tokens) -> NDArray[np.float32]:
-    """Returns the logit of `tokens[i]` after `states[i]`, without computing the rest of the vocabulary."""
-    distinct_states, state_entry = np.unique(states, return_inverse=True)
-    distinct_tokens, token_entry = np.unique(tokens, return_inverse=True)
-    chosen = final_states[upload(distinct_states, head.device)]
-    logits: NDArray[np.float32] = head.logits_of(chosen, upload(distinct_tokens, head.device)).cpu().numpy()
-    return logits[state_entry, token_entry]
-
-
 def answer_over_vocabulary(head: Head, final_states: torch.Tensor, questions: Questions, top: int) -> Answers:
     """Answers the questions from whole distributions, each with its `top` likeliest tokens. `top` is 1 or more."""
     return _VocabularyScorer(head, final_states, questions, top).answers()

@@ -1,6 +1,6 @@
 """Sorting a plan's edits into the groups that can be applied together at each site."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -45,7 +45,7 @@ def edits_by_site(steerings: Sequence[Steering]) -> dict[Site, list[SiteEdits]]:
     """Returns each whole site's groups, in an order that applies every steering's edits in its own order."""
     groups: dict[Site, dict[_GroupKey, SiteEdits]] = defaultdict(dict)
     for number, steering in enumerate(steerings):
-        edits_so_far = Counter[Site]()
+        edits_so_far: dict[Site, int] = defaultdict(int)
         for edit in steering:
             site = edit.site.whole
             key = _GroupKey(edits_so_far[site], batching_key(edit))
