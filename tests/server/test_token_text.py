@@ -175,7 +175,7 @@ def test_a_chats_bytes_join_to_its_text(server, api, tokenizer, as_ids):
         joined = b"".join(bytes(entry.bytes) for entry in choice.logprobs.content)
         assert joined.decode(errors="replace").rstrip("\ufffd") == choice.message.content
         assert choice.message.content == generated_text(tokenizer, choice.token_ids)
-        names = [f"token_id:{id}" if as_ids else token_text(tokenizer, token_id) for token_id in choice.token_ids]
+        names = [f"token_id:{token_id}" if as_ids else token_text(tokenizer, token_id) for token_id in choice.token_ids]
         assert [entry.token for entry in choice.logprobs.content] == names
 
 
