@@ -11,6 +11,7 @@ from steerline.methods.common import Folder
 from steerline.methods.directions import DirectionMethods
 from steerline.methods.generation import GenerationMethods
 from steerline.methods.scores import ScoreMethods
+from steerline.methods.states import StateMethods
 from steerline.records import Info, Tokens
 from steerline.runner import checks
 from steerline.runner.block import PromptBlock, Prompts
@@ -18,7 +19,7 @@ from steerline.runner.runner import Runner
 from steerline_data.specs import TemplateOptions, TokenizeSpec
 
 
-class AsyncClient(ScoreMethods, DirectionMethods, GenerationMethods):
+class AsyncClient(ScoreMethods, StateMethods, DirectionMethods, GenerationMethods):
     """A served model. Make it inside a running event loop. docs/python.md describes the arguments.
 
     Wherever they appear, `labels` are columns to carry into the output, one value for each prompt, and

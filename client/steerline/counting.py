@@ -39,11 +39,9 @@ def usable_rows(client: Client, rows: Sequence[Prompt | EmptyRow], spec: RunSpec
                 yield UsableRow(offset, prompts[offset], tokens.count)
 
 
-def checked_token_total(
-    client: Client, prompts: Sequence[Prompt], template_options: TemplateOptions = None, bos: bool = False
-) -> int:
+def checked_token_total(client: Client, prompts: Sequence[Prompt], template_options: TemplateOptions) -> int:
     """Returns the prompts' total of tokens, and refuses them if any is too long for the server."""
-    counted = client.tokenize(prompts, template_options=template_options, bos=bos)
+    counted = client.tokenize(prompts, template_options=template_options)
     over_long_ids = [str(prompt.id) for prompt, tokens in zip(prompts, counted, strict=True) if tokens.too_long]
     if over_long_ids:
         raise SteerlineError(f"{too_long(client.info(), over_long_ids)}; shorten them")

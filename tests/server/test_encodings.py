@@ -75,6 +75,7 @@ JOBS = {
     ),
     "patch": lambda on, sets: on.patch(TEXTS, SOURCES, YES_NO, layers=[1], by="layer", positions="last"),
     "complete": lambda on, sets: on.complete(CHATS, vectors=sets, positions="@prefill", **GRID, **GREEDY),
+    "extract": lambda on, sets: on.extract(TEXTS, SOURCES, layers=[1]).scores,
 }
 
 
@@ -193,6 +194,24 @@ def test_a_job_of_many_shards_on_two_replicas_tokenises_each_prompt_once(
     assert results.manifest.streamed == streamed
     assert len(results.manifest.shards()) > 1
     assert replicas.tokenised == Counter(texts)
+
+
+def test_calibrate_tokenises_each_text_once(both, replicas, vectors):
+    texts = [f"the cat sat {number}." for number in range(40)]
+    positive = [number % 2 == 0 for number in range(40)]
+    both.calibrate(texts, positive, sl.Monitor("a", 1), positions="1:", false_alarm_rate=0.3, vectors=vectors)
+    assert replicas.tokenised == Counter(texts)
+
+
+def test_extract_and_calibrate_name_every_text_that_is_too_long_before_any_runs(both, vectors):
+    texts = [*(f"the cat sat {number}." for number in range(38)), "~" * 5000, "~" * 5001]
+    refusal = "over the limit of 1024 tokens: id '38', '39'; shorten them$"
+    with pytest.raises(sl.SteerlineError, match=refusal):
+        both.extract(texts[:20], texts[20:])
+    with pytest.raises(sl.SteerlineError, match=refusal):
+        both.calibrate(
+            texts, [True, False] * 20, sl.Monitor("a", 1), positions="1:", false_alarm_rate=0.3, vectors=vectors
+        )
 
 
 def test_a_dump_on_the_server_tokenises_each_prompt_once(replicas):

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -10,13 +11,11 @@ import pyarrow as pa
 from steerline import calibration, extraction, wire
 from steerline.calibration import Calibration
 from steerline.fitted import Fitted
-from steerline.methods.common import Job
-from steerline.methods.states import StateMethods, capture_in_memory
-from steerline.runner import checks
+from steerline.methods.common import Methods
+from steerline.runner import checks, sinks
 from steerline.runner.block import PromptBlock, Prompts
-from steerline.runner.corpus import Corpus
 from steerline.runner.runner import VectorSets
-from steerline.runner.start_token import clear_of_the_sink
+from steerline.runner.start_token import task_clear_of_the_sink
 from steerline.runner.task import OnProgress
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.errors import SteerlineError
@@ -34,7 +33,7 @@ if TYPE_CHECKING:
     import polars as pl
 
 
-class DirectionMethods(StateMethods):
+class DirectionMethods(Methods):
     async def extract(
         self,
         positive: Prompts | Iterable[Sequence[PromptLike]],
@@ -57,9 +56,8 @@ class DirectionMethods(StateMethods):
         contrast = extraction.Contrast.of(positive, negative)
         checks.check_padding(await self.runner.info(), contrast.unmasked)
         asked = CaptureSpec(layers, positions, pool, site=site, template_options=template_options, bos=bos)
-        spec = await clear_of_the_sink(self.runner, asked, contrast.prompts)
-        corpus = Corpus.whole(PromptBlock.of(contrast.prompts))
-        states = await capture_in_memory(Job(self.runner, spec, corpus, None, {"progress": progress}))
+        task = await task_clear_of_the_sink(self.runner, asked, contrast.prompts)
+        states = await sinks.to_states(replace(task, progress=progress))
         fitted = await asyncio.to_thread(contrast.fitted, states, name, unit)
         fitted.warn_of_chance()
         return fitted
@@ -115,18 +113,18 @@ class DirectionMethods(StateMethods):
         checks.check_padding(await self.runner.info(), block.unmasked)
         texts = list(block.without_choices().prompts.values())
         labels, held_out = calibration.split(texts, positive, groups, false_alarm_rate, seed)
-        projections = await self.capture(
-            texts,
+        spec = CaptureSpec(
             layers=monitor.layer,
             positions=positions,
             project=[monitor.vector],
             site=monitor.site,
             heads=monitor.heads,
-            vectors=vectors,
             template_options=template_options,
             bos=bos,
-            progress=progress,
         )
+        task = await self.runner.task(spec, PromptBlock.of(texts), vectors, progress)
+        counted = await checks.count_tokens(task)
+        projections = await sinks.to_states(counted.task)
         readings = projections.scan()
         if not parse_positions(positions).names_position_0:
             readings = calibration.without_the_sink(readings)

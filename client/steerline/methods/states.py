@@ -11,7 +11,7 @@ from steerline.runner.block import Prompts
 from steerline_data.errors import SteerlineError
 from steerline_data.specs import CaptureSpec
 from steerline_data.store.manifest import Kind
-from steerline_data.store.results import Results, load, to_frame
+from steerline_data.store.results import Results, load
 
 
 class StateMethods(Methods):
@@ -35,7 +35,8 @@ class StateMethods(Methods):
             if scores_out is not None:
                 raise SteerlineError("scores_out goes with out; in memory, the result has the scores")
             corpus = await corpus_of(prompts, options)
-            return await capture_in_memory(Job(self.runner, spec, corpus, options.get("vectors"), options))
+            job = Job(self.runner, spec, corpus, options.get("vectors"), options)
+            return await sinks.to_states(await job.task_for_memory())
         results = await self._capture_to_folders(spec, prompts, out, scores_out, options)
         if scores_out is not None:
             results.scores = load(scores_out).scan().collect()
@@ -78,12 +79,3 @@ class StateMethods(Methods):
         corpus = await corpus_of(prompts, options, scored=False)
         task = await Job(self.runner, spec, corpus, options.get("vectors"), options).checked_task()
         await sinks.to_server(task, name)
-
-
-async def capture_in_memory(job: Job) -> Results:
-    """Returns the states that a capture's job reads and, if its prompts have choices, their scores."""
-    task = await job.task_for_memory()
-    tables = await sinks.to_memory(task)
-    manifest = task.manifest("dump").model_copy(update={"complete": True})
-    scores = to_frame(tables["score"]) if "score" in tables else None
-    return Results(manifest, tables["dump"], scores)

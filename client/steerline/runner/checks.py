@@ -46,6 +46,11 @@ class _TokenisedRow(NamedTuple):
     tokens: pb.Tokens
 
 
+class CountedTask(NamedTuple):
+    task: Task[CaptureSpec]  # which runs on the tokens that were counted
+    tokens: list[Tokens]  # of each row
+
+
 def check_server(info: Info) -> None:
     served = info.results_format or 1
     if served != FORMAT:
@@ -121,13 +126,31 @@ def check_model(info: Info, vectors: Vectors) -> None:
         )
 
 
-async def tokenize(task: Task[TokenizeSpec]) -> list[Tokens]:
-    """Returns each row's tokens. A row that is empty, or that no request can hold, has a count of 0."""
+async def tokenize(task: Task[TokenizeSpec], encodings: Encodings | None = None) -> list[Tokens]:
+    """Returns each row's tokens, and leaves them in any `encodings`.
+
+    A row that is empty, or that no request can hold, has a count of 0.
+    """
     task = replace(task, too_long=task.over_a_message())
-    by_row = {row: _as_record(tokens) async for row, _, tokens in _tokenised(task)}
+    by_row = {}
+    async for row, sent, tokens in _tokenised(task):
+        by_row[row] = _as_record(tokens)
+        if encodings and not tokens.too_long:
+            encodings.keep(row, sent, tokens)
     for row in task.skipped:
         by_row[row] = Tokens(count=0, choice_tokens=[], token_ids=[], pieces=[], too_long=row in task.too_long)
     return [by_row[row] for row in task.rows]
+
+
+async def count_tokens(task: Task[CaptureSpec]) -> CountedTask:
+    """Tokenises a capture that needs every row, and so refuses a prompt that is too long."""
+    encodings = Encodings(task.spec, task.block)
+    counting = Task(task.connection, task.info, counting_spec(task.spec), task.block)
+    counted = await tokenize(counting, encodings)
+    too_long_ids = [task.block.id(row) for row, tokens in zip(task.rows, counted, strict=True) if tokens.too_long]
+    if too_long_ids:
+        raise SteerlineError(f"{too_long(task.info, too_long_ids)}; shorten them")
+    return CountedTask(replace(task, encodings=encodings), counted)
 
 
 async def check_rows(task: Task[RunSpec], skip_too_long: bool) -> Task[RunSpec]:

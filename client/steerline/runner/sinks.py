@@ -20,6 +20,7 @@ from steerline.v1 import steerline_pb2 as pb
 from steerline_data.errors import SteerlineError
 from steerline_data.specs import RunSpec
 from steerline_data.store.manifest import Kind, has_shards
+from steerline_data.store.results import Results, to_frame
 from steerline_data.store.single_file import join_shards, work_folder
 
 _LABEL_OVERHEAD_BYTES = 64  # what a row's labels may take in a message, beyond their text
@@ -39,6 +40,14 @@ async def to_memory(task: Task[RunSpec]) -> dict[Kind, pa.Table]:
         for kind, table in replies[rows]:
             tables_by_kind[kind].append(table)
     return {kind: pa.concat_tables(tables) for kind, tables in tables_by_kind.items()}
+
+
+async def to_states(task: Task[RunSpec]) -> Results:
+    """Returns a capture's states in memory and, if its prompts have choices, their scores."""
+    tables = await to_memory(task)
+    manifest = task.manifest("dump").model_copy(update={"complete": True})
+    scores = to_frame(tables["score"]) if "score" in tables else None
+    return Results(manifest, tables["dump"], scores)
 
 
 async def to_file(task: Task[RunSpec], kind: Kind, out: Path) -> None:

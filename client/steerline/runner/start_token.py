@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from steerline.records import Info, Tokens
 from steerline.runner.block import PromptBlock
-from steerline.runner.checks import counting_spec, tokenize
+from steerline.runner.checks import count_tokens
+from steerline.runner.task import Task
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.positions import Positions, parse_positions
 from steerline_data.prompt import Prompt
@@ -20,19 +21,19 @@ if TYPE_CHECKING:
     from steerline.runner.runner import Runner
 
 
-async def clear_of_the_sink(runner: "Runner", spec: CaptureSpec, prompts: Sequence[Prompt]) -> CaptureSpec:
-    """Returns the spec, with `bos` if any prompt would otherwise be read at position 0.
+async def task_clear_of_the_sink(runner: "Runner", spec: CaptureSpec, prompts: Sequence[Prompt]) -> Task[CaptureSpec]:
+    """Returns the capture's task, with `bos` if any prompt would otherwise be read at position 0.
 
     That state is the attention sink, which is a hundred times as long as the others and says nothing of the text.
     """
+    block = PromptBlock.of(prompts)
     if spec.parsed_positions().names_position_0:
-        return spec
+        return await runner.task(spec, block)
     for attempt in (spec, replace(spec, bos=True)):
-        counting = await runner.task(counting_spec(attempt), PromptBlock.of(prompts))
-        tokenised = await tokenize(counting)
-        at_the_sink = [row for row, tokens in enumerate(tokenised) if _is_read_at_the_sink(attempt, tokens, row)]
+        counted = await count_tokens(await runner.task(attempt, block))
+        at_the_sink = [row for row, tokens in enumerate(counted.tokens) if _is_read_at_the_sink(attempt, tokens, row)]
         if not at_the_sink:
-            return attempt
+            return counted.task
     raise SteerlineError(
         f"prompt {at_the_sink[0]} would be read at position 0, whose state says nothing of the text; lead token ids "
         "with the model's start token, or read later positions"
@@ -41,8 +42,6 @@ async def clear_of_the_sink(runner: "Runner", spec: CaptureSpec, prompts: Sequen
 
 def _is_read_at_the_sink(spec: CaptureSpec, tokens: Tokens, row: int) -> bool:
     """Tells whether position 0 is read. It is in a mean over a text of one token, which has nothing else to read."""
-    if tokens.too_long or not tokens.count:
-        return False  # the capture says what is wrong
     with error_context(f"prompt {row}"):
         read = spec.parsed_positions().bound(tokens.spans).ranges(tokens.count)
     return tokens.count == 1 or any(0 in positions for positions in read)

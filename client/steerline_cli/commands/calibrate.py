@@ -36,7 +36,6 @@ def calibrate(
     show_tokens: ShowTokens = False,
 ) -> None:
     """Set a monitor's threshold on half of some labelled texts, and test it on the other half."""
-    from steerline.counting import checked_token_total
     from steerline_cli.jobs import warn_of_padding
     from steerline_data.generating import Monitor
     from steerline_data.positions import parse_positions
@@ -58,7 +57,6 @@ def calibrate(
             counting = TokenizeSpec(template_options=template_options, bos=prompt_flags.bos)
             show_prompt(client, texts.prompts[0], counting, [parse_positions(positions)])
         warn_of_padding(client, texts.prompts)
-        checked_token_total(client, texts.prompts, template_options, prompt_flags.bos)
         with progress("Reading texts") as report:
             calibration = client.calibrate(
                 texts.prompts,

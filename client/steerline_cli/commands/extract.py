@@ -1,5 +1,6 @@
 """`steerline vectors extract`"""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -45,7 +46,8 @@ def extract(
 ) -> None:
     """Write the mean difference between positive and negative prompts, and print its held-out accuracy."""
     from steerline.client import wait
-    from steerline.runner.start_token import clear_of_the_sink
+    from steerline.runner import sinks
+    from steerline.runner.start_token import task_clear_of_the_sink
     from steerline_cli.flags.contrast import read_contrast
     from steerline_cli.flags.single_file import check_vectors_out
     from steerline_cli.jobs import warn_of_padding
@@ -61,13 +63,13 @@ def extract(
 
     with model_flags.open() as client:
         warn_of_padding(client, contrast.prompts)
-        spec = wait(clear_of_the_sink(client.runner, spec, contrast.prompts))
-        if spec.bos and not prompt_flags.bos:
+        task = wait(task_clear_of_the_sink(client.runner, spec, contrast.prompts))
+        if task.spec.bos and not prompt_flags.bos:
             echo("Leading each text with the model's start token, since some would be read at position 0.", err=True)
         if show_tokens:
-            show_first(client, contrast.prompts, spec)
+            show_first(client, contrast.prompts, task.spec)
         with progress("Reading states") as report:
-            states = client.capture(contrast.prompts, **vars(spec), progress=report)
+            states = wait(sinks.to_states(replace(task, progress=report)))
 
     name = name or out.stem
     fitted = contrast.fitted(states, name, unit)

@@ -70,24 +70,17 @@ def sweep(
         if cases.vectors and not cases.background:
             sets = _with_only(sets, cases.vectors)  # so that it still resumes if the files' other vectors change
         job = CommandJob(client, spec, corpus, sets, skip_too_long)
-        rows = job.to_folder("sweep", out, "Sweeping", announce=partial(_say_size, client, spec, steered_cases))
+        rows = job.to_folder("sweep", out, "Sweeping", announce=partial(_say_size, spec, steered_cases))
     say_written(f"{rows.ran * (steered_cases + 1):,} scores", out, rows.skipped)
 
 
-def _say_size(client: "sl.Client", spec: "SweepSpec", steered_cases: int, task: "Task[RunSpec]") -> None:
+def _say_size(spec: "SweepSpec", steered_cases: int, task: "Task[RunSpec]") -> None:
     """Says how many scores the input's first block makes."""
-    block = task.block
-    if task.token_total is not None:
-        prompt_count = len(task.rows) - len(task.skipped)
-        token_total = task.token_total
-    else:  # a streamed block is checked only in its turn, perhaps by a worker, and not at all if it is done already
-        options = spec.template_options
-        counted = client.tokenize(block.listed(), spec.choices, template_options=options, bos=task.spec.bos)
-        lengths = [tokens.count for tokens in counted if tokens.count and not tokens.too_long]
-        prompt_count = len(lengths)
-        token_total = sum(lengths)
-    prompts = f"{prompt_count:,} prompts ({token_total:,} tokens)"
-    if block.more:
+    prompt_count = len(task.rows) - len(task.skipped)
+    prompts = f"{prompt_count:,} prompts"
+    if task.token_total is not None:  # a streamed block is tokenised only in its turn, perhaps by a worker
+        prompts += f" ({task.token_total:,} tokens)"
+    if task.block.more:
         prompts = f"The first {prompts}"
     noun = f"steers at {spec.cases.positions!r}" if spec.cases.is_grid else "cases"
     scores = prompt_count * (steered_cases + 1)
