@@ -70,7 +70,10 @@ def test_the_compile_cache_s_key_differs_with_whatever_shapes_our_part_of_the_gr
         ({"additional_config": {"steerline": True}}, "is an object"),
         ({"additional_config": {"steerline": {"vector": []}}}, "may have vectors"),
         ({"additional_config": {"steerline": {"vectors": "a.gguf"}}}, "a list of files"),
+        ({"additional_config": {"steerline": {"vectors": [3]}}}, "a list of files"),
         ({"additional_config": {"steerline": {"max_effects": 15}}}, "at least 16"),
+        ({"additional_config": {"steerline": {"max_steers": 0}}}, "max_steers .* at least 1"),
+        ({"additional_config": {"steerline": {"max_read_tokens": "64"}}}, "max_read_tokens must be a whole number"),
     ],
 )
 def test_an_unsupported_mode_or_a_bad_option_is_refused_by_name(tiny_model, options, message):

@@ -1,8 +1,6 @@
 """Switching the plugin on: what it refuses, and what it changes in vLLM's configuration."""
 
 import hashlib
-import os
-from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
@@ -12,16 +10,12 @@ from vllm.platforms import current_platform
 
 import vllm
 from steerline_data.errors import SteerlineError
-from steerline_server.engines.vllm.options import KEY, PluginOptions, model_info
+from steerline_server.engines.vllm.options import KEY
 from steerline_server.engines.vllm.plugin import validation
 from steerline_server.engines.vllm.plugin.subclasses import subclass_name
+from steerline_server.engines.vllm.plugin.user_options import checked_options
 
 _VERSIONS = ("0.32", "0.33", "0.34", "0.35", "0.36")
-_OPTION_NAMES = {"vectors", "max_steers", "max_effects", "max_read_tokens", "_reads"}  # only our server sets the last
-_DEFAULT_MAX_STEERS = 4
-_TABLE_BYTES = 256 << 20  # the most that the table of effects takes by default
-_STATE_BYTES = 512 << 20  # and the states that the hooks keep in one step
-_EFFECT_BYTES_PER_DIMENSION = 8  # an effect has two directions in float32
 
 
 def check_version() -> None:
@@ -42,7 +36,7 @@ def choose_dtype(args: EngineArgs) -> None:
 def switch_on(config: VllmConfig) -> VllmConfig:
     """Returns the configuration, changed so that vLLM runs our scheduler and worker with checked options."""
     _check_modes(config)
-    options = _options(config.additional_config[KEY], config)
+    options = checked_options(config.additional_config[KEY], config)
     # All of additional_config goes into the compile cache's key. So a graph without our code, or with an older
     # version of it, is never loaded.
     config.additional_config = config.additional_config | {KEY: {"options": asdict(options), "code": _code_hash()}}
@@ -75,56 +69,6 @@ def _check_modes(config: VllmConfig) -> None:
     }
     if used := [name for name, on in modes.items() if on]:
         raise SteerlineError(f"Steerline cannot steer with {' or '.join(used)}; start vLLM without it")
-
-
-def _options(given: object, config: VllmConfig) -> PluginOptions:
-    """Returns the user's options, checked, with the defaults that suit this model and scheduler."""
-    if not isinstance(given, dict) or not given.keys() <= _OPTION_NAMES:
-        raise SteerlineError(
-            f'additional_config["{KEY}"] is an object that may have vectors, max_steers, max_effects and '
-            f"max_read_tokens; not {given!r:.200}"
-        )
-    files = given.get("vectors", [])
-    if not isinstance(files, list) or not all(isinstance(file, str | os.PathLike) for file in files):
-        raise SteerlineError(f"vectors must be a list of files, not {files!r:.200}")
-    max_steers = _count(given, "max_steers", default=_DEFAULT_MAX_STEERS, least=1)
-    max_effects = _max_effects(given, config, max_steers)
-    max_read_tokens = _max_read_tokens(given, config)
-    reads = bool(given.get("_reads"))
-    return PluginOptions(
-        vectors=[os.fspath(file) for file in files],
-        max_steers=max_steers,
-        max_effects=max_effects,
-        reads=reads,
-        max_read_tokens=max_read_tokens if reads else 0,
-    )
-
-
-def _max_effects(given: Mapping[str, object], config: VllmConfig, max_steers: int) -> int:
-    model = model_info(config)
-    of_one_request = model.layers * max_steers
-    of_a_full_batch = of_one_request * config.scheduler_config.max_num_seqs
-    within_budget = _TABLE_BYTES // (_EFFECT_BYTES_PER_DIMENSION * model.hidden)
-    default = max(min(of_a_full_batch, within_budget), of_one_request)
-    return _count(given, "max_effects", default=default, least=of_one_request)
-
-
-def _max_read_tokens(given: Mapping[str, object], config: VllmConfig) -> int:
-    model = model_info(config)
-    scheduler = config.scheduler_config
-    step_tokens: int = scheduler.max_num_batched_tokens
-    # A step can be shortened to one token of each request, unless vLLM may not cut a prompt.
-    least = min(scheduler.max_num_seqs, step_tokens) if scheduler.enable_chunked_prefill else step_tokens
-    within_budget = _STATE_BYTES // (model.layers * model.hidden * config.model_config.dtype.itemsize)
-    asked = _count(given, "max_read_tokens", default=max(within_budget, least), least=least)
-    return min(asked, step_tokens)
-
-
-def _count(given: Mapping[str, object], name: str, default: int, least: int) -> int:
-    value = given.get(name, default)
-    if type(value) is not int or value < least:
-        raise SteerlineError(f"{name} must be a whole number of at least {least}, not {value!r:.40}")
-    return value
 
 
 def _code_hash() -> str:
