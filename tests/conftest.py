@@ -20,7 +20,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("conformance", "support.reference", "support.crashes", "support.pieces")
 os.environ.pop("STEERLINE_TOKEN", None)
-os.environ["USE_HUB_KERNELS"] = "0"  # for the models that tests load themselves
+# The models that tests load themselves download no code, through transformers or through bitsandbytes.
+os.environ["USE_HUB_KERNELS"] = "0"
+os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={os.devnull}"
 
 
 @pytest.fixture(scope="session")

@@ -20,8 +20,10 @@ from steerline_server.engines.torch.shared import decoder
 from steerline_server.scheduling.batch import compute
 from support import tiny
 from support.checkpoints import short_ticks  # noqa: F401
+from support.hub import running_hub
 from support.in_process import InProcess, assert_greedy, reference_logprobs
 from support.reference import Reference, kl
+from support.serving import serve
 
 PATHS = {"llama": "shared", "falcon": "plain"}
 PROMPTS = np.random.default_rng(0).integers(2, 300, (12, 8)).tolist()
@@ -149,6 +151,15 @@ def test_a_four_bit_layer_that_does_not_fit_the_kernel_for_bfloat16_units_takes_
     neurons = torch.linspace(-1, 1, 96)[None]  # a block and a half
     with torch.no_grad():
         assert torch.equal(mlp.down_proj(neurons), general.down_proj(neurons))
+
+
+def test_serving_four_bits_asks_the_hub_for_no_code(checkpoint, monkeypatch, tmp_path):
+    """On a CPU with bfloat16 units, bitsandbytes asks the hub for a compiled kernel as it is imported."""
+    folder = checkpoint("llama", 4)
+    monkeypatch.delenv("LOCAL_KERNELS")  # which the tests set for themselves
+    with running_hub(monkeypatch, tmp_path) as hub, serve(folder) as server, sl.connect(server.address) as client:
+        assert client.score(["the cat"], [" sat", " ran"]).height == 1
+    assert hub.asked == []
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ class Hub(ThreadingHTTPServer):
         self.after_download = lambda name: None
         self.is_mirror = False  # which may drop the header that says what a 404 means
         self.forbidden = ()  # files' names
+        self.asked = []  # every request's path
 
     def push(self, repository, folder, branch="main"):
         """Makes the folder the branch's latest commit, and returns that."""
@@ -32,6 +33,7 @@ class Hub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path, _, _query = self.path.partition("?")
+        self.server.asked.append(path)
         request = _API_PATH.fullmatch(path) or _FILE_PATH.fullmatch(path)
         if request is None:
             return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})

@@ -15,7 +15,8 @@ from support.serving import serve
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
 STUDY = ["study", "run", "jealousy", "--quick", "--out", "run"]
-_TEST_VARIABLES = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "USE_HUB_KERNELS")  # which a new user has not set
+# A new user has set none of these.
+_TEST_VARIABLES = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "USE_HUB_KERNELS", "LOCAL_KERNELS")
 
 
 class Environment:

@@ -1,5 +1,7 @@
 """Loads a checkpoint's weights onto a device, in a dtype that suits it."""
 
+import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypedDict
@@ -49,6 +51,7 @@ def load_model(checkpoint: Checkpoint, dtype: str | None = None, device: str | N
     chosen_dtype = dtype_named(dtype or default_dtype(checkpoint, chosen_device))
     # cuDNN would take masked attention on an H100, and build a plan for each of a batch's many shapes.
     torch.backends.cuda.enable_cudnn_sdp(False)
+    _keep_bitsandbytes_from_the_hub()
     return_freed_memory()  # or the heap would keep a gap beside each converted weight, where its original was read
     with loading(checkpoint.name), memory_errors_while_loading(checkpoint.name, chosen_device, chosen_dtype):
         if checkpoint.adapter:
@@ -93,6 +96,16 @@ def memory_errors_while_loading(model: str, device: torch.device, dtype: torch.d
     except OutOfMemory:
         message = f"{device} ran out of memory while loading {model}; free some, or {remedy(dtype)}"
         raise SteerlineError(message) from None
+
+
+def _keep_bitsandbytes_from_the_hub() -> None:
+    """Has bitsandbytes use the kernel that it ships, where it would download one and run it.
+
+    It asks the `kernels` package for one as it is imported, on a CPU with bfloat16 units. peft imports it too, for any
+    adapter. `LOCAL_KERNELS` makes that package look in a folder in place of the hub, and here it finds nothing.
+    """
+    os.environ.setdefault("LOCAL_KERNELS", f"kernels-community/quantization-bitsandbytes={os.devnull}")
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it would advise installing `kernels`
 
 
 def _load(checkpoint: Checkpoint, auto: AutoClass, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
