@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field, fields
 from numbers import Integral
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, GetPydanticSchema, PlainValidator, SkipValidation, model_validator
+from pydantic import BeforeValidator, Field, GetPydanticSchema, PlainValidator, Strict, model_validator
 
 from steerline_data.errors import SteerlineError
 from steerline_data.field_types import (
@@ -119,7 +119,7 @@ class Sampling:
     seed: Annotated[int, _whole_from(0, _INT64_MAX)] | None = None
     stop: _StopStrings = ()
     logprobs: Annotated[int, _whole_from(0, MAX_LOGPROBS)] | None = None
-    ignore_eos: SkipValidation[bool] = False
+    ignore_eos: Annotated[bool, Strict(False), refusal("ignore_eos must be True or False, not {given!r:.40}")] = False
     _: KW_ONLY
     n: Annotated[int, _whole_from(1, _INT32_MAX)] = 1
     min_p: Annotated[float, _number_from(0, 1)] = 0.0

@@ -150,6 +150,7 @@ def test_a_run_from_python_launches_resumes_in_silence_and_leaves_the_commands_f
         ({"study": "envy"}, "neither a study file nor a shipped study"),
         ({"out": "taken"}, "is not a study's run"),
         ({"alpha": 0}, "alpha must be above 0"),
+        ({"alpha": "x"}, "alpha must be above 0, not 'x'"),
         ({"template_options": {"day": object()}}, "template_options"),
         ({"model": None}, "model must be a hub name, a folder, or a client"),
     ],

@@ -91,6 +91,7 @@ def test_a_field_has_one_normal_form(record, field, given, normal):
         (TEXT, "spans", {"a b": "cat"}, "'a b' cannot name a span"),
         (TEXT, "source", "a dog", "source must be a Prompt, not 'a dog'"),
         (Sampling(), "max_tokens", 4.0, "max_tokens must be a whole number from 1 to 2147483647, not 4.0"),
+        (Sampling(), "ignore_eos", "maybe", "ignore_eos must be True or False, not 'maybe'"),
         (Sampling(), "top_p", 0, "top_p must be over 0 and at most 1, not 0"),
         (Sampling(), "min_p", 2, "min_p must be from 0 to 1, not 2"),
         (Sampling(), "min_p", "0", "min_p must be a finite number that fits float32, not '0'"),

@@ -2,9 +2,11 @@
 
 import asyncio
 import copy
+import re
 import shutil
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -12,6 +14,7 @@ import polars as pl
 import pytest
 import transformers
 from polars.testing import assert_frame_equal
+from typer.testing import CliRunner
 
 import steerline as sl
 from steerline.client import wait
@@ -19,6 +22,7 @@ from steerline.runner import corpus, encodings
 from steerline.runner.block import PromptBlock
 from steerline.v1 import steerline_pb2 as pb
 from steerline.v1.steerline_pb2_grpc import SteerlineServiceStub, add_SteerlineServiceServicer_to_server
+from steerline_cli.main import app
 from steerline_data.specs import ScoreSpec
 from steerline_server.calls.common import Backend
 from steerline_server.calls.sae_fit import fit_to_model
@@ -201,6 +205,25 @@ def test_calibrate_tokenises_each_text_once(both, replicas, vectors):
     positive = [number % 2 == 0 for number in range(40)]
     both.calibrate(texts, positive, sl.Monitor("a", 1), positions="1:", false_alarm_rate=0.3, vectors=vectors)
     assert replicas.tokenised == Counter(texts)
+
+
+@pytest.mark.parametrize(
+    ("block_rows", "size"), [(1024, r"600 prompts \([\d,]+ tokens\) x"), (512, "The first 512 prompts x")]
+)
+def test_the_command_says_a_sweeps_size_without_tokenising_again(
+    replicas, vectors, tmp_path, monkeypatch, block_rows, size
+):
+    monkeypatch.setattr(corpus, "BLOCK_ROWS", block_rows)
+    monkeypatch.setattr("steerline.runner.task._SHARD_SCORES", 512)  # so that a block holds whole shards
+    monkeypatch.chdir(tmp_path)
+    texts = [f"the cat sat {number}." for number in range(600)]
+    Path("texts.txt").write_text("\n".join(texts))
+    vectors.save("v.safetensors")
+    replicas.tokenised.clear()
+    flags = ["--choices", "1,3", "--vectors", "v.safetensors", "--alphas", "1", "--layers", "1", "--out", "out"]
+    result = CliRunner().invoke(app, ["sweep", "texts.txt", *flags, "--server", replicas.addresses[0]])
+    assert re.search(size, result.output), result.output
+    assert {replicas.tokenised[text] for text in texts} == {1}
 
 
 def test_extract_and_calibrate_name_every_text_that_is_too_long_before_any_runs(both, vectors):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from numbers import Real
 
 from steerline_analysis.study.file import Dose, StudyFile
 from steerline_data.errors import SteerlineError
@@ -26,8 +27,8 @@ def as_published(spec: StudyFile, model: str, alpha: float | None = None) -> Stu
 
 
 def with_alpha(spec: StudyFile, alpha: float) -> StudyFile:
-    if not 0 < alpha < math.inf:
-        raise SteerlineError(f"--alpha must be above 0, not {alpha}")
+    if not isinstance(alpha, Real) or not 0 < alpha < math.inf:
+        raise SteerlineError(f"--alpha must be above 0, not {alpha!r}")
     dose = spec.settings.dose.model_copy(update={"alpha": float(alpha)})
     return _with_settings(spec, {"dose": dose})
 
