@@ -11,8 +11,8 @@ import pyarrow as pa
 import pytest
 
 import steerline as sl
+from support.forked import forked_server
 from support.reference import assert_scores_equal, assert_states_equal
-from support.serving import serve
 
 USER_FILES = Path(__file__).parents[1] / "fixtures" / "user_files"
 TEA = "Tea or coffee?\n (A) Tea\n (B) Coffee"
@@ -166,7 +166,7 @@ def test_extract_and_calibrate_give_the_template_its_options(invoke, tiny_model,
         monitor = ["--vectors", out, "--monitor", '{"vector": "v", "layer": 1}', "--positions", "last"]
         return printed_monitor(invoke("calibrate", *flags, *monitor, "--false-alarm-rate", 0.2, *more_flags))["above"]
 
-    with serve(template.parent) as server:
+    with forked_server(template.parent) as server:
         flags += ["--server", server.address]
         invoke("vectors", "extract", *flags, *option, "--out", out)
         with_option = threshold(*option)

@@ -12,8 +12,8 @@ from steerline_server.engines.edits.edit import CaseList
 from steerline_server.engines.items import Item
 from steerline_server.engines.readouts.own_tokens import OwnTokens, TokenLogprobs
 from support import tiny
+from support.forked import forked_client
 from support.in_process import InProcess
-from support.serving import serve
 
 RNG = np.random.default_rng(0)
 UNRELATED = [[0, *RNG.integers(2, 300, 9).tolist()] for _ in range(8)]
@@ -44,7 +44,7 @@ def checkpoint(tiny_model, tmp_path_factory):
 
 
 def connected(checkpoint, dtype):
-    with serve(checkpoint, "--dtype", dtype) as server, sl.connect(server.address) as client:
+    with forked_client(checkpoint, "--dtype", dtype) as client:
         yield client
 
 

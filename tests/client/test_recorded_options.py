@@ -2,13 +2,12 @@
 
 import json
 import shutil
-import subprocess
 
 import polars as pl
 import pytest
 
 import steerline as sl
-from support.serving import serve
+from support.forked import forked_server
 
 CHATS = [[{"role": "user", "content": "Is it so?"}]]
 OPTIONS = {"tools": [{"name": "a", "about": "b"}]}
@@ -21,7 +20,7 @@ def test_every_job_sends_and_records_its_template_options(tiny_model, steerline,
     asked = {"template_options": OPTIONS}
     choices = ["1", "2"]
     with (
-        serve(model, "--data-dir", tmp_path, stderr=subprocess.DEVNULL) as server,
+        forked_server(model, "--data-dir", tmp_path) as server,
         sl.connect(server.address) as client,
     ):
         [plain] = client.tokenize(CHATS)

@@ -8,7 +8,7 @@ import pytest
 import steerline as sl
 from steerline.v1 import steerline_pb2 as pb
 from steerline.v1.steerline_pb2_grpc import SteerlineServiceStub
-from support.serving import serve
+from support.forked import forked_server
 
 ASKED = {"max_tokens": 8, "ignore_eos": True}
 
@@ -98,7 +98,10 @@ def test_each_sample_counts_against_the_limit_of_streams(tiny_model):
     def request(n, max_tokens):
         return pb.GenerateRequest(prompt=pb.Prompt(text="the"), n=n, max_tokens=max_tokens, ignore_eos=True)
 
-    with serve(tiny_model(), "--limit", "streams=4") as server, grpc.insecure_channel(server.address) as channel:
+    with (
+        forked_server(tiny_model(), "--limit", "streams=4") as server,
+        grpc.insecure_channel(server.address) as channel,
+    ):
         stub = SteerlineServiceStub(channel)
         with pytest.raises(grpc.RpcError, match="lower n"):
             list(stub.Generate(request(5, 1)))

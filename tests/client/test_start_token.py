@@ -1,7 +1,6 @@
 """A tokenizer that adds no BOS, as GPT-2's: `bos`, the attention sink at position 0, and SAEs that want a BOS."""
 
 import shutil
-import subprocess
 import warnings
 
 import grpc
@@ -18,9 +17,9 @@ from steerline.v1.steerline_pb2_grpc import SteerlineServiceStub
 from steerline.wire import table_from_wire
 from steerline_cli.output.rows import show_first
 from steerline_data.specs import CaptureSpec
+from support.forked import forked_server
 from support.random_saes import random_sae
 from support.reference import assert_states_equal, encoded
-from support.serving import serve
 
 BOS = 0
 TEXTS = ["the cat sat", "<s>the dog ran"]
@@ -41,7 +40,7 @@ def bare_server(tiny_model, tmp_path_factory):
     tokenizer.backend_tokenizer.post_processor = processors.ByteLevel(trim_offsets=False)
     tokenizer.chat_template = tokenizer.chat_template.replace("{{ bos_token }}", "")
     tokenizer.save_pretrained(folder)
-    with serve(folder, "--data-dir", folder.parent / "data", stderr=subprocess.DEVNULL) as process:
+    with forked_server(folder, "--data-dir", folder.parent / "data") as process:
         process.data_dir = folder.parent / "data"
         yield process
 

@@ -16,6 +16,7 @@ from steerline_server.engines.items import Item
 from steerline_server.engines.readouts.states import Activations, States, StateValues
 from steerline_server.engines.torch.engine import TorchEngine
 from support import tiny
+from support.forked import forked_client
 from support.reference import Reference, assert_scores_equal, assert_states_equal
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,7 +27,7 @@ class TestTinyModels(Conformance, CaseConformance, GenerationConformance):
     @staticmethod
     def served(request, tiny_model, vectors):
         architecture = request.param
-        with sl.launch(tiny_model(architecture)) as client:
+        with forked_client(tiny_model(architecture)) as client:
             assert client.info().path == ("shared" if architecture in tiny.SHARED else "plain")
             yield Served(client, Reference(tiny_model(architecture)), vectors)
 

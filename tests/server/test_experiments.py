@@ -12,6 +12,7 @@ import steerline as sl
 from conformance.scores import TEXTS
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.generating import Sampling
+from support.forked import forked_client
 from support.random_saes import KINDS, random_sae
 from support.reference import Reference, assert_scores_equal, assert_states_equal, encoded
 
@@ -22,13 +23,13 @@ HEADS = sl.Vectors({"h": np.random.default_rng(3).normal(size=(4, 64))}, site="h
 @pytest.fixture(scope="module")
 def gptj(tiny_model):
     """A model whose head has a bias, and whose attention and MLP run side by side."""
-    with sl.launch(tiny_model("gptj")) as client:
+    with forked_client(tiny_model("gptj")) as client:
         yield client
 
 
 @pytest.fixture
 def falcon(tiny_model):
-    with sl.launch(tiny_model("falcon")) as client:
+    with forked_client(tiny_model("falcon")) as client:
         yield client
 
 

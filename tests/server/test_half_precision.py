@@ -10,6 +10,7 @@ from conformance.half_precision import PROMPTS, HalfPrecisionConformance, assert
 from conformance.scores import Served
 from steerline_server.engines.readouts.choices import ChoiceLogprobs
 from steerline_server.engines.readouts.states import StateValues
+from support.forked import forked_client
 from support.in_process import InProcess, reference_logprobs
 from support.reference import Reference
 
@@ -25,7 +26,7 @@ class TestBothPaths(HalfPrecisionConformance):
     @staticmethod
     def served(request, tiny_model, vectors):
         name, dtype = request.param
-        with sl.launch(tiny_model(name), dtype=dtype) as client:
+        with forked_client(tiny_model(name), "--dtype", dtype) as client:
             assert (client.info().path, client.info().dtype) == ("plain" if name in PLAIN else "shared", dtype)
             yield Served(client, Reference(tiny_model(name)), vectors)
 

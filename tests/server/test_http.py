@@ -9,14 +9,14 @@ import pytest
 
 from conformance.http_api import IDS, MESSAGES, PRESETS, HttpConformance, steered_by, write_presets
 from conformance.scores import TEXTS
+from support.forked import forked_server
 from support.scripted import TOOLS
-from support.serving import serve
 
 
 @pytest.fixture(scope="module")
 def http(tiny_model, reference, vectors, tmp_path_factory):
     with (
-        serve(tiny_model(), *write_presets(tmp_path_factory.mktemp("http"), vectors)) as server,
+        forked_server(tiny_model(), *write_presets(tmp_path_factory.mktemp("http"), vectors)) as server,
         openai.OpenAI(base_url=server.url, api_key="none", max_retries=0) as api,
     ):
         yield SimpleNamespace(api=api, model=str(tiny_model()), reference=reference, vectors=vectors, url=server.url)
@@ -91,7 +91,7 @@ def tuned(tiny_model, tmp_path_factory):
         "{% if enable_thinking is not defined or enable_thinking %}<think>{% endif %}"
     )
     with (
-        serve(folder, "--http-port", 0, "--dtype", "float32", "--kv-cache-bytes", 200 * 1024) as server,
+        forked_server(folder, "--http-port", 0, "--dtype", "float32", "--kv-cache-bytes", 200 * 1024) as server,
         openai.OpenAI(base_url=server.url, api_key="none", max_retries=0) as api,
     ):
 

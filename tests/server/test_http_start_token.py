@@ -13,9 +13,9 @@ from tokenizers import processors
 
 import steerline as sl
 from conformance.http_api import IDS, MESSAGES, steered_by
+from support.forked import forked_server
 from support.random_saes import random_sae
 from support.reference import Reference
-from support.serving import serve
 
 CLAMP = {"sae": "led", "feature": 3, "op": "clamp", "alpha": 4}
 TEXT = "the cat sat"
@@ -45,7 +45,10 @@ def http(tiny_model, tmp_path_factory):
     cases = [{"case": "clamped", "steers": [CLAMP]}, {"case": "added", "steers": [CLAMP | {"op": "add"}]}]
     (folder / "presets.jsonl").write_text("\n".join(map(json.dumps, cases)))
     flags = ["--http-port", 0, "--sae", f"led={folder / 'sae'}", "--presets", folder / "presets.jsonl"]
-    with serve(model, *flags) as server, openai.OpenAI(base_url=server.url, api_key="none", max_retries=0) as api:
+    with (
+        forked_server(model, *flags) as server,
+        openai.OpenAI(base_url=server.url, api_key="none", max_retries=0) as api,
+    ):
         yield SimpleNamespace(api=api, model=str(model), reference=Reference(model), sae=sl.Sae.load(folder / "sae"))
 
 

@@ -10,8 +10,9 @@ import transformers
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from support import scripted
+from support.forked import forked_server
 from support.scripted import ANSWER, CALLS, REASONING, TOOLS
-from support.serving import metric, serve
+from support.serving import metric
 
 QUESTION = {"role": "user", "content": "Does it rain in Norway?"}
 
@@ -25,7 +26,7 @@ def folder(tmp_path_factory):
 def server(folder):
     """Yields a server whose KV pool holds no more than one whole context."""
     flags = ["--http-port", 0, "--metrics-port", 0, "--limit", "result_bytes=1000000", "--kv-cache-bytes", 4 << 20]
-    with serve(folder, *flags) as process:
+    with forked_server(folder, *flags) as process:
         yield process
 
 

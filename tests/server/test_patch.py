@@ -10,6 +10,7 @@ import torch
 
 import steerline as sl
 from steerline.v1 import steerline_pb2 as pb
+from support.forked import forked_client
 from support.reference import Reference, assert_scores_equal
 
 STEM = np.random.default_rng(7).integers(2, 300, 9).tolist()
@@ -26,7 +27,7 @@ def served(request, tiny_model):
     if request.param == "llama":
         yield ModelUnderTest(request.getfixturevalue("client"), request.getfixturevalue("reference"))
         return
-    with sl.launch(tiny_model(request.param)) as client:
+    with forked_client(tiny_model(request.param)) as client:
         yield ModelUnderTest(client, Reference(tiny_model(request.param)))
 
 

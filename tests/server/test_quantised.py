@@ -20,6 +20,7 @@ from steerline_server.engines.torch.shared import decoder
 from steerline_server.scheduling.batch import compute
 from support import tiny
 from support.checkpoints import short_ticks  # noqa: F401
+from support.forked import forked_client
 from support.hub import running_hub
 from support.in_process import InProcess, assert_greedy, reference_logprobs
 from support.reference import Reference, kl
@@ -127,7 +128,7 @@ def test_a_sweep_through_a_server_takes_the_choices_logits_from_the_quantised_he
     """Without `kl`, a sweep asks the head for its choices' logits alone."""
     folder = checkpoint("llama", bits)
     choices = [" Yes", " No", " the"]
-    with sl.launch(folder) as client:
+    with forked_client(folder) as client:
         table = client.sweep(PROMPTS, choices, vectors, alphas=[1], layers=[3]).drop_nulls("case")
         states = client.capture(PROMPTS, layers=[3]).to_numpy()[:, 0]
     reference = Reference(folder)

@@ -11,10 +11,10 @@ import steerline as sl
 from conformance.http_api import IDS, MESSAGES, steered_by
 from conformance.scores import TEXTS
 from support import sentence_piece, tiny
+from support.forked import forked_server
 from support.pieces import assert_chat_has_the_templates_ids, assert_span_is_found_in_the_message, chat, spelled
 from support.reference import Reference
 from support.sentence_piece import generated_text, token_bytes, token_text
-from support.serving import serve
 
 BOS, EOS = 0, 1  # in both tokenizers
 
@@ -24,7 +24,7 @@ def server(request, tiny_model, tmp_path_factory):
     folder = tiny_model()
     if request.param == "sentencepiece":
         folder = sentence_piece.copy_model(folder, tmp_path_factory.mktemp("sentencepiece") / "model")
-    with serve(folder, "--http-port", 0) as process:
+    with forked_server(folder, "--http-port", 0) as process:
         process.model = str(folder)
         process.first_space = " " if request.param == "sentencepiece" else ""  # which it puts before every text
         yield process

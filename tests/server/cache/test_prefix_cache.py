@@ -1,7 +1,6 @@
 """The pool of keys and values: what later calls find there, and that it never changes an answer."""
 
 import asyncio
-import subprocess
 from contextlib import aclosing, closing
 
 import numpy as np
@@ -12,6 +11,7 @@ from steerline_server.engines.base import nothing_follows
 from steerline_server.limits import Limits
 from steerline_server.scheduling.batch import compute
 from steerline_server.scheduling.chunks import Usage
+from support.forked import forked_client
 from support.in_process import InProcess, assert_greedy
 from support.pools import (
     CHOICES,
@@ -25,7 +25,7 @@ from support.pools import (
     pool_of,
 )
 from support.reference import assert_scores_equal
-from support.serving import metric, serve
+from support.serving import metric
 from support.stepping import Stepper
 
 
@@ -265,7 +265,7 @@ def test_a_server_shows_its_budget_and_hits_and_a_vector_replaced_under_its_name
 
 def test_flags_set_the_budgets_and_0_turns_the_prefix_cache_off(tiny_model):
     flags = "--kv-cache-bytes", 1 << 20, "--prefix-cache-bytes", 0
-    with serve(tiny_model(), *flags, stderr=subprocess.DEVNULL) as server, sl.connect(server.address) as client:
+    with forked_client(tiny_model(), *flags) as client:
         for _ in range(2):
             client.score(STEMS, ["1", "2"])
         assert client.info().cache == dict.fromkeys(client.info().cache, 0) | {"kv_cache_bytes": 1 << 20}
