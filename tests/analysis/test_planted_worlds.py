@@ -8,7 +8,9 @@ import pytest
 
 from steerline_analysis.study.data import load_study
 from steerline_analysis.study.overrides import as_published
+from steerline_analysis.summary_fields import StudySummary
 from steerline_data.errors import SteerlineError
+from support.declared_keys import assert_has_declared_keys
 from support.planted import LOOK_ALIKES, NO_EFFECT, REAL, World, family_of, findings_of, verdicts, write_study
 
 
@@ -41,6 +43,11 @@ def verdicts_on(findings, *numbers):
 
 def published(study):
     return replace(study, spec=as_published(study.spec, World.name))
+
+
+def test_the_summary_of_two_factors_and_a_theory_has_the_keys_that_its_type_declares(additive):
+    assert additive.summary["weights"]["trend"] is not None
+    assert_has_declared_keys(additive.summary, StudySummary)
 
 
 def test_planted_directions_and_weights_are_recovered_and_beat_their_nulls(additive):

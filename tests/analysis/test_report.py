@@ -3,7 +3,6 @@
 import json
 import shutil
 from html.parser import HTMLParser
-from typing import get_args, get_origin, get_type_hints, is_typeddict
 from xml.etree import ElementTree
 
 import polars as pl
@@ -15,6 +14,7 @@ from steerline_analysis.study.data import load_study
 from steerline_analysis.summary_fields import StudySummary
 from steerline_data.errors import SteerlineError
 from steerline_data.vectors import Vectors
+from support.declared_keys import assert_has_declared_keys
 from support.planted import MATCHED, World, read_rows, run_on_disk, write_rows, write_study
 
 AWKWARD = r"""<script>alert("x")<script> {{ 7 * 7 }} {low} $\nonsense{$ & --> é"""
@@ -73,24 +73,6 @@ def test_the_folder_has_the_documented_tables_and_directions(run):
 
 def test_the_summary_has_exactly_the_keys_that_its_type_declares(run):
     assert_has_declared_keys(json.loads((run / "summary.json").read_bytes()), StudySummary)
-
-
-def assert_has_declared_keys(value, declared):
-    if value is None:
-        return
-    if is_typeddict(declared):
-        fields = get_type_hints(declared)
-        assert declared.__required_keys__ <= value.keys() <= fields.keys()
-        for key, member in value.items():
-            assert_has_declared_keys(member, fields[key])
-    elif get_origin(declared) is list:
-        [member_type] = get_args(declared)
-        for member in value:
-            assert_has_declared_keys(member, member_type)
-    elif get_origin(declared) is dict:
-        _, member_type = get_args(declared)
-        for member in value.values():
-            assert_has_declared_keys(member, member_type)
 
 
 def test_claims_that_need_a_placebo_or_a_theory_do_not_apply_without_one(run):

@@ -26,11 +26,11 @@ def dump_of(states, **labels):
         "id": rows.astype(str),
         "layer": np.tile(np.arange(layers), count),
         "position": np.full(len(rows), 3),
-        "token": np.zeros_like(rows),
+        "token_id": np.zeros_like(rows),
         "activation": pa.FixedSizeListArray.from_arrays(states.astype(np.float32).ravel(), width),
         "site": ["resid_post"] * len(rows),
     }
-    table = pa.table(list(columns.values()), schema=schemas.activations(width))
+    table = pa.table(columns, schema=schemas.activations(width))
     for name, values in labels.items():
         table = table.append_column(name, pa.array(np.array(values)[rows]))
     about = {"model": "m", "revision": "r", "dtype": "float32", "input_hash": "", "rows": count}

@@ -58,11 +58,10 @@ def by_number(rows):
     ],
 )
 def test_an_ordinary_file_is_read_with_its_own_layers(converted, file, name, rows):
-    assert (
-        converted(USER_FILES / file)
-        == sl.Vectors({name: rows(USER_FILES / file)})
-        == sl.Vectors.load(USER_FILES / file)
-    )
+    path = USER_FILES / file
+    expected = sl.Vectors({name: rows(path)})
+    assert converted(path) == expected
+    assert sl.Vectors.load(path) == expected
 
 
 def test_one_row_goes_where_it_is_told_and_notes_become_metadata(converted):

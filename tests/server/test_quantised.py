@@ -9,6 +9,8 @@ import torch
 import transformers as tf
 
 import steerline as sl
+from conformance.half_precision import assert_as_close_as_transformers
+from steerline_server.engines.base import never_pause, nothing_follows
 from steerline_server.engines.checkpoint import find_checkpoint
 from steerline_server.engines.edits.edit import CaseList
 from steerline_server.engines.items import Item
@@ -175,7 +177,7 @@ def test_the_dtype_is_the_one_that_was_chosen_whatever_the_file_has(
     assert (served.info.path, served.info.dtype) == (PATHS[name], f"{computed}+bitsandbytes")
     theirs = transformers_scores(name, bits, torch.bfloat16)
     exact = transformers_scores(name, None)
-    assert np.linalg.norm(served_scores(served) - exact) <= 1.5 * np.linalg.norm(theirs - exact)
+    assert_as_close_as_transformers(served_scores(served), theirs, exact)
 
 
 @pytest.mark.parametrize(("bits", "fault"), [(8, "our scores differ from its own"), (4, "our score of it fails")])
@@ -199,9 +201,9 @@ def test_in_eight_bits_a_neighbour_that_overflows_spoils_no_other_score(checkpoi
     items = [wild, *(served.item(prompt, [STEERS], CHOICES) for prompt in prompts)]
     assert sum(output.is_finite() for output in served.run(items)) >= 12
 
-    spoilt, *outputs = compute(served.engine, items, pause=lambda: None, following=tuple).outputs
+    spoilt, *outputs = compute(served.engine, items, never_pause, nothing_follows).outputs
     assert np.isnan(spoilt.of(ChoiceLogprobs).logprobs).all()
     ours = np.array([output.of(ChoiceLogprobs).logprobs[0] for output in outputs])
     theirs = scores(Reference(checkpoint("llama", 8)), vectors, prompts)
     exact = scores(Reference(checkpoint("llama", None)), vectors, prompts)
-    assert np.linalg.norm(ours - exact) <= 1.5 * np.linalg.norm(theirs - exact)
+    assert_as_close_as_transformers(ours, theirs, exact)

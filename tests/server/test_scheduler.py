@@ -10,6 +10,7 @@ import pytest
 
 from steerline_data.positions import parse_positions
 from steerline_data.sites import Site
+from steerline_server.engines.base import nothing_follows
 from steerline_server.engines.checkpoint import find_checkpoint
 from steerline_server.engines.edits.edit import CaseList, Edit
 from steerline_server.engines.edits.operators import Direction, RankOne
@@ -40,7 +41,7 @@ class WatchedEngine:
         self.entered = threading.Event()
         self.go = threading.Event()
 
-    def run(self, items, pause, following=tuple):
+    def run(self, items, pause, following=nothing_follows):
         first_tokens = [item.tokens[0] for item in items]
         self.started.append(first_tokens)
         self.entered.set()

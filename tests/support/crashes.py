@@ -9,17 +9,18 @@ import numpy as np
 import polars as pl
 
 import steerline as sl
+from steerline_data.store.manifest import SHARD_ROWS
+from support.interrupting import shard_times
 from support.reference import assert_states_equal
 from support.serving import COMMAND, free_port, serve, until
 
 _MEASURED = {"activation", "probs", "logprobs", "mass", "expected", "kl"}  # the columns that rounding may change
-_PROMPTS_PER_SHARD = 256
 
 
 def job(kind, folder, shards):
     """Writes the input of a dump or a sweep of that many shards. Returns its arguments, less the model and output."""
     prompts = folder / "prompts.txt"
-    numbers = range(_PROMPTS_PER_SHARD * shards)
+    numbers = range(SHARD_ROWS * shards)
     prompts.write_text("".join(f"{number} cats sat on {number**2} mats\n" for number in numbers))
     if kind != "sweep":
         return ["dump", prompts, "--positions", "-4:"]
@@ -67,30 +68,25 @@ def survive(model, folder, kind, victims):
             # The time from one shard to the next says how long one takes. The kill comes anywhere in a third.
             _wait_for_more_shards(out, len(finished), client)
             began = time.monotonic()
-            _wait_for_more_shards(out, len(_shard_times(out)), client)
+            _wait_for_more_shards(out, len(shard_times(out)), client)
             time.sleep(rng.uniform(0, time.monotonic() - began))
 
             killed = client if victim == "client" else server
             killed.kill()
             killed.wait()
-            assert finished.items() <= _shard_times(out).items()  # no finished shard was written again
-            finished = _shard_times(out)
+            assert finished.items() <= shard_times(out).items()  # no finished shard was written again
+            finished = shard_times(out)
             assert len(finished) < shard_count
             if victim == "client":
                 client = start_client()
             else:
                 server = start_server()  # the client rides this out
         assert client.wait(300) == 0
-        assert finished.items() <= _shard_times(out).items()
+        assert finished.items() <= shard_times(out).items()
         subprocess.run([*command, "--out", folder / "calm"], check=True)
     assert_same_rows(out, folder / "calm")
 
 
-def _shard_times(folder):
-    """Returns when each finished shard was written, by its path."""
-    return {path: path.stat().st_mtime_ns for path in folder.glob("part-*.parquet")}
-
-
 def _wait_for_more_shards(folder, count, client):
     """Waits until the folder has more than `count` shards, or the client has ended."""
-    until(lambda: len(_shard_times(folder)) > count or client.poll() is not None)
+    until(lambda: len(shard_times(folder)) > count or client.poll() is not None)

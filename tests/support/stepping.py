@@ -4,6 +4,7 @@ import asyncio
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
+from steerline_server.engines.base import never_pause, nothing_follows
 from steerline_server.engines.generation import SampledToken
 from steerline_server.scheduling.batch import compute
 from steerline_server.scheduling.chunks import Usage
@@ -70,7 +71,7 @@ class Stepper:
         chunks = self._generations.next_steps()
         if chunks:
             items = [chunk.items[0] for chunk in chunks]
-            outputs = compute(self._engine, items, pause=lambda: None, following=tuple).outputs
+            outputs = compute(self._engine, items, never_pause, nothing_follows).outputs
             for chunk, output in zip(chunks, outputs, strict=True):
                 chunk.result.set_result([output])
         self._generations.advance(chunks)

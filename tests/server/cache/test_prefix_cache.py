@@ -70,7 +70,7 @@ def random_call(rng, recent_steers):
         steers = random_steers(rng)
     recent_steers.append(steers)
     prompts = [random_prompt(rng) for _ in range(3)]
-    kind = ["sweep", "score", "score and capture", "capture"][rng.integers(1, 5) - 1]
+    kind = ["sweep", "score", "score and capture", "capture"][rng.integers(4)]
     other_steers = random_steers(rng)
     layer = int(rng.integers(4))
     site = str(rng.choice(["resid_post", "resid_post", "resid_pre", "mlp_out"]))

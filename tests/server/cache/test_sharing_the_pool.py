@@ -10,6 +10,7 @@ import pytest
 
 import steerline as sl
 from steerline_data.sites import Site
+from steerline_server.engines.base import nothing_follows
 from steerline_server.engines.generation import MonitorDirection, Penalties
 from steerline_server.scheduling.chunks import Usage
 from steerline_server.scheduling.time_share import TimeShare
@@ -122,7 +123,7 @@ def test_a_generation_that_needs_most_of_the_pool_is_admitted_when_the_bulk_batc
     generation_waits = threading.Event()
     order = []
 
-    def watched(items, pause, following=tuple):
+    def watched(items, pause, following=nothing_follows):
         if items[0].stream:
             order.append("generation")
             return run(items, pause, following)
