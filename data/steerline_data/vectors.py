@@ -349,3 +349,8 @@ def _placed_at_layers(given: Mapping[int, ArrayLike]) -> Rows:
     rows = np.zeros((last_layer + 1, stacked.shape[1]), np.float32)
     rows[layers] = stacked
     return rows
+
+
+def vector_layers(sets: Iterable[object]) -> dict[str, list[int]]:
+    """Returns, by each vector's name, the layers at which it has a row. An SAE among the sets has no vectors."""
+    return {name: vectors.layers(name) for vectors in sets if isinstance(vectors, Vectors) for name in vectors}

@@ -15,7 +15,7 @@ from steerline_data.errors import SteerlineError
 from steerline_data.generating import Token
 from steerline_data.sae import Sae
 from steerline_data.specs import GenerateSpec
-from steerline_data.vectors import Vectors
+from steerline_data.vectors import Vectors, vector_layers
 
 AT_ONCE = 64  # generations that are under way on each replica
 _STARTED_AHEAD = 4 * AT_ONCE
@@ -36,10 +36,7 @@ def cases_of(spec: GenerateSpec, info: Info, sets: Sequence[Vectors | Sae]) -> l
         return [NamedCase("steered", spec.steers)]
     if spec.cases is None:
         return [NamedCase(None, ())]
-    layers_by_vector = dict(info.vectors)
-    for vectors in sets:
-        if isinstance(vectors, Vectors):
-            layers_by_vector.update({name: vectors.layers(name) for name in vectors})
+    layers_by_vector = info.vectors | vector_layers(sets)
     for name in spec.cases.vectors:
         if name not in layers_by_vector:
             raise SteerlineError(f"vector {name!r} is unknown; known vectors: {', '.join(layers_by_vector) or 'none'}")

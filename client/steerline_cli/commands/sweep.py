@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from steerline_cli.flags.cases import CaseFlags, vector_layers
+from steerline_cli.flags.cases import CaseFlags
 from steerline_cli.flags.choices import ChoiceFlags, SideFlags
 from steerline_cli.flags.groups import with_flag_groups
 from steerline_cli.flags.model import ModelOrRayFlags
@@ -45,6 +45,7 @@ def sweep(
     """Score every prompt under each case, or each vector, layer and alpha, and under the baseline."""
     from steerline_cli.jobs import CommandJob
     from steerline_data.specs import SweepSpec
+    from steerline_data.vectors import vector_layers
 
     inputs = prompt_flags.inputs(files)
     corpus = read_corpus(inputs, choice_flags.format(prompt_flags.format(), side_flags), keep, out)

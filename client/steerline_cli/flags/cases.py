@@ -62,6 +62,8 @@ class CaseFlags:
 
     def _grid_vectors(self, sets: Sequence["sl.Vectors | sl.Sae"], info: "sl.Info | None") -> list[str]:
         """Returns the names that --vector gives, or else all in the files, or else all that the server holds."""
+        from steerline_data.vectors import vector_layers
+
         named = self.vector or []
         if not self.alphas or self.op == "zero":
             return named
@@ -75,10 +77,3 @@ class CaseFlags:
             if name not in in_files and name not in info.vectors:
                 raise SteerlineError(f"vector {name!r} is unknown; the vectors are {', '.join(default)}")
         return named or default
-
-
-def vector_layers(sets: Sequence["sl.Vectors | sl.Sae"]) -> dict[str, list[int]]:
-    """Returns, by each vector's name, the layers at which it has a row."""
-    from steerline_data.vectors import Vectors
-
-    return {name: vectors.layers(name) for vectors in sets if isinstance(vectors, Vectors) for name in vectors}

@@ -100,11 +100,4 @@ class ModelOrRayFlags(ModelFlags):
 
         folder = Path(self.model)
         model = str(folder.resolve()) if folder.is_dir() else self.model  # workers start in other folders
-        launch = {
-            "model": model,
-            "dtype": self.dtype,
-            "device": self.device,
-            "engine": self.engine,
-            "revision": self.revision,
-        }
-        return open_cluster(self.ray, self.ray_workers, launch)
+        return open_cluster(self.ray, self.ray_workers, {"model": model, **self.launch_keywords})

@@ -2,14 +2,17 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncIterator, Container
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Container
 from contextlib import aclosing
 from functools import partial
+from typing import TypeVar
 
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.errors import SteerlineError
+from steerline_data.specs import Spec
 from steerline_data.vectors import combined_hash
 from steerline_server.calls.capture import capture
+from steerline_server.calls.common import Backend, NextRows, Request
 from steerline_server.calls.dump import Destination, LabelledPrompts, dump
 from steerline_server.calls.generate import generate
 from steerline_server.calls.lens import lens
@@ -17,12 +20,15 @@ from steerline_server.calls.loss import loss
 from steerline_server.calls.patch import patch
 from steerline_server.calls.score import score
 from steerline_server.calls.sweep import sweep
+from steerline_server.scheduling.chunks import Usage
 from steerline_server.transport.admission import Admission
 from steerline_server.transport.grpc import replies, specs
 from steerline_server.transport.grpc.calls import AdmittedCall, Context, admitted
 from steerline_server.transport.grpc.requests import read_labels, read_prompts, refuse_unknown_fields
 from steerline_server.transport.grpc.tokenizing import tokenize
 
+S = TypeVar("S", bound=Spec)
+TableRequest = TypeVar("TableRequest", bound=pb.SweepRequest | pb.LossRequest | pb.PatchRequest | pb.CaptureRequest)
 _DEFAULT_LENS_TOKENS = 10
 _SCORE_BYTES = 16  # of a reply, for each choice: its probability and its logprob
 
@@ -68,27 +74,15 @@ class Service:
 
     async def Sweep(self, message: pb.SweepRequest, context: Context) -> None:
         async with self._admitted("Sweep", context) as call:
-            refuse_unknown_fields(message)
-            spec = specs.sweep_spec(message)
-            request = call.request(spec, message.prompts, message.first_row, message.vector_sets)
-            results = sweep(call.backend, spec, request, call.usage)
-            await replies.send_tables(pb.SweepResponse, results, call.usage, context)
+            await _stream_tables(call, message, specs.sweep_spec, sweep, pb.SweepResponse)
 
     async def Loss(self, message: pb.LossRequest, context: Context) -> None:
         async with self._admitted("Loss", context) as call:
-            refuse_unknown_fields(message)
-            spec = specs.loss_spec(message)
-            request = call.request(spec, message.prompts, message.first_row, message.vector_sets)
-            results = loss(call.backend, spec, request, call.usage)
-            await replies.send_tables(pb.LossResponse, results, call.usage, context)
+            await _stream_tables(call, message, specs.loss_spec, loss, pb.LossResponse)
 
     async def Patch(self, message: pb.PatchRequest, context: Context) -> None:
         async with self._admitted("Patch", context) as call:
-            refuse_unknown_fields(message)
-            spec = specs.patch_spec(message)
-            request = call.request(spec, message.prompts, message.first_row, message.vector_sets)
-            results = patch(call.backend, spec, request, call.usage)
-            await replies.send_tables(pb.PatchResponse, results, call.usage, context)
+            await _stream_tables(call, message, specs.patch_spec, patch, pb.PatchResponse)
 
     async def Lens(self, message: pb.LensRequest, context: Context) -> None:
         async with self._admitted("Lens", context) as call:
@@ -101,11 +95,7 @@ class Service:
 
     async def Capture(self, message: pb.CaptureRequest, context: Context) -> None:
         async with self._admitted("Capture", context) as call:
-            refuse_unknown_fields(message)
-            spec = specs.capture_spec(message)
-            request = call.request(spec, message.prompts, message.first_row, message.vector_sets)
-            results = capture(call.backend, spec, request, call.usage)
-            await replies.send_tables(pb.CaptureResponse, results, call.usage, context)
+            await _stream_tables(call, message, specs.capture_spec, capture, pb.CaptureResponse)
 
     async def Dump(self, messages: AsyncIterator[pb.DumpRequest], context: Context) -> None:
         async with self._admitted("Dump", context) as call:
@@ -132,6 +122,21 @@ class Service:
                     if token.finish_reason:
                         unfinished -= 1
                     await context.write(replies.token_reply(token, None if unfinished else call.usage))
+
+
+async def _stream_tables(
+    call: AdmittedCall,
+    message: TableRequest,
+    read_spec: Callable[[TableRequest], S],
+    run: Callable[[Backend, S, Request, Usage], AsyncGenerator[NextRows]],
+    reply_type: type[replies.Reply],
+) -> None:
+    """Runs the message's spec on its prompts, and writes the results as they come."""
+    refuse_unknown_fields(message)
+    spec = read_spec(message)
+    request = call.request(spec, message.prompts, message.first_row, message.vector_sets)
+    results = run(call.backend, spec, request, call.usage)
+    await replies.send_tables(reply_type, results, call.usage, call.context)
 
 
 async def _dump_header(messages: AsyncIterator[pb.DumpRequest]) -> pb.DumpHeader:
