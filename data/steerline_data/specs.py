@@ -317,7 +317,7 @@ def choices_of(spec: Spec) -> Sequence[str]:
 
 
 def steers_of(spec: Spec) -> list[Steer]:
-    """Lists a spec's steers and those of its cases, where a grid's first vector stands for the others."""
+    """Lists a spec's steers and those of its cases, where a grid's first vector and alpha stand for the others."""
     if not isinstance(spec, RunSpec):
         return []
     if isinstance(spec, GenerateSpec) and spec.cases:

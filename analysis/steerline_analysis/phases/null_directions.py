@@ -69,7 +69,7 @@ def _directions_of_fits(terms: int) -> Integers:
     They index the stack of each term's true direction, followed by its null ones. Fit t replaces term t alone, and the
     last fit replaces all terms.
     """
-    true = np.arange(terms) * (1 + DRAWS)  # [terms]
-    null = true + np.arange(1, 1 + DRAWS)[:, None]  # [draws, terms]
+    true_index = np.arange(terms) * (1 + DRAWS)  # [terms]
+    null_index = true_index + np.arange(1, 1 + DRAWS)[:, None]  # [draws, terms]
     replaced = np.vstack([np.eye(terms, dtype=bool), np.ones(terms, dtype=bool)])  # [fits, terms]
-    return np.where(replaced[:, None, :], null, true)
+    return np.where(replaced[:, None, :], null_index, true_index)

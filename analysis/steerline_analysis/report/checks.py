@@ -7,6 +7,7 @@ from steerline_analysis.report.wording import interval, number
 from steerline_analysis.statistics.inference import LEVEL, Interval
 from steerline_analysis.summary_fields import (
     AgainstNull,
+    CheckedCorrelation,
     ClaimCheck,
     Correlations,
     ManipulationCheck,
@@ -71,7 +72,7 @@ def carry_signal(summary: Measurements, concepts: Sequence[str]) -> ClaimCheck:
 
 
 def rating_follows_truth(summary: Measurements) -> ManipulationCheck:
-    r, *_ = summary["manipulation"]["rating"].values()
+    r = rating_r_with_truth(summary)
     figures = f"r {interval(r)}, to be wholly above {summary['bounds']['manipulation_r']:g}"
     return ManipulationCheck(name="the rating follows the truth", figures=figures, passes=r["passes"])
 
@@ -107,3 +108,9 @@ def _projection_check(summary: Measurements, concept: str, r_with: Correlations,
     what = "the truth" if concept == summary["target"] else "its own factor"
     name = f"the {concept} projection follows {what} {where}"
     return ManipulationCheck(name=name, figures=figures, passes=r_with[followed]["passes"])
+
+
+def rating_r_with_truth(summary: Measurements) -> CheckedCorrelation:
+    """Returns the rating's r with the truth. It is taken by place, as its key changes if a factor is named `truth`."""
+    with_truth, *_with_factors = summary["manipulation"]["rating"].values()
+    return with_truth

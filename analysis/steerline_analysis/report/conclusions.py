@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from steerline_analysis.report.checks import rating_r_with_truth
 from steerline_analysis.report.claim_texts import Claim, claim_texts
 from steerline_analysis.report.claims import NOT_SETTLED
 from steerline_analysis.report.wording import interval, listing, number
@@ -13,7 +14,7 @@ def conclude(spec: StudyFile, summary: Measurements, claims: Sequence[JudgedClai
     """Returns the sentences for what can be concluded, and for what cannot."""
     can = []
     cannot = []
-    r_truth, *_ = summary["manipulation"]["rating"].values()
+    r_truth = rating_r_with_truth(summary)
     task = f"rating of {spec.target.name} follows the story (r with the truth, within families, {interval(r_truth)})"
     if r_truth["passes"]:
         can.append(f"The model's {task}.")
@@ -59,10 +60,11 @@ def _which_weights(spec: StudyFile, summary: Measurements, verdict: Verdict) -> 
 
 def _at_which_layers(spec: StudyFile, summary: Measurements) -> str:
     starts = [summary["reading"][name]["readable_from"] for name in (spec.target.name, *spec.terms)]
-    if None in starts:
+    of_readable = [start for start in starts if start is not None]
+    if len(of_readable) < len(starts):
         reading = "Not every concept is read well"
     else:
-        reading = f"Every concept is read well from layer {max(start for start in starts if start is not None)}"
+        reading = f"Every concept is read well from layer {max(of_readable)}"
     best = summary["steering"]["best_layer"]
     steering = "no layer qualifies for steering" if best is None else f"layer {best} steers best"
     return f"{reading}; {steering}."

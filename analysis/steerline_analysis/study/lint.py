@@ -82,8 +82,10 @@ def _lopsided(rows: Sequence[StudyRow], columns: tuple[str, str]) -> Iterator[st
         shorter, longer = sorted(length.values())
         if longer > _LOPSIDED_RATIO * shorter and longer - shorter >= _LOPSIDED_WORDS:
             yield f"{row.where}: lopsided lengths, {length[first]} words in {first} and {length[second]} in {second}"
-        if longer > shorter:
-            times_longer[first if length[first] == longer else second] += 1
+        if length[first] > length[second]:
+            times_longer[first] += 1
+        elif length[second] > length[first]:
+            times_longer[second] += 1
     if len(rows) < _FEWEST_ROWS:
         return
     ties = len(rows) - times_longer.total()

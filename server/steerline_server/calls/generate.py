@@ -134,11 +134,20 @@ async def _one_sample(
             readings = list(sampled.readings)
             steers = sorted({edit.steer for edit, acted in zip(prompt.case, sampled.acted, strict=True) if acted})
             if tripped := [index for index, monitor in enumerate(monitors) if monitor.trips(readings[index])]:
-                yield Token(None, text.finish(), readings, steers, finish_reason="monitor", monitor=tripped[0])
+                yield Token(
+                    text=text.finish(), readings=readings, steers=steers, finish_reason="monitor", monitor=tripped[0]
+                )
                 return
             is_end_token = sampled.id in end_tokens
             new_text = "" if is_end_token else text.add(sampled.id)
-            token = Token(sampled.id, new_text, readings, steers, sampled.logprob, dict(sampled.top_tokens))
+            token = Token(
+                token_id=sampled.id,
+                text=new_text,
+                readings=readings,
+                steers=steers,
+                logprob=sampled.logprob,
+                top_logprobs=dict(sampled.top_tokens),
+            )
             if is_end_token or text.stopped or count == sampling.max_tokens:
                 rest = text.finish()
                 reason = "stop" if is_end_token or text.stopped else "length"

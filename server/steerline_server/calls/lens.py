@@ -30,10 +30,7 @@ async def lens(
     if not layers_by_vector or not all(layers_by_vector.values()):
         raise SteerlineError("the lens needs one or more vectors, none of which is zero at every layer")
     for done, (name, vector_layers) in enumerate(layers_by_vector.items(), 1):
-        directions = []
-        for layer in vector_layers:
-            direction, _ = resolver.direction(name, Site(layer))
-            directions.append(direction.unit)
+        directions = [resolver.direction(name, Site(layer)).direction.unit for layer in vector_layers]
         item = Item((), CaseList([()]), (DirectionLens(np.array(directions), count),))
         async with aclosing(backend.scheduler.run([item], usage)) as stream:
             [output] = await anext(stream)

@@ -20,12 +20,11 @@ from steerline_server.calls.patch_grid import PatchGrid, PatchWork
 from steerline_server.calls.prompts import check_prompts, key_columns
 from steerline_server.calls.score import Scores, low_mass_warning, score_columns, score_row_bytes
 from steerline_server.engines.outputs import Output
-from steerline_server.engines.readouts.choices import ChoiceLogprobs
+from steerline_server.engines.readouts.choices import ChoiceLogprobs, Choices
 from steerline_server.engines.readouts.states import StateValues
 from steerline_server.scheduling.chunks import Usage
 
 _MOST_POINTS_AT_ONCE = 1 << 13
-_LOGPROB_BYTES = 8
 _SOURCE_ROW = 1  # of a pair's table; its prompt's own run comes first
 
 
@@ -91,7 +90,7 @@ def _groups(grids: Sequence[PatchGrid], room: int) -> Iterator[Sequence[PatchGri
     held_bytes = 0
     points = 0
     for grid in grids:
-        size = grid.state_bytes + _LOGPROB_BYTES * grid.point_count * len(grid.prompt.choices)
+        size = grid.state_bytes + grid.point_count * Choices(grid.prompt.choices).case_bytes
         if group and (held_bytes + size > room or points + grid.point_count > _MOST_POINTS_AT_ONCE):
             yield group
             group = []

@@ -29,7 +29,6 @@ from steerline_server.engines.readouts.states import Activations, States
 from steerline_server.engines.tokens import common_prefix
 
 T = TypeVar("T")
-_FLOAT_BYTES = 4
 
 
 class _Point(NamedTuple):
@@ -71,13 +70,14 @@ class PatchGrid:
         self.point_count = len(self._along("layer", self._layers))
         self.point_count *= len(self._along("head", self._heads))
         self.point_count *= len(self._along("position", self._matches))
-        self.state_bytes = _FLOAT_BYTES * len(self._source_positions) * len(self._layers) * model.width(site.whole)
+        sites = tuple(Site(layer, self._component) for layer in self._layers)
+        self._source_states = States(sites, self._source_positions, Activations(model.width(site.whole)))
+        self.state_bytes = self._source_states.case_bytes
 
     def source_item(self) -> Item:
         readouts: list[Readout] = [Choices(self._source.choices)]
         if self._source_positions:
-            sites = tuple(Site(layer, self._component) for layer in self._layers)
-            readouts.append(States(sites, self._source_positions, Activations(self._model.width(sites[0]))))
+            readouts.append(self._source_states)
         return Item(self._source.context, CaseList([self._source.case]), tuple(readouts))
 
     def work(self, states: NDArray[np.float32] | None) -> PatchWork:
@@ -104,9 +104,9 @@ class PatchGrid:
         for point in self._points():
             record: dict[str, object] = {"run": "patched", "site": self._component}
             if "layer" in self._axes:
-                [record["layer"]] = point.layers
+                record["layer"] = point.layers[0]
             if "head" in self._axes:
-                [record["head"]] = point.heads
+                record["head"] = point.heads[0]
             if "position" in self._axes:
                 [match] = point.matches
                 token = spelled(self.prompt.context[match.position])
@@ -119,7 +119,8 @@ class PatchGrid:
         by_layer = self._along("layer", self._layers)
         by_head = self._along("head", self._heads)
         by_position = self._along("position", self._matches)
-        return map(_Point._make, product(by_layer, by_head, by_position))
+        for layers, heads, matches in product(by_layer, by_head, by_position):
+            yield _Point(layers, heads, matches)
 
     def _along(self, axis: str, members: Sequence[T]) -> list[Sequence[T]]:
         """Returns the steps along an axis: each member by itself or, if the grid lacks that axis, all at once."""

@@ -78,8 +78,8 @@ class SharedCosts(Costs):
 
     def common(self, item: Item, previous: Item | None) -> int:
         if previous is None:
-            return _token_count(item)
-        return _token_count(item) - common_prefix(item.tokens, previous.tokens)
+            return item.length_with_tree
+        return item.length_with_tree - common_prefix(item.tokens, previous.tokens)
 
     def by_case(self, item: Item, previous: Item | None) -> CaseCosts:
         """A case costs what its dearest edit does. The edits that it has from the first case count only there."""
@@ -90,7 +90,8 @@ class SharedCosts(Costs):
         if previous is not None and previous.cases == item.cases:
             shared_tokens = _steered_common_prefix(item, previous)
         first_steered = np.array(cover_positions(item.cases.positions, len(item.tokens)).firsts)
-        steered_tokens = _token_count(item) - np.maximum(first_steered, shared_tokens)  # for each of `cases.positions`
+        # One count for each of `cases.positions`.
+        steered_tokens = item.length_with_tree - np.maximum(first_steered, shared_tokens)
 
         edits = item.cases.own_edits
         rows = steered_tokens[edits.positions]
@@ -116,10 +117,6 @@ def unshared_tokens(item: Item) -> int:
     """Counts the tokens that it would take to run each case and each continuation alone."""
     continuations = item.continuations or ((),)
     return len(item.cases) * sum(len(item.tokens) + len(continuation) for continuation in continuations)
-
-
-def _token_count(item: Item) -> int:
-    return len(item.tokens) + len(item.tree.added_tokens)
 
 
 def _steered_common_prefix(item: Item, other: Item) -> int:

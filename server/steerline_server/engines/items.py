@@ -55,6 +55,11 @@ class Item:
     def tree(self) -> TokenTree:
         return token_tree(self.continuations)
 
+    @property
+    def length_with_tree(self) -> int:
+        """Counts its own tokens, and those that its tree of continuations adds."""
+        return len(self.tokens) + len(self.tree.added_tokens)
+
     @cached_property
     def read_span(self) -> range:
         """Returns the positions from the first that is read to the last. A prefill counts as reading its last token."""

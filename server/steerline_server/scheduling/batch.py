@@ -16,7 +16,8 @@ def compute(engine: Engine, items: Sequence[Item], pause: Pause, following: Foll
         # is at fault stays non-finite.
         for number, item in enumerate(items):
             if not batch.outputs[number].is_finite():
-                [batch.outputs[number]] = _within_memory(engine, [item], pause).outputs
+                [unshared] = _within_memory(engine, [item], pause).outputs
+                batch.outputs[number] = unshared
     return batch
 
 

@@ -141,9 +141,8 @@ class Scheduler:
 
     def _run_bulk(self) -> None:
         """Runs one batch, and each that the engine has asked for meanwhile in order to plan ahead."""
-        if (
-            self._generations
-        ):  # a generation that found too little room beside the last batch must not lose it to this one
+        # A generation that found too little room beside the last batch must not lose it to this one.
+        if self._generations:
             self._generations.share_room()
         taken = self._take(self._bulk)
 

@@ -27,7 +27,7 @@ def find_spans(
     `bare` must have been made with offsets.
     """
     if prompt.token_ids:
-        return {name: _locate(prompt, name) for name in prompt.spans}
+        return {name: prompt.locate(name).extent for name in prompt.spans}
     text = bare.text
     characters = {name: _characters(tokenizer, prompt, options, text, name) for name in prompt.spans}
     if prompt.prefill:
@@ -44,11 +44,6 @@ def find_spans(
         else:
             raise SteerlineError(f"the end of span {name!r} merges with a choice; start the choices with a space")
     return spans
-
-
-def _locate(prompt: Prompt, name: str) -> range:
-    _, within = prompt.locate(name)
-    return within
 
 
 def _tokens_holding(tokenizer: Tokenizer, bare: BareTokens, places: Sequence[range]) -> list[range]:

@@ -112,7 +112,7 @@ class Lookup:
             return False
         if not (self._holdings.try_pin(node) and self._holdings.try_pin(states)):
             return False
-        self._transfers.state_slots[node.slot] = states.slots
+        self._transfers.slots_to_load[node.slot] = states.slots
         return True
 
 

@@ -92,9 +92,8 @@ class PoolStream:
     def release(self) -> None:
         """Gives up all of its room. It may be admitted again."""
         self._change_promise(-self._promised_slots)
-        for node in self.nodes[
-            self._first_private :
-        ]:  # nobody could find these again. One that has moved is empty already.
+        # Nobody could find the private tokens again. One that has moved is empty already.
+        for node in self.nodes[self._first_private :]:
             self._cache.clear(node)
         self._cache.unpin(reversed(self.nodes))
         self.nodes = []

@@ -63,4 +63,4 @@ class Transfers:
     copies: list[SlotCopy] = field(default_factory=list)
     packings: list[Packing] = field(default_factory=list)
     # For each cached token whose hidden state the batch may load: by the token's own slot, the slots of its states.
-    state_slots: dict[int, Sequence[int]] = field(default_factory=dict)
+    slots_to_load: dict[int, Sequence[int]] = field(default_factory=dict)

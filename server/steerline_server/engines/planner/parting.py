@@ -62,9 +62,7 @@ def _add_to_trie(root: _Node, case: Case) -> list[_Walked]:
         content = tuple((edit.effect, edit.positions) for edit in edits)
         stop = start + len(content)
         walk.append(_Walked(fork_layer, range(start, stop), node))
-        if content not in node.children:
-            node.children[content] = _Node()
-        node = node.children[content]
+        node = node.children.setdefault(content, _Node())
         start = stop
     node.ends_a_case = True
     return walk

@@ -107,7 +107,7 @@ class _StageCutter:
 
     def _new_layout(self, item: Item, first_planned: int) -> StageLayout:
         # The tree's tokens count as further positions, whatever its shape: all that follows a prompt is steered alike.
-        end = len(item.tokens) + len(item.tree.added_tokens)
+        end = item.length_with_tree
         stage_numbers = {UNSTEERED_STAGE: UNSTEERED}  # cases that have a stage in common get the same number for it
         last_stages = []
         for case in item.cases:

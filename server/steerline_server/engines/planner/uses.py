@@ -65,7 +65,7 @@ def find_uses(items: Sequence[StagedItem], forked: ForkedRows, layers: int) -> U
 def _backs_read(item: Item, readout: Readout) -> tuple[int, ...]:
     """Returns the backs of the tokens that a readout reads."""
     tree = item.tree
-    end = len(item.tokens) + len(tree.added_tokens)
+    end = item.length_with_tree
     backs = [end - position for position in readout.positions_read]
     node_0_back = len(tree.added_tokens) + 1  # node 0 is the item's last own token, and the other nodes follow it
     for continuation in readout.continuations:
@@ -78,7 +78,7 @@ def _versions(staged: StagedItem, line: Rows, origin: int) -> list[Version]:
 
     That is never none, since a token that is read is always planned. A prefill counts as reading its last token.
     """
-    end = len(staged.item.tokens) + len(staged.item.tree.added_tokens)
+    end = staged.item.length_with_tree
     first_back = end - staged.prefix.first_planned
     last_back = end - staged.item.read_span[-1]
     of_layout = staged.layout.version_offsets(range(first_back, last_back - 1, -1))

@@ -27,7 +27,7 @@ def wrong_answer(path: SharedPath | PlainPath, own_pass: OwnPass, model: ModelIn
     The model's own last states are patched in, since the blocks' rounding builds up too far to compare through them.
     The first case takes logprobs from all logits, and the second takes only its choices' logits.
     """
-    states = own_pass.output(-1).float().cpu().numpy()
+    states = own_pass.outputs[-1].float().cpu().numpy()
     last_block = Site(model.layers - 1)
     everywhere = parse_positions("all")
     cases = []

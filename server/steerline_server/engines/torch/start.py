@@ -19,6 +19,7 @@ from steerline_server.engines.torch.memory import is_out_of_memory
 from steerline_server.engines.torch.models.architectures import (
     CannotShare,
     Family,
+    attention_heads,
     family_of,
     rope_switch,
     site_candidates,
@@ -110,8 +111,8 @@ def affordable_tokens(config: PreTrainedConfig, max_tokens: int) -> int:
 
     An ALiBi model such as Bloom states no length, and its attention takes memory by the square of one.
     """
-    heads = getattr(config, "num_attention_heads", None)
-    if getattr(config, "max_position_embeddings", None) or not isinstance(heads, int):
+    heads = attention_heads(config)
+    if getattr(config, "max_position_embeddings", None) or not heads:
         return max_tokens
     fitting_tokens = math.isqrt(_SCORE_MEMORY // (_SCORE_BYTES * heads))
     return min(max_tokens, _MOST_TOKENS, max(_FEWEST_TOKENS, fitting_tokens))

@@ -98,9 +98,9 @@ class WorkerReport:
 
 
 def pack_edits(case: Case, hidden: int) -> list[PackedEdit]:
-    all_directions, all_terms = effect_tables(case, hidden, torch.device("cpu"))
+    tables = effect_tables(case, hidden, torch.device("cpu"))
     edits = []
-    for edit, directions_row, terms_row in zip(case, all_directions.numpy(), all_terms.numpy(), strict=True):
+    for edit, directions_row, terms_row in zip(case, tables.directions.numpy(), tables.terms.numpy(), strict=True):
         directions = directions_row.tobytes()
         terms = terms_row.tobytes()
         key = hashlib.sha256(directions + terms).digest()

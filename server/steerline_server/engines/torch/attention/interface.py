@@ -56,8 +56,9 @@ class RowChunk:
     count: int
     position: torch.Tensor  # [count]
     attends: bool  # False for KV-only rows
-    # The rotary embedding's cosines and sines at these positions, by the type of layer: a model may have one table
-    # for its sliding layers and one for the others. The first layer to run the chunk looks them up, for the later ones.
+    # The rotary embedding's cosines and sines at these positions. The first layer to run the chunk looks them up, for
+    # the later ones. A model may have one table for its sliding layers and one for the others, so the key is the type
+    # of layer or, for FusedAttention, which keeps them in a form of its own, the table itself.
     rotary: dict[Hashable, tuple[torch.Tensor, ...]] = field(default_factory=dict, init=False)
 
 

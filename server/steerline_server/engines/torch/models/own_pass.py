@@ -38,9 +38,6 @@ class OwnPass:
     logits: torch.Tensor  # [tokens, vocabulary]
     rounds_coarsely: bool  # whether the model is in half precision, or quantised
 
-    def output(self, layer: int) -> torch.Tensor:
-        return self.outputs[layer]
-
 
 @torch.inference_mode()
 def own_pass(model: PreTrainedModel) -> OwnPass:

@@ -32,9 +32,8 @@ def token_bytes(model: PreTrainedModel) -> int:
     values = 0
     for layer_config in model.config.get_text_config().per_layer_config:
         keys_and_values = 2 * math.prod(kv_shape(layer_config))
-        values += (
-            keys_and_values or layer_config.hidden_size
-        )  # the hidden width stands in for a cache of any other kind
+        # The hidden width stands in for a cache of any other kind.
+        values += keys_and_values or layer_config.hidden_size
     return values * model.dtype.itemsize
 
 

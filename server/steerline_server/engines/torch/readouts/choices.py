@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from steerline_server.engines.planner.indices import Places
+from steerline_server.engines.planner.indices import Places, int_array
 from steerline_server.engines.readouts.choices import ChoiceLogprobs, Choices
 from steerline_server.engines.torch.copies import upload
 from steerline_server.engines.torch.readouts.logprobs import (
@@ -46,14 +46,14 @@ class ChoicesReader(Reader[Choices]):
         """Computes the logits of the choices alone. Each is one token, so all of a case's follow the same state."""
         states = [prompt.states[prompt.normalised_cases :, 0] for prompt in prompts]
         distinct_states, row_of_state = np.unique(np.concatenate(states), return_inverse=True)
-        tokens = np.unique(np.concatenate([prompt.tokens[0] for prompt in prompts]))
+        tokens = np.unique(np.concatenate([prompt.tokens for prompt in prompts]))
         device = self._head.device
         logits = self._head.logits_of(final_states[upload(distinct_states, device)], upload(tokens, device))
         table = logits.cpu().numpy()  # [distinct states, tokens]
         start = 0
         for prompt, prompt_states in zip(prompts, states, strict=True):
             stop = start + len(prompt_states)
-            columns = tokens.searchsorted(prompt.tokens[0])
+            columns = tokens.searchsorted(prompt.tokens)
             prompt.take_logits(table[row_of_state[start:stop, None], columns])
             start = stop
 
@@ -64,8 +64,7 @@ class _ScoredPrompt:
     def __init__(self, choices: Choices, states: Places) -> None:
         self._choices = choices
         self.states = states  # the final state that predicts each token
-        self.tokens = np.empty_like(states)
-        self.tokens[:] = list(chain.from_iterable(choices.tokens))
+        self.tokens = int_array(list(chain.from_iterable(choices.tokens)))  # one row, the same under every case
         self.normalised_cases = _normalised_cases(choices, len(states))
         self._token_logprobs = np.empty(states.shape)
         self._kl: NDArray[np.float64] | None = None
@@ -79,7 +78,7 @@ class _ScoredPrompt:
             # Column 0 is the prompt's last token. Every question about that state names the same baseline, so that its
             # logits are computed once.
             baselines[states == states[:, :1]] = states[0, 0]
-        return Questions(states.ravel(), self.tokens[: self.normalised_cases].ravel(), baselines.ravel())
+        return Questions(states.ravel(), np.tile(self.tokens, self.normalised_cases), baselines.ravel())
 
     def take_answers(self, answers: Answers, span: slice) -> None:
         """Keeps the `span` of the batch's answers that replies to this prompt's questions."""

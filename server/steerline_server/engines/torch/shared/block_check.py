@@ -94,7 +94,7 @@ def _compare(decoder: Decoder, own: OwnPass, original_block: Callable[[int], tor
     _require_close(decoder.embed(own.tokens, positions), own.calls[0].input, "its embedding", own)
     for layer, call in enumerate(own.calls):
         if layer > 0:  # we do nothing between two blocks, so the model must do nothing either
-            _require_close(own.output(layer - 1), call.input, f"the input of its block {layer}", own)
+            _require_close(own.outputs[layer - 1], call.input, f"the input of its block {layer}", own)
         # The copy keeps the weights that `use_kernels` replaces. It is made block by block, or all would be held twice.
         original = original_block(layer)
         decoder.use_kernels(layer)
@@ -103,10 +103,10 @@ def _compare(decoder: Decoder, own: OwnPass, original_block: Callable[[int], tor
         ours = decoder.block(
             layer, call.input.clone(), kv_only=empty, layout=layout, pool=empty, pause=lambda: None, site_hooks={}
         ).states
-        expected = own.output(layer)
+        expected = own.outputs[layer]
         if not _is_close(ours, expected, own) and not _is_rounding(ours, original, layer, own):
             raise _not_understood(ours, expected, f"its block {layer}", own)
-    last_states = own.output(-1)
+    last_states = own.outputs[-1]
     _require_close(decoder.logits(last_states), own.logits, "its head", own)
     _require_close(decoder.sampling_logits(last_states), own.logits, "its head", own)
 
@@ -139,7 +139,7 @@ def _is_rounding(ours: torch.Tensor, original: torch.nn.Module, layer: int, own:
     except FAILURES:  # the block cannot run in that dtype, or there is no room for it
         return False
     times = _COARSE_TIMES_ITS_OWN if own.rounds_coarsely else _TIMES_ITS_OWN
-    return _distance(ours, precise, own) <= times * _distance(own.output(layer), precise, own)
+    return _distance(ours, precise, own) <= times * _distance(own.outputs[layer], precise, own)
 
 
 def _widened(argument: object, dtype: torch.dtype) -> object:

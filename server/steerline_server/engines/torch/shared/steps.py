@@ -89,7 +89,7 @@ class _Indexer:
         self._plan = plan
         self._attention = attention
         self._device = device
-        self._slots_to_load = transfers.state_slots  # of each cached token's states, by the token's own slot
+        self._slots_to_load = transfers.slots_to_load  # of each cached token's states, by the token's own slot
         # The transfers, as arrays. Each is [writes], but for the states' slots, which are [writes, slots of a state].
         self._kv_rows = int_array(transfers.kv_writes.rows)
         self._kv_slots = int_array(transfers.kv_writes.slots)

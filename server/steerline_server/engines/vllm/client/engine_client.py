@@ -24,11 +24,8 @@ from steerline_server.engines.vllm.payloads import Instructions, WorkerReport
 from vllm import SamplingParams
 
 T = TypeVar("T")
-_FIXED_SAMPLING = {
-    "detokenize": False,
-    "ignore_eos": True,
-    "skip_clone": True,
-}  # text and stop tokens are the service's
+# The service itself makes the text and decides where to stop.
+_FIXED_SAMPLING = {"detokenize": False, "ignore_eos": True, "skip_clone": True}
 
 
 class EngineClient:

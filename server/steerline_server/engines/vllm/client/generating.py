@@ -26,7 +26,7 @@ async def run_generation(
 ) -> None:
     """Runs the generation to its end, and calls `emit` with each token."""
     sample = generation.sample
-    monitors = [PackedMonitor(site.layer, direction.tobytes()) for site, direction in sample.monitors]
+    monitors = [PackedMonitor(monitor.site.layer, monitor.direction.tobytes()) for monitor in sample.monitors]
     gated = [index for index, edit in enumerate(generation.case) if edit.gate]
     edits = pack_edits(generation.case, hidden)
     async with client.tickets(1) as inboxes:
