@@ -15,6 +15,7 @@ from steerline_data.prompt import Prompt
 from steerline_data.sae import Sae
 from steerline_data.steer import Steer
 from steerline_data.store.results import Results, load
+from steerline_data.trait import Trait
 from steerline_data.vectors import Vectors
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "StudyRun",
     "Token",
     "Tokens",
+    "Trait",
     "Vectors",
     "connect",
     "fit",

@@ -10,8 +10,11 @@ from steerline.local_server import LocalServer
 from steerline.methods.common import Folder
 from steerline.methods.directions import DirectionMethods
 from steerline.methods.generation import GenerationMethods
+from steerline.methods.judging import JudgingMethods
 from steerline.methods.scores import ScoreMethods
 from steerline.methods.states import StateMethods
+from steerline.methods.training import TrainingMethods
+from steerline.methods.tuning import TuningMethods
 from steerline.records import Info, Tokens
 from steerline.runner import checks
 from steerline.runner.block import PromptBlock, Prompts
@@ -19,7 +22,9 @@ from steerline.runner.runner import Runner
 from steerline_data.specs import TemplateOptions, TokenizeSpec
 
 
-class AsyncClient(ScoreMethods, StateMethods, DirectionMethods, GenerationMethods):
+class AsyncClient(
+    ScoreMethods, StateMethods, DirectionMethods, GenerationMethods, TrainingMethods, JudgingMethods, TuningMethods
+):
     """A served model. Make it inside a running event loop. docs/python.md describes the arguments.
 
     Wherever they appear, `labels` are columns to carry into the output, one value for each prompt, and

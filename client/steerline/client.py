@@ -132,6 +132,9 @@ class Client:
     extract = _blocking(AsyncClient.extract)
     lens = _blocking(AsyncClient.lens)
     calibrate = _blocking(AsyncClient.calibrate)
+    train = _blocking(AsyncClient.train)
+    judge = _blocking(AsyncClient.judge)
+    tune = _blocking(AsyncClient.tune)
 
 
 def connect(

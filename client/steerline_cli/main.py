@@ -12,6 +12,7 @@ from steerline_cli.commands import (
     calibrate,
     dump,
     generate,
+    judge,
     loss,
     patch,
     score,
@@ -19,6 +20,7 @@ from steerline_cli.commands import (
     show,
     study,
     sweep,
+    tune,
     vectors,
 )
 from steerline_data.display import visible
@@ -38,6 +40,8 @@ app.command()(loss.loss)
 app.command()(patch.patch)
 app.command()(dump.dump)
 app.command()(generate.generate)
+app.command()(tune.tune)
+app.command()(judge.judge)
 app.command()(calibrate.calibrate)
 app.command()(show.show)
 app.command()(bench.bench)

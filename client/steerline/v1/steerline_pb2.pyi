@@ -38,12 +38,14 @@ class Steer(_message.Message):
     def __init__(self, vector: _Optional[str] = ..., layers: _Optional[_Iterable[int]] = ..., op: _Optional[str] = ..., alpha: _Optional[float] = ..., scale: _Optional[str] = ..., keep_norm: bool = ..., positions: _Optional[str] = ..., from_layer: _Optional[int] = ..., when: _Optional[_Union[Gate, _Mapping]] = ..., site: _Optional[str] = ..., heads: _Optional[_Iterable[int]] = ..., subspace: _Optional[_Iterable[str]] = ..., sae: _Optional[str] = ..., feature: _Optional[int] = ...) -> None: ...
 
 class Case(_message.Message):
-    __slots__ = ("name", "steers")
+    __slots__ = ("name", "steers", "system")
     NAME_FIELD_NUMBER: _ClassVar[int]
     STEERS_FIELD_NUMBER: _ClassVar[int]
+    SYSTEM_FIELD_NUMBER: _ClassVar[int]
     name: str
     steers: _containers.RepeatedCompositeFieldContainer[Steer]
-    def __init__(self, name: _Optional[str] = ..., steers: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ...) -> None: ...
+    system: str
+    def __init__(self, name: _Optional[str] = ..., steers: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., system: _Optional[str] = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("name", "text", "start", "stop")
@@ -719,3 +721,21 @@ class GenerateResponse(_message.Message):
     usage: Usage
     sample: int
     def __init__(self, token_id: _Optional[int] = ..., text: _Optional[str] = ..., readings: _Optional[_Iterable[float]] = ..., steers: _Optional[_Iterable[int]] = ..., logprob: _Optional[float] = ..., top_logprobs: _Optional[_Mapping[int, float]] = ..., finish_reason: _Optional[str] = ..., monitor: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., sample: _Optional[int] = ...) -> None: ...
+
+class EntailRequest(_message.Message):
+    __slots__ = ("texts", "hypotheses")
+    TEXTS_FIELD_NUMBER: _ClassVar[int]
+    HYPOTHESES_FIELD_NUMBER: _ClassVar[int]
+    texts: _containers.RepeatedScalarFieldContainer[str]
+    hypotheses: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, texts: _Optional[_Iterable[str]] = ..., hypotheses: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class EntailResponse(_message.Message):
+    __slots__ = ("probs", "model", "revision")
+    PROBS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    probs: _containers.RepeatedScalarFieldContainer[float]
+    model: str
+    revision: str
+    def __init__(self, probs: _Optional[_Iterable[float]] = ..., model: _Optional[str] = ..., revision: _Optional[str] = ...) -> None: ...

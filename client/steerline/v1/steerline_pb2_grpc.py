@@ -100,6 +100,11 @@ class SteerlineServiceStub(object):
                 request_serializer=steerline_dot_v1_dot_steerline__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=steerline_dot_v1_dot_steerline__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Entail = channel.unary_unary(
+                '/steerline.v1.SteerlineService/Entail',
+                request_serializer=steerline_dot_v1_dot_steerline__pb2.EntailRequest.SerializeToString,
+                response_deserializer=steerline_dot_v1_dot_steerline__pb2.EntailResponse.FromString,
+                _registered_method=True)
 
 
 class SteerlineServiceServicer(object):
@@ -194,6 +199,13 @@ class SteerlineServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Entail(self, request, context):
+        """Says how far each text entails its hypothesis, by the server's small judging model.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SteerlineServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -251,6 +263,11 @@ def add_SteerlineServiceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=steerline_dot_v1_dot_steerline__pb2.GenerateRequest.FromString,
                     response_serializer=steerline_dot_v1_dot_steerline__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Entail': grpc.unary_unary_rpc_method_handler(
+                    servicer.Entail,
+                    request_deserializer=steerline_dot_v1_dot_steerline__pb2.EntailRequest.FromString,
+                    response_serializer=steerline_dot_v1_dot_steerline__pb2.EntailResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -561,6 +578,33 @@ class SteerlineService(object):
             '/steerline.v1.SteerlineService/Generate',
             steerline_dot_v1_dot_steerline__pb2.GenerateRequest.SerializeToString,
             steerline_dot_v1_dot_steerline__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Entail(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/steerline.v1.SteerlineService/Entail',
+            steerline_dot_v1_dot_steerline__pb2.EntailRequest.SerializeToString,
+            steerline_dot_v1_dot_steerline__pb2.EntailResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -14,6 +14,7 @@ from steerline_data.vectors import combined_hash
 from steerline_server.calls.capture import capture
 from steerline_server.calls.common import Backend, NextRows, Request
 from steerline_server.calls.dump import Destination, LabelledPrompts, dump
+from steerline_server.calls.entail import entail
 from steerline_server.calls.generate import generate
 from steerline_server.calls.lens import lens
 from steerline_server.calls.loss import loss
@@ -122,6 +123,12 @@ class Service:
                     if token.finish_reason:
                         unfinished -= 1
                     await context.write(replies.token_reply(token, None if unfinished else call.usage))
+
+    async def Entail(self, message: pb.EntailRequest, context: Context) -> pb.EntailResponse:
+        async with self._admitted("Entail", context) as call:
+            refuse_unknown_fields(message)
+            entailed = await entail(call.backend, list(message.texts), list(message.hypotheses))
+            return pb.EntailResponse(probs=entailed.probs, model=entailed.model, revision=entailed.revision)
 
 
 async def _stream_tables(

@@ -1,0 +1,8 @@
+"""The method `train`."""
+
+from steerline.methods.common import Methods
+
+
+class TrainingMethods(Methods):
+    async def train(self) -> None:
+        raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`steerline judge`"""
+
+
+def judge() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`steerline tune`"""
+
+
+def tune() -> None:
+    raise NotImplementedError
