@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from steerline_data.errors import SteerlineError, error_context
-from steerline_data.positions import Spans, parse_positions, split_parts
+from steerline_data.positions import OWN_REPLY, Spans, parse_positions, split_parts
 
 
 class Tokenised(NamedTuple):
@@ -35,8 +35,10 @@ def align(positions: str | None, prompt: Tokenised, source: Tokenised) -> list[M
 
 
 def _shared_spans(prompt: Tokenised, source: Tokenised) -> str:
-    """Returns the positions that two prompts of different lengths default to: the spans that both have."""
-    names = [name for name in sorted(prompt.spans) if name in source.spans and name != "prefill"]
+    """Returns the positions that two prompts of different lengths default to: the spans that both were given."""
+    shared = prompt.spans.keys() & source.spans.keys()
+    implied = {"prefill", OWN_REPLY} if OWN_REPLY in shared else {"prefill", "reply"}
+    names = sorted(shared - implied)
     if not names:
         raise SteerlineError(
             f"it has {prompt.length} tokens and its source has {source.length}; give both a span of the same name "

@@ -2,6 +2,8 @@
 
 The string is a list of *parts*, with commas between them. A part is an index (`-2`), a slice (`5:8`), a keyword
 (`last`), or a span with an optional index or slice into it (`@subject[-1]`).
+
+The keyword `reply` is `answer` until `Positions.bound` is given the spans of a prompt that has a reply.
 """
 
 import re
@@ -14,6 +16,9 @@ from steerline_data.errors import SteerlineError
 
 SPAN_NAME = r"\w[\w.-]{0,63}"
 Spans = Mapping[str, range]  # a prompt's named spans, in tokens
+# Every reply is the span "reply". Where the user gave that span, it is also listed under this name, which no user can
+# write. A patch tells the two apart by it, since its default positions are the spans that the user gave.
+OWN_REPLY = "own reply"
 _INDEX = re.compile(r"-?[0-9]{1,9}")
 _SLICE = re.compile(rf"(?P<start>{_INDEX.pattern})?\s*:\s*(?P<stop>{_INDEX.pattern})?")
 _SPAN = re.compile(rf"@(?P<name>{SPAN_NAME})(?:\[(?P<within>[-0-9: ]+)\])?")
@@ -29,6 +34,7 @@ _KEYWORDS = {
     "prompt": _Keyword(":", after_prompt=False),
     "last": _Keyword("-1", after_prompt=False),
     "answer": _Keyword("-1", after_prompt=True),
+    "reply": _Keyword("-1", after_prompt=True),
 }
 
 
@@ -50,6 +56,12 @@ class Positions:
     # is written from 0.
     skip_sink: bool
     spans: tuple[str, ...] = ()  # the names of the spans that the text refers to
+    from_reply: bool = False  # whether the text has the keyword `reply`
+
+    @property
+    def needs_spans(self) -> bool:
+        """Tells whether the chosen tokens depend on a prompt's spans."""
+        return bool(self.spans) or self.from_reply
 
     @property
     def counts_from_the_end(self) -> bool:
@@ -57,7 +69,7 @@ class Positions:
         parts = split_parts(self.text)
         if "all" in parts:
             return False
-        if "last" in parts or "answer" in parts or "-" in self.text:
+        if "last" in parts or "answer" in parts or self.from_reply or "-" in self.text:
             return True
         stops_where_the_prompt_does = any(written.stop is None for written in self.slices)
         return stops_where_the_prompt_does and not self.after_prompt
@@ -78,10 +90,12 @@ class Positions:
         return 0 in self.indices or any(written.start == 0 for written in self.slices)
 
     def bound(self, spans: Spans) -> "Positions":
-        """Returns the same positions for one prompt, with its spans written as slices."""
-        if not self.spans:
+        """Returns the same positions for one prompt, with its spans and its reply written as slices."""
+        if not self.needs_spans:
             return self
-        parts = [_span_as_slice(part, spans) for part in split_parts(self.text)]
+        parts = [
+            _from_reply(spans) if part == "reply" else _span_as_slice(part, spans) for part in split_parts(self.text)
+        ]
         return _parsed(",".join(parts), self.skip_sink)
 
     def ranges(self, length: int) -> list[range]:
@@ -150,8 +164,8 @@ def _parsed(text: str, skip_sink: bool) -> Positions:
         selection = _index_or_slice(_within(span) if span else part)
         if selection is None:
             raise SteerlineError(
-                f"positions {text!r:.80} is not understood; use all, prompt, last, answer, a span such as @subject or "
-                "@subject[-1], or indices and slices, alone or together, such as -2, 0,5:8 or 1:,answer"
+                f"positions {text!r:.80} is not understood; use all, prompt, last, answer, reply, a span such as "
+                "@subject or @subject[-1], or indices and slices, alone or together, such as -2, 0,5:8 or 1:,answer"
             )
         if span:
             spans.append(span["name"])
@@ -159,7 +173,8 @@ def _parsed(text: str, skip_sink: bool) -> Positions:
             slices.append(selection)
         else:
             indices.append(selection)
-    return Positions(text, tuple(indices), tuple(slices), after_prompt, skip_sink, tuple(spans))
+    from_reply = "reply" in split_parts(text)
+    return Positions(text, tuple(indices), tuple(slices), after_prompt, skip_sink, tuple(spans), from_reply)
 
 
 def _index_or_slice(text: str) -> int | PositionSlice | None:
@@ -178,18 +193,43 @@ def _within(span: re.Match[str]) -> str:
     return (span["within"] or ":").strip()
 
 
+def _from_reply(spans: Spans) -> str:
+    """Rewrites `reply` as `4:,answer`, where the reply starts at token 5."""
+    if "reply" not in spans:
+        return "reply"
+    start = _tokens_of("reply", spans).start
+    # In a row of `complete`, the generated tokens may follow a prefill, from which the steer acted as they were made.
+    prefill = spans.get("prefill")
+    if prefill and prefill.stop == start:
+        start = prefill.start
+    return f"{max(start - 1, 0)}:,answer"
+
+
+def _tokens_of(name: str, spans: Spans) -> range:
+    """Returns a span's tokens, and refuses a span that is missing or has none."""
+    if tokens := spans.get(name):
+        return tokens
+    if name == "reply" and name in spans:
+        raise SteerlineError(
+            "its reply has no tokens that can be found: it is empty, the chat template rewrites it, or the tokenizer "
+            "has no tokenizer.json; give it as the prefill, or give token ids with a span called reply"
+        )
+    if name == "reply":
+        raise SteerlineError(
+            "it has no span @reply; give it a prefill, end its chat with the assistant's turn, or name a span reply"
+        )
+    if name in spans or name == "prefill":
+        raise SteerlineError(f"its span @{name} has no tokens")
+    known = [f"@{known_name}" for known_name in dict.fromkeys([*spans, "prefill"]) if known_name != OWN_REPLY]
+    raise SteerlineError(f"it has no span @{name}; its spans are {', '.join(known)}")
+
+
 def _span_as_slice(part: str, spans: Spans) -> str:
     """Rewrites `@subject[-1]` as `4:5`, where the span is tokens 2 to 4. Any other part is returned as it is."""
     span = _SPAN.fullmatch(part)
     if not span:
         return part
-    name = span["name"]
-    if name not in spans and name != "prefill":
-        known = ", ".join(f"@{known_name}" for known_name in dict.fromkeys([*spans, "prefill"]))
-        raise SteerlineError(f"it has no span @{name}; its spans are {known}")
-    tokens = spans.get(name)
-    if not tokens:
-        raise SteerlineError(f"its span @{name} has no tokens")
+    tokens = _tokens_of(span["name"], spans)
     length = len(tokens)
     within = _parsed(_within(span), skip_sink=False)
     out_of_range = any(not -length <= index < length for index in within.indices)

@@ -112,8 +112,8 @@ _Messages = Annotated[
 ]
 _SpanName = Annotated[
     str,
-    such_that(lambda name: re.fullmatch(SPAN_NAME, name) and name != "prefill"),
-    refusal("{given!r:.80} cannot name a span; use letters, digits and _, and not 'prefill'"),
+    such_that(lambda name: re.fullmatch(SPAN_NAME, name)),
+    refusal("{given!r:.80} cannot name a span; use letters, digits and _"),
 ]
 _SpanText = Annotated[str, such_that(str.strip)]
 _SpanOffsets = Annotated[
@@ -143,6 +143,7 @@ class Prompt:
 
     The choices are all texts, or all token ids: for each choice one id, or a list of them.
     A span's offsets count the characters of the text or of the last message from the user, or else the token ids.
+    Its reply is its span called `reply`, or else its prefill, or else the content of a final turn of the assistant's.
     """
 
     text: _Text | None = None
@@ -165,6 +166,8 @@ class Prompt:
             raise SteerlineError(f"{problem}; give one of text, token_ids and messages")
         if self.prefill and not self.messages:
             raise SteerlineError("a prefill starts the assistant's answer, so it needs messages (or --chat)")
+        if "prefill" in self.spans and not self.token_ids:
+            raise SteerlineError("'prefill' cannot name a span, except in token ids: it is a chat's own prefill")
         for name in self.spans:
             self.locate(name)
         return self
@@ -207,6 +210,11 @@ class Prompt:
         if from_the_user:
             return from_the_user[-1]
         return max(len(self.messages) - 1, 0)
+
+    @property
+    def ends_with_closed_turn(self) -> bool:
+        """Tells whether it is a chat whose last turn is the assistant's, with no prefill after it."""
+        return bool(self.messages) and self.messages[-1]["role"] == "assistant" and not self.prefill
 
     @property
     def choice_texts(self) -> list[str]:

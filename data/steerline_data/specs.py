@@ -331,8 +331,10 @@ def window_of(spec: Spec) -> int | None:
 
 def _check_no_spans(read: Positions, steers: Sequence[Steer]) -> None:
     """Refuses spans in a spec that cuts its prompts into windows."""
-    if read.spans or any(steer.parsed_positions().spans for steer in steers):
-        raise SteerlineError("positions count in each window, so they cannot name a span; leave the window out")
+    if read.needs_spans or any(steer.parsed_positions().needs_spans for steer in steers):
+        raise SteerlineError(
+            "positions count in each window, so they cannot name a span or the reply; leave the window out"
+        )
 
 
 def check_acts_before(positions: Positions, length: int, end: int) -> None:

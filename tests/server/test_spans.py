@@ -21,7 +21,7 @@ from support.reference import assert_states_equal
         (chat("the cat", "No", "the dog", spans={"a": (4, 7), "b": "No"}), {"a": " dog", "b": " No"}),
         (
             chat("the </s> cat", prefill="the dog ", spans={"a": "cat", "b": "dog"}),
-            {"a": " cat", "b": " dog", "prefill": "the dog "},
+            {"a": " cat", "b": " dog", "prefill": "the dog ", "reply": "the dog "},
         ),
     ],
 )

@@ -111,7 +111,10 @@ def test_the_command_shows_tokens_with_their_spaces(steerline, server, tmp_path)
         (sl.Prompt(TEXTS[0], spans={"a": "dog ran", "b": "sa"}), {"a": " dog ran", "b": " sat"}),
         (sl.Prompt("<s>é😀 the cat", spans={"a": "cat"}), {"a": " cat"}),
         (chat("the cat", "No", "the dog", spans={"a": (4, 7), "b": "No"}), {"a": " dog", "b": " No"}),
-        (chat("the </s> cat", prefill="a dog ", spans={"a": "cat"}), {"a": " cat", "prefill": "a dog "}),
+        (
+            chat("the </s> cat", prefill="a dog ", spans={"a": "cat"}),
+            {"a": " cat", "prefill": "a dog ", "reply": "a dog "},
+        ),
     ],
 )
 def test_the_pieces_of_a_span_spell_it(client, prompt, expected):

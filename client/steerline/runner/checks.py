@@ -16,7 +16,7 @@ from steerline_data.errors import SteerlineError, error_context
 from steerline_data.labels import with_labels
 from steerline_data.model_records import model_record, same_family
 from steerline_data.patching import Tokenised, align
-from steerline_data.positions import Positions, Spans
+from steerline_data.positions import OWN_REPLY, Positions, Spans
 from steerline_data.prompt import Prompt
 from steerline_data.readers.vectors.gguf_files import MODEL_HINT
 from steerline_data.sae import Sae
@@ -277,7 +277,7 @@ def _check_loss(spec: LossSpec, steered: set[Positions], tokens: pb.Tokens) -> N
 
 
 def _check_can_continue(prompt: Prompt) -> None:
-    if prompt.messages and prompt.messages[-1]["role"] == "assistant" and not prompt.prefill:
+    if prompt.ends_with_closed_turn:
         raise SteerlineError(
             "the chat ends with the assistant's finished turn, so there is nothing to continue; "
             "give that text as the prefill, or end with the user's turn"
@@ -317,7 +317,7 @@ def _as_record(tokens: pb.Tokens) -> Tokens:
         token_ids=list(tokens.token_ids),
         pieces=list(tokens.pieces),
         too_long=tokens.too_long,
-        spans=dict(_spans(tokens)),
+        spans={name: span for name, span in _spans(tokens).items() if name != OWN_REPLY},
     )
 
 

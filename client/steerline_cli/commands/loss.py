@@ -21,9 +21,7 @@ def loss(
     files: PromptPaths = None,
     *,
     out: OutFolder,
-    on: Annotated[
-        str, Option(metavar="POSITIONS", help="The tokens whose prediction counts, such as @prefill.")
-    ] = "1:",
+    on: Annotated[str, Option(metavar="POSITIONS", help="The tokens whose prediction counts, such as @reply.")] = "1:",
     per_token: Annotated[bool, Option("--per-token", help="A row for each token, in place of their means.")] = False,
     window: Window = None,
     steer_flags: SteerFlags,

@@ -34,7 +34,9 @@ class CaseFlags:
     layers: Annotated[str, Option(help="all (where each vector has a row), or a list such as 3,5-9.")] = "all"
     op: Annotated[str, Option(help="add, project_out, clamp, replace or zero.")] = "add"
     scale: Annotated[str, Option(help="absolute, or relative to the state's norm.")] = "absolute"
-    positions: Annotated[str, Option(help="all, prompt, last, answer, @span, or indices. last is far quicker.")] = "all"
+    positions: Annotated[
+        str, Option(help="all, prompt, last, answer, reply, @span, or indices. last is far quicker.")
+    ] = "all"
     site: Site = DEFAULT_SITE
     heads: Heads = ""
 

@@ -159,12 +159,7 @@ class _PromptChecker:
         return Encoding(tokens, spans, from_text=not prompt.token_ids)
 
     def _wants_spans_of(self, prompt: Prompt) -> bool:
-        if not has_spans(prompt):
-            return False
-        if isinstance(self._spec, TokenizeSpec):
-            # A tokenizer without offsets cannot place a prefill, which need not keep the prompt from running.
-            return bool(prompt.spans) or self._backend.tokenizer.pretrained.is_fast
-        return self._needs_spans or _name_spans(prompt.steers)
+        return has_spans(prompt) and (self._needs_spans or _name_spans(prompt.steers))
 
     def _values_for(self, prompt: AnyPrompt) -> Sequence[float] | None:
         """Returns the prompt's own values, or the call's, or else its choices where those are numbers."""
@@ -189,19 +184,19 @@ def _needs_choices(spec: Spec, prompts: Sequence[AnyPrompt]) -> bool:
 def _reads_spans(spec: Spec) -> bool:
     """Whether what the call reads, scores or patches may depend on a prompt's spans."""
     if isinstance(spec, CaptureSpec):
-        return bool(spec.parsed_positions().spans)
+        return spec.parsed_positions().needs_spans
     if isinstance(spec, LossSpec):
-        return bool(parse_positions(spec.on).spans)
-    return isinstance(spec, PatchSpec)
+        return parse_positions(spec.on).needs_spans
+    return isinstance(spec, PatchSpec | TokenizeSpec)
 
 
 def _name_spans(steers: Sequence[Steer]) -> bool:
-    return any(steer.parsed_positions().spans for steer in steers)
+    return any(steer.parsed_positions().needs_spans for steer in steers)
 
 
 def _with_spans(case: Case, spans: Spans) -> Case:
     """Returns the case with the spans that it names written as slices."""
-    if not any(edit.positions.spans for edit in case):
+    if not any(edit.positions.needs_spans for edit in case):
         return case
     return tuple(replace(edit, positions=edit.positions.bound(spans)) for edit in case)
 
