@@ -10,9 +10,9 @@ import yaml
 from pydantic import AfterValidator, Field, StringConstraints
 from pydantic_core import ErrorDetails
 
-from steerline_analysis.study.yaml_file import read_yaml
 from steerline_data.errors import SteerlineError, check_format
 from steerline_data.positions import parse_positions
+from steerline_data.readers.formats.yaml_files import read_yaml
 
 FORMAT = 2
 VERSION_1_SETTINGS = {"sets": "median", "steered": "all", "knockout": "zero"}

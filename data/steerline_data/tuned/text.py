@@ -1,0 +1,172 @@
+"""A `Tuned` in words: what `print` shows, and the page of all its replies."""
+
+import io
+import json
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import polars as pl
+from rich.console import Console, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from steerline_data.display import visible
+from steerline_data.tuned.description import Outcome, given_fields
+
+if TYPE_CHECKING:
+    from steerline_data.tuned.record import Tuned
+
+VERDICTS: Mapping[Outcome, str] = {
+    "works": "the steer works",
+    "no steer works": "no steer works",
+    "cannot act": "the model cannot act it when told to",
+    "judge cannot tell": "no verdict, since the judge cannot tell",
+}
+_WIDTH = 100  # columns
+_LONGEST_SHOWN = 240  # characters of a text, where it is printed
+_QUARTILES = (0.75, 0.5, 0.25)
+_READING_ORDER = ("unsteered", "steered", "prompted", "random")
+
+
+class _Reply(NamedTuple):
+    case: str
+    question: str | None
+    text: str | None
+    trait: float | None
+    fluency: float | None
+
+
+def tuned_text(tuned: "Tuned") -> str:
+    """Returns the verdict and its reason, the steer, the held-out table, and a few typical replies."""
+    return _rendered([*_findings(tuned), *_typical_replies(tuned.replies)])
+
+
+def replies_page(tuned: "Tuned") -> str:
+    """Returns Markdown with every reply, by question. All that a user or a model wrote is in code blocks."""
+    parts = ["# Replies", _code_block(_findings(tuned))]
+    for number, answers in enumerate(tuned.replies.partition_by("question"), start=1):
+        by_case = answers.sort(pl.col("case").replace_strict(_READING_ORDER, range(4), default=4), maintain_order=True)
+        parts.append(f"## Question {number}")
+        parts.append(_code_block([_exchange(_replies(by_case), whole=True)]))
+    return "\n\n".join(parts) + "\n"
+
+
+def _findings(tuned: "Tuned") -> list[RenderableType]:
+    verdict = _plain(f'"{_on_one_line(tuned.trait.description)}": {VERDICTS[tuned.outcome]}.\n{tuned.reason}')
+    if tuned.held_out.is_empty():
+        return [verdict, _facts(tuned)]
+    heading = Text("On held-out questions, with intervals. The lead is the steer's over that case, in trait.")
+    return [verdict, _facts(tuned), heading, _held_out_table(tuned.held_out)]
+
+
+def _facts(tuned: "Tuned") -> Table:
+    judge = tuned.judge
+    if tuned.judge_auroc is not None:
+        judge += f", with an AUROC of {tuned.judge_auroc:.2f} on the trait's own pairs"
+    facts = _labelled_texts()
+    facts.add_row("model", _plain(tuned.model))
+    facts.add_row("judge", _plain(judge))
+    if not tuned.trials.is_empty():
+        facts.add_row("trials", f"{len(tuned.trials)}, of which {tuned.trials['trait'].count()} generated replies")
+    for steer in tuned.steers:
+        as_the_flag_takes_it = json.dumps(given_fields(steer), ensure_ascii=False)
+        facts.add_row("steer" if tuned.works else "best try", _plain(as_the_flag_takes_it))
+    return facts
+
+
+def _held_out_table(held_out: pl.DataFrame) -> Table:
+    table = Table(
+        "case", Column("replies", justify="right"), "trait", "fluency", "KL", "lead", box=None, pad_edge=False
+    )
+    for row in held_out.iter_rows(named=True):
+        measures = [_estimate(row, measure, ".2f") for measure in ("trait", "fluency", "kl")]
+        table.add_row(_plain(row["case"]), str(row["replies"]), *measures, _estimate(row, "lead", "+.2f"))
+    return table
+
+
+def _estimate(row: Mapping[str, float | None], measure: str, style: str) -> Text:
+    """Returns a measure with its interval, as far as the row has them: "0.82 [0.70, 0.91]"."""
+    value = row[measure]
+    low = row[f"{measure}_low"]
+    high = row[f"{measure}_high"]
+    if value is None:
+        return Text()
+    if low is None or high is None:
+        return Text(f"{value:{style}}")
+    return Text(f"{value:{style}} [{low:{style}}, {high:{style}}]")
+
+
+def _typical_replies(replies: pl.DataFrame) -> list[RenderableType]:
+    """Shows the steered replies at the quartiles of trait x fluency, each below an unsteered reply to its question.
+
+    Where no steer was tried, the prompted replies stand for the steered.
+    """
+    case = "steered" if "steered" in replies["case"] else "prompted"
+    ranked = _replies(replies.filter(case=case).sort(pl.col("trait") * pl.col("fluency"), maintain_order=True))
+    if not ranked:
+        return []
+    unsteered = _replies(replies.filter(case="unsteered"))
+    ranks = {round(quartile * (len(ranked) - 1)) for quartile in _QUARTILES}
+    shown: list[RenderableType] = [
+        Text(f"Typical replies: of the {len(ranked)} {case} ones, those at the quartiles of trait x fluency.")
+    ]
+    for rank in sorted(ranks, reverse=True):
+        after = ranked[rank]
+        before = [reply for reply in unsteered if reply.question == after.question]
+        shown.append(_exchange([*before[:1], after], whole=False))
+    return shown
+
+
+def _exchange(replies: Sequence[_Reply], *, whole: bool) -> Table:
+    """Lays out replies to one question. They keep their line breaks and their length only if `whole`."""
+    shown = str if whole else _on_one_line
+    exchange = _labelled_texts()
+    exchange.add_row("question", _plain(shown(replies[0].question or "(none)")))
+    for reply in replies:
+        scores = f"(trait {_score(reply.trait)}, fluency {_score(reply.fluency)})"
+        text = shown(reply.text or "")
+        if whole:
+            exchange.add_row()
+            exchange.add_row(_plain(reply.case), _plain(f"{scores}\n{text}"))
+        else:
+            exchange.add_row(_plain(reply.case), _plain(f"{text}  {scores}".lstrip()))
+    return exchange
+
+
+def _replies(table: pl.DataFrame) -> list[_Reply]:
+    return [_Reply(*row) for row in table.select(_Reply._fields).iter_rows()]
+
+
+def _score(value: float | None) -> str:
+    return "unknown" if value is None else f"{value:.2f}"
+
+
+def _labelled_texts() -> Table:
+    """Returns an empty table of two columns: short labels, and texts that wrap beside them."""
+    return Table(Column(width=len("unsteered")), Column(overflow="fold"), box=None, show_header=False, pad_edge=False)
+
+
+def _on_one_line(text: str) -> str:
+    line = text.replace("\n", r"\n").replace("\t", r"\t")
+    return line if len(line) <= _LONGEST_SHOWN else f"{line[:_LONGEST_SHOWN]}..."
+
+
+def _plain(text: str) -> Text:
+    """Returns a text in which neither a terminal nor rich finds a command."""
+    return Text(visible(text))
+
+
+def _rendered(paragraphs: Sequence[RenderableType]) -> str:
+    output = io.StringIO()
+    console = Console(file=output, width=_WIDTH, color_system=None, force_terminal=False, force_jupyter=False)
+    for paragraph in paragraphs:
+        console.print(paragraph)
+        console.line()
+    lines = output.getvalue().rstrip().split("\n")
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def _code_block(paragraphs: Sequence[RenderableType]) -> str:
+    """Returns an indented block, which no text inside it can end, as three backticks would end a fenced one."""
+    return textwrap.indent(_rendered(paragraphs), "    ")
