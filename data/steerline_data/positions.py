@@ -193,16 +193,21 @@ def _within(span: re.Match[str]) -> str:
     return (span["within"] or ":").strip()
 
 
+def reply_start(spans: Spans) -> int:
+    """Returns where the reply starts or, if it is what was generated after a prefill, where that prefill does.
+
+    A steer at `reply` acted from the prefill on as those tokens were generated, and so it does when they are read.
+    """
+    start = _tokens_of("reply", spans).start
+    prefill = spans.get("prefill")
+    return prefill.start if prefill and prefill.stop == start else start
+
+
 def _from_reply(spans: Spans) -> str:
     """Rewrites `reply` as `4:,answer`, where the reply starts at token 5."""
     if "reply" not in spans:
         return "reply"
-    start = _tokens_of("reply", spans).start
-    # In a row of `complete`, the generated tokens may follow a prefill, from which the steer acted as they were made.
-    prefill = spans.get("prefill")
-    if prefill and prefill.stop == start:
-        start = prefill.start
-    return f"{max(start - 1, 0)}:,answer"
+    return f"{max(reply_start(spans) - 1, 0)}:,answer"
 
 
 def _tokens_of(name: str, spans: Spans) -> range:

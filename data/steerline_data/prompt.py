@@ -212,6 +212,12 @@ class Prompt:
         return max(len(self.messages) - 1, 0)
 
     @property
+    def question(self) -> str | None:
+        """Returns the text, or the user's last message. Token ids have none, nor has a chat without a user."""
+        asked = [message_text(message) for message in self.messages if message["role"] == "user"]
+        return asked[-1] if asked else self.text
+
+    @property
     def ends_with_closed_turn(self) -> bool:
         """Tells whether it is a chat whose last turn is the assistant's, with no prefill after it."""
         return bool(self.messages) and self.messages[-1]["role"] == "assistant" and not self.prefill

@@ -60,6 +60,12 @@ FEATURES = pa.schema(
     ]
 )
 
+# What a table of generated texts says of each text's prompt. `prefill_tokens` counts the last of its `prompt_ids`
+# with which the reply began.
+GENERATED_FROM = pa.schema(
+    [("question", pa.string()), ("prompt_ids", pa.list_(pa.int32())), ("prefill_tokens", pa.int32())]
+)
+
 
 def generations(monitored: bool, cases: bool, sampled: bool) -> pa.Schema:
     """Returns the columns of generated texts. With `sampled`, a prompt has several samples."""
@@ -71,7 +77,7 @@ def generations(monitored: bool, cases: bool, sampled: bool) -> pa.Schema:
     columns += [("text", pa.string()), ("token_ids", pa.list_(pa.int32())), ("finish_reason", pa.string())]
     if monitored:
         columns.append(("readings", pa.list_(pa.list_(pa.float64()))))  # [tokens, monitors]
-    return pa.schema(columns)
+    return pa.schema([*columns, *GENERATED_FROM])
 
 
 def activations(width: int) -> pa.Schema:

@@ -16,7 +16,7 @@ from steerline.replica import ServerLost
 from steerline.runner import checks
 from steerline.runner.block import PromptBlock
 from steerline.runner.encodings import Encodings
-from steerline.runner.folders import Target, Targets, shards_to_write, write_shards
+from steerline.runner.folders import Targets, shards_to_write, write_shards
 from steerline.runner.padding import UnmaskedIds
 from steerline.runner.task import Task
 from steerline.v1 import steerline_pb2 as pb
@@ -58,7 +58,7 @@ class WorkOrder:
 
     @classmethod
     def of(cls, task: Task[RunSpec], targets: Targets, input: SharedInput | None = None) -> "WorkOrder":
-        absolute = {kind: Target(target.folder.resolve(), target.manifest) for kind, target in targets.items()}
+        absolute = {kind: replace(target, folder=target.folder.resolve()) for kind, target in targets.items()}
         return cls(task.info, task.spec, task.sets, absolute, input)
 
     def task(self, block: PromptBlock) -> Task[RunSpec]:

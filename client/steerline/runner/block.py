@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Union
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +17,13 @@ from steerline.runner.padding import UnmaskedIds
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.labels import Labels, label_table
 from steerline_data.prompt import EmptyRow, Prompt, PromptLike
+from steerline_data.store.results import Results
 
-Prompts = Iterable[PromptLike | EmptyRow] | TokenBatch
+if TYPE_CHECKING:
+    import polars as pl
+
+Table = Union["pl.DataFrame", "pl.LazyFrame", Results, os.PathLike[str]]  # of prompts, or of generated texts
+Prompts = Iterable[PromptLike | EmptyRow] | TokenBatch | Table
 
 
 @dataclass(frozen=True)

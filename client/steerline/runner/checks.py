@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 from steerline.records import Info, Tokens
 from steerline.runner.encodings import Encodings
-from steerline.runner.generations import generation_schema
+from steerline.runner.generations import generation_schema, labelled_generations
 from steerline.runner.padding import UnmaskedIds
 from steerline.runner.task import Task
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.errors import SteerlineError, error_context
-from steerline_data.labels import with_labels
 from steerline_data.model_records import model_record, same_family
 from steerline_data.patching import Tokenised, align
 from steerline_data.positions import OWN_REPLY, Positions, Spans
@@ -164,7 +163,8 @@ async def check_rows(task: Task[RunSpec], skip_too_long: bool) -> Task[RunSpec]:
                 f"max_tokens leaves no room for a prompt in the model's {longest_prompt} tokens; lower it"
             )
         longest_prompt -= spec.sampling.max_tokens
-        with_labels(generation_schema(spec).empty_table(), block.labels)  # refuses a label with a column's name
+        # This refuses a label that has a column's name.
+        labelled_generations(generation_schema(spec).empty_table(), block.labels, block.rows)
     steered = {steer.parsed_positions() for steer in steers_of(spec)}
     too_long_ids = task.over_a_message()
     encodings = Encodings(spec, block)

@@ -66,7 +66,7 @@ class Corpus:
     def of(
         cls, prompts: Prompts, labels: Labels | None, folder: Path | None, scored: bool = True, pairs: bool = False
     ) -> "Corpus":
-        """Reads a list, or a polars frame or a `datasets` data set, whose `labels` may name its columns.
+        """Reads a list, or a frame, a `datasets` data set or generated texts, whose `labels` may name its columns.
 
         Without `scored`, the prompts have no choices. With `pairs`, a frame's columns `positive` and `negative` are
         each row's choices.
@@ -160,9 +160,13 @@ def _table_blocks(tables: Iterable["UserTable"], form: "PromptFormat", keep: lis
 def table_block(table: "UserTable", form: "PromptFormat", read_labels: "LabelReader", first_row: int) -> PromptBlock:
     """Returns the block of a table's prompts and labels, whose rows count from `first_row`."""
     from steerline_data.readers.prompts.reader import read_prompts
+    from steerline_data.readers.prompts.replies import holds_replies, reply_labels
 
     prompts = read_prompts(table, form)
-    labels = label_table(read_labels(table), len(prompts))
+    kept = read_labels(table)
+    if holds_replies(table, form):
+        kept = reply_labels(table, kept)
+    labels = label_table(kept, len(prompts))
     is_whole_input = not table.later and not table.more
     block = PromptBlock.of(prompts, None, first_row, may_be_empty=not is_whole_input)
     unmasked = [] if form.reads(table, "attention_mask") else UnmaskedIds.among(block.prompts, "prompt")

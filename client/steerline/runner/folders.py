@@ -53,6 +53,7 @@ class Target:
 
     folder: Path
     manifest: Manifest
+    columns: list[str] | None = None  # where the folder was begun with fewer than the task gives
 
 
 Stores = Mapping[Kind, Store]
@@ -94,7 +95,7 @@ async def write_shards(task: Task[RunSpec], targets: Targets, shards: Sequence[r
                 files[kind] = open_files.enter_context(shard)
             async with aclosing(task.tables(rows, advance)) as tables:
                 async for kind, table in tables:
-                    await in_thread(files[kind].write, table)
+                    await in_thread(files[kind].write, table.select(targets[kind].columns or table.column_names))
             await in_thread(open_files.pop_all().close)
 
     await run_pieces(task, shards, write, rows_done, _shards_at_once(task.spec))
@@ -168,4 +169,4 @@ async def admit(stores: Stores, rows: range, skipped: Mapping[int, str]) -> None
 
 
 def targets_of(stores: Stores) -> Targets:
-    return {kind: Target(store.folder, store.manifest) for kind, store in stores.items()}
+    return {kind: Target(store.folder, store.manifest, store.columns) for kind, store in stores.items()}

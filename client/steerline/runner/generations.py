@@ -9,10 +9,13 @@ from typing import NamedTuple, TypeVar
 import pyarrow as pa
 
 from steerline.records import Info
+from steerline.v1 import steerline_pb2 as pb
 from steerline_data import schemas
 from steerline_data.cases import NamedCase
 from steerline_data.errors import SteerlineError
 from steerline_data.generating import Token
+from steerline_data.labels import with_labels
+from steerline_data.positions import reply_start
 from steerline_data.sae import Sae
 from steerline_data.specs import GenerateSpec
 from steerline_data.vectors import Vectors, vector_layers
@@ -28,6 +31,27 @@ class CaseSamples(NamedTuple):
     row: int
     case: NamedCase
     table: pa.Table
+
+
+class Asked(NamedTuple):
+    """A prompt as it ran under one case."""
+
+    row: int
+    id: str
+    question: str | None
+    encoding: pb.Encoding
+
+    def columns(self) -> dict[str, object]:
+        context = list(self.encoding.context)
+        spans = {span.name: range(span.start, span.stop) for span in self.encoding.spans}
+        prefill_tokens = len(context) - reply_start(spans) if spans.get("reply") else 0
+        return {
+            "row": self.row,
+            "id": self.id,
+            "question": self.question,
+            "prompt_ids": context,
+            "prefill_tokens": prefill_tokens,
+        }
 
 
 def cases_of(spec: GenerateSpec, info: Info, sets: Sequence[Vectors | Sae]) -> list[NamedCase]:
@@ -67,7 +91,18 @@ def generation_schema(spec: GenerateSpec) -> pa.Schema:
     return schemas.generations(bool(spec.monitors), spec.cases is not None, sampled=spec.sampling.n > 1)
 
 
-def generation_table(spec: GenerateSpec, row: int, id: str, case: NamedCase, mixed: Sequence[Token]) -> pa.Table:
+def labelled_generations(table: pa.Table, labels: pa.Table | None, rows: range) -> pa.Table:
+    """Adds the labels of `rows`. One that is named as a column of `schemas.GENERATED_FROM` takes its place."""
+    label_names = set() if labels is None else {name.lower() for name in labels.column_names}
+    for name, other in (("prompt_ids", "prefill_tokens"), ("prefill_tokens", "prompt_ids")):
+        if name in label_names:  # the other is emptied, so that no reader takes the label for the prompt
+            field = table.schema.field(other)
+            table = table.set_column(table.column_names.index(other), field, pa.nulls(len(table), field.type))
+    replaced = [name for name in schemas.GENERATED_FROM.names if name in label_names]
+    return with_labels(table.drop_columns(replaced), labels, rows)
+
+
+def generation_table(spec: GenerateSpec, asked: Asked, case: NamedCase, mixed: Sequence[Token]) -> pa.Table:
     """Returns a row for each sample of one prompt under one case, from the tokens of all of them."""
     samples: list[list[Token]] = [[] for _ in range(spec.sampling.n)]
     for token in mixed:
@@ -75,8 +110,7 @@ def generation_table(spec: GenerateSpec, row: int, id: str, case: NamedCase, mix
     records = [
         {
             **case.columns(),
-            "row": row,
-            "id": id,
+            **asked.columns(),
             "sample": number,
             "text": "".join(token.text for token in tokens),
             "token_ids": [token.token_id for token in tokens if token.token_id is not None],

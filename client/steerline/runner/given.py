@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeGuard
 from steerline.runner.padding import UnmaskedIds
 from steerline_data.errors import error_context
 from steerline_data.prompt import EmptyRow, Prompt, as_prompt
+from steerline_data.readers.formats.frames import frame_tables, is_frame
 from steerline_data.tokenized import is_tokenizer_output, unpadded_rows
 from steerline_data.validation import listed
 
@@ -18,10 +19,12 @@ class Given(NamedTuple):
 
 
 def read_given(prompts: object, noun: str = "prompt", first: int = 0) -> Given:
-    """Reads a list of prompts, a 2-D array of ids, or a tokenizer's output.
+    """Reads a list of prompts, a 2-D array of ids, a tokenizer's output, a frame or generated texts.
 
     A message calls a row by the `noun` and its number, which counts from `first`.
     """
+    if is_frame(prompts):
+        return _read_frame(prompts, noun)
     if is_tokenizer_output(prompts):
         members = tuple(unpadded_rows(prompts))
         ids = prompts["input_ids"]
@@ -42,9 +45,23 @@ def read_given(prompts: object, noun: str = "prompt", first: int = 0) -> Given:
     return Given(rows, UnmaskedIds.among(without_a_mask, noun, is_array=_is_2d_array(ids)))
 
 
+def _read_frame(frame: object, noun: str) -> Given:
+    from steerline_data.readers.prompts.prompt_format import PromptFormat
+    from steerline_data.readers.prompts.reader import read_prompts
+
+    [table] = frame_tables(frame, None)
+    rows = read_prompts(table, PromptFormat(scored=True))
+    if "attention_mask" in table.columns:
+        return Given(rows, [])
+    prompts = {row: prompt for row, prompt in enumerate(rows) if isinstance(prompt, Prompt)}
+    return Given(rows, UnmaskedIds.among(prompts, noun))
+
+
 def is_batch(given: object) -> TypeGuard[TokenBatch]:
     """Tells whether this stands for a list of prompts, if perhaps a list of one, as a tokenizer returns it."""
-    return is_tokenizer_output(given) or _is_2d_array(given)
+    if isinstance(given, str):  # it is one prompt's text, even if a folder has that name
+        return False
+    return is_tokenizer_output(given) or _is_2d_array(given) or is_frame(given)
 
 
 def _is_2d_array(given: object) -> bool:

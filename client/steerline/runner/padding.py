@@ -48,6 +48,8 @@ class UnmaskedIds:
         lengths = {len(prompt.token_ids) for prompt in prompts.values()}
         if len(lengths) != 1 or 0 in lengths:
             return []
+        if all("reply" in prompt.spans for prompt in prompts.values()):  # generated texts may end in the pad token
+            return []
         rows = [
             _Ends(row, first_two=tuple(prompt.token_ids[:2]), last_two=tuple(prompt.token_ids[-2:]))
             for row, prompt in prompts.items()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from steerline.records import Info, Tokens
 from steerline.runner.block import PromptBlock
 from steerline.runner.checks import count_tokens
-from steerline.runner.task import Task
+from steerline.runner.task import Task, saes_with_bos
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.positions import Positions, parse_positions
 from steerline_data.prompt import Prompt
@@ -51,8 +51,7 @@ def sae_that_needs_bos(spec: Spec, steers: Sequence[Steer], sets: Sequence[Vecto
     """Names an SAE that the call runs and that needs a start token, if the call's texts would have none."""
     if spec.bos or info.adds_bos:
         return None
-    trained_with_bos = set(info.saes_with_bos)
-    trained_with_bos.update(sae.name for sae in sets if isinstance(sae, Sae) and sae.settings.bos)
+    trained_with_bos = saes_with_bos(info, sets)
     if isinstance(spec, CaptureSpec) and spec.sae_name in trained_with_bos:
         return spec.sae_name
     return next((steer.encoder for steer in steers if steer.encoder in trained_with_bos), None)

@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -19,7 +19,7 @@ from steerline.replica import MakeRequest
 from steerline.runner import generations
 from steerline.runner.block import PromptBlock
 from steerline.runner.encodings import Encodings
-from steerline.runner.generations import CaseSamples
+from steerline.runner.generations import Asked, CaseSamples
 from steerline.runner.messages import RPCS, SpecMessage, reply_tables, request_message
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.cases import NamedCase
@@ -72,6 +72,11 @@ class FirstWarnings:
         if kind not in self._kinds:
             self._kinds.add(kind)
             warnings.warn(warning, self._category, stacklevel=1)
+
+
+def saes_with_bos(info: Info, sets: Sequence[Vectors | Sae]) -> set[str]:
+    """Names the SAEs, of the server's and among `sets`, that were trained on texts with a start token."""
+    return {*info.saes_with_bos, *(sae.name for sae in sets if isinstance(sae, Sae) and sae.settings.bos)}
 
 
 class CallPrompts(NamedTuple):
@@ -241,7 +246,7 @@ class Task(Generic[S]):
         works = (self._completion(row, case) for row in kept for case in self._cases)
         async with aclosing(generations.in_order(works)) as completions:
             async for completion in completions:
-                yield "generate", with_labels(completion.table, self.block.labels, self.rows)
+                yield "generate", generations.labelled_generations(completion.table, self.block.labels, self.rows)
                 if completion.case is self._cases[-1] and len(rows) > 1:
                     advance(completion.row + 1 - rows.start)
 
@@ -251,8 +256,27 @@ class Task(Generic[S]):
         subject = f"{self.block.name(row)}, case {case.name!r}" if case.name else self.block.name(row)
         async with self._generating:
             with error_context(subject):
-                tokens = [token async for token in self.generate(row, [*background, *case.steers])]
-        return CaseSamples(row, case, generations.generation_table(self.spec, row, self.block.id(row), case, tokens))
+                steers = [*background, *case.steers]
+                prompt = self.block.prompts[row]
+                asked = Asked(row, self.block.id(row), prompt.question, await self._encoding(row, steers))
+                tokens = [token async for token in self.generate(row, steers)]
+        return CaseSamples(row, case, generations.generation_table(self.spec, asked, case, tokens))
+
+    async def _encoding(self, row: int, steers: Sequence[Steer]) -> pb.Encoding:
+        """Returns the tokens that the row's prompt runs as, under these steers and its own."""
+        with_bos = saes_with_bos(self.info, self.sets)
+        bos = self.spec.bos or any(steer.encoder in with_bos for steer in [*steers, *self.block.prompts[row].steers])
+        packed = self.encodings.get(row) if self.encodings else None
+        if packed is not None and bos == self.spec.bos:
+            return pb.Prompt.FromString(packed).encoding
+        counting = TokenizeSpec(template_options=self.spec.template_options, bos=bos)
+        prompt = wire.prompt_to_wire(replace(self.block.prompts[row], steers=()), self.info.layers)
+        request = request_message(counting, self.info.layers, prompts=[prompt], first_row=row)
+        reply: pb.TokenizeResponse = await self.connection.unary("Tokenize", request, self.info.fingerprint)
+        [tokens] = reply.results
+        if not tokens.HasField("encoding"):
+            raise SteerlineError("its tokens take more than a message holds; shorten it")
+        return tokens.encoding
 
     @cached_property
     def _cases(self) -> list[NamedCase]:

@@ -22,7 +22,7 @@ PromptPaths = Annotated[
     Argument(
         metavar="PROMPTS",
         help="Files or globs: CSV, TSV, JSON, JSON Lines or plain lines (also as .gz or .zst), .xlsx, Parquet, Arrow. "
-        "- is standard input.",
+        "- is standard input. Or what generate wrote.",
     ),
 ]
 NegativePrompts = Annotated[

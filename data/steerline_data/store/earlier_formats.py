@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pydantic
 
+from steerline_data import schemas
 from steerline_data.errors import SteerlineError
 from steerline_data.store.manifest import Manifest
 from steerline_data.store.shards import open_shard
@@ -58,6 +59,20 @@ def engine_of(folder: Path, stored: Manifest) -> str | None:
     with open_shard(min(folder.glob("part-*.parquet")), stored) as shard:
         has_kl = shard.read(["kl"])["kl"].null_count == 0
     return "torch" if has_kl else "vllm"
+
+
+def earlier_columns(folder: Path, stored: Manifest) -> list[str] | None:
+    """Returns the columns of a folder of generated texts that was begun without their prompts, and else None.
+
+    Its other shards must have the same, or no reader could take them together.
+    """
+    first_shard = min(folder.glob("part-*.parquet"), default=None)
+    if stored.kind != "generate" or first_shard is None:
+        return None
+    with open_shard(first_shard, stored) as shard:
+        columns: list[str] = shard.schema_arrow.names
+    has_prompts = set(schemas.GENERATED_FROM.names) <= {name.lower() for name in columns}
+    return None if has_prompts else columns
 
 
 def _changed_since_format_2(stored: Manifest) -> bool:

@@ -13,7 +13,7 @@ import filelock
 
 from steerline_data.errors import CannotWrite, SteerlineError
 from steerline_data.files import PARTIAL, atomic_write, writing
-from steerline_data.store.earlier_formats import check_rows_are_todays, engine_of
+from steerline_data.store.earlier_formats import check_rows_are_todays, earlier_columns, engine_of
 from steerline_data.store.manifest import MANIFEST, Manifest, begun_manifest, shard_path, write_manifest
 from steerline_data.store.shards import TableWriter, input_hash_of, open_shard, write_shard
 
@@ -51,6 +51,7 @@ class Store:
             except SteerlineError:
                 self._mark_unfinished()  # since the remedy is to delete a shard
                 raise
+            self.columns = earlier_columns(self.folder, self.manifest)
             self._lock = stack.pop_all()
 
     def close(self) -> None:

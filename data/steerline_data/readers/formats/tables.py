@@ -13,6 +13,7 @@ from steerline_data.readers.formats.blocks import PlacedRows, in_blocks, table_r
 from steerline_data.readers.formats.columns import UserTable, starts_of
 from steerline_data.readers.formats.compressed import CODECS, unpack
 from steerline_data.readers.formats.delimited import read_delimited
+from steerline_data.readers.formats.frames import generated_records
 from steerline_data.readers.formats.headers import FileRecords
 from steerline_data.readers.formats.inputs import STANDARD_INPUT, Input, Typed
 from steerline_data.readers.formats.json_files import read_json
@@ -20,6 +21,8 @@ from steerline_data.readers.formats.limits import UnpackLimits
 from steerline_data.readers.formats.standard_input import open_standard_input
 from steerline_data.readers.formats.text import decode, split_lines
 from steerline_data.readers.formats.workbooks import read_workbook
+from steerline_data.store.manifest import MANIFEST
+from steerline_data.store.results import load
 
 # Endings. A file without one has a prompt on each line.
 _JSON = (".json", ".jsonl", ".ndjson")
@@ -112,6 +115,8 @@ def _ending(path: Path) -> str:
 def _open(given: Input, options: _ReadOptions) -> _OpenedInput:
     if isinstance(given, Typed):
         return _OpenedInput(Path(given.name), ".txt", _typed_records(given, options))
+    if (given / MANIFEST).is_file():
+        return _OpenedInput(given, ".parquet", _folder_records(given, options))
     if given != STANDARD_INPUT:
         return _OpenedInput(given, _ending(given), _file_records(given, options))
     name = Path("standard input")
@@ -138,6 +143,12 @@ def _typed_records(typed: Typed, options: _ReadOptions) -> FileRecords:
     _check_field(".txt", options)
     for number, cells in enumerate(zip(*typed.columns.values(), strict=True), 1):
         yield f"text {number}", dict(zip(typed.columns, cells, strict=True))
+
+
+def _folder_records(folder: Path, options: _ReadOptions) -> FileRecords:
+    _check_field(".parquet", options)
+    for number, record in enumerate(generated_records(load(folder))):
+        yield f"row {number}", record
 
 
 def _file_records(path: Path, options: _ReadOptions) -> FileRecords:

@@ -10,6 +10,7 @@ from steerline_data.readers.prompts.pair_columns import PairColumns
 from steerline_data.readers.prompts.prompt_columns import PromptColumns
 from steerline_data.readers.prompts.prompt_format import PromptFormat
 from steerline_data.readers.prompts.questions import is_scored_as_pairs, read_questions
+from steerline_data.readers.prompts.replies import holds_replies, read_replies
 from steerline_data.readers.prompts.rows import CommonCells, ConvertedRow, read_rows
 
 
@@ -32,6 +33,8 @@ def read_prompt_blocks(inputs: Sequence[Input], form: PromptFormat, size: int | 
 
 def read_prompts(table: UserTable, form: PromptFormat) -> list[Prompt | EmptyRow]:
     """Returns a prompt for each row, or an EmptyRow for one that --skip-empty leaves out."""
+    if holds_replies(table, form):
+        return read_replies(table, form)
     if is_scored_as_pairs(table, form):
         return read_questions(table, form)
     rows = _PromptRows(table, form)

@@ -9,6 +9,7 @@ from steerline_data.json_values import json_copy
 from steerline_data.prompt import Message, Prompt, message_text
 from steerline_server.tokenization.chat import THINKING_SWITCHES, ChatTemplate, Options, TemplateDefaults
 from steerline_server.tokenization.reply_parser import REASONING_FIELDS
+from steerline_server.tokenization.spans import find_spans
 from steerline_server.tokenization.tokens import Tokenizer
 from steerline_server.transport.http.bodies import ConversationBody, load_json
 from steerline_server.transport.http.errors import BadField
@@ -22,8 +23,12 @@ class ChatPrompt:
     options: Options
 
     def tokenised(self, tokenizer: Tokenizer, bos: bool) -> Prompt:
-        ids, _ = tokenizer.encode(self.prompt, options=self.options, bos=bos)
-        return Prompt(token_ids=ids)
+        """Returns the chat's token ids. A message that is being continued is their reply."""
+        prompt = self.prompt
+        bare = tokenizer.bare_tokens(prompt, (), False, self.options, with_offsets=bool(prompt.prefill))
+        ids, _ = tokenizer.in_context(prompt, bare, (), bos)
+        spans = find_spans(tokenizer, prompt, bare, self.options, bos, len(ids))
+        return Prompt(token_ids=ids, spans={name: (span.start, span.stop) for name, span in spans.items() if span})
 
 
 def chat_prompt(template: ChatTemplate, body: ConversationBody) -> ChatPrompt:
