@@ -13,6 +13,7 @@ from steerline_server.engines.generation import Generation, SampledToken, Stream
 from steerline_server.engines.items import Item
 from steerline_server.engines.outputs import BatchOutput
 from steerline_server.engines.readouts.choices import Choices
+from steerline_server.engines.readouts.reply_likelihood import SteeredText
 
 Pause = Callable[[], None]  # lets the scheduler run another batch, or abandon this one by raising
 Following = Callable[[], Sequence[Item]]  # takes the next bulk batch from the scheduler's queue
@@ -109,6 +110,10 @@ class Engine(ABC):
     @abstractmethod
     def cache_info(self) -> CacheInfo:
         """Returns the budgets and the use of the KV pool. Any thread may call it."""
+
+    def check_differentiable(self, text: SteeredText) -> None:
+        """Refuses a text whose gradient the engine cannot take, before it is queued. Any thread may call it."""
+        self.info.require("gradients")
 
     def is_alive(self) -> bool:
         """Tries the smallest of items. A refusal is an answer: only an engine that fails unexpectedly is dead."""

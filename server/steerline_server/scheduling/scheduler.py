@@ -63,13 +63,18 @@ class Scheduler:
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
         self._thread.start()
 
-    def run(self, items: Iterable[Item | list[Item]], usage: Usage) -> AsyncGenerator[list[Output]]:
+    def run(self, items: Iterable[Item | list[Item]], usage: Usage, bulk: bool = False) -> AsyncGenerator[list[Output]]:
         """Yields the items' outputs in order, a message's worth at a time. Items in a list stay in one batch.
 
         An output with a `LongResult` may come as several, by position. Closing the generator withdraws what is left.
+        With `bulk`, the items are one step of a long job, and never count as a small call however few they are.
         """
         chunks = cut_into_chunks(items, usage, self.engine.costs, self.budget, self.results.chunk_bytes)
-        return Delivery(self.results, chunks, self._submit).outputs()
+
+        def submit(chunk: Chunk, is_only_chunk: bool) -> None:
+            self._submit(chunk, whole_call=is_only_chunk and not bulk)
+
+        return Delivery(self.results, chunks, submit).outputs()
 
     async def generate(self, generation: Generation, usage: Usage) -> AsyncGenerator[SampledToken]:
         """Yields the generation's tokens, and sets the usage's `computed_tokens`."""

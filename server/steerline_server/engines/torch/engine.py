@@ -18,7 +18,11 @@ from steerline_server.engines.costs import SharedCosts, UnsharedCosts
 from steerline_server.engines.generation import Generation, Stream
 from steerline_server.engines.items import Item
 from steerline_server.engines.outputs import BatchOutput
+from steerline_server.engines.readouts.reply_likelihood import SteeredText
 from steerline_server.engines.torch.allocator import reuse_freed_memory
+from steerline_server.engines.torch.gradients.batches import Gradients, is_for_gradients
+from steerline_server.engines.torch.gradients.plain import PlainGradients
+from steerline_server.engines.torch.gradients.shared import SharedGradients
 from steerline_server.engines.torch.memory import batch_budget, kv_budgets, memory_errors
 from steerline_server.engines.torch.models.loading import memory_errors_while_loading
 from steerline_server.engines.torch.plain.path import PlainPath, token_bytes
@@ -63,16 +67,20 @@ class TorchEngine(SteppedEngine):
         with memory_errors_while_loading(checkpoint.name, model.device, model.dtype):
             if decoder is None:
                 self._path = checked_plain_path(model, self.info, sites, kv_cache_bytes)
+                self._gradients = Gradients(PlainGradients(model, self._path.head), self.info)
             else:
                 self._path = SharedPath(decoder, self.info, kv_cache_bytes, prefix_cache_bytes)
+                self._gradients = Gradients(SharedGradients(decoder, model), self.info)
+        if self._gradients.is_possible:
+            self.info = replace(self.info, readouts=(*self.info.readouts, "gradients"))
         self.batch_tokens = batch_budget(model, model.device)
         self._batches_until_recovered = 0
         reuse_freed_memory()
 
     def run(self, items: Sequence[Item], pause: Pause, following: Following = nothing_follows) -> BatchOutput:
         try:
-            with torch.inference_mode(), memory_errors():
-                batch = self._path.run(items, pause, following)
+            with memory_errors():
+                batch = self._run(items, pause, following)
         except OutOfMemory:  # `memory_errors` has told the allocator to give freed memory back
             self._batches_until_recovered = _RECOVERY_BATCHES
             raise
@@ -81,6 +89,22 @@ class TorchEngine(SteppedEngine):
             if self._batches_until_recovered == 0:
                 reuse_freed_memory()
         return batch
+
+    def _run(self, items: Sequence[Item], pause: Pause, following: Following) -> BatchOutput:
+        """Runs the items that need no gradient on the model's path, and then the others on the differentiable pass."""
+        ordinary = _ordinary(items)
+        if len(ordinary) == len(items):
+            with torch.inference_mode():
+                return self._path.run(items, pause, lambda: _ordinary(following()))
+        inferred = self._run(ordinary, pause, nothing_follows) if ordinary else BatchOutput([], work=0)
+        differentiated = self._gradients.run([item for item in items if is_for_gradients(item)], pause)
+        inferred_outputs = iter(inferred.outputs)
+        differentiated_outputs = iter(differentiated.outputs)
+        outputs = [next(differentiated_outputs if is_for_gradients(item) else inferred_outputs) for item in items]
+        return BatchOutput(outputs, inferred.work + differentiated.work)
+
+    def check_differentiable(self, text: SteeredText) -> None:
+        self._gradients.check(text)
 
     def stream(self, generation: Generation) -> Stream:
         needed = generation.longest * self._token_bytes
@@ -94,3 +118,7 @@ class TorchEngine(SteppedEngine):
 
     def cache_info(self) -> CacheInfo:
         return self._path.cache_info()
+
+
+def _ordinary(items: Sequence[Item]) -> list[Item]:
+    return [item for item in items if not is_for_gradients(item)]

@@ -84,13 +84,7 @@ class Scoring:
     sinks: torch.Tensor | None = None
 
 
-class AttentionBackend(Protocol):
-    name: str
-
-    def lay_out(self, forest: Forest, kv_only: Rows, attending: Rows) -> LayerLayout:
-        """Cuts the forest's KV-only rows and its attending rows, both ascending, into chunks."""
-        ...
-
+class Attention(Protocol):
     def attend(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, context: "AttentionContext", scoring: Scoring
     ) -> torch.Tensor:
@@ -102,11 +96,19 @@ class AttentionBackend(Protocol):
         ...
 
 
+class AttentionBackend(Attention, Protocol):
+    name: str
+
+    def lay_out(self, forest: Forest, kv_only: Rows, attending: Rows) -> LayerLayout:
+        """Cuts the forest's KV-only rows and its attending rows, both ascending, into chunks."""
+        ...
+
+
 @dataclass(frozen=True, slots=True)
 class AttentionContext:
     """All that one call of one block's attention needs, besides its queries, keys and values."""
 
-    backend: AttentionBackend
+    backend: Attention
     chunk: RowChunk
     # The KV buffer, [the layer's rows + its gathered slots, 2, kv heads, dim]: each entry's key, and then its value.
     buffer: torch.Tensor

@@ -203,3 +203,30 @@ void gemm(void *out, const real *x, const words *panels, const float *bias, int6
         write_band(sums, &p, first_row, band_rows, panel);
     }
 }
+
+// Where the weight of one input and one output lies in a panel, counted in `real`s.
+INLINE int64_t place_in_panel(int64_t input, int64_t output) {
+    return (input / REALS_PER_WORD * PANEL + output) * REALS_PER_WORD + input % REALS_PER_WORD;
+}
+
+// Packs the transpose of some panels, so that `gemm` takes a gradient from their outputs back to their inputs.
+//   transposed:  [ceil(inputs / PANEL), panel_count * PANEL / REALS_PER_WORD, PANEL] words
+//   panels:      [panel_count, inputs / REALS_PER_WORD, PANEL] words
+void transpose_panels(real *transposed, const real *panels, int64_t panel_count, int64_t inputs) {
+    int64_t outputs = panel_count * PANEL;
+#pragma omp parallel for if (outputs * inputs > WORTH_THREADS)
+    for (int64_t panel = 0; panel < panel_count; panel++) {
+        // A square of PANEL inputs and PANEL outputs lies in one piece on both sides, and fits the first cache.
+        for (int64_t first_input = 0; first_input < inputs; first_input += PANEL) {
+            const real *restrict from = panels + (panel * inputs + first_input) * PANEL;
+            real *restrict to = transposed + first_input * outputs + panel * PANEL * PANEL;
+            int64_t count = least(PANEL, inputs - first_input);
+            for (int64_t i = 0; i < count; i++) {
+                UNROLLED for (int o = 0; o < PANEL; o++) to[place_in_panel(o, i)] = from[place_in_panel(i, o)];
+            }
+            for (int64_t i = count; i < PANEL; i++) {
+                for (int o = 0; o < PANEL; o++) to[place_in_panel(o, i)] = 0;
+            }
+        }
+    }
+}

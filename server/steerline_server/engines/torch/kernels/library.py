@@ -32,6 +32,7 @@ class Kernels:
         self.dtype = dtype
         self.panel_width: int = library.panel_width()
         self.gemm = _function(library, "gemm", pointers=4, integers=5)
+        self.transpose_panels = _function(library, "transpose_panels", pointers=2, integers=2)
         self.norm = _function(library, "norm", pointers=3, integers=2, doubles=1)
         self.attend = _function(library, "attend", pointers=11, integers=9, doubles=2)
         self.log_softmax = _function(library, "log_softmax", pointers=2, integers=2)

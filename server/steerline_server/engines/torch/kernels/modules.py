@@ -1,15 +1,22 @@
-"""Modules that run on the C kernels. Their packed weights replace the originals."""
+"""Modules that run on the C kernels. Their packed weights replace the originals.
 
+Autograd cannot see into the C. So each module takes another way when its input requires a gradient.
+"""
+
+import math
 from collections.abc import Sequence
 
 import torch
-from torch.nn.functional import pad
+from torch.nn.functional import pad, rms_norm, silu
 
 from steerline_server.engines.torch.attention.interface import AttentionContext
 from steerline_server.engines.torch.kernels.attention import CompiledAttention, StridedRows
+from steerline_server.engines.torch.kernels.frozen import frozen_product
 from steerline_server.engines.torch.kernels.library import Kernels
 from steerline_server.engines.torch.kernels.parts import LinearWeights, NormWeights
 from steerline_server.engines.torch.kernels.torch_ops import FusedAttention
+
+_TRANSPOSED_OUTPUTS = 1024  # a backward pass holds the transposed weights of so many outputs at a time
 
 
 class Linear(torch.nn.Module):
@@ -19,7 +26,6 @@ class Linear(torch.nn.Module):
         super().__init__()
         self._kernels = kernels
         self._gated = len(layers) == 2
-        self._unrounded = unrounded
         self._output_dtype = torch.float32 if unrounded else kernels.dtype
 
         words = []  # for each layer, [outputs, words]: the C reads 32 bits at a time, one float32 or two bfloat16
@@ -34,20 +40,51 @@ class Linear(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = self._kernels.checked(x, self._inputs)
-        out = x.new_empty((*x.shape[:-1], self._outputs), dtype=self._output_dtype)
-        rows = x.numel() // self._inputs
-        self._kernels.gemm(
-            out.data_ptr(),
-            x.data_ptr(),
-            self._panels.data_ptr(),
-            self._bias.data_ptr(),
-            rows,
-            self._inputs,
-            self._outputs,
-            self._gated,
-            self._unrounded,
-        )
+        if not x.requires_grad:
+            return self._product(x, self._outputs, self._gated)
+        columns = frozen_product(x, self._all_columns, self._input_gradient)
+        if self._gated:
+            gate, up = columns.unflatten(-1, (len(self._panels), 2, -1)).unbind(-2)  # each [..., panels, half a panel]
+            columns = (silu(gate) * up).flatten(-2)
+        return columns[..., : self._outputs]
+
+    def _product(self, x: torch.Tensor, outputs: int, gated: bool) -> torch.Tensor:
+        out = x.new_empty((*x.shape[:-1], outputs), dtype=self._output_dtype)
+        _gemm(self._kernels, out, x, self._panels, self._bias, gated)
         return out
+
+    def _all_columns(self, x: torch.Tensor) -> torch.Tensor:
+        """Returns [..., panels * panel width]: the product as the panels hold it, with their padding and no gate."""
+        return self._product(x, len(self._panels) * self._kernels.panel_width, gated=False)
+
+    def _input_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
+        """Takes the gradient of `_all_columns`, and returns that of its input, [..., inputs] in float32."""
+        kernels = self._kernels
+        width = kernels.panel_width
+        input_panels = math.ceil(self._inputs / width)
+        no_bias = torch.zeros(input_panels, width)
+        total = torch.zeros(*gradient.shape[:-1], self._inputs)
+        term = torch.empty_like(total)
+        panel_runs = self._panels.split(_TRANSPOSED_OUTPUTS // width)
+        for panels, columns in zip(panel_runs, gradient.split(_TRANSPOSED_OUTPUTS, -1), strict=True):
+            transposed = torch.empty(input_panels, columns.shape[-1], width, dtype=kernels.dtype)
+            kernels.transpose_panels(transposed.data_ptr(), panels.data_ptr(), len(panels), self._inputs)
+            _gemm(kernels, term, columns.to(kernels.dtype).contiguous(), transposed, no_bias, gated=False)
+            total += term
+        return total
+
+
+def _gemm(
+    kernels: Kernels, out: torch.Tensor, x: torch.Tensor, panels: torch.Tensor, bias: torch.Tensor, gated: bool
+) -> None:
+    """Fills `out`, [..., outputs], from `x`, [..., inputs]. Both are contiguous, and `out` may be float32."""
+    inputs = x.shape[-1]
+    outputs = out.shape[-1]
+    rows = x.numel() // inputs
+    unrounded = out.dtype == torch.float32
+    kernels.gemm(
+        out.data_ptr(), x.data_ptr(), panels.data_ptr(), bias.data_ptr(), rows, inputs, outputs, gated, unrounded
+    )
 
 
 def _in_panels(matrices: Sequence[torch.Tensor], panel_width: int) -> torch.Tensor:
@@ -77,6 +114,8 @@ class Norm(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = self._kernels.checked(x, self._width)
+        if x.requires_grad:
+            return rms_norm(x.float(), [self._width], self._weight, self._epsilon).to(x.dtype)
         out = torch.empty_like(x)
         rows = x.numel() // self._width
         self._kernels.norm(out.data_ptr(), x.data_ptr(), self._weight.data_ptr(), rows, self._width, self._epsilon)
@@ -87,7 +126,8 @@ class CompiledFusedAttention(FusedAttention):
     """Leaves the rotary embedding to `attention.c`, which reads q, k and v where their one product put them."""
 
     def _attend(self, qkv: torch.Tensor, context: AttentionContext, angles: torch.Tensor | None) -> torch.Tensor:
-        assert isinstance(context.backend, CompiledAttention)
+        if not isinstance(context.backend, CompiledAttention):
+            return super()._attend(qkv, context, angles)
         q_width = self._query_heads * self._dim
         kv_width = self._kv_heads * self._dim
         start = qkv.data_ptr()

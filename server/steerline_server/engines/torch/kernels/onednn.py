@@ -2,6 +2,7 @@
 
 import torch
 
+from steerline_server.engines.torch.kernels.frozen import frozen_product
 from steerline_server.engines.torch.kernels.parts import LinearWeights
 
 _TYPICAL_ROWS = 256  # the size of product that oneDNN chooses the layout for
@@ -16,12 +17,22 @@ class Linear(torch.nn.Module):
         self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), _TYPICAL_ROWS)
         self.bias = None if bias is None else bias.detach().clone()
 
-    def forward(self, x: torch.Tensor, activation: str = "none") -> torch.Tensor:
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if x.requires_grad:
+            return frozen_product(x, self.product, self._input_gradient)
+        return self.product(x)
+
+    def product(self, x: torch.Tensor, activation: str = "none") -> torch.Tensor:
         """Takes [..., rows, inputs], and returns [..., rows, outputs]. `activation` is oneDNN's name for one."""
         product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(
             _padded(x), self.packed, self.bias, attr=activation, scalars=[], algorithm=""
         )
         return product[..., : x.shape[-2], :]
+
+    def _input_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
+        """oneDNN has no transposed product on packed weights, so this one layer's are unpacked for the moment."""
+        weight: torch.Tensor = self.packed.to_dense()  # [outputs, inputs]
+        return gradient @ weight
 
 
 class GatedLinear(torch.nn.Module):
@@ -33,8 +44,11 @@ class GatedLinear(torch.nn.Module):
         self.up = Linear(up)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if x.requires_grad:
+            gated: torch.Tensor = torch.nn.functional.silu(self.gate(x)) * self.up(x)
+            return gated
         padded = _padded(x)  # once, for both products
-        gates: torch.Tensor = self.gate(padded, "swish")  # which is SiLU
+        gates = self.gate.product(padded, "swish")  # which is SiLU
         return gates.mul_(self.up(padded))[..., : x.shape[-2], :]
 
 

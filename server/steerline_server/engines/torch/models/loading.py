@@ -63,6 +63,7 @@ def load_model(checkpoint: Checkpoint, dtype: str | None = None, device: str | N
         else:
             model = _load(checkpoint, auto_class(checkpoint), chosen_dtype, chosen_device)
     checkpoint.check_unchanged()
+    model.requires_grad_(False)  # gradients are only ever taken of states
     return model
 
 

@@ -43,7 +43,7 @@ class PlainPath:
         self._info = info
         self._sites = sites
         self._blocks = decoder_blocks(model)
-        self._head = PlainHead(model)
+        self.head = PlainHead(model)
         self._generator = PlainGenerator(model, info, sites)
         self._token_bytes = token_bytes(model)
         self._kv_cache_bytes = kv_cache_bytes
@@ -78,7 +78,7 @@ class PlainPath:
         layers = len(self._blocks)
         sequences = Sequences(self._info)
         rows = [sequences.add(item) for item in items]
-        forward = PlainPass(sequences.all, self._info, self._head)
+        forward = PlainPass(sequences.all, self._info, self.head)
         readers = BatchReaders(items, rows, forward, READERS)
         final_states = forward.allocate_final_states()
         work = 0.0

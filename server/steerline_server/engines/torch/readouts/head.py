@@ -1,9 +1,11 @@
 """A model's head, which turns the last block's output into logits. Each path has its own way to run it."""
 
+from functools import partial
 from typing import Protocol
 
 import torch
 
+from steerline_server.engines.torch.kernels.frozen import frozen_product
 from steerline_server.engines.torch.kernels.softmax import Softmax
 
 _LOGITS_AT_ONCE = 1 << 24
@@ -48,12 +50,26 @@ def float32_logits(head: torch.nn.Linear, states: torch.Tensor, tokens: torch.Te
 
 def all_float32_logits(head: torch.nn.Linear, states: torch.Tensor) -> torch.Tensor:
     """Widens the weights a few tokens at a time, so that there is never a second copy of them."""
+    if states.requires_grad:  # autograd would keep all the widened weights
+        return frozen_product(states, partial(all_float32_logits, head), partial(_gradient_of_states, head))
     logits = torch.empty(*states.shape[:-1], head.out_features, device=states.device)
-    step = max(_WEIGHTS_AT_ONCE // head.in_features, 1)
-    for start in range(0, head.out_features, step):
-        tokens = slice(start, start + step)
+    for tokens in _token_runs(head):
         logits[..., tokens] = float32_logits(head, states, tokens)
     return logits
+
+
+def _gradient_of_states(head: torch.nn.Linear, gradient: torch.Tensor) -> torch.Tensor:
+    """Takes the logits' gradient, [..., logits], and returns that of the head's input, [..., hidden]."""
+    total = gradient.new_zeros(*gradient.shape[:-1], head.in_features)
+    for tokens in _token_runs(head):
+        total += gradient[..., tokens] @ head.weight[tokens].float()
+    return total
+
+
+def _token_runs(head: torch.nn.Linear) -> list[slice]:
+    """Cuts the vocabulary into the runs whose weights are widened together."""
+    step = max(_WEIGHTS_AT_ONCE // head.in_features, 1)
+    return [slice(start, start + step) for start in range(0, head.out_features, step)]
 
 
 def rows_at_once(head: Head) -> int:

@@ -34,7 +34,7 @@ _TIMES_ITS_OWN = 32
 _COARSE_TIMES_ITS_OWN = 4
 
 
-@torch.inference_mode()
+@torch.no_grad()  # and not inference mode, whose tensors a backward pass cannot use: this makes the fused weights
 def checked_decoder(model: PreTrainedModel, family: Family, sites: ModelSites) -> tuple[Decoder, OwnPass]:
     """Returns the model as a Decoder on our kernels, with the pass that it was checked against; or raises CannotShare.
 

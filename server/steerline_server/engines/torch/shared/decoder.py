@@ -168,6 +168,17 @@ class Decoder:
             rows_done += chunk.count
         return BlockOutput(attending, buffer)
 
+    def block_on(self, layer: int, states: torch.Tensor, context: AttentionContext) -> torch.Tensor:
+        """Runs the context's chunk through the block, on the context's attention. The states are [rows, hidden]."""
+        block = self._blocks[layer]
+        # The block hands its `attention_mask` on to our attention function, which finds all that it needs in it.
+        if self._family.rotary == "none":
+            output: torch.Tensor = block(states[None], attention_mask=context)
+        else:
+            rotary = self._rotary_for(layer, context.chunk)
+            output = block(states[None], attention_mask=context, position_embeddings=rotary)
+        return output[0]  # of [1, rows, hidden]
+
     def logits(self, h: torch.Tensor) -> torch.Tensor:
         """Returns [rows, vocabulary] from the last block's output. The product is in float32, unless quantised."""
         if self.dtype == torch.float32 or self._linear_head is None:
@@ -254,14 +265,7 @@ class Decoder:
         self, layer: int, states: torch.Tensor, chunk: RowChunk, buffer: torch.Tensor, pool: torch.Tensor
     ) -> torch.Tensor:
         """Returns the block's output for one chunk, [rows, hidden]. For KV-only rows it raises KeysStored instead."""
-        block = self._blocks[layer]
-        # The block hands its `attention_mask` on to our attention function, which finds all that it needs in it.
-        context = AttentionContext(self.attention, chunk, buffer, pool, self.windows[layer])
-        if self._family.rotary == "none":
-            output: torch.Tensor = block(states[None], attention_mask=context)
-        else:
-            output = block(states[None], attention_mask=context, position_embeddings=self._rotary_for(layer, chunk))
-        return output[0]  # of [1, rows, hidden]
+        return self.block_on(layer, states, AttentionContext(self.attention, chunk, buffer, pool, self.windows[layer]))
 
     def _rotary_for(self, layer: int, chunk: RowChunk) -> torch.Tensor | tuple[torch.Tensor, ...] | None:
         """Returns the block's `position_embeddings`: a fused block's whole table, or the chunk's cosines and sines."""

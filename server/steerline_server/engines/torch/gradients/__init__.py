@@ -1,0 +1,1 @@
+"""The differentiable pass: each text's own gradient, by the states that leave some layers. Weights are frozen."""

@@ -1,0 +1,81 @@
+"""How much memory the differentiable pass may take, and an estimate of what some texts need.
+
+With the head's logits and one layer's transposed weights, which come on top, the two budgets stay under 2 GB.
+"""
+
+from typing import NamedTuple
+
+from transformers import PreTrainedModel
+
+from steerline_server.engines.torch.models.architectures import attention_heads, kv_shape
+
+PASS_BYTES = 896 << 20  # for one pass
+CACHE_BYTES = 384 << 20  # for what all calls keep between their passes
+FLOAT_BYTES = 4
+# What a block's graph holds, at the most, as counts of arrays. tests/server/test_gradients.py measures each family's.
+_STREAM_ARRAYS = 8
+_HEAD_ARRAYS = 6  # as wide as the query heads together
+_MLP_ARRAYS = 4  # for SiLU; an activation that is written out, such as GPT-2's, keeps each of its steps
+_WRITTEN_OUT_MLP_ARRAYS = 8
+_SCORE_ARRAYS = 4  # [heads, queries, keys]
+_RECURRENT_ARRAYS = 6  # as large as the state of a recurrent layer, such as Mamba's
+
+
+class Footprint(NamedTuple):
+    """The bytes that some texts take in one pass."""
+
+    fixed: int  # the states between the blocks, and what does not vary with the vectors
+    block: int  # one block's graph
+    blocks: int  # how many blocks have a graph
+
+    @property
+    def with_all_graphs(self) -> int:
+        """The peak if every block keeps its graph. The block whose turn it is takes as much again for its gradients."""
+        return self.fixed + (self.blocks + 1) * self.block
+
+    @property
+    def with_recomputation(self) -> int:
+        """The peak if each block is run again just before its backward pass."""
+        return self.fixed + 2 * self.block
+
+    @property
+    def needs_recomputation(self) -> bool:
+        return self.with_all_graphs > PASS_BYTES
+
+
+class GraphSizes(NamedTuple):
+    """The bytes that one block's graph holds."""
+
+    row: int  # for each token that passes through the block
+    score: int  # for each pair of a query and a key, if attention keeps its scores
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> "GraphSizes":
+        """Estimates them from the model's settings, for its widest layer."""
+        row_floats = 0
+        heads = 0
+        for config in model.config.get_text_config().per_layer_config:
+
+            def setting(name: str, config: object = config) -> int:
+                value = getattr(config, name, None)
+                return value if isinstance(value, int) else 0
+
+            hidden = config.hidden_size
+            heads = max(heads, attention_heads(config))
+            heads_width = max(attention_heads(config) * kv_shape(config).head_dim, hidden)
+            dense_width = setting("intermediate_size") or setting("ffn_dim") or setting("n_inner") or 4 * hidden
+            # Each expert that a token is sent to gets its own copy of the token's state.
+            expert_width = (setting("moe_intermediate_size") or dense_width) + hidden
+            experts_width = setting("num_experts_per_tok") * expert_width + setting("shared_expert_intermediate_size")
+            is_silu = getattr(config, "hidden_act", None) == "silu" and not experts_width
+            mlp_arrays = _MLP_ARRAYS if is_silu else _WRITTEN_OUT_MLP_ARRAYS
+            recurrent_width = 2 * hidden * (setting("state_size") or setting("mamba_d_state"))
+            linear_attention_width = setting("linear_num_value_heads") * setting("linear_value_head_dim")
+            floats = (
+                _STREAM_ARRAYS * hidden
+                + _HEAD_ARRAYS * heads_width
+                + mlp_arrays * max(dense_width, experts_width)
+                + _RECURRENT_ARRAYS * (recurrent_width + 4 * linear_attention_width)
+            )
+            row_floats = max(row_floats, floats)
+        return cls(row=row_floats * FLOAT_BYTES, score=_SCORE_ARRAYS * heads * FLOAT_BYTES)
