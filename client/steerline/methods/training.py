@@ -1,8 +1,176 @@
 """The method `train`."""
 
+import asyncio
+import json
+from collections.abc import Iterable, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+from typing import NamedTuple
+
+from steerline import wire
 from steerline.methods.common import Methods
+from steerline.records import Info
+from steerline.runner import checks
+from steerline.runner.block import Prompts
+from steerline.runner.given import Given, read_given
+from steerline.runner.task import OnProgress
+from steerline.trained import Trained
+from steerline.v1 import steerline_pb2 as pb
+from steerline_data.errors import SteerlineError, error_context
+from steerline_data.layers import LayerSpec
+from steerline_data.prompt import EmptyRow, Prompt, PromptLike
+from steerline_data.specs import TemplateOptions
+from steerline_data.training import (
+    DEFAULT_BATCH_SIZE,
+    DEFAULT_LEARNING_RATE,
+    DEFAULT_POSITIONS,
+    DEFAULT_STEPS,
+    TrainSpec,
+)
+from steerline_data.vectors import Vectors
+
+
+class _Sides(NamedTuple):
+    wanted: Given
+    unwanted: Given  # which has no rows, unless the examples are pairs
 
 
 class TrainingMethods(Methods):
-    async def train(self) -> None:
-        raise NotImplementedError
+    async def train(
+        self,
+        examples: Prompts | Iterable[Sequence[PromptLike]],
+        *,
+        layers: LayerSpec | None = None,
+        name: str = "trained",
+        positions: str = DEFAULT_POSITIONS,
+        steps: int = DEFAULT_STEPS,
+        learning_rate: float = DEFAULT_LEARNING_RATE,
+        batch_size: int = DEFAULT_BATCH_SIZE,
+        held_out: float | None = None,
+        seed: int = 0,
+        template_options: TemplateOptions = None,
+        bos: bool = False,
+        progress: OnProgress | None = None,
+    ) -> Trained:
+        """Returns a vector under which the examples' replies are likely, with a row for each of the `layers`.
+
+        Examples are prompts that have a reply, or pairs of a wanted and an unwanted one. `progress` is told of each step.
+        """
+        spec = TrainSpec(
+            layers=layers,
+            positions=positions,
+            steps=steps,
+            learning_rate=learning_rate,
+            batch_size=batch_size,
+            held_out=held_out,
+            seed=seed,
+            template_options=template_options,
+            bos=bos,
+        )
+        Vectors({name: {0: [1.0]}})  # which refuses a bad name before the work, and not after it
+        sides = await asyncio.to_thread(_read_sides, examples)
+        info = await self.runner.info()
+        checks.check_server(info)
+        _check_can_train(info)
+        checks.check_padding(info, [*sides.wanted.unmasked, *sides.unwanted.unmasked])
+        request = _request(spec, sides, info.layers)
+
+        async def attempt() -> list[pb.TrainResponse]:
+            received = []
+            stream = self.runner.connection.stream("Train", lambda: request, fingerprint=info.fingerprint)
+            async with aclosing(stream) as replies:
+                async for reply in replies:
+                    received.append(reply)
+                    if progress and reply.HasField("step"):
+                        progress(reply.step.step, spec.steps)
+            return received
+
+        trained = _trained(await self.runner.connection.retry(attempt), name, spec, info)
+        if progress:
+            progress(spec.steps, spec.steps)  # it may have stopped early
+        return trained
+
+
+def _read_sides(examples: object) -> _Sides:
+    if isinstance(examples, Iterable) and iter(examples) is examples:  # an iterator can be read only once
+        examples = list(examples)
+    if isinstance(examples, list | tuple) and any(map(_is_pair, examples)):
+        if not all(map(_is_pair, examples)):
+            raise SteerlineError("some examples are pairs and some are not; give only pairs, or only prompts")
+        wanted = read_given([pair[0] for pair in examples], "wanted prompt")
+        return _Sides(wanted, read_given([pair[1] for pair in examples], "unwanted prompt"))
+    wanted = read_given(examples, "example")
+    if not wanted.rows:
+        raise SteerlineError("there are no examples")
+    return _Sides(wanted, Given([], []))
+
+
+def _is_pair(example: object) -> bool:
+    """Tells a pair of prompts from one prompt that is a list of two messages, or of two token ids."""
+    if not isinstance(example, list | tuple) or len(example) != 2:
+        return False
+    return all(isinstance(side, Prompt | str | list | tuple) for side in example)
+
+
+def _check_can_train(info: Info) -> None:
+    if "gradients" in info.readouts:
+        return
+    if info.engine != "torch":
+        raise SteerlineError(f"the {info.engine} engine does not support 'gradients', which train needs; use torch")
+    _dtype, _plus, quantisation = info.dtype.partition("+")
+    if quantisation and quantisation != "bitsandbytes":
+        raise SteerlineError(
+            f"a model that is quantised with {quantisation} does not support 'gradients', which train needs; use the "
+            "unquantised model, or one that is quantised with bitsandbytes"
+        )
+    raise SteerlineError("this server does not support 'gradients', which train needs; upgrade it")
+
+
+def _request(spec: TrainSpec, sides: _Sides, layers: int) -> pb.TrainRequest:
+    fields = spec.describe(layers)
+    fields["template_options"] = json.dumps(spec.template_options, ensure_ascii=False) if spec.template_options else ""
+    fields["prompts"] = _messages(sides.wanted, layers)
+    fields["unwanted"] = _messages(sides.unwanted, layers)
+    request = wire.message_of(pb.TrainRequest, fields)
+    if request.ByteSize() > wire.MESSAGE_BYTES:
+        raise SteerlineError(
+            f"the examples take {request.ByteSize()} bytes, and a request holds {wire.MESSAGE_BYTES}; give fewer, as "
+            "--sample N does"
+        )
+    return request
+
+
+def _messages(given: Given, layers: int) -> list[pb.Prompt]:
+    """Leaves out the prompts' choices, which a file may have for another use."""
+    messages = []
+    for number, row in enumerate(given.rows):
+        if isinstance(row, EmptyRow):
+            raise SteerlineError(f"row {row.id!r} is empty; leave it out")
+        with error_context(f"example {number}"):
+            messages.append(wire.prompt_to_wire(replace(row, choices=(), values=()), layers))
+    return messages
+
+
+def _trained(replies: Sequence[pb.TrainResponse], name: str, spec: TrainSpec, info: Info) -> Trained:
+    import polars as pl
+
+    steps = [reply.step for reply in replies if reply.HasField("step")]
+    rows = [reply.row for reply in replies if reply.HasField("row")]
+    records = [wire.set_fields(step, "loss", "held_out_loss") | {"step": step.step} for step in steps]
+    history = pl.DataFrame(records, schema={"step": pl.Int32, "loss": pl.Float64, "held_out_loss": pl.Float64})
+    kept_step = rows[0].kept_step
+    metadata = {
+        "model": info.model,
+        "revision": info.revision,
+        "dtype": info.dtype,
+        "architecture": info.architecture,
+        "model_layers": str(info.layers),
+        "method": f"trained for {kept_step} steps, {spec.positions}",
+        "positions": spec.positions,
+    }
+    if spec.bos:
+        metadata["bos"] = "true"
+    if spec.template_options:
+        metadata["template_options"] = json.dumps(spec.template_options, ensure_ascii=False)
+    by_layer = {row.layer: list(row.values) for row in rows}
+    return Trained(name, by_layer, metadata, spec.positions, history, kept_step, steps[0].held_out)

@@ -722,6 +722,64 @@ class GenerateResponse(_message.Message):
     sample: int
     def __init__(self, token_id: _Optional[int] = ..., text: _Optional[str] = ..., readings: _Optional[_Iterable[float]] = ..., steers: _Optional[_Iterable[int]] = ..., logprob: _Optional[float] = ..., top_logprobs: _Optional[_Mapping[int, float]] = ..., finish_reason: _Optional[str] = ..., monitor: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., sample: _Optional[int] = ...) -> None: ...
 
+class TrainRequest(_message.Message):
+    __slots__ = ("prompts", "unwanted", "layers", "positions", "steps", "learning_rate", "batch_size", "held_out", "seed", "template_options", "bos")
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    UNWANTED_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    HELD_OUT_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    TEMPLATE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    BOS_FIELD_NUMBER: _ClassVar[int]
+    prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
+    unwanted: _containers.RepeatedCompositeFieldContainer[Prompt]
+    layers: _containers.RepeatedScalarFieldContainer[int]
+    positions: str
+    steps: int
+    learning_rate: float
+    batch_size: int
+    held_out: float
+    seed: int
+    template_options: str
+    bos: bool
+    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., unwanted: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., layers: _Optional[_Iterable[int]] = ..., positions: _Optional[str] = ..., steps: _Optional[int] = ..., learning_rate: _Optional[float] = ..., batch_size: _Optional[int] = ..., held_out: _Optional[float] = ..., seed: _Optional[int] = ..., template_options: _Optional[str] = ..., bos: bool = ...) -> None: ...
+
+class TrainResponse(_message.Message):
+    __slots__ = ("step", "row", "usage")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    ROW_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
+    step: TrainStep
+    row: TrainedRow
+    usage: Usage
+    def __init__(self, step: _Optional[_Union[TrainStep, _Mapping]] = ..., row: _Optional[_Union[TrainedRow, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ...) -> None: ...
+
+class TrainStep(_message.Message):
+    __slots__ = ("step", "loss", "held_out_loss", "held_out")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    HELD_OUT_LOSS_FIELD_NUMBER: _ClassVar[int]
+    HELD_OUT_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    loss: float
+    held_out_loss: float
+    held_out: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, step: _Optional[int] = ..., loss: _Optional[float] = ..., held_out_loss: _Optional[float] = ..., held_out: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class TrainedRow(_message.Message):
+    __slots__ = ("layer", "values", "kept_step")
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    KEPT_STEP_FIELD_NUMBER: _ClassVar[int]
+    layer: int
+    values: _containers.RepeatedScalarFieldContainer[float]
+    kept_step: int
+    def __init__(self, layer: _Optional[int] = ..., values: _Optional[_Iterable[float]] = ..., kept_step: _Optional[int] = ...) -> None: ...
+
 class EntailRequest(_message.Message):
     __slots__ = ("texts", "hypotheses")
     TEXTS_FIELD_NUMBER: _ClassVar[int]

@@ -100,6 +100,11 @@ class SteerlineServiceStub(object):
                 request_serializer=steerline_dot_v1_dot_steerline__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=steerline_dot_v1_dot_steerline__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Train = channel.unary_stream(
+                '/steerline.v1.SteerlineService/Train',
+                request_serializer=steerline_dot_v1_dot_steerline__pb2.TrainRequest.SerializeToString,
+                response_deserializer=steerline_dot_v1_dot_steerline__pb2.TrainResponse.FromString,
+                _registered_method=True)
         self.Entail = channel.unary_unary(
                 '/steerline.v1.SteerlineService/Entail',
                 request_serializer=steerline_dot_v1_dot_steerline__pb2.EntailRequest.SerializeToString,
@@ -199,6 +204,14 @@ class SteerlineServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Train(self, request, context):
+        """Finds vectors by gradient descent, under which the examples' replies are likely. It needs "gradients" among Info's
+        readouts. A loss that diverges, or never improves on the held-out examples, fails the call with OUT_OF_RANGE.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Entail(self, request, context):
         """Says how far each text entails its hypothesis, by the server's small judging model.
         """
@@ -263,6 +276,11 @@ def add_SteerlineServiceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=steerline_dot_v1_dot_steerline__pb2.GenerateRequest.FromString,
                     response_serializer=steerline_dot_v1_dot_steerline__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Train': grpc.unary_stream_rpc_method_handler(
+                    servicer.Train,
+                    request_deserializer=steerline_dot_v1_dot_steerline__pb2.TrainRequest.FromString,
+                    response_serializer=steerline_dot_v1_dot_steerline__pb2.TrainResponse.SerializeToString,
             ),
             'Entail': grpc.unary_unary_rpc_method_handler(
                     servicer.Entail,
@@ -578,6 +596,33 @@ class SteerlineService(object):
             '/steerline.v1.SteerlineService/Generate',
             steerline_dot_v1_dot_steerline__pb2.GenerateRequest.SerializeToString,
             steerline_dot_v1_dot_steerline__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Train(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/steerline.v1.SteerlineService/Train',
+            steerline_dot_v1_dot_steerline__pb2.TrainRequest.SerializeToString,
+            steerline_dot_v1_dot_steerline__pb2.TrainResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -9,6 +9,7 @@ from typer import Argument, Option
 from steerline_cli.commands.convert import convert
 from steerline_cli.commands.extract import extract
 from steerline_cli.commands.fit import fit
+from steerline_cli.commands.train import train
 from steerline_cli.flags.groups import with_flag_groups
 from steerline_cli.flags.model import ModelFlags
 from steerline_cli.output.terminal import echo, echo_table
@@ -17,6 +18,7 @@ from steerline_data.errors import SteerlineError
 app = typer.Typer(help="Make, convert and inspect vector sets.", no_args_is_help=True)
 app.command()(extract)
 app.command()(fit)
+app.command()(train)
 app.command()(convert)
 
 

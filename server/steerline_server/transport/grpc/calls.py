@@ -23,7 +23,12 @@ from steerline_server.transport.grpc.errors import status_of
 from steerline_server.transport.grpc.requests import read_request
 
 # The limit that a method counts against, where that is not "streams".
-_LIMITS: dict[str, Limit | None] = {"Info": None, "Score": "queued_calls", "Tokenize": "queued_calls"}
+_LIMITS: dict[str, Limit | None] = {
+    "Info": None,
+    "Score": "queued_calls",
+    "Tokenize": "queued_calls",
+    "Entail": "queued_calls",
+}
 # A timeout is rounded up on the wire, so the caller's own timer fires before ours: by up to this share, and seconds.
 _EARLY_SHARE = 0.02
 _EARLY_SECONDS = 0.1

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TypeVar
 
 from steerline.v1 import steerline_pb2 as pb
-from steerline_data.errors import SteerlineError
+from steerline_data.errors import SteerlineError, error_context
 from steerline_data.specs import Spec
 from steerline_data.vectors import combined_hash
 from steerline_server.calls.capture import capture
@@ -21,9 +21,10 @@ from steerline_server.calls.loss import loss
 from steerline_server.calls.patch import patch
 from steerline_server.calls.score import score
 from steerline_server.calls.sweep import sweep
+from steerline_server.calls.train import train
 from steerline_server.scheduling.chunks import Usage
 from steerline_server.transport.admission import Admission
-from steerline_server.transport.grpc import replies, specs
+from steerline_server.transport.grpc import replies, specs, training
 from steerline_server.transport.grpc.calls import AdmittedCall, Context, admitted
 from steerline_server.transport.grpc.requests import read_labels, read_prompts, refuse_unknown_fields
 from steerline_server.transport.grpc.tokenizing import tokenize
@@ -123,6 +124,17 @@ class Service:
                     if token.finish_reason:
                         unfinished -= 1
                     await context.write(replies.token_reply(token, None if unfinished else call.usage))
+
+    async def Train(self, message: pb.TrainRequest, context: Context) -> None:
+        async with self._admitted("Train", context) as call:
+            refuse_unknown_fields(message)
+            spec = training.train_spec(message)
+            wanted = call.request(spec, message.prompts)
+            with error_context("unwanted"):
+                unwanted = call.request(spec, message.unwanted)
+            async with aclosing(train(call.backend, spec, wanted, unwanted, call.usage)) as results:
+                async for result in results:
+                    await context.write(training.train_reply(result, call.usage))
 
     async def Entail(self, message: pb.EntailRequest, context: Context) -> pb.EntailResponse:
         async with self._admitted("Entail", context) as call:
