@@ -54,7 +54,7 @@ class TrainingMethods(Methods):
     ) -> Trained:
         """Returns a vector under which the examples' replies are likely, with a row for each of the `layers`.
 
-        Examples are prompts that have a reply, or pairs of a wanted and an unwanted one. `progress` is told of each step.
+        Examples are prompts that have a reply, or pairs of a wanted and an unwanted one. `progress` counts steps.
         """
         spec = TrainSpec(
             layers=layers,

@@ -1,7 +1,7 @@
 """How a call ended, by gRPC's names for its statuses. The log and the metrics use them for every transport."""
 
 from steerline_data.errors import CannotWrite, SteerlineError
-from steerline_server.errors import NotFinite, NotFound
+from steerline_server.errors import NotFinite, NotFound, NotLearned
 from steerline_server.limits import OverLimit
 from steerline_server.transport.admission import OtherModel, Stopping, Unauthenticated
 
@@ -11,6 +11,7 @@ _OUTCOMES = (
     (Stopping, "UNAVAILABLE"),
     (NotFound, "NOT_FOUND"),
     (NotFinite, "OUT_OF_RANGE"),
+    (NotLearned, "OUT_OF_RANGE"),
     (OverLimit, "RESOURCE_EXHAUSTED"),
     (MemoryError, "RESOURCE_EXHAUSTED"),
     (CannotWrite, "FAILED_PRECONDITION"),

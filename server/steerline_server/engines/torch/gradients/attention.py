@@ -80,4 +80,5 @@ def _attend(queries: torch.Tensor, keys_and_values: torch.Tensor, scoring: Scori
         sinks = scoring.sinks.float()[:, None, None].expand(-1, len(queries), 1)
         scores = torch.cat([scores, sinks], 2)
     weights = scores.softmax(2)[..., : len(positions)]  # a sink takes its share, and has no value
-    return (weights @ v.repeat_interleave(heads_per_key, 0)).transpose(0, 1)
+    output = torch.matmul(weights, v.repeat_interleave(heads_per_key, 0))
+    return output.transpose(0, 1)
