@@ -29,7 +29,7 @@ HELD_OUT = [
 ]
 
 
-def made_up_tuned(name="pirate", hidden=8, alpha=1.0, layer=1, **changes):
+def made_up_tuned(name="pirate", hidden=64, alpha=1.0, layer=1, **changes):
     """A steer that works. The steered reply to question N has a trait of N / 10, and the questions are shuffled."""
     replies = [
         (case, f"Question {number}?", f"The {case} reply {number}.", number / 10, 1.0, None)
@@ -43,7 +43,7 @@ def made_up_tuned(name="pirate", hidden=8, alpha=1.0, layer=1, **changes):
         judge_auroc=0.97,
         outcome="works",
         reason="It is ahead of the unsteered model and of a random direction, and stays fluent.",
-        steers=[Steer(name, [layer], alpha=alpha, positions="answer")],
+        steers=[Steer(name, [layer], alpha=alpha, positions="reply")],
         vectors=Vectors({name: {layer: np.random.default_rng(layer).normal(size=hidden)}}),
         trials=pl.DataFrame(TRIALS, TRIALS_SCHEMA, orient="row"),
         held_out=pl.DataFrame(HELD_OUT, HELD_OUT_SCHEMA, orient="row"),

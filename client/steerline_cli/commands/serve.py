@@ -6,7 +6,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from steerline_cli.flags.model import Device, Dtype, Engine, Revision
-from steerline_cli.flags.steers import Saes, VectorFiles, load_sets
+from steerline_cli.flags.steers import Saes, VectorFiles, load_sets, read_tuned
+from steerline_cli.output.terminal import echo
+from steerline_data.errors import SteerlineError
 from steerline_data.extras import require_extra
 
 
@@ -28,6 +30,10 @@ def serve(
     presets: Annotated[
         Path | None,
         Option(metavar="FILE.jsonl", help="Cases, as for sweep --cases. Over HTTP, each is a model's name."),
+    ] = None,
+    tuned: Annotated[
+        list[Path] | None,
+        Option(metavar="DIR", help="A folder of `steerline tune`, as a preset with its vector's name. Repeatable."),
     ] = None,
     vectors: VectorFiles = None,
     sae: Saes = None,
@@ -63,6 +69,15 @@ def serve(
     for text in limit or ():
         name, _, value = text.partition("=")
         limits[name] = value
+    steers_by_preset = read_cases(presets) if presets else {}
+    tuned_by_name = read_tuned(tuned)
+    for name, found in tuned_by_name.items():
+        if name in steers_by_preset:
+            raise SteerlineError(f"{presets} has a preset {name!r}, which is the name of a --tuned vector; rename it")
+        if http_port is None:
+            echo(f"Without --http-port, {name!r} is no preset: it steers only the calls that give its steer", err=True)
+        else:
+            steers_by_preset[name] = list(found.steers)
     run_server = entry_points(group="steerline")["serve"].load()  # the command itself imports nothing of the server
     run_server(
         model=model,
@@ -73,8 +88,8 @@ def serve(
         host=host,
         port=port,
         http_port=http_port,
-        presets=read_cases(presets) if presets else {},
-        vectors=load_sets(vectors, sae),
+        presets=steers_by_preset,
+        vectors=load_sets(vectors, sae, tuned_by_name.values()),
         data_dir=data_dir,
         batch_tokens=batch_tokens,
         kv_cache_bytes=kv_cache_bytes,

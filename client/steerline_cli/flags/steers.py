@@ -1,7 +1,9 @@
 """The flags that give vector sets, SAEs and steers."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,6 +13,7 @@ from steerline_data.errors import SteerlineError, error_context
 
 if TYPE_CHECKING:
     import steerline as sl
+    from steerline_data.tuned.description import TunedSteer
 
 VectorFiles = Annotated[
     list[Path] | None, Option("--vectors", help="A vector set, or another tool's file. Repeatable.")
@@ -30,12 +33,38 @@ class SteerFlags:
         list[str] | None,
         Option(metavar="JSON", help='Such as \'{"vector": "v", "layers": [12], "alpha": 4}\'. May be repeated.'),
     ] = None
+    tuned: Annotated[
+        list[Path] | None,
+        Option(metavar="DIR", help="The steer that `steerline tune` left there, with its vector. May be repeated."),
+    ] = None
 
     def steers(self) -> list["sl.Steer"]:
-        return parse_steers(self.steer, "--steer")
+        """Returns the steers of --tuned, and then those of --steer."""
+        tuned_steers = [steer for tuned in self._tuned_by_name.values() for steer in tuned.steers]
+        return [*tuned_steers, *parse_steers(self.steer, "--steer")]
 
     def load_sets(self) -> list["sl.Vectors | sl.Sae"]:
-        return load_sets(self.vectors, self.sae)
+        return load_sets(self.vectors, self.sae, self._tuned_by_name.values())
+
+    @cached_property
+    def _tuned_by_name(self) -> dict[str, "TunedSteer"]:
+        return read_tuned(self.tuned)
+
+
+def read_tuned(folders: list[Path] | None) -> dict[str, "TunedSteer"]:
+    """Returns the steer in each folder of --tuned, by the name of its vector."""
+    from steerline_data.tuned.description import read_tuned_steer
+
+    by_name = {}
+    for folder in folders or ():
+        tuned = read_tuned_steer(folder)
+        if tuned.name in by_name:
+            raise SteerlineError(
+                f"the vector of {folder} is named {tuned.name!r}, as is that of an earlier --tuned; "
+                "leave one out, or tune it again from a trait file with another `name`"
+            )
+        by_name[tuned.name] = tuned
+    return by_name
 
 
 def parse_steers(texts: list[str] | None, flag: str) -> list["sl.Steer"]:
@@ -45,13 +74,16 @@ def parse_steers(texts: list[str] | None, flag: str) -> list["sl.Steer"]:
         return [Steer.from_json(text) for text in texts or ()]
 
 
-def load_sets(files: list[Path] | None, saes: list[str] | None = None) -> list["sl.Vectors | sl.Sae"]:
-    """Returns the sets of --vectors, and then the SAEs of --sae. Files of one space and width become one set."""
+def load_sets(
+    files: list[Path] | None, saes: list[str] | None = None, tuned: Iterable["TunedSteer"] = ()
+) -> list["sl.Vectors | sl.Sae"]:
+    """Returns the sets of --vectors and --tuned, and then the SAEs of --sae. Sets of one space and width become one."""
     from steerline_data.vectors import Vectors
 
+    sets = [Vectors.load(file) for file in files or ()]
+    sets += [steer.vectors for steer in tuned]
     by_space_and_width: dict[tuple[str, int], Vectors] = {}
-    for file in files or ():
-        vectors = Vectors.load(file)
+    for vectors in sets:
         key = (vectors.space, vectors.hidden)
         if key in by_space_and_width:
             vectors = by_space_and_width[key] | vectors

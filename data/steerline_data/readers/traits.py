@@ -10,14 +10,15 @@ from typing import Any
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.readers.formats.cells import check_characters
 from steerline_data.readers.formats.limits import MIB, measure, too_deep
-from steerline_data.readers.formats.text import read_text
 from steerline_data.readers.formats.yaml_files import read_yaml
 from steerline_data.trait import Example, Trait
 
 _ENDINGS = (".json", ".yaml", ".yml")
-_MOST_MIB = 4
+_MOST_MIB = 1
 _FIELDS = [field.name for field in dataclasses.fields(Trait)]
 _PERSONA_KEYS = ("instruction", "eval_prompt")  # besides `questions`, which a Trait has too
+_SIDES = ("pos", "neg")
+_INSTRUCTION = '{"pos": SYSTEM PROMPT, "neg": SYSTEM PROMPT}'
 _NO_VALUE = (None, "", "null", "~")  # our YAML loader leaves a null as the text that was written
 
 
@@ -42,8 +43,12 @@ def as_trait(given: str | os.PathLike[str] | Trait) -> Trait:
 def read_trait(path: str | os.PathLike[str]) -> Trait:
     """Reads a file that ends in .json as JSON, and any other as YAML."""
     path = Path(path)
-    _check_size(path)
-    document = _read_json(path) if path.suffix.lower() == ".json" else read_yaml(path)
+    try:
+        if path.stat().st_size > _MOST_MIB * MIB:
+            raise SteerlineError(f"{path} is larger than the {_MOST_MIB} MiB of a trait file; give fewer examples")
+        document = _read_json(path) if path.suffix.lower() == ".json" else read_yaml(path)
+    except OSError as error:
+        raise SteerlineError(f"cannot read the trait file {path}: {error.strerror}") from None
     with error_context(str(path)):
         if not isinstance(document, dict):
             raise SteerlineError(
@@ -66,22 +71,14 @@ def trait_from_fields(given: Mapping[str, object]) -> Trait:
     return Trait(**fields)
 
 
-def _check_size(path: Path) -> None:
-    try:
-        size = path.stat().st_size
-    except OSError as error:
-        raise SteerlineError(f"cannot read the trait file {path}: {error.strerror}") from None
-    if size > _MOST_MIB * MIB:
-        raise SteerlineError(f"{path} is larger than the {_MOST_MIB} MiB that a trait file may be; give fewer examples")
-
-
 def _read_json(path: Path) -> object:
-    text = read_text(path)
     with error_context(str(path)):
         try:
-            document = json.loads(text, object_pairs_hook=_each_key_once)
+            document = json.loads(path.read_bytes(), object_pairs_hook=_each_key_once)
         except RecursionError:
             raise too_deep() from None
+        except UnicodeDecodeError as error:
+            raise SteerlineError(f"it cannot be decoded at byte {error.start}; save it as UTF-8") from None
         except ValueError as error:
             raise SteerlineError(f"it is not valid JSON ({error})") from None
         measure(document)  # refuses a value that is nested too deeply
@@ -106,10 +103,12 @@ def _from_persona(document: Mapping[str, object], path: Path) -> dict[str, objec
     if "positive" in document or "negative" in document:
         raise SteerlineError("give either instruction, or positive and negative")
     instructions = document["instruction"]
-    if not isinstance(instructions, list) or not instructions or not all(map(_is_instruction, instructions)):
-        raise SteerlineError(
-            f'instruction must be a list of {{"pos": SYSTEM PROMPT, "neg": SYSTEM PROMPT}}, not {instructions!r:.60}'
-        )
+    if not isinstance(instructions, list) or not instructions:
+        raise SteerlineError(f"instruction must be a list of {_INSTRUCTION}, not {instructions!r:.60}")
+    for number, instruction in enumerate(instructions):
+        texts = _with_values(instruction, _SIDES, f"instruction {number}") if isinstance(instruction, dict) else {}
+        if not all(isinstance(texts.get(side), str) for side in _SIDES):
+            raise SteerlineError(f"instruction {number} must be {_INSTRUCTION}, not {instruction!r:.60}")
     derived = {
         "description": instructions[0]["pos"],
         "name": path.stem,
@@ -117,10 +116,6 @@ def _from_persona(document: Mapping[str, object], path: Path) -> dict[str, objec
         "negative": [instruction["neg"] for instruction in instructions],
     }
     return derived | {key: value for key, value in document.items() if key not in _PERSONA_KEYS}
-
-
-def _is_instruction(given: object) -> bool:
-    return isinstance(given, dict) and given.keys() == {"pos", "neg"}
 
 
 def _example_texts(example: object, number: int) -> object:

@@ -1,7 +1,6 @@
 """A `Tuned` in words: what `print` shows, and the page of all its replies."""
 
 import io
-import json
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -12,6 +11,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from steerline_data.display import visible
+from steerline_data.layers import format_layers
+from steerline_data.steer import Steer
 from steerline_data.tuned.description import Outcome, given_fields
 
 if TYPE_CHECKING:
@@ -26,7 +27,6 @@ VERDICTS: Mapping[Outcome, str] = {
 _WIDTH = 100  # columns
 _LONGEST_SHOWN = 240  # characters of a text, where it is printed
 _QUARTILES = (0.75, 0.5, 0.25)
-_READING_ORDER = ("unsteered", "steered", "prompted", "random")
 
 
 class _Reply(NamedTuple):
@@ -46,7 +46,7 @@ def replies_page(tuned: "Tuned") -> str:
     """Returns Markdown with every reply, by question. All that a user or a model wrote is in code blocks."""
     parts = ["# Replies", _code_block(_findings(tuned))]
     for number, answers in enumerate(tuned.replies.partition_by("question"), start=1):
-        by_case = answers.sort(pl.col("case").replace_strict(_READING_ORDER, range(4), default=4), maintain_order=True)
+        by_case = answers.sort(pl.col("case") != "unsteered", maintain_order=True)  # before, and then after
         parts.append(f"## Question {number}")
         parts.append(_code_block([_exchange(_replies(by_case), whole=True)]))
     return "\n\n".join(parts) + "\n"
@@ -70,9 +70,17 @@ def _facts(tuned: "Tuned") -> Table:
     if not tuned.trials.is_empty():
         facts.add_row("trials", f"{len(tuned.trials)}, of which {tuned.trials['trait'].count()} generated replies")
     for steer in tuned.steers:
-        as_the_flag_takes_it = json.dumps(given_fields(steer), ensure_ascii=False)
-        facts.add_row("steer" if tuned.works else "best try", _plain(as_the_flag_takes_it))
+        facts.add_row("steer" if tuned.works else "best try", _plain(_described(steer)))
     return facts
+
+
+def _described(steer: Steer) -> str:
+    """Returns a steer's vector, layers and dose, and those of its other fields that are not the default."""
+    shown = {"vector": steer.vector, "layers": steer.layers, "alpha": steer.alpha} | given_fields(steer)
+    shown["alpha"] = f"{steer.alpha:g}"
+    if isinstance(steer.layers, tuple):
+        shown["layers"] = format_layers(steer.layers)
+    return ", ".join(f"{name} {value}" for name, value in shown.items())
 
 
 def _held_out_table(held_out: pl.DataFrame) -> Table:
