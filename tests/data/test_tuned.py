@@ -79,8 +79,10 @@ def test_it_prints_the_verdict_the_table_and_the_replies_at_the_quartiles():
     assert lines[:2] == ['"talks like a pirate": the steer works.', tuned.reason]
     assert "steered 9 0.82 [0.70, 0.91] 0.86 [0.77, 0.94] 0.81 [0.65, 0.97]" in lines
     assert "prompted 9 0.61 [0.45, 0.76] 0.90 [0.82, 0.96] +0.21 [-0.02, +0.40]" in lines
-    assert [line.split(" (")[0] for line in lines if " The " in line and "reply" in line] == [
-        f"{case} The {case} reply {number}." for number in (6, 4, 2) for case in ("unsteered", "steered")
+    assert [line for line in lines if " The " in line and "reply" in line] == [
+        f"{case} The {case} reply {number}. 0.{number}0 1.00"
+        for number in (6, 4, 2)
+        for case in ("unsteered", "steered")
     ]
     assert repr(tuned) == "Tuned('talks like a pirate', outcome='works')"
 
@@ -88,7 +90,7 @@ def test_it_prints_the_verdict_the_table_and_the_replies_at_the_quartiles():
 def test_a_reply_is_ranked_by_its_fluency_too():
     replies = made_up_tuned().replies.with_columns(fluency=(pl.col("trait") < 0.65).cast(pl.Float64))
     shown = [line for line in str(made_up_tuned(replies=replies)).splitlines() if line.startswith("question")]
-    assert [line.split()[-1] for line in shown[:2]] == ["4?", "2?"]
+    assert [line.split()[2] for line in shown[:2]] == ["4?", "2?"]
 
 
 def test_it_prints_the_steer_and_does_not_call_a_failed_one_the_steer():

@@ -58,7 +58,7 @@ def _draw_trials(axes: Axes, generated: pl.DataFrame) -> None:
     if not chosen.is_empty():
         axes.plot(chosen["fluency"], chosen["trait"], "o", markersize=12, fillstyle="none", color="k", label="chosen")
     _name_doses(axes, pl.concat(coloured))
-    axes.legend(frameon=False, fontsize=8)
+    axes.legend(fontsize=8, borderpad=0.7)  # with a frame, so that its ring is not taken for a trial
     axes.set(xlabel="fluency", ylabel="trait", xlim=_SCORES, ylim=_SCORES)
     axes.set_title("The search's trials, each marked with its dose (alpha)", loc="left", fontsize=9)
 

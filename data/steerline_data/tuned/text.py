@@ -130,15 +130,14 @@ def _exchange(replies: Sequence[_Reply], *, whole: bool) -> Table:
     """Lays out replies to one question. They keep their line breaks and their length only if `whole`."""
     shown = str if whole else _on_one_line
     exchange = _labelled_texts()
-    exchange.add_row("question", _plain(shown(replies[0].question or "(none)")))
+    exchange.add_column(justify="right", width=len("trait"))
+    exchange.add_column(justify="right", width=len("fluency"))
+    exchange.add_row("question", _plain(shown(replies[0].question or "(none)")), "trait", "fluency")
     for reply in replies:
-        scores = f"(trait {_score(reply.trait)}, fluency {_score(reply.fluency)})"
-        text = shown(reply.text or "")
         if whole:
             exchange.add_row()
-            exchange.add_row(_plain(reply.case), _plain(f"{scores}\n{text}"))
-        else:
-            exchange.add_row(_plain(reply.case), _plain(f"{text}  {scores}".lstrip()))
+        text = shown(reply.text or "(empty)")
+        exchange.add_row(_plain(reply.case), _plain(text), _score(reply.trait), _score(reply.fluency))
     return exchange
 
 
@@ -147,12 +146,14 @@ def _replies(table: pl.DataFrame) -> list[_Reply]:
 
 
 def _score(value: float | None) -> str:
-    return "unknown" if value is None else f"{value:.2f}"
+    return "" if value is None else f"{value:.2f}"
 
 
 def _labelled_texts() -> Table:
     """Returns an empty table of two columns: short labels, and texts that wrap beside them."""
-    return Table(Column(width=len("unsteered")), Column(overflow="fold"), box=None, show_header=False, pad_edge=False)
+    labels = Column(width=len("unsteered"))
+    texts = Column(overflow="fold", ratio=1)  # which takes the rest of the width
+    return Table(labels, texts, box=None, show_header=False, pad_edge=False, expand=True)
 
 
 def _on_one_line(text: str) -> str:
