@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 import typer.main
-from openai import OpenAI
+from openai import BadRequestError, OpenAI
 
 import steerline as sl
 from steerline_cli.main import app
@@ -80,6 +80,8 @@ def test_a_server_has_the_steer_as_a_preset_and_holds_its_vector(tiny_model, fol
         assert [model.id for model in api.models.list()] == [str(tiny_model()), "pirate"]
         completion = api.completions.create(model="pirate", prompt=PROMPT, max_tokens=8, temperature=0)
         assert completion.choices[0].text == expected
+        with pytest.raises(BadRequestError, match="preset 'pirate'"):
+            api.completions.create(model="pirate", prompt=PROMPT, max_tokens=0, echo=True, logprobs=1)
         assert text(over_grpc, steers=PIRATE.steers) == expected
         assert text(over_grpc) == text(client)
 
