@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypedDict, Unpack
 
+from steerline_data.cases import CaseFields
 from steerline_data.prompt import EmptyRow, Prompt
 from steerline_data.steer import Steer
 
@@ -56,8 +57,8 @@ def read_pairs(path: File, **options: Unpack[FileOptions]) -> list[tuple[Prompt,
     return [pair for pair in rows if not isinstance(pair, EmptyRow)]
 
 
-def read_cases(path: File) -> dict[str, list[Steer]]:
-    """Returns each case's steers, by its name."""
+def read_cases(path: File) -> dict[str, list[Steer] | CaseFields]:
+    """Returns each case by its name: its steers or, if it has a system prompt, a dict of `system` and `steers`."""
     from steerline_data.readers import cases
 
-    return cases.read_cases(Path(path))
+    return cases.read_prompted_cases(Path(path))

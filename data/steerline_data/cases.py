@@ -2,27 +2,36 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, field, replace
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, NamedTuple, Self, TypedDict
 
-from pydantic import BeforeValidator, InstanceOf, Strict, model_validator
+from pydantic import AfterValidator, BeforeValidator, InstanceOf, PlainValidator, Strict, model_validator
 
-from steerline_data.errors import SteerlineError
+from steerline_data.errors import SteerlineError, error_context
 from steerline_data.field_types import (
     NOT_A_VECTOR,
     Float32,
     HeadList,
-    LayerList,
     Name,
     PositionsText,
     SiteName,
     not_a_float32,
 )
-from steerline_data.layers import LayerSpec, model_layers
+from steerline_data.layers import GridLayerSpec, LayerSpec, model_layers, parse_grid_layers, parse_layers
 from steerline_data.sites import DEFAULT_SITE, check_heads, described_site
 from steerline_data.steer import OpName, ScaleName, Steer, SteerList
 from steerline_data.validation import checked_as, list_of, listed, record, refusal, such_that, tuple_of
 
-NamedCases = Mapping[str, Sequence[Steer]]
+MOST_PROMPTED_RUNS = 1 << 16  # in one call: its prompts times its cases that have a system prompt
+
+
+class CaseFields(TypedDict, total=False):
+    """A case that is more than its steers."""
+
+    system: str | None  # takes the place of each chat's own system message, or goes first
+    steers: Sequence[Steer]
+
+
+NamedCases = Mapping[str, Sequence[Steer] | CaseFields]
 LayersOf = Callable[[str], Sequence[int]]  # from a vector's name to the layers at which it has a row
 
 _VectorNames = Annotated[
@@ -38,20 +47,42 @@ _CaseSteers = Annotated[
     tuple_of(InstanceOf[Steer]),
     BeforeValidator(lambda given: [given] if isinstance(given, Steer) else given),
 ]
+
+
+@record(kw_only=True)
+class _Case:
+    system: Annotated[str | None, refusal("system must be a string, not {given!r:.60}")] = None
+    steers: Annotated[_CaseSteers, refusal("steers must be a list of Steer objects, not {given!r:.60}")] = ()
+
+
+def _checked_cases(given: Mapping[str, object]) -> dict[str, CaseFields]:
+    """Returns each case with both of its fields, given those or only its steers."""
+    checked: dict[str, CaseFields] = {}
+    for name, case in given.items():
+        fields = case if isinstance(case, Mapping) else {"steers": case}
+        with error_context(f"case {name!r}"):
+            if not fields or not fields.keys() <= CaseFields.__annotations__.keys():
+                raise SteerlineError(
+                    f"steers must be a list of Steer objects, or a dict of system and steers; not {case!r:.60}"
+                )
+            valid = _Case(**fields)
+        checked[name] = {"system": valid.system, "steers": valid.steers}
+    return checked
+
+
 _NamedCases = Annotated[
     NamedCases,
-    checked_as(Annotated[dict[_CaseName, _CaseSteers], Strict(False)]),  # not strict: any mapping will do
+    checked_as(Annotated[dict[_CaseName, object], Strict(False)]),  # not strict: any mapping will do
     such_that(len),
-    refusal(
-        "cases must map one or more names to lists of steers, not {given!r:.60}",
-        of_member="case {key!r}: steers must be a list of Steer objects, not {given!r:.60}",
-    ),
+    refusal("cases must map one or more names to lists of steers, not {given!r:.60}"),
+    AfterValidator(_checked_cases),
 ]
 
 
 class NamedCase(NamedTuple):
     name: str | None  # None for the baseline
     steers: Sequence[Steer]  # without the background
+    system: str | None = None
 
     def columns(self) -> dict[str, object]:
         """Returns the case's name, and each of the grid's columns on which its steers agree."""
@@ -63,18 +94,35 @@ class NamedCase(NamedTuple):
                     agreed[column] = value
         return agreed
 
+    def describe(self, layers: int) -> dict[str, object]:
+        """Returns the proto's fields."""
+        described: dict[str, object] = {"name": self.name, "steers": [steer.describe(layers) for steer in self.steers]}
+        if self.system is not None:
+            described["system"] = self.system
+        return described
+
+
+class PromptedCase(NamedTuple):
+    """A case that has a system prompt."""
+
+    place: int  # among the cases, where the baseline is 0
+    name: str
+    system: str
+    steers: Sequence[Steer]  # without the background
+
 
 @record()
 class Cases:
     """Either `named` cases, or a grid of `vectors` x `layers` x `alphas`, whose steers have the other fields.
 
-    In a grid, `layers="all"` means the layers at which each vector has a row.
+    In a grid, `layers="all"` means the layers at which each vector has a row. A string in a list of layers is a
+    band: `["10-14", 16]` gives two cases for each alpha.
     """
 
     vectors: _VectorNames = ()
     alphas: Annotated[Sequence[float], list_of(_Alpha, "numbers")] = ()
     _: KW_ONLY
-    layers: LayerList = "all"
+    layers: Annotated[GridLayerSpec, PlainValidator(parse_grid_layers)] = "all"
     op: OpName = "add"
     scale: ScaleName = "absolute"
     positions: PositionsText = "all"
@@ -111,13 +159,33 @@ class Cases:
         return bool(self.alphas) or self.op == "zero"
 
     @property
+    def prompted(self) -> list[PromptedCase]:
+        """Lists the cases that have a system prompt."""
+        return [
+            PromptedCase(place, case.name, case.system, case.steers)
+            for place, case in enumerate(self._named_cases(), 1)
+            if case.name and case.system is not None
+        ]
+
+    @property
+    def unprompted_steers(self) -> list[Steer]:
+        """Lists the background, and the steers of the named cases that have no system prompt."""
+        own = [steer for case in self._named_cases() if case.system is None for steer in case.steers]
+        return [*own, *self.background]
+
+    @property
+    def change_anything(self) -> bool:
+        """Tells whether there is any steer or system prompt."""
+        return bool(self.steers or self.prompted)
+
+    @property
     def steers(self) -> list[Steer]:
         """Lists every steer, the background's last. A grid's first vector and alpha stand for the others."""
         steers = []
         if self.is_grid:
             steers = [self._first_vectors_steer(self._grid_alphas()[0])]
         elif self.named:
-            steers = [steer for case in self.named.values() for steer in case]
+            steers = [steer for case in self._named_cases() for steer in case.steers]
         return [*steers, *self.background]
 
     def with_steers(self, steers: Sequence[Steer]) -> "Cases":
@@ -139,37 +207,49 @@ class Cases:
     def expanded(self, layers: int, layers_of: LayersOf) -> Iterator[NamedCase]:
         """Yields the baseline and then the cases. A grid's come by vector, then layer, then alpha."""
         yield NamedCase(None, ())
-        if self.named:
-            for name, steers in self.named.items():
-                yield NamedCase(name, steers)
-        elif self.is_grid:
-            for vector in self._grid_vectors():
-                for layer in self._grid_layers(vector, layers, layers_of):
-                    for alpha in self._grid_alphas():
-                        name = f"{vector} layer={layer} alpha={alpha!r}" if vector else f"zero layer={layer}"
-                        yield NamedCase(name, (self._grid_steer(vector, (layer,), alpha),))
+        yield from self._grid_cases(layers, layers_of) if self.is_grid else self._named_cases()
 
     def describe(self, layers: int) -> dict[str, object]:
-        """Returns the proto's fields."""
+        """Returns the proto's fields. Its grid has no bands, so a grid that has some goes as named cases."""
         described: dict[str, object] = {}
-        if self.is_grid:
+        if self.named:
+            described["cases"] = [case.describe(layers) for case in self._named_cases()]
+        elif any(isinstance(member, str) for member in self._listed_layers()):
+            described["cases"] = [case.describe(layers) for case in self._grid_cases(layers, layers_of=None)]
+        elif self.is_grid:
             described = {
                 "vectors": self.vectors,
                 "alphas": self.alphas,
                 "op": self.op,
                 "scale": self.scale,
                 "positions": self.positions,
-                "layers": () if self.layers == "all" else model_layers(self.layers, layers),
+                "layers": () if self.layers == "all" else self._grid_layers(None, layers, layers_of=None),
                 **described_site(self.site, self.heads),
             }
-        if self.named:
-            described["cases"] = [
-                {"name": name, "steers": [steer.describe(layers) for steer in steers]}
-                for name, steers in self.named.items()
-            ]
         if self.background:
             described["background"] = [steer.describe(layers) for steer in self.background]
         return described
+
+    def _named_cases(self) -> Iterator[NamedCase]:
+        for name, case in (self.named or {}).items():
+            assert isinstance(case, Mapping)  # as its check left it
+            yield NamedCase(name, case["steers"], case["system"])
+
+    def _grid_cases(self, layers: int, layers_of: LayersOf | None) -> Iterator[NamedCase]:
+        for vector in self._grid_vectors():
+            for layer in self._grid_layers(vector, layers, layers_of):
+                for alpha in self._grid_alphas():
+                    name = f"{vector} layer={layer} alpha={alpha!r}" if vector else f"zero layer={layer}"
+                    yield NamedCase(name, (self._grid_steer(vector, layer, alpha),))
+
+    def _listed_layers(self) -> Sequence[int | str]:
+        """Lists the grid's layers and bands. For "all" there are none."""
+        return self.layers if isinstance(self.layers, tuple) else ()
+
+    def _steered_layers(self) -> LayerSpec:
+        """Returns every layer that some case of the grid steers."""
+        listed_layers = [parse_layers(member) for member in self._listed_layers()]
+        return tuple(dict.fromkeys(layer for band in listed_layers if band != "all" for layer in band)) or "all"
 
     def _grid_vectors(self) -> Sequence[str | None]:
         return self.vectors or [None]  # op "zero" takes none
@@ -177,18 +257,18 @@ class Cases:
     def _grid_alphas(self) -> Sequence[float]:
         return self.alphas or [1.0]  # op "zero" takes none
 
-    def _grid_layers(self, vector: str | None, layers: int, layers_of: LayersOf | None) -> Sequence[int]:
-        if vector and layers_of and self.layers == "all":
-            chosen = layers_of(vector)
-        else:
-            chosen = model_layers(self.layers, layers)
+    def _grid_layers(self, vector: str | None, layers: int, layers_of: LayersOf | None) -> Sequence[int | str]:
+        in_the_model = model_layers(self._steered_layers(), layers)  # which refuses a layer that is out of range
+        if self.layers != "all":
+            return self._listed_layers()
+        chosen = layers_of(vector) if vector and layers_of else in_the_model
         if not chosen:
             raise SteerlineError(f"vector {vector!r} is zero at every layer")
         return chosen
 
     def _first_vectors_steer(self, alpha: float) -> Steer:
         """Returns a steer along the first vector, at all of the grid's layers."""
-        return self._grid_steer(self._grid_vectors()[0], self.layers, alpha)
+        return self._grid_steer(self._grid_vectors()[0], self._steered_layers(), alpha)
 
     def _grid_steer(self, vector: str | None, layers: LayerSpec, alpha: float) -> Steer:
         return Steer(

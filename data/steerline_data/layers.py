@@ -9,6 +9,8 @@ from steerline_data.errors import SteerlineError
 
 LayerSpec = str | int | Iterable[int]
 Layers = tuple[int, ...] | Literal["all"]
+GridLayerSpec = str | int | Iterable[int | str]  # a string among the members is a band
+GridLayers = tuple[int | str, ...] | Literal["all"]
 INDEX_LIMIT = 2**31  # a layer, a head, a feature or a token id must fit an int32
 
 _RANGE = re.compile(r"\s*(?P<first>[0-9]{1,4})\s*(?:-\s*(?P<last>[0-9]{1,4})\s*)?")
@@ -29,6 +31,26 @@ def parse_layers(spec: LayerSpec) -> Layers:
     if len(set(layers)) < len(layers):
         raise SteerlineError(f"layers {layers} names a layer twice")
     return tuple(layers)
+
+
+def parse_grid_layers(spec: GridLayerSpec) -> GridLayers:
+    """Reads a grid's layers. A string in a list is a band, such as `"10-14"`, whose layers are steered together."""
+    if isinstance(spec, str) or not isinstance(spec, Iterable):
+        return parse_layers(spec)
+    members = [_as_band(member) if isinstance(member, str) else _as_layer(member) for member in spec]
+    if not members:
+        raise SteerlineError("layers is empty; name at least one")
+    if len(set(members)) < len(members):
+        raise SteerlineError(f"layers {members} names a layer twice")
+    return tuple(members)
+
+
+def _as_band(text: str) -> int | str:
+    """Returns a band in its short form, or its layer if it has only one."""
+    layers = parse_layers(text)
+    if layers == "all":
+        raise SteerlineError("a band names its layers, as in 10-14, and cannot be all")
+    return layers[0] if len(layers) == 1 else format_layers(sorted(layers))
 
 
 def model_layers(spec: LayerSpec, count: int) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ The keyword `reply` is `answer` until `Positions.bound` is given the spans of a 
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -138,6 +138,17 @@ def parse_positions(text: str, skip_sink: bool = False) -> Positions:
     if not isinstance(text, str):
         raise SteerlineError(f'positions must be a string such as "last" or "-2", not {text!r}')
     return _parsed(text, skip_sink)
+
+
+def positions_at(ascending: Sequence[int]) -> Positions:
+    """Writes positions as slices: [1, 2, 5] becomes "1:3,5:6"."""
+    runs: list[range] = []
+    for position in ascending:
+        if runs and runs[-1].stop == position:
+            runs[-1] = range(runs[-1].start, position + 1)
+        else:
+            runs.append(range(position, position + 1))
+    return parse_positions(",".join(f"{run.start}:{run.stop}" for run in runs))
 
 
 def check_positions(text: str) -> str:

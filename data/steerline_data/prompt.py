@@ -31,6 +31,7 @@ from steerline_data.validation import checked_as, list_of, listed, record, refus
 Message = Mapping[str, Any]  # as `apply_chat_template` takes it: a template may read any key
 Span = str | tuple[int, int]  # its text, or where it starts and stops
 Choice = str | int | Sequence[int]  # a text, or token ids, which a Prompt holds as a tuple
+SYSTEM_ROLES = ("system", "developer")
 _MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
 
 
@@ -178,6 +179,25 @@ class Prompt:
         if self.source.steers or self.source.source:
             raise SteerlineError("a source cannot have steers or a source of its own; its prompt's steers act on both")
         return replace(self.source, id=self.id, choices=self.choices, values=self.values, steers=self.steers)
+
+    def with_system(self, system: str | None) -> "Prompt":
+        """Returns the chat with this system prompt in place of its own, or else first. None changes nothing."""
+        if system is None:
+            return self
+        if not self.messages:
+            raise SteerlineError("it is no chat, so it cannot take a system prompt; give messages (or --chat)")
+        spans = dict(self.spans)
+        for name in spans:  # as offsets, a span of the question stays in one place, whatever the system prompt says
+            place = self.locate(name)
+            if place.text_index == self._last_question():
+                spans[name] = (place.extent.start, place.extent.stop)
+        messages = list(self.messages)
+        own = [index for index, message in enumerate(messages) if message["role"] in SYSTEM_ROLES]
+        if own:
+            messages[own[0]] = {"role": messages[own[0]]["role"], "content": system}
+        else:
+            messages.insert(0, {"role": "system", "content": system})
+        return replace(self, messages=messages, spans=spans)
 
     def locate(self, name: str) -> SpanPlace:
         """Returns which of `texts` a span is in, and where there."""

@@ -230,6 +230,8 @@ class LossSpec(CasesSpec):
         if self.window:
             positions = parse_positions(self.on)
             _check_no_spans(positions, self.steers)
+            if self.cases.prompted:
+                raise SteerlineError("a system prompt would reach only a text's first window; leave the window out")
             with error_context(f"on counts in each window of {self.window} tokens"):
                 positions.check(self.window)
         return self
@@ -242,6 +244,12 @@ class LossSpec(CasesSpec):
         if chosen == {0} and length > 1 and not positions.spans:
             raise SteerlineError(f"on={self.on!r} selects only the first token, which nothing predicts")
         return sorted(chosen - {0})
+
+    def predicted_under_a_system(self, length: int, spans: Spans) -> list[int]:
+        """Does `predicted` for a case with a system prompt, which must have a token to count as its baseline does."""
+        if predicted := self.predicted(length, spans):
+            return predicted
+        raise SteerlineError(f"on={self.on!r} selects none of its {length} tokens under that system prompt; use @reply")
 
     def describe(self, layers: int) -> dict[str, object]:
         described: dict[str, object] = {"on": self.on, "per_token": self.per_token}
@@ -293,7 +301,7 @@ class GenerateSpec(Spec):
 
     @model_validator(mode="after")
     def _check_steers_or_cases(self) -> Self:
-        if self.steers and self.cases and self.cases.steers:
+        if self.steers and self.cases and self.cases.change_anything:
             raise SteerlineError("give either steers, or cases or a grid; a steer for every case is their background")
         return self
 
@@ -323,6 +331,12 @@ def steers_of(spec: Spec) -> list[Steer]:
     if isinstance(spec, GenerateSpec) and spec.cases:
         return [*spec.steers, *spec.cases.steers]
     return list(spec.steers)
+
+
+def cases_in(spec: Spec) -> Cases:
+    """Returns the spec's cases, which are none for a call that takes none."""
+    cases = spec.cases if isinstance(spec, CasesSpec | GenerateSpec) else None
+    return cases or Cases()
 
 
 def window_of(spec: Spec) -> int | None:

@@ -5,6 +5,7 @@ import pytest
 
 import steerline as sl
 from conformance.scores import CHOICES, TEXTS
+from support.pieces import chat
 from support.random_saes import random_sae
 from support.reference import assert_scores_equal, kl
 
@@ -27,7 +28,49 @@ def assert_kl_equal(served, ours, expected):
         assert ours is None
 
 
+def assert_prompted_cases_equal_the_reference(served, choices):
+    client = served.client
+    prompt = chat("the cat sat", prefill="the dog ran")
+    steers = [sl.Steer("a", [1], positions="reply")]
+    background = [sl.Steer("b", [client.info().layers - 1], positions="2:,answer")]
+    cases = {"prompted": {"system": "No"}, "steered": steers, "both": {"system": "the park", "steers": steers}}
+    options = {"cases": cases, "background": background, "vectors": served.vectors}
+    swept = client.sweep([prompt], choices, **options).to_dicts()
+    by_token = client.loss([prompt], on="@reply", per_token=True, **options)
+    by_text = client.loss([prompt], on="@reply", **options).to_dicts()
+
+    baseline = None
+    runs = [(None, None), ("prompted", "No"), ("steered", None), ("both", "the park")]
+    for (name, system), score, loss in zip(runs, swept, by_text, strict=True):
+        leading = [{"role": "system", "content": system}] if system else []
+        own = sl.Prompt(messages=[*leading, *prompt.messages], prefill=prompt.prefill)
+        [tokens] = client.tokenize([own], pieces=True)
+        ids = tokens.token_ids
+        reply = np.array(tokens.spans["reply"])
+        acting = list(background)
+        if name in ("steered", "both"):
+            acting.append(sl.Steer("a", [1], positions=f"{reply[0] - 1}:,answer"))
+        logprobs = served.reference.run(ids, len(ids), acting, served.vectors).logprobs[reply[0] - 1 :]
+        baseline = logprobs if baseline is None else baseline
+        kls = [kl(plain, changed) for plain, changed in zip(baseline, logprobs, strict=True)]
+        of_reply = logprobs[np.arange(len(reply)), np.array(ids)[reply]]
+
+        assert (score["case"], loss["case"], loss["tokens"]) == (name, name, len(reply))
+        assert_scores_equal(score, served.reference.logprobs(ids, choices, acting, served.vectors))
+        assert_kl_equal(served, score["kl"], kls[-1])
+        np.testing.assert_allclose(loss["nll"], -of_reply.mean(), atol=1e-3, rtol=0)
+        assert_kl_equal(served, loss["kl"], np.mean(kls[:-1]))
+        rows = by_token.filter(by_token["case"].eq_missing(name))
+        assert rows["position"].to_list() == reply.tolist()
+        np.testing.assert_allclose(rows["logprob"], of_reply, atol=1e-3, rtol=0)
+        for ours, expected in zip(rows["kl"], kls[:-1], strict=True):
+            assert_kl_equal(served, ours, expected)
+
+
 class CaseConformance:
+    def test_a_system_prompt_and_a_steer_at_the_reply_equal_the_reference(self, served):
+        assert_prompted_cases_equal_the_reference(served, CHOICES[2])
+
     def test_cases_over_a_background_equal_the_reference(self, served):
         reference = served.reference
         choices = CHOICES[2]

@@ -10,7 +10,7 @@ from steerline.runner.runner import VectorSets
 from steerline.runner.task import OnProgress
 from steerline_data.cases import NamedCases
 from steerline_data.labels import Labels
-from steerline_data.layers import LayerSpec
+from steerline_data.layers import GridLayerSpec, LayerSpec
 from steerline_data.sae import Sae
 from steerline_data.sites import HeadSpec
 from steerline_data.specs import TemplateOptions
@@ -38,7 +38,7 @@ class GridOptions(TypedDict, total=False):
     """The fields of `Cases`: a grid of the vectors x `layers` x `alphas`, and the steers that every case has."""
 
     alphas: Sequence[float]
-    layers: LayerSpec
+    layers: GridLayerSpec
     op: str
     scale: str
     positions: str

@@ -116,6 +116,13 @@ class PromptBlock:
                 prompts[row] = replace(prompt, choices=(), values=())
         return replace(self, prompts=prompts)
 
+    def with_system(self, system: str) -> "PromptBlock":
+        prompts = {}
+        for row, prompt in self.prompts.items():
+            with error_context(self.name(row)):
+                prompts[row] = prompt.with_system(system)
+        return replace(self, prompts=prompts)
+
     def with_sources(self, sources: Prompts, reverse: bool) -> "PromptBlock":
         """Returns a patch's input, in which each prompt has its source. A row whose source is empty becomes empty."""
         given, unmasked = read_given(sources, "source")

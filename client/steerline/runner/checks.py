@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from steerline.records import Info, Tokens
+from steerline.runner.block import PromptBlock
 from steerline.runner.encodings import Encodings
 from steerline.runner.generations import generation_schema, labelled_generations
 from steerline.runner.padding import UnmaskedIds
@@ -28,11 +29,13 @@ from steerline_data.specs import (
     RunSpec,
     Spec,
     TokenizeSpec,
+    cases_in,
     check_acts_before,
     choices_of,
     steers_of,
     window_of,
 )
+from steerline_data.steer import Steer
 from steerline_data.store.manifest import FORMAT
 from steerline_data.vectors import Vectors
 
@@ -165,18 +168,31 @@ async def check_rows(task: Task[RunSpec], skip_too_long: bool) -> Task[RunSpec]:
         longest_prompt -= spec.sampling.max_tokens
         # This refuses a label that has a column's name.
         labelled_generations(generation_schema(spec).empty_table(), block.labels, block.rows)
-    steered = {steer.parsed_positions() for steer in steers_of(spec)}
     too_long_ids = task.over_a_message()
+
+    async def checked(prompts: PromptBlock, steers: Sequence[Steer]) -> AsyncGenerator[_TokenisedRow]:
+        """Yields the rows that can run under these steers, and adds those that are too long to `too_long_ids`."""
+        steered = {steer.parsed_positions() for steer in steers}
+        counting = Task(task.connection, task.info, counting_spec(spec), prompts, too_long=dict(too_long_ids))
+        async for tokenised in _tokenised(counting):
+            row, _, tokens = tokenised
+            if tokens.too_long or (isinstance(spec, GenerateSpec) and tokens.count > longest_prompt):
+                too_long_ids[row] = block.id(row)
+                continue
+            with error_context(block.name(row)):
+                _check_row(spec, steered, prompts.prompts[row], tokens)
+            yield tokenised
+
+    cases = cases_in(spec)
+    for case in cases.prompted:
+        with error_context(f"case {case.name!r}"):
+            async for _ in checked(block.with_system(case.system), [*cases.background, *case.steers]):
+                pass
     encodings = Encodings(spec, block)
     token_total = 0
-    counting = Task(task.connection, task.info, counting_spec(spec), block, too_long=dict(too_long_ids))
-    async for row, sent, tokens in _tokenised(counting):
-        if tokens.too_long or (isinstance(spec, GenerateSpec) and tokens.count > longest_prompt):
-            too_long_ids[row] = block.id(row)
-            continue
-        with error_context(block.name(row)):
-            _check_row(spec, steered, block.prompts[row], tokens)
-        encodings.keep(row, sent, tokens)
+    async for row, sent, tokens in checked(block, cases.unprompted_steers if cases.prompted else steers_of(spec)):
+        if not cases.prompted:  # or else the server needs the messages
+            encodings.keep(row, sent, tokens)
         token_total += tokens.count
     if too_long_ids:
         _refuse_or_warn(task, too_long_ids, skip_too_long)

@@ -22,7 +22,7 @@ from steerline.runner.encodings import Encodings
 from steerline.runner.generations import Asked, CaseSamples
 from steerline.runner.messages import RPCS, SpecMessage, reply_tables, request_message
 from steerline.v1 import steerline_pb2 as pb
-from steerline_data.cases import NamedCase
+from steerline_data.cases import MOST_PROMPTED_RUNS, NamedCase
 from steerline_data.errors import LowMassWarning, SteerlineError, error_context
 from steerline_data.generating import Token
 from steerline_data.labels import with_labels
@@ -36,6 +36,7 @@ from steerline_data.specs import (
     PatchSpec,
     Spec,
     TokenizeSpec,
+    cases_in,
     choices_of,
 )
 from steerline_data.steer import Steer
@@ -183,6 +184,8 @@ class Task(Generic[S]):
         `extra_bytes` is what else the request will hold for each row.
         """
         most = min(_PROMPTS_PER_CALL, self.info.limits["prompts"])
+        if self._prompted_cases:
+            most = min(most, max(MOST_PROMPTED_RUNS // self._prompted_cases, 1))
         first = rows.start
         used = 0
         messages: list[pb.Prompt] = []
@@ -257,10 +260,15 @@ class Task(Generic[S]):
         async with self._generating:
             with error_context(subject):
                 steers = [*background, *case.steers]
-                prompt = self.block.prompts[row]
-                asked = Asked(row, self.block.id(row), prompt.question, await self._encoding(row, steers))
-                tokens = [token async for token in self.generate(row, steers)]
+                task = self if case.system is None else self._under_system(row, case.system)
+                question = self.block.prompts[row].question
+                asked = Asked(row, self.block.id(row), question, await task._encoding(row, steers))
+                tokens = [token async for token in task.generate(row, steers)]
         return CaseSamples(row, case, generations.generation_table(self.spec, asked, case, tokens))
+
+    def _under_system(self, row: int, system: str) -> "Task[S]":
+        """Returns the task of one row, whose chat has this system prompt."""
+        return replace(self, block=self.block.take(range(row, row + 1)).with_system(system))
 
     async def _encoding(self, row: int, steers: Sequence[Steer]) -> pb.Encoding:
         """Returns the tokens that the row's prompt runs as, under these steers and its own."""
@@ -282,6 +290,10 @@ class Task(Generic[S]):
     def _cases(self) -> list[NamedCase]:
         assert isinstance(self.spec, GenerateSpec)
         return generations.cases_of(self.spec, self.info, self.sets)
+
+    @cached_property
+    def _prompted_cases(self) -> int:
+        return len(cases_in(self.spec).prompted)
 
     @cached_property
     def _generating(self) -> asyncio.Semaphore:

@@ -33,6 +33,7 @@ _OTHER_FILE_ENDINGS = (".csv", ".tsv", ".json", ".jsonl", ".txt", ".xlsx", ".arr
 class _ShownCase(NamedTuple):
     title: str
     steers: Sequence["sl.Steer"]  # with the background
+    system: str | None = None
 
 
 @with_flag_groups
@@ -79,7 +80,7 @@ def generate(
         raise SteerlineError("--compare needs a --steer, and prints: leave --out out")
 
     sampling = sampling_flags.read()
-    shown_side_by_side = not out and (compare or cases.steers)
+    shown_side_by_side = not out and (compare or cases.change_anything)
     if shown_side_by_side and sampling.seed is None:  # or the texts would differ by chance
         sampling = replace(sampling, seed=random.getrandbits(32))
 
@@ -90,7 +91,7 @@ def generate(
     if out_file:
         check_parquet_out(out_file, inputs)
 
-    has_case_columns = bool(out_folder or cases.steers)
+    has_case_columns = bool(out_folder) or cases.change_anything
     spec = GenerateSpec(
         sampling=sampling,
         steers=steers,
@@ -110,7 +111,10 @@ def generate(
             show_first(client, corpus.first.listed(), spec, sets)
         job = CommandJob(client, spec, corpus, sets, skip_too_long)
         if not out:
-            shown = [_ShownCase(case.name or "baseline", [*cases.background, *case.steers]) for case in every_case]
+            shown = [
+                _ShownCase(case.name or "baseline", [*cases.background, *case.steers], case.system)
+                for case in every_case
+            ]
             if compare:
                 shown.insert(0, _ShownCase("plain", []))
             _show_generations(job, spec, shown)
@@ -133,14 +137,14 @@ def _show_generations(job: "CommandJob", spec: "GenerateSpec", cases: Sequence[_
     task = job.checked_task()
     block = job.corpus.first
 
-    def stream(row: int, sample: int, steers: Sequence["sl.Steer"]) -> Iterator["sl.Token"]:
+    def stream(row: int, sample: int, case: _ShownCase) -> Iterator["sl.Token"]:
         """Yields the tokens of one sample, drawn with the seed that it would have in a table of --out."""
         row_sampling = replace(spec.sampling, seed=spec.seed(row))
         sampling = replace(row_sampling, n=1, seed=row_sampling.seed_of("sample", sample))
         with error_context(f"id {block.id(row)!r}"):
             yield from job.client.generate(
-                block.prompts[row],
-                steers=steers,
+                block.prompts[row].with_system(case.system),
+                steers=case.steers,
                 monitors=spec.monitors,
                 vectors=job.sets,
                 template_options=spec.template_options,
@@ -153,5 +157,5 @@ def _show_generations(job: "CommandJob", spec: "GenerateSpec", cases: Sequence[_
     rows = [row for row in task.rows if row not in task.skipped]
     for row, sample, screen in product(rows, range(spec.sampling.n), screens):
         shown = [cases[index] for index in screen]
-        columns = [TextColumn(case.title, case.steers, stream(row, sample, case.steers)) for case in shown]
+        columns = [TextColumn(case.title, case.steers, stream(row, sample, case)) for case in shown]
         show_columns(block.prompts[row], columns, spec.monitors, sample if spec.sampling.n > 1 else None)

@@ -11,6 +11,7 @@ from steerline_cli.flags.capture import Heads, Site
 from steerline_cli.flags.options import parse_numbers
 from steerline_cli.flags.steers import parse_steers
 from steerline_data.errors import SteerlineError
+from steerline_data.layers import GridLayerSpec, parse_layers
 from steerline_data.sites import DEFAULT_SITE
 
 if TYPE_CHECKING:
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class CaseFlags:
     cases: Annotated[
-        Path | None, Option(metavar="FILE.jsonl", help='Each line is {"case": NAME, "steers": [...]}.')
+        Path | None,
+        Option(metavar="FILE.jsonl", help='Each line is {"case": NAME, "steers": [...]}, perhaps with a "system".'),
     ] = None
     background: Annotated[
         list[str] | None, Option(metavar="JSON", help="A steer for every case, and the baseline. May be repeated.")
@@ -31,7 +33,13 @@ class CaseFlags:
         list[str] | None,
         Option(metavar="NAME", help="Only this one in the grid. May be repeated."),
     ] = None
-    layers: Annotated[str, Option(help="all (where each vector has a row), or a list such as 3,5-9.")] = "all"
+    layers: Annotated[
+        str | None, Option(help="A case for each: a list such as 3,5-9. Default: all at which each vector has a row.")
+    ] = None
+    band: Annotated[
+        list[str] | None,
+        Option(metavar="LAYERS", help="Layers to steer together as one case, such as 10-14. May be repeated."),
+    ] = None
     op: Annotated[str, Option(help="add, project_out, clamp, replace or zero.")] = "add"
     scale: Annotated[str, Option(help="absolute, or relative to the state's norm.")] = "absolute"
     positions: Annotated[
@@ -47,20 +55,31 @@ class CaseFlags:
         before a model loads, and again with it.
         """
         from steerline_data.cases import Cases
-        from steerline_data.readers.cases import read_cases
+        from steerline_data.readers.cases import read_prompted_cases
 
         return Cases(
             vectors=self._grid_vectors(sets, info),
             alphas=parse_numbers(self.alphas, "--alphas"),
-            layers=self.layers,
+            layers=self._grid_layers(),
             op=self.op,
             scale=self.scale,
             positions=self.positions,
             site=self.site,
             heads=self.heads,
-            named=read_cases(self.cases) if self.cases else None,
+            named=read_prompted_cases(self.cases) if self.cases else None,
             background=parse_steers(self.background, "--background"),
         )
+
+    def _grid_layers(self) -> GridLayerSpec:
+        """Returns the layers of --layers, and then the bands."""
+        if self.layers is None:
+            return self.band or "all"
+        layers = parse_layers(self.layers)
+        if not self.band:
+            return layers
+        if layers == "all":
+            raise SteerlineError("beside --band, --layers must list its layers, as in 0-29")
+        return [*layers, *self.band]
 
     def _grid_vectors(self, sets: Sequence["sl.Vectors | sl.Sae"], info: "sl.Info | None") -> list[str]:
         """Returns the names that --vector gives, or else all in the files, or else all that the server holds."""

@@ -19,6 +19,8 @@ def print_summary(summary: Summary, manifest: Manifest, most_effects: int | None
         measure = table["measure"][0].replace("expected", "expected value")
         echo(f"The measure is the {measure}.")
         table = table.drop("measure")
+    if summary.kind == "sweep" and table["kl"].is_not_null().any():
+        echo("The kl is of the one token after the prompt. For a steer's cost as it generates, run loss on its texts.")
     if "variance_explained" in table.columns and not summary.by:
         _say_variance_explained(table["variance_explained"][0])
         table = table.drop("variance_explained")

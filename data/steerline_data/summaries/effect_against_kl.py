@@ -15,12 +15,12 @@ _CHARACTER_WIDTH = 0.02
 _LINE_HEIGHT = 0.05
 
 
-def effect_against_kl(cases: pl.DataFrame, measure: str, is_grid: bool) -> Panel:
-    """Draws a point for each case. A grid's points have the colours of their alphas."""
+def effect_against_kl(cases: pl.DataFrame, measure: str, kl_measure: str, is_grid: bool) -> Panel:
+    """Draws a point for each case. A grid's points have the colours of their alphas, and a column `layers`."""
     kl = floats(cases, "kl")
     effects = floats(cases, "effect")
     colours = alpha_colours(cases["alpha"], cases["alpha"]) if is_grid else BLUE
-    differ_only_in_alpha = is_grid and cases["layer"].n_unique() == 1
+    differ_only_in_alpha = is_grid and cases["layers"].n_unique() == 1
     names = cases["alpha"].cast(pl.String) if differ_only_in_alpha else cases["case"]
 
     def draw(axes: Axes) -> None:
@@ -30,7 +30,7 @@ def effect_against_kl(cases: pl.DataFrame, measure: str, is_grid: bool) -> Panel
         axes.axhline(0, color="grey", linewidth=0.6)
         _choose_scale(axes, kl)
         axes.margins(x=0.12)
-        axes.set(xlabel="KL from the baseline, in nats", ylabel=measure)
+        axes.set(xlabel=kl_measure, ylabel=measure)
         axes.set_xlim(left=0)
         axes.autoscale_view()  # so that the points have their final places before they are named
         if len(cases) <= _MOST_NAMED_POINTS:

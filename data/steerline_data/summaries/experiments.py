@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from steerline_data.errors import SteerlineError
 from steerline_data.schemas import PUSH_EFFECTS, PUSH_EXPECTED
 from steerline_data.summaries import noise
 from steerline_data.summaries.estimates import distinct, estimate, has_columns, with_value_of
@@ -55,12 +56,24 @@ def of_text_losses(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
 def of_token_losses(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
     """Returns what `of_text_losses` does, given a row for each token and case."""
     tokens = noise.spread_pushes(frame.drop_nulls("logprob"), PUSH_EFFECTS)
+    if "position" in by:
+        _check_tokens_line_up(tokens)
     texts = tokens.group_by(*distinct("row", *by, *_CASE_COLUMNS), maintain_order=True).agg(
         pl.col("kl", *noise.spread_columns(tokens)).mean(),
         tokens=pl.len(),
         nll=-pl.col("logprob").mean(),
     )
     return _loss_by_case(texts, by)
+
+
+def _check_tokens_line_up(tokens: pl.LazyFrame) -> None:
+    """Refuses a table in which the cases of one text have other tokens at one position."""
+    by_position = tokens.group_by("row", "position").agg(pl.col("token_id").n_unique())
+    if (by_position.collect()["token_id"] > 1).any():
+        raise SteerlineError(
+            "the cases have other positions than their baseline, as under a system prompt, so they cannot be compared "
+            "token by token; filter such cases out"
+        )
 
 
 def _loss_by_case(texts: pl.LazyFrame, by: list[str]) -> pl.DataFrame:

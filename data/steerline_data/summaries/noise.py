@@ -49,7 +49,11 @@ def aggregates(rows: pl.DataFrame) -> list[pl.Expr]:
     # prompts' roundings to be independent, which they are not where prompts start alike.
     of_means = pl.mean_horizontal(pl.col(name).sum().pow(2) for name in _PUSH_COLUMNS).sqrt() / weight.sum()
     of_prompts = pl.mean_horizontal(pl.col(name).pow(2).sum() for name in _PUSH_COLUMNS).sqrt() / weight.sum()
-    expressions = [of_means.alias("_error_of_means"), of_prompts.alias("_error_of_prompts")]
+    is_measured = pl.col(_PUSH_COLUMNS[0]).is_not_null().any()  # it is not where a case counts other tokens
+    expressions = [
+        pl.when(is_measured).then(of_means).alias("_error_of_means"),
+        pl.when(is_measured).then(of_prompts).alias("_error_of_prompts"),
+    ]
     if PUSH_KL.name in rows.columns:
         kl = pl.col(PUSH_KL.name)
         mean_kl = kl.dot(weight) / weight.sum()

@@ -8,34 +8,40 @@ from steerline_data.summaries.effect_against_kl import effect_against_kl
 from steerline_data.summaries.estimates import distinct
 
 _WIDTH_WITH_A_LEGEND = 6.5  # in inches
+# A grid's layer or band, as text. The table has a band only in its case's name.
+_LAYERS = pl.coalesce(pl.col("layer").cast(pl.String), pl.col("case").str.extract(r" layer=([0-9,-]+) alpha=\S+$"))
 
 
 def is_grid(table: pl.DataFrame) -> bool:
-    """Tells whether vector, layer and alpha tell the cases apart, and some vector has several cases."""
+    """Tells whether vector, layer or band, and alpha tell the cases apart, and some vector has several cases."""
     if "case" not in table.columns:
         return False
-    cases = table.filter(pl.col("case").is_not_null()).unique("case").select("vector", "layer", "alpha")
+    cases = table.filter(pl.col("case").is_not_null()).unique("case").select("vector", _LAYERS, "alpha")
     points = cases.drop_nulls().unique()
     return len(points) == len(cases) and len(cases) > cases["vector"].n_unique()
 
 
 def of_cases(table: pl.DataFrame) -> list[Panel]:
     """Shows a sweep or a loss: the cases' effects and, where KL was measured, their effects against it."""
-    cases = table.filter(pl.col("case").is_not_null())
+    cases = table.filter(pl.col("case").is_not_null()).with_columns(layers=_LAYERS)
     if cases.is_empty():  # a loss with a baseline alone
         without_interval = table.with_columns(low=None, high=None)  # which is the effect's, and not the nll's
         return [charts.dots(without_interval, ["baseline"] * len(table), "nll", "nll, in nats a token")]
-    measure = cases["measure"][0] if "measure" in cases.columns else "nll, in nats a token"
+    is_sweep = "measure" in cases.columns
+    measure = cases["measure"][0] if is_sweep else "nll, in nats a token"
     effect = f"change in {measure}"
     grid = is_grid(table)
     if not grid:
         panels = [charts.dots(cases, list(cases["case"]), "effect", effect)]
+    elif cases["layer"].is_null().any():  # a band has no one place on an axis of layers
+        panels = [charts.lines(_with_the_origin(cases), "alpha", "effect", effect, series=["layers"])]
     elif cases["layer"].n_unique() == 1:
         panels = [charts.lines(_with_the_origin(cases), "alpha", "effect", effect)]
     else:
         panels = [charts.lines(cases, "layer", "effect", effect, series=["alpha"])]
     if cases["kl"].is_not_null().any():
-        panels.append(effect_against_kl(cases, effect, grid))
+        kl = "KL of the one token after the prompt, in nats" if is_sweep else "KL from the baseline, in nats a token"
+        panels.append(effect_against_kl(cases.drop_nulls("kl"), effect, kl, grid))
     return panels
 
 
@@ -43,8 +49,8 @@ def _with_the_origin(cases: pl.DataFrame) -> pl.DataFrame:
     """Adds the point at alpha 0 to cases that add a vector. A clamp or a replacement has an effect even there."""
     if set(cases["op"]) != {"add"}:
         return cases
-    origin = pl.DataFrame([{"alpha": 0.0, "effect": 0.0, "low": 0.0, "high": 0.0}])
-    return pl.concat([cases, origin], how="diagonal")
+    origins = cases.select("layers").unique().with_columns(alpha=0.0, effect=0.0, low=0.0, high=0.0)
+    return pl.concat([cases, origins], how="diagonal")
 
 
 def of_patch(table: pl.DataFrame) -> list[Panel]:

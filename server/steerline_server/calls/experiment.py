@@ -11,9 +11,9 @@ import pyarrow as pa
 from steerline_data import schemas
 from steerline_data.cases import Cases, NamedCase
 from steerline_data.errors import SteerlineError, error_context
-from steerline_data.positions import Positions
+from steerline_data.positions import Positions, Spans
 from steerline_server.calls.common import Backend, Request
-from steerline_server.calls.noise import pushes_for
+from steerline_server.calls.noise import from_the_start, pushes_for
 from steerline_server.calls.prompts import CheckedPrompt
 from steerline_server.engines.edits.edit import Case, CaseList
 from steerline_server.engines.edits.from_steers import make_case
@@ -38,17 +38,25 @@ class _MadeCases:
         # Each of the steers' distinct positions, with the first case that has it, which an error then names.
         self.named_in = {edit.positions: "background" for edit in background}
         made: list[Case] = []
+        self.prompted: dict[int, Case] = {}  # the cases that have a system prompt, by their places
         labels = []
         for case in cases.expanded(layers, resolver.layers):
             request.check_cancelled()
             subject = f"case {case.name!r}"
             with error_context(subject):
-                made.append(make_case(case.steers, resolver, per_site, background))
-            for steer in case.steers:
-                self.named_in.setdefault(steer.parsed_positions(), subject)
+                edits = make_case(case.steers, resolver, per_site, background)
+            if case.system is None:
+                made.append(edits)
+                for steer in case.steers:
+                    self.named_in.setdefault(steer.parsed_positions(), subject)
+            else:  # it runs on other tokens, and the baseline keeps its place in the list
+                self.prompted[len(made)] = edits
+                made.append(background)
             labels.append({**case.columns(), **_sae_columns(case, resolver)})
         self.labels = pa.Table.from_pylist(labels, schemas.CASE)
-        self.pushes = pushes_for(backend.model, made)
+        self.pushes = pushes_for(
+            backend.model, [from_the_start(case) if place in self.prompted else case for place, case in enumerate(made)]
+        )
         self.cases = CaseList(self.pushes.among(made) if self.pushes else made)
 
 
@@ -107,10 +115,21 @@ class Experiment:
             self._lists[key] = self._with_positions(bound)
         return self._lists[key]
 
+    def prompted_case(self, place: int, spans: Spans, check: Callable[[Positions], None]) -> CaseList:
+        """Returns a list of one case that has a system prompt, with the spans of its own tokens put in."""
+        case = self._made.prompted[place]
+        bound = {edit.positions: edit.positions.bound(spans) for edit in case}
+        for positions in bound.values():
+            check(positions)
+        return CaseList([tuple(replace(edit, positions=bound[edit.positions]) for edit in case)])
+
     def _with_positions(self, bound: dict[Positions, Positions]) -> CaseList:
         # The background's edits are known by their identity, so each must stay one object in all cases.
         distinct = {id(edit): edit for case in self._made.cases for edit in case}
-        moved = {identity: replace(edit, positions=bound[edit.positions]) for identity, edit in distinct.items()}
+        moved = {
+            identity: replace(edit, positions=bound.get(edit.positions, edit.positions))
+            for identity, edit in distinct.items()
+        }
         return CaseList(tuple(moved[id(edit)] for edit in case) for case in self._made.cases)
 
 

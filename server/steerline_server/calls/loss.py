@@ -10,14 +10,16 @@ from steerline_data.errors import SteerlineError, error_context
 from steerline_data.positions import Positions, parse_positions
 from steerline_data.specs import LossSpec, check_acts_before
 from steerline_server import metrics
-from steerline_server.calls.cases import in_messages, run_cases
+from steerline_server.calls.cases import in_messages
 from steerline_server.calls.common import Backend, NextRows, Request
 from steerline_server.calls.experiment import Experiment
 from steerline_server.calls.loss_tables import LossTables, Window
+from steerline_server.calls.prompted import PromptedRun, check_states_fit, prompts_by_system, run_experiment
 from steerline_server.calls.prompts import CheckedPrompt, check_prompts
 from steerline_server.calls.windows import positions_in
 from steerline_server.engines.items import Item
 from steerline_server.engines.readouts.own_tokens import OwnTokens
+from steerline_server.engines.tokens import Ids
 from steerline_server.scheduling.chunks import Usage
 from steerline_server.tokenization.tokens import Piece
 
@@ -33,7 +35,9 @@ async def loss(backend: Backend, spec: LossSpec, request: Request, usage: Usage)
     experiment = await asyncio.to_thread(Experiment, backend, spec.cases, request)
     texts = await asyncio.to_thread(check_prompts, backend, spec, request)
     windows = await asyncio.to_thread(_windows, backend, spec, experiment, texts)
-    tables = LossTables(texts, windows, experiment.labels, spec.per_token, noisy=experiment.pushes is not None)
+    prompted = await asyncio.to_thread(_prompted_runs, backend, spec, request, experiment, windows)
+    noisy = experiment.pushes is not None
+    tables = LossTables(texts, windows, prompted, experiment.labels, spec.per_token, noisy)
     label_bytes = experiment.label_bytes
 
     def case_bytes(index: int) -> int:
@@ -42,7 +46,7 @@ async def loss(backend: Backend, spec: LossSpec, request: Request, usage: Usage)
         return row_bytes * len(window.places) if spec.per_token else row_bytes
 
     if windows:
-        results = run_cases(backend, [window.item for window in windows], [experiment.pushes] * len(windows), usage)
+        results = run_experiment(backend, [window.item for window in windows], prompted, experiment.pushes, usage)
         async with aclosing(in_messages(backend, results, case_bytes)) as stream:
             async for runs in stream:
                 with metrics.stage("table"):
@@ -72,6 +76,33 @@ def _windows(backend: Backend, spec: LossSpec, experiment: Experiment, texts: Se
                 )
                 windows.append(window)
     return windows
+
+
+def _prompted_runs(
+    backend: Backend, spec: LossSpec, request: Request, experiment: Experiment, windows: Sequence[Window]
+) -> list[list[PromptedRun]]:
+    """Returns each window's runs under the cases that have a system prompt. With those, a text is one window."""
+    by_system = prompts_by_system(backend, spec, request)
+    runs: list[list[PromptedRun]] = [[] for _ in windows]
+    for case in spec.cases.prompted:
+        for windows_runs, window in zip(runs, windows, strict=True):
+            text = by_system[case.system][window.text]
+            with error_context(f"{text}: case {case.name!r}"):
+                predicted = spec.predicted_under_a_system(len(text.context), text.spans)
+                check = partial(_check_steer, piece=Piece(text.context), end=predicted[-1])
+                cases = experiment.prompted_case(case.place, text.spans, check)
+            item = Item(text.context, cases, (OwnTokens(predicted),))
+            aligned = _ending(text.context, predicted) == _ending(window.item.tokens, window.places)
+            windows_runs.append(PromptedRun(case.place, item, aligned))
+    for window, windows_runs in zip(windows, runs, strict=True):
+        check_states_fit(backend, window.item, windows_runs)
+    return runs
+
+
+def _ending(tokens: Ids, predicted: Sequence[int]) -> tuple[Ids, list[int]]:
+    """Returns a text's tokens from the first that is predicted, and the places of the predicted ones among them."""
+    first = predicted[0]
+    return tokens[first:], [position - first for position in predicted]
 
 
 def _scored_pieces(backend: Backend, spec: LossSpec, text: CheckedPrompt) -> Iterator[_ScoredPiece]:

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from steerline_data import schemas
 from steerline_server.calls.cases import CaseRun
 from steerline_server.calls.noise import push_effects_column
+from steerline_server.calls.prompted import PromptedRun
 from steerline_server.calls.prompts import CheckedPrompt, key_columns
 from steerline_server.engines.items import Item
-from steerline_server.engines.readouts.own_tokens import TokenLogprobs
+from steerline_server.engines.readouts.own_tokens import OwnTokens, TokenLogprobs
 
 Figures = Mapping[str, NDArray[np.float64]]  # by their columns' names
 Columns = Mapping[str, NDArray[np.generic]]
@@ -33,10 +34,18 @@ class LossTables:
     """Takes the windows' results in order. A text without a window gets rows that have no figures."""
 
     def __init__(
-        self, texts: Sequence[CheckedPrompt], windows: Sequence[Window], labels: pa.Table, per_token: bool, noisy: bool
+        self,
+        texts: Sequence[CheckedPrompt],
+        windows: Sequence[Window],
+        prompted: Sequence[Sequence[PromptedRun]],
+        labels: pa.Table,
+        per_token: bool,
+        noisy: bool,
     ) -> None:
+        """`prompted` has each window's runs under the cases that have a system prompt."""
         self._texts = texts
         self._windows = windows
+        self._prompted = [{run.case: run.item for run in runs} for runs in prompted]
         self._labels = labels
         self._per_token = per_token
         self._schema = schemas.TOKEN_LOSS if per_token else schemas.LOSS
@@ -56,7 +65,9 @@ class LossTables:
             window = self._windows[run.item]
             tables += self._without_tokens(until=window.text)
             figures = _figures(self._texts[window.text], run)
-            if self._per_token:
+            if own_item := self._prompted[run.item].get(run.cases.start):
+                tables.append(self._prompted_rows(window, own_item, run, figures))
+            elif self._per_token:
                 tables.append(self._token_rows(window, run, figures))
             else:
                 self._add_to_sums(run.cases, figures)
@@ -90,6 +101,17 @@ class LossTables:
         tokens = self._tokens[text]
         means = {name: sums[cases] / tokens for name, sums in self._sums.items()}
         return self._table(text, cases, {**means, "tokens": np.full(len(cases), tokens, np.int32)})
+
+    def _prompted_rows(self, window: Window, item: Item, run: CaseRun, figures: Figures) -> pa.Table:
+        """Returns the rows of a case that has a system prompt, and so an `item` of its own tokens."""
+        [readout] = item.readouts
+        assert isinstance(readout, OwnTokens)
+        places = readout.positions
+        if self._per_token:
+            own_window = window._replace(places=places, token_ids=[item.tokens[place] for place in places])
+            return self._token_rows(own_window, run, figures)
+        means = {name: values.mean(axis=1) for name, values in figures.items()}
+        return self._table(window.text, np.array(run.cases), {**means, "tokens": np.array([len(places)], np.int32)})
 
     def _token_rows(self, window: Window, run: CaseRun, figures: Figures) -> pa.Table:
         cases = np.arange(run.cases.start, run.cases.stop)

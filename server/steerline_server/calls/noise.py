@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from steerline_data.positions import Positions
+from steerline_data.positions import Positions, parse_positions
 from steerline_data.schemas import PUSH_EFFECTS, PUSHES
 from steerline_data.sites import Site
 from steerline_server.engines.base import ModelInfo
@@ -96,6 +96,11 @@ def pushes_for(model: ModelInfo, cases: Sequence[Case]) -> Pushes | None:
             pushed.append(in_order([*baseline, *_pushes_like(edits, model, seed)]))
             places[group].append(len(pushed))
     return Pushes(pushed, place_of=np.array([places[group] for group in groups]))
+
+
+def from_the_start(baseline: Case) -> Case:
+    """Returns what stands, for `pushes_for`, for a case with other tokens: it is rounded otherwise from layer 0 on."""
+    return in_order([*baseline, Edit(Site(0), parse_positions("all"), RankOne(None))])
 
 
 def push_effects_column(effects: NDArray[np.float64]) -> pa.Array:

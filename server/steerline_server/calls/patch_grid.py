@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from steerline_data import schemas
 from steerline_data.layers import model_layers
 from steerline_data.patching import Match, Tokenised, align
-from steerline_data.positions import Positions, parse_positions
+from steerline_data.positions import positions_at
 from steerline_data.sites import Site
 from steerline_data.specs import PatchSpec
 from steerline_server.calls.noise import Pushes, pushes_for
@@ -142,7 +142,7 @@ class PatchGrid:
         edits = []
         for layer in point.layers:
             if changed := [match.position for match in point.matches if not self._is_unchanged(match, layer)]:
-                positions = _as_positions(changed)
+                positions = positions_at(changed)
                 edits += [Edit(Site(layer, self._component, heads), positions, patches[layer]) for heads in each_head]
         return edits
 
@@ -169,14 +169,3 @@ def _shared_start(model: ModelInfo, prompt: CheckedPrompt, source: CheckedPrompt
     changes = (*in_prompt.starts, *in_source.starts)  # the positions at which other edits begin to act
     steered_unlike = [position for position in changes if in_prompt.at(position) != in_source.at(position)]
     return min([common_prefix(prompt.context, source.context), *steered_unlike])
-
-
-def _as_positions(ascending: Sequence[int]) -> Positions:
-    """Writes positions as slices: [1, 2, 5] becomes "1:3,5:6"."""
-    runs: list[range] = []
-    for position in ascending:
-        if runs and runs[-1].stop == position:
-            runs[-1] = range(runs[-1].start, position + 1)
-        else:
-            runs.append(range(position, position + 1))
-    return parse_positions(",".join(f"{run.start}:{run.stop}" for run in runs))

@@ -14,10 +14,11 @@ from steerline_data.errors import SteerlineError, error_context
 from steerline_data.positions import Positions
 from steerline_data.specs import SweepSpec
 from steerline_server import metrics
-from steerline_server.calls.cases import CaseRun, in_messages, run_cases
+from steerline_server.calls.cases import CaseRun, in_messages
 from steerline_server.calls.common import Backend, NextRows, Request
 from steerline_server.calls.experiment import Experiment
 from steerline_server.calls.noise import Noise, push_effects_column
+from steerline_server.calls.prompted import PromptedRun, check_states_fit, prompts_by_system, run_experiment
 from steerline_server.calls.prompts import CheckedPrompt, check_prompts, key_columns
 from steerline_server.calls.score import LOW_MASS, Scores, low_mass_warning, score_columns, score_row_bytes
 from steerline_server.engines.items import Item
@@ -31,6 +32,7 @@ async def sweep(backend: Backend, spec: SweepSpec, request: Request, usage: Usag
     experiment = await asyncio.to_thread(Experiment, backend, spec.cases, request)
     prompts = await asyncio.to_thread(check_prompts, backend, spec, request)
     items = await asyncio.to_thread(_items, backend, spec, experiment, prompts)
+    prompted = await asyncio.to_thread(_prompted_runs, backend, spec, request, experiment, items)
     labels = experiment.labels
     label_bytes = experiment.label_bytes
     mass_watch = _MassWatch(backend, spec, labels)
@@ -39,7 +41,7 @@ async def sweep(backend: Backend, spec: SweepSpec, request: Request, usage: Usag
         return label_bytes + score_row_bytes(prompts[index])
 
     done = 0
-    results = run_cases(backend, items, [experiment.pushes] * len(items), usage)
+    results = run_experiment(backend, items, prompted, experiment.pushes, usage)
     async with aclosing(in_messages(backend, results, case_bytes)) as stream:
         async for runs in stream:
             with metrics.stage("table"):
@@ -62,12 +64,32 @@ def _items(backend: Backend, spec: SweepSpec, experiment: Experiment, prompts: S
                 raise SteerlineError(
                     "one choice's probs is always 1, so it needs the logprobs; leave --no-logprobs out"
                 )
-            has_long_choice = max(map(len, prompt.choices)) > 1
-            check = partial(Positions.check, length=len(prompt.context), continued=has_long_choice)
-            cases = experiment.cases_for(prompt, check)
+            cases = experiment.cases_for(prompt, partial(_check_steer, prompt=prompt))
         choices = Choices(prompt.choices, logits_suffice=not spec.logprobs, kl=reads_kl)
         items.append(Item(prompt.context, cases, (choices,)))
     return items
+
+
+def _prompted_runs(
+    backend: Backend, spec: SweepSpec, request: Request, experiment: Experiment, items: Sequence[Item]
+) -> list[list[PromptedRun]]:
+    """Returns each prompt's runs under the cases that have a system prompt."""
+    by_system = prompts_by_system(backend, spec, request)
+    runs: list[list[PromptedRun]] = [[] for _ in items]
+    for case in spec.cases.prompted:
+        for prompts_runs, prompt in zip(runs, by_system[case.system], strict=True):
+            with error_context(f"{prompt}: case {case.name!r}"):
+                cases = experiment.prompted_case(case.place, prompt.spans, partial(_check_steer, prompt=prompt))
+            item = Item(prompt.context, cases, (Choices(prompt.choices),))
+            prompts_runs.append(PromptedRun(case.place, item, aligned=True))
+    for item, prompts_runs in zip(items, runs, strict=True):
+        check_states_fit(backend, item, prompts_runs)
+    return runs
+
+
+def _check_steer(positions: Positions, prompt: CheckedPrompt) -> None:
+    has_long_choice = max(map(len, prompt.choices)) > 1
+    positions.check(len(prompt.context), continued=has_long_choice)
 
 
 def _table(

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from itertools import pairwise
 
 from steerline_data.errors import SteerlineError
-from steerline_data.prompt import Message
+from steerline_data.prompt import SYSTEM_ROLES, Message
 from steerline_data.readers.formats.cells import list_cell
 
 Conversation = list[Message]  # `Prompt` checks each message's role and content
@@ -41,7 +41,7 @@ def is_message(cell: object) -> bool:
 
 
 def has_system(messages: Conversation) -> bool:
-    return any(message.get("role") in ("system", "developer") for message in messages)
+    return any(message.get("role") in SYSTEM_ROLES for message in messages)
 
 
 def texts_of(messages: Conversation, role: str) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import fields
 
 from steerline import wire
 from steerline.v1 import steerline_pb2 as pb
-from steerline_data.cases import Cases
+from steerline_data.cases import CaseFields, Cases
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.generating import Monitor, Sampling
 from steerline_data.specs import (
@@ -18,7 +18,6 @@ from steerline_data.specs import (
     TemplateOptions,
     TokenizeSpec,
 )
-from steerline_data.steer import Steer
 
 _SAMPLING = [field.name for field in fields(Sampling)]
 _GRID = ("vectors", "alphas", "layers", "op", "scale", "positions", "site", "heads")
@@ -91,12 +90,13 @@ def _options(text: str) -> TemplateOptions:
 
 
 def _cases(message: pb.SweepRequest | pb.LossRequest) -> Cases:
-    named: dict[str, list[Steer]] = {}
+    named: dict[str, CaseFields] = {}
     for case in message.cases:
         with error_context(f"case {case.name!r}"):
             if case.name in named:
                 raise SteerlineError("an earlier case has the same name")
-            named[case.name] = wire.steers_from_wire(case.steers)
+            system = case.system if case.HasField("system") else None
+            named[case.name] = {"system": system, "steers": wire.steers_from_wire(case.steers)}
     with error_context("background"):
         background = wire.steers_from_wire(message.background)
     return Cases(**wire.set_fields(message, *_GRID), named=named or None, background=background)
