@@ -13,7 +13,7 @@ from steerline_data.validation import record, refusal, such_that
 DEFAULT_POSITIONS = "reply"
 DEFAULT_STEPS = 30
 DEFAULT_LEARNING_RATE = 0.04
-DEFAULT_BATCH_SIZE = 8
+DEFAULT_BATCH_SIZE = 4
 _HELD_OUT_SHARE = 0.2
 _MOST_HELD_OUT = 32  # by default, since they are all run again at every few steps
 

@@ -1,6 +1,7 @@
 """`train` through a real server, against Adam and autograd on the model as transformers loads it."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import steerline as sl
 from steerline_server.calls.train_objective import BETA
 from support import tiny
 from support.autograd_reference import reply_logprob
+from support.serving import metric
 
 RANDOM = np.random.default_rng(0)
 QUESTION_TOKENS = 6
@@ -91,3 +93,87 @@ def test_the_steer_gives_the_held_out_loss_of_the_kept_step(positions, client):
     held_out_losses = trained.history["held_out_loss"]
     assert table.filter(case="trained")["nll"].mean() == pytest.approx(held_out_losses[trained.kept_step], abs=1e-3)
     assert held_out_losses[trained.kept_step] == held_out_losses.min() < held_out_losses[0]
+
+
+def test_a_seed_repeats_the_training_and_another_changes_it(client):
+    first, again, other = (client.train(PAIRS, steps=4, seed=seed) for seed in (1, 1, 2))
+    assert first == again
+    assert first.history.equals(again.history)
+    assert first != other
+    assert first.held_out != other.held_out
+
+
+def test_it_stops_once_the_held_out_loss_stops_falling_and_keeps_the_best_step(client):
+    reports = []
+    settings = {"learning_rate": 0.2, "batch_size": 8}
+    trained = client.train(WANTED, steps=500, progress=lambda *report: reports.append(report), **settings)
+    last_step = trained.history["step"][-1]
+    assert trained.kept_step == trained.history["held_out_loss"].arg_min() == last_step - 3
+    assert trained == client.train(WANTED, steps=trained.kept_step, **settings)
+    assert reports == [*((step, 500) for step in range(last_step + 1)), (500, 500)]
+
+
+def test_the_set_records_its_model_and_by_default_has_the_middle_layer(client, tmp_path):
+    trained = client.train(iter(WANTED), name="mine", steps=2)
+    trained.save(tmp_path / "mine.safetensors")
+    loaded = sl.Vectors.load(tmp_path / "mine.safetensors")
+    info = client.info()
+    assert (loaded, loaded.layers("mine"), loaded.site) == (trained, [tiny.LAYERS // 2], "resid_post")
+    assert (loaded.metadata["model"], loaded.metadata["architecture"]) == (info.model, "llama")
+    assert trained.steer == sl.Steer("mine", [2], alpha=1, positions="reply")
+    assert "gradients" in info.readouts
+
+
+def test_copies_of_an_example_are_held_out_together(client):
+    trained = client.train(WANTED + WANTED, steps=2, held_out=3)
+    first, second = trained.held_out[:2]
+    assert trained.held_out == [first, second, first + len(WANTED), second + len(WANTED)]
+
+
+def test_a_loss_that_diverges_or_never_falls_is_an_error(client):
+    with pytest.raises(sl.SteerlineError, match="diverged to NaN or infinity; lower learning_rate"):
+        client.train(WANTED, learning_rate=3e38)
+    # Whichever of these is trained on, the other wants the opposite.
+    opposed = [(WANTED[0], UNWANTED[0]), (UNWANTED[0], WANTED[0])]
+    with pytest.raises(sl.SteerlineError, match=r"diverged on the held-out examples: it went from .* lower learning"):
+        client.train(opposed, learning_rate=1)
+    with pytest.raises(sl.SteerlineError, match="no step lowered the held-out loss"):
+        client.train(opposed, learning_rate=0.001)
+
+
+CHAT = [{"role": "user", "content": "Is it so?"}]
+
+
+@pytest.mark.parametrize(
+    ("examples", "settings", "message"),
+    [
+        ([], {}, "there are no examples"),
+        ("the cat", {}, "examples must be a list"),
+        (WANTED[:1], {}, "two or more examples that differ"),
+        (WANTED[:1] * 5, {}, "two or more examples that differ"),
+        (WANTED, {"held_out": 10}, "holding out 10 of 10 examples leaves none"),
+        ([*WANTED, "the cat"], {}, "prompt 10: it has no reply"),
+        ([*WANTED, CHAT], {}, "prompt 10: it has no reply"),
+        ([*WANTED, [*CHAT, {"role": "assistant", "content": ""}]], {}, "prompt 10: it has no reply, or an empty one"),
+        ([*WANTED, example([], [5])], {}, "prompt 10: its reply is only its first token"),
+        ([*WANTED, example([5] * tiny.MAX_TOKENS, [6])], {}, "prompt 10: .*1025"),
+        ([*PAIRS, (WANTED[0], "the cat")], {}, "unwanted: prompt 10: it has no reply"),
+        ([*PAIRS, (WANTED[0], WANTED[0])], {}, "pair 10: its wanted and its unwanted side are the same"),
+        ([*PAIRS, WANTED[0]], {}, "some examples are pairs and some are not"),
+        ([replace(WANTED[0], steers=[sl.Steer("held", [1])]), *WANTED], {}, "prompt 0: .* steers of its own"),
+        (WANTED, {"positions": "last"}, "prompt 0: a steer at positions 'last' would change nothing"),
+        (WANTED, {"positions": "@subject"}, "prompt 0: it has no span @subject"),
+        (WANTED, {"layers": [4]}, "layer 4 is out of range"),
+        (WANTED, {"name": ""}, "cannot be a vector's name"),
+        (WANTED, {"steps": 0}, "steps must be a whole number from 1 up"),
+        (WANTED, {"batch_size": 2.5}, "batch_size must be a whole number"),
+        (WANTED, {"learning_rate": float("nan")}, "learning_rate must be a number above 0"),
+        (WANTED, {"held_out": 0}, "held_out must be a number of examples"),
+        (WANTED, {"seed": -1}, "seed must be a whole number"),
+    ],
+)
+def test_bad_examples_and_settings_are_refused_before_any_work(examples, settings, message, client, server):
+    computed = metric(server, "steerline_computed_tokens_total")
+    with pytest.raises(sl.SteerlineError, match=message):
+        client.train(examples, **settings)
+    assert metric(server, "steerline_computed_tokens_total") == computed

@@ -1,14 +1,32 @@
 """The differentiable pass against autograd on the model as transformers loads it."""
 
+import asyncio
+import gc
+import shutil
+import threading
+from contextlib import aclosing
+
 import numpy as np
 import pytest
+import torch
+import transformers as tf
+from bitsandbytes.functional import dequantize_4bit, has_avx512bf16
 
+import steerline as sl
 from steerline_server.engines.edits.edit import CaseList
 from steerline_server.engines.items import Item
+from steerline_server.engines.readouts.choices import ChoiceLogprobs
 from steerline_server.engines.readouts.reply_likelihood import Likelihood, ReplyLikelihood, SteeredText
+from steerline_server.engines.torch.gradients import attention, footprint, shared
+from steerline_server.engines.torch.gradients.support import why_no_gradients
+from steerline_server.engines.torch.kernels import modules, onednn
+from steerline_server.engines.torch.kernels.parts import LinearWeights
+from steerline_server.limits import OverLimit
+from steerline_server.scheduling.chunks import Usage
 from support import tiny
 from support.autograd_reference import logprob_and_gradient
 from support.in_process import InProcess
+from support.kernels import dtype, kernels  # noqa: F401
 from support.peculiarities import IGNORED
 from support.reference import Reference
 
@@ -16,6 +34,7 @@ RANDOM = np.random.default_rng(0)
 STEM = tuple(RANDOM.integers(2, 300, 30).tolist())
 ROWS = RANDOM.normal(0, 0.3, (tiny.LAYERS, tiny.HIDDEN)).astype(np.float32)
 PLAIN = ["falcon", "bloom", "phi3-longrope", "llama4", "gemma4", "lfm2", "minimax", "mamba", "jamba", "qwen3_next"]
+COARSE = {"tolerance": 0.1, "logprob_tolerance": 0.1}  # for half precision and quantised weights
 
 
 def texts_at(layers):
@@ -52,3 +71,198 @@ def test_gradients_equal_autograds_in_every_family(name, tiny_model, vectors):
     assert served.info.path == ("plain" if name in PLAIN else "shared")
     assert "gradients" in served.info.readouts
     assert_gradients_equal(served, Reference(tiny_model(name)))
+
+
+@pytest.mark.parametrize(
+    "name", ["llama", "llama-wide-heads", "gemma3", "gpt2", "olmo2", "mixtral", "gpt_oss", "mamba"]
+)
+def test_a_blocks_graph_takes_no_more_than_its_estimate(name, tiny_model, vectors):
+    served = InProcess(tiny_model(name), vectors)
+
+    def graph_bytes(rows):
+        """Counts the weights too, which a difference takes out. So few rows have next to no attention scores."""
+        saved = {}
+
+        def keep(tensor):
+            if tensor.shape[-1:] != (tiny.VOCABULARY,):  # the head is no block
+                saved[tensor.untyped_storage().data_ptr()] = tensor
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            likelihoods(served, [SteeredText(STEM[: rows + 1], range(1, rows + 1), (0,), tuple(range(rows)))])
+        return sum(tensor.untyped_storage().nbytes() for tensor in saved.values())
+
+    row_bytes = (graph_bytes(12) - graph_bytes(8)) / 4 / (tiny.LAYERS - 1)
+    assert 0.2 < row_bytes / footprint.GraphSizes.of(tiny.config(name)).row <= 1
+
+
+@pytest.mark.parametrize("name", ["llama", "falcon"])
+@pytest.mark.parametrize("layers", [(1,), (3,), (0, 1, 2, 3)])
+def test_any_layers_may_be_steered(name, layers, tiny_model, vectors):
+    assert_gradients_equal(InProcess(tiny_model(name), vectors), Reference(tiny_model(name)), layers)
+
+
+@pytest.mark.parametrize("products", ["onednn", "torch-linear"])
+@pytest.mark.parametrize("name", ["qwen3", "gpt2"])
+def test_gradients_equal_autograds_on_the_other_products(name, products, tiny_model, vectors, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    if products == "torch-linear":
+        monkeypatch.setattr(onednn, "supports", lambda *_: False)
+    served = InProcess(tiny_model(name), vectors)
+    reference = Reference(tiny_model(name))
+    assert served.info.kernels[0] == products
+    assert_gradients_equal(served, reference)
+    assert_gradients_equal(InProcess(tiny_model(name), vectors, "bfloat16"), reference, **COARSE)
+
+
+@pytest.mark.parametrize("half", ["bfloat16", "float16"])
+@pytest.mark.parametrize("name", ["llama", "gemma3", "gemma2", "gpt2", "falcon"])
+def test_half_precision_has_the_same_gradients_within_its_rounding(name, half, tiny_model, vectors):
+    assert_gradients_equal(InProcess(tiny_model(name), vectors, half), Reference(tiny_model(name)), **COARSE)
+
+
+@pytest.mark.parametrize("layer_count", [1, 2], ids=["plain", "gated"])
+def test_a_packed_layer_passes_the_gradient_back_through_its_panels(layer_count, kernels, dtype):  # noqa: F811
+    inputs, outputs = 70, 1100  # neither fills its panels, and the outputs are transposed in several runs
+    layers = [
+        LinearWeights(torch.randn(outputs, inputs).to(dtype) / 8, torch.randn(outputs)) for _ in range(layer_count)
+    ]
+    x = torch.randn(1, 13, inputs).to(dtype).requires_grad_()
+    seed = torch.randn(1, 13, outputs).to(dtype)
+    with torch.enable_grad():
+        [ours] = torch.autograd.grad(modules.Linear(kernels, *layers)(x), x, seed)
+        wide = x.double()
+        first, *second = (wide @ weight.double().T + bias for weight, bias in layers)
+        [exact] = torch.autograd.grad(torch.nn.functional.silu(first) * second[0] if second else first, wide, seed)
+    assert (ours - exact).norm() <= (1e-6 if dtype == torch.float32 else 1e-2) * exact.norm()
+
+
+@pytest.mark.parametrize("name", ["llama", "bloom"])
+@pytest.mark.parametrize(("bits", "on_bfloat16_units"), [(8, False), (4, False), (4, True)])
+def test_a_model_quantised_with_bitsandbytes_has_its_own_weights_gradients_or_is_refused(
+    name, bits, on_bfloat16_units, tiny_model, vectors, tmp_path, monkeypatch
+):
+    shutil.copytree(tiny_model(name), tmp_path, dirs_exist_ok=True)
+    settings = tf.BitsAndBytesConfig(load_in_8bit=bits == 8, load_in_4bit=bits == 4)
+    model = tf.AutoModelForCausalLM.from_pretrained(tiny_model(name), quantization_config=settings, device_map="cpu")
+    model.save_pretrained(tmp_path)
+    reference = Reference(tiny_model(name))
+    for path, weight in model.named_parameters():
+        if weight.dtype == torch.uint8:
+            reference.model.get_parameter(path).data = dequantize_4bit(weight.data, weight.quant_state)
+        elif weight.dtype == torch.int8:
+            reference.model.get_parameter(path).data = weight.data * weight.SCB[:, None] / 127
+    if on_bfloat16_units and not has_avx512bf16():
+        pytest.skip("this CPU has no bfloat16 units")
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: on_bfloat16_units)
+    served = InProcess(tmp_path, vectors)
+    if on_bfloat16_units:
+        assert "gradients" not in served.info.readouts
+        with pytest.raises(sl.SteerlineError, match="bitsandbytes' 4 bits does not support 'gradients'"):
+            served.info.require("gradients")
+    else:
+        assert_gradients_equal(served, reference, **(COARSE if bits == 8 else {}))  # 8 bits also round their input
+
+
+def test_another_quantisation_is_refused_by_name(reference):
+    assert "quantised with gptq does not support 'gradients'" in why_no_gradients(reference.model, "float32+gptq")
+
+
+@pytest.mark.parametrize("name", ["mistral", "gpt_oss", "falcon", "gemma4"])
+def test_with_no_memory_to_spare_each_block_is_run_again_and_the_gradients_are_the_same(
+    name, tiny_model, vectors, monkeypatch
+):
+    served = InProcess(tiny_model(name), vectors)
+    likelihoods(served, texts_at((0, 2)))
+    work_with_room = served.work
+    monkeypatch.setattr(footprint, "PASS_BYTES", 0)
+    monkeypatch.setattr(shared, "CACHE_BYTES", 0)
+    monkeypatch.setattr(attention, "SCORES_AT_ONCE", 300)
+    monkeypatch.setattr("steerline_server.engines.torch.readouts.head._LOGITS_AT_ONCE", 10 * tiny.VOCABULARY)
+    assert_gradients_equal(served, Reference(tiny_model(name)))
+    if served.info.path == "shared":  # the plain path also pads less
+        assert served.work > work_with_room
+
+
+def test_what_the_vectors_cannot_change_is_computed_once_and_goes_with_its_text(tiny_model, vectors):
+    served = InProcess(tiny_model(), vectors)
+    text = SteeredText(STEM, range(18, 30), layers=(1,), steered=tuple(range(17, 29)))
+    [cold] = likelihoods(served, [text])
+    assert served.work == 17 + 12 / 2 + 12  # the earlier tokens, the layers below, and those above in both directions
+    [warm] = likelihoods(served, [text])
+    assert served.work == 12
+    assert np.array_equal(cold.gradient, warm.gradient)
+
+    def fixed_parts():
+        return sum(type(thing).__name__ == "_FixedPart" for thing in gc.get_objects())
+
+    kept = fixed_parts()
+    del text
+    assert fixed_parts() == kept - 1
+
+
+def test_a_text_that_no_pass_could_hold_is_refused(tiny_model, vectors):
+    engine = InProcess(tiny_model(), vectors).engine
+    length = 200_000
+    engine.check_gradient_fits(texts_at((1,))[0])
+    with pytest.raises(OverLimit, match=f"the gradient of its {length} tokens would take"):
+        engine.check_gradient_fits(SteeredText((5,) * length, range(1, length), (1,), steered=(0,)))
+
+
+@pytest.mark.parametrize("name", ["llama", "falcon"])
+def test_a_batch_that_runs_in_a_pause_is_untouched_and_leaves_the_gradients_alone(name, tiny_model, vectors):
+    served = InProcess(tiny_model(name), vectors)
+    score = served.item(STEM[:9], choices=[[5], [6, 7]])
+    [alone] = served.run([score])
+    texts = texts_at((0, 2))
+    undisturbed = likelihoods(served, texts)
+    scores = []
+
+    def pause():
+        assert not torch.is_grad_enabled()
+        scores.extend(served.run([score]))
+
+    paused = served.run([*items_of(texts_at((0, 2))), score], pause)
+    assert len(scores) >= 3
+    for output in [*scores, paused.pop()]:
+        np.testing.assert_allclose(output.of(ChoiceLogprobs).logprobs, alone.of(ChoiceLogprobs).logprobs, atol=1e-5)
+    for output, expected in zip(paused, undisturbed, strict=True):
+        assert np.array_equal(output.of(Likelihood).gradient, expected.gradient)
+
+
+def test_the_scheduler_lets_a_small_call_through_a_step_and_drops_a_step_whose_caller_left(
+    tiny_model, vectors, monkeypatch
+):
+    served = InProcess(tiny_model(), vectors)
+    began = threading.Event()
+    may_go_on = threading.Event()
+    events = []
+    score_replies = shared.score_replies
+
+    def held_at_the_head(head, texts, states, with_gradient, pause):
+        began.set()
+        while not may_go_on.wait(0.01):
+            pause()
+        events.append("went on")
+        return score_replies(head, texts, states, with_gradient, pause)
+
+    monkeypatch.setattr(shared, "score_replies", held_at_the_head)
+
+    async def work(scheduler):
+        async def run(items, bulk):
+            async with aclosing(scheduler.run(items, Usage(), bulk)) as stream:
+                return [output async for outputs in stream for output in outputs]
+
+        step = asyncio.create_task(run(items_of(texts_at((1,))), bulk=True))
+        await asyncio.to_thread(began.wait)
+        score = [served.item(STEM[:9], choices=[[5]])]
+        await run(score, bulk=False)
+        assert not step.done()
+        step.cancel()
+        await run(score, bulk=True)  # which must wait for the step to end
+
+    try:
+        served.scheduled(work)
+    finally:
+        may_go_on.set()
+    assert events == []

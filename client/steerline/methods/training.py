@@ -71,7 +71,6 @@ class TrainingMethods(Methods):
         sides = await asyncio.to_thread(_read_sides, examples)
         info = await self.runner.info()
         checks.check_server(info)
-        _check_can_train(info)
         checks.check_padding(info, [*sides.wanted.unmasked, *sides.unwanted.unmasked])
         request = _request(spec, sides, info.layers)
 
@@ -110,20 +109,6 @@ def _is_pair(example: object) -> bool:
     if not isinstance(example, list | tuple) or len(example) != 2:
         return False
     return all(isinstance(side, Prompt | str | list | tuple) for side in example)
-
-
-def _check_can_train(info: Info) -> None:
-    if "gradients" in info.readouts:
-        return
-    if info.engine != "torch":
-        raise SteerlineError(f"the {info.engine} engine does not support 'gradients', which train needs; use torch")
-    _dtype, _plus, quantisation = info.dtype.partition("+")
-    if quantisation and quantisation != "bitsandbytes":
-        raise SteerlineError(
-            f"a model that is quantised with {quantisation} does not support 'gradients', which train needs; use the "
-            "unquantised model, or one that is quantised with bitsandbytes"
-        )
-    raise SteerlineError("this server does not support 'gradients', which train needs; upgrade it")
 
 
 def _request(spec: TrainSpec, sides: _Sides, layers: int) -> pb.TrainRequest:

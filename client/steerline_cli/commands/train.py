@@ -41,7 +41,7 @@ def train(
     learning_rate: Annotated[
         float | None, Option(help="The size of a step, as a share of the states' norm. Default: 0.04.")
     ] = None,
-    batch_size: Annotated[int | None, Option(help="Examples in one step. Default: 8.")] = None,
+    batch_size: Annotated[int | None, Option(help="Examples in one step. Default: 4.")] = None,
     held_out: Annotated[
         float | None, Option(help="How many examples to hold out, or what share. Default: a fifth, and at most 32.")
     ] = None,

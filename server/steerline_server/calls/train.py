@@ -60,6 +60,7 @@ async def train(
     backend: Backend, spec: TrainSpec, wanted: Request, unwanted: Request, usage: Usage
 ) -> AsyncGenerator[Step | TrainedRow]:
     """Yields each step's losses, and then each layer's vector from the step whose held-out loss was lowest."""
+    backend.model.require("gradients")
     layers = spec.trained_layers(backend.model.layers)
     examples = await asyncio.to_thread(check_examples, backend, spec, wanted, unwanted)
     random = np.random.default_rng(spec.seed)

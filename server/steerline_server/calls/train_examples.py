@@ -82,7 +82,7 @@ def _texts(backend: Backend, spec: TrainSpec, request: Request) -> list[SteeredT
     for prompt in check_prompts(backend, as_loss, request):
         with error_context(str(prompt)):
             text = _text(prompt, layers, spec.positions)
-            backend.scheduler.engine.check_differentiable(text)
+            backend.scheduler.engine.check_gradient_fits(text)
         texts.append(text)
     return texts
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from steerline_data.errors import SteerlineError
 from steerline_data.sites import Component, HeadSpec, Site, check_heads, check_site
@@ -52,6 +52,7 @@ class ModelInfo:
     kernels: tuple[str, ...] = ()
     operators: tuple[str, ...] = (*OPS, "subspace", "feature_add", "feature_clamp", "patch")
     readouts: tuple[str, ...] = ("choices", "states", "sample", "nll", "kl", "lens", "features")
+    refusals: Mapping[str, str] = field(default_factory=dict)  # for what the engine has, and this model cannot use
 
     def site(self, layer: int, component: str, heads: HeadSpec = ()) -> Site:
         """Returns the site, or refuses one that the model or the engine lacks."""
@@ -65,6 +66,8 @@ class ModelInfo:
 
     def require(self, name: str) -> None:
         """Refuses an operator or a readout that the engine lacks."""
+        if name in self.refusals:
+            raise SteerlineError(self.refusals[name])
         if name not in (*self.operators, *self.readouts):
             raise SteerlineError(f"the {self.engine} engine does not support {name!r}; use the torch engine")
 
@@ -111,8 +114,8 @@ class Engine(ABC):
     def cache_info(self) -> CacheInfo:
         """Returns the budgets and the use of the KV pool. Any thread may call it."""
 
-    def check_differentiable(self, text: SteeredText) -> None:
-        """Refuses a text whose gradient the engine cannot take, before it is queued. Any thread may call it."""
+    def check_gradient_fits(self, text: SteeredText) -> None:
+        """Refuses a text whose gradient could never fit in memory, before it is queued. Any thread may call it."""
         self.info.require("gradients")
 
     def is_alive(self) -> bool:

@@ -23,6 +23,7 @@ from steerline_server.engines.torch.allocator import reuse_freed_memory
 from steerline_server.engines.torch.gradients.batches import Gradients, is_for_gradients
 from steerline_server.engines.torch.gradients.plain import PlainGradients
 from steerline_server.engines.torch.gradients.shared import SharedGradients
+from steerline_server.engines.torch.gradients.support import why_no_gradients
 from steerline_server.engines.torch.memory import batch_budget, kv_budgets, memory_errors
 from steerline_server.engines.torch.models.loading import memory_errors_while_loading
 from steerline_server.engines.torch.plain.path import PlainPath, token_bytes
@@ -71,7 +72,9 @@ class TorchEngine(SteppedEngine):
             else:
                 self._path = SharedPath(decoder, self.info, kv_cache_bytes, prefix_cache_bytes)
                 self._gradients = Gradients(SharedGradients(decoder, model), self.info)
-        if self._gradients.is_possible:
+        if refusal := why_no_gradients(model, self.info.dtype):
+            self.info = replace(self.info, refusals={"gradients": refusal})
+        else:
             self.info = replace(self.info, readouts=(*self.info.readouts, "gradients"))
         self.batch_tokens = batch_budget(model, model.device)
         self._batches_until_recovered = 0
@@ -103,8 +106,8 @@ class TorchEngine(SteppedEngine):
         outputs = [next(differentiated_outputs if is_for_gradients(item) else inferred_outputs) for item in items]
         return BatchOutput(outputs, inferred.work + differentiated.work)
 
-    def check_differentiable(self, text: SteeredText) -> None:
-        self._gradients.check(text)
+    def check_gradient_fits(self, text: SteeredText) -> None:
+        self._gradients.check_fits(text)
 
     def stream(self, generation: Generation) -> Stream:
         needed = generation.longest * self._token_bytes

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import torch
 
-from steerline_data.errors import SteerlineError
 from steerline_server import metrics
 from steerline_server.engines.base import ModelInfo, Pause
 from steerline_server.engines.items import Item
@@ -16,9 +15,6 @@ from steerline_server.engines.torch.copies import upload
 from steerline_server.engines.torch.gradients.footprint import PASS_BYTES
 from steerline_server.engines.torch.gradients.passes import DifferentiablePass
 from steerline_server.limits import OverLimit
-
-# Another method's layers might pass no gradient on. The stream would still carry one, and that would be wrong unseen.
-_DIFFERENTIABLE_QUANTISATIONS = ("", "bitsandbytes")
 
 
 class _Kind(NamedTuple):
@@ -38,16 +34,9 @@ class Gradients:
     def __init__(self, differentiable: DifferentiablePass, info: ModelInfo) -> None:
         self._pass = differentiable
         self._info = info
-        _dtype, _plus, self._quantisation = info.dtype.partition("+")
-        self.is_possible = self._quantisation in _DIFFERENTIABLE_QUANTISATIONS
 
-    def check(self, text: SteeredText) -> None:
-        """Does what `Engine.check_differentiable` says."""
-        if not self.is_possible:
-            raise SteerlineError(
-                f"a model that is quantised with {self._quantisation} does not support 'gradients'; use the "
-                "unquantised model, or one that is quantised with bitsandbytes"
-            )
+    def check_fits(self, text: SteeredText) -> None:
+        """Does what `Engine.check_gradient_fits` says."""
         needed = self._pass.footprint([text]).with_recomputation
         if needed > PASS_BYTES:
             raise OverLimit(

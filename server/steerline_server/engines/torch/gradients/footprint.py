@@ -5,20 +5,21 @@ With the head's logits and one layer's transposed weights, which come on top, th
 
 from typing import NamedTuple
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig
 
 from steerline_server.engines.torch.models.architectures import attention_heads, kv_shape
 
 PASS_BYTES = 896 << 20  # for one pass
 CACHE_BYTES = 384 << 20  # for what all calls keep between their passes
 FLOAT_BYTES = 4
-# What a block's graph holds, at the most, as counts of arrays. tests/server/test_gradients.py measures each family's.
+# What a block's graph holds, at the most, as counts of arrays. tests/server/test_gradients.py measures several families'.
 _STREAM_ARRAYS = 8
 _HEAD_ARRAYS = 6  # as wide as the query heads together
 _MLP_ARRAYS = 4  # for SiLU; an activation that is written out, such as GPT-2's, keeps each of its steps
 _WRITTEN_OUT_MLP_ARRAYS = 8
 _SCORE_ARRAYS = 4  # [heads, queries, keys]
 _RECURRENT_ARRAYS = 6  # as large as the state of a recurrent layer, such as Mamba's
+_LINEAR_ATTENTION_ARRAYS = 24
 
 
 class Footprint(NamedTuple):
@@ -50,32 +51,35 @@ class GraphSizes(NamedTuple):
     score: int  # for each pair of a query and a key, if attention keeps its scores
 
     @classmethod
-    def of(cls, model: PreTrainedModel) -> "GraphSizes":
-        """Estimates them from the model's settings, for its widest layer."""
-        row_floats = 0
-        heads = 0
-        for config in model.config.get_text_config().per_layer_config:
+    def of(cls, config: PreTrainedConfig) -> "GraphSizes":
+        """Estimates them from a model's settings, for its widest layer."""
+        layers = config.get_text_config().per_layer_config
+        return cls(
+            row=max(map(_row_floats, layers)) * FLOAT_BYTES,
+            score=_SCORE_ARRAYS * max(map(attention_heads, layers)) * FLOAT_BYTES,
+        )
 
-            def setting(name: str, config: object = config) -> int:
-                value = getattr(config, name, None)
-                return value if isinstance(value, int) else 0
 
-            hidden = config.hidden_size
-            heads = max(heads, attention_heads(config))
-            heads_width = max(attention_heads(config) * kv_shape(config).head_dim, hidden)
-            dense_width = setting("intermediate_size") or setting("ffn_dim") or setting("n_inner") or 4 * hidden
-            # Each expert that a token is sent to gets its own copy of the token's state.
-            expert_width = (setting("moe_intermediate_size") or dense_width) + hidden
-            experts_width = setting("num_experts_per_tok") * expert_width + setting("shared_expert_intermediate_size")
-            is_silu = getattr(config, "hidden_act", None) == "silu" and not experts_width
-            mlp_arrays = _MLP_ARRAYS if is_silu else _WRITTEN_OUT_MLP_ARRAYS
-            recurrent_width = 2 * hidden * (setting("state_size") or setting("mamba_d_state"))
-            linear_attention_width = setting("linear_num_value_heads") * setting("linear_value_head_dim")
-            floats = (
-                _STREAM_ARRAYS * hidden
-                + _HEAD_ARRAYS * heads_width
-                + mlp_arrays * max(dense_width, experts_width)
-                + _RECURRENT_ARRAYS * (recurrent_width + 4 * linear_attention_width)
-            )
-            row_floats = max(row_floats, floats)
-        return cls(row=row_floats * FLOAT_BYTES, score=_SCORE_ARRAYS * heads * FLOAT_BYTES)
+def _row_floats(config: PreTrainedConfig) -> int:
+    def setting(*names: str) -> int:
+        """Returns the first of these settings that the layer has, or 0."""
+        values = [getattr(config, name, None) for name in names]
+        return next((value for value in values if isinstance(value, int)), 0)
+
+    hidden = setting("hidden_size")
+    heads_width = max(attention_heads(config) * kv_shape(config).head_dim, hidden)
+    dense_width = setting("intermediate_size", "ffn_dim", "n_inner") or 4 * hidden
+    # Each expert that a token is sent to gets its own copy of the token's state.
+    expert_width = (setting("moe_intermediate_size") or dense_width) + hidden
+    experts_width = setting("num_experts_per_tok") * expert_width + setting("shared_expert_intermediate_size")
+    is_dense_silu = getattr(config, "hidden_act", None) == "silu" and not experts_width
+    mlp_arrays = _MLP_ARRAYS if is_dense_silu else _WRITTEN_OUT_MLP_ARRAYS
+    mamba_state = 2 * hidden * setting("state_size", "mamba_d_state")
+    linear_attention_width = setting("linear_num_value_heads") * setting("linear_value_head_dim")
+    return (
+        _STREAM_ARRAYS * hidden
+        + _HEAD_ARRAYS * heads_width
+        + mlp_arrays * max(dense_width, experts_width)
+        + _RECURRENT_ARRAYS * mamba_state
+        + _LINEAR_ATTENTION_ARRAYS * linear_attention_width
+    )

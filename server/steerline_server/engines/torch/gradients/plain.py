@@ -30,7 +30,7 @@ class PlainGradients:
         self._model = model
         self._head = head
         self._blocks = decoder_blocks(model)
-        self._sizes = GraphSizes.of(model)
+        self._sizes = GraphSizes.of(model.config)
         self._state_bytes = model.config.get_text_config().hidden_size * FLOAT_BYTES
 
     def footprint(self, texts: Sequence[SteeredText]) -> Footprint:

@@ -70,7 +70,7 @@ class _Rows:
 class SharedGradients:
     def __init__(self, decoder: Decoder, model: PreTrainedModel) -> None:
         self._decoder = decoder
-        self._sizes = GraphSizes.of(model)
+        self._sizes = GraphSizes.of(model.config)
         self._heads = attention_heads(model.config.get_text_config())
         self._fixed_parts: WeakKeyDictionary[SteeredText, _FixedPart] = WeakKeyDictionary()
 
