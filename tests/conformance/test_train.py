@@ -105,12 +105,12 @@ def test_a_seed_repeats_the_training_and_another_changes_it(client):
 
 def test_it_stops_once_the_held_out_loss_stops_falling_and_keeps_the_best_step(client):
     reports = []
-    settings = {"learning_rate": 0.2, "batch_size": 8}
-    trained = client.train(WANTED, steps=500, progress=lambda *report: reports.append(report), **settings)
+    settings = {"learning_rate": 0.5, "batch_size": 4}
+    trained = client.train(WANTED, steps=99, progress=lambda *report: reports.append(report), **settings)
     last_step = trained.history["step"][-1]
     assert trained.kept_step == trained.history["held_out_loss"].arg_min() == last_step - 3
     assert trained == client.train(WANTED, steps=trained.kept_step, **settings)
-    assert reports == [*((step, 500) for step in range(last_step + 1)), (500, 500)]
+    assert reports == [*((step, 99) for step in range(last_step + 1)), (99, 99)]
 
 
 def test_the_set_records_its_model_and_by_default_has_the_middle_layer(client, tmp_path):
@@ -122,6 +122,24 @@ def test_the_set_records_its_model_and_by_default_has_the_middle_layer(client, t
     assert (loaded.metadata["model"], loaded.metadata["architecture"]) == (info.model, "llama")
     assert trained.steer == sl.Steer("mine", [2], alpha=1, positions="reply")
     assert "gradients" in info.readouts
+
+
+def test_the_table_or_the_folder_of_complete_gives_examples(client, server, steerline, tmp_path):
+    questions = [f"Is it {number}?" for number in range(5)]
+    strong = [sl.Steer("held", [1], alpha=20)]  # so that the replies have something in common
+    table = client.complete(questions, steers=strong, max_tokens=4, temperature=0, out=tmp_path / "replies")
+    asked = client.tokenize(questions, pieces=True)
+    examples = [
+        example(tokens.token_ids, reply) for tokens, reply in zip(asked, table["token_ids"].to_list(), strict=True)
+    ]
+    computed = metric(server, "tokens_computed_total")
+    expected = client.train(examples, steps=2)
+    assert metric(server, "tokens_computed_total") > computed
+    assert client.train(table, steps=2) == expected
+    assert client.train(sl.load(tmp_path / "replies"), steps=2) == expected
+    out = tmp_path / "trained.safetensors"
+    steerline("vectors", "train", tmp_path / "replies", "--steps", 2, "--server", server.address, "--out", out)
+    assert sl.Vectors.load(out) == expected
 
 
 def test_copies_of_an_example_are_held_out_together(client):
@@ -173,7 +191,7 @@ CHAT = [{"role": "user", "content": "Is it so?"}]
     ],
 )
 def test_bad_examples_and_settings_are_refused_before_any_work(examples, settings, message, client, server):
-    computed = metric(server, "steerline_computed_tokens_total")
+    computed = metric(server, "tokens_computed_total")
     with pytest.raises(sl.SteerlineError, match=message):
         client.train(examples, **settings)
-    assert metric(server, "steerline_computed_tokens_total") == computed
+    assert metric(server, "tokens_computed_total") == computed

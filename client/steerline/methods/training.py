@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from typing import NamedTuple
@@ -91,7 +91,7 @@ class TrainingMethods(Methods):
 
 
 def _read_sides(examples: object) -> _Sides:
-    if isinstance(examples, Iterable) and iter(examples) is examples:  # an iterator can be read only once
+    if isinstance(examples, Iterator):  # which can be read only once
         examples = list(examples)
     if isinstance(examples, list | tuple) and any(map(_is_pair, examples)):
         if not all(map(_is_pair, examples)):

@@ -12,7 +12,7 @@ from steerline_server.engines.torch.models.architectures import attention_heads,
 PASS_BYTES = 896 << 20  # for one pass
 CACHE_BYTES = 384 << 20  # for what all calls keep between their passes
 FLOAT_BYTES = 4
-# What a block's graph holds, at the most, as counts of arrays. tests/server/test_gradients.py measures several families'.
+# What a block's graph holds, at the most, as counts of arrays. tests/server/test_gradients.py holds it to this.
 _STREAM_ARRAYS = 8
 _HEAD_ARRAYS = 6  # as wide as the query heads together
 _MLP_ARRAYS = 4  # for SiLU; an activation that is written out, such as GPT-2's, keeps each of its steps
