@@ -1,5 +1,55 @@
 """`steerline judge`"""
 
+from pathlib import Path
+from typing import Annotated
 
-def judge() -> None:
-    raise NotImplementedError
+from typer import Argument, Option
+
+from steerline_cli.flags.groups import with_flag_groups
+from steerline_cli.flags.model import ModelFlags
+from steerline_cli.flags.options import OUT_FOLDER
+from steerline_cli.output.progress import progress
+from steerline_cli.output.terminal import drop_null_columns, echo, echo_table
+
+JudgeAddress = Annotated[
+    str | None,
+    Option(
+        "--judge",
+        metavar="ADDRESS",
+        help="A model to ask about the trait: MODEL@URL of an OpenAI-style server, or HOST:PORT of a Steerline one.",
+    ),
+]
+
+
+@with_flag_groups
+def judge(
+    results: Annotated[Path, Argument(metavar="RESULTS", help="What `generate --out` wrote.")],
+    *,
+    trait: Annotated[str, Option(metavar="TEXT", help='What to look for, such as "talks like a pirate".')],
+    judge_address: JudgeAddress = None,
+    out: Annotated[Path | None, OUT_FOLDER] = None,
+    model_flags: ModelFlags,
+) -> None:
+    """Score generated replies from 0 to 1, for a trait and for fluency."""
+    import polars as pl
+
+    from steerline.judging.judges import check_judge
+    from steerline.judging.table import table_of
+    from steerline.methods.judging import check_apart
+    from steerline_data.summaries.judged import of_judged
+    from steerline_data.trait import Trait
+
+    wanted = Trait(trait)
+    if judge_address is not None:
+        check_judge(judge_address)
+    table = table_of(results, questions=None)
+    if out:
+        check_apart(results, out)
+    with model_flags.resuming(out).open() as client, progress("Judging") as report:
+        judged = client.judge(table, wanted, judge=judge_address, out=out, progress=report)
+
+    summary = of_judged(judged.lazy(), by=[]).drop("vector", "site", "layer", "op", "alpha", strict=False)
+    echo_table(drop_null_columns(summary.with_columns(pl.col("^case$").fill_null("(baseline)"))))
+    echo("`both` is the share of replies whose trait and fluency are 0.5 or more.")
+    if out:
+        echo(f"Wrote {len(judged):,} judged replies to {out}")

@@ -1,0 +1,40 @@
+"""The summary of replies that have been judged."""
+
+import polars as pl
+
+from steerline_data.summaries import charts, panels
+from steerline_data.summaries.estimates import distinct, estimate, has_columns
+
+_CASE_COLUMNS = ["case", "vector", "site", "layer", "op", "alpha"]
+
+
+def of_judged(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
+    """Returns each case's mean `trait` and `fluency`, with their intervals, and the share of replies with both."""
+    keys = distinct(*by, *(column for column in _CASE_COLUMNS if has_columns(frame, column)))
+    if not has_columns(frame, "row"):
+        frame = frame.with_row_index("row")
+    replies = frame.select(*distinct("row", *keys, "trait", "fluency")).collect()
+    has_both = (pl.col("trait") >= 0.5) & (pl.col("fluency") >= 0.5)
+    replies = replies.with_columns(both=pl.when(pl.col("trait").is_not_null()).then(has_both.cast(pl.Float64)))
+    summary = _mean(replies, keys, "trait")
+    for measure in ("fluency", "both"):
+        means = _mean(replies, keys, measure)
+        summary = summary.hstack(means.select(measure, f"{measure}_low", f"{measure}_high"))
+    return summary
+
+
+def _mean(replies: pl.DataFrame, keys: list[str], measure: str) -> pl.DataFrame:
+    """Returns the mean of the values that are not null. A prompt's samples are not independent, so count as one."""
+    samples = replies.group_by(distinct("row", *keys), maintain_order=True)
+    prompts = samples.agg(_amount=pl.col(measure).sum(), _weight=pl.col(measure).count())
+    means = estimate(prompts, keys, measure).with_columns(pl.col("low", "high").clip(0, 1))
+    return means.rename({"low": f"{measure}_low", "high": f"{measure}_high"})
+
+
+def panels_of_judged(table: pl.DataFrame) -> list[charts.Panel]:
+    """Shows each case's trait beside its fluency."""
+    drawn = []
+    for measure in ("trait", "fluency"):
+        means = table.select(pl.col("^case$"), measure, low=f"{measure}_low", high=f"{measure}_high")
+        drawn += panels.of_means(means, by=[])
+    return drawn

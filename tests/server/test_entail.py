@@ -1,0 +1,94 @@
+"""Entail, on a tiny random classifier, against transformers on one pair at a time."""
+
+import grpc
+import pytest
+import torch
+import transformers as tf
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+import steerline as sl
+from steerline.v1 import steerline_pb2 as pb
+from steerline.v1.steerline_pb2_grpc import SteerlineServiceStub
+from steerline_server.entailment.classifier import Classifier
+from support.serving import serve
+
+WORDS = "[PAD] [UNK] [CLS] [SEP] [ SEP ] This text talks about cats . the cat sat dog ran".split()  # noqa: SIM905
+LONGEST = 24
+HYPOTHESIS = "This text talks about cats ."
+
+
+def save_classifier(folder, labels=("contradiction", "ENTAILMENT", "neutral"), kind=tf.BertForSequenceClassification):
+    tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, "[UNK]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    special = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
+    tf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, model_max_length=LONGEST, **special).save_pretrained(folder)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = tf.BertConfig(vocab_size=len(WORDS), id2label=dict(enumerate(labels)), initializer_range=0.5, **sizes)
+    torch.manual_seed(0)
+    model = kind(config).eval()
+    model.save_pretrained(folder)
+    return model
+
+
+def expected(model, text):
+    """Returns the probability of entailment for a text whose tokens have spaces between them."""
+    ids = [WORDS.index(word) for word in f"[CLS] {text} [SEP] {HYPOTHESIS} [SEP]".split()]
+    with torch.no_grad():
+        return model(torch.tensor([ids])).logits.softmax(-1)[0, 1].item()
+
+
+def probs(folder, texts, hypothesis=HYPOTHESIS):
+    return Classifier(str(folder)).probs(texts, [hypothesis] * len(texts), lambda: None)
+
+
+def test_batches_give_what_each_pair_gives_alone(tmp_path):
+    model = save_classifier(tmp_path)
+    texts = ["the cat sat", "", "dog", "the dog ran . the cat sat ."] * 50
+    assert probs(tmp_path, texts) == pytest.approx([expected(model, text) for text in texts[:4]] * 50, abs=1e-5)
+
+
+def test_a_special_token_in_a_text_stays_text(tmp_path):
+    model = save_classifier(tmp_path)
+    assert probs(tmp_path, ["cat [SEP] dog"]) == pytest.approx([expected(model, "cat [ SEP ] dog")], abs=1e-5)
+
+
+def test_all_of_a_long_text_counts(tmp_path):
+    model = save_classifier(tmp_path)
+    first, rest = "the cat sat " * 5, "dog ran ."  # 15 tokens fit beside the hypothesis
+    mean = (15 * expected(model, first) + 3 * expected(model, rest)) / 18
+    assert probs(tmp_path, [first + rest]) == pytest.approx([mean], abs=1e-5)
+    with pytest.raises(sl.SteerlineError, match="describe it in one sentence"):
+        probs(tmp_path, ["cat"], "cats " * 13)
+
+
+def test_only_an_entailment_model_in_safetensors_loads(tmp_path):
+    save_classifier(tmp_path / "moods", labels=("sad", "glad"))
+    save_classifier(tmp_path / "headless", kind=tf.BertModel)
+    model = save_classifier(tmp_path / "pickled")
+    (tmp_path / "pickled" / "model.safetensors").unlink()
+    torch.save(model.state_dict(), tmp_path / "pickled" / "pytorch_model.bin")
+    for name, message in {"moods": "no label", "headless": "no weights", "pickled": "safetensors"}.items():
+        with pytest.raises(sl.SteerlineError, match=message):
+            Classifier(str(tmp_path / name))
+
+
+def test_the_server_loads_its_operators_model_at_first_use(tiny_model, tmp_path, monkeypatch):
+    folder = tmp_path / "classifier"
+    monkeypatch.setenv("STEERLINE_JUDGE_MODEL", str(folder))
+    with serve(tiny_model()) as server, sl.connect(server.address) as client:
+        with pytest.raises(sl.SteerlineError, match=r"no such folder.*STEERLINE_JUDGE_MODEL"):
+            client.judge(["the cat sat"], "talks about cats", out=tmp_path / "out")
+        assert not (tmp_path / "out").exists()
+
+        model = save_classifier(folder)
+        table = client.judge(["the cat sat", "dog ran"], "talks about cats", out=tmp_path / "out")
+        assert table["trait"].to_list() == pytest.approx([expected(model, text) for text in table["text"]], abs=1e-5)
+        assert str(folder) in sl.load(tmp_path / "out").manifest.request["judge"]
+
+        with grpc.insecure_channel(server.address) as channel:
+            entail = SteerlineServiceStub(channel).Entail
+            with pytest.raises(grpc.RpcError, match="give one for each text"):
+                entail(pb.EntailRequest(texts=["cat"]))
+            with pytest.raises(grpc.RpcError, match="over the limit"):
+                entail(pb.EntailRequest(texts=["cat " * 300_000], hypotheses=["cats"]))
