@@ -55,9 +55,9 @@ class _Case:
     steers: Annotated[_CaseSteers, refusal("steers must be a list of Steer objects, not {given!r:.60}")] = ()
 
 
-def _checked_cases(given: Mapping[str, object]) -> dict[str, CaseFields]:
-    """Returns each case with both of its fields, given those or only its steers."""
-    checked: dict[str, CaseFields] = {}
+def _checked_cases(given: Mapping[str, object]) -> NamedCases:
+    """Returns each case as its steers or, if it has a system prompt, as both of its fields."""
+    checked: dict[str, Sequence[Steer] | CaseFields] = {}
     for name, case in given.items():
         fields = case if isinstance(case, Mapping) else {"steers": case}
         with error_context(f"case {name!r}"):
@@ -66,7 +66,7 @@ def _checked_cases(given: Mapping[str, object]) -> dict[str, CaseFields]:
                     f"steers must be a list of Steer objects, or a dict of system and steers; not {case!r:.60}"
                 )
             valid = _Case(**fields)
-        checked[name] = {"system": valid.system, "steers": valid.steers}
+        checked[name] = valid.steers if valid.system is None else {"system": valid.system, "steers": valid.steers}
     return checked
 
 
@@ -232,8 +232,10 @@ class Cases:
 
     def _named_cases(self) -> Iterator[NamedCase]:
         for name, case in (self.named or {}).items():
-            assert isinstance(case, Mapping)  # as its check left it
-            yield NamedCase(name, case["steers"], case["system"])
+            if isinstance(case, Mapping):
+                yield NamedCase(name, case["steers"], case["system"])
+            else:
+                yield NamedCase(name, case)
 
     def _grid_cases(self, layers: int, layers_of: LayersOf | None) -> Iterator[NamedCase]:
         for vector in self._grid_vectors():

@@ -84,6 +84,23 @@ class HttpConformance:
             first_logprobs.add(round(float(expected[0].max()), 2))
         assert len(first_logprobs) == 3  # so the steers did act
 
+    @pytest.mark.parametrize("prefill", ["", "the dog ran"])
+    def test_a_steer_at_the_reply_starts_before_a_message_that_is_continued(self, http, prefill):
+        steer = {"vector": "a", "layers": [1], "positions": "reply"}
+        body = IDS | steered_by([steer])
+        messages = list(MESSAGES)
+        if prefill:
+            messages.append({"role": "assistant", "content": prefill})
+            body |= {"continue_final_message": True, "add_generation_prompt": False}
+        asked = {"max_tokens": 3, "temperature": 0, "logprobs": True, "extra_body": body}
+        reply = http.api.chat.completions.create(model=http.model, messages=messages, **asked)
+        [choice] = reply.choices
+        prompt = reply.prompt_token_ids
+        opened = http.reference.tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
+        counted = steer | {"positions": f"{len(opened) - 1}:,answer"}
+        expected = expected_logprobs(http, prompt + choice.token_ids[:-1], len(prompt), [counted])[len(prompt) - 1 :]
+        assert [entry.logprob for entry in choice.logprobs.content] == pytest.approx(expected.max(-1), abs=1e-3)
+
     def test_a_request_of_lm_eval_gets_every_prompt_tokens_logprob_and_one_token_more(self, http):
         start = http.reference.encode(TEXTS[0])[1:]  # and no BOS is added
         prompts = [[*start, 9, 8], [7], [*start, 5]]
@@ -101,7 +118,7 @@ class HttpConformance:
             assert best == pytest.approx(expected.max(-1), abs=1e-3)
             assert np.equal(ours, best).tolist() == (expected.argmax(-1) == tokens).tolist()
 
-    @pytest.mark.parametrize("positions", ["last", "answer", "prompt", "-2:", "0,-1", "1:", "2:,answer"])
+    @pytest.mark.parametrize("positions", ["last", "answer", "reply", "prompt", "-2:", "0,-1", "1:", "2:,answer"])
     def test_a_steer_that_needs_the_contexts_end_is_refused_where_that_is_not_known(self, http, positions):
         in_the_request = steered_by([{"vector": "a", "layers": [1], "positions": positions}])
         complete = partial(http.api.completions.create, prompt=[[5, 6, 7]], max_tokens=1)

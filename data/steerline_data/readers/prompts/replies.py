@@ -17,9 +17,10 @@ from steerline_data.readers.prompts.rows import CommonCells, ConvertedRow, read_
 _ALWAYS_KEPT = ("id", "case", "sample")
 # The next call's table may have columns of these names itself. It lets a label take the place of its `question`.
 _RENAMED = set(schemas.generations(monitored=True, cases=True, sampled=True).names) - {"question"}
+_TEXT_ALONE = "read the replies alone with --text-column text --ignore-column id"
 _NO_PROMPTS = (
     "an earlier Steerline wrote it, or a label took the place of its prompt_ids or prefill_tokens; generate it again, "
-    "or read the replies alone with --text-column text"
+    f"or {_TEXT_ALONE}"
 )
 
 
@@ -42,7 +43,7 @@ def read_replies(table: UserTable, form: PromptFormat) -> list[Prompt | EmptyRow
     if form.chat or form.system or form.prefill:
         raise SteerlineError(
             f"{table.paths[0]} holds generated texts with their prompts' tokens, which --chat, --system and --prefill "
-            "cannot change; leave them out, or read the replies alone with --text-column text"
+            f"cannot change; leave them out, or {_TEXT_ALONE}"
         )
     contexts = table.column("prompt_ids")
     replies = table.column("token_ids")
