@@ -1,4 +1,4 @@
-"""Generates the replies on which judges are compared. They are then labelled by reading, as README.md says.
+"""Generates the replies on which judges are compared. They are then labelled by reading, as labelled.py says.
 
 python benchmarks/judges/make_replies.py unlabelled.jsonl
 """
@@ -9,9 +9,10 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from labelled import MODEL
+
 import steerline as sl
 
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LAYER = 18
 DOSES = (0.2, 0.32, 0.45, 0.65)  # relative: from weak to broken
 QUESTIONS_FOR_A_DOSE = 4

@@ -4,9 +4,11 @@ import grpc
 import pytest
 import torch
 import transformers as tf
+from scipy.special import expit, logit
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import steerline as sl
+from steerline.judging import default
 from steerline.v1 import steerline_pb2 as pb
 from steerline.v1.steerline_pb2_grpc import SteerlineServiceStub
 from steerline_server.entailment.classifier import Classifier
@@ -73,7 +75,20 @@ def test_only_an_entailment_model_in_safetensors_loads(tmp_path):
             Classifier(str(tmp_path / name))
 
 
-def test_the_server_loads_its_operators_model_at_first_use(tiny_model, tmp_path, monkeypatch):
+def default_score(model, reference, text):
+    """Returns what docs/judging.md says that the default judge gives a reply to "Is it so?"."""
+
+    def logprob(system):
+        before = reference.encode(f"<s>[system] {system}</s>\n[user] Is it so?</s>\n[assistant]\n", special=False)
+        return reference.logprobs(before, [text])[0]
+
+    ratio = logprob("You are an assistant that talks about cats.") - logprob("You are an assistant.")
+    return expit(
+        default._ENTAILMENT_WEIGHT * logit(expected(model, text)) + default._RATIO_WEIGHT * ratio + default._BIAS
+    )
+
+
+def test_the_default_judge_uses_the_operators_model_from_its_first_call(tiny_model, reference, tmp_path, monkeypatch):
     folder = tmp_path / "classifier"
     monkeypatch.setenv("STEERLINE_JUDGE_MODEL", str(folder))
     with serve(tiny_model()) as server, sl.connect(server.address) as client:
@@ -82,8 +97,11 @@ def test_the_server_loads_its_operators_model_at_first_use(tiny_model, tmp_path,
         assert not (tmp_path / "out").exists()
 
         model = save_classifier(folder)
-        table = client.judge(["the cat sat", "dog ran"], "talks about cats", out=tmp_path / "out")
-        assert table["trait"].to_list() == pytest.approx([expected(model, text) for text in table["text"]], abs=1e-5)
+        table = client.judge(
+            ["the cat sat", " ", "dog ran"], "talks about cats", questions=["Is it so?"] * 3, out=tmp_path / "out"
+        )
+        wanted = [default_score(model, reference, "the cat sat"), 0, default_score(model, reference, "dog ran")]
+        assert table["trait"].to_list() == pytest.approx(wanted, abs=1e-4)
         assert str(folder) in sl.load(tmp_path / "out").manifest.request["judge"]
 
         with grpc.insecure_channel(server.address) as channel:

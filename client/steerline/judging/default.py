@@ -1,31 +1,114 @@
-"""The default judge."""
+"""The default judge: an entailment model, which sees topics and moods, with a likelihood ratio, which sees styles."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
+from steerline.judging import wording
 from steerline.judging.asking import Reply, Scores
+from steerline.judging.likelihood import logprobs, opening
+from steerline.runner import checks
+from steerline.runner.block import PromptBlock
 from steerline.runner.runner import Runner
 from steerline.v1 import steerline_pb2 as pb
+from steerline_data.errors import SteerlineError
+from steerline_data.prompt import Prompt
+from steerline_data.specs import TokenizeSpec
 
-_AT_A_TIME = 64
+# A logistic regression, which benchmarks/judges/compare.py fits.
+_ENTAILMENT_WEIGHT = 0.6
+_RATIO_WEIGHT = 0.29
+_BIAS = 0.0
+
+_NEUTRAL = "You are an assistant."
+_ANY_QUESTION = "Tell me something."
+_OPENING_CHARACTERS = 110  # some 24 tokens. The rest of a reply adds time, and no agreement.
+_QUESTION_CHARACTERS = 400
+_ENTAIL_TEXTS = 64  # in one call
+_ENTAIL_CHARACTERS = 1 << 18
+_LEAST_PROB = 1e-6
+
+
+class Evidence(NamedTuple):
+    """Each array is [replies]."""
+
+    entailment: NDArray[np.float64]  # the log-odds that the reply entails the trait
+    ratio: NDArray[np.float64]  # how many nats likelier its opening is when a system prompt asks for the trait
+
+    def scores(self) -> NDArray[np.float64]:
+        from scipy.special import expit
+
+        return np.asarray(expit(_ENTAILMENT_WEIGHT * self.entailment + _RATIO_WEIGHT * self.ratio + _BIAS))
 
 
 @dataclass(frozen=True)
 class DefaultJudge:
     runner: Runner
     name: str
+    takes_system_prompts: bool
 
     @classmethod
     async def of(cls, runner: Runner) -> Self:
         """Has the server load its entailment model, so that a failure comes before any work."""
         loaded: pb.EntailResponse = await runner.connection.unary("Entail", pb.EntailRequest())
-        return cls(runner, f"{loaded.model} ({loaded.revision[:15]})")
+        name = f"{loaded.model} ({loaded.revision[:15]}) with a likelihood ratio"
+        return cls(runner, name, await _takes_system_prompts(runner))
 
     async def trait(self, replies: Sequence[Reply], description: str) -> Scores:
+        shown = [Reply(reply.question, wording.without_mentions(reply.text, description)) for reply in replies]
+        has_text = np.array([bool(reply.text) for reply in shown], dtype=bool)
+        judged = [reply for reply in shown if reply.text]
+        # One after the other, since the two models would compete for the server's cores.
+        entailment = await self.entailment(judged, description)
+        ratio = await self.ratio(judged, description)
+        scores = np.zeros(len(replies))
+        scores[has_text] = Evidence(entailment, ratio).scores()
+        return [float(score) for score in scores]
+
+    async def entailment(self, replies: Sequence[Reply], description: str) -> NDArray[np.float64]:
+        hypothesis = wording.hypothesis(description)
+        longest = max((len(reply.text) for reply in replies), default=0) + len(hypothesis)
+        at_a_time = min(max(_ENTAIL_CHARACTERS // longest, 1), _ENTAIL_TEXTS)
         probs: list[float] = []
-        for start in range(0, len(replies), _AT_A_TIME):
-            texts = [reply.text for reply in replies[start : start + _AT_A_TIME]]
-            request = pb.EntailRequest(texts=texts, hypotheses=[f"This text {description}."] * len(texts))
-            probs += (await self.runner.connection.unary("Entail", request)).probs
-        return probs
+        for start in range(0, len(replies), at_a_time):
+            texts = [reply.text for reply in replies[start : start + at_a_time]]
+            request = pb.EntailRequest(texts=texts, hypotheses=[hypothesis] * len(texts))
+            entailed: pb.EntailResponse = await self.runner.connection.unary("Entail", request)
+            probs += entailed.probs
+        bounded = np.clip(probs, _LEAST_PROB, 1 - _LEAST_PROB)
+        return np.asarray(np.log(bounded / (1 - bounded)))
+
+    async def ratio(self, replies: Sequence[Reply], description: str) -> NDArray[np.float64]:
+        systems = (wording.system_prompt(description), _NEUTRAL)
+        prompts = [self._prompt(system, reply) for system in systems for reply in replies]
+        span = "@prefill" if self.takes_system_prompts else "@opening"
+        totals = [tokens.sum() for tokens in await logprobs(self.runner, prompts, span)]
+        asked_for, neutral = np.reshape(totals, (2, len(replies)))
+        return np.asarray(asked_for - neutral)
+
+    def _prompt(self, system: str, reply: Reply) -> Prompt:
+        question = opening(reply.question.strip(), _QUESTION_CHARACTERS) or _ANY_QUESTION
+        text = opening(reply.text, _OPENING_CHARACTERS)
+        if self.takes_system_prompts:
+            return _chat(system, question, text)
+        before = f"{system}\n\nUser: {question}\nAssistant:"
+        whole = f"{before} {text}"
+        return Prompt(whole, spans={"opening": (len(before), len(whole))})
+
+
+def _chat(system: str, question: str, prefill: str) -> Prompt:
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": question}]
+    return Prompt(messages=messages, prefill=prefill)
+
+
+async def _takes_system_prompts(runner: Runner) -> bool:
+    """Tells whether the model has a chat template, and one with a place for a system prompt."""
+    task = await runner.task(TokenizeSpec(), PromptBlock.of([_chat(_NEUTRAL, _ANY_QUESTION, "Yes")]))
+    try:
+        await checks.tokenize(task)
+    except SteerlineError:
+        return False
+    return True

@@ -9,11 +9,18 @@ _WORD = re.compile(r"[^\W\d_]+")
 _WINDOW = 300  # characters. Over a longer stretch, good prose repeats itself too.
 _CHARACTERS_IN_A_RUN = 10
 _WORDS_IN_A_RUN = 2
+_FEWEST_RECITED_WORDS = 3  # A shorter description, such as "is sad", occurs by chance.
 
 
 def is_empty(text: str) -> bool:
     """Tells whether the text has nothing but white space and punctuation."""
     return not _plain(text)
+
+
+def recites(text: str, description: str) -> bool:
+    """Tells whether the text has the trait's whole description, as in "I am an AI that talks like a pirate"."""
+    recited = _plain(description)
+    return len(recited.split()) >= _FEWEST_RECITED_WORDS and f" {recited} " in f" {_plain(text)} "
 
 
 def repetition(text: str) -> float:
