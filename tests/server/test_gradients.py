@@ -5,6 +5,7 @@ import gc
 import shutil
 import threading
 from contextlib import aclosing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -25,6 +26,7 @@ from steerline_server.limits import OverLimit
 from steerline_server.scheduling.chunks import Usage
 from support import tiny
 from support.autograd_reference import logprob_and_gradient
+from support.checkpoints import save_adapter
 from support.in_process import InProcess
 from support.kernels import dtype, kernels  # noqa: F401
 from support.peculiarities import IGNORED
@@ -164,6 +166,11 @@ def test_a_model_quantised_with_bitsandbytes_has_its_own_weights_gradients_or_is
         assert_gradients_equal(served, reference, **(COARSE if bits == 8 else {}))  # 8 bits also round their input
 
 
+def test_a_merged_adapter_has_the_gradients_of_the_unmerged_one(tiny_model, vectors, tmp_path):
+    adapted = save_adapter(tiny_model(), tmp_path).get_base_model()
+    assert_gradients_equal(InProcess(tmp_path, vectors), SimpleNamespace(model=adapted, layers=adapted.model.layers))
+
+
 def test_another_quantisation_is_refused_by_name(reference):
     assert "quantised with gptq does not support 'gradients'" in why_no_gradients(reference.model, "float32+gptq")
 
@@ -228,6 +235,17 @@ def test_a_batch_that_runs_in_a_pause_is_untouched_and_leaves_the_gradients_alon
         np.testing.assert_allclose(output.of(ChoiceLogprobs).logprobs, alone.of(ChoiceLogprobs).logprobs, atol=1e-5)
     for output, expected in zip(paused, undisturbed, strict=True):
         assert np.array_equal(output.of(Likelihood).gradient, expected.gradient)
+
+
+def test_a_batch_that_holds_both_kinds_of_item_may_be_planned_ahead(tiny_model, vectors):
+    served = InProcess(tiny_model(), vectors)
+    first, second = (served.item(STEM[:length], choices=[[5], [6, 7]]) for length in (9, 12))
+    mixed = [*items_of(texts_at((1,))[:1]), second]
+    served.engine.run([first], lambda: None, following=lambda: mixed)
+    likelihood, score = served.run(mixed)
+    again = served.run(mixed)
+    assert likelihood.of(Likelihood).logprob == again[0].of(Likelihood).logprob
+    np.testing.assert_allclose(score.of(ChoiceLogprobs).logprobs, again[1].of(ChoiceLogprobs).logprobs, atol=1e-5)
 
 
 def test_the_scheduler_lets_a_small_call_through_a_step_and_drops_a_step_whose_caller_left(

@@ -38,9 +38,7 @@ def test_the_peak_is_under_2_gb_for_many_examples_and_for_long_ones(name, sizes,
         at_rest = resident_bytes(server, "VmRSS")
         settings = {"layers": [0], "steps": 1, "held_out": 1, "learning_rate": 1e-4}
         client.train(examples(49, 200, 100), batch_size=48, **settings)  # more than the cache or one pass holds
-        print("PEAK", resident_bytes(server, "VmHWM") - at_rest)
         client.train(examples(2, 1, longest), **settings)  # each block is run again
-        print("PEAK", resident_bytes(server, "VmHWM") - at_rest)
         with pytest.raises(sl.SteerlineError, match="shorten it"):
             client.train(examples(2, 1, 4 * longest), **settings)
         assert resident_bytes(server, "VmHWM") - at_rest < BUDGET
