@@ -206,7 +206,8 @@ def test_generate_writes_prints_and_compares(run, client, prompts, tmp_path):
     flags = ["--steer", json.dumps(steer), "--monitor", json.dumps(monitor), "--seed", 5, "--max-tokens", 8]
     run("generate", *prompts, *flags, "--keep", "label", "--out", tmp_path / "g.parquet")
     table = pl.read_parquet(tmp_path / "g.parquet")
-    assert table.columns == ["row", "id", "text", "token_ids", "finish_reason", "readings", "label"]
+    of_the_prompt = ["question", "prompt_ids", "prefill_tokens"]
+    assert table.columns == ["row", "id", "text", "token_ids", "finish_reason", "readings", *of_the_prompt, "label"]
     seed = Sampling(seed=5).seed_of("row", 1)
     tokens = list(client.generate(TEXTS[1], steers=[sl.Steer(**steer)], seed=seed, max_tokens=8))
     assert table["token_ids"][1].to_list() == [token.token_id for token in tokens]

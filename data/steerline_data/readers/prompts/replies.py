@@ -95,7 +95,7 @@ def _with_reply(context_cell: object, prefill_cell: object, reply_cell: object) 
     reply = list_cell(reply_cell, "token_ids")
     if not isinstance(context, list) or not isinstance(reply, list):
         raise SteerlineError("its prompt_ids and its token_ids must be lists of token ids")
-    prefill_text = str(prefill_cell).strip()
+    prefill_text = str(prefill_cell).strip().removesuffix(".0")  # pandas writes whole numbers so, after a join
     if not prefill_text.isdecimal() or int(prefill_text) > len(context):
         raise SteerlineError(f"its prefill_tokens must be from 0 to {len(context)}, not {prefill_cell!r:.40}")
     spans = {"reply": (len(context), len(context) + len(reply))}
