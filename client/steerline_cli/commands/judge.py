@@ -34,7 +34,7 @@ def judge(
     import polars as pl
 
     from steerline.judging.judges import check_judge
-    from steerline.judging.table import table_of
+    from steerline.judging.table import replies_in, table_of
     from steerline.methods.judging import check_apart
     from steerline_data.summaries.judged import of_judged
     from steerline_data.trait import Trait
@@ -51,5 +51,7 @@ def judge(
     summary = of_judged(judged.lazy(), by=[]).drop("vector", "site", "layer", "op", "alpha", strict=False)
     echo_table(drop_null_columns(summary.with_columns(pl.col("^case$").fill_null("(baseline)"))))
     echo("`both` is the share of replies whose trait and fluency are 0.5 or more.")
+    if not all(reply.question for reply in replies_in(table)):
+        echo("A reply with no `question` was not checked for ignoring it.")
     if out:
         echo(f"Wrote {len(judged):,} judged replies to {out}")
