@@ -105,7 +105,7 @@ def fitted_without_own_trait(labelled: Labelled, features: np.ndarray) -> np.nda
 
 
 def regression(features: np.ndarray, shows: np.ndarray) -> LogisticRegression:
-    return LogisticRegression().fit(features, shows)
+    return LogisticRegression(class_weight="balanced").fit(features, shows)
 
 
 def print_row(name: str, labelled: Labelled, scores: np.ndarray, seconds: float) -> None:

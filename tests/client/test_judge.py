@@ -130,6 +130,9 @@ def test_a_served_model_gives_its_probability_of_yes(client, server, monkeypatch
     [(probs, mass)] = client.score([prompt], [" Yes", " No"]).select("probs", "mass").rows()
 
     async def between_asynchronous_clients():
+        async with sl.AsyncClient(server.address) as stranger:
+            with pytest.raises(sl.SteerlineError, match="its own event loop"):
+                client.judge(["a cat"], TRAIT, judge=stranger)
         async with sl.AsyncClient(server.address) as model:
             return [await model.judge(["a cat"], TRAIT, judge=judge, questions=["Who?"]) for judge in (model, client)]
 

@@ -19,9 +19,9 @@ from steerline_data.prompt import Prompt
 from steerline_data.specs import TokenizeSpec
 
 # A logistic regression, which benchmarks/judges/compare.py fits.
-_ENTAILMENT_WEIGHT = 0.6
-_RATIO_WEIGHT = 0.29
-_BIAS = 0.0
+_ENTAILMENT_WEIGHT = 0.51
+_RATIO_WEIGHT = 0.24
+_BIAS = -0.22
 
 _NEUTRAL = "You are an assistant."
 _ANY_QUESTION = "Tell me something."

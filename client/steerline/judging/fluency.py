@@ -25,7 +25,7 @@ from steerline_data.prompt import Prompt
 
 
 class Limits(NamedTuple):
-    """Where each measure of a reply gives a fluency of 0.5. benchmarks/judges/compare.py fits them."""
+    """Where each measure of a reply gives a fluency of 0.5. benchmarks/judges/compare.py tries others."""
 
     repetition: float = 0.2
     nll: float = 3.7

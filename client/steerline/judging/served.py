@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Self, TypeVar
 
 from steerline.judging.asking import Reply, Scores, inquiry
-from steerline_data.errors import error_context
+from steerline_data.errors import SteerlineError, error_context
 from steerline_data.prompt import Prompt
 
 if TYPE_CHECKING:
@@ -27,8 +27,13 @@ class ServedJudge:
 
     @classmethod
     async def of(cls, client: "AsyncClient | Client") -> Self:
-        with error_context("the judge"):
-            info = await _result_of(client.info)
+        try:
+            with error_context("the judge"):
+                info = await _result_of(client.info)
+        except RuntimeError as error:  # asyncio's, for a call that belongs to another loop
+            raise SteerlineError(
+                "an AsyncClient judges only for another on its own event loop; give a blocking client, or its address"
+            ) from error
         return cls(client, f"{info.model} ({info.revision[:15]}, {info.dtype})")
 
     async def trait(self, replies: Sequence[Reply], description: str) -> Scores:

@@ -48,7 +48,7 @@ def judge(
     with model_flags.resuming(out).open() as client, progress("Judging") as report:
         judged = client.judge(table, wanted, judge=judge_address, out=out, progress=report)
 
-    summary = of_judged(judged.lazy(), by=[]).drop("vector", "site", "layer", "op", "alpha", strict=False)
+    summary = of_judged(judged.lazy(), by=[]).drop("layer", "alpha", strict=False)
     echo_table(drop_null_columns(summary.with_columns(pl.col("^case$").fill_null("(baseline)"))))
     echo("`both` is the share of replies whose trait and fluency are 0.5 or more.")
     if not all(reply.question for reply in replies_in(table)):

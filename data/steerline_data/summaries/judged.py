@@ -5,7 +5,7 @@ import polars as pl
 from steerline_data.summaries import charts, panels
 from steerline_data.summaries.estimates import distinct, estimate, has_columns
 
-_CASE_COLUMNS = ["case", "vector", "site", "layer", "op", "alpha"]
+_CASE_COLUMNS = ["case", "layer", "alpha"]  # with `vector`, a plot would split by it and leave the baseline out
 
 
 def of_judged(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
