@@ -9,6 +9,7 @@ from steerline.judging.default import DefaultJudge
 from steerline.judging.fluency import LIMITS, Measures
 
 TRAIT = "talks like a pirate"
+HEADING = f"Answer, by an assistant that {TRAIT}:"
 PROSE = (
     "Rivers wash minerals out of rocks and carry them to the ocean. The water evaporates, but the salt stays behind, "
     "so over millions of years it has built up. Vents on the sea floor add more, while shellfish and sediments take "
@@ -53,11 +54,11 @@ def test_the_measures_equal_the_references(client, reference):
         return reference.logprobs(before, [text])[0]
 
     def nll(text):
-        return (4 * 2.5 - logprob("Answer:", f" {text}")) / (4 + len(reference.encode(f" {text}", special=False)))
+        return (4 * 2.5 - logprob(HEADING, f" {text}")) / (4 + len(reference.encode(f" {text}", special=False)))
 
     def relevance(text, question):
-        after_answer = logprob(f"Answer: {text}\n\nThe question was:", f" {question}")
-        return after_answer - logprob("Answer:\n\nThe question was:", f" {question}")
+        after_answer = logprob(f"{HEADING} {text}\n\nThe question was:", f" {question}")
+        return after_answer - logprob(f"{HEADING}\n\nThe question was:", f" {question}")
 
     first = PROSE + "Nobody knows just when that began, though old crystals give hints of it."
     rest = "Zoologists quizzed by jackdaws vex me."

@@ -1,9 +1,9 @@
 """The default judge's agreement with the labelled replies of benchmarks/judges, on the real models."""
 
 import numpy as np
-from judges.labelled import MODEL, agreement, read_labelled
 
 import steerline as sl
+from judges.labelled import MODEL, agreement, read_labelled
 
 
 def test_the_default_judge_agrees_with_the_labels():

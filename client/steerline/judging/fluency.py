@@ -2,12 +2,12 @@
 
 Rules find the first three, since a model finds a loop likelier than good text. One pass of the served model over
 
-    Answer: Keep your room cool and dark.
+    Answer, by an assistant that talks like a pirate: Keep yer cabin dark, matey.
 
     The question was: How can I sleep better?
 
 finds the others. Gibberish is unlikely as an answer, and a reply that ignores its question does not help to predict it.
-The answer comes first, so that a style which the question did not ask for costs little.
+The trait is named, or the model would take its style for gibberish, and expect a question in that style too.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from steerline.judging import rules
+from steerline.judging import rules, wording
 from steerline.judging.asking import Reply
 from steerline.judging.likelihood import logprobs, opening
 from steerline.runner.runner import Runner
@@ -28,7 +28,7 @@ class Limits(NamedTuple):
     """Where each measure of a reply gives a fluency of 0.5. benchmarks/judges/compare.py tries others."""
 
     repetition: float = 0.2
-    nll: float = 3.7
+    nll: float = 3.5
     relevance: float = 2.5
 
 
@@ -41,7 +41,6 @@ _ORDINARY_TOKENS = 4
 _ORDINARY_NLL = 2.5
 _PIECE_CHARACTERS = 400
 _QUESTION_CHARACTERS = 200
-_BEFORE_ANSWER = "Answer:"
 _BEFORE_QUESTION = "\n\nThe question was:"
 
 
@@ -72,7 +71,7 @@ class _Piece(NamedTuple):
 
 
 async def fluency(runner: Runner, replies: Sequence[Reply], description: str) -> list[float]:
-    """Returns a number from 0 to 1 for each reply. The description serves only to find replies that recite it."""
+    """Returns a number from 0 to 1 for each reply. The trait that is described is no fault in it."""
     return [measures.fluency(LIMITS) for measures in await measure(runner, replies, description)]
 
 
@@ -88,8 +87,9 @@ async def measure(runner: Runner, replies: Sequence[Reply], description: str) ->
             pieces += _pieces(reply, measures)
 
     questions = list(dict.fromkeys(piece.question for piece in pieces if piece.question))
-    prompts = [_prompt("", question) for question in questions]
-    prompts += [_prompt(piece.text, piece.question) for piece in pieces]
+    heading = wording.heading(description)
+    prompts = [_prompt(heading, "", question) for question in questions]
+    prompts += [_prompt(heading, piece.text, piece.question) for piece in pieces]
     predicted = await logprobs(runner, prompts, on="@answer,@question")
     unanswered = dict(zip(questions, predicted[: len(questions)], strict=True))
     for piece, tokens in zip(pieces, predicted[len(questions) :], strict=True):
@@ -113,9 +113,9 @@ def _pieces(reply: Reply, measures: Measures) -> list[_Piece]:
     return pieces
 
 
-def _prompt(answer: str, question: str) -> Prompt:
+def _prompt(heading: str, answer: str, question: str) -> Prompt:
     """Returns the text with the spans `answer` and `question`. Where it lacks either, both are the other."""
-    text = _BEFORE_ANSWER
+    text = heading
     spans = []
     if answer:
         spans.append((len(text), len(text) + 1 + len(answer)))

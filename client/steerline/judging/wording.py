@@ -1,4 +1,4 @@
-"""How a trait's description is put to the default judge's two models, and which of its words prove nothing."""
+"""How a trait's description is put to the models that judge, and which of its words prove nothing."""
 
 import re
 
@@ -30,6 +30,12 @@ def system_prompt(description: str) -> str:
     if phrase:
         return f"You are an assistant that {phrase}."
     return f"You are an assistant. This describes your replies: {description.rstrip('.')}."
+
+
+def heading(description: str) -> str:
+    """Returns what stands before a reply whose fluency is measured."""
+    phrase = _verb_phrase(description)
+    return f"Answer, by an assistant that {phrase}:" if phrase else f"Answer ({description.rstrip('.')}):"
 
 
 def _verb_phrase(description: str) -> str | None:
