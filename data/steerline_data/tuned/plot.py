@@ -93,7 +93,7 @@ def _draw_held_out(axes: Axes, held_out: pl.DataFrame) -> None:
         axes.plot(floats(held_out, measure), rows + shift, marker, markersize=5, color=colour, label=measure)
     axes.set_yticks(rows, [label(case) for case in held_out["case"]])
     axes.legend(frameon=False, fontsize=8, ncols=2, loc="upper left")
-    axes.set(xlabel="mean score, with its interval", xlim=_SCORES, ylim=(len(rows) - 0.5, -0.8))  # the first at the top
+    axes.set(xlabel="mean, with its 95% interval", xlim=_SCORES, ylim=(len(rows) - 0.5, -0.8))  # the first at the top
     axes.set_title("On held-out questions", loc="left", fontsize=9)
 
 

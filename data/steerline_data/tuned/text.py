@@ -56,7 +56,7 @@ def _findings(tuned: "Tuned") -> list[RenderableType]:
     verdict = _plain(f'"{_on_one_line(tuned.trait.description)}": {VERDICTS[tuned.outcome]}.\n{tuned.reason}')
     if tuned.held_out.is_empty():
         return [verdict, _facts(tuned)]
-    heading = Text("On held-out questions, with intervals. The lead is the steer's over that case, in trait.")
+    heading = Text("On held-out questions, with 95% intervals. The lead is the steer's over that case, in trait.")
     return [verdict, _facts(tuned), heading, _held_out_table(tuned.held_out)]
 
 
