@@ -9,6 +9,7 @@ from steerline.fitting import fit
 from steerline.records import Info, Tokens
 from steerline.studies import StudyRun, run_study
 from steerline.summaries import plot, summary
+from steerline.trained import Trained
 from steerline_data.errors import ChanceWarning, LowMassWarning, SteerlineError
 from steerline_data.generating import Monitor, Token
 from steerline_data.prompt import Prompt
@@ -16,6 +17,7 @@ from steerline_data.sae import Sae
 from steerline_data.steer import Steer
 from steerline_data.store.results import Results, load
 from steerline_data.trait import Trait
+from steerline_data.tuned.record import Tuned
 from steerline_data.vectors import Vectors
 
 __all__ = [
@@ -35,7 +37,9 @@ __all__ = [
     "StudyRun",
     "Token",
     "Tokens",
+    "Trained",
     "Trait",
+    "Tuned",
     "Vectors",
     "connect",
     "fit",

@@ -1,0 +1,1 @@
+"""The search behind `tune`. `search.py` has its steps in order."""

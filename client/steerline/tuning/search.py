@@ -1,0 +1,82 @@
+"""The search's steps in order: from a trait to a `Tuned`. docs/tuning.md describes them."""
+
+import asyncio
+import re
+from collections.abc import Sequence
+from functools import partial
+
+import polars as pl
+
+from steerline.records import Info
+from steerline.tuning import acting, judge_check, trials
+from steerline.tuning.candidates import Trial, make_candidates
+from steerline.tuning.held_out import held_out_replies
+from steerline.tuning.pairs import given_pairs, pairs_that_differ
+from steerline.tuning.questions import Questions
+from steerline.tuning.screening import screen
+from steerline.tuning.verdict import held_out_table, least_fluency, verdict
+from steerline.tuning.workbench import Workbench
+from steerline_data.sites import DEFAULT_SITE
+from steerline_data.trait import Trait
+from steerline_data.tuned.record import REPLIES_SCHEMA, Tuned
+from steerline_data.vectors import Vectors
+
+_LONGEST_NAME = 48
+
+
+async def search(bench: Workbench, info: Info, questions: Questions, methods: Sequence[str]) -> Tuned:
+    attempts = await acting.attempts(bench, questions.acting)
+    if bench.trait.examples:
+        pairs = given_pairs(attempts)
+        obstacle = judge_check.obstacle_in_examples(attempts)
+    else:
+        pairs = pairs_that_differ(attempts)
+        obstacle = await asyncio.to_thread(judge_check.obstacle_in_attempts, attempts, pairs)
+    auroc = judge_check.judge_auroc(attempts)
+    result = partial(Tuned, trait=bench.trait, model=info.model, judge=bench.judge.name, judge_auroc=auroc)
+    if obstacle:
+        return result(outcome=obstacle.outcome, reason=obstacle.reason, replies=_to_read(attempts))
+
+    candidates = await make_candidates(bench, pairs, methods, info.layers)
+    screened = await screen(bench, candidates)
+
+    needed_fluency = least_fluency(attempts.filter(~pl.col("told")).select(pl.mean("fluency")).item())
+    measured = await trials.run_trials(bench, candidates, screened, questions.trial, needed_fluency)
+    chosen = trials.choose(measured, needed_fluency)
+
+    replies = await held_out_replies(bench, chosen, candidates.vectors, questions.held_out)
+    outcome, reason = verdict(replies)
+    name = _vector_name(bench.trait)
+    return result(
+        outcome=outcome,
+        reason=reason,
+        steers=[chosen.steer(name)],
+        vectors=_chosen_vector(name, chosen, candidates.vectors, info),
+        trials=trials.trials_table(screened, measured, chosen),
+        held_out=held_out_table(replies),
+        replies=replies,
+    )
+
+
+def _to_read(attempts: pl.DataFrame) -> pl.DataFrame:
+    case = pl.when("told").then(pl.lit("prompted")).otherwise(pl.lit("unsteered"))
+    return attempts.with_columns(case=case, kl=None).select(REPLIES_SCHEMA.names())
+
+
+def _vector_name(trait: Trait) -> str:
+    """Returns the trait's name, or else one such as "talks-like-a-pirate"."""
+    words = re.findall(r"\w+", trait.description.lower())
+    return trait.name or "-".join(words)[:_LONGEST_NAME].rstrip("-") or "tuned"
+
+
+def _chosen_vector(name: str, chosen: Trial, candidates: Vectors, info: Info) -> Vectors:
+    rows = candidates[chosen.direction.name]
+    metadata = {
+        "model": info.model,
+        "revision": info.revision,
+        "dtype": info.dtype,
+        "architecture": info.architecture,
+        "model_layers": str(info.layers),
+        "method": f"tuned, by {chosen.direction.method}",
+    }
+    return Vectors({name: {layer: rows[layer] for layer in chosen.direction.layers}}, metadata, site=DEFAULT_SITE)
