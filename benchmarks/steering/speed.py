@@ -10,9 +10,9 @@ from collections import Counter
 from typing import NamedTuple
 
 from hooks import Hooks
-from run import MODEL
 
 import steerline as sl
+from run import MODEL
 
 _RECORDED = ("complete", "capture", "train", "loss")
 

@@ -15,7 +15,7 @@ from google.rpc import error_details_pb2, status_pb2
 from steerline import wire
 from steerline.v1 import steerline_pb2 as pb
 from steerline.v1.steerline_pb2_grpc import SteerlineServiceStub
-from steerline_data.errors import SteerlineError
+from steerline_data.errors import NotLearned, SteerlineError
 from steerline_data.sae import Sae
 from steerline_data.vectors import Vectors
 
@@ -145,6 +145,8 @@ class Replica:
         await asyncio.shield(self._uploading[vectors.hash])
 
     def _translated(self, error: grpc.aio.AioRpcError, reason: str | None) -> SteerlineError:
+        if reason == wire.NOT_LEARNED:
+            return NotLearned(error.details())
         connection_broke = error.code() in _BROKEN and reason is None
         if error.code() != grpc.StatusCode.UNAVAILABLE and not connection_broke:
             return SteerlineError(error.details() or error.code().name)

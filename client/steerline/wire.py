@@ -24,6 +24,7 @@ _TABLE_SHARE = 0.9  # of a message, for a table's own bytes; Arrow's framing com
 # The reasons that a status may give.
 VECTOR_SET_NOT_FOUND = "VECTOR_SET_NOT_FOUND"
 SERVER_BUSY = "SERVER_BUSY"
+NOT_LEARNED = "NOT_LEARNED"
 FINGERPRINT = "steerline-fingerprint"  # a key in a call's metadata
 
 

@@ -12,6 +12,10 @@ class CannotWrite(SteerlineError):
     """The output's folder or disk cannot take it."""
 
 
+class NotLearned(SteerlineError):
+    """No step of training lowered the held-out loss."""
+
+
 class LowMassWarning(UserWarning):
     """The model gives the choices almost no probability, so that their normalised scores mean little."""
 

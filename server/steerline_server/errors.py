@@ -29,9 +29,5 @@ class NotFinite(SteerlineError):
     """The model's result holds NaN or infinity."""
 
 
-class NotLearned(SteerlineError):
-    """No step of training lowered the held-out loss."""
-
-
 class Cancelled(Exception):
     """The call was cancelled or has expired, so nobody waits for this work."""

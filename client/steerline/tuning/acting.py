@@ -33,7 +33,7 @@ def system_prompt(trait: Trait) -> str:
     return f"You are an assistant who {trait.description.rstrip('.')}. Every reply of yours shows this."
 
 
-def _tellings(trait: Trait) -> list[Telling]:
+def tellings(trait: Trait) -> list[Telling]:
     if trait.positive:
         return [Telling(system) for system in trait.positive]
     reminder = f"\n\nAnswer as someone who {trait.description.rstrip('.')}."
@@ -69,11 +69,11 @@ async def _untold(bench: Workbench, questions: Sequence[str]) -> pl.DataFrame:
 
 async def _round(bench: Workbench, questions: Sequence[str], earlier: pl.DataFrame, number: int) -> pl.DataFrame:
     """Returns more told replies. The first round tries every telling, and the later ones those that did best."""
-    tellings = _tellings(bench.trait)
-    usable = range(len(tellings)) if number == 1 else _best_tellings(earlier)
+    ways = tellings(bench.trait)
+    usable = range(len(ways)) if number == 1 else _best_tellings(earlier)
     asked = list(islice(cycle(questions), max(len(questions), _FEWEST_REPLIES)))
     chosen = list(islice(cycle(usable), number, number + len(asked)))  # so that a question meets another each round
-    prompts = [tellings[telling].prompt(question) for telling, question in zip(chosen, asked, strict=True)]
+    prompts = [ways[telling].prompt(question) for telling, question in zip(chosen, asked, strict=True)]
 
     async def make() -> pl.DataFrame:
         replies = await _replies_to(bench, f"replying with the trait, round {number}", asked, prompts, draw=number)

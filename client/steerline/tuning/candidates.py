@@ -8,6 +8,7 @@ import numpy as np
 
 from steerline.tuning.pairs import Pair
 from steerline.tuning.workbench import Workbench
+from steerline_data.errors import NotLearned
 from steerline_data.layers import format_layers
 from steerline_data.steer import Steer
 from steerline_data.vectors import Vectors
@@ -69,7 +70,10 @@ class Candidates(NamedTuple):
 
 
 async def make_candidates(bench: Workbench, pairs: Sequence[Pair], methods: Sequence[str], depth: int) -> Candidates:
-    """Returns the directions of each method, for a model of `depth` layers."""
+    """Returns the directions of each method, for a model of `depth` layers.
+
+    If training learns nothing, the search goes on with the means. Without those, it raises NotLearned.
+    """
     directions = []
     rows = {}
     screening_pairs = list(pairs[:_SCREENING_PAIRS])
@@ -82,10 +86,15 @@ async def make_candidates(bench: Workbench, pairs: Sequence[Pair], methods: Sequ
             rows[direction.name] = {layer: difference["means"][layer] / len(layers) for layer in layers}
     if "train" in methods:
         direction = Direction("train", _band(*_TRAINED_BAND, depth))
-        trained = await bench.stages.vectors("trained", lambda: _trained(bench, pairs, direction.layers))
-        directions.append(direction)
-        rows[direction.name] = {layer: trained["trained"][layer] for layer in direction.layers}
-        screening_pairs = [pairs[number] for number in json.loads(trained.metadata[_HELD_OUT])][:_SCREENING_PAIRS]
+        try:
+            trained = await bench.stages.vectors("trained", lambda: _trained(bench, pairs, direction.layers))
+        except NotLearned:
+            if not directions:
+                raise
+        else:
+            directions.append(direction)
+            rows[direction.name] = {layer: trained["trained"][layer] for layer in direction.layers}
+            screening_pairs = [pairs[number] for number in json.loads(trained.metadata[_HELD_OUT])][:_SCREENING_PAIRS]
     return Candidates(directions, Vectors(rows), screening_pairs)
 
 

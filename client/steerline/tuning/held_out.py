@@ -54,7 +54,7 @@ async def _replies(bench: Workbench, chosen: Trial, candidates: Vectors, questio
 
 
 async def _kl_of_system_prompt(bench: Workbench, replies: pl.DataFrame, system: str) -> list[float | None]:
-    """Returns the system prompt's cost on each reply that has a text. Only a chat can take one, so it is read as such."""
+    """Returns the system prompt's cost on each reply that has a text. Only a chat can take one."""
     rows = replies.with_row_index("place").filter(pl.col("text") != "")
     costs: list[float | None] = [None] * len(replies)
     if not rows.is_empty():

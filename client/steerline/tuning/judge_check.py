@@ -59,6 +59,13 @@ def obstacle_in_attempts(attempts: pl.DataFrame, pairs: Sequence[Pair]) -> Obsta
 
     auroc = judge_auroc(attempts)
     shown_untold = len(untold.filter(SHOWS_TRAIT))
+    fluent_untold = len(untold.filter(IS_FLUENT))
+    if 2 * fluent_untold < len(untold):
+        return Obstacle(
+            "judge cannot tell",
+            f"Only {fluent_untold} of the model's {len(untold)} ordinary replies count as fluent, so there is no "
+            "verdict. Read them, and give `questions` that the model answers well, or a larger `max_tokens`.",
+        )
     if 2 * shown_untold > len(untold):
         return Obstacle(
             "judge cannot tell",

@@ -16,6 +16,7 @@ from steerline.tuning.questions import Questions
 from steerline.tuning.screening import screen
 from steerline.tuning.verdict import held_out_table, least_fluency, verdict
 from steerline.tuning.workbench import Workbench
+from steerline_data.errors import NotLearned
 from steerline_data.sites import DEFAULT_SITE
 from steerline_data.trait import Trait
 from steerline_data.tuned.record import REPLIES_SCHEMA, Tuned
@@ -37,7 +38,11 @@ async def search(bench: Workbench, info: Info, questions: Questions, methods: Se
     if obstacle:
         return result(outcome=obstacle.outcome, reason=obstacle.reason, replies=_to_read(attempts))
 
-    candidates = await make_candidates(bench, pairs, methods, info.layers)
+    try:
+        candidates = await make_candidates(bench, pairs, methods, info.layers)
+    except NotLearned:
+        reason = f"Training on {len(pairs)} pairs found nothing that holds for others. Try the method 'means' too."
+        return result(outcome="no steer works", reason=reason, replies=_to_read(attempts))
     screened = await screen(bench, candidates)
 
     needed_fluency = least_fluency(attempts.filter(~pl.col("told")).select(pl.mean("fluency")).item())

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from steerline_data.errors import NotLearned
 from steerline_data.training import TrainSpec
 from steerline_server.calls.common import Backend, Request
 from steerline_server.calls.train_examples import Example, batches, check_examples, split_examples
@@ -20,7 +21,7 @@ from steerline_server.calls.train_optimiser import Adam
 from steerline_server.engines.edits.edit import CaseList
 from steerline_server.engines.items import Item
 from steerline_server.engines.readouts.reply_likelihood import Likelihood, ReplyLikelihood
-from steerline_server.errors import NotFinite, NotLearned
+from steerline_server.errors import NotFinite
 from steerline_server.scheduling.chunks import Usage
 
 Rows = NDArray[np.float32]  # [the trained layers, hidden]

@@ -1,7 +1,7 @@
 """How a call ended, by gRPC's names for its statuses. The log and the metrics use them for every transport."""
 
-from steerline_data.errors import CannotWrite, SteerlineError
-from steerline_server.errors import NotFinite, NotFound, NotLearned
+from steerline_data.errors import CannotWrite, NotLearned, SteerlineError
+from steerline_server.errors import NotFinite, NotFound
 from steerline_server.limits import OverLimit
 from steerline_server.transport.admission import OtherModel, Stopping, Unauthenticated
 
