@@ -255,4 +255,6 @@ def test_the_command_prints_a_summary_and_writes_a_folder(steerline, server, gen
     assert "12/12" in done.stderr
     judged = sl.load(tmp_path / "judged")
     assert judged.scan().collect()["trait"].to_list() == [0.9] * 12
+    assert judged.summary()["trait"].to_list() == pytest.approx([0.9, 0.9])
+    assert [axes.get_xlabel() for axes in judged.plot().axes] == ["mean trait", "mean fluency"]
     assert judged.manifest.request["judge"] == f"m@{address}"

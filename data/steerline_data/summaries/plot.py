@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from steerline_data.errors import SteerlineError
 from steerline_data.files import atomic_write
-from steerline_data.summaries import panels
+from steerline_data.summaries import judged, panels
 from steerline_data.summaries.charts import Panel, label
 from steerline_data.summaries.summary import Summary, SummaryKind
 
@@ -26,6 +26,7 @@ _PANELS: dict[SummaryKind, Callable[[pl.DataFrame], list[Panel]]] = {
     "sweep": panels.of_cases,
     "loss": panels.of_cases,
     "patch": panels.of_patch,
+    "judge": judged.panels_of_judged,
     "probe": panels.of_probe,
     "lens": panels.of_lens,
     "features": panels.of_features,

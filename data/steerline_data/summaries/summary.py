@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 import polars as pl
 
 from steerline_data.errors import SteerlineError
-from steerline_data.summaries import dumps, experiments
+from steerline_data.summaries import dumps, experiments, judged
 
 SummaryKind = Literal[
-    "patch", "sweep", "score", "loss", "generate", "states", "projections", "lens", "features", "probe"
+    "patch", "sweep", "score", "loss", "judge", "generate", "states", "projections", "lens", "features", "probe"
 ]
 
 
@@ -37,6 +37,7 @@ _KNOWN_TABLES = [
     _KnownTable("score", "row probs mass expected", experiments.of_scores),
     _KnownTable("loss", "row case logprob greedy", experiments.of_token_losses),
     _KnownTable("loss", "row case tokens nll", experiments.of_text_losses),
+    _KnownTable("judge", "text trait fluency", judged.of_judged),
     _KnownTable("generate", "text token_ids finish_reason", experiments.of_generations),
     _KnownTable("states", "row layer activation", dumps.of_states),
     _KnownTable("projections", "row layer vector projection", dumps.of_projections),
