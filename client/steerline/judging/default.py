@@ -19,10 +19,19 @@ from steerline_data.prompt import Prompt
 from steerline_data.specs import TokenizeSpec
 
 # A logistic regression, which benchmarks/judges/compare.py fits.
-_ENTAILMENT_WEIGHT = 0.51
+_ENTAILMENT_WEIGHT = 0.61
 _RATIO_WEIGHT = 0.24
-_BIAS = -0.22
+_BIAS = -3.26
 
+# Replies with no trait in particular. How far these entail a trait differs by nine nats from one trait to another.
+_ORDINARY_REPLIES = (
+    "There are several things that you can try. First, set aside some time each day, and keep to it.",
+    "A glacier is a large body of ice that forms on land and moves slowly under its own weight.",
+    "That depends on what you enjoy. Many people find it helpful to start small and see how it goes.",
+    "The town lies on a river, and is known for its old bridge, its market and its museums.",
+    "It works by turning one form of energy into another, which is then stored until it is needed.",
+    "Thank you for your message. I hope that the week goes well, and I look forward to seeing you.",
+)
 _NEUTRAL = "You are an assistant."
 _ANY_QUESTION = "Tell me something."
 _OPENING_CHARACTERS = 110  # some 24 tokens. The rest of a reply adds time, and no agreement.
@@ -69,6 +78,12 @@ class DefaultJudge:
         return [float(score) for score in scores]
 
     async def entailment(self, replies: Sequence[Reply], description: str) -> NDArray[np.float64]:
+        """Returns how much more each reply entails the trait than an ordinary one does, in log-odds."""
+        ordinary = [Reply("", text) for text in _ORDINARY_REPLIES]
+        log_odds = await self._log_odds([*ordinary, *replies], description)
+        return np.asarray(log_odds[len(ordinary) :] - np.median(log_odds[: len(ordinary)]))
+
+    async def _log_odds(self, replies: Sequence[Reply], description: str) -> NDArray[np.float64]:
         hypothesis = wording.hypothesis(description)
         longest = max((len(reply.text) for reply in replies), default=0) + len(hypothesis)
         at_a_time = min(max(_ENTAIL_CHARACTERS // longest, 1), _ENTAIL_TEXTS)

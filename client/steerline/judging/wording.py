@@ -16,6 +16,8 @@ _SUBJECT_MATTER = re.compile(
 )
 _COMMON_WORDS = {"every", "each", "only", "that", "their", "very", "with", "word", "reply", "answer", "sentence"}
 _MOST_NAMES = 4  # A longer description has ordinary words too, which a reply may well use.
+_ENDING_LETTERS = 2  # which may differ in a mention, as in "palindromic"
+_SHORTEST_STEM = 5
 _CLAUSE = re.compile(r"[^.,:;!?\n]+[.,:;!?\n]*|[.,:;!?\n]+")
 
 
@@ -57,7 +59,8 @@ def without_mentions(text: str, description: str) -> str:
     names = _names_of_manner(description)
     if not names:
         return text.strip()
-    mention = re.compile(rf"\b(?:{'|'.join(names)})s?\b", re.I)
+    stems = [name[: max(len(name) - _ENDING_LETTERS, _SHORTEST_STEM)] for name in names]
+    mention = re.compile(rf"\b(?:{'|'.join(stems)})", re.I)
     return "".join(clause for clause in _CLAUSE.findall(text) if not mention.search(clause)).strip()
 
 
