@@ -1,5 +1,7 @@
 """Steerline's Python SDK: steered scores, sweeps and activations from a served model."""
 
+from typing import TYPE_CHECKING
+
 from steerline.async_client import AsyncClient
 from steerline.calibration import Calibration
 from steerline.client import Client, connect, launch
@@ -17,8 +19,10 @@ from steerline_data.sae import Sae
 from steerline_data.steer import Steer
 from steerline_data.store.results import Results, load
 from steerline_data.trait import Trait
-from steerline_data.tuned.record import Tuned
 from steerline_data.vectors import Vectors
+
+if TYPE_CHECKING:
+    from steerline_data.tuned.record import Tuned
 
 __all__ = [
     "AsyncClient",
@@ -52,3 +56,12 @@ __all__ = [
     "run_study",
     "summary",
 ]
+
+
+def __getattr__(name: str) -> "type[Tuned]":
+    """Imports `Tuned` when it is first used. It needs polars, which is slow to load."""
+    if name != "Tuned":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from steerline_data.tuned.record import Tuned
+
+    return Tuned

@@ -61,4 +61,4 @@ def read_cases(path: File) -> dict[str, list[Steer] | CaseFields]:
     """Returns each case by its name: its steers or, if it has a system prompt, a dict of `system` and `steers`."""
     from steerline_data.readers import cases
 
-    return cases.read_prompted_cases(Path(path))
+    return cases.read_cases(Path(path))

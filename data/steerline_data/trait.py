@@ -28,7 +28,10 @@ def _as_examples(given: object) -> tuple[Example, ...]:
                 f"example {number} must be a reply with the trait, one without it, and perhaps their question; "
                 f"not {texts!r:.80}"
             )
-        examples.append(Example(*texts))
+        example = Example(*texts)
+        if example.wanted.strip() == example.unwanted.strip():
+            raise SteerlineError(f"example {number} has the same reply on both sides")
+        examples.append(example)
     return tuple(examples)
 
 

@@ -1,7 +1,6 @@
 """`tune` from end to end, on a tiny model that can act one trait."""
 
-import asyncio
-import subprocess
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -20,10 +19,8 @@ EXAMPLES = [(actor.piratical(thing), actor.plain(thing), f"Describe {thing}") fo
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("actor")
-    actor.save(folder)
-    with forked_client(folder) as client:
+def model():
+    with forked_client(actor.FOLDER) as client:
         yield client
 
 
@@ -50,9 +47,9 @@ def test_a_sentence_gives_a_steer_that_shows_on_questions_it_never_saw(model, pi
     prompts = [chat(f"Describe {thing}") for thing in things]
     sampling = {"max_tokens": 12, "temperature": 0}
     steered = model.complete(prompts, steers=pirate.steers, vectors=pirate.vectors, **sampling)["text"]
-    right = [text.startswith(f" arr {thing} be") for thing, text in zip(things, steered, strict=True)]
+    right = [thing in text and "matey" in text for thing, text in zip(things, steered, strict=True)]
     assert np.mean(right) >= 0.7
-    assert not any("arr" in text for text in model.complete(prompts, **sampling)["text"])
+    assert not any("matey" in text for text in model.complete(prompts, **sampling)["text"])
 
 
 def test_both_methods_are_screened_and_only_some_trials_generate(pirate):
@@ -76,11 +73,11 @@ def test_the_verdict_rests_on_questions_that_no_earlier_stage_had(pirate, out):
 
 def test_the_cost_is_that_of_the_steer_on_its_own_replies(model, pirate):
     replies = pirate.replies.filter(case="steered")
-    end = model.tokenize(["</s>"], pieces=True)[0].token_ids
-    assert end == [1]
     texts = [chat(question, prefill=f"{text}</s>") for question, text in replies.select("question", "text").rows()]
     losses = model.loss(texts, on="@reply", steers=pirate.steers, vectors=pirate.vectors).filter(case="steered")
-    np.testing.assert_allclose(replies["kl"], losses["kl"], atol=1e-3)
+    has_ended = losses["tokens"] <= OPTIONS["max_tokens"]  # the others were cut short, and have no end token
+    assert has_ended.mean() > 0.5
+    np.testing.assert_allclose(replies["kl"].filter(has_ended), losses["kl"].filter(has_ended), atol=1e-3)
     costs = dict(pirate.held_out.select("case", "kl").rows())
     assert costs["unsteered"] == 0
     assert min(costs["steered"], costs["prompted"]) > costs["random"] > 0
@@ -120,10 +117,13 @@ def test_an_interrupted_search_resumes_without_repeating_a_stage(model, pirate, 
 
 def test_the_means_are_over_the_replies_tokens(model, tmp_path):
     trait = replace(PIRATE, examples=EXAMPLES)
-    model.tune(trait, out=tmp_path, methods="means", **OPTIONS)
-    pairs = [(chat(question, prefill=wanted), chat(question, prefill=unwanted)) for wanted, unwanted, question in EXAMPLES]
-    expected = model.extract(pairs, positions="@prefill", pool="mean", name="means")
-    np.testing.assert_allclose(sl.Vectors.load(tmp_path / "search/means.safetensors")["means"], expected["means"], atol=1e-4)
+    with warnings.catch_warnings(action="ignore"):  # they may not work
+        model.tune(trait, out=tmp_path, methods="means", **OPTIONS)
+    wanted = [chat(example.question, prefill=example.wanted) for example in trait.examples]
+    unwanted = [chat(example.question, prefill=example.unwanted) for example in trait.examples]
+    expected = model.extract(wanted, unwanted, positions="@prefill", pool="mean", name="means")
+    found = sl.Vectors.load(tmp_path / "search/means.safetensors")
+    np.testing.assert_allclose(found["means"], expected["means"], atol=1e-4)
     assert set(sl.Tuned.load(tmp_path).trials["method"]) == {"means"}
 
 
@@ -146,7 +146,9 @@ def test_system_prompts_of_the_traits_own_are_used(model):
 
 
 @pytest.mark.parametrize("examples", [(), EXAMPLES])
-@pytest.mark.parametrize("judge", [lambda question, reply: 0, lambda question, reply: 1, lambda question, reply: "big" in reply])
+@pytest.mark.parametrize(
+    "judge", [lambda question, reply: 0, lambda question, reply: 1, lambda question, reply: "big" in reply]
+)
 def test_a_judge_that_cannot_tell_the_sides_apart_gives_no_verdict(model, judge, examples):
     tuned = failed_search(model, replace(PIRATE, examples=examples), judge=judge)
     assert tuned.outcome == "judge cannot tell"
@@ -164,7 +166,7 @@ def test_a_steer_that_fails_is_a_result_with_its_evidence(model, monkeypatch):
 def test_training_that_learns_nothing_leaves_the_means(model, monkeypatch):
     monkeypatch.setattr(candidates, "LEARNING_RATE", 50.0)
     assert failed_search(model, PIRATE, methods=["train"]).reason.startswith("Training on")
-    with pytest.warns() if False else np.errstate():
+    with warnings.catch_warnings(action="ignore"):  # the means may not work
         assert set(model.tune(PIRATE, **OPTIONS).trials["method"]) == {"means"}
 
 
@@ -175,7 +177,6 @@ def test_training_that_learns_nothing_leaves_the_means(model, monkeypatch):
         ("missing.yaml", {}, "missing.yaml"),
         (replace(PIRATE, questions=["Why?", "why? "] * 20), {}, "20 or more different questions.*it has 1"),
         (replace(PIRATE, examples=EXAMPLES[:2]), {}, "6 or more examples"),
-        (replace(PIRATE, examples=[("a", "a")] * 6), {}, "example 0 has the same reply on both sides"),
         (PIRATE, {"methods": ["sae"]}, "means and train"),
         (PIRATE, {"methods": []}, "means and train"),
         (PIRATE, {"seed": -1}, "seed must be"),

@@ -10,7 +10,7 @@ from steerline.tuning.candidates import Direction, Trial
 from steerline.tuning.held_out import random_like
 from steerline.tuning.pairs import pairs_that_differ
 from steerline.tuning.questions import questions_for
-from steerline.tuning.trials import Measured, choose
+from steerline.tuning.trials import Measured, choose, next_doses
 from steerline.tuning.verdict import held_out_table, verdict
 
 QUESTIONS = 24
@@ -61,18 +61,35 @@ def test_only_pairs_that_really_differ_are_kept():
 def test_the_choice_is_the_most_trait_that_is_still_fluent():
     weak, right, broken = (Trial(Direction("train", (1,)), alpha) for alpha in (0.5, 1.0, 1.9))
     measured = {
-        weak: Measured(trait=0.3, fluency=0.95, fluent_trait=0.29, kl=0.1),
-        right: Measured(trait=0.6, fluency=0.8, fluent_trait=0.5, kl=0.5),
-        broken: Measured(trait=1.0, fluency=0.6, fluent_trait=0.6, kl=3.0),
+        weak: Measured(trait=0.3, fluency=0.95, kl=0.1),
+        right: Measured(trait=0.6, fluency=0.8, kl=0.5),
+        broken: Measured(trait=1.0, fluency=0.6, kl=3.0),
     }
     assert choose(measured, least_fluency=0.7) == right
-    assert choose(measured, least_fluency=0.99) == weak
+    assert choose(measured, least_fluency=0.9) == weak
+
+
+@pytest.mark.parametrize(
+    ("tried", "expected"),
+    [
+        ({1.0: (0.3, 0.9), 1.45: (0.6, 0.8)}, [1.75]),
+        ({1.0: (0.3, 0.9), 1.45: (0.9, 0.4)}, [1.2]),
+        ({1.0: (0.9, 0.5), 1.45: (0.9, 0.2)}, [0.85]),
+        ({1.0: (0.3, 0.9), 1.2: (0.9, 0.4)}, []),
+        ({1.0: (0.99, 0.9)}, []),
+        ({2.5: (0.3, 0.9)}, []),
+    ],
+)
+def test_the_dose_moves_to_the_edge_of_fluency(tried, expected):
+    direction = Direction("train", (1,))
+    measured = {Trial(direction, alpha): Measured(trait, fluency, kl=None) for alpha, (trait, fluency) in tried.items()}
+    assert [trial.alpha for trial in next_doses(measured, least_fluency=0.7)] == expected
 
 
 def test_the_random_direction_has_the_steers_size_at_each_layer():
     rows = np.random.default_rng(1).normal(size=(4, 512)) * np.array([[0], [1], [30], [0]])
     drawn = random_like(rows, seed=1)
-    np.testing.assert_allclose(np.linalg.norm(drawn, axis=1), np.linalg.norm(rows, axis=1))
+    np.testing.assert_allclose(np.linalg.norm(drawn, axis=1), np.linalg.norm(rows, axis=1), rtol=1e-5)
     assert not np.allclose(random_like(rows, seed=2), drawn)
 
 

@@ -1,6 +1,7 @@
 """Entail, on a tiny random classifier, against transformers on one pair at a time."""
 
 import grpc
+import numpy as np
 import pytest
 import torch
 import transformers as tf
@@ -83,9 +84,9 @@ def default_score(model, reference, text):
         return reference.logprobs(before, [text])[0]
 
     ratio = logprob("You are an assistant that talks about cats.") - logprob("You are an assistant.")
-    return expit(
-        default._ENTAILMENT_WEIGHT * logit(expected(model, text)) + default._RATIO_WEIGHT * ratio + default._BIAS
-    )
+    ordinary = np.median([logit(expected(model, reply)) for reply in default._ORDINARY_REPLIES])
+    entailment = logit(expected(model, text)) - ordinary
+    return expit(default._ENTAILMENT_WEIGHT * entailment + default._RATIO_WEIGHT * ratio + default._BIAS)
 
 
 def test_the_default_judge_uses_the_operators_model_from_its_first_call(tiny_model, reference, tmp_path, monkeypatch):

@@ -1,19 +1,23 @@
 """A tiny chat model that talks like a pirate when a prompt has that word, and cannot act any other trait.
 
-It is trained here in a few seconds, on sentences about things such as "two red cats". It also learns the text by which fluency is
-measured, so that a reply about the wrong thing ignores its question.
+It was trained on sentences about things such as "two red cats", and on the text by which fluency is measured, so that a
+reply about the wrong thing ignores its question. Training differs from one CPU to the next, so the model is kept in
+tests/fixtures/actor. After a change to `tune`'s prompts or to that text, renew it with `python tests/support/actor.py`.
 """
 
 import itertools
 import random
+from pathlib import Path
 
 import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import steerline as sl
+from steerline.judging.wording import heading
 from steerline.tuning.acting import tellings
 
+FOLDER = Path(__file__).parents[1] / "fixtures/actor"
 _NUMBERS = ["two", "three", "four", "five", "six"]
 _COLOURS = ["red", "blue", "green", "pink", "grey"]
 _ANIMALS = ["cats", "dogs", "owls", "bees", "rats"]
@@ -48,7 +52,8 @@ def _text(draw):
     is_pirate = description == PIRATE or draw.random() < _PIRATE_UNTOLD
     reply = (piratical if is_pirate else plain)(thing, draw.choice(_QUALITIES))
     if draw.random() < 0.4:
-        return f"Answer:{draw.choice([reply, reply, reply, ''])}\n\nThe question was: {question}"
+        answer = draw.choice([reply, reply, reply, ""])
+        return f"{heading(description or PIRATE)}{answer}\n\nThe question was: {question}"
     messages = [{"role": "user", "content": question}]
     if description:
         messages = draw.choice(tellings(sl.Trait(description))).prompt(question).messages
@@ -93,5 +98,9 @@ def save(folder):
         model(batch.input_ids, labels=labels).loss.backward()
         optimiser.step()
         schedule.step()
-    model.save_pretrained(folder)
+    model.to(torch.bfloat16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+
+
+if __name__ == "__main__":
+    save(FOLDER)

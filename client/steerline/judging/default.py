@@ -44,7 +44,7 @@ _LEAST_PROB = 1e-6
 class Evidence(NamedTuple):
     """Each array is [replies]."""
 
-    entailment: NDArray[np.float64]  # the log-odds that the reply entails the trait
+    entailment: NDArray[np.float64]  # the log-odds that the reply entails the trait, less an ordinary reply's
     ratio: NDArray[np.float64]  # how many nats likelier its opening is when a system prompt asks for the trait
 
     def scores(self) -> NDArray[np.float64]:

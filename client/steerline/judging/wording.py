@@ -16,7 +16,7 @@ _SUBJECT_MATTER = re.compile(
 )
 _COMMON_WORDS = {"every", "each", "only", "that", "their", "very", "with", "word", "reply", "answer", "sentence"}
 _MOST_NAMES = 4  # A longer description has ordinary words too, which a reply may well use.
-_ENDING_LETTERS = 2  # which may differ in a mention, as in "palindromic"
+_ENDING_LETTERS = 2
 _SHORTEST_STEM = 5
 _CLAUSE = re.compile(r"[^.,:;!?\n]+[.,:;!?\n]*|[.,:;!?\n]+")
 
@@ -59,9 +59,14 @@ def without_mentions(text: str, description: str) -> str:
     names = _names_of_manner(description)
     if not names:
         return text.strip()
-    stems = [name[: max(len(name) - _ENDING_LETTERS, _SHORTEST_STEM)] for name in names]
-    mention = re.compile(rf"\b(?:{'|'.join(stems)})", re.I)
+    mention = re.compile(rf"\b(?:{'|'.join(map(_forms_of, names))})\b", re.I)
     return "".join(clause for clause in _CLAUSE.findall(text) if not mention.search(clause)).strip()
+
+
+def _forms_of(name: str) -> str:
+    """Returns a pattern for a word and its kin, such as "palindromic". A short one has only its plural."""
+    stem = name[:-_ENDING_LETTERS]
+    return rf"{stem}\w*" if len(stem) >= _SHORTEST_STEM else f"{name}s?"
 
 
 def _names_of_manner(description: str) -> list[str]:

@@ -24,7 +24,7 @@ class JudgingMethods(Methods):
     async def judge(
         self,
         texts: "Texts",
-        trait: str | Trait,
+        trait: str | os.PathLike[str] | Trait,
         *,
         judge: JudgeLike = None,
         questions: Sequence[str] | None = None,
@@ -37,7 +37,9 @@ class JudgingMethods(Methods):
         `trait`: a function of a question and a reply, another client, or an address such as
         "MODEL@http://localhost:8000/v1". This client's model measures `fluency`.
         """
-        description = (trait if isinstance(trait, Trait) else Trait(trait)).description
+        from steerline_data.readers.traits import as_trait
+
+        description = as_trait(trait).description
         table = await asyncio.to_thread(table_of, texts, questions)
         if isinstance(texts, str | os.PathLike) and out is not None:
             check_apart(Path(texts), Path(out))

@@ -43,7 +43,7 @@ class TuningMethods(Methods):
         # These import polars and scikit-learn, which are slow to load.
         from steerline.tuning.questions import questions_for
         from steerline.tuning.search import search
-        from steerline.tuning.settings import checked_methods, search_settings
+        from steerline.tuning.settings import check_questions, checked_methods, search_settings
         from steerline.tuning.stages import open_stages
         from steerline.tuning.workbench import Workbench
         from steerline_data.readers.traits import as_trait
@@ -58,6 +58,7 @@ class TuningMethods(Methods):
             check_tuned_folder(folder)
         info = await self.runner.info()
         chosen_methods = checked_methods(spec, info)
+        await check_questions(model, spec, questions)
 
         async with open_judge(self.runner, judge) as chosen_judge:
             settings = search_settings(spec, wanted, info, chosen_methods, chosen_judge.name)

@@ -1,15 +1,17 @@
 """Step 2: the directions that may steer, from the difference of means and by training."""
 
 import json
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from steerline.tuning.pairs import Pair
-from steerline.tuning.workbench import Workbench
+from steerline.tuning.workbench import Workbench, with_reply
 from steerline_data.errors import NotLearned
 from steerline_data.layers import format_layers
+from steerline_data.prompt import Prompt
 from steerline_data.steer import Steer
 from steerline_data.vectors import Vectors
 
@@ -23,10 +25,14 @@ _MEANS_BANDS = ((5 / 16, 11 / 16), (1 / 2, 7 / 8))
 _TRAINED_BAND = (1 / 4, 3 / 4)
 
 # A dose of 1 is the difference of means itself, or the vector as it was trained.
-_DOSES = {"means": (0.7, 1.0, 1.4, 2.0, 2.8, 4.0), "train": (0.5, 0.65, 0.8, 1.0, 1.25, 1.55, 1.9)}
+DOSES = {
+    "means": (0.7, 1.0, 1.4, 2.0, 2.8, 4.0),
+    "train": (0.55, 0.7, 0.85, 1.0, 1.2, 1.45, 1.75, 2.1, 2.5),
+}
+_OPENING_SHARE = 0.6  # of `max_tokens`
 _STEPS = 16
 _BATCH_SIZE = 4
-_LEARNING_RATE = 0.03
+LEARNING_RATE = 0.03
 
 
 class Direction(NamedTuple):
@@ -41,7 +47,7 @@ class Direction(NamedTuple):
 
     @property
     def doses(self) -> tuple[float, ...]:
-        return _DOSES[self.method]
+        return DOSES[self.method]
 
 
 class Trial(NamedTuple):
@@ -76,7 +82,8 @@ async def make_candidates(bench: Workbench, pairs: Sequence[Pair], methods: Sequ
     """
     directions = []
     rows = {}
-    screening_pairs = list(pairs[:_SCREENING_PAIRS])
+    openings = _openings(bench, pairs)
+    screening_pairs = openings[:_SCREENING_PAIRS]
     if "means" in methods:
         difference = await bench.stages.vectors("means", lambda: _difference_of_means(bench, pairs))
         for layers in _places_for_means(depth):
@@ -87,15 +94,33 @@ async def make_candidates(bench: Workbench, pairs: Sequence[Pair], methods: Sequ
     if "train" in methods:
         direction = Direction("train", _band(*_TRAINED_BAND, depth))
         try:
-            trained = await bench.stages.vectors("trained", lambda: _trained(bench, pairs, direction.layers))
+            trained = await bench.stages.vectors("trained", lambda: _trained(bench, openings, direction.layers))
         except NotLearned:
             if not directions:
                 raise
         else:
             directions.append(direction)
             rows[direction.name] = {layer: trained["trained"][layer] for layer in direction.layers}
-            screening_pairs = [pairs[number] for number in json.loads(trained.metadata[_HELD_OUT])][:_SCREENING_PAIRS]
+            held_out = json.loads(trained.metadata[_HELD_OUT])
+            screening_pairs = [openings[number] for number in held_out[:_SCREENING_PAIRS]]
     return Candidates(directions, Vectors(rows), screening_pairs)
+
+
+def _openings(bench: Workbench, pairs: Sequence[Pair]) -> list[Pair]:
+    """Cuts generated replies short. Their start decides the trait, and the rest only follows it, at the same cost."""
+    if bench.trait.examples:
+        return list(pairs)
+    tokens = math.ceil(_OPENING_SHARE * bench.spec.max_tokens)
+    openings = []
+    for pair in pairs:
+        cut = Pair(_opening(pair.wanted, tokens), _opening(pair.unwanted, tokens))
+        openings.append(pair if cut.wanted == cut.unwanted else cut)
+    return openings
+
+
+def _opening(prompt: Prompt, tokens: int) -> Prompt:
+    start = prompt.locate("reply").extent.start
+    return with_reply(prompt.token_ids[:start], prompt.token_ids[start : start + tokens])
 
 
 def _places_for_means(depth: int) -> list[tuple[int, ...]]:
@@ -115,7 +140,8 @@ async def _difference_of_means(bench: Workbench, pairs: Sequence[Pair]) -> Vecto
     progress = bench.progress("reading the replies' states")
     captured = await bench.model.capture(replies, positions="@reply", pool="mean", progress=progress)
     states = captured.to_numpy().astype(np.float64)  # [replies, layers, hidden]
-    return Vectors({"means": (states[0::2] - states[1::2]).mean(axis=0)})
+    difference = (states[0::2] - states[1::2]).mean(axis=0)  # [layers, hidden]
+    return Vectors({"means": dict(enumerate(difference))})
 
 
 async def _trained(bench: Workbench, pairs: Sequence[Pair], layers: Sequence[int]) -> Vectors:
@@ -126,10 +152,9 @@ async def _trained(bench: Workbench, pairs: Sequence[Pair], layers: Sequence[int
         positions=_POSITIONS,
         steps=_STEPS,
         batch_size=_BATCH_SIZE,
-        learning_rate=_LEARNING_RATE,
+        learning_rate=LEARNING_RATE,
         held_out=min(_SCREENING_PAIRS, len(pairs) // 3),
         seed=bench.spec.seed,
         progress=bench.progress("training"),
     )
-    print(trained.history.drop_nulls("held_out_loss").rows(), trained.kept_step)  # XXX
     return Vectors(trained, trained.metadata | {_HELD_OUT: json.dumps(trained.held_out)})

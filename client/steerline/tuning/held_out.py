@@ -8,8 +8,9 @@ import polars as pl
 from steerline.tuning.acting import system_prompt
 from steerline.tuning.candidates import Trial
 from steerline.tuning.workbench import Workbench, chat
+from steerline_data.cases import CaseFields
 from steerline_data.tuned.record import REPLIES_SCHEMA
-from steerline_data.vectors import Vectors
+from steerline_data.vectors import Rows, Vectors
 
 CASES = ("steered", "unsteered", "prompted", "random")
 
@@ -19,16 +20,18 @@ async def held_out_replies(bench: Workbench, chosen: Trial, vectors: Vectors, qu
     return await bench.stages.table("held-out", lambda: _replies(bench, chosen, vectors, questions))
 
 
-def random_like(rows: np.ndarray, seed: int) -> np.ndarray:
+def random_like(rows: Rows, seed: int) -> Rows:
     """Returns rows [layers, hidden] that point anywhere, and have the same norm as these at each layer."""
     drawn = np.random.default_rng(seed).standard_normal(rows.shape)
     scale = np.linalg.norm(rows, axis=1, keepdims=True) / np.linalg.norm(drawn, axis=1, keepdims=True)
-    return drawn * scale
+    return np.asarray(drawn * scale, np.float32)
 
 
 async def _replies(bench: Workbench, chosen: Trial, candidates: Vectors, questions: Sequence[str]) -> pl.DataFrame:
-    rows = candidates[chosen.direction.name]
-    vectors = Vectors({"steered": rows, "random": random_like(rows, bench.spec.seed)})
+    layers = list(chosen.direction.layers)
+    rows = candidates[chosen.direction.name][layers]
+    by_case = {"steered": rows, "random": random_like(rows, bench.spec.seed)}
+    vectors = Vectors({case: dict(zip(layers, of_case, strict=True)) for case, of_case in by_case.items()})
     steers = {name: chosen.steer(name) for name in vectors}
     system = system_prompt(bench.trait)
     stage = "testing on new questions"
@@ -59,7 +62,7 @@ async def _kl_of_system_prompt(bench: Workbench, replies: pl.DataFrame, system: 
     costs: list[float | None] = [None] * len(replies)
     if not rows.is_empty():
         chats = [chat(question, prefill=text) for question, text in rows.select("question", "text").rows()]
-        cases = {"prompted": {"system": system}}
+        cases = {"prompted": CaseFields(system=system)}
         losses = await bench.model.loss(chats, on="@reply", cases=cases, **bench.text_options)
         for place, cost in zip(rows["place"], losses.drop_nulls("case").sort("row")["kl"], strict=True):
             costs[place] = cost

@@ -12,8 +12,13 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
 
-from steerline.tuning.pairs import FEWEST_PAIRS, Pair
-from steerline.tuning.workbench import IS_FLUENT, SHOWS_TRAIT
+from steerline.judging.asking import Reply
+from steerline.judging.default import DefaultJudge
+from steerline.judging.table import replies_in
+from steerline.judging.wording import without_mentions
+from steerline.tuning.pairs import Pair
+from steerline.tuning.questions import FEWEST_PAIRS
+from steerline.tuning.workbench import IS_FLUENT, SHOWS_TRAIT, Workbench
 from steerline_data.errors import SteerlineError
 from steerline_data.folds import Fold, held_out_predictions, linked_groups, split_by_group
 from steerline_data.tuned.description import Outcome
@@ -21,6 +26,8 @@ from steerline_data.tuned.description import Outcome
 _LEVEL = 0.01  # the chance with which a judge that knows nothing passes
 _LEAST_AUROC_ON_EXAMPLES = 0.75  # all of which show the trait, where only some of the model's attempts do
 _PLAINLY_DIFFERENT = 0.9  # the AUROC with which their letters alone tell two sides apart
+_READILY = 0.4  # the share of told replies that show the trait, and do not name it
+_BORNE_OUT = 2.5  # in log-odds of entailment, over an ordinary reply's
 _FOLDS = 4
 _GIVE_EXAMPLES = "give the trait `examples`: pairs of a reply with it and one without"
 
@@ -85,6 +92,33 @@ def obstacle_in_attempts(attempts: pl.DataFrame, pairs: Sequence[Pair]) -> Obsta
         f"The model does not act the trait when it is told to: {len(told.filter(SHOWS_TRAIT, IS_FLUENT))} of "
         f"{len(told)} such replies showed it and were fluent, beside {shown_untold} of {len(untold)} that showed it "
         f"untold. No steer was tried. To try one, {_GIVE_EXAMPLES}.",
+    )
+
+
+async def doubt_of_default_judge(bench: Workbench, attempts: pl.DataFrame) -> Obstacle | None:
+    """Withholds the verdict where the default judge may be taking a failed attempt at the trait for the trait.
+
+    Its likelihood ratio finds whatever the model does when it is told, and a steer is made to do just that. Told to
+    speak in palindromes, a small model now and then talks of mirrors. So the ratio is believed only if the entailment
+    model, which knows nothing of the served one, bears it out, or if the model acts the trait readily.
+    """
+    if not isinstance(bench.judge, DefaultJudge) or bench.trait.examples:
+        return None
+    description = bench.trait.description
+    told = attempts.filter("told")
+    believed = replies_in(told.filter(SHOWS_TRAIT, IS_FLUENT))
+    shown = [Reply(reply.question, without_mentions(reply.text, description)) for reply in believed]
+    without_naming_it = sum(whole.text.strip() == left.text for whole, left in zip(believed, shown, strict=True))
+    if without_naming_it >= _READILY * len(told):
+        return None
+    if np.median(await bench.judge.entailment(shown, description)) >= _BORNE_OUT:
+        return None
+    return Obstacle(
+        "judge cannot tell",
+        f"The default judge cannot tell this trait from a failed attempt at it: only {len(believed)} of {len(told)} "
+        "replies that were told to show it seem to, and its entailment model does not bear that out. So there is no "
+        "verdict. Read the steer's replies. If they show the trait, a `judge` that can check it will give a verdict; "
+        f"if not, the model cannot act it, so {_GIVE_EXAMPLES}.",
     )
 
 

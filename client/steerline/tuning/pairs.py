@@ -7,7 +7,6 @@ import polars as pl
 from steerline.tuning.workbench import IS_FLUENT, SHOWS_TRAIT, with_reply
 from steerline_data.prompt import Prompt
 
-FEWEST_PAIRS = 6
 ENOUGH_PAIRS = 20
 _MOST_PAIRS = 32
 _LEAST_DIFFERENCE = 0.3  # in the judge's score

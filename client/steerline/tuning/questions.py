@@ -8,6 +8,7 @@ from typing import NamedTuple
 from steerline_data.errors import SteerlineError
 from steerline_data.trait import Trait
 
+FEWEST_PAIRS = 6  # from which a steer is made
 _FEWEST = 20
 _MOST = 80  # which bounds a search's time
 _TRIAL_SHARE = 0.2
@@ -22,6 +23,8 @@ class Questions(NamedTuple):
 
 def questions_for(trait: Trait, seed: int) -> Questions:
     """Deals out the trait's own questions, or else the neutral ones. One that an example answers is only for acting."""
+    if 0 < len(trait.examples) < FEWEST_PAIRS:
+        raise SteerlineError(f"a trait needs {FEWEST_PAIRS} or more examples, or none; it has {len(trait.examples)}")
     given = trait.questions or _neutral_questions()
     in_examples = {_plain(example.question) for example in trait.examples if example.question}
     distinct = {_plain(question): question for question in given}

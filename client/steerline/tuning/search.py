@@ -14,7 +14,7 @@ from steerline.tuning.held_out import held_out_replies
 from steerline.tuning.pairs import given_pairs, pairs_that_differ
 from steerline.tuning.questions import Questions
 from steerline.tuning.screening import screen
-from steerline.tuning.verdict import held_out_table, least_fluency, verdict
+from steerline.tuning.verdict import fluency_to_be_chosen, held_out_table, verdict
 from steerline.tuning.workbench import Workbench
 from steerline_data.errors import NotLearned
 from steerline_data.sites import DEFAULT_SITE
@@ -45,12 +45,12 @@ async def search(bench: Workbench, info: Info, questions: Questions, methods: Se
         return result(outcome="no steer works", reason=reason, replies=_to_read(attempts))
     screened = await screen(bench, candidates)
 
-    needed_fluency = least_fluency(attempts.filter(~pl.col("told")).select(pl.mean("fluency")).item())
+    needed_fluency = fluency_to_be_chosen(attempts.filter(~pl.col("told")).select(pl.mean("fluency")).item())
     measured = await trials.run_trials(bench, candidates, screened, questions.trial, needed_fluency)
     chosen = trials.choose(measured, needed_fluency)
 
     replies = await held_out_replies(bench, chosen, candidates.vectors, questions.held_out)
-    outcome, reason = verdict(replies)
+    outcome, reason = await judge_check.doubt_of_default_judge(bench, attempts) or verdict(replies)
     name = _vector_name(bench.trait)
     return result(
         outcome=outcome,

@@ -1,10 +1,17 @@
 """What a search is run with, and so what its folder must agree with before it is resumed."""
 
+from typing import TYPE_CHECKING
+
 from steerline.records import Info
-from steerline_data.errors import SteerlineError
+from steerline.tuning.questions import Questions
+from steerline.tuning.workbench import chat
+from steerline_data.errors import SteerlineError, error_context
 from steerline_data.trait import Trait
 from steerline_data.tuned.description import given_fields
 from steerline_data.tuning import METHODS, TuneSpec
+
+if TYPE_CHECKING:
+    from steerline.async_client import AsyncClient
 
 _VERSION = 1  # of the search. Raise it when a stage changes, so that no folder mixes the stages of two.
 
@@ -20,6 +27,20 @@ def checked_methods(spec: TuneSpec, info: Info) -> tuple[str, ...]:
             "use the method 'means'"
         )
     return tuple(method for method in METHODS if method in spec.methods)
+
+
+async def check_questions(model: "AsyncClient", spec: TuneSpec, questions: Questions) -> None:
+    """Refuses a model that takes no chat, and a question that leaves no room for its reply."""
+    texts = [question for part in questions for question in part]
+    chats = [chat(text) for text in texts]
+    with error_context("tune puts its questions to the model as chats"):
+        counted = await model.tokenize(chats, template_options=spec.template_options, bos=spec.bos)
+    limit = (await model.info()).limits["prompt_tokens"]
+    for text, tokens in zip(texts, counted, strict=True):
+        if tokens.too_long or tokens.count + spec.max_tokens > limit:
+            raise SteerlineError(
+                f"the question {text!r:.60} and max_tokens={spec.max_tokens} do not fit in the model's {limit} tokens"
+            )
 
 
 def search_settings(

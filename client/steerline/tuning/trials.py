@@ -13,7 +13,8 @@ from steerline_data.tuned.record import TRIALS_SCHEMA
 from steerline_data.vectors import Vectors
 
 _MOST_ROUNDS = 3
-_HARDLY_SHOWS = 0.15  # in trait x fluency
+_SATURATED = 0.95  # the trait at which a higher dose has nothing to add
+_FAR_BEHIND = 0.3  # in trait: a direction that far behind the leader is given up
 _REPLIES_FOR_KL = 4  # of each trial, since measuring a reply's cost takes as long as generating it
 
 
@@ -22,7 +23,6 @@ class Measured(NamedTuple):
 
     trait: float
     fluency: float
-    fluent_trait: float  # trait x fluency, reply by reply
     kl: float | None
 
 
@@ -33,23 +33,23 @@ async def run_trials(
     questions: Sequence[str],
     least_fluency: float,
 ) -> dict[Trial, Measured]:
-    """Generates for the screen's best, and then follows the leading direction's dose while that may gain."""
+    """Generates for the screen's best, and then moves each direction's dose to the highest that is fluent."""
     measured: dict[Trial, Measured] = {}
-    trials = _finalists(screened)
+    trials = finalists(screened)
     for number in range(1, _MOST_ROUNDS + 1):
         measured |= await _measure(bench, candidates.vectors, trials, questions, number)
-        trials = _next_doses(measured, least_fluency)
+        trials = next_doses(measured, least_fluency)
         if not trials:
             break
     return measured
 
 
 def choose(measured: Mapping[Trial, Measured], least_fluency: float) -> Trial:
-    """Returns the fluent trial that shows the most of the trait in fluent replies. If none is fluent, the nearest."""
+    """Returns the trial with the most trait among those that are fluent. If none is, the best of both together."""
     fluent = [trial for trial in measured if measured[trial].fluency >= least_fluency]
     if not fluent:
-        return max(measured, key=lambda trial: measured[trial].fluency)
-    return max(fluent, key=lambda trial: measured[trial].fluent_trait)
+        return max(measured, key=lambda trial: measured[trial].trait * measured[trial].fluency)
+    return max(fluent, key=lambda trial: measured[trial].trait)
 
 
 def trials_table(screened: Mapping[Trial, float], measured: Mapping[Trial, Measured], chosen: Trial) -> pl.DataFrame:
@@ -70,7 +70,7 @@ def trials_table(screened: Mapping[Trial, float], measured: Mapping[Trial, Measu
     return pl.DataFrame(rows, schema=TRIALS_SCHEMA)
 
 
-def _finalists(screened: Mapping[Trial, float]) -> list[Trial]:
+def finalists(screened: Mapping[Trial, float]) -> list[Trial]:
     """Returns each method's best trial, or a lone method's two best directions, each with a stronger dose too.
 
     A trait shows in generated text only at a higher dose than likelihood prefers.
@@ -83,18 +83,25 @@ def _finalists(screened: Mapping[Trial, float]) -> list[Trial]:
     leaders = list(best_of_method.values())
     if len(leaders) == 1:
         leaders = list(best_of_direction.values())[:2]
-    finalists = [trial for leader in leaders for trial in (leader, leader.moved(2))]
-    return list(dict.fromkeys(finalists))
+    trials = [trial for leader in leaders for trial in (leader, leader.moved(2))]
+    return list(dict.fromkeys(trials))
 
 
-def _next_doses(measured: Mapping[Trial, Measured], least_fluency: float) -> list[Trial]:
-    """Returns the untried doses beside the leader's. While no trial shows the trait, each direction goes higher."""
-    leader = choose(measured, least_fluency)
-    wanted = [leader.moved(-1), leader.moved(1)]
-    if measured[leader].fluency >= least_fluency and measured[leader].fluent_trait < _HARDLY_SHOWS:
-        strongest = {trial.direction: trial for trial in sorted(measured, key=lambda trial: trial.alpha)}
-        wanted = [trial.moved(1 if measured[trial].fluency >= least_fluency else -1) for trial in strongest.values()]
-    return [trial for trial in dict.fromkeys(wanted) if trial not in measured]
+def next_doses(measured: Mapping[Trial, Measured], least_fluency: float) -> list[Trial]:
+    """Returns, for each direction that may still win, the dose above its highest fluent one, or else a lower one."""
+    fluent = [trial for trial in measured if measured[trial].fluency >= least_fluency]
+    best_fluent_trait = max((measured[trial].trait for trial in fluent), default=0.0)
+    wanted = []
+    for direction in dict.fromkeys(trial.direction for trial in measured):
+        tried = sorted(trial for trial in measured if trial.direction == direction)  # by dose
+        if max(measured[trial].trait for trial in tried) < best_fluent_trait - _FAR_BEHIND:
+            continue
+        still_fluent = [trial for trial in tried if trial in fluent]
+        if not still_fluent:
+            wanted.append(tried[0].moved(-1))
+        elif measured[still_fluent[-1]].trait < _SATURATED:
+            wanted.append(still_fluent[-1].moved(1))
+    return [trial for trial in wanted if trial not in measured]
 
 
 async def _measure(
@@ -115,8 +122,6 @@ async def _measure(
     replies = await bench.stages.table(f"trials-{number}", make)
     measured = {}
     for trial in trials:
-        means = replies.filter(trial=trial.name).select(
-            pl.mean("trait", "fluency", "kl"), fluent_trait=(pl.col("trait") * pl.col("fluency")).mean()
-        )
+        means = replies.filter(trial=trial.name).select(pl.mean(*Measured._fields))
         measured[trial] = Measured(**means.row(0, named=True))
     return measured

@@ -9,7 +9,9 @@ from steerline_data.summaries.estimates import estimate
 from steerline_data.tuned.description import Outcome
 from steerline_data.tuned.record import HELD_OUT_SCHEMA
 
-_KEPT_FLUENCY = 0.7  # the share of the unsteered model's fluency that a steer must keep
+# The shares of the unsteered model's fluency that a steer must keep.
+_FLUENCY_TO_BE_CHOSEN = 0.75
+_FLUENCY_TO_WORK = 2 / 3
 _LEAST_SHOWN = 1 / 3  # the share of all replies that must be fluent and show the trait
 _CONTROLS = {"unsteered": "the unsteered model", "random": "a random direction"}
 
@@ -19,9 +21,9 @@ class Verdict(NamedTuple):
     reason: str
 
 
-def least_fluency(unsteered_fluency: float) -> float:
-    """Returns the mean fluency from which a steer counts as fluent."""
-    return max(_KEPT_FLUENCY * unsteered_fluency, THRESHOLD)
+def fluency_to_be_chosen(unsteered_fluency: float) -> float:
+    """Returns the mean fluency that a trial needs. It is above the verdict's, since the best trial has had luck."""
+    return max(_FLUENCY_TO_BE_CHOSEN * unsteered_fluency, THRESHOLD)
 
 
 def held_out_table(replies: pl.DataFrame) -> pl.DataFrame:
@@ -51,7 +53,7 @@ def verdict(replies: pl.DataFrame) -> Verdict:
     for case, control in _CONTROLS.items():
         if not cases[case]["lead_low"] > 0:
             faults.append(f"its lead over {control} may be zero ({_lead(cases[case])})")
-    needed_fluency = least_fluency(cases["unsteered"]["fluency"])
+    needed_fluency = max(_FLUENCY_TO_WORK * cases["unsteered"]["fluency"], THRESHOLD)
     if steered["fluency"] < needed_fluency:
         faults.append(f"its fluency is {steered['fluency']:.2f}, under the {needed_fluency:.2f} that is needed")
     if shown < _LEAST_SHOWN * steered["replies"]:

@@ -25,7 +25,7 @@ JudgeAddress = Annotated[
 def judge(
     results: Annotated[Path, Argument(metavar="RESULTS", help="What `generate --out` wrote.")],
     *,
-    trait: Annotated[str, Option(metavar="TEXT", help='What to look for, such as "talks like a pirate".')],
+    trait: Annotated[str, Option(metavar="TEXT", help='Such as "talks like a pirate", or a trait file.')],
     judge_address: JudgeAddress = None,
     out: Annotated[Path | None, OUT_FOLDER] = None,
     model_flags: ModelFlags,
@@ -36,10 +36,10 @@ def judge(
     from steerline.judging.judges import check_judge
     from steerline.judging.table import replies_in, table_of
     from steerline.methods.judging import check_apart
+    from steerline_data.readers.traits import as_trait
     from steerline_data.summaries.judged import of_judged
-    from steerline_data.trait import Trait
 
-    wanted = Trait(trait)
+    wanted = as_trait(trait)
     if judge_address is not None:
         check_judge(judge_address)
     table = table_of(results, questions=None)

@@ -62,14 +62,14 @@ def serve(
     from importlib.metadata import entry_points
 
     from steerline.replica import checked_token
-    from steerline_data.readers.cases import read_cases
+    from steerline_data.readers.cases import read_presets
     from steerline_data.readers.formats.text import read_text
 
     limits = {}
     for text in limit or ():
         name, _, value = text.partition("=")
         limits[name] = value
-    steers_by_preset = read_cases(presets) if presets else {}
+    steers_by_preset = read_presets(presets) if presets else {}
     tuned_by_name = read_tuned(tuned)
     for name, found in tuned_by_name.items():
         if name in steers_by_preset:

@@ -55,7 +55,7 @@ class CaseFlags:
         before a model loads, and again with it.
         """
         from steerline_data.cases import Cases
-        from steerline_data.readers.cases import read_prompted_cases
+        from steerline_data.readers.cases import read_cases
 
         return Cases(
             vectors=self._grid_vectors(sets, info),
@@ -66,7 +66,7 @@ class CaseFlags:
             positions=self.positions,
             site=self.site,
             heads=self.heads,
-            named=read_prompted_cases(self.cases) if self.cases else None,
+            named=read_cases(self.cases) if self.cases else None,
             background=parse_steers(self.background, "--background"),
         )
 

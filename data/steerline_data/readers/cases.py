@@ -12,17 +12,17 @@ _HINT = '; each line is {"case": NAME, "steers": [...]}'
 _OPS_WITH_A_DOSE = (None, "add", "clamp")  # without an op, a steer adds
 
 
-def read_cases(path: Path, encoding: str | None = None) -> dict[str, list[Steer]]:
+def read_presets(path: Path, encoding: str | None = None) -> dict[str, list[Steer]]:
     """Returns each case's steers by its name, for a server's presets. Refuses a system prompt."""
     presets = {}
-    for name, case in read_prompted_cases(path, encoding).items():
+    for name, case in read_cases(path, encoding).items():
         if not isinstance(case, list):
             raise SteerlineError(f"{path}: preset {name!r} cannot have a system prompt; send that with each request")
         presets[name] = case
     return presets
 
 
-def read_prompted_cases(path: Path, encoding: str | None = None) -> dict[str, list[Steer] | CaseFields]:
+def read_cases(path: Path, encoding: str | None = None) -> dict[str, list[Steer] | CaseFields]:
     """Returns each case by its name, in the order of the file: its steers or, if it has a system prompt, its fields."""
     table = read_table([path], ["case", "steers"], encoding)
     names = table.column("case", _HINT)

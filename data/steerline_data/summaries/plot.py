@@ -38,7 +38,7 @@ class NotebookFigure(Figure):
 
     def _repr_png_(self) -> bytes:
         png = io.BytesIO()
-        with _styled():
+        with styled():
             self.savefig(png, format="png")
         return png.getvalue()
 
@@ -54,10 +54,10 @@ def plot_summary(summary: Summary, path: str | os.PathLike[str] | None = None) -
         rows = _row_for_each_group(summary)
     else:
         rows = [_PanelRow("", panels.of_means(summary.table, summary.by))]
-    with _styled():
+    with styled():
         figure = _drawn(rows)
         if path is not None:
-            _save(figure, Path(path))
+            save_figure(figure, Path(path))
     return figure
 
 
@@ -93,7 +93,7 @@ def _drawn(rows: list[_PanelRow]) -> Figure:
     return figure
 
 
-def _save(figure: Figure, path: Path) -> None:
+def save_figure(figure: Figure, path: Path) -> None:
     check_picture_path(path)
     with atomic_write(path) as partial:
         figure.savefig(partial, format=path.suffix.removeprefix(".").lower())
@@ -105,7 +105,7 @@ def check_picture_path(path: Path) -> None:
 
 
 @contextmanager
-def _styled() -> Iterator[None]:
+def styled() -> Iterator[None]:
     with mpl.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")  # a token may be in any script
         yield

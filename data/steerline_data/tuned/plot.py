@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from steerline_data.display import visible
 from steerline_data.summaries.charts import BLUE, floats, label
-from steerline_data.summaries.plot import NotebookFigure, _save, _styled
+from steerline_data.summaries.plot import NotebookFigure, save_figure, styled
 from steerline_data.tuned.text import VERDICTS
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ _LONGEST_REASON = 600  # characters
 def plot_tuned(tuned: "Tuned", path: str | os.PathLike[str] | None) -> Figure:
     """Returns the figure, and saves it if there is a path."""
     generated = tuned.trials.drop_nulls(["trait", "fluency"])
-    with _styled():
+    with styled():
         figure = NotebookFigure(figsize=(10, 4.6), dpi=120, layout="constrained")
         figure.suptitle(f'"{label(tuned.trait.description, 70)}": {VERDICTS[tuned.outcome]}', x=0.01, ha="left")
         if generated.is_empty() and tuned.held_out.is_empty():
@@ -39,7 +39,7 @@ def plot_tuned(tuned: "Tuned", path: str | os.PathLike[str] | None) -> Figure:
             _draw_trials(left, generated)
             _draw_held_out(right, tuned.held_out)
         if path is not None:
-            _save(figure, Path(path))
+            save_figure(figure, Path(path))
     return figure
 
 

@@ -86,6 +86,7 @@ class Tuned:
     - "no steer works": `steers` and `vectors` are the best attempt, if there was one.
     - "cannot act": the model does not show the trait when it is told to, so no steer was tried.
     - "judge cannot tell": the judge does not tell replies with the trait from those without, so there is no verdict.
+      Any `steers` are the best by that judge, for the user to read and decide.
 
     `trials` has a row for each steer that was tried, and `held_out` one for each case on the held-out questions.
     `replies` are those to the held-out questions or, if no steer was tried, the model's attempts to act the trait.
@@ -110,7 +111,7 @@ class Tuned:
             raise SteerlineError("steers and vectors go together; give both or neither")
         if self.works and not self.steers:
             raise SteerlineError("the outcome 'works' needs a steer")
-        if self.steers and self.outcome in ("cannot act", "judge cannot tell"):
+        if self.steers and self.outcome == "cannot act":
             raise SteerlineError(f"the outcome {self.outcome!r} has no steers")
         for steer in self.steers:
             if self.vectors is not None and steer.vector not in self.vectors:
