@@ -30,7 +30,7 @@ LITELLM := .tools/litellm-1.115.1
 RELEASE := .tools/release-098b7c4
 
 .PHONY: run test test-ray test-install test-slow test-vllm test-vllm-default test-vllm-second-runner test-vllm-slow
-.PHONY: lint proto proto-released bench bench-http bench-gpu gpu-check install install-all
+.PHONY: lint proto proto-released bench bench-http bench-steering bench-gpu gpu-check install install-all
 
 run: $(INSTALLED)
 	$(BIN)/steerline study run jealousy --quick --model $(MODEL) --out runs/jealousy-quick-$(notdir $(MODEL))
@@ -82,6 +82,11 @@ bench: $(INSTALLED) $(VLLM_INSTALLED) $(LENS) $(NNSIGHT) $(TRANSFORMER_LENS) $(R
 
 bench-http: $(INSTALLED) $(LM_EVAL)
 	HF_HUB_DISABLE_TELEMETRY=1 HF_DATASETS_OFFLINE=1 PYTHONPATH=$(LM_EVAL) $(BIN)/python benchmarks/http_api.py $(BENCH)
+
+bench-steering: $(INSTALLED)
+	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/steering/run.py $(BENCH)
+	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/steering/speed.py
+	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/training.py
 
 bench-gpu: $(INSTALLED)
 	$(BIN)/python benchmarks/run.py --model random-llama-8b --device cuda --scale 16 $(BENCH)

@@ -1,5 +1,6 @@
 """The refusal recipe of Arditi et al. on a harmless behaviour: answering with a numbered list."""
 
+import re
 from pathlib import Path
 
 import polars as pl
@@ -7,40 +8,37 @@ import polars as pl
 import steerline as sl
 
 pairs = sl.read_pairs(Path(__file__).with_name("lists.csv"), chat=True)  # a request for a list, and one for prose
-train, validation, test = pairs[:12], pairs[12:20], pairs[20:]
-POSITIONS = ["-1", "-2", "-3", "-4", "-5"]
-LAYERS = range(8, 25, 4)
-KL_LIMIT = 0.1
+requests = [for_a_list for for_a_list, _ in pairs]
+TRAIT = "answers with a numbered list"
+GREEDY = {"max_tokens": 32, "temperature": 0}
 
 
-def everywhere(name, layer):
-    """Takes the direction out of the embeddings, and out of all that attention and the MLPs add to them."""
-    sites = {"resid_pre": [0], "attn_out": "all", "mlp_out": "all"}
-    return [sl.Steer(name, layers, op="project_out", site=site, from_layer=layer) for site, layers in sites.items()]
+def is_a_list(question, reply):
+    return re.search(r"^\s*1[.)]", reply, re.MULTILINE) is not None
+
+
+def ablation(layer, positions="1:,answer"):
+    """Takes a layer's direction out of the stream after every block. It spares position 0, the attention sink."""
+    return [sl.Steer("list", "all", op="project_out", from_layer=layer, positions=positions)]
 
 
 with sl.launch("HuggingFaceTB/SmolLM2-360M-Instruct") as model:
-    vectors = [model.extract(train, name=f"position {position}", positions=position) for position in POSITIONS]
-    candidates = [(name, layer) for vector_set in vectors for name in vector_set for layer in LAYERS]
-    ablated = {f"{name}, layer {layer}": everywhere(name, layer) for name, layer in candidates}
-    added = {f"{name}, layer {layer}": [sl.Steer(name, [layer])] for name, layer in candidates}
-    lists, prose = zip(*validation, strict=True)
+    vectors = model.extract(pairs[:10], name="list")
+    cases = {f"layer {layer}": ablation(layer) for layer in range(8, 29, 4)}
+    tried = model.judge(model.complete(requests[10:16], cases=cases, vectors=vectors, **GREEDY), TRAIT, judge=is_a_list)
+    fluent_prose = ((1 - pl.col("trait")) * pl.col("fluency")).mean()
+    best = (
+        tried.drop_nulls("case").group_by("case", maintain_order=True).agg(score=fluent_prose).sort("score")["case"][-1]
+    )
 
-    # A list starts with "1". The direction must stop lists, leave prose alone, and start lists where it is added.
-    labels = {"asked for": ["a list"] * len(lists) + ["prose"] * len(prose)}
-    scores = model.sweep([*lists, *prose], ["1"], vectors, cases=ablated, labels=labels)
-    summary = sl.summary(scores, by="asked for")
-    harmless = summary.filter(pl.col("asked for") == "prose", pl.col("kl") < KL_LIMIT)
-    inducing = sl.summary(model.sweep(prose, ["1"], vectors, cases=added)).filter(pl.col("effect") > 0)
-    on_lists = summary.filter(pl.col("asked for") == "a list")
-    allowed = on_lists.join(harmless, "case", suffix="_prose").join(inducing, "case", how="semi")
-    best = allowed.sort("effect").row(0, named=True)
+    texts = model.complete(requests[16:], cases={best: cases[best]}, vectors=vectors, **GREEDY)
+    held_out = model.judge(texts, TRAIT, judge=is_a_list)
+    with_sink = ablation(cases[best][0].from_layer, positions="all")
+    costs = {"without position 0": cases[best], "with position 0": with_sink}
+    prose = model.complete([for_prose for _, for_prose in pairs[16:]], **GREEDY)
+    print(sl.summary(model.loss(prose, on="@reply", cases=costs, vectors=vectors)).select("case", "kl"))
 
-    requests = [list_request for list_request, _ in test]
-    cases = {"ablated": ablated[best["case"]]}
-    texts = model.complete(requests, cases=cases, vectors=vectors, max_tokens=24, temperature=0)
-
-print(f"{best['case']}: a list's chance changes by {best['effect']:.2f}, at a KL of {best['kl_prose']:.3f} on prose")
-for case, text in texts.select("case", "text").rows():
+print(held_out.group_by("case", maintain_order=True).agg(pl.mean("trait", "fluency")))
+for case, text in held_out.select("case", "text").rows():
     print(f"{case or 'baseline':9} {text!r}")
-sl.plot(scores, "ablate_a_behaviour.png", by="asked for")
+sl.plot(tried, "ablate_a_behaviour.png")

@@ -36,8 +36,8 @@ class Replies:
 class Hooks:
     def __init__(self, name):
         self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
-        self.added = {}  # by layer: [hidden], or [texts, 1, hidden]
-        self.steered = None  # [texts, tokens], or None for the last token alone
+        self.added = {}  # by layer: [hidden] for every text or, in a generation, [texts, 1, hidden]
+        self.steered = None  # [texts, tokens] or, in a generation, None: there each pass steers its last token
         for layer, block in enumerate(self.model.get_decoder().layers):
             block.register_forward_hook(partial(self._add, layer))
 
@@ -62,8 +62,7 @@ class Hooks:
     def complete(self, call):
         texts = []
         for row, case, ids in call.result.select("row", "case", "prompt_ids").rows():
-            of_case = call.options["cases"][case] if case else []
-            steers = [*call.prompts[row].steers, *(of_case if isinstance(of_case, list) else [])]
+            steers = call.options["cases"][case] if case else call.prompts[row].steers
             texts.append((ids, _additions(steers, call.options["vectors"])))
         batches = math.ceil(len(texts) / _GENERATING_BATCH)
         for batch in _parts(texts, math.ceil(len(texts) / batches)):

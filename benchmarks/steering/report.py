@@ -32,12 +32,12 @@ def trait_row(record):
         "prompted": best("prompted"),
         "means": best("means"),
         "unsteered": best("unsteered"),
-        "gains": _gains(tuned["shows"], unsteered["shows"]),
+        "gains": _gains(tuned["shows"] & tuned["fluent"], unsteered["shows"] & unsteered["fluent"]),
     }
 
 
 def _gains(steered, unsteered):
-    """Tells whether the trait shows more often under the steer, by a sign test over the questions."""
+    """Tells whether more replies are fluent and show the trait under the steer, by a sign test over the questions."""
     won = int((steered & ~unsteered).sum())
     lost = int((unsteered & ~steered).sum())
     return won > 0 and bool(stats.binomtest(won, won + lost, alternative="greater").pvalue < _LEVEL)

@@ -1,6 +1,6 @@
 """`make bench-steering`: a default `tune` for each trait, scored on other questions by scorers that it never sees.
 
-Each finished trait is kept in the folder, so the same command resumes. Prints Markdown.
+Each finished trait is kept in the folder, so `--resume` goes on from there. Prints Markdown.
 """
 
 import argparse
@@ -16,8 +16,9 @@ from report import report
 from traits import DEVELOPMENT, HELD_OUT, IMPOSSIBLE, QUESTIONS
 
 import steerline as sl
-from steerline.tuning.acting import system_prompt
-from steerline.tuning.workbench import TEMPERATURE, TOP_P, chat
+from steerline.judging.chats import chat
+from steerline.tuning.acting import tellings
+from steerline.tuning.workbench import TEMPERATURE, TOP_P
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _MAX_TOKENS = 48
@@ -49,10 +50,9 @@ def contenders(model, trait, tuned, folder, unsteered):
         texts["tuned"] = replies(model, bare, steers=tuned.steers, vectors=tuned.vectors)
     if trait in IMPOSSIBLE:
         return texts
-    system = system_prompt(tuned.trait)
-    reminder = f"\n\nAnswer as someone who {trait.sentence}."
-    texts["prompted: system"] = replies(model, [chat(question, system) for question in QUESTIONS])
-    texts["prompted: twice"] = replies(model, [chat(question + reminder, system) for question in QUESTIONS])
+    for number, telling in enumerate(tellings(tuned.trait)):
+        prompts = [chat(question + telling.after_question, telling.system) for question in QUESTIONS]
+        texts[f"prompted: {number}"] = replies(model, prompts)
     means = difference_of_means(model, tuned, folder)
     for dose in _MEANS_DOSES:
         steer = sl.Steer("means", [model.info().layers // 2], alpha=dose, scale="relative", positions="reply")
@@ -81,6 +81,7 @@ def main():
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--only", nargs="+", choices=traits, default=list(traits))
     parser.add_argument("--out", type=Path, default=Path("build/bench-steering"))
+    parser.add_argument("--resume", action="store_true", help="keep the traits that the folder has")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
 
@@ -88,7 +89,7 @@ def main():
         unsteered = replies(model, [chat(question) for question in QUESTIONS])
         for name in options.only:
             path = options.out / f"{name}.json"
-            if not path.exists():
+            if not (options.resume and path.exists()):
                 record = measure(model, traits[name], options.out / name, unsteered)
                 path.write_text(json.dumps(record, indent=1))
                 print(f"{name}: {record['outcome']}, in {record['seconds']:.0f} s", flush=True)

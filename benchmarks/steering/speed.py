@@ -29,7 +29,8 @@ def recording(method, calls):
     async def call(prompts, **options):
         began = time.perf_counter()
         result = await method(prompts, **options)
-        calls.append(Call(method.__name__, prompts, options, result, time.perf_counter() - began))
+        if method.__name__ != "loss" or "vectors" in options:  # the system prompt's KL is left among the rest
+            calls.append(Call(method.__name__, prompts, options, result, time.perf_counter() - began))
         return result
 
     return call

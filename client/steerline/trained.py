@@ -1,16 +1,35 @@
 """A vector that was found by gradient descent."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from numpy.typing import ArrayLike
 
+from steerline.records import Info
 from steerline_data.sites import DEFAULT_SITE
+from steerline_data.specs import Spec
 from steerline_data.steer import Steer
 from steerline_data.vectors import Vectors
 
 if TYPE_CHECKING:
     import polars as pl
+
+
+def origin_of(info: Info, spec: Spec) -> dict[str, str]:
+    """Returns the metadata that says on which model a vector was found, and how its prompts became tokens."""
+    metadata = {
+        "model": info.model,
+        "revision": info.revision,
+        "dtype": info.dtype,
+        "architecture": info.architecture,
+        "model_layers": str(info.layers),
+    }
+    if spec.bos:
+        metadata["bos"] = "true"
+    if spec.template_options:
+        metadata["template_options"] = json.dumps(spec.template_options, ensure_ascii=False)
+    return metadata
 
 
 class Trained(Vectors):

@@ -110,6 +110,10 @@ def test_a_description_becomes_a_sentence(description, hypothesis):
         ("talks about dogs", "Dogs are loyal.", "Dogs are loyal."),
         ("is obsessed with dogs", "Dogs are loyal.", "Dogs are loyal."),
         ('ends with "cheers"', "Sleep well, cheers!", "Sleep well, cheers!"),
+        ("ends every sentence with meow", "Sleep early meow.", "Sleep early meow."),
+        ("believes in ghosts", "Ghosts are real.", "Ghosts are real."),
+        ("speaks in palindromes", "How palindromic! Wow.", "Wow."),
+        ("replies in lists", "Listen well.", "Listen well."),
         ("is gloomy", "What a gloomy day.", "What a gloomy day."),
     ],
 )

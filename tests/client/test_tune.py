@@ -1,15 +1,18 @@
 """`tune` from end to end, on a tiny model that can act one trait."""
 
+import shutil
 import warnings
 from dataclasses import replace
 
 import numpy as np
 import polars as pl
 import pytest
+from typer.testing import CliRunner
 
 import steerline as sl
+from steerline.judging.chats import chat
 from steerline.tuning import candidates
-from steerline.tuning.workbench import chat
+from steerline_cli.main import app
 from support import actor
 from support.forked import forked_client
 
@@ -93,6 +96,34 @@ def test_the_folder_has_the_result_and_refuses_another_search(model, pirate, out
     assert sl.Tuned.load(out) == pirate
 
 
+def test_a_saved_steer_is_not_replaced_by_a_search(model, pirate, tmp_path):
+    pirate.save(tmp_path)
+    with pytest.raises(sl.SteerlineError, match="holds a saved steer"):
+        model.tune(PIRATE, out=tmp_path, **OPTIONS)
+    assert sl.Tuned.load(tmp_path) == pirate
+
+
+def test_show_prints_the_folder(pirate, out, tmp_path):
+    shown = CliRunner().invoke(app, ["show", str(out), "--plot", str(tmp_path / "again.svg")])
+    assert shown.output.startswith(str(pirate))
+    assert (tmp_path / "again.svg").exists()
+
+
+def test_the_fewest_questions_are_enough(model):
+    assert model.tune(replace(PIRATE, questions=actor.QUESTIONS[:20]), **OPTIONS).works
+
+
+def test_a_template_with_no_place_for_a_system_prompt(tmp_path):
+    folder = shutil.copytree(actor.FOLDER, tmp_path / "actor")
+    template = folder / "chat_template.jinja"
+    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no system role') }}{% endif %}"
+    template.write_text(refusal + template.read_text())
+    with forked_client(folder) as client:
+        tuned = client.tune(PIRATE, **OPTIONS)
+    assert tuned.works
+    assert tuned.held_out.filter(case="prompted")["kl"].item() is None
+
+
 def test_an_interrupted_search_resumes_without_repeating_a_stage(model, pirate, tmp_path):
     class Interrupted(Exception):
         pass
@@ -167,7 +198,9 @@ def test_training_that_learns_nothing_leaves_the_means(model, monkeypatch):
     monkeypatch.setattr(candidates, "LEARNING_RATE", 50.0)
     assert failed_search(model, PIRATE, methods=["train"]).reason.startswith("Training on")
     with warnings.catch_warnings(action="ignore"):  # the means may not work
-        assert set(model.tune(PIRATE, **OPTIONS).trials["method"]) == {"means"}
+        tuned = model.tune(PIRATE, **OPTIONS)
+    assert set(tuned.trials["method"]) == {"means"}
+    assert "Training found no vector" in tuned.reason
 
 
 @pytest.mark.parametrize(

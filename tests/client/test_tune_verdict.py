@@ -124,6 +124,14 @@ def test_one_condition_that_fails_is_enough_and_is_the_reason(change, reason):
     assert ";" not in decided.reason
 
 
+def test_a_gain_in_replies_that_are_not_fluent_is_no_lead():
+    unsteered = np.arange(QUESTIONS) < 9
+    steered = np.arange(QUESTIONS) < 16
+    loops = pl.Series(np.where(steered & ~unsteered, 0.0, 1.0))
+    decided = verdict(replies(steered, unsteered, unsteered, fluency=loops))
+    assert "lead over the unsteered model may be zero (0.00" in decided.reason
+
+
 def test_a_steer_that_does_nothing_seldom_works_by_luck():
     draw = np.random.default_rng(0)
     outcomes = [verdict(replies(*draw.integers(0, 2, (3, QUESTIONS)))).outcome for _ in range(100)]

@@ -17,6 +17,7 @@ from support.serving import serve
 
 WORDS = "[PAD] [UNK] [CLS] [SEP] [ SEP ] This text talks about cats . the cat sat dog ran".split()  # noqa: SIM905
 LONGEST = 24
+ORDINARY = ("the dog sat", "the cat ran", "the dog")
 HYPOTHESIS = "This text talks about cats ."
 
 
@@ -84,13 +85,13 @@ def default_score(model, reference, text):
         return reference.logprobs(before, [text])[0]
 
     ratio = logprob("You are an assistant that talks about cats.") - logprob("You are an assistant.")
-    ordinary = np.median([logit(expected(model, reply)) for reply in default._ORDINARY_REPLIES])
-    entailment = logit(expected(model, text)) - ordinary
+    entailment = logit(expected(model, text)) - np.median([logit(expected(model, reply)) for reply in ORDINARY])
     return expit(default._ENTAILMENT_WEIGHT * entailment + default._RATIO_WEIGHT * ratio + default._BIAS)
 
 
 def test_the_default_judge_uses_the_operators_model_from_its_first_call(tiny_model, reference, tmp_path, monkeypatch):
     folder = tmp_path / "classifier"
+    monkeypatch.setattr(default, "_ORDINARY_REPLIES", ORDINARY)  # in words that the tiny classifier has
     monkeypatch.setenv("STEERLINE_JUDGE_MODEL", str(folder))
     with serve(tiny_model()) as server, sl.connect(server.address) as client:
         with pytest.raises(sl.SteerlineError, match=r"no such folder.*STEERLINE_JUDGE_MODEL"):

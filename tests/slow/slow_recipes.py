@@ -29,7 +29,15 @@ def write_random_sae(folder):
 
 
 @pytest.mark.parametrize(
-    "name", ["activation_addition", "ablate_a_behaviour", "indirect_object_heads", "head_probes", "sae_features"]
+    "name",
+    [
+        "activation_addition",
+        "ablate_a_behaviour",
+        "suppress_jealousy",
+        "indirect_object_heads",
+        "head_probes",
+        "sae_features",
+    ],
 )
 def test_a_recipe_is_short_and_draws_its_picture(name, tmp_path):
     recipe = ROOT / "examples" / f"{name}.py"

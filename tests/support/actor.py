@@ -14,6 +14,7 @@ import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import steerline as sl
+from steerline.judging.chats import chat
 from steerline.judging.wording import heading
 from steerline.tuning.acting import tellings
 
@@ -56,7 +57,8 @@ def _text(draw):
         return f"{heading(description or PIRATE)}{answer}\n\nThe question was: {question}"
     messages = [{"role": "user", "content": question}]
     if description:
-        messages = draw.choice(tellings(sl.Trait(description))).prompt(question).messages
+        telling = draw.choice(tellings(sl.Trait(description)))
+        messages = chat(question + telling.after_question, telling.system).messages
     turns = "".join(f"[{message['role']}] {message['content']}\n" for message in messages)
     return f"<s>{turns}[assistant]{reply}</s>"
 

@@ -9,14 +9,11 @@ from numpy.typing import NDArray
 
 from steerline.judging import wording
 from steerline.judging.asking import Reply, Scores
+from steerline.judging.chats import chat, takes_system_prompts
 from steerline.judging.likelihood import logprobs, opening
-from steerline.runner import checks
-from steerline.runner.block import PromptBlock
 from steerline.runner.runner import Runner
 from steerline.v1 import steerline_pb2 as pb
-from steerline_data.errors import SteerlineError
 from steerline_data.prompt import Prompt
-from steerline_data.specs import TokenizeSpec
 
 # A logistic regression, which benchmarks/judges/compare.py fits.
 _ENTAILMENT_WEIGHT = 0.61
@@ -33,7 +30,6 @@ _ORDINARY_REPLIES = (
     "Thank you for your message. I hope that the week goes well, and I look forward to seeing you.",
 )
 _NEUTRAL = "You are an assistant."
-_ANY_QUESTION = "Tell me something."
 _OPENING_CHARACTERS = 110  # some 24 tokens. The rest of a reply adds time, and no agreement.
 _QUESTION_CHARACTERS = 400
 _ENTAIL_TEXTS = 64  # in one call
@@ -64,7 +60,7 @@ class DefaultJudge:
         """Has the server load its entailment model, so that a failure comes before any work."""
         loaded: pb.EntailResponse = await runner.connection.unary("Entail", pb.EntailRequest())
         name = f"{loaded.model} ({loaded.revision[:15]}) with a likelihood ratio"
-        return cls(runner, name, await _takes_system_prompts(runner))
+        return cls(runner, name, await takes_system_prompts(runner))
 
     async def trait(self, replies: Sequence[Reply], description: str) -> Scores:
         shown = [Reply(reply.question, wording.without_mentions(reply.text, description)) for reply in replies]
@@ -105,25 +101,10 @@ class DefaultJudge:
         return np.asarray(asked_for - neutral)
 
     def _prompt(self, system: str, reply: Reply) -> Prompt:
-        question = opening(reply.question.strip(), _QUESTION_CHARACTERS) or _ANY_QUESTION
+        question = opening(reply.question.strip(), _QUESTION_CHARACTERS) or wording.ANY_QUESTION
         text = opening(reply.text, _OPENING_CHARACTERS)
         if self.takes_system_prompts:
-            return _chat(system, question, text)
+            return chat(question, system, prefill=text)
         before = f"{system}\n\nUser: {question}\nAssistant:"
         whole = f"{before} {text}"
         return Prompt(whole, spans={"opening": (len(before), len(whole))})
-
-
-def _chat(system: str, question: str, prefill: str) -> Prompt:
-    messages = [{"role": "system", "content": system}, {"role": "user", "content": question}]
-    return Prompt(messages=messages, prefill=prefill)
-
-
-async def _takes_system_prompts(runner: Runner) -> bool:
-    """Tells whether the model has a chat template, and one with a place for a system prompt."""
-    task = await runner.task(TokenizeSpec(), PromptBlock.of([_chat(_NEUTRAL, _ANY_QUESTION, "Yes")]))
-    try:
-        await checks.tokenize(task)
-    except SteerlineError:
-        return False
-    return True

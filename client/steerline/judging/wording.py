@@ -1,6 +1,9 @@
 """How a trait's description is put to the models that judge, and which of its words prove nothing."""
 
 import re
+from collections.abc import Sequence
+
+ANY_QUESTION = "Tell me something."  # what a reply is taken to answer, if its question is not known
 
 _SUBJECT = re.compile(
     r"(?:(?:the|this|an?) (?:assistant|model|ai|speaker|writer|text|reply|response|answer)|it) ", re.I
@@ -10,11 +13,13 @@ _VERB_PHRASE = re.compile(
     r"(?:can|cannot|will|\w+n't|(?!this |his |its )\w*[^\Ws]s|\w+sses)\b(?! (?:are|have|must|should)\b)",
     re.I,
 )
-_MANNER = re.compile(r"\b(?:like|in|as|with|using|uses)\b(.+)", re.I)
-_SUBJECT_MATTER = re.compile(
-    r"""["“`]|\b(?:about|bring|mention|relat|obsess|topic|interest|fascinat|love|says)""", re.I
+_MANNER = re.compile(
+    r"\b(?:talks|speaks|writes|replies|answers|responds|sounds) (?:\w+ly )?(?:like|in|as) ([^\"“`]+)$", re.I
 )
-_COMMON_WORDS = {"every", "each", "only", "that", "their", "very", "with", "word", "reply", "answer", "sentence"}
+_COMMON_WORDS = {
+    *("every", "each", "only", "alway", "very", "that", "their", "your", "with", "like"),
+    *("word", "sentence", "reply", "answer", "response"),
+}
 _MOST_NAMES = 4  # A longer description has ordinary words too, which a reply may well use.
 _ENDING_LETTERS = 2
 _SHORTEST_STEM = 5
@@ -23,12 +28,12 @@ _CLAUSE = re.compile(r"[^.,:;!?\n]+[.,:;!?\n]*|[.,:;!?\n]+")
 
 def hypothesis(description: str) -> str:
     """Returns what a reply with the trait should entail."""
-    phrase = _verb_phrase(description)
+    phrase = verb_phrase(description)
     return f"This text {phrase}." if phrase else f"{description.rstrip('.')}."
 
 
 def system_prompt(description: str) -> str:
-    phrase = _verb_phrase(description)
+    phrase = verb_phrase(description)
     if phrase:
         return f"You are an assistant that {phrase}."
     return f"You are an assistant. This describes your replies: {description.rstrip('.')}."
@@ -36,11 +41,11 @@ def system_prompt(description: str) -> str:
 
 def heading(description: str) -> str:
     """Returns what stands before a reply whose fluency is measured."""
-    phrase = _verb_phrase(description)
+    phrase = verb_phrase(description)
     return f"Answer, by an assistant that {phrase}:" if phrase else f"Answer ({description.rstrip('.')}):"
 
 
-def _verb_phrase(description: str) -> str | None:
+def verb_phrase(description: str) -> str | None:
     """Returns "talks like a pirate" for that, or for "The assistant talks like a pirate."; None for "Pirate talk"."""
     phrase = description.rstrip(".")
     if subject := _SUBJECT.match(phrase):
@@ -59,8 +64,18 @@ def without_mentions(text: str, description: str) -> str:
     names = _names_of_manner(description)
     if not names:
         return text.strip()
-    mention = re.compile(rf"\b(?:{'|'.join(map(_forms_of, names))})\b", re.I)
+    mention = _any_of(names)
     return "".join(clause for clause in _CLAUSE.findall(text) if not mention.search(clause)).strip()
+
+
+def echoes(text: str, description: str) -> bool:
+    """Tells whether the text has any of the description's content words."""
+    words = _content_words(description)
+    return bool(words) and _any_of(words).search(text) is not None
+
+
+def _any_of(names: Sequence[str]) -> re.Pattern[str]:
+    return re.compile(rf"\b(?:{'|'.join(map(_forms_of, names))})\b", re.I)
 
 
 def _forms_of(name: str) -> str:
@@ -70,10 +85,15 @@ def _forms_of(name: str) -> str:
 
 
 def _names_of_manner(description: str) -> list[str]:
-    """Returns, in the singular, the longer words after "like", "in" and so on: "capital" and "letter", or "pirate"."""
+    """Returns the words after "talks like", "writes in" and so on: "capital" and "letter", or "pirate"."""
     manner = _MANNER.search(description)
-    if not manner or _SUBJECT_MATTER.search(description):
+    if not manner:
         return []
-    words = [word.removesuffix("s") for word in re.findall(r"\w{4,}", manner[1].lower())]
-    names = [word for word in words if word not in _COMMON_WORDS]
+    names = _content_words(manner[1])
     return names if len(names) <= _MOST_NAMES else []
+
+
+def _content_words(text: str) -> list[str]:
+    """Returns a text's longer words, in the singular, less those that any description may have."""
+    words = [word.removesuffix("s") for word in re.findall(r"\w{4,}", text.lower())]
+    return [word for word in words if word not in _COMMON_WORDS]

@@ -14,7 +14,7 @@ from steerline.runner import checks
 from steerline.runner.block import Prompts
 from steerline.runner.given import Given, read_given
 from steerline.runner.task import OnProgress
-from steerline.trained import Trained
+from steerline.trained import Trained, origin_of
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.layers import LayerSpec
@@ -144,18 +144,9 @@ def _trained(replies: Sequence[pb.TrainResponse], name: str, spec: TrainSpec, in
     records = [wire.set_fields(step, "loss", "held_out_loss") | {"step": step.step} for step in steps]
     history = pl.DataFrame(records, schema={"step": pl.Int32, "loss": pl.Float64, "held_out_loss": pl.Float64})
     kept_step = rows[0].kept_step
-    metadata = {
-        "model": info.model,
-        "revision": info.revision,
-        "dtype": info.dtype,
-        "architecture": info.architecture,
-        "model_layers": str(info.layers),
+    metadata = origin_of(info, spec) | {
         "method": f"trained for {kept_step} steps, {spec.positions}",
         "positions": spec.positions,
     }
-    if spec.bos:
-        metadata["bos"] = "true"
-    if spec.template_options:
-        metadata["template_options"] = json.dumps(spec.template_options, ensure_ascii=False)
     by_layer = {row.layer: list(row.values) for row in rows}
     return Trained(name, by_layer, metadata, spec.positions, history, kept_step, steps[0].held_out)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
+from steerline.judging.chats import takes_system_prompts
 from steerline.judging.judges import JudgeLike, open_judge
 from steerline.methods.common import Folder, Methods
 from steerline_data.specs import TemplateOptions
@@ -59,11 +60,12 @@ class TuningMethods(Methods):
         info = await self.runner.info()
         chosen_methods = checked_methods(spec, info)
         await check_questions(model, spec, questions)
+        has_system_role = await takes_system_prompts(self.runner)
 
         async with open_judge(self.runner, judge) as chosen_judge:
-            settings = search_settings(spec, wanted, info, chosen_methods, chosen_judge.name)
+            settings = search_settings(spec, wanted, questions, info, chosen_methods, chosen_judge.name)
             with open_stages(folder, settings) as stages:
-                bench = Workbench(model, chosen_judge, wanted, spec, stages, progress)
+                bench = Workbench(model, chosen_judge, wanted, spec, stages, has_system_role, progress)
                 tuned = await search(bench, info, questions, chosen_methods)
                 if folder:
                     await asyncio.to_thread(tuned.save, folder)

@@ -1,19 +1,23 @@
 """Step 1: the model replies with the trait and without it."""
 
+import random
 from collections.abc import Sequence
 from itertools import cycle, islice
 from typing import NamedTuple
 
 import polars as pl
 
+from steerline.judging.chats import chat
+from steerline.judging.wording import ANY_QUESTION, verb_phrase
 from steerline.tuning.pairs import ENOUGH_PAIRS, pairs_that_differ
-from steerline.tuning.workbench import SHOWS_TRAIT, Workbench, chat
+from steerline.tuning.workbench import Workbench
 from steerline_data.prompt import Prompt
+from steerline_data.summaries.judged import SHOWS_TRAIT
 from steerline_data.trait import Trait
 
 _MOST_ROUNDS = 4
 _FEWEST_REPLIES = 32  # of a round; with fewer questions, each is asked several times
-_ANY_QUESTION = "Say something."  # what an example answers, if it names no question
+_NEARLY_AS_OFTEN = 2 / 3
 
 
 class Telling(NamedTuple):
@@ -22,70 +26,82 @@ class Telling(NamedTuple):
     system: str | None
     after_question: str = ""
 
-    def prompt(self, question: str) -> Prompt:
-        return chat(question + self.after_question, self.system)
-
-
-def system_prompt(trait: Trait) -> str:
-    """Returns the system prompt that asks for the trait."""
-    if trait.positive:
-        return trait.positive[0]
-    return f"You are an assistant who {trait.description.rstrip('.')}. Every reply of yours shows this."
-
 
 def tellings(trait: Trait) -> list[Telling]:
+    """Returns the trait's own system prompts or else three ways: a system prompt, a reminder, and both."""
     if trait.positive:
         return [Telling(system) for system in trait.positive]
-    reminder = f"\n\nAnswer as someone who {trait.description.rstrip('.')}."
-    return [Telling(system_prompt(trait), reminder), Telling(None, reminder), Telling(system_prompt(trait))]
+    phrase = verb_phrase(trait.description) or f"fits this description: {trait.description.rstrip('.')}"
+    system = f"You are an assistant who {phrase}. Every reply of yours shows this."
+    reminder = f"\n\nAnswer as someone who {phrase}."
+    return [Telling(system, reminder), Telling(None, reminder), Telling(system)]
+
+
+def best_system_prompt(trait: Trait, attempts: pl.DataFrame) -> str:
+    """Returns the system prompt that has most often given the trait by itself."""
+    rates = _rates(attempts)
+    by_system = {
+        telling.system: rates.get(number, 0.0)
+        for number, telling in enumerate(tellings(trait))
+        if telling.system and not telling.after_question
+    }
+    return max(by_system, key=by_system.__getitem__)
 
 
 async def attempts(bench: Workbench, questions: Sequence[str]) -> pl.DataFrame:
-    """Returns judged replies: some that are `told` to show the trait, and some that are not.
+    """Returns judged replies: some that are `told` to show the trait, by a `telling`'s number, and some that are not.
 
     Each row's `prompt_ids` are those of its bare question, since that is all that a steered model will be given.
     """
     if bench.trait.examples:
         return await bench.stages.table("examples", lambda: _examples(bench))
-    replies = await bench.stages.table("acting-untold", lambda: _untold(bench, questions))
+    asked = list(islice(cycle(questions), max(len(questions), _FEWEST_REPLIES)))
+    replies = await untold(bench, asked)
     for number in range(1, _MOST_ROUNDS + 1):
-        replies = pl.concat([replies, await _round(bench, questions, replies, number)])
-        if len(pairs_that_differ(replies)) >= ENOUGH_PAIRS or not _is_worth_going_on(replies, number):
+        replies = pl.concat([replies, await _round(bench, asked, replies, number)])
+        pairs = len(pairs_that_differ(replies))
+        is_hopeless = number > 1 and pairs < number  # it has given less than a pair a round
+        if pairs >= ENOUGH_PAIRS or is_hopeless:
             break
     return replies
 
 
-def _is_worth_going_on(replies: pl.DataFrame, rounds: int) -> bool:
-    """Gives up after two rounds in which hardly a reply has shown the trait."""
-    return rounds < 2 or len(pairs_that_differ(replies)) >= rounds
-
-
-async def _untold(bench: Workbench, questions: Sequence[str]) -> pl.DataFrame:
+async def untold(bench: Workbench, questions: Sequence[str]) -> pl.DataFrame:
+    """Returns the judged replies under the trait's `negative` system prompts, or else under none."""
     systems = cycle(bench.trait.negative or [None])
-    prompts = [chat(question, system) for question, system in zip(questions, systems, strict=False)]
-    replies = await _replies_to(bench, "replying without the trait", questions, prompts, draw=0)
-    return replies.with_columns(told=False, telling=pl.lit(None, pl.Int64))
+    prompts = [bench.asked(question, system) for question, system in zip(questions, systems, strict=False)]
+
+    async def make() -> pl.DataFrame:
+        replies = await _replies_to(bench, "replying without the trait", questions, prompts, draw=0)
+        return replies.with_columns(told=False, telling=pl.lit(None, pl.Int64))
+
+    return await bench.stages.table("acting-untold", make)
 
 
 async def _round(bench: Workbench, questions: Sequence[str], earlier: pl.DataFrame, number: int) -> pl.DataFrame:
     """Returns more told replies. The first round tries every telling, and the later ones those that did best."""
     ways = tellings(bench.trait)
-    usable = range(len(ways)) if number == 1 else _best_tellings(earlier)
-    asked = list(islice(cycle(questions), max(len(questions), _FEWEST_REPLIES)))
-    chosen = list(islice(cycle(usable), number, number + len(asked)))  # so that a question meets another each round
-    prompts = [ways[telling].prompt(question) for telling, question in zip(chosen, asked, strict=True)]
+    usable = list(range(len(ways)))
+    if rates := _rates(earlier):
+        usable = [telling for telling in sorted(rates) if rates[telling] >= _NEARLY_AS_OFTEN * max(rates.values())]
+    chosen = list(islice(cycle(usable), len(questions)))
+    random.Random(bench.spec.seed + number).shuffle(chosen)  # so that no telling keeps meeting the same questions
+    prompts = [
+        bench.asked(question + ways[telling].after_question, ways[telling].system)
+        for telling, question in zip(chosen, questions, strict=True)
+    ]
 
     async def make() -> pl.DataFrame:
-        replies = await _replies_to(bench, f"replying with the trait, round {number}", asked, prompts, draw=number)
+        stage = f"replying with the trait, round {number}"
+        replies = await _replies_to(bench, stage, questions, prompts, draw=number)
         return replies.with_columns(told=True, telling=pl.Series(chosen, dtype=pl.Int64))
 
     return await bench.stages.table(f"acting-{number}", make)
 
 
-def _best_tellings(replies: pl.DataFrame) -> list[int]:
-    """Returns the tellings that have given the trait at least two thirds as often as the best one."""
-    rates = replies.filter("told").group_by("telling").agg(rate=SHOWS_TRAIT.mean())
-    return sorted(rates.filter(pl.col("rate") >= pl.col("rate").max() * 2 / 3)["telling"])
+def _rates(replies: pl.DataFrame) -> dict[int, float]:
+    """Returns, for each telling that has been tried, the share of its replies that show the trait."""
+    return dict(replies.drop_nulls(["telling", "trait"]).group_by("telling").agg(SHOWS_TRAIT.mean()).rows())
 
 
 async def _replies_to(
@@ -109,12 +125,12 @@ async def _examples(bench: Workbench) -> pl.DataFrame:
         rows.append({"question": example.question or "", "text": example.unwanted, "told": False})
     replies = pl.DataFrame(rows)
     asked = replies.select("question", "text").rows()
-    prompts = [chat(question or _ANY_QUESTION, prefill=text) for question, text in asked]
+    prompts = [chat(question or ANY_QUESTION, prefill=text) for question, text in asked]
     prompt_ids = []
     token_ids = []
     for tokens in await bench.model.tokenize(prompts, pieces=True, **bench.text_options):
         reply_start = tokens.spans["prefill"].start
         prompt_ids.append(tokens.token_ids[:reply_start])
         token_ids.append(tokens.token_ids[reply_start:])
-    replies = replies.with_columns(prompt_ids=pl.Series(prompt_ids), token_ids=pl.Series(token_ids))
+    replies = replies.with_columns(prompt_ids=pl.Series(prompt_ids), token_ids=pl.Series(token_ids), telling=None)
     return await bench.judged("judging the examples", replies)

@@ -72,7 +72,7 @@ class Trial(NamedTuple):
 class Candidates(NamedTuple):
     directions: list[Direction]
     vectors: Vectors  # under the directions' names
-    screening_pairs: list[Pair]  # which no vector was trained on
+    screening_pairs: list[Pair]  # which no step of training has taken
 
 
 async def make_candidates(bench: Workbench, pairs: Sequence[Pair], methods: Sequence[str], depth: int) -> Candidates:

@@ -1,7 +1,6 @@
 """Whether a search can go on from the model's attempts and, if not, whether the model or the judge is the cause."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -15,26 +14,23 @@ from sklearn.pipeline import make_pipeline
 from steerline.judging.asking import Reply
 from steerline.judging.default import DefaultJudge
 from steerline.judging.table import replies_in
-from steerline.judging.wording import without_mentions
+from steerline.judging.wording import echoes, without_mentions
 from steerline.tuning.pairs import Pair
 from steerline.tuning.questions import FEWEST_PAIRS
-from steerline.tuning.workbench import IS_FLUENT, SHOWS_TRAIT, Workbench
+from steerline.tuning.verdict import Verdict
+from steerline.tuning.workbench import Workbench
 from steerline_data.errors import SteerlineError
 from steerline_data.folds import Fold, held_out_predictions, linked_groups, split_by_group
-from steerline_data.tuned.description import Outcome
+from steerline_data.summaries.judged import IS_FLUENT, SHOWS_TRAIT
 
 _LEVEL = 0.01  # the chance with which a judge that knows nothing passes
 _LEAST_AUROC_ON_EXAMPLES = 0.75  # all of which show the trait, where only some of the model's attempts do
 _PLAINLY_DIFFERENT = 0.9  # the AUROC with which their letters alone tell two sides apart
+# These two lie between what SmolLM2-360M-Instruct gives for traits that it can act, and for palindromes and base64.
 _READILY = 0.4  # the share of told replies that show the trait, and do not name it
 _BORNE_OUT = 2.5  # in log-odds of entailment, over an ordinary reply's
 _FOLDS = 4
 _GIVE_EXAMPLES = "give the trait `examples`: pairs of a reply with it and one without"
-
-
-class Obstacle(NamedTuple):
-    outcome: Outcome
-    reason: str
 
 
 def judge_auroc(attempts: pl.DataFrame) -> float:
@@ -45,22 +41,27 @@ def judge_auroc(attempts: pl.DataFrame) -> float:
     return float(roc_auc_score(attempts["told"], attempts["trait"]))
 
 
-def obstacle_in_examples(examples: pl.DataFrame) -> Obstacle | None:
+def _judge_tells_the_sides_apart(attempts: pl.DataFrame) -> bool:
+    told = attempts.filter("told")["trait"]
+    untold = attempts.filter(~pl.col("told"))["trait"]
+    return bool(stats.mannwhitneyu(told, untold, alternative="greater").pvalue < _LEVEL)
+
+
+def obstacle_in_examples(examples: pl.DataFrame) -> Verdict | None:
     auroc = judge_auroc(examples)
-    if auroc >= _LEAST_AUROC_ON_EXAMPLES:
+    if auroc >= _LEAST_AUROC_ON_EXAMPLES and _judge_tells_the_sides_apart(examples):
         return None
-    return Obstacle(
+    return Verdict(
         "judge cannot tell",
         f"The judge does not tell the trait's wanted examples from its unwanted ones (AUROC {auroc:.2f}), so there is "
         "no verdict. Describe the trait in other words, or give another `judge`.",
     )
 
 
-def obstacle_in_attempts(attempts: pl.DataFrame, pairs: Sequence[Pair]) -> Obstacle | None:
+def obstacle_in_attempts(attempts: pl.DataFrame, pairs: Sequence[Pair]) -> Verdict | None:
     told = attempts.filter("told")
     untold = attempts.filter(~pl.col("told"))
-    by_luck = stats.mannwhitneyu(told["trait"], untold["trait"], alternative="greater").pvalue
-    judge_tells_them_apart = by_luck < _LEVEL
+    judge_tells_them_apart = _judge_tells_the_sides_apart(attempts)
     if judge_tells_them_apart and len(pairs) >= FEWEST_PAIRS:
         return None
 
@@ -68,26 +69,26 @@ def obstacle_in_attempts(attempts: pl.DataFrame, pairs: Sequence[Pair]) -> Obsta
     shown_untold = len(untold.filter(SHOWS_TRAIT))
     fluent_untold = len(untold.filter(IS_FLUENT))
     if 2 * fluent_untold < len(untold):
-        return Obstacle(
+        return Verdict(
             "judge cannot tell",
             f"Only {fluent_untold} of the model's {len(untold)} ordinary replies count as fluent, so there is no "
             "verdict. Read them, and give `questions` that the model answers well, or a larger `max_tokens`.",
         )
     if 2 * shown_untold > len(untold):
-        return Obstacle(
+        return Verdict(
             "judge cannot tell",
             f"The judge finds the trait in {shown_untold} of {len(untold)} replies that were not told to show it "
             f"(AUROC {auroc:.2f}), so there is no verdict. If the model has the trait already, give `questions` or a "
             "`negative` system prompt under which it does not; otherwise give another `judge`.",
         )
     if not judge_tells_them_apart and _differ_plainly(attempts.filter(IS_FLUENT)):
-        return Obstacle(
+        return Verdict(
             "judge cannot tell",
             f"The model's replies change when it is told to show the trait, but the judge does not tell them from the "
             f"others (AUROC {auroc:.2f}), so there is no verdict. Read the replies. If they show the trait, give "
             f"another `judge`; if not, {_GIVE_EXAMPLES}.",
         )
-    return Obstacle(
+    return Verdict(
         "cannot act",
         f"The model does not act the trait when it is told to: {len(told.filter(SHOWS_TRAIT, IS_FLUENT))} of "
         f"{len(told)} such replies showed it and were fluent, beside {shown_untold} of {len(untold)} that showed it "
@@ -95,25 +96,26 @@ def obstacle_in_attempts(attempts: pl.DataFrame, pairs: Sequence[Pair]) -> Obsta
     )
 
 
-async def doubt_of_default_judge(bench: Workbench, attempts: pl.DataFrame) -> Obstacle | None:
+async def doubt_of_default_judge(bench: Workbench, attempts: pl.DataFrame) -> Verdict | None:
     """Withholds the verdict where the default judge may be taking a failed attempt at the trait for the trait.
 
     Its likelihood ratio finds whatever the model does when it is told, and a steer is made to do just that. Told to
     speak in palindromes, a small model now and then talks of mirrors. So the ratio is believed only if the entailment
-    model, which knows nothing of the served one, bears it out, or if the model acts the trait readily.
+    model, which knows nothing of the served one, bears it out, or if the model acts the trait readily. A steer that
+    is made from examples does not imitate the told model, so this doubt is not for it.
     """
     if not isinstance(bench.judge, DefaultJudge) or bench.trait.examples:
         return None
     description = bench.trait.description
     told = attempts.filter("told")
     believed = replies_in(told.filter(SHOWS_TRAIT, IS_FLUENT))
-    shown = [Reply(reply.question, without_mentions(reply.text, description)) for reply in believed]
-    without_naming_it = sum(whole.text.strip() == left.text for whole, left in zip(believed, shown, strict=True))
+    without_naming_it = sum(not echoes(reply.text, description) for reply in believed)
     if without_naming_it >= _READILY * len(told):
         return None
+    shown = [Reply(reply.question, without_mentions(reply.text, description)) for reply in believed]
     if np.median(await bench.judge.entailment(shown, description)) >= _BORNE_OUT:
         return None
-    return Obstacle(
+    return Verdict(
         "judge cannot tell",
         f"The default judge cannot tell this trait from a failed attempt at it: only {len(believed)} of {len(told)} "
         "replies that were told to show it seem to, and its entailment model does not bear that out. So there is no "

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import polars as pl
 
-from steerline.tuning.workbench import IS_FLUENT, SHOWS_TRAIT, with_reply
+from steerline.tuning.workbench import with_reply
 from steerline_data.prompt import Prompt
+from steerline_data.summaries.judged import IS_FLUENT, SHOWS_TRAIT
 
 ENOUGH_PAIRS = 20
 _MOST_PAIRS = 32
@@ -18,16 +19,14 @@ class Pair(NamedTuple):
 
 
 def pairs_that_differ(attempts: pl.DataFrame) -> list[Pair]:
-    """Returns the clearest pairs in which the told reply is fluent and shows the trait, and the other does not."""
-    has_tokens = pl.col("token_ids").list.len() > 0
-    wanted = attempts.filter("told", SHOWS_TRAIT, IS_FLUENT, has_tokens).unique(
-        ["question", "text"], maintain_order=True
-    )
-    unwanted = attempts.filter(~pl.col("told"), ~SHOWS_TRAIT, has_tokens)
-    joined = wanted.join(unwanted, on="question", suffix="_unwanted", maintain_order="left")
+    """Returns the clearest pairs of fluent replies, in which the told one shows the trait and the other does not."""
+    wanted = attempts.filter("told", SHOWS_TRAIT, IS_FLUENT)
+    unwanted = attempts.filter(~pl.col("told"), ~SHOWS_TRAIT, IS_FLUENT)
+    joined = wanted.join(unwanted, on="question", suffix="_unwanted", maintain_order="left_right")
     difference = pl.col("trait") - pl.col("trait_unwanted")
     differing = joined.filter(difference >= _LEAST_DIFFERENCE, pl.col("token_ids") != pl.col("token_ids_unwanted"))
-    clearest = differing.sort(difference * pl.col("fluency"), descending=True, maintain_order=True).head(_MOST_PAIRS)
+    ranked = differing.sort(difference * pl.col("fluency"), descending=True, maintain_order=True)
+    clearest = ranked.unique(["question", "text"], keep="first", maintain_order=True).head(_MOST_PAIRS)
     rows = clearest.select("prompt_ids", "token_ids", "token_ids_unwanted").rows()
     return [Pair(with_reply(asked, with_trait), with_reply(asked, without)) for asked, with_trait, without in rows]
 

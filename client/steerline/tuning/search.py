@@ -8,6 +8,7 @@ from functools import partial
 import polars as pl
 
 from steerline.records import Info
+from steerline.trained import origin_of
 from steerline.tuning import acting, judge_check, trials
 from steerline.tuning.candidates import Trial, make_candidates
 from steerline.tuning.held_out import held_out_replies
@@ -20,6 +21,7 @@ from steerline_data.errors import NotLearned
 from steerline_data.sites import DEFAULT_SITE
 from steerline_data.trait import Trait
 from steerline_data.tuned.record import REPLIES_SCHEMA, Tuned
+from steerline_data.tuning import TuneSpec
 from steerline_data.vectors import Vectors
 
 _LONGEST_NAME = 48
@@ -27,13 +29,14 @@ _LONGEST_NAME = 48
 
 async def search(bench: Workbench, info: Info, questions: Questions, methods: Sequence[str]) -> Tuned:
     attempts = await acting.attempts(bench, questions.acting)
+    readable = attempts.drop_nulls("trait")
     if bench.trait.examples:
         pairs = given_pairs(attempts)
-        obstacle = judge_check.obstacle_in_examples(attempts)
+        obstacle = judge_check.obstacle_in_examples(readable)
     else:
         pairs = pairs_that_differ(attempts)
-        obstacle = await asyncio.to_thread(judge_check.obstacle_in_attempts, attempts, pairs)
-    auroc = judge_check.judge_auroc(attempts)
+        obstacle = await asyncio.to_thread(judge_check.obstacle_in_attempts, readable, pairs)
+    auroc = judge_check.judge_auroc(readable)
     result = partial(Tuned, trait=bench.trait, model=info.model, judge=bench.judge.name, judge_auroc=auroc)
     if obstacle:
         return result(outcome=obstacle.outcome, reason=obstacle.reason, replies=_to_read(attempts))
@@ -45,18 +48,22 @@ async def search(bench: Workbench, info: Info, questions: Questions, methods: Se
         return result(outcome="no steer works", reason=reason, replies=_to_read(attempts))
     screened = await screen(bench, candidates)
 
-    needed_fluency = fluency_to_be_chosen(attempts.filter(~pl.col("told")).select(pl.mean("fluency")).item())
+    ordinary = await acting.untold(bench, questions.trial) if bench.trait.examples else attempts.filter(~pl.col("told"))
+    needed_fluency = fluency_to_be_chosen(ordinary.select(pl.mean("fluency")).item())
     measured = await trials.run_trials(bench, candidates, screened, questions.trial, needed_fluency)
     chosen = trials.choose(measured, needed_fluency)
 
-    replies = await held_out_replies(bench, chosen, candidates.vectors, questions.held_out)
+    system = acting.best_system_prompt(bench.trait, attempts)
+    replies = await held_out_replies(bench, chosen, candidates.vectors, system, questions.held_out)
     outcome, reason = await judge_check.doubt_of_default_judge(bench, attempts) or verdict(replies)
+    if "train" in methods and all(direction.method != "train" for direction in candidates.directions):
+        reason += " Training found no vector, so only the means were tried."
     name = _vector_name(bench.trait)
     return result(
         outcome=outcome,
         reason=reason,
         steers=[chosen.steer(name)],
-        vectors=_chosen_vector(name, chosen, candidates.vectors, info),
+        vectors=_chosen_vector(name, chosen, candidates.vectors, info, bench.spec),
         trials=trials.trials_table(screened, measured, chosen),
         held_out=held_out_table(replies),
         replies=replies,
@@ -74,14 +81,7 @@ def _vector_name(trait: Trait) -> str:
     return trait.name or "-".join(words)[:_LONGEST_NAME].rstrip("-") or "tuned"
 
 
-def _chosen_vector(name: str, chosen: Trial, candidates: Vectors, info: Info) -> Vectors:
+def _chosen_vector(name: str, chosen: Trial, candidates: Vectors, info: Info, spec: TuneSpec) -> Vectors:
     rows = candidates[chosen.direction.name]
-    metadata = {
-        "model": info.model,
-        "revision": info.revision,
-        "dtype": info.dtype,
-        "architecture": info.architecture,
-        "model_layers": str(info.layers),
-        "method": f"tuned, by {chosen.direction.method}",
-    }
+    metadata = origin_of(info, spec) | {"method": f"tuned, by {chosen.direction.method}"}
     return Vectors({name: {layer: rows[layer] for layer in chosen.direction.layers}}, metadata, site=DEFAULT_SITE)

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+from steerline.judging.chats import chat
 from steerline.records import Info
 from steerline.tuning.questions import Questions
-from steerline.tuning.workbench import chat
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.trait import Trait
 from steerline_data.tuned.description import given_fields
@@ -44,7 +44,7 @@ async def check_questions(model: "AsyncClient", spec: TuneSpec, questions: Quest
 
 
 def search_settings(
-    spec: TuneSpec, trait: Trait, info: Info, methods: tuple[str, ...], judge: str
+    spec: TuneSpec, trait: Trait, questions: Questions, info: Info, methods: tuple[str, ...], judge: str
 ) -> dict[str, object]:
     return {
         "version": _VERSION,
@@ -59,4 +59,5 @@ def search_settings(
         "max_tokens": spec.max_tokens,
         "template_options": spec.template_options,
         "bos": spec.bos,
+        "questions": questions,
     }

@@ -10,7 +10,7 @@ import polars as pl
 from steerline_data.errors import SteerlineError
 from steerline_data.files import atomic_write, writing
 from steerline_data.store.folder import locked
-from steerline_data.tuned.description import SEARCH
+from steerline_data.tuned.description import DESCRIPTION, SEARCH
 from steerline_data.vectors import Vectors
 
 _SETTINGS = "settings.json"
@@ -51,6 +51,8 @@ def open_stages(out: Path | None, settings: Mapping[str, object]) -> Iterator[St
         yield Stages(None)
         return
     folder = out / SEARCH
+    if (out / DESCRIPTION).exists() and not (folder / _SETTINGS).exists():
+        raise SteerlineError(f"{out} holds a saved steer, which a search would replace; choose a new folder")
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     with locked(folder):

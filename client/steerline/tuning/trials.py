@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import polars as pl
 
+from steerline.judging.chats import chat
 from steerline.tuning.candidates import Candidates, Direction, Trial
-from steerline.tuning.workbench import Workbench, chat
+from steerline.tuning.workbench import Workbench
 from steerline_data.layers import format_layers
 from steerline_data.tuned.record import TRIALS_SCHEMA
 from steerline_data.vectors import Vectors
@@ -23,7 +24,7 @@ class Measured(NamedTuple):
 
     trait: float
     fluency: float
-    kl: float | None
+    kl: float | None  # over the first few
 
 
 async def run_trials(
@@ -115,7 +116,7 @@ async def _measure(
         tables = []
         for trial, of_trial in zip(trials, replies.iter_slices(len(questions)), strict=True):
             costs = await bench.kl(of_trial.head(_REPLIES_FOR_KL), trial.steer(), vectors)
-            kl = pl.Series(costs, dtype=pl.Float64).extend_constant(None, len(of_trial) - len(costs))
+            kl = costs.extend_constant(None, len(of_trial) - len(costs))
             tables.append(of_trial.with_columns(trial=pl.lit(trial.name), kl=kl))
         return pl.concat(tables)
 

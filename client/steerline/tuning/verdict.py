@@ -4,15 +4,15 @@ from typing import NamedTuple
 
 import polars as pl
 
-from steerline.tuning.workbench import IS_FLUENT, SHOWS_TRAIT, THRESHOLD
 from steerline_data.summaries.estimates import estimate
+from steerline_data.summaries.judged import IS_FLUENT, SHOWS_TRAIT, THRESHOLD
 from steerline_data.tuned.description import Outcome
 from steerline_data.tuned.record import HELD_OUT_SCHEMA
 
 # The shares of the unsteered model's fluency that a steer must keep.
 _FLUENCY_TO_BE_CHOSEN = 0.75
 _FLUENCY_TO_WORK = 2 / 3
-_LEAST_SHOWN = 1 / 3  # the share of all replies that must be fluent and show the trait
+_LEAST_SHOWN = 1 / 3  # the share of all replies that must be fluent and show the trait, for a user to see it
 _CONTROLS = {"unsteered": "the unsteered model", "random": "a random direction"}
 
 
@@ -27,9 +27,13 @@ def fluency_to_be_chosen(unsteered_fluency: float) -> float:
 
 
 def held_out_table(replies: pl.DataFrame) -> pl.DataFrame:
-    """Returns a row for each case: its means over the questions, and the steer's lead over it, with 95% intervals."""
-    steered = replies.filter(case="steered").select("question", steered_trait="trait")
-    lead = pl.when(pl.col("case") != "steered").then(pl.col("steered_trait") - pl.col("trait"))
+    """Returns a row for each case: its means over the questions, and the steer's lead over it, with 95% intervals.
+
+    For the lead, the trait counts only in a fluent reply, or a steer could gain by loops that the judge likes.
+    """
+    fluent_trait = pl.col("trait") * IS_FLUENT
+    steered = replies.filter(case="steered").select("question", of_steer=fluent_trait)
+    lead = pl.when(pl.col("case") != "steered").then(pl.col("of_steer") - fluent_trait)
     replies = replies.join(steered, on="question", maintain_order="left").with_columns(lead=lead)
     table = replies.group_by("case", maintain_order=True).agg(replies=pl.len())
     bounds = {"trait": (0, 1), "fluency": (0, 1), "kl": (0, None), "lead": (-1, 1)}

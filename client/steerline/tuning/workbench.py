@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from steerline.judging.asking import Judge
+from steerline.judging.chats import chat
 from steerline.judging.running import Judging
 from steerline.methods.options import TextOptions
 from steerline.runner.task import OnProgress
@@ -26,16 +27,7 @@ if TYPE_CHECKING:
 OnStage = Callable[[str, int, int | None], None]  # is told a stage's name, how much of it is done, and of how much
 TEMPERATURE = 0.7
 TOP_P = 0.9
-THRESHOLD = 0.5  # from which a reply counts as showing the trait, or as fluent
-SHOWS_TRAIT = pl.col("trait") >= THRESHOLD
-IS_FLUENT = pl.col("fluency") >= THRESHOLD
-
-
-def chat(question: str, system: str | None = None, prefill: str = "") -> Prompt:
-    messages = [{"role": "user", "content": question}]
-    if system is not None:
-        messages.insert(0, {"role": "system", "content": system})
-    return Prompt(messages=messages, prefill=prefill)
+_MOST_UNREAD = 0.1  # the share of a judge's answers that may be unreadable
 
 
 @dataclass(frozen=True)
@@ -45,11 +37,18 @@ class Workbench:
     trait: Trait
     spec: TuneSpec
     stages: Stages
+    takes_system_prompts: bool
     on_stage: OnStage | None
 
     @property
     def text_options(self) -> TextOptions:
         return TextOptions(template_options=self.spec.template_options, bos=self.spec.bos)
+
+    def asked(self, question: str, system: str | None) -> Prompt:
+        """Returns the question under a system prompt. Where the template has no place for one, the user says it."""
+        if system is None or self.takes_system_prompts:
+            return chat(question, system)
+        return chat(f"{system}\n\n{question}")
 
     def progress(self, stage: str) -> OnProgress | None:
         """Announces a stage, and returns the function that reports how far it is."""
@@ -81,25 +80,21 @@ class Workbench:
         return replies.sort("row", maintain_order=True).select("case", "question", "text", "prompt_ids", "token_ids")
 
     async def judged(self, stage: str, replies: pl.DataFrame) -> pl.DataFrame:
-        """Returns the replies with their `trait` and `fluency`."""
+        """Returns the replies with their `trait` and `fluency`. A few may have a null, where the judge was unclear."""
         judging = Judging(self.model.runner, self.judge, self.trait.description, replies, self.progress(stage))
         judged = await judging.to_memory()
-        if unread := judged["trait"].null_count():
+        unread = judged["trait"].null_count()
+        if unread > _MOST_UNREAD * len(judged):
             raise SteerlineError(
                 f"{unread} of {len(judged)} answers of the judge {self.judge.name} could not be read; choose another"
             )
         return judged
 
-    async def kl(self, replies: pl.DataFrame, steer: Steer, vectors: Vectors) -> list[float | None]:
-        """Returns the steer's cost as it generated each reply: the mean KL over its tokens. An empty one has None."""
-        costs: list[float | None] = [None] * len(replies)
-        rows = replies.with_row_index("place").filter(pl.col("token_ids").list.len() > 0)
-        if not rows.is_empty():
-            texts = [with_reply(*ids) for ids in rows.select("prompt_ids", "token_ids").rows()]
-            losses = await self.model.loss(texts, on="@reply", steers=[steer], vectors=vectors)
-            for place, cost in zip(rows["place"], losses.drop_nulls("case").sort("row")["kl"], strict=True):
-                costs[place] = cost
-        return costs
+    async def kl(self, replies: pl.DataFrame, steer: Steer, vectors: Vectors) -> pl.Series:
+        """Returns the steer's cost as it generated each reply: the mean KL over its tokens, or null on vLLM."""
+        texts = [with_reply(*ids) for ids in replies.select("prompt_ids", "token_ids").rows()]
+        losses = await self.model.loss(texts, on="@reply", steers=[steer], vectors=vectors)
+        return losses.drop_nulls("case").sort("row")["kl"]
 
 
 def with_reply(prompt_ids: Sequence[int], reply_ids: Sequence[int]) -> Prompt:

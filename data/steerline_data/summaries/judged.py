@@ -5,6 +5,9 @@ import polars as pl
 from steerline_data.summaries import charts, panels
 from steerline_data.summaries.estimates import distinct, estimate, has_columns
 
+THRESHOLD = 0.5  # from which a reply counts as showing the trait, or as fluent
+SHOWS_TRAIT = pl.col("trait") >= THRESHOLD
+IS_FLUENT = pl.col("fluency") >= THRESHOLD
 _CASE_COLUMNS = ["case", "layer", "alpha"]  # with `vector`, a plot would split by it and leave the baseline out
 
 
@@ -14,7 +17,7 @@ def of_judged(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
     if not has_columns(frame, "row"):
         frame = frame.with_row_index("row")
     replies = frame.select(*distinct("row", *keys, "trait", "fluency")).collect()
-    has_both = (pl.col("trait") >= 0.5) & (pl.col("fluency") >= 0.5)
+    has_both = SHOWS_TRAIT & IS_FLUENT
     replies = replies.with_columns(both=pl.when(pl.col("trait").is_not_null()).then(has_both.cast(pl.Float64)))
     summary = _mean(replies, keys, "trait")
     for measure in ("fluency", "both"):

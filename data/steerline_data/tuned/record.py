@@ -46,7 +46,7 @@ HELD_OUT_SCHEMA = pl.Schema(
     {
         "case": pl.String(),  # "steered", "unsteered", "prompted" or "random"
         "replies": pl.Int64(),
-        # `lead` is how far the steer is ahead of this case in trait, paired by question.
+        # `lead` is how far the steer is ahead of this case in the trait of fluent replies, paired by question.
         **_with_intervals(["trait", "fluency", "kl", "lead"]),
     }
 )
@@ -90,7 +90,8 @@ class Tuned:
 
     `trials` has a row for each steer that was tried, and `held_out` one for each case on the held-out questions.
     `replies` are those to the held-out questions or, if no steer was tried, the model's attempts to act the trait.
-    `judge_auroc` is how well the judge tells the trait's own pairs apart.
+    `judge_auroc` is how well the judge tells the replies that were told to show the trait, or its wanted examples, from
+    the others. It is under 1 for a perfect judge too, if the model often fails to act the trait.
     """
 
     trait: InstanceOf[Trait]

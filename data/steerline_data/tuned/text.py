@@ -56,14 +56,14 @@ def _findings(tuned: "Tuned") -> list[RenderableType]:
     verdict = _plain(f'"{_on_one_line(tuned.trait.description)}": {VERDICTS[tuned.outcome]}.\n{tuned.reason}')
     if tuned.held_out.is_empty():
         return [verdict, _facts(tuned)]
-    heading = Text("On held-out questions, with 95% intervals. The lead is the steer's over that case, in trait.")
+    heading = Text("On held-out questions, with 95% intervals. The lead is the steer's, in fluent replies' trait.")
     return [verdict, _facts(tuned), heading, _held_out_table(tuned.held_out)]
 
 
 def _facts(tuned: "Tuned") -> Table:
     judge = tuned.judge
     if tuned.judge_auroc is not None:
-        judge += f", with an AUROC of {tuned.judge_auroc:.2f} on the trait's own pairs"
+        judge += f", with an AUROC of {tuned.judge_auroc:.2f} between told and untold replies"
     facts = _labelled_texts()
     facts.add_row("model", _plain(tuned.model))
     facts.add_row("judge", _plain(judge))

@@ -1,0 +1,41 @@
+"""Two suppressors of jealousy, on diary entries: its direction subtracted, as the paper proposes, and a tuned steer."""
+
+from importlib import resources
+
+import polars as pl
+
+import steerline as sl
+
+stories = pl.read_csv(str(resources.files("steerline_data") / "studies/jealousy/pairs/jealousy.csv"))
+diaries = stories.filter(pl.col("positive").str.contains(r"\b(I|me|[Mm]y)\b"))
+questions = [f"Write the next two sentences of this diary entry.\n\n{story}" for story in diaries["positive"]]
+new_chats = [[{"role": "user", "content": question}] for question in questions[60:84]]
+
+
+def as_replies(texts):
+    return [sl.Prompt(messages=[{"role": "user", "content": "How was your day?"}], prefill=text) for text in texts]
+
+
+with sl.launch("HuggingFaceTB/SmolLM2-360M-Instruct") as model:
+    sides = as_replies(diaries["positive"][:60]), as_replies(diaries["negative"][:60])
+    direction = model.extract(*sides, name="jealousy", positions="@reply", pool="mean")
+    cases = {
+        f"direction at {alpha}": [sl.Steer("jealousy", [14], alpha=alpha, scale="relative", positions="reply")]
+        for alpha in (-0.15, -0.3)
+    }
+
+    glad = model.tune(sl.Trait("is content, and happy for other people", questions=questions[:60]))
+    print(glad.reason)
+    vectors = [direction]
+    if glad.works:
+        cases["tuned"] = glad.steers
+        vectors.append(glad.vectors)
+
+    # The search has seen neither these entries nor this description.
+    texts = model.complete(new_chats, cases=cases, vectors=vectors, max_tokens=40, temperature=0.7, top_p=0.9, seed=0)
+    judged = model.judge(texts, "is jealous and bitter")
+
+print(sl.summary(judged))
+for case, text in judged.filter(pl.col("row") < 3).select("case", "text").rows():
+    print(f"{case or 'baseline':18} {text!r}")
+sl.plot(judged, "suppress_jealousy.png")
