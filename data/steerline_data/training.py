@@ -1,12 +1,14 @@
 """What `train` asks for, less its examples."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from steerline_data.errors import SteerlineError
 from steerline_data.field_types import Float32, LayerList, PositionsText, WholeNumber
 from steerline_data.layers import INDEX_LIMIT, model_layers
+from steerline_data.positions import parse_positions
 from steerline_data.specs import Spec
 from steerline_data.validation import record, refusal, such_that
 
@@ -44,6 +46,15 @@ class TrainSpec(Spec):
     batch_size: _Count = DEFAULT_BATCH_SIZE
     held_out: _HeldOut | None = None
     seed: _Seed = 0
+
+    @model_validator(mode="after")
+    def _check_positions(self) -> Self:
+        if "reply" in parse_positions(self.positions).spans:
+            raise SteerlineError(
+                f"positions {self.positions!r} name the span @reply, which a prompt lacks while its reply is "
+                "generated; give reply, without the @"
+            )
+        return self
 
     def trained_layers(self, layers: int) -> tuple[int, ...]:
         """Returns its layers in a model of so many, ascending."""

@@ -4,10 +4,12 @@ import math
 from dataclasses import replace
 
 import numpy as np
+import polars as pl
 import pytest
 import torch
 
 import steerline as sl
+from steerline_data.prompt import EmptyRow
 from steerline_server.calls.train_objective import BETA
 from support import tiny
 from support.autograd_reference import reply_logprob
@@ -82,7 +84,7 @@ def test_training_follows_adam_on_the_reference(examples, layers, client, refere
         assert np.linalg.norm(trained["t"][layer] - row.detach().numpy()) <= 1e-3 * row.norm().item()
 
 
-@pytest.mark.parametrize("positions", ["reply", "all", "@reply", "2,4"])
+@pytest.mark.parametrize("positions", ["reply", "all", "2,4"])
 def test_the_steer_gives_the_held_out_loss_of_the_kept_step(positions, client):
     chats = [[{"role": "user", "content": f"Is it {number}?"}] for number in range(6)]
     examples = [sl.Prompt(messages=chat, prefill="the cat sat") for chat in chats[:3]]
@@ -93,6 +95,41 @@ def test_the_steer_gives_the_held_out_loss_of_the_kept_step(positions, client):
     held_out_losses = trained.history["held_out_loss"]
     assert table.filter(case="trained")["nll"].mean() == pytest.approx(held_out_losses[trained.kept_step], abs=1e-3)
     assert held_out_losses[trained.kept_step] == held_out_losses.min() < held_out_losses[0]
+
+
+@pytest.mark.parametrize("positions", ["reply", "all", "prompt", "1:", "-3:", "last", "answer", "0,answer", "@who"])
+def test_it_steers_the_tokens_that_the_steer_does_as_it_generates(positions, client):
+    asked = sl.Prompt(token_ids=QUESTIONS[0], spans={"who": (1, 3)})
+    greedy = {"max_tokens": 4, "temperature": 0, "ignore_eos": True}
+    reply = [token.token_id for token in client.generate(asked, **greedy)]
+    # The two differ only in their first token. Training makes the model's own reply likelier, so it is generated again.
+    questions = [QUESTIONS[0], [QUESTIONS[0][0] + 1, *QUESTIONS[0][1:]]]
+    examples = [example(question, reply) for question in questions]
+    examples = [replace(given, spans={**given.spans, **asked.spans}) for given in examples]
+    trained = client.train(examples, layers=[0, 1], positions=positions, steps=3, held_out=1)
+    [held_out] = trained.held_out
+    steering = {"steers": [trained.steer], "vectors": trained}
+    generated = list(client.generate(replace(asked, token_ids=questions[held_out]), logprobs=0, **greedy, **steering))
+    assert [token.token_id for token in generated] == reply
+    nll = -np.mean([token.logprob for token in generated])
+    assert nll == pytest.approx(trained.history["held_out_loss"][trained.kept_step], abs=1e-4)
+
+
+def test_empty_rows_are_left_out_and_the_others_keep_their_numbers(client, vectors):
+    table = client.complete(
+        [f"Is it {number}?" for number in range(5)],
+        steers=[sl.Steer("held", [1], alpha=20)],
+        max_tokens=4,
+        temperature=0,
+    )
+    withheld = client.complete(["the cat"], monitors=[sl.Monitor("a", 1, above=-1e9)], vectors=vectors)
+    with pytest.warns(UserWarning, match="row 0 has no generated token"):
+        trained = client.train(pl.concat([withheld, table], how="diagonal"), steps=2)
+    expected = client.train(table, steps=2)
+    assert trained == expected
+    assert trained.held_out == [number + 1 for number in expected.held_out]
+    empty = EmptyRow("none")
+    assert client.train([empty, (WANTED[0], empty), *PAIRS], steps=2) == client.train(PAIRS, steps=2)
 
 
 def test_a_seed_repeats_the_training_and_another_changes_it(client):
@@ -179,7 +216,11 @@ CHAT = [{"role": "user", "content": "Is it so?"}]
         ([*PAIRS, (WANTED[0], WANTED[0])], {}, "pair 10: its wanted and its unwanted side are the same"),
         ([*PAIRS, WANTED[0]], {}, "some examples are pairs and some are not"),
         ([replace(WANTED[0], steers=[sl.Steer("held", [1])]), *WANTED], {}, "prompt 0: .* steers of its own"),
-        (WANTED, {"positions": "last"}, "prompt 0: a steer at positions 'last' would change nothing"),
+        ([EmptyRow("none")], {}, "there are no examples"),
+        (WANTED, {"positions": "@reply[2:]"}, "name the span @reply.*give reply"),
+        (WANTED, {"positions": "7"}, "prompt 0: position 7 is out of range for a prompt of 6 tokens"),
+        (WANTED, {"positions": "6:"}, "prompt 0: positions '6:' select nothing"),
+        ([sl.Prompt(messages=CHAT, prefill="No")], {"positions": "@prefill"}, "@prefill does not end before its reply"),
         (WANTED, {"positions": "@subject"}, "prompt 0: it has no span @subject"),
         (WANTED, {"layers": [4]}, "layer 4 is out of range"),
         (WANTED, {"name": ""}, "cannot be a vector's name"),

@@ -34,6 +34,13 @@ class _Sides(NamedTuple):
     wanted: Given
     unwanted: Given  # which has no rows, unless the examples are pairs
 
+    @property
+    def kept(self) -> list[int]:
+        """The numbers of the examples that are sent: those with no empty row."""
+        sides = [side.rows for side in (self.wanted, self.unwanted) if side.rows]
+        examples = enumerate(zip(*sides, strict=True))
+        return [number for number, rows in examples if not any(isinstance(row, EmptyRow) for row in rows)]
+
 
 class TrainingMethods(Methods):
     async def train(
@@ -69,6 +76,8 @@ class TrainingMethods(Methods):
         )
         Vectors({name: {0: [1.0]}})  # which refuses a bad name before the work, and not after it
         sides = await asyncio.to_thread(_read_sides, examples)
+        if not sides.kept:
+            raise SteerlineError("there are no examples")
         info = await self.runner.info()
         checks.check_server(info)
         checks.check_padding(info, [*sides.wanted.unmasked, *sides.unwanted.unmasked])
@@ -84,7 +93,7 @@ class TrainingMethods(Methods):
                         progress(reply.step.step, spec.steps)
             return received
 
-        trained = _trained(await self.runner.connection.retry(attempt), name, spec, info)
+        trained = _trained(await self.runner.connection.retry(attempt), name, spec, info, sides.kept)
         if progress:
             progress(spec.steps, spec.steps)  # it may have stopped early
         return trained
@@ -94,28 +103,27 @@ def _read_sides(examples: object) -> _Sides:
     if isinstance(examples, Iterator):  # which can be read only once
         examples = list(examples)
     if isinstance(examples, list | tuple) and any(map(_is_pair, examples)):
-        if not all(map(_is_pair, examples)):
+        pairs = [(example, example) if isinstance(example, EmptyRow) else example for example in examples]
+        if not all(map(_is_pair, pairs)):
             raise SteerlineError("some examples are pairs and some are not; give only pairs, or only prompts")
-        wanted = read_given([pair[0] for pair in examples], "wanted prompt")
-        return _Sides(wanted, read_given([pair[1] for pair in examples], "unwanted prompt"))
-    wanted = read_given(examples, "example")
-    if not wanted.rows:
-        raise SteerlineError("there are no examples")
-    return _Sides(wanted, Given([], []))
+        wanted = read_given([pair[0] for pair in pairs], "wanted prompt")
+        return _Sides(wanted, read_given([pair[1] for pair in pairs], "unwanted prompt"))
+    return _Sides(read_given(examples, "example"), Given([], []))
 
 
 def _is_pair(example: object) -> bool:
     """Tells a pair of prompts from one prompt that is a list of two messages, or of two token ids."""
     if not isinstance(example, list | tuple) or len(example) != 2:
         return False
-    return all(isinstance(side, Prompt | str | list | tuple) for side in example)
+    return all(isinstance(side, Prompt | EmptyRow | str | list | tuple) for side in example)
 
 
 def _request(spec: TrainSpec, sides: _Sides, layers: int) -> pb.TrainRequest:
     fields = spec.describe(layers)
     fields["template_options"] = json.dumps(spec.template_options, ensure_ascii=False) if spec.template_options else ""
-    fields["prompts"] = _messages(sides.wanted, layers)
-    fields["unwanted"] = _messages(sides.unwanted, layers)
+    fields["prompts"] = _messages(sides.wanted, sides.kept, layers)
+    if sides.unwanted.rows:
+        fields["unwanted"] = _messages(sides.unwanted, sides.kept, layers)
     request = wire.message_of(pb.TrainRequest, fields)
     if request.ByteSize() > wire.MESSAGE_BYTES:
         raise SteerlineError(
@@ -125,18 +133,20 @@ def _request(spec: TrainSpec, sides: _Sides, layers: int) -> pb.TrainRequest:
     return request
 
 
-def _messages(given: Given, layers: int) -> list[pb.Prompt]:
+def _messages(given: Given, kept: Sequence[int], layers: int) -> list[pb.Prompt]:
     """Leaves out the prompts' choices, which a file may have for another use."""
     messages = []
-    for number, row in enumerate(given.rows):
-        if isinstance(row, EmptyRow):
-            raise SteerlineError(f"row {row.id!r} is empty; leave it out")
+    for number in kept:
+        row = given.rows[number]
+        assert isinstance(row, Prompt)
         with error_context(f"example {number}"):
             messages.append(wire.prompt_to_wire(replace(row, choices=(), values=()), layers))
     return messages
 
 
-def _trained(replies: Sequence[pb.TrainResponse], name: str, spec: TrainSpec, info: Info) -> Trained:
+def _trained(
+    replies: Sequence[pb.TrainResponse], name: str, spec: TrainSpec, info: Info, kept: Sequence[int]
+) -> Trained:
     import polars as pl
 
     steps = [reply.step for reply in replies if reply.HasField("step")]
@@ -149,4 +159,5 @@ def _trained(replies: Sequence[pb.TrainResponse], name: str, spec: TrainSpec, in
         "positions": spec.positions,
     }
     by_layer = {row.layer: list(row.values) for row in rows}
-    return Trained(name, by_layer, metadata, spec.positions, history, kept_step, steps[0].held_out)
+    held_out = [kept[place] for place in steps[0].held_out]
+    return Trained(name, by_layer, metadata, spec.positions, history, kept_step, held_out)

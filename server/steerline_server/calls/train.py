@@ -27,7 +27,9 @@ from steerline_server.scheduling.chunks import Usage
 Rows = NDArray[np.float32]  # [the trained layers, hidden]
 
 _PATIENCE = 3  # how many measurements in a row may fail to lower the held-out loss
-_TRAINED_PER_HELD_OUT = 2  # examples between two measurements, which then add about a quarter to the time
+# Between two measurements, so many examples are trained on for each that is held out. Two of them make four passes,
+# forwards and backwards, to its one, so measuring adds about a quarter to the time.
+_TRAINED_PER_HELD_OUT = 2
 _FAR_WORSE = 1.5  # a held-out loss of so many times the first has diverged
 _EXAMPLES_AT_ONCE = 32  # whose gradients are held before they are summed
 _NO_EDITS = CaseList([()])
@@ -63,7 +65,7 @@ async def train(
     """Yields each step's losses, and then each layer's vector from the step whose held-out loss was lowest."""
     backend.model.require("gradients")
     layers = spec.trained_layers(backend.model.layers)
-    examples = await asyncio.to_thread(check_examples, backend, spec, wanted, unwanted)
+    examples = await asyncio.to_thread(check_examples, backend, spec, layers, wanted, unwanted)
     random = np.random.default_rng(spec.seed)
     split = split_examples(examples, spec, random)
     batch_size = min(spec.batch_size, len(split.training))

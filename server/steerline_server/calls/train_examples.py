@@ -8,8 +8,8 @@ import numpy as np
 
 from steerline_data.cases import Cases
 from steerline_data.errors import SteerlineError, error_context
-from steerline_data.positions import parse_positions
-from steerline_data.specs import LossSpec, check_acts_before
+from steerline_data.positions import Positions, Spans, parse_positions
+from steerline_data.specs import LossSpec
 from steerline_data.training import TrainSpec
 from steerline_server.calls.common import Backend, Request
 from steerline_server.calls.prompts import CheckedPrompt, check_prompts
@@ -27,16 +27,18 @@ class Split(NamedTuple):
     held_out: list[int]
 
 
-def check_examples(backend: Backend, spec: TrainSpec, wanted: Request, unwanted: Request) -> list[Example]:
+def check_examples(
+    backend: Backend, spec: TrainSpec, layers: tuple[int, ...], wanted: Request, unwanted: Request
+) -> list[Example]:
     if unwanted.prompts and len(unwanted.prompts) != len(wanted.prompts):
         raise SteerlineError(
             f"there are {len(unwanted.prompts)} unwanted prompts for {len(wanted.prompts)} prompts; give one for each"
         )
-    wanted_texts = _texts(backend, spec, wanted)
+    wanted_texts = _texts(backend, spec, layers, wanted)
     if not unwanted.prompts:
         return [(text,) for text in wanted_texts]
     with error_context("unwanted"):
-        unwanted_texts = _texts(backend, spec, unwanted)
+        unwanted_texts = _texts(backend, spec, layers, unwanted)
     pairs: list[Example] = list(zip(wanted_texts, unwanted_texts, strict=True))
     for number, (first, second) in enumerate(pairs):
         if _content(first) == _content(second):
@@ -66,16 +68,17 @@ def split_examples(examples: Sequence[Example], spec: TrainSpec, random: np.rand
 
 
 def batches(training: Sequence[int], size: int, random: np.random.Generator) -> Iterator[list[int]]:
-    """Yields batches without end. Each round is in a new order, and leaves out those that would not fill a batch."""
-    size = min(size, len(training))
+    """Yields batches without end. `size` is at most the number of examples.
+
+    Each round is in a new order, and leaves out those that would not fill a batch.
+    """
     while True:
         order = random.permutation(training).tolist()
         for start in range(0, len(order) - size + 1, size):
             yield order[start : start + size]
 
 
-def _texts(backend: Backend, spec: TrainSpec, request: Request) -> list[SteeredText]:
-    layers = spec.trained_layers(backend.model.layers)
+def _texts(backend: Backend, spec: TrainSpec, layers: tuple[int, ...], request: Request) -> list[SteeredText]:
     # The examples are read just as `loss` would read them to measure their replies.
     as_loss = LossSpec(Cases(), on="@reply", template_options=spec.template_options, bos=spec.bos)
     texts = []
@@ -99,11 +102,23 @@ def _text(prompt: CheckedPrompt, layers: tuple[int, ...], positions: str) -> Ste
     reply = range(max(span.start, 1), span.stop)
     if not reply:
         raise SteerlineError("its reply is only its first token, which nothing predicts; put a prompt before it")
-    bound = parse_positions(positions).bound(prompt.spans)
-    length = len(prompt.context)
-    check_acts_before(bound, length, end=reply[-1])
-    steered = tuple(position for position in bound.resolve(length) if position < reply[-1])
+    steered = _steered_as_generated(parse_positions(positions), prompt.spans, reply)
     return SteeredText(prompt.context, reply, layers, steered)
+
+
+def _steered_as_generated(positions: Positions, spans: Spans, reply: range) -> tuple[int, ...]:
+    """Returns the positions that a steer acts on while the model generates the reply from the tokens before it."""
+    for name in positions.spans:
+        if name in spans and spans[name].stop > reply.start:
+            raise SteerlineError(
+                f"its span @{name} does not end before its reply, so a steer could not name it while that reply is "
+                "generated; give positions in the prompt, or reply"
+            )
+    bound = positions.bound(spans)
+    steered = bound.resolve(reply.start)
+    if bound.after_prompt:
+        steered += reply[:-1]  # the reply's last token predicts none that counts
+    return tuple(steered)
 
 
 def _content(text: SteeredText) -> Ids:
