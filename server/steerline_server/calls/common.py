@@ -16,6 +16,7 @@ from steerline_data.store.manifest import FORMAT
 from steerline_server.calls.vector_sets import VectorSets
 from steerline_server.engines.base import ModelInfo
 from steerline_server.engines.edits.vector_resolver import VectorResolver
+from steerline_server.entailment.entailer import Entailer
 from steerline_server.errors import Cancelled
 from steerline_server.limits import Limits
 from steerline_server.scheduling.scheduler import Scheduler
@@ -39,6 +40,7 @@ class Backend:
     data_dir: Path | None
     generation_config: Mapping[str, Any]  # the checkpoint's own defaults for sampling, as its JSON has them
     patching: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_PATCHES_AT_ONCE))
+    entailer: Entailer = field(default_factory=Entailer)
 
     @property
     def longest_generation(self) -> int:

@@ -27,9 +27,9 @@ class _Piece(NamedTuple):
 class Classifier:
     """The model of a hub name or a folder, in float32 on the CPU, since the engine has taken any GPU's memory."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, revision: str | None = None) -> None:
         with loading(model, _WHAT_LOADS):
-            files = find_files(model, revision=None, trust_remote_code=False)
+            files = find_files(model, revision, trust_remote_code=False)
             # With `split_special_tokens`, a "[SEP]" in a text stays text.
             self._tokenizer = AutoTokenizer.from_pretrained(
                 files.name, revision=files.commit, trust_remote_code=False, split_special_tokens=True
