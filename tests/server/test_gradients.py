@@ -216,6 +216,11 @@ def test_a_text_that_no_pass_could_hold_is_refused(tiny_model, vectors):
         engine.check_gradient_fits(SteeredText((5,) * length, range(1, length), (1,), steered=(0,)))
 
 
+def test_recomputation_never_takes_more_than_keeping_every_graph():
+    sizes = [footprint.Footprint(fixed=1, block=10, blocks=blocks) for blocks in range(3)]
+    assert [(size.with_recomputation, size.with_all_graphs) for size in sizes] == [(11, 11), (21, 21), (21, 31)]
+
+
 @pytest.mark.parametrize("name", ["llama", "falcon"])
 def test_a_batch_that_runs_in_a_pause_is_untouched_and_leaves_the_gradients_alone(name, tiny_model, vectors):
     served = InProcess(tiny_model(name), vectors)

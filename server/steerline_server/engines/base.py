@@ -71,6 +71,10 @@ class ModelInfo:
         if name not in (*self.operators, *self.readouts):
             raise SteerlineError(f"the {self.engine} engine does not support {name!r}; use the torch engine")
 
+    def is_past_rope_switch(self, length: int) -> bool:
+        """LongRoPE changes its frequencies for every token of a sequence, once that is longer than its switch."""
+        return 0 < self.rope_switch < length
+
     def width(self, site: Site) -> int:
         whole = self.site_widths[site.component]
         if not site.heads:
@@ -115,8 +119,11 @@ class Engine(ABC):
         """Returns the budgets and the use of the KV pool. Any thread may call it."""
 
     def check_gradient_fits(self, text: SteeredText) -> None:
-        """Refuses a text whose gradient could never fit in memory, before it is queued. Any thread may call it."""
-        self.info.require("gradients")
+        """Refuses a text whose gradient could never fit in memory, before it is queued. Any thread may call it.
+
+        Only an engine that has the readout "gradients" is asked.
+        """
+        raise NotImplementedError
 
     def is_alive(self) -> bool:
         """Tries the smallest of items. A refusal is an answer: only an engine that fails unexpectedly is dead."""

@@ -37,7 +37,7 @@ class Gradients:
 
     def check_fits(self, text: SteeredText) -> None:
         """Does what `Engine.check_gradient_fits` says."""
-        needed = self._pass.footprint([text]).with_recomputation
+        needed = self._pass.footprint([text]).with_recomputation  # the least that any pass with it takes
         if needed > PASS_BYTES:
             raise OverLimit(
                 f"the gradient of its {len(text.tokens)} tokens would take {needed >> 20} MiB, and the limit is "
@@ -67,7 +67,7 @@ class Gradients:
         by_kind: dict[_Kind, list[ReplyLikelihood]] = defaultdict(list)
         for readout in readouts:
             text = readout.text
-            past_rope_switch = 0 < self._info.rope_switch < len(text.tokens)
+            past_rope_switch = self._info.is_past_rope_switch(len(text.tokens))
             by_kind[_Kind(id(readout.vectors), text.layers, readout.with_gradient, past_rope_switch)].append(readout)
         for alike in by_kind.values():
             together: list[ReplyLikelihood] = []

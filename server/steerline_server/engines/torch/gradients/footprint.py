@@ -36,8 +36,8 @@ class Footprint(NamedTuple):
 
     @property
     def with_recomputation(self) -> int:
-        """The peak if each block is run again just before its backward pass."""
-        return self.fixed + 2 * self.block
+        """The peak if each block is run again just before its backward pass. It is never over `with_all_graphs`."""
+        return self.fixed + (min(self.blocks, 1) + 1) * self.block
 
     @property
     def needs_recomputation(self) -> bool:

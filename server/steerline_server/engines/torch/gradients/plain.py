@@ -5,7 +5,7 @@ layers below the lowest vector have no graph, as nothing in them requires a grad
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
@@ -18,11 +18,8 @@ from steerline_server.engines.torch.gradients.footprint import FLOAT_BYTES, Foot
 from steerline_server.engines.torch.gradients.passes import PassResults, score_replies, typical_norm
 from steerline_server.engines.torch.models.architectures import decoder_blocks
 from steerline_server.engines.torch.models.own_pass import StatesFirst, stream_of
+from steerline_server.engines.torch.plain.padded import run_padded
 from steerline_server.engines.torch.readouts.head import Head
-
-
-class _BlocksDone(Exception):
-    """Leaves the forward pass before the head, which would run on every token."""
 
 
 class PlainGradients:
@@ -69,16 +66,11 @@ class PlainGradients:
     def _through_blocks(self, texts: Sequence[SteeredText], vectors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Takes [texts, layers, hidden]. Returns the last block's output, [texts, width, hidden], and the norms."""
         device = self._model.device
-        ids = torch.zeros(len(texts), max(len(text.tokens) for text in texts), dtype=torch.long)
-        is_token = torch.zeros_like(ids)
-        is_steered = torch.zeros(*ids.shape, 1)
+        is_steered = torch.zeros(len(texts), max(len(text.tokens) for text in texts), 1)
         for number, text in enumerate(texts):
-            ids[number, : len(text.tokens)] = torch.tensor(text.tokens)
-            is_token[number, : len(text.tokens)] = 1
             is_steered[number, list(text.steered)] = 1
         is_steered = is_steered.to(device)
         norms = torch.empty(vectors.shape[:2], device=device)
-        final = []
 
         def add(place: int, module: object, args: object, output: torch.Tensor | StatesFirst) -> object:
             states = stream_of(output)
@@ -87,16 +79,10 @@ class PlainGradients:
             steered = (states + is_steered * vectors[:, place, None]).to(states.dtype)
             return steered if isinstance(output, torch.Tensor) else (steered, *output[1:])
 
-        def stop(module: object, args: object, output: torch.Tensor | StatesFirst) -> None:
-            final.append(stream_of(output))
-            raise _BlocksDone
-
-        with ExitStack() as hooks, suppress(_BlocksDone):
+        with ExitStack() as hooks:
             for place, layer in enumerate(texts[0].layers):
                 hooks.enter_context(self._blocks[layer].register_forward_hook(partial(add, place)))
-            hooks.enter_context(self._blocks[-1].register_forward_hook(stop))
-            self._model(input_ids=ids.to(device), attention_mask=is_token.to(device), use_cache=False)
-        return final.pop(), norms
+            return run_padded(self._model, [text.tokens for text in texts], self._blocks[-1]), norms
 
 
 @contextmanager

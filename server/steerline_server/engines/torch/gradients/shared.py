@@ -151,7 +151,8 @@ class SharedGradients:
     def _fixed_parts_of(self, texts: Sequence[SteeredText], pause: Pause) -> tuple[list[_FixedPart], float]:
         """Returns each text's fixed part, and the work that those took which had not been kept.
 
-        Once the cache is full it takes no more. Texts come round in turn, so the oldest is the next to be needed.
+        Once the cache is full it takes no more. Each round of training needs a text only once, so putting one out for
+        another would lose a part that is yet to be used in this round, or one as good as the new one in the next.
         """
         parts = {text: self._fixed_parts[text] for text in texts if text in self._fixed_parts}
         work = 0.0

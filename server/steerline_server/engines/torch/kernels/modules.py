@@ -16,7 +16,7 @@ from steerline_server.engines.torch.kernels.library import Kernels
 from steerline_server.engines.torch.kernels.parts import LinearWeights, NormWeights
 from steerline_server.engines.torch.kernels.torch_ops import FusedAttention
 
-_TRANSPOSED_OUTPUTS = 1024  # a backward pass holds the transposed weights of so many outputs at a time
+_TRANSPOSED_OUTPUTS = 1024  # a backward pass holds the transposed weights of at most so many outputs at a time
 
 
 class Linear(torch.nn.Module):
@@ -65,8 +65,9 @@ class Linear(torch.nn.Module):
         no_bias = torch.zeros(input_panels, width)
         total = torch.zeros(*gradient.shape[:-1], self._inputs)
         term = torch.empty_like(total)
-        panel_runs = self._panels.split(_TRANSPOSED_OUTPUTS // width)
-        for panels, columns in zip(panel_runs, gradient.split(_TRANSPOSED_OUTPUTS, -1), strict=True):
+        panels_at_once = _TRANSPOSED_OUTPUTS // width
+        column_runs = gradient.split(panels_at_once * width, -1)
+        for panels, columns in zip(self._panels.split(panels_at_once), column_runs, strict=True):
             transposed = torch.empty(input_panels, columns.shape[-1], width, dtype=kernels.dtype)
             kernels.transpose_panels(transposed.data_ptr(), panels.data_ptr(), len(panels), self._inputs)
             _gemm(kernels, term, columns.to(kernels.dtype).contiguous(), transposed, no_bias, gated=False)

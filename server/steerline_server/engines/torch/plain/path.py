@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 
 import torch
@@ -18,13 +17,10 @@ from steerline_server.engines.torch.plain.forward_pass import PlainPass, Sequenc
 from steerline_server.engines.torch.plain.generation import PlainGenerator, PlainStream, TokenBudget
 from steerline_server.engines.torch.plain.head import PlainHead
 from steerline_server.engines.torch.plain.hooks import FedSequence, PlainHooks
+from steerline_server.engines.torch.plain.padded import run_padded
 from steerline_server.engines.torch.plain.sequences import Sequences, TokenSequence
 from steerline_server.engines.torch.readouts.batch import READERS, BatchReaders
 from steerline_server.engines.torch.readouts.sampling import Sampler
-
-
-class _DeepEnough(Exception):
-    """Leaves the forward pass once the deepest layer asked for has been read."""
 
 
 def token_bytes(model: PreTrainedModel) -> int:
@@ -91,14 +87,7 @@ class PlainPath:
 
     def _run_padded(self, batch: Sequence[TokenSequence], depth: int, forward: PlainPass) -> None:
         """Runs the sequences through the first `depth` blocks, and hands each of their reads its states."""
-        ids = torch.zeros(len(batch), len(batch[0].tokens), dtype=torch.long)
-        mask = torch.zeros_like(ids)
-        fed = []
-        for number, sequence in enumerate(batch):
-            length = len(sequence.tokens)
-            ids[number, :length] = torch.tensor(sequence.tokens)
-            mask[number, :length] = 1
-            fed.append(FedSequence(sequence.case, len(sequence.item.tokens), range(length)))
+        fed = [FedSequence(sequence.case, len(sequence.item.tokens), range(len(sequence.tokens))) for sequence in batch]
 
         # Readers get their states only after the pass, since one that uses the head runs the model again.
         held: list[tuple[SequenceRead, torch.Tensor]] = []
@@ -106,15 +95,11 @@ class PlainPath:
         def hold(read: SequenceRead, states: torch.Tensor) -> None:
             held.append((read, states))
 
-        def stop(module: object, args: object, output: object) -> None:
-            raise _DeepEnough
-
         hooks = PlainHooks(self._model, self._sites, fed)
         for number, sequence in enumerate(batch):
             for read in forward.reads[sequence]:
                 hooks.read(read.site, number, read.positions, partial(hold, read))
-        device = self._model.device
-        with suppress(_DeepEnough), hooks.attached(), self._blocks[depth - 1].register_forward_hook(stop):
-            self._model(input_ids=ids.to(device), attention_mask=mask.to(device), use_cache=False)
+        with hooks.attached():
+            run_padded(self._model, [sequence.tokens for sequence in batch], self._blocks[depth - 1])
         for read, states in held:
             read.take(states)

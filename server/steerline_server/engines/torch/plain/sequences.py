@@ -92,14 +92,11 @@ class Sequences:
 
     def _tokens_along(self, item: Item, continuation: Ids) -> list[_Token]:
         """Lists the item's last token and then the continuation's, as they are when that continuation runs alone."""
-        is_long = self._is_long(len(item.tokens) + len(continuation))
+        is_long = self._model.is_past_rope_switch(len(item.tokens) + len(continuation))
         return [_Token(continuation[:length], is_long) for length in range(len(continuation) + 1)]
 
     def _may_join(self, sequence: TokenSequence, batch: Sequence[TokenSequence]) -> bool:
         width = len(batch[0].tokens)
         fits = (len(batch) + 1) * width <= _PADDED_TOKENS
-        return fits and self._is_long(len(sequence.tokens)) == self._is_long(width)
-
-    def _is_long(self, length: int) -> bool:
-        """LongRoPE changes its frequencies for every token of a sequence, once that is longer than its switch."""
-        return 0 < self._model.rope_switch < length
+        is_long = self._model.is_past_rope_switch
+        return fits and is_long(len(sequence.tokens)) == is_long(width)
