@@ -18,6 +18,7 @@ SPAN_NAME = r"\w[\w.-]{0,63}"
 Spans = Mapping[str, range]  # a prompt's named spans, in tokens
 # Every reply is the span "reply". Where the user gave that span, it is also listed under this name, which no user can
 # write. A patch tells the two apart by it, since its default positions are the spans that the user gave.
+# It is never sent: a Span message has the flag `own_reply` in its place.
 OWN_REPLY = "own reply"
 _INDEX = re.compile(r"-?[0-9]{1,9}")
 _SLICE = re.compile(rf"(?P<start>{_INDEX.pattern})?\s*:\s*(?P<stop>{_INDEX.pattern})?")
@@ -228,7 +229,7 @@ def _tokens_of(name: str, spans: Spans) -> range:
     if name == "reply" and name in spans:
         raise SteerlineError(
             "its reply has no tokens that can be found: it is empty, the chat template rewrites it, or the tokenizer "
-            "has no tokenizer.json; give it as the prefill, or give token ids with a span called reply"
+            "has no tokenizer.json; give token ids with a span called reply or, if it is a finished turn, a prefill"
         )
     if name == "reply":
         raise SteerlineError(

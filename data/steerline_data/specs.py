@@ -226,6 +226,15 @@ class LossSpec(CasesSpec):
     window: _Window | None = None
 
     @model_validator(mode="after")
+    def _check_on(self) -> Self:
+        if parse_positions(self.on).from_reply:
+            raise SteerlineError(
+                f"on={self.on!r} would count tokens outside the reply, since reply is a position to steer at; "
+                "the reply's own tokens are @reply"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _check_window(self) -> Self:
         if self.window:
             positions = parse_positions(self.on)

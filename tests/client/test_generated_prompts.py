@@ -1,5 +1,6 @@
 """The table of `complete`, as the prompts of other calls."""
 
+import json
 import warnings
 from pathlib import Path
 
@@ -19,6 +20,7 @@ PROMPTS = [
     chat("the cat", prefill="the dog ran", id="prefilled"),
     sl.Prompt(token_ids=[5, 6, 7], id="ids"),
 ]
+WITH_ITS_OWN_REPLY = sl.Prompt(token_ids=range(5, 12), spans={"reply": (2, 4)}, id="own reply")
 STEERS = [sl.Steer("a", [1], positions="reply")]
 
 
@@ -43,7 +45,7 @@ def test_the_table_has_each_prompts_tokens_and_question(client, table):
     assert first["prefill_tokens"].to_list() == [0, 0, len(tokens[2].spans["prefill"]), 0]
 
 
-@pytest.mark.parametrize("prompt", PROMPTS, ids=lambda prompt: prompt.id)
+@pytest.mark.parametrize("prompt", [*PROMPTS, WITH_ITS_OWN_REPLY], ids=lambda prompt: prompt.id)
 def test_loss_gives_the_logprobs_with_which_the_tokens_were_generated(client, vectors, prompt):
     options = {"steers": STEERS, "vectors": vectors}
     sampling = {"max_tokens": 5, "seed": 1, "bos": True}
@@ -151,3 +153,13 @@ def test_the_command_takes_the_folder_or_a_file(server, client, folder, table, t
 def test_a_named_column_is_read_alone(folder, table):
     prompts = sl.read_prompts(folder, text_column="finish_reason", ignore_column=["id"])
     assert [prompt.text for prompt in prompts] == table["finish_reason"].to_list()
+
+
+@pytest.mark.parametrize(
+    "others", [{"prompt_ids": [1, 2]}, {"finish_reason": "stop"}, {"finish_reason": "stop", "text": None}]
+)
+def test_token_ids_beside_only_some_columns_of_complete_are_prompts_by_themselves(others, tmp_path):
+    file = tmp_path / "prompts.jsonl"
+    file.write_text(json.dumps({"token_ids": [1, 2, 3, 4], **others}))
+    [prompt] = sl.read_prompts(file)
+    assert (list(prompt.token_ids), prompt.spans) == ([1, 2, 3, 4], {})

@@ -2,6 +2,7 @@
 
 import json
 
+import grpc
 import numpy as np
 import polars as pl
 import pytest
@@ -98,6 +99,28 @@ def test_an_encoding_cannot_take_a_system_prompt(stub):
     prompt = pb.Prompt(encoding=pb.Encoding(context=[5, 6, 7]))
     with pytest.raises(Exception, match="send the chat's messages"):
         list(stub.Loss(pb.LossRequest(prompts=[prompt], cases=[pb.Case(name="a", system="No")])))
+
+
+def test_a_small_request_that_stands_for_too_much_text_is_refused(stub):
+    cases = [pb.Case(name=str(number), system=f"{number} " + "cat " * 2048) for number in range(64)]
+    prompts = [pb.Prompt(messages=[pb.ChatMessage(role="user", content="the dog")])] * 1024
+    for call, request in ((stub.Loss, pb.LossRequest), (stub.Sweep, pb.SweepRequest)):
+        with pytest.raises(grpc.RpcError, match="bytes of chats under system prompts are over the limit") as refused:
+            list(call(request(prompts=prompts, cases=cases)))
+        assert refused.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+def test_a_job_is_split_to_fit_that_limit_unless_one_prompt_is_over_it(client):
+    def large(text):  # in bytes, and not in tokens, since the template does not write this key
+        return [{"role": "user", "content": text, "note": "x" * 500_000}]
+
+    texts = ["the cat", "the dog", "the park"]
+    cases = {str(number): {"system": f"No {number}"} for number in range(17)}
+    few = dict(list(cases.items())[:6])
+    split = client.loss(map(large, texts), cases=few)
+    np.testing.assert_allclose(split["nll"], client.loss(map(chat, texts), cases=few)["nll"], atol=1e-4)
+    with pytest.raises(sl.SteerlineError, match=r"id '1' takes .* give fewer system prompts"):
+        client.loss([chat("the cat"), large("the dog")], cases=cases)
 
 
 def test_a_row_that_the_system_prompt_makes_too_long_is_skipped(client):

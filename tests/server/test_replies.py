@@ -1,9 +1,17 @@
 """The span `@reply` and the position `reply`."""
 
+import shutil
+
+import grpc
 import numpy as np
+import openai
 import pytest
+import transformers
 
 import steerline as sl
+from conformance.http_api import steered_by
+from steerline.v1 import steerline_pb2 as pb
+from support.forked import forked_server
 from support.pieces import chat, spelled
 
 
@@ -69,7 +77,46 @@ def test_a_reply_that_is_missing_or_empty_stops_only_the_calls_that_need_it(clie
 
 def test_windows_refuse_the_reply(client):
     with pytest.raises(sl.SteerlineError, match="or the reply; leave the window out"):
-        client.loss([chat("the cat", "the dog")], on="reply", window=4)
+        client.loss([chat("the cat", "the dog")], steers=[sl.Steer("held", [1], positions="reply")], window=4)
+
+
+@pytest.mark.parametrize("on", ["reply", "1, reply"])
+def test_a_loss_is_not_on_the_position_but_on_the_span(client, stub, on):
+    with pytest.raises(sl.SteerlineError, match="the reply's own tokens are @reply"):
+        client.loss([chat("the cat", "the dog")], on=on)
+    with pytest.raises(grpc.RpcError, match="the reply's own tokens are @reply"):
+        list(stub.Loss(pb.LossRequest(prompts=[pb.Prompt(text="the cat")], on=on)))
+
+
+def test_tokenize_names_only_the_spans_that_positions_can(stub):
+    prompt = pb.Prompt(token_ids=[5, 6, 7], spans=[pb.Span(name="reply", start=1, stop=3)])
+    [tokens] = stub.Tokenize(pb.TokenizeRequest(prompts=[prompt])).results
+    assert list(tokens.spans) == list(tokens.encoding.spans) == [pb.Span(name="reply", start=1, stop=3, own_reply=True)]
+
+
+def test_a_prefill_that_a_tokenizer_without_offsets_cannot_place_is_never_taken_for_none(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model(), tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
+    transformers.ByT5Tokenizer(extra_ids=0).save_pretrained(folder)
+    (folder / "chat_template.jinja").write_text("{% for message in messages %}{{ message.content }};{% endfor %}")
+    sl.Vectors({"held": {1: np.ones(64)}}).save(tmp_path / "held.safetensors")
+    flags = ["--vectors", tmp_path / "held.safetensors", "--http-port", 0]
+    with forked_server(folder, *flags) as server, sl.connect(server.address) as client:
+        texts = client.complete([chat("the cat"), chat("the cat", prefill="the dog")], max_tokens=2, temperature=0)
+        assert texts["prefill_tokens"].to_list() == [0, None]
+        with pytest.raises(sl.SteerlineError, match="its prefill's tokens could not be found"):
+            client.loss(texts, on="@reply")
+
+        def continued(positions):
+            body = {"continue_final_message": True, "add_generation_prompt": False}
+            body |= steered_by([{"vector": "held", "layers": [1], "positions": positions}])
+            messages = chat("the cat", "the dog").messages
+            return api.chat.completions.create(model=model.id, messages=messages, max_tokens=2, extra_body=body)
+
+        with openai.OpenAI(base_url=server.url, api_key="none") as api:
+            [model] = api.models.list()
+            assert continued("answer").choices
+            with pytest.raises(openai.BadRequestError, match="its reply has no tokens that can be found"):
+                continued("reply")
 
 
 @pytest.mark.parametrize(

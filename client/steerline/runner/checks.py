@@ -18,6 +18,7 @@ from steerline_data.model_records import model_record, same_family
 from steerline_data.patching import Tokenised, align
 from steerline_data.positions import OWN_REPLY, Positions, Spans
 from steerline_data.prompt import Prompt
+from steerline_data.prompted_size import MOST_PROMPTED_BYTES
 from steerline_data.readers.vectors.gguf_files import MODEL_HINT
 from steerline_data.sae import Sae
 from steerline_data.specs import (
@@ -194,10 +195,22 @@ async def check_rows(task: Task[RunSpec], skip_too_long: bool) -> Task[RunSpec]:
         if not cases.prompted:  # or else the server needs the messages
             encodings.keep(row, sent, tokens)
         token_total += tokens.count
+    _check_prompted_size(task, too_long_ids)
     if too_long_ids:
         _refuse_or_warn(task, too_long_ids, skip_too_long)
         task = replace(task, too_long=too_long_ids)
     return replace(task, encodings=encodings, token_total=token_total)
+
+
+def _check_prompted_size(task: Task[RunSpec], too_long_ids: dict[int, str]) -> None:
+    """Refuses a row that is too much for a call by itself, under the system prompts of all the cases."""
+    for row in task.block.prompts:
+        size = task.prompted_bytes(row)
+        if size > MOST_PROMPTED_BYTES and row not in too_long_ids:
+            raise SteerlineError(
+                f"{task.block.name(row)} takes {size} bytes under all the system prompts, and a call holds "
+                f"{MOST_PROMPTED_BYTES}; give fewer system prompts at a time"
+            )
 
 
 def _refuse_or_warn(task: Task[RunSpec], too_long_ids: dict[int, str], skip_too_long: bool) -> None:
@@ -323,7 +336,10 @@ def _has_long_choice(tokens: pb.Tokens) -> bool:
 
 
 def _tokenised_run(tokens: pb.Tokens) -> Tokenised:
-    return Tokenised(tokens.count, _spans(tokens))
+    spans = dict(_spans(tokens))
+    if any(span.own_reply for span in tokens.spans):
+        spans[OWN_REPLY] = spans["reply"]
+    return Tokenised(tokens.count, spans)
 
 
 def _as_record(tokens: pb.Tokens) -> Tokens:
@@ -333,7 +349,7 @@ def _as_record(tokens: pb.Tokens) -> Tokens:
         token_ids=list(tokens.token_ids),
         pieces=list(tokens.pieces),
         too_long=tokens.too_long,
-        spans={name: span for name, span in _spans(tokens).items() if name != OWN_REPLY},
+        spans=dict(_spans(tokens)),
     )
 
 

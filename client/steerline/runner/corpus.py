@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from steerline.runner.block import PromptBlock, Prompts
-from steerline.runner.padding import UnmaskedIds
+from steerline.runner.given import read_table
 from steerline_data.errors import SteerlineError
 from steerline_data.labels import Labels, label_table
 from steerline_data.readers.formats.frames import frame_tables, is_frame
@@ -159,17 +159,15 @@ def _table_blocks(tables: Iterable["UserTable"], form: "PromptFormat", keep: lis
 
 def table_block(table: "UserTable", form: "PromptFormat", read_labels: "LabelReader", first_row: int) -> PromptBlock:
     """Returns the block of a table's prompts and labels, whose rows count from `first_row`."""
-    from steerline_data.readers.prompts.reader import read_prompts
     from steerline_data.readers.prompts.replies import holds_replies, reply_labels
 
-    prompts = read_prompts(table, form)
+    prompts, unmasked = read_table(table, form, "prompt", first_row)
     kept = read_labels(table)
     if holds_replies(table, form):
         kept = reply_labels(table, kept)
     labels = label_table(kept, len(prompts))
     is_whole_input = not table.later and not table.more
     block = PromptBlock.of(prompts, None, first_row, may_be_empty=not is_whole_input)
-    unmasked = [] if form.reads(table, "attention_mask") else UnmaskedIds.among(block.prompts, "prompt")
     places = () if is_whole_input else table.places
     return replace(block, labels=labels, more=table.more, places=places, unmasked=unmasked)
 

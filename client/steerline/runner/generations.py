@@ -42,16 +42,26 @@ class Asked(NamedTuple):
     encoding: pb.Encoding
 
     def columns(self) -> dict[str, object]:
-        context = list(self.encoding.context)
-        spans = {span.name: range(span.start, span.stop) for span in self.encoding.spans}
-        prefill_tokens = len(context) - reply_start(spans) if spans.get("reply") else 0
         return {
             "row": self.row,
             "id": self.id,
             "question": self.question,
-            "prompt_ids": context,
-            "prefill_tokens": prefill_tokens,
+            "prompt_ids": list(self.encoding.context),
+            "prefill_tokens": self._prefill_tokens(),
         }
+
+    def _prefill_tokens(self) -> int | None:
+        """Counts the prompt's tokens from where its reply starts, or returns None if that could not be found.
+
+        A span `reply` that ends earlier counts to the prompt's end too. A steer at the position `reply` acted on all of
+        those tokens, and by this count it does so again when the generated text is read as a prompt.
+        """
+        spans = {span.name: range(span.start, span.stop) for span in self.encoding.spans}
+        if "reply" not in spans:
+            return 0
+        if not spans["reply"]:
+            return None
+        return len(self.encoding.context) - reply_start(spans)
 
 
 def cases_of(spec: GenerateSpec, info: Info, sets: Sequence[Vectors | Sae]) -> list[NamedCase]:

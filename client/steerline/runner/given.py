@@ -1,7 +1,7 @@
 """From the prompts that a program passes, in any of their forms, to Prompt objects."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeGuard
+from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
 from steerline.runner.padding import UnmaskedIds
 from steerline_data.errors import error_context
@@ -9,6 +9,10 @@ from steerline_data.prompt import EmptyRow, Prompt, as_prompt
 from steerline_data.readers.formats.frames import frame_tables, is_frame
 from steerline_data.tokenized import is_tokenizer_output, unpadded_rows
 from steerline_data.validation import listed
+
+if TYPE_CHECKING:
+    from steerline_data.readers.formats.columns import UserTable
+    from steerline_data.readers.prompts.prompt_format import PromptFormat
 
 TokenBatch = Iterable[Sequence[int]] | Mapping[str, object]  # a 2-D array of token ids, or a tokenizer's output
 
@@ -24,7 +28,7 @@ def read_given(prompts: object, noun: str = "prompt", first: int = 0) -> Given:
     A message calls a row by the `noun` and its number, which counts from `first`.
     """
     if is_frame(prompts):
-        return _read_frame(prompts, noun)
+        return _read_frame(prompts, noun, first)
     if is_tokenizer_output(prompts):
         members = tuple(unpadded_rows(prompts))
         ids = prompts["input_ids"]
@@ -45,16 +49,22 @@ def read_given(prompts: object, noun: str = "prompt", first: int = 0) -> Given:
     return Given(rows, UnmaskedIds.among(without_a_mask, noun, is_array=_is_2d_array(ids)))
 
 
-def _read_frame(frame: object, noun: str) -> Given:
-    from steerline_data.readers.prompts.prompt_format import PromptFormat
+def read_table(table: "UserTable", form: "PromptFormat", noun: str, first: int) -> Given:
+    """Does what `read_given` does, for a table that is read by `form`."""
     from steerline_data.readers.prompts.reader import read_prompts
 
-    [table] = frame_tables(frame, None)
-    rows = read_prompts(table, PromptFormat(scored=True))
-    if "attention_mask" in table.columns:
+    rows = read_prompts(table, form)
+    if form.reads(table, "attention_mask"):
         return Given(rows, [])
-    prompts = {row: prompt for row, prompt in enumerate(rows) if isinstance(prompt, Prompt)}
+    prompts = {row: prompt for row, prompt in enumerate(rows, first) if isinstance(prompt, Prompt)}
     return Given(rows, UnmaskedIds.among(prompts, noun))
+
+
+def _read_frame(frame: object, noun: str, first: int) -> Given:
+    from steerline_data.readers.prompts.prompt_format import PromptFormat
+
+    [table] = frame_tables(frame, None)
+    return read_table(table, PromptFormat(scored=True), noun, first)
 
 
 def is_batch(given: object) -> TypeGuard[TokenBatch]:

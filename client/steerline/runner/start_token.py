@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from steerline.records import Info, Tokens
 from steerline.runner.block import PromptBlock
 from steerline.runner.checks import count_tokens
-from steerline.runner.task import Task, saes_with_bos
+from steerline.runner.task import Task, saes_with_bos, steered_sae_with_bos
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.positions import Positions, parse_positions
 from steerline_data.prompt import Prompt
@@ -51,10 +51,9 @@ def sae_that_needs_bos(spec: Spec, steers: Sequence[Steer], sets: Sequence[Vecto
     """Names an SAE that the call runs and that needs a start token, if the call's texts would have none."""
     if spec.bos or info.adds_bos:
         return None
-    trained_with_bos = saes_with_bos(info, sets)
-    if isinstance(spec, CaptureSpec) and spec.sae_name in trained_with_bos:
+    if isinstance(spec, CaptureSpec) and spec.sae_name in saes_with_bos(info, sets):
         return spec.sae_name
-    return next((steer.encoder for steer in steers if steer.encoder in trained_with_bos), None)
+    return steered_sae_with_bos(steers, info, sets)
 
 
 def warn_of_start_token(sae: str, spec: Spec, steers: Sequence[Steer]) -> None:

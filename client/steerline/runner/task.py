@@ -27,6 +27,7 @@ from steerline_data.errors import LowMassWarning, SteerlineError, error_context
 from steerline_data.generating import Token
 from steerline_data.labels import with_labels
 from steerline_data.prompt import Prompt
+from steerline_data.prompted_size import MOST_PROMPTED_BYTES, PromptedSize
 from steerline_data.sae import Sae
 from steerline_data.specs import (
     CaptureSpec,
@@ -78,6 +79,12 @@ class FirstWarnings:
 def saes_with_bos(info: Info, sets: Sequence[Vectors | Sae]) -> set[str]:
     """Names the SAEs, of the server's and among `sets`, that were trained on texts with a start token."""
     return {*info.saes_with_bos, *(sae.name for sae in sets if isinstance(sae, Sae) and sae.settings.bos)}
+
+
+def steered_sae_with_bos(steers: Sequence[Steer], info: Info, sets: Sequence[Vectors | Sae]) -> str | None:
+    """Names the first such SAE that a steer runs. The server then leads the steer's texts with a start token."""
+    with_bos = saes_with_bos(info, sets)
+    return next((steer.encoder for steer in steers if steer.encoder in with_bos), None)
 
 
 class CallPrompts(NamedTuple):
@@ -178,8 +185,12 @@ class Task(Generic[S]):
         """Returns the ids of the prompts that no request can hold, by row."""
         return {row: self.block.id(row) for row in self.block.prompts if self._prompt(row).size > self._room}
 
+    def prompted_bytes(self, row: int) -> int:
+        """Returns what the row counts against a call's MOST_PROMPTED_BYTES."""
+        return self._prompted_size.of(self.block.prompts[row]) if self._prompted_size else 0
+
     def batches(self, rows: range, extra_bytes: Mapping[int, int] | None = None) -> Iterator[CallPrompts]:
-        """Yields runs of consecutive prompts whose request and reply both fit a message.
+        """Yields runs of consecutive prompts whose request and reply both fit a message, and the server's limits.
 
         `extra_bytes` is what else the request will hold for each row.
         """
@@ -188,6 +199,7 @@ class Task(Generic[S]):
             most = min(most, max(MOST_PROMPTED_RUNS // self._prompted_cases, 1))
         first = rows.start
         used = 0
+        prompted_used = 0
         messages: list[pb.Prompt] = []
         for row in rows:
             if row in self.skipped:
@@ -201,14 +213,18 @@ class Task(Generic[S]):
                 )
             size = self._with_its_tokens(size)
             follows_a_gap = row != first + len(messages)
-            if used + size > self._room or len(messages) == most or follows_a_gap:
+            prompted_size = self.prompted_bytes(row)
+            overflows = used + size > self._room or prompted_used + prompted_size > MOST_PROMPTED_BYTES
+            if overflows or len(messages) == most or follows_a_gap:
                 if messages:
                     yield CallPrompts(range(first, first + len(messages)), messages)
                 first = row
                 used = 0
+                prompted_used = 0
                 messages = []
             messages.append(message)
             used += size
+            prompted_used += prompted_size
         if messages:
             yield CallPrompts(range(first, first + len(messages)), messages)
 
@@ -272,8 +288,8 @@ class Task(Generic[S]):
 
     async def _encoding(self, row: int, steers: Sequence[Steer]) -> pb.Encoding:
         """Returns the tokens that the row's prompt runs as, under these steers and its own."""
-        with_bos = saes_with_bos(self.info, self.sets)
-        bos = self.spec.bos or any(steer.encoder in with_bos for steer in [*steers, *self.block.prompts[row].steers])
+        all_steers = [*steers, *self.block.prompts[row].steers]
+        bos = self.spec.bos or steered_sae_with_bos(all_steers, self.info, self.sets) is not None
         packed = self.encodings.get(row) if self.encodings else None
         if packed is not None and bos == self.spec.bos:
             return pb.Prompt.FromString(packed).encoding
@@ -294,6 +310,10 @@ class Task(Generic[S]):
     @cached_property
     def _prompted_cases(self) -> int:
         return len(cases_in(self.spec).prompted)
+
+    @cached_property
+    def _prompted_size(self) -> PromptedSize | None:
+        return PromptedSize(self.spec) if isinstance(self.spec, CasesSpec) else None
 
     @cached_property
     def _generating(self) -> asyncio.Semaphore:

@@ -48,16 +48,18 @@ class Case(_message.Message):
     def __init__(self, name: _Optional[str] = ..., steers: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., system: _Optional[str] = ...) -> None: ...
 
 class Span(_message.Message):
-    __slots__ = ("name", "text", "start", "stop")
+    __slots__ = ("name", "text", "start", "stop", "own_reply")
     NAME_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
+    OWN_REPLY_FIELD_NUMBER: _ClassVar[int]
     name: str
     text: str
     start: int
     stop: int
-    def __init__(self, name: _Optional[str] = ..., text: _Optional[str] = ..., start: _Optional[int] = ..., stop: _Optional[int] = ...) -> None: ...
+    own_reply: bool
+    def __init__(self, name: _Optional[str] = ..., text: _Optional[str] = ..., start: _Optional[int] = ..., stop: _Optional[int] = ..., own_reply: bool = ...) -> None: ...
 
 class Gate(_message.Message):
     __slots__ = ("vector", "above", "below")

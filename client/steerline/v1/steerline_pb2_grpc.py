@@ -207,6 +207,7 @@ class SteerlineServiceServicer(object):
     def Train(self, request, context):
         """Finds vectors by gradient descent, under which the examples' replies are likely. It needs "gradients" among Info's
         readouts. A loss that diverges, or never improves on the held-out examples, fails the call with OUT_OF_RANGE.
+        If it stayed finite, the google.rpc.ErrorInfo's reason is NOT_LEARNED.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -14,7 +14,7 @@ from steerline_data.errors import SteerlineError, error_context
 from steerline_data.positions import Positions, Spans
 from steerline_server.calls.common import Backend, Request
 from steerline_server.calls.noise import from_the_start, pushes_for
-from steerline_server.calls.prompts import CheckedPrompt
+from steerline_server.calls.prompts import CheckedPrompt, bound_case
 from steerline_server.engines.edits.edit import Case, CaseList
 from steerline_server.engines.edits.from_steers import make_case
 from steerline_server.engines.edits.vector_resolver import VectorResolver
@@ -117,15 +117,15 @@ class Experiment:
 
     def prompted_case(self, place: int, spans: Spans, check: Callable[[Positions], None]) -> CaseList:
         """Returns a list of one case that has a system prompt, with the spans of its own tokens put in."""
-        case = self._made.prompted[place]
-        bound = {edit.positions: edit.positions.bound(spans) for edit in case}
-        for positions in bound.values():
-            check(positions)
-        return CaseList([tuple(replace(edit, positions=bound[edit.positions]) for edit in case)])
+        case = bound_case(self._made.prompted[place], spans)
+        for edit in case:
+            check(edit.positions)
+        return CaseList([case])
 
     def _with_positions(self, bound: dict[Positions, Positions]) -> CaseList:
         # The background's edits are known by their identity, so each must stay one object in all cases.
         distinct = {id(edit): edit for case in self._made.cases for edit in case}
+        # `bound` lacks only the "all" of the pushes that measure a prompted case's noise, which no steer need have.
         moved = {
             identity: replace(edit, positions=bound.get(edit.positions, edit.positions))
             for identity, edit in distinct.items()

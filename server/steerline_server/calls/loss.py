@@ -6,6 +6,7 @@ from contextlib import aclosing
 from functools import partial
 from typing import NamedTuple
 
+from steerline_data.cases import PromptedCase
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.positions import Positions, parse_positions
 from steerline_data.specs import LossSpec, check_acts_before
@@ -14,7 +15,7 @@ from steerline_server.calls.cases import in_messages
 from steerline_server.calls.common import Backend, NextRows, Request
 from steerline_server.calls.experiment import Experiment
 from steerline_server.calls.loss_tables import LossTables, Window
-from steerline_server.calls.prompted import PromptedRun, check_states_fit, prompts_by_system, run_experiment
+from steerline_server.calls.prompted import Baseline, PromptedRun, check_prompted_size, prompted_runs, run_experiment
 from steerline_server.calls.prompts import CheckedPrompt, check_prompts
 from steerline_server.calls.windows import positions_in
 from steerline_server.engines.items import Item
@@ -32,10 +33,13 @@ class _ScoredPiece(NamedTuple):
 
 
 async def loss(backend: Backend, spec: LossSpec, request: Request, usage: Usage) -> AsyncGenerator[NextRows]:
+    await asyncio.to_thread(check_prompted_size, spec, request)
     experiment = await asyncio.to_thread(Experiment, backend, spec.cases, request)
     texts = await asyncio.to_thread(check_prompts, backend, spec, request)
     windows = await asyncio.to_thread(_windows, backend, spec, experiment, texts)
-    prompted = await asyncio.to_thread(_prompted_runs, backend, spec, request, experiment, windows)
+    baselines = [Baseline(window.text, window.item) for window in windows]
+    make_run = partial(_run, spec, experiment)
+    prompted = await asyncio.to_thread(prompted_runs, backend, spec, request, baselines, make_run)
     noisy = experiment.pushes is not None
     tables = LossTables(texts, windows, prompted, experiment.labels, spec.per_token, noisy)
     label_bytes = experiment.label_bytes
@@ -78,31 +82,21 @@ def _windows(backend: Backend, spec: LossSpec, experiment: Experiment, texts: Se
     return windows
 
 
-def _prompted_runs(
-    backend: Backend, spec: LossSpec, request: Request, experiment: Experiment, windows: Sequence[Window]
-) -> list[list[PromptedRun]]:
-    """Returns each window's runs under the cases that have a system prompt. With those, a text is one window."""
-    by_system = prompts_by_system(backend, spec, request)
-    runs: list[list[PromptedRun]] = [[] for _ in windows]
-    for case in spec.cases.prompted:
-        for windows_runs, window in zip(runs, windows, strict=True):
-            text = by_system[case.system][window.text]
-            with error_context(f"{text}: case {case.name!r}"):
-                predicted = spec.predicted_under_a_system(len(text.context), text.spans)
-                check = partial(_check_steer, piece=Piece(text.context), end=predicted[-1])
-                cases = experiment.prompted_case(case.place, text.spans, check)
-            item = Item(text.context, cases, (OwnTokens(predicted),))
-            aligned = _ending(text.context, predicted) == _ending(window.item.tokens, window.places)
-            windows_runs.append(PromptedRun(case.place, item, aligned))
-    for window, windows_runs in zip(windows, runs, strict=True):
-        check_states_fit(backend, window.item, windows_runs)
-    return runs
+def _run(
+    spec: LossSpec, experiment: Experiment, case: PromptedCase, text: CheckedPrompt, baseline: Item
+) -> PromptedRun:
+    """Returns a text's run under a case that has a system prompt. With those, a text is one window."""
+    predicted = spec.predicted_under_a_system(len(text.context), text.spans)
+    check = partial(_check_steer, piece=Piece(text.context), end=predicted[-1])
+    item = Item(text.context, experiment.prompted_case(case.place, text.spans, check), (OwnTokens(predicted),))
+    return PromptedRun(case.place, item, aligned=_ending(item) == _ending(baseline))
 
 
-def _ending(tokens: Ids, predicted: Sequence[int]) -> tuple[Ids, list[int]]:
+def _ending(item: Item) -> tuple[Ids, list[int]]:
     """Returns a text's tokens from the first that is predicted, and the places of the predicted ones among them."""
-    first = predicted[0]
-    return tokens[first:], [position - first for position in predicted]
+    [readout] = item.readouts
+    first = readout.positions_read[0]  # whose state predicts the token after it
+    return item.tokens[first + 1 :], [position - first for position in readout.positions_read]
 
 
 def _scored_pieces(backend: Backend, spec: LossSpec, text: CheckedPrompt) -> Iterator[_ScoredPiece]:

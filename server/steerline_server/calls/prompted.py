@@ -4,7 +4,7 @@ An engine gives a KL only between the cases of one item. So such a case's last s
 are read and then patched into the baseline's item. That item's KL is exactly the case's.
 """
 
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -12,10 +12,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from steerline_data.cases import MOST_PROMPTED_RUNS, Cases
+from steerline_data.cases import MOST_PROMPTED_RUNS, PromptedCase
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.positions import positions_at
 from steerline_data.prompt import Prompt
+from steerline_data.prompted_size import MOST_PROMPTED_BYTES, PromptedSize
 from steerline_data.specs import CasesSpec
 from steerline_server.calls.cases import CaseRun, run_cases
 from steerline_server.calls.common import Backend, Request, prompt_name
@@ -47,9 +48,40 @@ class _WholeOutput(NamedTuple):
     states: NDArray[np.float32] | None  # [predictions, hidden], if they were read
 
 
-def prompts_by_system(backend: Backend, spec: CasesSpec, request: Request) -> dict[str, list[CheckedPrompt]]:
+class Baseline(NamedTuple):
+    """The item that runs a prompt as it was given."""
+
+    prompt: int  # its place in the request
+    item: Item
+
+
+def prompted_runs(
+    backend: Backend,
+    spec: CasesSpec,
+    request: Request,
+    baselines: Sequence[Baseline],
+    make_run: Callable[[PromptedCase, CheckedPrompt, Item], PromptedRun],
+) -> list[list[PromptedRun]]:
+    """Returns each baseline's runs under the cases that have a system prompt.
+
+    `make_run` is given the case, the prompt under its system prompt, and the baseline's item.
+    """
+    by_system = _prompts_by_system(backend, spec, request)
+    cases = spec.cases.prompted
+    all_runs = []
+    for baseline in baselines:
+        runs = []
+        for case in cases:
+            prompt = by_system[case.system][baseline.prompt]
+            with error_context(f"{prompt}: case {case.name!r}"):
+                runs.append(make_run(case, prompt, baseline.item))
+        _check_states_fit(backend, baseline.item, runs)
+        all_runs.append(runs)
+    return all_runs
+
+
+def _prompts_by_system(backend: Backend, spec: CasesSpec, request: Request) -> dict[str, list[CheckedPrompt]]:
     """Returns the request's prompts as each system prompt of the spec's cases makes them."""
-    _check_count(spec.cases, len(request.prompts))
     checked: dict[str, list[CheckedPrompt]] = {}
     for case in spec.cases.prompted:
         if case.system in checked:
@@ -65,11 +97,19 @@ def prompts_by_system(backend: Backend, spec: CasesSpec, request: Request) -> di
     return checked
 
 
-def _check_count(cases: Cases, prompts: int) -> None:
-    runs = prompts * len(cases.prompted)
+def check_prompted_size(spec: CasesSpec, request: Request) -> None:
+    """Refuses a call whose runs under system prompts are too many or too long. It tokenises nothing."""
+    runs = len(request.prompts) * len(spec.cases.prompted)
     if runs > MOST_PROMPTED_RUNS:
         raise OverLimit(
             f"{runs} runs under system prompts are over the limit of {MOST_PROMPTED_RUNS}; send fewer prompts at a time"
+        )
+    size = PromptedSize(spec)
+    total = sum(size.of(prompt) for prompt in request.prompts if isinstance(prompt, Prompt))
+    if total > MOST_PROMPTED_BYTES:
+        raise OverLimit(
+            f"{total} bytes of chats under system prompts are over the limit of {MOST_PROMPTED_BYTES}; send fewer "
+            "prompts at a time, or give fewer system prompts"
         )
 
 
@@ -108,7 +148,7 @@ def _groups(backend: Backend, items: Sequence[Item], prompted: Sequence[Sequence
     yield range(start, len(items))
 
 
-def check_states_fit(backend: Backend, baseline: Item, runs: Sequence[PromptedRun]) -> None:
+def _check_states_fit(backend: Backend, baseline: Item, runs: Sequence[PromptedRun]) -> None:
     """Refuses a prompt whose prompted cases need more states for their KL than a patch may hold."""
     size = sum(_with_states(backend, baseline, run).case_bytes for run in runs)
     backend.limits.check("patch_bytes", size, "bytes of states", "give fewer system prompts, or count fewer tokens")

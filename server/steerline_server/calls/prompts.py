@@ -31,8 +31,8 @@ from steerline_server.engines.edits.from_steers import check_positions, make_cas
 from steerline_server.engines.outputs import Output
 from steerline_server.engines.tokens import Ids
 from steerline_server.errors import NotFinite
-from steerline_server.tokenization.encoding import EncodedPrompt, Encoding, checked_encoding
-from steerline_server.tokenization.spans import find_spans, has_spans
+from steerline_server.tokenization.encoding import EncodedPrompt, Encoding, checked_encoding, encode_prompt
+from steerline_server.tokenization.spans import has_spans
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,7 +128,7 @@ class _PromptChecker:
                 encoding = self._encode(prompt, bos)
         if not self._any_length:
             self._backend.tokenizer.check_length(encoding.tokens)
-            case = _with_spans(case, encoding.spans)
+            case = bound_case(case, encoding.spans)
             has_long_choice = any(len(choice) > 1 for choice in encoding.tokens.choices)
             check_positions(case, len(encoding.tokens.context), self._continued or has_long_choice)
         identifier = str(row) if prompt.id is None else prompt.id
@@ -146,17 +146,17 @@ class _PromptChecker:
         return sae_name is not None and self._request.resolver.sae(sae_name).settings.bos
 
     def _encode(self, prompt: Prompt, bos: bool) -> Encoding:
-        tokenizer = self._backend.tokenizer
-        options = self._spec.template_options or {}
-        check_cancelled = self._request.check_cancelled
-        choices = prompt.choice_texts if prompt.choices else self._choices
-        with_spans = self._wants_spans_of(prompt)
-        bare = tokenizer.bare_tokens(prompt, choices, self._any_length, options, with_spans, check_cancelled)
-        tokens = tokenizer.in_context(prompt, bare, choices, bos, check_cancelled)
-        spans: Spans = {}
-        if with_spans and (self._windowed or not tokenizer.too_long(tokens)):
-            spans = find_spans(tokenizer, prompt, bare, options, bos, len(tokens.context))
-        return Encoding(tokens, spans, from_text=not prompt.token_ids)
+        return encode_prompt(
+            self._backend.tokenizer,
+            prompt,
+            self._spec.template_options or {},
+            bos=bos,
+            with_spans=self._wants_spans_of(prompt),
+            choices=prompt.choice_texts if prompt.choices else self._choices,
+            any_length=self._any_length,
+            windowed=self._windowed,
+            check_cancelled=self._request.check_cancelled,
+        )
 
     def _wants_spans_of(self, prompt: Prompt) -> bool:
         return has_spans(prompt) and (self._needs_spans or _name_spans(prompt.steers))
@@ -194,7 +194,7 @@ def _name_spans(steers: Sequence[Steer]) -> bool:
     return any(steer.parsed_positions().needs_spans for steer in steers)
 
 
-def _with_spans(case: Case, spans: Spans) -> Case:
+def bound_case(case: Case, spans: Spans) -> Case:
     """Returns the case with the spans that it names written as slices."""
     if not any(edit.positions.needs_spans for edit in case):
         return case

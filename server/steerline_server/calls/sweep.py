@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from steerline_data import schemas
+from steerline_data.cases import PromptedCase
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.positions import Positions
 from steerline_data.specs import SweepSpec
@@ -18,7 +19,7 @@ from steerline_server.calls.cases import CaseRun, in_messages
 from steerline_server.calls.common import Backend, NextRows, Request
 from steerline_server.calls.experiment import Experiment
 from steerline_server.calls.noise import Noise, push_effects_column
-from steerline_server.calls.prompted import PromptedRun, check_states_fit, prompts_by_system, run_experiment
+from steerline_server.calls.prompted import Baseline, PromptedRun, check_prompted_size, prompted_runs, run_experiment
 from steerline_server.calls.prompts import CheckedPrompt, check_prompts, key_columns
 from steerline_server.calls.score import LOW_MASS, Scores, low_mass_warning, score_columns, score_row_bytes
 from steerline_server.engines.items import Item
@@ -29,10 +30,12 @@ _COLLAPSE = 10  # where the baseline's mass is low already, a case is to blame i
 
 
 async def sweep(backend: Backend, spec: SweepSpec, request: Request, usage: Usage) -> AsyncGenerator[NextRows]:
+    await asyncio.to_thread(check_prompted_size, spec, request)
     experiment = await asyncio.to_thread(Experiment, backend, spec.cases, request)
     prompts = await asyncio.to_thread(check_prompts, backend, spec, request)
     items = await asyncio.to_thread(_items, backend, spec, experiment, prompts)
-    prompted = await asyncio.to_thread(_prompted_runs, backend, spec, request, experiment, items)
+    baselines = [Baseline(place, item) for place, item in enumerate(items)]
+    prompted = await asyncio.to_thread(prompted_runs, backend, spec, request, baselines, partial(_run, experiment))
     labels = experiment.labels
     label_bytes = experiment.label_bytes
     mass_watch = _MassWatch(backend, spec, labels)
@@ -70,21 +73,10 @@ def _items(backend: Backend, spec: SweepSpec, experiment: Experiment, prompts: S
     return items
 
 
-def _prompted_runs(
-    backend: Backend, spec: SweepSpec, request: Request, experiment: Experiment, items: Sequence[Item]
-) -> list[list[PromptedRun]]:
-    """Returns each prompt's runs under the cases that have a system prompt."""
-    by_system = prompts_by_system(backend, spec, request)
-    runs: list[list[PromptedRun]] = [[] for _ in items]
-    for case in spec.cases.prompted:
-        for prompts_runs, prompt in zip(runs, by_system[case.system], strict=True):
-            with error_context(f"{prompt}: case {case.name!r}"):
-                cases = experiment.prompted_case(case.place, prompt.spans, partial(_check_steer, prompt=prompt))
-            item = Item(prompt.context, cases, (Choices(prompt.choices),))
-            prompts_runs.append(PromptedRun(case.place, item, aligned=True))
-    for item, prompts_runs in zip(items, runs, strict=True):
-        check_states_fit(backend, item, prompts_runs)
-    return runs
+def _run(experiment: Experiment, case: PromptedCase, prompt: CheckedPrompt, baseline: Item) -> PromptedRun:
+    """Returns a prompt's run under a case that has a system prompt."""
+    cases = experiment.prompted_case(case.place, prompt.spans, partial(_check_steer, prompt=prompt))
+    return PromptedRun(case.place, Item(prompt.context, cases, (Choices(prompt.choices),)), aligned=True)
 
 
 def _check_steer(positions: Positions, prompt: CheckedPrompt) -> None:

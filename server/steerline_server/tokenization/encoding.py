@@ -1,14 +1,16 @@
-"""A prompt that comes with its tokens. Tokenize gives them to the caller, so that a job tokenises a prompt once."""
+"""A prompt's tokens and spans. Tokenize gives them to the caller, so that a job tokenises a prompt once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from steerline_data.errors import SteerlineError
 from steerline_data.positions import Spans
-from steerline_data.prompt import Choice
+from steerline_data.prompt import Choice, Prompt
 from steerline_data.steer import Steer
+from steerline_server.tokenization.chat import Options
 from steerline_server.tokenization.choice_tokens import PromptTokens, check_distinct
-from steerline_server.tokenization.tokens import Tokenizer
+from steerline_server.tokenization.spans import find_spans
+from steerline_server.tokenization.tokens import Tokenizer, never_cancelled
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +39,27 @@ class EncodedPrompt:
         if self.source.steers or self.source.source:
             raise SteerlineError("a source cannot have steers or a source of its own; its prompt's steers act on both")
         return replace(self, encoding=self.source.encoding, source=None)
+
+
+def encode_prompt(
+    tokenizer: Tokenizer,
+    prompt: Prompt,
+    options: Options,
+    *,
+    bos: bool,
+    with_spans: bool,
+    choices: Sequence[str] = (),
+    any_length: bool = False,
+    windowed: bool = False,
+    check_cancelled: Callable[[], None] = never_cancelled,
+) -> Encoding:
+    """Tokenises a prompt and its choices. One that is too long gets no spans, unless it will be cut into windows."""
+    bare = tokenizer.bare_tokens(prompt, choices, any_length, options, with_spans, check_cancelled)
+    tokens = tokenizer.in_context(prompt, bare, choices, bos, check_cancelled)
+    spans: Spans = {}
+    if with_spans and (windowed or not tokenizer.too_long(tokens)):
+        spans = find_spans(tokenizer, prompt, bare, options, bos, len(tokens.context))
+    return Encoding(tokens, spans, from_text=not prompt.token_ids)
 
 
 def checked_encoding(tokenizer: Tokenizer, encoding: Encoding, choices: Sequence[Choice], bos: bool) -> Encoding:

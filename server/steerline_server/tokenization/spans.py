@@ -45,7 +45,7 @@ def find_spans(
     implied = range(0)
     with suppress(SteerlineError):
         if prompt.prefill:
-            if held := in_context(range(len(bare.text) - len(prompt.prefill), len(bare.text) + 1)):
+            if held := in_context(range(len(bare.text) - len(prompt.prefill), len(bare.text))):
                 implied = range(held.start, context_length)
         elif prompt.ends_with_closed_turn:
             held = in_context(_last_turn(tokenizer, prompt, options, bare.text))

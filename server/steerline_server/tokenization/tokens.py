@@ -43,7 +43,7 @@ class BareTokens(NamedTuple):
     offsets: Offsets | None = None
 
 
-def _never_cancelled() -> None:
+def never_cancelled() -> None:
     pass
 
 
@@ -100,7 +100,7 @@ class Tokenizer:
         any_length: bool,
         options: Options,
         with_offsets: bool = False,
-        check_cancelled: Callable[[], None] = _never_cancelled,
+        check_cancelled: Callable[[], None] = never_cancelled,
     ) -> BareTokens:
         """Does the first half of `encode`. A tokenizer that is written in Python gives no offsets."""
         encode = partial(self._encode, check_cancelled=check_cancelled)
@@ -121,7 +121,7 @@ class Tokenizer:
         bare: BareTokens,
         choices: Sequence[str],
         bos: bool,
-        check_cancelled: Callable[[], None] = _never_cancelled,
+        check_cancelled: Callable[[], None] = never_cancelled,
     ) -> PromptTokens:
         """Does the second half of `encode`. A prompt that is far too long is not joined to its choices."""
         encode = partial(self._encode, check_cancelled=check_cancelled)
@@ -236,7 +236,7 @@ class Tokenizer:
         """Returns the text that starts with these tokens, special ones included."""
         return str(self.pretrained.decode(list(ids), clean_up_tokenization_spaces=False))
 
-    def _encode(self, texts: Iterable[str], check_cancelled: Callable[[], None] = _never_cancelled) -> Iterator[Ids]:
+    def _encode(self, texts: Iterable[str], check_cancelled: Callable[[], None] = never_cancelled) -> Iterator[Ids]:
         """Yields each text's tokens, with no special tokens added. The texts are taken to be of like lengths."""
         rest = iter(texts)
         for first in rest:

@@ -14,13 +14,15 @@ from steerline_data.readers.prompts.choices import ChoiceColumns
 from steerline_data.readers.prompts.prompt_format import PromptFormat
 from steerline_data.readers.prompts.rows import CommonCells, ConvertedRow, read_rows
 
+_OF_THE_PROMPT = ("prompt_ids", "prefill_tokens")
 _ALWAYS_KEPT = ("id", "case", "sample")
-# The next call's table may have columns of these names itself. It lets a label take the place of its `question`.
+# The columns that get `reply_` when they travel on, since the next call's table may have its own of the same names.
+# `question` keeps its name: if the next call is `complete`, a label takes the place of that column.
 _RENAMED = set(schemas.generations(monitored=True, cases=True, sampled=True).names) - {"question"}
 _TEXT_ALONE = "read the replies alone with --text-column text --ignore-column id"
 _NO_PROMPTS = (
-    "an earlier Steerline wrote it, or a label took the place of its prompt_ids or prefill_tokens; generate it again, "
-    f"or {_TEXT_ALONE}"
+    "an earlier Steerline wrote it, a label took the place of its prompt_ids or prefill_tokens, or its prefill's "
+    f"tokens could not be found without a tokenizer.json; generate it again, or {_TEXT_ALONE}"
 )
 
 
@@ -28,9 +30,17 @@ def holds_replies(table: UserTable, form: PromptFormat) -> bool:
     """Tells whether the table is one of `complete`, and no flag asks for only one of its columns."""
     if form.named_columns or form.ignores("text") or not form.reads(table, "token_ids"):
         return False
-    if "prompt_ids" in table.columns:
-        return not form.ignores("prompt_ids")
-    return "finish_reason" in table.columns
+    if _has_prompts(table):
+        return not any(map(form.ignores, _OF_THE_PROMPT))
+    # It may be one that lacks its prompts. No table of prompts has a row with both a text and token ids.
+    if "finish_reason" not in table.columns or "text" not in table.columns:
+        return False
+    cells = zip(table.column("text"), table.column("token_ids"), strict=True)
+    return any(not is_blank(text) and not is_blank(token_ids) for text, token_ids in cells)
+
+
+def _has_prompts(table: UserTable) -> bool:
+    return all(name in table.columns for name in _OF_THE_PROMPT)
 
 
 def read_replies(table: UserTable, form: PromptFormat) -> list[Prompt | EmptyRow]:
@@ -38,7 +48,7 @@ def read_replies(table: UserTable, form: PromptFormat) -> list[Prompt | EmptyRow
 
     The table's ids repeat for each case and sample, so the rows are numbered unless --id-column names a column.
     """
-    if "prompt_ids" not in table.columns:
+    if not _has_prompts(table):
         raise SteerlineError(f"{table.paths[0]} holds generated texts without their prompts: {_NO_PROMPTS}")
     if form.chat or form.system or form.prefill:
         raise SteerlineError(
@@ -47,7 +57,7 @@ def read_replies(table: UserTable, form: PromptFormat) -> list[Prompt | EmptyRow
         )
     contexts = table.column("prompt_ids")
     replies = table.column("token_ids")
-    prefills = table.column("prefill_tokens") if "prefill_tokens" in table.columns else [0] * len(table.rows)
+    prefills = table.column("prefill_tokens")
     choice_columns = ChoiceColumns(table, form)
 
     def convert(row: CommonCells) -> ConvertedRow[Prompt]:
@@ -61,7 +71,7 @@ def read_replies(table: UserTable, form: PromptFormat) -> list[Prompt | EmptyRow
             values=choice_columns.values(row.index),
             spans={**prompt.spans, **row.spans},
         )
-        return ConvertedRow(prompt, [[]])
+        return ConvertedRow(prompt, conversations=[[]])  # one prompt, which has no messages
 
     def has_no_reply(index: int) -> bool:
         return is_blank(replies[index])

@@ -9,6 +9,7 @@ from google.protobuf.message import Message
 from steerline import wire
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.errors import SteerlineError, error_context
+from steerline_data.positions import OWN_REPLY
 from steerline_data.prompt import check_values
 from steerline_data.specs import PatchSpec, Spec, TokenizeSpec
 from steerline_server.calls.common import AnyPrompt, Backend, Request, prompt_name
@@ -97,5 +98,7 @@ def _encoding(message: pb.Encoding) -> Encoding:
         if span.name in spans or span.text:
             raise SteerlineError("each span of an encoding needs a name of its own, and a start and a stop")
         spans[span.name] = range(span.start, span.stop)
+        if span.own_reply:
+            spans[OWN_REPLY] = spans[span.name]
     choices = tuple(tuple(choice.ids) for choice in message.choices)
     return Encoding(PromptTokens(tuple(message.context), choices), spans, message.from_text)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from steerline import wire
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.errors import error_context
-from steerline_data.positions import Spans
+from steerline_data.positions import OWN_REPLY, Spans
 from steerline_data.specs import TokenizeSpec
 from steerline_server.calls.common import Backend, Request
 from steerline_server.calls.prompts import CheckedPrompt, check_prompts
@@ -75,4 +75,8 @@ def _add_encoding(prompt: CheckedPrompt, result: pb.Tokens, room: int) -> int:
 
 
 def _span_messages(spans: Spans) -> list[pb.Span]:
-    return [pb.Span(name=name, start=span.start, stop=span.stop) for name, span in spans.items()]
+    return [
+        pb.Span(name=name, start=span.start, stop=span.stop, own_reply=name == "reply" and OWN_REPLY in spans)
+        for name, span in spans.items()
+        if name != OWN_REPLY
+    ]

@@ -8,8 +8,8 @@ from steerline_data.errors import SteerlineError, error_context
 from steerline_data.json_values import json_copy
 from steerline_data.prompt import Message, Prompt, message_text
 from steerline_server.tokenization.chat import THINKING_SWITCHES, ChatTemplate, Options, TemplateDefaults
+from steerline_server.tokenization.encoding import EncodedPrompt, encode_prompt
 from steerline_server.tokenization.reply_parser import REASONING_FIELDS
-from steerline_server.tokenization.spans import find_spans
 from steerline_server.tokenization.tokens import Tokenizer
 from steerline_server.transport.http.bodies import ConversationBody, load_json
 from steerline_server.transport.http.errors import BadField
@@ -22,13 +22,10 @@ class ChatPrompt:
     prompt: Prompt
     options: Options
 
-    def tokenised(self, tokenizer: Tokenizer, bos: bool) -> Prompt:
-        """Returns the chat's token ids. A message that is being continued is their reply."""
-        prompt = self.prompt
-        bare = tokenizer.bare_tokens(prompt, (), False, self.options, with_offsets=bool(prompt.prefill))
-        ids, _ = tokenizer.in_context(prompt, bare, (), bos)
-        spans = find_spans(tokenizer, prompt, bare, self.options, bos, len(ids))
-        return Prompt(token_ids=ids, spans={name: (span.start, span.stop) for name, span in spans.items() if span})
+    def tokenised(self, tokenizer: Tokenizer, bos: bool) -> EncodedPrompt:
+        """Returns the chat's tokens. A message that is being continued is their reply."""
+        encoding = encode_prompt(tokenizer, self.prompt, self.options, bos=bos, with_spans=bool(self.prompt.prefill))
+        return EncodedPrompt(encoding, id=None, choices=(), values=(), steers=(), source=None)
 
 
 def chat_prompt(template: ChatTemplate, body: ConversationBody) -> ChatPrompt:

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from steerline_data.generating import Sampling
-from steerline_data.prompt import Prompt
 from steerline_data.specs import GenerateSpec
-from steerline_server.calls.common import Backend, Request
+from steerline_server.calls.common import AnyPrompt, Backend, Request
 from steerline_server.calls.prompts import CheckedPrompt, check_prompts
 from steerline_server.tokenization.reply_parser import ReplyParser
 from steerline_server.tokenization.response_templates import TOOL_CALLS
@@ -86,7 +85,7 @@ def _steered_request(
 
 
 def _checked_prompts(
-    backend: Backend, spec: GenerateSpec, request: Request, prompts: Sequence[Prompt], body: GeneratingBody
+    backend: Backend, spec: GenerateSpec, request: Request, prompts: Sequence[AnyPrompt], body: GeneratingBody
 ) -> list[CheckedPrompt]:
     with_prompts = replace(request, prompts=prompts, rows=range(len(prompts)))
     continued = body.token_limit is None or body.token_limit > 1  # whether any generated token is run in its turn

@@ -109,7 +109,7 @@ class Routes:
             if has_prompt == bool(body.messages):
                 raise SteerlineError("give either prompt or messages")
             if body.prompt is None:
-                ids = chat_prompt(tokenizer.chat, body).tokenised(tokenizer, bos).token_ids
+                ids = chat_prompt(tokenizer.chat, body).tokenised(tokenizer, bos).encoding.tokens.context
             else:
                 ids = text_ids(tokenizer, body.prompt, body.add_special_tokens, bos, any_length=True)
             names = list(map(tokenizer.text, ids)) if body.return_token_strs else None
