@@ -9,7 +9,7 @@ from steerline_server.engines.torch.plain.sequences import Sequences
 
 
 def test_the_common_start_of_choices_is_read_from_one_sequence():
-    sequences = Sequences(SimpleNamespace(layers=2, rope_switch=0))
+    sequences = Sequences(SimpleNamespace(layers=2, is_past_rope_switch=lambda length: False))
     choices = Choices(((5, 6, 9), (5, 7, 9), (5, 8)))
     [rows] = sequences.add(Item((1, 2), CaseList([()]), (choices,)))
     assert [sequence.tokens for sequence in sequences.all] == [(1, 2, 5, 6), (1, 2, 5, 7)]
