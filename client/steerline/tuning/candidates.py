@@ -27,12 +27,12 @@ _TRAINED_BAND = (1 / 4, 3 / 4)
 # A dose of 1 is the difference of means itself, or the vector as it was trained.
 DOSES = {
     "means": (0.7, 1.0, 1.4, 2.0, 2.8, 4.0),
-    "train": (0.55, 0.7, 0.85, 1.0, 1.2, 1.45, 1.75, 2.1, 2.5),
+    "train": (0.7, 0.85, 1.0, 1.2, 1.45, 1.75, 2.1, 2.5, 3.0),
 }
 _OPENING_SHARE = 0.6  # of `max_tokens`
-_STEPS = 16
-_BATCH_SIZE = 4
-LEARNING_RATE = 0.03
+_STEPS = 14
+_BATCH_SIZE = 6
+LEARNING_RATE = 0.012  # Larger steps leave noise in the vector, which makes replies loop at a high dose.
 
 
 class Direction(NamedTuple):

@@ -14,8 +14,8 @@ from steerline_data.tuned.record import TRIALS_SCHEMA
 from steerline_data.vectors import Vectors
 
 _MOST_ROUNDS = 3
-_SATURATED = 0.95  # the trait at which a higher dose has nothing to add
-_FAR_BEHIND = 0.3  # in trait: a direction that far behind the leader is given up
+_FAR_BEHIND = 0.3  # in trait: a direction that never comes that near to the leader is given up
+_HARDLY_SHOWS = 0.2  # in trait: below it, the differences between doses are noise
 _REPLIES_FOR_KL = 4  # of each trial, since measuring a reply's cost takes as long as generating it
 
 
@@ -24,6 +24,7 @@ class Measured(NamedTuple):
 
     trait: float
     fluency: float
+    both: float  # trait x fluency, reply by reply
     kl: float | None  # over the first few
 
 
@@ -34,7 +35,7 @@ async def run_trials(
     questions: Sequence[str],
     least_fluency: float,
 ) -> dict[Trial, Measured]:
-    """Generates for the screen's best, and then moves each direction's dose to the highest that is fluent."""
+    """Generates for the screen's best, and then follows each direction's dose while that gains."""
     measured: dict[Trial, Measured] = {}
     trials = finalists(screened)
     for number in range(1, _MOST_ROUNDS + 1):
@@ -46,11 +47,9 @@ async def run_trials(
 
 
 def choose(measured: Mapping[Trial, Measured], least_fluency: float) -> Trial:
-    """Returns the trial with the most trait among those that are fluent. If none is, the best of both together."""
+    """Returns the trial with the most trait in fluent replies, among those that stay fluent if any does."""
     fluent = [trial for trial in measured if measured[trial].fluency >= least_fluency]
-    if not fluent:
-        return max(measured, key=lambda trial: measured[trial].trait * measured[trial].fluency)
-    return max(fluent, key=lambda trial: measured[trial].trait)
+    return max(fluent or measured, key=lambda trial: measured[trial].both)
 
 
 def trials_table(screened: Mapping[Trial, float], measured: Mapping[Trial, Measured], chosen: Trial) -> pl.DataFrame:
@@ -89,20 +88,25 @@ def finalists(screened: Mapping[Trial, float]) -> list[Trial]:
 
 
 def next_doses(measured: Mapping[Trial, Measured], least_fluency: float) -> list[Trial]:
-    """Returns, for each direction that may still win, the dose above its highest fluent one, or else a lower one."""
-    fluent = [trial for trial in measured if measured[trial].fluency >= least_fluency]
-    best_fluent_trait = max((measured[trial].trait for trial in fluent), default=0.0)
+    """Returns the untried doses that may be better, for each direction that may still win."""
+    leader = measured[choose(measured, least_fluency)]
     wanted = []
     for direction in dict.fromkeys(trial.direction for trial in measured):
-        tried = sorted(trial for trial in measured if trial.direction == direction)  # by dose
-        if max(measured[trial].trait for trial in tried) < best_fluent_trait - _FAR_BEHIND:
-            continue
-        still_fluent = [trial for trial in tried if trial in fluent]
-        if not still_fluent:
-            wanted.append(tried[0].moved(-1))
-        elif measured[still_fluent[-1]].trait < _SATURATED:
-            wanted.append(still_fluent[-1].moved(1))
-    return [trial for trial in wanted if trial not in measured]
+        tried = {trial: means for trial, means in measured.items() if trial.direction == direction}
+        if max(means.trait for means in tried.values()) >= leader.both - _FAR_BEHIND:
+            wanted += _doses_beside_the_best(tried, least_fluency)
+    return [trial for trial in dict.fromkeys(wanted) if trial not in measured]
+
+
+def _doses_beside_the_best(tried: Mapping[Trial, Measured], least_fluency: float) -> list[Trial]:
+    """Takes one direction's trials, which order by their dose."""
+    fluent = [trial for trial in tried if tried[trial].fluency >= least_fluency]
+    if not fluent:
+        return [min(tried).moved(-1)]
+    best = choose(tried, least_fluency)
+    if tried[best].trait < _HARDLY_SHOWS:
+        return [max(fluent).moved(1)]
+    return [best.moved(-1), best.moved(1)]
 
 
 async def _measure(
@@ -123,6 +127,7 @@ async def _measure(
     replies = await bench.stages.table(f"trials-{number}", make)
     measured = {}
     for trial in trials:
-        means = replies.filter(trial=trial.name).select(pl.mean(*Measured._fields))
+        of_trial = replies.filter(trial=trial.name).with_columns(both=pl.col("trait") * pl.col("fluency"))
+        means = of_trial.select(pl.mean(*Measured._fields))
         measured[trial] = Measured(**means.row(0, named=True))
     return measured
