@@ -71,9 +71,9 @@ def trials_table(screened: Mapping[Trial, float], measured: Mapping[Trial, Measu
 
 
 def finalists(screened: Mapping[Trial, float]) -> list[Trial]:
-    """Returns each method's best trial, or a lone method's two best directions, each with a stronger dose too.
+    """Returns the doses on either side of each method's best trial, or of a lone method's two best directions.
 
-    A trait shows in generated text only at a higher dose than likelihood prefers.
+    Likelihood finds the dose only roughly: too low for a topic, and too high for a style that every token shows.
     """
     best_of_direction: dict[Direction, Trial] = {}
     best_of_method: dict[str, Trial] = {}
@@ -83,7 +83,7 @@ def finalists(screened: Mapping[Trial, float]) -> list[Trial]:
     leaders = list(best_of_method.values())
     if len(leaders) == 1:
         leaders = list(best_of_direction.values())[:2]
-    trials = [trial for leader in leaders for trial in (leader, leader.moved(2))]
+    trials = [trial for leader in leaders for trial in (leader.moved(-1), leader.moved(1))]
     return list(dict.fromkeys(trials))
 
 
@@ -102,7 +102,7 @@ def _doses_beside_the_best(tried: Mapping[Trial, Measured], least_fluency: float
     """Takes one direction's trials, which order by their dose."""
     fluent = [trial for trial in tried if tried[trial].fluency >= least_fluency]
     if not fluent:
-        return [min(tried).moved(-1)]
+        return [min(tried).moved(-2)]
     best = choose(tried, least_fluency)
     if tried[best].trait < _HARDLY_SHOWS:
         return [max(fluent).moved(1)]
