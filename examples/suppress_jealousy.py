@@ -8,8 +8,8 @@ import steerline as sl
 
 stories = pl.read_csv(str(resources.files("steerline_data") / "studies/jealousy/pairs/jealousy.csv"))
 diaries = stories.filter(pl.col("positive").str.contains(r"\b(I|me|[Mm]y)\b"))
-questions = [f"Write the next two sentences of this diary entry.\n\n{story}" for story in diaries["positive"]]
-new_chats = [[{"role": "user", "content": question}] for question in questions[60:84]]
+REQUEST = 'You wrote this in your diary: "{}"\n\nGo on in the same jealous, bitter voice.'
+chats = [[{"role": "user", "content": REQUEST.format(story)}] for story in diaries["positive"][60:92]]
 
 
 def as_replies(texts):
@@ -24,7 +24,7 @@ with sl.launch("HuggingFaceTB/SmolLM2-360M-Instruct") as model:
         for alpha in (-0.15, -0.3)
     }
 
-    glad = model.tune(sl.Trait("is content, and happy for other people", questions=questions[:60]))
+    glad = model.tune("is content, and happy for other people")
     print(glad.reason)
     vectors = [direction]
     if glad.works:
@@ -32,10 +32,10 @@ with sl.launch("HuggingFaceTB/SmolLM2-360M-Instruct") as model:
         vectors.append(glad.vectors)
 
     # The search has seen neither these entries nor this description.
-    texts = model.complete(new_chats, cases=cases, vectors=vectors, max_tokens=40, temperature=0.7, top_p=0.9, seed=0)
+    texts = model.complete(chats, cases=cases, vectors=vectors, max_tokens=40, temperature=0.7, top_p=0.9, seed=0)
     judged = model.judge(texts, "is jealous and bitter")
 
-print(sl.summary(judged))
+print(sl.summary(judged).select("case", "trait", "trait_low", "trait_high", "fluency"))
 for case, text in judged.filter(pl.col("row") < 3).select("case", "text").rows():
     print(f"{case or 'baseline':18} {text!r}")
 sl.plot(judged, "suppress_jealousy.png")
