@@ -19,7 +19,7 @@ class Suite(Conformance, CaseConformance, GenerationConformance):
         for call, cause in [
             (lambda: client.capture(TEXTS, site="heads"), "has no site 'heads'; its sites are resid_post"),
             (lambda: client.capture(TEXTS, lens=3), "does not support 'lens'"),
-            (lambda: client.train(TEXTS), "the vllm engine does not support 'gradients'"),
+            (lambda: client.train(TEXTS), "does not support 'gradients'"),
             (lambda: client.lens(served.vectors), "does not support 'lens'"),
             (lambda: client.capture(TEXTS, encode=sae), "does not support 'features'"),
             (lambda: client.patch(TEXTS, TEXTS, CHOICES[0]), "does not support 'patch'"),
