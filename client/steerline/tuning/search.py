@@ -48,19 +48,25 @@ async def search(bench: Workbench, info: Info, questions: Questions, methods: Se
         return result(outcome="no steer works", reason=reason, replies=_to_read(attempts))
     screened = await screen(bench, candidates)
 
-    ordinary = await acting.untold(bench, questions.trial) if bench.trait.examples else attempts.filter(~pl.col("told"))
+    if bench.trait.examples:  # the model has not replied yet, and the examples do not say how fluent it is
+        ordinary = await acting.untold(bench, questions.trial)
+    else:
+        ordinary = attempts.filter(~pl.col("told"))
     needed_fluency = fluency_to_be_chosen(ordinary.select(pl.mean("fluency")).item())
     measured = await trials.run_trials(bench, candidates, screened, questions.trial, needed_fluency)
     chosen = trials.choose(measured, needed_fluency)
 
     system = acting.best_system_prompt(bench.trait, attempts)
     replies = await held_out_replies(bench, chosen, candidates.vectors, system, questions.held_out)
-    outcome, reason = await judge_check.doubt_of_default_judge(bench, attempts) or verdict(replies)
+    decided = await judge_check.doubt_of_default_judge(bench, attempts)
+    if decided is None:
+        decided = verdict(replies)
+    reason = decided.reason
     if "train" in methods and all(direction.method != "train" for direction in candidates.directions):
         reason += " Training found no vector, so only the means were tried."
     name = _vector_name(bench.trait)
     return result(
-        outcome=outcome,
+        outcome=decided.outcome,
         reason=reason,
         steers=[chosen.steer(name)],
         vectors=_chosen_vector(name, chosen, candidates.vectors, info, bench.spec),
@@ -78,7 +84,8 @@ def _to_read(attempts: pl.DataFrame) -> pl.DataFrame:
 def _vector_name(trait: Trait) -> str:
     """Returns the trait's name, or else one such as "talks-like-a-pirate"."""
     words = re.findall(r"\w+", trait.description.lower())
-    return trait.name or "-".join(words)[:_LONGEST_NAME].rstrip("-") or "tuned"
+    from_description = "-".join(words)[:_LONGEST_NAME].rstrip("-")
+    return trait.name or from_description or "tuned"
 
 
 def _chosen_vector(name: str, chosen: Trial, candidates: Vectors, info: Info, spec: TuneSpec) -> Vectors:
