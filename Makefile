@@ -84,8 +84,8 @@ bench-http: $(INSTALLED) $(LM_EVAL)
 	HF_HUB_DISABLE_TELEMETRY=1 HF_DATASETS_OFFLINE=1 PYTHONPATH=$(LM_EVAL) $(BIN)/python benchmarks/http_api.py $(BENCH)
 
 bench-steering: $(INSTALLED)
-	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/steering/run.py $(BENCH)
-	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/steering/speed.py
+	HF_HUB_DISABLE_TELEMETRY=1 PYTHONPATH=benchmarks $(BIN)/python -m steering.run $(BENCH)
+	HF_HUB_DISABLE_TELEMETRY=1 PYTHONPATH=benchmarks $(BIN)/python -m steering.speed
 	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/training.py
 
 bench-gpu: $(INSTALLED)

@@ -22,7 +22,8 @@ from lm_eval.tasks import TaskManager
 
 import steerline as sl
 from inputs import directions, story_prompts
-from run import SMALL, native_dtype
+from machine import native_dtype
+from run import SMALL
 from served import read_addresses
 from steerline_server.engines.torch.allocator import reuse_freed_memory
 from timing import Timed, timed

@@ -23,6 +23,7 @@ import summary
 import workloads
 from contenders import Contenders, Round
 from growth import growth, loss_memory
+from machine import describe_device, native_dtype
 from peers import Hooks
 from products import products
 from random_model import SHAPES, random_model
@@ -79,22 +80,6 @@ def arguments():
     args = parser.parse_args()
     args.dtype = args.dtype or native_dtype(args.device)
     return args
-
-
-def native_dtype(device):
-    """Returns bfloat16 on a GPU and on a CPU with units for it, and otherwise float32."""
-    if device != "cpu":
-        return "bfloat16"
-    features = torch.cpu.get_capabilities()
-    if any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")):
-        return "bfloat16"
-    return "float32"
-
-
-def describe_device(device):
-    if device == "cpu":
-        return f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads"
-    return torch.cuda.get_device_name(device)
 
 
 def names_by_model(args):

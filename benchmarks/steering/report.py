@@ -4,7 +4,8 @@ import statistics
 
 import polars as pl
 from scipy import stats
-from traits import DEVELOPMENT, HELD_OUT, IMPOSSIBLE
+
+from steering.traits import DEVELOPMENT, HELD_OUT, IMPOSSIBLE
 
 _SHOWN_ENOUGH = 0.7  # of the fluent replies
 _LEVEL = 0.05

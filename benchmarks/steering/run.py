@@ -11,11 +11,12 @@ import warnings
 from pathlib import Path
 
 import polars as pl
-from classifiers import is_fluent
-from report import report
-from traits import DEVELOPMENT, HELD_OUT, IMPOSSIBLE, QUESTIONS
 
 import steerline as sl
+from machine import native_dtype
+from steering.classifiers import is_fluent
+from steering.report import report
+from steering.traits import DEVELOPMENT, HELD_OUT, IMPOSSIBLE, QUESTIONS
 from steerline.judging.chats import chat
 from steerline.tuning.acting import tellings
 from steerline.tuning.workbench import TEMPERATURE, TOP_P
@@ -79,13 +80,14 @@ def main():
     traits = {trait.name: trait for trait in (*DEVELOPMENT, *HELD_OUT, *IMPOSSIBLE)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default=native_dtype("cpu"))
     parser.add_argument("--only", nargs="+", choices=traits, default=list(traits))
     parser.add_argument("--out", type=Path, default=Path("build/bench-steering"))
     parser.add_argument("--resume", action="store_true", help="keep the traits that the folder has")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
 
-    with sl.launch(options.model) as model:
+    with sl.launch(options.model, dtype=options.dtype, device="cpu") as model:
         unsteered = replies(model, [chat(question) for question in QUESTIONS])
         for name in options.only:
             path = options.out / f"{name}.json"

@@ -9,10 +9,9 @@ import time
 from collections import Counter
 from typing import NamedTuple
 
-from hooks import Hooks
-
 import steerline as sl
-from run import MODEL
+from steering.hooks import Hooks
+from steering.run import MODEL
 
 _RECORDED = ("complete", "capture", "train", "loss")
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from classifiers import negativity
+from steering.classifiers import negativity
 
 Scorer = Callable[[str], bool]  # tells whether a reply shows the trait
 

@@ -52,14 +52,15 @@ class Contrast:
             positive, negative = _sides_of_pairs(positive)
         positives = read_given(positive, "positive prompt")
         negatives = read_given(negative, "negative prompt")
-        if not positives.rows or not negatives.rows:
-            raise SteerlineError("each side needs at least one prompt")
         if paired:
             rows = [side for pair in zip(positives.rows, negatives.rows, strict=True) for side in pair]
             is_positive = np.arange(len(rows)) % 2 == 0
         else:
-            rows = positives.rows + negatives.rows
-            is_positive = np.arange(len(rows)) < len(positives.rows)
+            positive_rows = _without_empty(positives.rows)
+            rows = positive_rows + _without_empty(negatives.rows)
+            is_positive = np.arange(len(rows)) < len(positive_rows)
+        if is_positive.all() or not is_positive.any():
+            raise SteerlineError("each side needs at least one prompt")
         prompts = [_for_reading(row) for row in rows]
         return cls(prompts, is_positive, paired, unmasked=positives.unmasked + negatives.unmasked)
 
@@ -170,6 +171,11 @@ def _sides_of_pairs(pairs: object) -> tuple[list[object], list[object]]:
     if not members or len(proper_pairs) < len(members):
         raise SteerlineError("give the positive prompts and the negative ones, or a list of pairs of them")
     return [positive for positive, _ in proper_pairs], [negative for _, negative in proper_pairs]
+
+
+def _without_empty(rows: Sequence[Prompt | EmptyRow]) -> list[Prompt | EmptyRow]:
+    """Drops the rows that their reader has left out, such as a generation that gave no token."""
+    return [row for row in rows if not isinstance(row, EmptyRow)]
 
 
 def _for_reading(row: Prompt | EmptyRow) -> Prompt:

@@ -106,6 +106,18 @@ def test_a_row_without_a_token_is_left_out_and_the_others_keep_their_numbers(cli
     assert losses["row"].to_list() == [1]
 
 
+def test_extract_leaves_out_a_row_without_a_token(client, vectors, table):
+    withheld = client.complete(["the cat"], monitors=[sl.Monitor("a", 1, above=-1e9)], vectors=vectors)
+    plain = table.filter(pl.col("case").is_null())
+    steered = table.filter(case="a")
+    with warnings.catch_warnings(action="ignore"):
+        expected = client.extract(steered, plain, layers=[1])
+        extracted = client.extract(pl.concat([withheld, steered], how="diagonal"), plain, layers=[1])
+        with pytest.raises(sl.SteerlineError, match="each side needs at least one prompt"):
+            client.extract(withheld, plain)
+    np.testing.assert_allclose(extracted["direction"][1], expected["direction"][1], atol=1e-4)
+
+
 def test_a_label_takes_the_place_of_a_column_about_the_prompt(client):
     texts = client.complete(["the cat"], max_tokens=2, labels={"Question": ["mine"]})
     assert [name for name in texts.columns if name.lower() == "question"] == ["Question"]

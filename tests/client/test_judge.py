@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
+from scipy import stats
 
 import steerline as sl
 from steerline.judging import openai_style, served
@@ -243,6 +244,15 @@ def test_the_summary_has_each_case_with_intervals_over_prompts():
     )
     assert (steered["fluency"], steered["both"]) == pytest.approx((5 / 6, 3 / 6))
     assert (baseline["trait"], baseline["fluency"], baseline["both"]) == (None, 0.5, None)
+
+
+def test_the_summarys_effect_is_paired_by_prompt():
+    baseline = np.array([0.9, 0.2, 0.6, 0.4])
+    steered = np.array([0.7, 0.1, 0.3, 0.3])
+    samples = np.concatenate([baseline - 0.1, baseline + 0.1, steered])
+    table = pl.DataFrame({"row": [0, 1, 2, 3] * 3, "case": [None] * 8 + ["a"] * 4, "trait": samples, "fluency": 1.0})
+    summary = of_judged(table.reverse().lazy(), by=[]).select("effect_low", "effect_high")
+    assert summary.rows() == [pytest.approx(stats.ttest_rel(steered, baseline).confidence_interval()), (None, None)]
 
 
 def test_the_command_prints_a_summary_and_writes_a_folder(steerline, server, generated, tmp_path):

@@ -61,9 +61,9 @@ def test_only_pairs_that_really_differ_are_kept():
 def test_the_choice_is_the_most_trait_that_is_still_fluent():
     weak, right, broken = (Trial(Direction("train", (1,)), alpha) for alpha in (0.5, 1.0, 1.9))
     measured = {
-        weak: Measured(trait=0.3, fluency=0.95, both=0.29, kl=0.1),
-        right: Measured(trait=0.6, fluency=0.8, both=0.5, kl=0.5),
-        broken: Measured(trait=1.0, fluency=0.6, both=0.6, kl=3.0),
+        weak: Measured(trait=0.3, fluency=0.95, merit=0.29, kl=0.1),
+        right: Measured(trait=0.6, fluency=0.8, merit=0.5, kl=0.5),
+        broken: Measured(trait=1.0, fluency=0.6, merit=0.6, kl=3.0),
     }
     assert choose(measured, least_fluency=0.7) == right
     assert choose(measured, least_fluency=0.9) == weak
@@ -83,7 +83,7 @@ def test_the_choice_is_the_most_trait_that_is_still_fluent():
 def test_the_dose_moves_towards_the_most_fluent_trait(tried, expected):
     direction = Direction("train", (1,))
     measured = {
-        Trial(direction, alpha): Measured(trait, fluency, both=trait * fluency, kl=None)
+        Trial(direction, alpha): Measured(trait, fluency, merit=trait * fluency, kl=None)
         for alpha, (trait, fluency) in tried.items()
     }
     assert [trial.alpha for trial in next_doses(measured, least_fluency=0.7)] == expected

@@ -24,7 +24,7 @@ class Measured(NamedTuple):
 
     trait: float
     fluency: float
-    both: float  # trait x fluency, reply by reply
+    merit: float  # trait x fluency, reply by reply
     kl: float | None  # over the first few
 
 
@@ -49,7 +49,7 @@ async def run_trials(
 def choose(measured: Mapping[Trial, Measured], least_fluency: float) -> Trial:
     """Returns the trial with the most trait in fluent replies, among those that stay fluent if any does."""
     fluent = [trial for trial in measured if measured[trial].fluency >= least_fluency]
-    return max(fluent or measured, key=lambda trial: measured[trial].both)
+    return max(fluent or measured, key=lambda trial: measured[trial].merit)
 
 
 def trials_table(screened: Mapping[Trial, float], measured: Mapping[Trial, Measured], chosen: Trial) -> pl.DataFrame:
@@ -93,7 +93,7 @@ def next_doses(measured: Mapping[Trial, Measured], least_fluency: float) -> list
     wanted = []
     for direction in dict.fromkeys(trial.direction for trial in measured):
         tried = {trial: means for trial, means in measured.items() if trial.direction == direction}
-        if max(means.trait for means in tried.values()) >= leader.both - _FAR_BEHIND:
+        if max(means.trait for means in tried.values()) >= leader.merit - _FAR_BEHIND:
             wanted += _doses_beside_the_best(tried, least_fluency)
     return [trial for trial in dict.fromkeys(wanted) if trial not in measured]
 
@@ -127,7 +127,7 @@ async def _measure(
     replies = await bench.stages.table(f"trials-{number}", make)
     measured = {}
     for trial in trials:
-        of_trial = replies.filter(trial=trial.name).with_columns(both=pl.col("trait") * pl.col("fluency"))
+        of_trial = replies.filter(trial=trial.name).with_columns(merit=pl.col("trait") * pl.col("fluency"))
         means = of_trial.select(pl.mean(*Measured._fields))
         measured[trial] = Measured(**means.row(0, named=True))
     return measured

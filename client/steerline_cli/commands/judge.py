@@ -51,6 +51,8 @@ def judge(
     summary = of_judged(judged.lazy(), by=[]).drop("layer", "alpha", strict=False)
     echo_table(drop_null_columns(summary.with_columns(pl.col("^case$").fill_null("(baseline)"))))
     echo("`both` is the share of replies whose trait and fluency are 0.5 or more.")
+    if "effect" in summary.columns:
+        echo("`effect` is the change in the trait from each prompt's baseline.")
     if not all(reply.question for reply in replies_in(table)):
         echo("A reply with no `question` was not checked for ignoring it.")
     if out:

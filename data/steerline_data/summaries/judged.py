@@ -12,25 +12,40 @@ _CASE_COLUMNS = ["case", "layer", "alpha"]  # with `vector`, a plot would split 
 
 
 def of_judged(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
-    """Returns each case's mean `trait` and `fluency`, with their intervals, and the share of replies with both."""
+    """Returns each case's mean `trait` and `fluency`, and the share of replies with `both`, with their intervals.
+
+    Where there is a baseline, `effect` is the change in `trait` from each prompt's own.
+    """
     keys = distinct(*by, *(column for column in _CASE_COLUMNS if has_columns(frame, column)))
     if not has_columns(frame, "row"):
         frame = frame.with_row_index("row")
     replies = frame.select(*distinct("row", *keys, "trait", "fluency")).collect()
     has_both = SHOWS_TRAIT & IS_FLUENT
     replies = replies.with_columns(both=pl.when(pl.col("trait").is_not_null()).then(has_both.cast(pl.Float64)))
+    measures = ["fluency", "both"]
+    if "case" in keys and replies["case"].has_nulls():
+        replies = replies.with_columns(effect=_change_from_baseline("trait"))
+        measures.append("effect")
     summary = _mean(replies, keys, "trait")
-    for measure in ("fluency", "both"):
+    for measure in measures:
         means = _mean(replies, keys, measure)
         summary = summary.hstack(means.select(measure, f"{measure}_low", f"{measure}_high"))
     return summary
+
+
+def _change_from_baseline(measure: str) -> pl.Expr:
+    """Is null in the baseline, and for a prompt that has none. A baseline of several samples is their mean."""
+    is_baseline = pl.col("case").is_null()
+    baseline = pl.col(measure).filter(is_baseline).mean().over("row")
+    return pl.when(~is_baseline).then(pl.col(measure) - baseline)
 
 
 def _mean(replies: pl.DataFrame, keys: list[str], measure: str) -> pl.DataFrame:
     """Returns the mean of the values that are not null. A prompt's samples are not independent, so count as one."""
     samples = replies.group_by(distinct("row", *keys), maintain_order=True)
     prompts = samples.agg(_amount=pl.col(measure).sum(), _weight=pl.col(measure).count())
-    means = estimate(prompts, keys, measure).with_columns(pl.col("low", "high").clip(0, 1))
+    lowest = -1 if measure == "effect" else 0
+    means = estimate(prompts, keys, measure).with_columns(pl.col("low", "high").clip(lowest, 1))
     return means.rename({"low": f"{measure}_low", "high": f"{measure}_high"})
 
 

@@ -1,0 +1,1 @@
+"""`make bench-steering`: how well, and how fast, `tune` finds a steer."""
