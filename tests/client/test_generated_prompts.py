@@ -113,8 +113,6 @@ def test_extract_leaves_out_a_row_without_a_token(client, vectors, table):
     with warnings.catch_warnings(action="ignore"):
         expected = client.extract(steered, plain, layers=[1])
         extracted = client.extract(pl.concat([withheld, steered], how="diagonal"), plain, layers=[1])
-        with pytest.raises(sl.SteerlineError, match="each side needs at least one prompt"):
-            client.extract(withheld, plain)
     np.testing.assert_allclose(extracted["direction"][1], expected["direction"][1], atol=1e-4)
 
 

@@ -43,6 +43,20 @@ def test_a_product_is_exact_for_any_shape_and_a_nan_stays_in_its_row(kernels, in
         assert_rounded_once(gated(x), torch.nn.functional.silu(exact_gate(x.double())) * exact_up(x.double()))
 
 
+@torch.enable_grad()
+def test_float32_inputs_keep_sixteen_bits_and_have_a_gradient(kernels):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(64, 70, dtype=kernels.dtype)
+    exact = copy.deepcopy(layer).double()
+    x = torch.randn(9, 64, requires_grad=True)
+    ours = modules.Linear(kernels, weights(layer), unrounded=True).of_float32(x)
+    expected = exact(x.double())
+    torch.testing.assert_close(ours.double(), expected, rtol=0, atol=2**-16)
+    [gradient] = torch.autograd.grad(ours.sum(), x)
+    [expected_gradient] = torch.autograd.grad(expected.sum(), x)
+    torch.testing.assert_close(gradient, expected_gradient, rtol=2**-8, atol=1e-6)
+
+
 def test_silu_is_exact_far_from_zero(kernels):
     gate, up = (torch.nn.Linear(2, 1, False, dtype=kernels.dtype) for _ in range(2))
     gate.weight[0] = torch.tensor([1, 0])  # so the first input is the gate, and the second its value

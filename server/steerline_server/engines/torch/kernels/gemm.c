@@ -204,28 +204,40 @@ void gemm(void *out, const real *x, const words *panels, const float *bias, int6
     }
 }
 
-// Where the weight of one input and one output lies in a panel, counted in `real`s.
-INLINE int64_t place_in_panel(int64_t input, int64_t output) {
-    return (input / REALS_PER_WORD * PANEL + output) * REALS_PER_WORD + input % REALS_PER_WORD;
+// A cell is the weights of one word of inputs, for as many outputs. It lies in one piece in a panel's transpose too.
+enum { CELLS = PANEL / REALS_PER_WORD };  // across a panel
+#ifdef BFLOAT16
+typedef uint64_t cell __attribute__((may_alias, aligned(2)));
+
+// Transposes 2 x 2 weights, by swapping the middle two.
+INLINE cell transposed_cell(cell weights) {
+    uint64_t difference = (weights ^ weights >> 16) & 0xffff0000;
+    return weights ^ difference ^ difference << 16;
 }
+#else
+typedef word cell;
+
+INLINE cell transposed_cell(cell weights) { return weights; }
+#endif
 
 // Packs the transpose of some panels, so that `gemm` takes a gradient from their outputs back to their inputs.
-//   transposed:  [ceil(inputs / PANEL), panel_count * PANEL / REALS_PER_WORD, PANEL] words
-//   panels:      [panel_count, inputs / REALS_PER_WORD, PANEL] words
-void transpose_panels(real *transposed, const real *panels, int64_t panel_count, int64_t inputs) {
-    int64_t outputs = panel_count * PANEL;
-#pragma omp parallel for if (outputs * inputs > WORTH_THREADS)
+//   transposed:  [ceil(inputs / PANEL), panel_count * CELLS, CELLS] cells
+//   panels:      [panel_count, inputs / REALS_PER_WORD, CELLS] cells
+void transpose_panels(cell *transposed, const cell *panels, int64_t panel_count, int64_t inputs) {
+    int64_t depth = inputs / REALS_PER_WORD;
+#pragma omp parallel for if (panel_count * PANEL * inputs > WORTH_THREADS)
     for (int64_t panel = 0; panel < panel_count; panel++) {
         // A square of PANEL inputs and PANEL outputs lies in one piece on both sides, and fits the first cache.
-        for (int64_t first_input = 0; first_input < inputs; first_input += PANEL) {
-            const real *restrict from = panels + (panel * inputs + first_input) * PANEL;
-            real *restrict to = transposed + first_input * outputs + panel * PANEL * PANEL;
-            int64_t count = least(PANEL, inputs - first_input);
+        for (int64_t first = 0; first < depth; first += CELLS) {
+            const cell *restrict from = panels + (panel * depth + first) * CELLS;
+            cell *restrict to = transposed + (first * panel_count + panel * CELLS) * CELLS;
+            int64_t count = least(CELLS, depth - first);
             for (int64_t i = 0; i < count; i++) {
-                UNROLLED for (int o = 0; o < PANEL; o++) to[place_in_panel(o, i)] = from[place_in_panel(i, o)];
+                const cell *row = from + i * CELLS;
+                UNROLLED for (int o = 0; o < CELLS; o++) to[o * CELLS + i] = transposed_cell(row[o]);
             }
-            for (int64_t i = count; i < PANEL; i++) {
-                for (int o = 0; o < PANEL; o++) to[place_in_panel(o, i)] = 0;
+            for (int64_t i = count; i < CELLS; i++) {
+                for (int o = 0; o < CELLS; o++) to[o * CELLS + i] = 0;
             }
         }
     }

@@ -48,6 +48,18 @@ class Linear(torch.nn.Module):
             columns = (silu(gate) * up).flatten(-2)
         return columns[..., : self._outputs]
 
+    def of_float32(self, x: torch.Tensor) -> torch.Tensor:
+        """Multiplies float32 inputs by an `unrounded` layer in bfloat16, in far less time than widening it would take.
+
+        An input is its rounding plus a remainder, and the two together keep 16 of its bits, where one keeps 8.
+        """
+        dtype = self._kernels.dtype
+        rounded = x.to(dtype)
+        remainder = self._kernels.checked((x - rounded).detach().to(dtype), self._inputs)
+        out = x.new_empty((*x.shape[:-1], self._outputs))
+        _gemm(self._kernels, out, remainder, self._panels, torch.zeros_like(self._bias), gated=False)
+        return out.add_(self(rounded))
+
     def _product(self, x: torch.Tensor, outputs: int, gated: bool) -> torch.Tensor:
         out = x.new_empty((*x.shape[:-1], outputs), dtype=self._output_dtype)
         _gemm(self._kernels, out, x, self._panels, self._bias, gated)

@@ -28,6 +28,7 @@ from steerline_server.engines.torch.attention.interface import (
 from steerline_server.engines.torch.attention.tiled import TiledAttention
 from steerline_server.engines.torch.kernels.attention import DIM_STEP, CompiledAttention
 from steerline_server.engines.torch.kernels.library import Kernels, find_kernels
+from steerline_server.engines.torch.kernels.modules import Linear
 from steerline_server.engines.torch.kernels.softmax import CompiledSoftmax, Softmax
 from steerline_server.engines.torch.kernels.swap import Swapper
 from steerline_server.engines.torch.models.architectures import CannotShare, Family, decoder_blocks, kv_shape
@@ -180,11 +181,15 @@ class Decoder:
         return output[0]  # of [1, rows, hidden]
 
     def logits(self, h: torch.Tensor) -> torch.Tensor:
-        """Returns [rows, vocabulary] from the last block's output. The product is in float32, unless quantised."""
+        """Returns [rows, vocabulary] from the last block's output. The sums are in float32, unless quantised."""
         if self.dtype == torch.float32 or self._linear_head is None:
             return self.sampling_logits(h)  # there is nothing to widen
         states = self._after_blocks(h.float())
-        return self._family.logits(self._config, all_float32_logits(self._linear_head, states))
+        if isinstance(self._fast_head, Linear):
+            logits = self._fast_head.of_float32(states)
+        else:
+            logits = all_float32_logits(self._linear_head, states)
+        return self._family.logits(self._config, logits)
 
     def logits_of(self, h: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
         """Returns `logits(h)[:, tokens]`, without computing the other tokens' logits where that can be avoided."""
