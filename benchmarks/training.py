@@ -1,4 +1,4 @@
-"""A step of `train` at the middle layer, beside transformers with a forward hook and autograd, in float32 on a CPU.
+"""A step of `train` at the middle layer, beside transformers with a forward hook and autograd, on a CPU.
 
 Both take the same examples, all of them in each step, and measure the same held-out examples after it. They must reach
 the same losses. Prints Markdown.
@@ -16,12 +16,14 @@ import torch
 import transformers
 
 import steerline as sl
+from machine import describe_device, native_dtype
+from steerline_server.engines.torch.allocator import reuse_freed_memory
 
 _TRAINED = 8
 _HELD_OUT = 2
 _REPLY_TOKENS = 48
 _LEARNING_RATE = 0.04
-_TOLERANCE = 1e-3  # in nats
+_TOLERANCES = {"float32": 1e-3, "bfloat16": 0.05}  # in nats
 _TOPICS = ["tea", "tides", "chess", "bread", "comets", "bees", "maps", "violins", "glaciers", "lighthouses"]
 _REPLY = (
     "Arr, matey, so ye be askin' about {topic}! Gather round and heed an old sailor, for I have crossed the seven seas "
@@ -104,16 +106,15 @@ def by_hooks(model, training, held_out, steps):
         def add(module, args, states):
             nonlocal unit
             if measures_unit:
-                norms = [
-                    of_text[chosen].norm(dim=1).median() for of_text, chosen in zip(states, batch.predicts, strict=True)
-                ]
+                by_text = zip(states.float(), batch.predicts, strict=True)
+                norms = [of_text[chosen].norm(dim=1).median() for of_text, chosen in by_text]
                 unit = statistics.median(map(float, norms)) / math.sqrt(hidden)
-            return states if unit is None else states + batch.predicts[..., None] * (unit * parameter)
+            return states if unit is None else states + batch.predicts[..., None] * (unit * parameter).to(states.dtype)
 
         with block.register_forward_hook(add):
             final = decoder(input_ids=batch.ids[:, :-1], use_cache=False).last_hidden_state
         # The replies are of one length, so the mean over tokens is the mean over examples.
-        return torch.nn.functional.cross_entropy(model.lm_head(final[batch.predicts]), batch.targets)
+        return torch.nn.functional.cross_entropy(model.lm_head(final[batch.predicts]).float(), batch.targets)
 
     for batch in (training, held_out):
         batch.predicts = batch.predicts[:, :-1]  # the last token predicts nothing, and is not run
@@ -138,19 +139,20 @@ def by_hooks(model, training, held_out, steps):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default=native_dtype("cpu"))
     parser.add_argument("--steps", type=int, default=6, choices=range(2, 31), metavar="2-30")
     options = parser.parse_args()
     examples = make_examples(transformers.AutoTokenizer.from_pretrained(options.model))
-    with sl.launch(options.model, dtype="float32", device="cpu") as client:
+    with sl.launch(options.model, dtype=options.dtype, device="cpu") as client:
         ours, held_out = by_steerline(client, examples, options.steps)
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).requires_grad_(False)
+    reuse_freed_memory()
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype).requires_grad_(False)
     training = [example for number, example in enumerate(examples) if number not in held_out]
     theirs = by_hooks(model, Batch(training), Batch([examples[number] for number in held_out]), options.steps)
 
-    print(
-        f"{options.model}: {_TRAINED} replies of {_REPLY_TOKENS} tokens in a step, {torch.get_num_threads()} threads\n"
-    )
+    print(f"{options.model} in {options.dtype}, on {describe_device('cpu')}")
+    print(f"A step has {_TRAINED} replies of {_REPLY_TOKENS} tokens.\n")
     print("| Seconds | Steerline | Hooks | Ratio |\n|---|---|---|---|")
     for which in Clock._fields:
         parts = ("a step", f"all {options.steps} steps, from cold")
@@ -159,7 +161,7 @@ def main():
     difference = max(abs(our - their) for our, their in zip(ours.losses, theirs.losses, strict=True))
     first, last = ours.losses[0], ours.losses[options.steps - 1]
     print(f"\nThe loss went from {first:.3f} to {last:.3f}. The two differ by at most {difference:.1e}.")
-    if difference > _TOLERANCE:
+    if difference > _TOLERANCES[options.dtype]:
         raise SystemExit("The two did not reach the same losses")
 
 

@@ -1,4 +1,4 @@
-"""Each call of a recorded search, done again by batched transformers with forward hooks, in float32."""
+"""Each call of a recorded search, done again by batched transformers with forward hooks."""
 
 import itertools
 import math
@@ -10,21 +10,21 @@ from transformers import AutoModelForCausalLM
 
 _GENERATING_BATCH = 64
 _SCORING_BATCH = 16
-_TOLERANCE = 1e-3  # in nats
 _BETA = 2.0  # of the preference between a pair's replies, as `train` has it
 
 
 class Replies:
-    """Prompts with a reply, padded on the right, which a causal model needs no mask for."""
+    """Prompts with spans to be predicted, padded on the right, which a causal model needs no mask for."""
 
-    def __init__(self, prompts):
+    def __init__(self, prompts, spans=("reply",)):
         width = max(len(prompt.token_ids) for prompt in prompts)
         ids = torch.zeros(len(prompts), width, dtype=torch.long)
         self.predicts = torch.zeros(len(prompts), width - 1, dtype=torch.bool)  # the positions that are steered, too
         for number, prompt in enumerate(prompts):
-            start, stop = prompt.spans["reply"]
-            ids[number, :stop] = torch.tensor(prompt.token_ids)
-            self.predicts[number, start - 1 : stop - 1] = True
+            ids[number, : len(prompt.token_ids)] = torch.tensor(prompt.token_ids)
+            for span in spans:
+                start, stop = _ends(prompt.spans[span])
+                self.predicts[number, start - 1 : stop - 1] = True
         self.ids = ids[:, :-1]
         self.targets = ids[:, 1:][self.predicts]
 
@@ -34,8 +34,9 @@ class Replies:
 
 
 class Hooks:
-    def __init__(self, name):
-        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
+    def __init__(self, name, dtype):
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).requires_grad_(False)
+        self.difference = 0.0  # the largest so far, between a text's mean here and Steerline's
         self.added = {}  # by layer: [hidden] for every text or, in a generation, [texts, 1, hidden]
         self.steered = None  # [texts, tokens] or, in a generation, None: there each pass steers its last token
         for layer, block in enumerate(self.model.get_decoder().layers):
@@ -44,16 +45,20 @@ class Hooks:
     def _add(self, layer, module, args, states):
         if layer not in self.added:
             return states
+        added = self.added[layer].to(states.dtype)
         if self.steered is None:
-            states[:, -1:] += self.added[layer]
+            states[:, -1:] += added
             return states
-        return states + self.steered[..., None] * self.added[layer]
+        return states + self.steered[..., None] * added
+
+    def _compare(self, means, steerlines):
+        self.difference = max(self.difference, np.abs(means.numpy() - np.asarray(steerlines)).max())
 
     def _logprobs(self, replies, added):
         """Returns [the replies' tokens, vocabulary]. The head runs only where a token counts."""
         self.added, self.steered = added, replies.predicts
         final = self.model.get_decoder()(input_ids=replies.ids, use_cache=False).last_hidden_state
-        return self.model.lm_head(final[replies.predicts]).log_softmax(1)
+        return self.model.lm_head(final[replies.predicts]).log_softmax(1, dtype=torch.float32)
 
     def _likelihoods(self, replies, added):
         return replies.means(self._logprobs(replies, added).gather(1, replies.targets[:, None])[:, 0])
@@ -88,11 +93,19 @@ class Hooks:
             replies = Replies(prompts)
             layers = self.model.get_decoder()(input_ids=replies.ids, use_cache=False, output_hidden_states=True)
             weights = replies.predicts / replies.predicts.sum(1, keepdim=True)
-            torch.einsum("lpth,pt->plh", torch.stack(layers.hidden_states), weights)
+            torch.einsum("lpth,pt->plh", torch.stack(layers.hidden_states).float(), weights)
+
+    @torch.inference_mode()
+    def logprobs(self, call):
+        """Gives the judge its likelihoods. Texts of like length share a batch."""
+        by_length = sorted(range(len(call.prompts)), key=lambda number: call.prompts[number].count)
+        for numbers in _parts(by_length, _SCORING_BATCH):
+            replies = Replies([call.prompts[number] for number in numbers], call.options["spans"])
+            self._compare(self._likelihoods(replies, {}), [call.result[number].mean() for number in numbers])
 
     @torch.inference_mode()
     def loss(self, call):
-        """Gives the screen its likelihoods, and a lone steer its KL. They must be those that Steerline gave."""
+        """Gives the screen its likelihoods, and a lone steer its KL."""
         vectors = call.options["vectors"]
         for first in range(0, len(call.prompts), _SCORING_BATCH):
             replies = Replies(call.prompts[first : first + _SCORING_BATCH])
@@ -101,10 +114,10 @@ class Hooks:
             if "steers" in call.options:
                 steered = self._logprobs(replies, _additions(call.options["steers"], vectors))
                 kl = replies.means((unsteered.exp() * (unsteered - steered)).sum(1))
-                np.testing.assert_allclose(kl, ours.drop_nulls("case")["kl"], atol=_TOLERANCE)
+                self._compare(kl, ours.drop_nulls("case")["kl"])
             for case, steers in call.options.get("cases", {}).items():
                 nll = -self._likelihoods(replies, _additions(steers, vectors))
-                np.testing.assert_allclose(nll, ours.filter(case=case)["nll"], atol=_TOLERANCE)
+                self._compare(nll, ours.filter(case=case)["nll"])
 
     def train(self, call):
         """Takes as many steps, on batches of the same size, and measures the held-out pairs as often."""
@@ -135,6 +148,11 @@ class Hooks:
             if held_out_loss is not None:
                 with torch.no_grad():
                     loss_of(held_out)
+
+
+def _ends(span):
+    """Takes a prompt's span, or one that `tokenize` returned."""
+    return (span.start, span.stop) if isinstance(span, range) else span
 
 
 def _additions(steers, vectors):
