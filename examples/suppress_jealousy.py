@@ -35,7 +35,7 @@ with sl.launch("HuggingFaceTB/SmolLM2-360M-Instruct") as model:
     texts = model.complete(chats, cases=cases, vectors=vectors, max_tokens=40, temperature=0.7, top_p=0.9, seed=0)
     judged = model.judge(texts, "is jealous and bitter")
 
-print(sl.summary(judged).select("case", "trait", "trait_low", "trait_high", "fluency"))
+print(sl.summary(judged).select("case", "trait", "effect", "effect_low", "effect_high", "fluency"))
 for case, text in judged.filter(pl.col("row") < 3).select("case", "text").rows():
     print(f"{case or 'baseline':18} {text!r}")
 sl.plot(judged, "suppress_jealousy.png")

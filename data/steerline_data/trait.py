@@ -67,9 +67,9 @@ class Trait:
     """Something that replies should show, such as "talks like a pirate".
 
     `positive` and `negative` are system prompts, one or several, under which the model replies with the trait and
-    without it. They are made from the description if absent, and `questions` default to a neutral set. `examples` are
-    pairs of replies, with the trait and without, for a model that cannot act it when told to. A third text in a pair
-    is the question that both answer.
+    without it. By default the first are made from the description, the replies without the trait are the model's
+    ordinary ones, and `questions` are a neutral set. `examples` are pairs of replies, with the trait and without, for a
+    model that cannot act it when told to. A third text in a pair is the question that both answer.
     """
 
     description: _Description

@@ -20,7 +20,7 @@ class Head(Protocol):
     softmax: Softmax
 
     def logits(self, h: torch.Tensor) -> torch.Tensor:
-        """Returns [rows, logit_count]. Unless the head is quantised, its product is in float32 in any model."""
+        """Returns [rows, logit_count]. Unless the head is quantised, they are not rounded to the model's dtype."""
         ...
 
     def logits_of(self, h: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
