@@ -83,10 +83,11 @@ bench: $(INSTALLED) $(VLLM_INSTALLED) $(LENS) $(NNSIGHT) $(TRANSFORMER_LENS) $(R
 bench-http: $(INSTALLED) $(LM_EVAL)
 	HF_HUB_DISABLE_TELEMETRY=1 HF_DATASETS_OFFLINE=1 PYTHONPATH=$(LM_EVAL) $(BIN)/python benchmarks/http_api.py $(BENCH)
 
+bench-steering: IN_DTYPE = $(if $(DTYPE),--dtype $(DTYPE))
 bench-steering: $(INSTALLED)
-	HF_HUB_DISABLE_TELEMETRY=1 PYTHONPATH=benchmarks $(BIN)/python -m steering.run $(BENCH)
-	HF_HUB_DISABLE_TELEMETRY=1 PYTHONPATH=benchmarks $(BIN)/python -m steering.speed
-	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/training.py
+	HF_HUB_DISABLE_TELEMETRY=1 PYTHONPATH=benchmarks $(BIN)/python -m steering.run $(IN_DTYPE) $(BENCH)
+	HF_HUB_DISABLE_TELEMETRY=1 PYTHONPATH=benchmarks $(BIN)/python -m steering.speed $(IN_DTYPE)
+	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/training.py $(IN_DTYPE)
 
 bench-gpu: $(INSTALLED)
 	$(BIN)/python benchmarks/run.py --model random-llama-8b --device cuda --scale 16 $(BENCH)

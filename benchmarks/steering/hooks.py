@@ -36,11 +36,14 @@ class Replies:
 class Hooks:
     def __init__(self, name, dtype):
         self.model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).requires_grad_(False)
-        self.difference = 0.0  # the largest so far, between a text's mean here and Steerline's
+        self.differences = []  # between each text's mean likelihood, or KL, here and in Steerline
         self.added = {}  # by layer: [hidden] for every text or, in a generation, [texts, 1, hidden]
         self.steered = None  # [texts, tokens] or, in a generation, None: there each pass steers its last token
         for layer, block in enumerate(self.model.get_decoder().layers):
             block.register_forward_hook(partial(self._add, layer))
+
+    def warm_up(self):
+        self._generate([([1, 2, 3], {})], {"temperature": 1.0, "top_p": 1.0, "max_tokens": 2})
 
     def _add(self, layer, module, args, states):
         if layer not in self.added:
@@ -52,7 +55,7 @@ class Hooks:
         return states + self.steered[..., None] * added
 
     def _compare(self, means, steerlines):
-        self.difference = max(self.difference, np.abs(means.numpy() - np.asarray(steerlines)).max())
+        self.differences += np.abs(means.numpy() - np.asarray(steerlines, float)).tolist()
 
     def _logprobs(self, replies, added):
         """Returns [the replies' tokens, vocabulary]. The head runs only where a token counts."""
@@ -89,17 +92,16 @@ class Hooks:
     @torch.inference_mode()
     def capture(self, call):
         self.added = {}
-        for prompts in _parts(call.prompts, _SCORING_BATCH):
-            replies = Replies(prompts)
+        for numbers in _of_like_length(call.prompts):
+            replies = Replies([call.prompts[number] for number in numbers])
             layers = self.model.get_decoder()(input_ids=replies.ids, use_cache=False, output_hidden_states=True)
             weights = replies.predicts / replies.predicts.sum(1, keepdim=True)
             torch.einsum("lpth,pt->plh", torch.stack(layers.hidden_states).float(), weights)
 
     @torch.inference_mode()
     def logprobs(self, call):
-        """Gives the judge its likelihoods. Texts of like length share a batch."""
-        by_length = sorted(range(len(call.prompts)), key=lambda number: call.prompts[number].count)
-        for numbers in _parts(by_length, _SCORING_BATCH):
+        """Gives the judge its likelihoods."""
+        for numbers in _of_like_length(call.prompts):
             replies = Replies([call.prompts[number] for number in numbers], call.options["spans"])
             self._compare(self._likelihoods(replies, {}), [call.result[number].mean() for number in numbers])
 
@@ -107,9 +109,9 @@ class Hooks:
     def loss(self, call):
         """Gives the screen its likelihoods, and a lone steer its KL."""
         vectors = call.options["vectors"]
-        for first in range(0, len(call.prompts), _SCORING_BATCH):
-            replies = Replies(call.prompts[first : first + _SCORING_BATCH])
-            ours = call.result.filter(call.result["row"].is_between(first, first + _SCORING_BATCH, "left")).sort("row")
+        for numbers in _of_like_length(call.prompts):
+            replies = Replies([call.prompts[number] for number in numbers])
+            ours = call.result.filter(call.result["row"].is_in(numbers)).sort("row")
             unsteered = self._logprobs(replies, {})
             if "steers" in call.options:
                 steered = self._logprobs(replies, _additions(call.options["steers"], vectors))
@@ -124,20 +126,19 @@ class Hooks:
         trained = call.result
         held_out = Replies([reply for number in trained.held_out for reply in call.prompts[number]])
         pairs = [pair for number, pair in enumerate(call.prompts) if number not in trained.held_out]
-        batches = [
-            Replies([reply for pair in part for reply in pair]) for part in _parts(pairs, call.options["batch_size"])
-        ]
+        size = min(call.options["batch_size"], len(pairs))
+        full_parts = [part for part in _parts(pairs, size) if len(part) == size]
+        batches = [Replies([reply for pair in part for reply in pair]) for part in full_parts]
         hidden = self.model.config.hidden_size
         added = {layer: torch.zeros(hidden, requires_grad=True) for layer in call.options["layers"]}
         adam = torch.optim.Adam(added.values(), lr=call.options["learning_rate"])
         with torch.no_grad():
-            unsteered = {
-                batch: self._likelihoods(batch, {}) for batch in [held_out, *batches[: len(trained.history) - 1]]
-            }
+            later_batches = batches[1 : len(trained.history) - 1]
+            unsteered = {batch: self._likelihoods(batch, {}) for batch in [held_out, *later_batches]}
 
         def loss_of(batch):
             likelihoods = self._likelihoods(batch, added)
-            gains = likelihoods - unsteered[batch]
+            gains = likelihoods - unsteered.setdefault(batch, likelihoods.detach())  # the first step is unsteered
             preference = torch.nn.functional.logsigmoid(_BETA * (gains[0::2] - gains[1::2]))
             return -(likelihoods[0::2] + preference).mean()
 
@@ -160,6 +161,12 @@ def _additions(steers, vectors):
     return {
         layer: steer.alpha * torch.tensor(vectors[steer.vector][layer]) for steer in steers for layer in steer.layers
     }
+
+
+def _of_like_length(prompts):
+    """Returns batches of the prompts' numbers, each ascending, so that little is padded."""
+    by_length = sorted(range(len(prompts)), key=lambda number: len(prompts[number].token_ids))
+    return [sorted(numbers) for numbers in _parts(by_length, _SCORING_BATCH)]
 
 
 def _parts(members, size):

@@ -12,7 +12,11 @@ _LEVEL = 0.05
 
 
 def trait_row(record):
-    """Returns one trait's figures. A search that gave no steer is scored by the unsteered replies."""
+    """Returns one trait's figures. A search that gave no steer is scored by the unsteered replies.
+
+    A contender's score, "trait x fluency", is the share of its replies that are both. Prompting and the means get the
+    best of their several tries on these very questions, which favours them.
+    """
     replies = pl.DataFrame(record["replies"])
     unsteered = replies.filter(contender="unsteered")
     tuned = replies.filter(contender="tuned")

@@ -85,17 +85,19 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("build/bench-steering"))
     parser.add_argument("--resume", action="store_true", help="keep the traits that the folder has")
     options = parser.parse_args()
-    options.out.mkdir(parents=True, exist_ok=True)
+    out = options.out / f"{Path(options.model).name}-{options.dtype}"  # so that --resume mixes no two settings
+    out.mkdir(parents=True, exist_ok=True)
 
     with sl.launch(options.model, dtype=options.dtype, device="cpu") as model:
         unsteered = replies(model, [chat(question) for question in QUESTIONS])
         for name in options.only:
-            path = options.out / f"{name}.json"
+            path = out / f"{name}.json"
             if not (options.resume and path.exists()):
-                record = measure(model, traits[name], options.out / name, unsteered)
+                record = measure(model, traits[name], out / name, unsteered)
                 path.write_text(json.dumps(record, indent=1))
                 print(f"{name}: {record['outcome']}, in {record['seconds']:.0f} s", flush=True)
-    print(report([json.loads((options.out / f"{name}.json").read_text()) for name in options.only]))
+    print(f"{options.model} in {options.dtype}\n")
+    print(report([json.loads((out / f"{name}.json").read_text()) for name in options.only]))
 
 
 if __name__ == "__main__":

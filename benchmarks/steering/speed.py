@@ -12,6 +12,8 @@ from contextlib import ExitStack
 from typing import NamedTuple
 from unittest.mock import patch
 
+import numpy as np
+
 import steerline as sl
 from machine import describe_device, native_dtype
 from steering.hooks import Hooks
@@ -19,7 +21,9 @@ from steering.run import MODEL
 from steerline.judging import default, fluency
 from steerline_server.engines.torch.allocator import reuse_freed_memory
 
-_TOLERANCES = {"float32": 1e-3, "bfloat16": 0.25}  # in nats. Hooks round each logit to 1/8 in bfloat16.
+# In nats a token. In bfloat16, hooks round each logit to 1/8, which averages out over the texts.
+_LARGEST_DIFFERENCE = {"float32": 1e-3, "bfloat16": 0.25}
+_MEAN_DIFFERENCE = 0.03
 _METHODS = ("complete", "capture", "train", "loss")
 _PARTS = {"complete": "generation", "capture": "means", "train": "training", "logprobs": "the judge's likelihoods"}
 
@@ -54,18 +58,24 @@ class Recorder:
         return call
 
     def of_logprobs(self, logprobs):
-        """Records the judge's texts as tokens, which hooks then need not make."""
-
         async def call(runner, prompts, on):
             began = time.perf_counter()
             result = await logprobs(runner, prompts, on)
-            seconds = time.perf_counter() - began
-            tokens = await self.model.tokenize(prompts, pieces=True)
             spans = [span.removeprefix("@") for span in on.split(",")]
-            self.calls.append(Call("logprobs", tokens, {"spans": spans}, result, seconds))
+            if prompts:
+                self.calls.append(Call("logprobs", prompts, {"spans": spans}, result, time.perf_counter() - began))
             return result
 
         return call
+
+    async def calls_as_tokens(self):
+        """Returns the calls with the judge's texts tokenised, which hooks then need not do."""
+        calls = []
+        for call in self.calls:
+            is_text = call.method == "logprobs"
+            prompts = await self.model.tokenize(call.prompts, pieces=True) if is_text else call.prompts
+            calls.append(call._replace(prompts=prompts))
+        return calls
 
 
 async def recorded_search(options):
@@ -79,8 +89,11 @@ async def recorded_search(options):
             for module in (default, fluency):
                 patches.enter_context(patch.object(module, "logprobs", recorder.of_logprobs(module.logprobs)))
             began = time.perf_counter()
-            await model.tune(options.trait)
-            return recorder.calls, time.perf_counter() - began
+            tuned = await model.tune(options.trait)
+            seconds = time.perf_counter() - began
+        if not tuned.steers:
+            raise SystemExit(f"The search stopped early: {tuned.reason}")
+        return await recorder.calls_as_tokens(), seconds
 
 
 def main():
@@ -93,6 +106,7 @@ def main():
 
     reuse_freed_memory()
     hooks = Hooks(options.model, options.dtype)
+    hooks.warm_up()
     ours = Counter()
     theirs = Counter()
     for call in calls:
@@ -107,8 +121,10 @@ def main():
     print("| Seconds | Steerline | Hooks | Ratio |\n|---|---|---|---|")
     for part in ours:
         print(f"| {part} | {ours[part]:.0f} | {theirs[part]:.0f} | {theirs[part] / ours[part]:.2f} |")
-    print(f"\nThe two differ by at most {hooks.difference:.1e} nats a token, in a text's mean.")
-    if hooks.difference > _TOLERANCES[options.dtype]:
+    mean = np.mean(hooks.differences)
+    largest = np.max(hooks.differences)
+    print(f"\nThe texts' likelihoods and KLs differ by {mean:.1e} nats a token, and by {largest:.1e} at most.")
+    if not (mean <= _MEAN_DIFFERENCE and largest <= _LARGEST_DIFFERENCE[options.dtype]):
         raise SystemExit("The two did not give the same likelihoods")
 
 

@@ -62,7 +62,8 @@ class Contrast:
         if is_positive.all() or not is_positive.any():
             raise SteerlineError("each side needs at least one prompt")
         prompts = [_for_reading(row) for row in rows]
-        return cls(prompts, is_positive, paired, unmasked=positives.unmasked + negatives.unmasked)
+        skipped = [row.id for row in positives.rows + negatives.rows if isinstance(row, EmptyRow)]
+        return cls(prompts, is_positive, paired, skipped, unmasked=positives.unmasked + negatives.unmasked)
 
     def fitted(self, results: Results, name: str, unit: bool) -> Fitted:
         """Returns the mean difference and its held-out scores, from a capture of the prompts."""

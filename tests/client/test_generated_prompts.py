@@ -114,6 +114,7 @@ def test_extract_leaves_out_a_row_without_a_token(client, vectors, table):
         expected = client.extract(steered, plain, layers=[1])
         extracted = client.extract(pl.concat([withheld, steered], how="diagonal"), plain, layers=[1])
     np.testing.assert_allclose(extracted["direction"][1], expected["direction"][1], atol=1e-4)
+    assert extracted.metadata["skipped"] == '["0"]'
 
 
 def test_a_label_takes_the_place_of_a_column_about_the_prompt(client):

@@ -255,6 +255,20 @@ def test_the_summarys_effect_is_paired_by_prompt():
     assert summary.rows() == [pytest.approx(stats.ttest_rel(steered, baseline).confidence_interval()), (None, None)]
 
 
+def test_only_prompts_with_a_baseline_count_in_the_effects_interval():
+    cases = [None] * 2 + ["a"] * 8
+    table = pl.DataFrame({"row": [0, 1, *range(8)], "case": cases, "trait": [0.5, 0.52, *[0.6] * 8], "fluency": 1.0})
+    _, steered = of_judged(table.lazy(), by=[]).select("effect_low", "effect_high").rows()
+    assert steered == pytest.approx(stats.ttest_rel([0.6, 0.6], [0.5, 0.52]).confidence_interval())
+
+
+def test_each_group_of_a_summary_has_its_own_baselines():
+    columns = {"row": 0, "model": list("AABB"), "case": [None, "a"] * 2, "alpha": [None, 1] * 2}
+    table = pl.DataFrame({**columns, "trait": [0.1, 0.2, 0.9, 0.9], "fluency": 1.0})
+    summary = of_judged(table.lazy(), by=["model", "alpha"])
+    assert summary["effect"].drop_nulls().to_list() == pytest.approx([0.1, 0])
+
+
 def test_the_command_prints_a_summary_and_writes_a_folder(steerline, server, generated, tmp_path):
     with openai_server(lambda message: (200, "90")) as (address, _):
         flags = ["--trait", TRAIT, "--server", server.address, "--judge", f"m@{address}", "--out", tmp_path / "judged"]

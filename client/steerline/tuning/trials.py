@@ -14,7 +14,7 @@ from steerline_data.tuned.record import TRIALS_SCHEMA
 from steerline_data.vectors import Vectors
 
 _MOST_ROUNDS = 3
-_FAR_BEHIND = 0.3  # in trait: a direction that never comes that near to the leader is given up
+_FAR_BEHIND = 0.3  # A direction is given up if its trait, which bounds its merit, stays so far under the leader's.
 _HARDLY_SHOWS = 0.2  # in trait: below it, the differences between doses are noise
 _REPLIES_FOR_KL = 4  # of each trial, since measuring a reply's cost takes as long as generating it
 
@@ -102,7 +102,7 @@ def _doses_beside_the_best(tried: Mapping[Trial, Measured], least_fluency: float
     """Takes one direction's trials, which order by their dose."""
     fluent = [trial for trial in tried if tried[trial].fluency >= least_fluency]
     if not fluent:
-        return [min(tried).moved(-2)]
+        return [min(tried).moved(-2)]  # a long step down, since few rounds are left
     best = choose(tried, least_fluency)
     if tried[best].trait < _HARDLY_SHOWS:
         return [max(fluent).moved(1)]

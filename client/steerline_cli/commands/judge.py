@@ -49,7 +49,8 @@ def judge(
         judged = client.judge(table, wanted, judge=judge_address, out=out, progress=report)
 
     summary = of_judged(judged.lazy(), by=[]).drop("layer", "alpha", strict=False)
-    echo_table(drop_null_columns(summary.with_columns(pl.col("^case$").fill_null("(baseline)"))))
+    summary = drop_null_columns(summary.with_columns(pl.col("^case$").fill_null("(baseline)")))
+    echo_table(summary)
     echo("`both` is the share of replies whose trait and fluency are 0.5 or more.")
     if "effect" in summary.columns:
         echo("`effect` is the change in the trait from each prompt's baseline.")

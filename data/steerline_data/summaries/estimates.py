@@ -13,6 +13,8 @@ from scipy import stats
 from steerline_data.errors import SteerlineError
 from steerline_data.summaries import noise
 
+_ALL_PROMPTS = pl.len()
+
 
 def distinct(*columns: str) -> list[str]:
     """Returns the names without repeats, since `by` may name a column that a summary groups by anyway."""
@@ -24,13 +26,15 @@ def has_columns(frame: pl.LazyFrame, *columns: str) -> bool:
     return all(column in schema for column in columns)
 
 
-def estimate(prompts: pl.DataFrame, keys: list[str], name: str, *more: pl.Expr) -> pl.DataFrame:
+def estimate(
+    prompts: pl.DataFrame, keys: list[str], name: str, *more: pl.Expr, count: pl.Expr = _ALL_PROMPTS
+) -> pl.DataFrame:
     """Returns a row for each group of `keys`, given a row for each prompt in each group.
 
     The columns are the keys, `prompts`, the estimate under `name`, its 95% interval from `low` to `high`, the
     aggregates in `more`, and any bounds on noise. With equal weights, the interval is the usual t interval of a mean.
+    `count` says how many of a group's prompts were measured, where some are listed only so that the group has a row.
     """
-    count = pl.len()
     weight = pl.col("_weight").cast(pl.Float64)
     ratio = pl.col("_amount").sum() / weight.sum()
     residual = pl.col("_amount") - ratio * weight

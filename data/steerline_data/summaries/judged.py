@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from steerline_data import schemas
 from steerline_data.summaries import charts, panels
 from steerline_data.summaries.estimates import distinct, estimate, has_columns
 
@@ -24,7 +25,7 @@ def of_judged(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
     replies = replies.with_columns(both=pl.when(pl.col("trait").is_not_null()).then(has_both.cast(pl.Float64)))
     measures = ["fluency", "both"]
     if "case" in keys and replies["case"].has_nulls():
-        replies = replies.with_columns(effect=_change_from_baseline("trait"))
+        replies = replies.with_columns(effect=_change_from_baseline(by))
         measures.append("effect")
     summary = _mean(replies, keys, "trait")
     for measure in measures:
@@ -33,11 +34,15 @@ def of_judged(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
     return summary
 
 
-def _change_from_baseline(measure: str) -> pl.Expr:
-    """Is null in the baseline, and for a prompt that has none. A baseline of several samples is their mean."""
+def _change_from_baseline(by: list[str]) -> pl.Expr:
+    """Is null in the baseline, and for a prompt that has none. A baseline of several samples is their mean.
+
+    Each group of `by`, such as one model's replies, has its own baselines, unless it is a group of cases.
+    """
+    of_one_prompt = distinct("row", *(column for column in by if column not in schemas.CASE.names))
     is_baseline = pl.col("case").is_null()
-    baseline = pl.col(measure).filter(is_baseline).mean().over("row")
-    return pl.when(~is_baseline).then(pl.col(measure) - baseline)
+    baseline = pl.col("trait").filter(is_baseline).mean().over(of_one_prompt)
+    return pl.when(~is_baseline).then(pl.col("trait") - baseline)
 
 
 def _mean(replies: pl.DataFrame, keys: list[str], measure: str) -> pl.DataFrame:
@@ -45,7 +50,8 @@ def _mean(replies: pl.DataFrame, keys: list[str], measure: str) -> pl.DataFrame:
     samples = replies.group_by(distinct("row", *keys), maintain_order=True)
     prompts = samples.agg(_amount=pl.col(measure).sum(), _weight=pl.col(measure).count())
     lowest = -1 if measure == "effect" else 0
-    means = estimate(prompts, keys, measure).with_columns(pl.col("low", "high").clip(lowest, 1))
+    means = estimate(prompts, keys, measure, count=(pl.col("_weight") > 0).sum())
+    means = means.with_columns(pl.col("low", "high").clip(lowest, 1))
     return means.rename({"low": f"{measure}_low", "high": f"{measure}_high"})
 
 

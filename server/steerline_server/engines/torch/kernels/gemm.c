@@ -204,40 +204,41 @@ void gemm(void *out, const real *x, const words *panels, const float *bias, int6
     }
 }
 
-// A cell is the weights of one word of inputs, for as many outputs. It lies in one piece in a panel's transpose too.
-enum { CELLS = PANEL / REALS_PER_WORD };  // across a panel
+// A square of weights is 2 inputs by 2 outputs in bfloat16, and 1 by 1 in float32. It lies in one piece in a panel, and
+// in the panel's transpose too.
+enum { SQUARES = PANEL / REALS_PER_WORD };  // across a panel
 #ifdef BFLOAT16
-typedef uint64_t cell __attribute__((may_alias, aligned(2)));
+typedef uint64_t square __attribute__((may_alias, aligned(2)));
 
-// Transposes 2 x 2 weights, by swapping the middle two.
-INLINE cell transposed_cell(cell weights) {
+// Turns [a b c d] into [a c b d].
+INLINE square transposed_square(square weights) {
     uint64_t difference = (weights ^ weights >> 16) & 0xffff0000;
     return weights ^ difference ^ difference << 16;
 }
 #else
-typedef word cell;
+typedef word square;
 
-INLINE cell transposed_cell(cell weights) { return weights; }
+INLINE square transposed_square(square weights) { return weights; }
 #endif
 
 // Packs the transpose of some panels, so that `gemm` takes a gradient from their outputs back to their inputs.
-//   transposed:  [ceil(inputs / PANEL), panel_count * CELLS, CELLS] cells
-//   panels:      [panel_count, inputs / REALS_PER_WORD, CELLS] cells
-void transpose_panels(cell *transposed, const cell *panels, int64_t panel_count, int64_t inputs) {
+//   transposed:  [ceil(inputs / PANEL), panel_count * SQUARES, SQUARES] squares
+//   panels:      [panel_count, inputs / REALS_PER_WORD, SQUARES] squares
+void transpose_panels(square *transposed, const square *panels, int64_t panel_count, int64_t inputs) {
     int64_t depth = inputs / REALS_PER_WORD;
 #pragma omp parallel for if (panel_count * PANEL * inputs > WORTH_THREADS)
     for (int64_t panel = 0; panel < panel_count; panel++) {
-        // A square of PANEL inputs and PANEL outputs lies in one piece on both sides, and fits the first cache.
-        for (int64_t first = 0; first < depth; first += CELLS) {
-            const cell *restrict from = panels + (panel * depth + first) * CELLS;
-            cell *restrict to = transposed + (first * panel_count + panel * CELLS) * CELLS;
-            int64_t count = least(CELLS, depth - first);
+        // PANEL inputs by PANEL outputs lie in one piece on both sides, and fit the first cache.
+        for (int64_t first = 0; first < depth; first += SQUARES) {
+            const square *restrict from = panels + (panel * depth + first) * SQUARES;
+            square *restrict to = transposed + (first * panel_count + panel * SQUARES) * SQUARES;
+            int64_t count = least(SQUARES, depth - first);
             for (int64_t i = 0; i < count; i++) {
-                const cell *row = from + i * CELLS;
-                UNROLLED for (int o = 0; o < CELLS; o++) to[o * CELLS + i] = transposed_cell(row[o]);
+                const square *row = from + i * SQUARES;
+                UNROLLED for (int o = 0; o < SQUARES; o++) to[o * SQUARES + i] = transposed_square(row[o]);
             }
-            for (int64_t i = count; i < CELLS; i++) {
-                for (int o = 0; o < CELLS; o++) to[o * CELLS + i] = 0;
+            for (int64_t i = count; i < SQUARES; i++) {
+                for (int o = 0; o < SQUARES; o++) to[o * SQUARES + i] = 0;
             }
         }
     }

@@ -49,10 +49,11 @@ class Linear(torch.nn.Module):
         return columns[..., : self._outputs]
 
     def of_float32(self, x: torch.Tensor) -> torch.Tensor:
-        """Multiplies float32 inputs by an `unrounded` layer in bfloat16, in far less time than widening it would take.
+        """Multiplies float32 inputs by bfloat16 weights, in far less time than widening those would take.
 
         An input is its rounding plus a remainder, and the two together keep 16 of its bits, where one keeps 8.
         """
+        assert self._output_dtype == torch.float32 and not self._gated
         dtype = self._kernels.dtype
         rounded = x.to(dtype)
         remainder = self._kernels.checked((x - rounded).detach().to(dtype), self._inputs)

@@ -199,7 +199,7 @@ class Decoder:
         return self._family.logits(self._config, float32_logits(self._linear_head, states, tokens))
 
     def sampling_logits(self, h: torch.Tensor) -> torch.Tensor:
-        """Returns `logits(h)` from a product in the model's dtype. A step of generation cannot afford a wider one."""
+        """Returns `logits(h)` from states that are rounded to the model's dtype. Generation cannot afford more."""
         states = self._after_blocks(h.float())
         logits = self._fast_head(states.to(self.dtype))
         return self._family.logits(self._config, logits.float())
