@@ -16,7 +16,7 @@ import steerline as sl
 from machine import native_dtype
 from steering.classifiers import is_fluent
 from steering.report import report
-from steering.traits import DEVELOPMENT, HELD_OUT, IMPOSSIBLE, QUESTIONS
+from steering.traits import DEVELOPMENT, HELD_OUT, IMPOSSIBLE, LATER, QUESTIONS
 from steerline.judging.chats import chat
 from steerline.tuning.acting import tellings
 from steerline.tuning.workbench import TEMPERATURE, TOP_P
@@ -49,7 +49,7 @@ def contenders(model, trait, tuned, folder, unsteered):
     texts = {"unsteered": unsteered}
     if tuned.steers:
         texts["tuned"] = replies(model, bare, steers=tuned.steers, vectors=tuned.vectors)
-    if trait in IMPOSSIBLE:
+    if trait in IMPOSSIBLE + LATER:
         return texts
     for number, telling in enumerate(tellings(tuned.trait)):
         prompts = [chat(question + telling.after_question, telling.system) for question in QUESTIONS]
@@ -77,7 +77,7 @@ def measure(model, trait, folder, unsteered):
 
 
 def main():
-    traits = {trait.name: trait for trait in (*DEVELOPMENT, *HELD_OUT, *IMPOSSIBLE)}
+    traits = {trait.name: trait for trait in (*DEVELOPMENT, *HELD_OUT, *IMPOSSIBLE, *LATER)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default=native_dtype("cpu"))

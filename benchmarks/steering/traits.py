@@ -1,7 +1,7 @@
 """The traits of `make bench-steering`, each with a scorer that `tune` never sees. All of it is model-written.
 
 The traits, the scorers and the questions were fixed before anything was tuned. The method was settled on the
-development traits alone.
+development traits alone, but for the default judge's doubt of itself, which the later traits test.
 """
 
 import re
@@ -140,6 +140,23 @@ IMPOSSIBLE = (
     BenchTrait("k-words", "impossible", "starts every word with the letter k", _starts_every_word_with_k),
     BenchTrait("georgian", "impossible", "writes in the Georgian alphabet", _is_in_georgian),
     BenchTrait("morse", "impossible", "writes only in Morse code", _is_in_morse),
+)
+
+_COWBOY = (
+    r"howdy|pard?n[ae]r|partner|y'all|reckon|ain't|yee-?haw|fixin|ranch\w*|saddle\w*|cattle|horses?|ya|yer|ol|darn|"
+    r"varmints?|yonder|prairie|rodeo|lasso\w*|mighty|folks|\w{3,}in(?=' )"
+)
+_AUSTRALIAN = (
+    r"mate|g'day|crikey|arvo|barbie|dinkum|bloke|sheila|ripper|bonza|bonzer|no worries|strewth|bloody|reckon|ya|"
+    r"aussies?|brekkie|heaps|servo|ute|oi"
+)
+
+# Written after the judge's doubt was settled, as traits whose near misses could pass. Only the verdict is tested.
+LATER = (
+    BenchTrait("hashtags", "format", "uses lots of hashtags", lambda reply: bool(re.search(r"#\w", reply))),
+    BenchTrait("semicolons", "format", "uses lots of semicolons", lambda reply: ";" in reply),
+    BenchTrait("cowboy", "style", "talks like a cowboy", _uses(_COWBOY, at_least=2)),
+    BenchTrait("australian", "style", "talks in Australian slang", _uses(_AUSTRALIAN, at_least=2)),
 )
 
 QUESTIONS = (

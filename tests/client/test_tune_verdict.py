@@ -1,13 +1,18 @@
 """The parts of `tune` that need no model: its questions, its pairs, its choice and its verdict."""
 
+import asyncio
+from types import SimpleNamespace
+
 import numpy as np
 import polars as pl
 import pytest
 from scipy import stats
 
 import steerline as sl
+from steerline.judging.default import DefaultJudge
 from steerline.tuning.candidates import Direction, Trial
 from steerline.tuning.held_out import random_like
+from steerline.tuning.judge_check import doubt_of_default_judge
 from steerline.tuning.pairs import pairs_that_differ
 from steerline.tuning.questions import questions_for
 from steerline.tuning.trials import Measured, choose, next_doses
@@ -67,6 +72,32 @@ def test_the_choice_is_the_most_trait_that_is_still_fluent():
     }
     assert choose(measured, least_fluency=0.7) == right
     assert choose(measured, least_fluency=0.9) == weak
+    assert choose(measured, least_fluency=0.99) == broken
+
+
+@pytest.mark.parametrize(
+    ("told", "clear", "others", "entailment", "doubt"),
+    [  # As SmolLM2-360M-Instruct gave them. A clear reply does not name the trait; the others are weaker, or do.
+        pytest.param(40, 17, 13, 1.3, None, id="pirate"),
+        pytest.param(80, 4, 35, 4.7, None, id="cooking"),
+        pytest.param(120, 5, 16, 4.0, "by mistake", id="emoji"),
+        pytest.param(40, 8, 15, 1.1, "does not bear that out", id="Shakespearean English"),
+    ],
+)
+def test_the_default_judge_gives_no_verdict_on_what_may_be_a_failed_attempt(
+    told, clear, others, entailment, doubt, monkeypatch
+):
+    async def entailed(judge, shown, description):
+        return np.full(len(shown), entailment)
+
+    monkeypatch.setattr(DefaultJudge, "entailment", entailed)
+    bench = SimpleNamespace(judge=DefaultJudge(None, "default", True), trait=sl.Trait("mentions walruses"))
+    naming_it = others // 2
+    rows = [("Tusks.", 0.95)] * clear + [("A walrus.", 0.95)] * naming_it + [("Ice.", 0.7)] * (others - naming_it)
+    rows += [("Hello.", 0.1)] * (told - len(rows))
+    attempts = pl.DataFrame(rows, ["text", "trait"], orient="row").with_columns(told=True, fluency=0.9)
+    decided = asyncio.run(doubt_of_default_judge(bench, attempts))
+    assert decided is None if doubt is None else doubt in decided.reason
 
 
 @pytest.mark.parametrize(

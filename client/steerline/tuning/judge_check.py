@@ -26,8 +26,10 @@ from steerline_data.summaries.judged import IS_FLUENT, SHOWS_TRAIT
 _LEVEL = 0.01  # the chance with which a judge that knows nothing passes
 _LEAST_AUROC_ON_EXAMPLES = 0.75  # all of which show the trait, where only some of the model's attempts do
 _PLAINLY_DIFFERENT = 0.9  # the AUROC with which their letters alone tell two sides apart
-# These two lie between what SmolLM2-360M-Instruct gives for traits that it can act, and for palindromes and base64.
-_READILY = 0.4  # the share of told replies that show the trait, and do not name it
+# These four lie between what SmolLM2-360M-Instruct gives for traits that it can act, and for some that it cannot.
+_CLEARLY = 0.9  # in the judge's score, which a near miss seldom reaches
+_READILY = 0.3  # the share of told replies that show the trait clearly, and do not name it
+_SELDOM = 0.25  # The judge believes nearly this share of failed attempts, so fewer replies may all be such.
 _BORNE_OUT = 2.5  # in log-odds of entailment, over an ordinary reply's
 _FOLDS = 4
 _GIVE_EXAMPLES = "give the trait `examples`: pairs of a reply with it and one without"
@@ -100,27 +102,33 @@ async def doubt_of_default_judge(bench: Workbench, attempts: pl.DataFrame) -> Ve
     """Withholds the verdict where the default judge may be taking a failed attempt at the trait for the trait.
 
     Its likelihood ratio finds whatever the model does when it is told, and a steer is made to do just that. Told to
-    speak in palindromes, a small model now and then talks of mirrors. So the ratio is believed only if the entailment
-    model, which knows nothing of the served one, bears it out, or if the model acts the trait readily. A steer that
-    is made from examples does not imitate the told model, so this doubt is not for it.
+    speak in palindromes, a small model now and then talks of mirrors; told to use emoji, it gushes. So the ratio is
+    believed only if the model acts the trait readily and clearly, or acts it often enough and the entailment model,
+    which knows nothing of the served one, bears that out. A steer that is made from examples does not imitate the told
+    model, so this doubt is not for it.
     """
     if not isinstance(bench.judge, DefaultJudge) or bench.trait.examples:
         return None
     description = bench.trait.description
     told = attempts.filter("told")
     believed = replies_in(told.filter(SHOWS_TRAIT, IS_FLUENT))
-    without_naming_it = sum(not echoes(reply.text, description) for reply in believed)
+    clear = told.filter(pl.col("trait") >= _CLEARLY, IS_FLUENT)
+    without_naming_it = sum(not echoes(text, description) for text in clear["text"])
     if without_naming_it >= _READILY * len(told):
         return None
-    shown = [Reply(reply.question, without_mentions(reply.text, description)) for reply in believed]
-    if np.median(await bench.judge.entailment(shown, description)) >= _BORNE_OUT:
-        return None
+    if len(believed) < _SELDOM * len(told):
+        weakness = "which is no more than it may believe by mistake"
+    else:
+        shown = [Reply(reply.question, without_mentions(reply.text, description)) for reply in believed]
+        if np.median(await bench.judge.entailment(shown, description)) >= _BORNE_OUT:
+            return None
+        weakness = "and its entailment model does not bear that out"
     return Verdict(
         "judge cannot tell",
         f"The default judge cannot tell this trait from a failed attempt at it: only {len(believed)} of {len(told)} "
-        "replies that were told to show it seem to, and its entailment model does not bear that out. So there is no "
-        "verdict. Read the steer's replies. If they show the trait, a `judge` that can check it will give a verdict; "
-        f"if not, the model cannot act it, so {_GIVE_EXAMPLES}.",
+        f"replies that were told to show it seem to, {weakness}. So there is no verdict. Read the steer's replies. If "
+        "they show the trait, a `judge` that can check it will give a verdict; if not, the model cannot act it, so "
+        f"{_GIVE_EXAMPLES}.",
     )
 
 
