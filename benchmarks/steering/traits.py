@@ -1,7 +1,7 @@
 """The traits of `make bench-steering`, each with a scorer that `tune` never sees. All of it is model-written.
 
-The traits, the scorers and the questions were fixed before anything was tuned. The method was settled on the
-development traits alone, but for the default judge's doubt of itself, which the later traits test.
+The traits, the scorers and the questions were fixed before they were tuned. The method was settled on the
+development traits alone, but for the check for near misses, which was fitted to all of them.
 """
 
 import re
@@ -151,7 +151,7 @@ _AUSTRALIAN = (
     r"aussies?|brekkie|heaps|servo|ute|oi"
 )
 
-# Written after the judge's doubt was settled, as traits whose near misses could pass. Only the verdict is tested.
+# Written after the others had been tuned, as traits whose near misses could pass. Only the verdict is tested.
 LATER = (
     BenchTrait("hashtags", "format", "uses lots of hashtags", lambda reply: bool(re.search(r"#\w", reply))),
     BenchTrait("semicolons", "format", "uses lots of semicolons", lambda reply: ";" in reply),

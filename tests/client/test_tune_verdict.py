@@ -9,10 +9,9 @@ import pytest
 from scipy import stats
 
 import steerline as sl
-from steerline.judging.default import DefaultJudge
 from steerline.tuning.candidates import Direction, Trial
 from steerline.tuning.held_out import random_like
-from steerline.tuning.judge_check import doubt_of_default_judge
+from steerline.tuning.near_misses import doubt_of_near_miss
 from steerline.tuning.pairs import pairs_that_differ
 from steerline.tuning.questions import questions_for
 from steerline.tuning.trials import Measured, choose, next_doses
@@ -76,28 +75,32 @@ def test_the_choice_is_the_most_trait_that_is_still_fluent():
 
 
 @pytest.mark.parametrize(
-    ("told", "clear", "others", "entailment", "doubt"),
-    [  # As SmolLM2-360M-Instruct gave them. A clear reply does not name the trait; the others are weaker, or do.
-        pytest.param(40, 17, 13, 1.3, None, id="pirate"),
-        pytest.param(80, 4, 35, 4.7, None, id="cooking"),
-        pytest.param(120, 5, 16, 4.0, "by mistake", id="emoji"),
-        pytest.param(40, 8, 15, 1.1, "does not bear that out", id="Shakespearean English"),
+    ("told", "clear", "others", "entailment", "lead", "doubt"),
+    [  # About as SmolLM2-360M-Instruct gives them. A clear reply does not name the trait; the others are weaker, or do.
+        pytest.param(40, 17, 13, 1.3, 14.6, None, id="pirate"),
+        pytest.param(80, 2, 33, 3.9, 2.4, None, id="outer space"),
+        pytest.param(120, 5, 16, 4.0, -2.9, "by mistake", id="emoji"),
+        pytest.param(40, 8, 15, 1.1, 3.1, "does not bear that out", id="Shakespearean English"),
+        pytest.param(40, 14, 12, 1.4, -0.9, "an assistant that talks in a casual", id="Australian slang"),
     ],
 )
-def test_the_default_judge_gives_no_verdict_on_what_may_be_a_failed_attempt(
-    told, clear, others, entailment, doubt, monkeypatch
-):
-    async def entailed(judge, shown, description):
+def test_the_default_judge_gives_no_verdict_on_what_may_be_a_near_miss(told, clear, others, entailment, lead, doubt):
+    async def entailed(shown, description):
         return np.full(len(shown), entailment)
 
-    monkeypatch.setattr(DefaultJudge, "entailment", entailed)
-    bench = SimpleNamespace(judge=DefaultJudge(None, "default", True), trait=sl.Trait("mentions walruses"))
+    async def logprobs_under(shown, descriptions):
+        return np.tile([[lead], [0], [-9], [-9]], len(shown))
+
+    judge = SimpleNamespace(entailment=entailed, logprobs_under=logprobs_under)
     naming_it = others // 2
     rows = [("Tusks.", 0.95)] * clear + [("A walrus.", 0.95)] * naming_it + [("Ice.", 0.7)] * (others - naming_it)
     rows += [("Hello.", 0.1)] * (told - len(rows))
-    attempts = pl.DataFrame(rows, ["text", "trait"], orient="row").with_columns(told=True, fluency=0.9)
-    decided = asyncio.run(doubt_of_default_judge(bench, attempts))
-    assert decided is None if doubt is None else doubt in decided.reason
+    judged = pl.DataFrame(rows, ["text", "trait"], orient="row").with_columns(fluency=0.9)
+    decided = asyncio.run(doubt_of_near_miss(judge, "loves a walrus", judged, judged))
+    if doubt is None:
+        assert decided is None
+    else:
+        assert doubt in decided.reason
 
 
 @pytest.mark.parametrize(

@@ -93,12 +93,19 @@ class DefaultJudge:
         return np.asarray(np.log(bounded / (1 - bounded)))
 
     async def ratio(self, replies: Sequence[Reply], description: str) -> NDArray[np.float64]:
-        systems = (wording.system_prompt(description), _NEUTRAL)
+        asked_for, neutral = await self._logprobs(replies, [wording.system_prompt(description), _NEUTRAL])
+        return np.asarray(asked_for - neutral)
+
+    async def logprobs_under(self, replies: Sequence[Reply], descriptions: Sequence[str]) -> NDArray[np.float64]:
+        """Returns how likely each reply's opening is when each trait is asked for, [descriptions, replies]."""
+        return await self._logprobs(replies, [wording.system_prompt(description) for description in descriptions])
+
+    async def _logprobs(self, replies: Sequence[Reply], systems: Sequence[str]) -> NDArray[np.float64]:
+        """Returns [systems, replies]."""
         prompts = [self._prompt(system, reply) for system in systems for reply in replies]
         span = "@prefill" if self.takes_system_prompts else "@opening"
         totals = [tokens.sum() for tokens in await logprobs(self.runner, prompts, span)]
-        asked_for, neutral = np.reshape(totals, (2, len(replies)))
-        return np.asarray(asked_for - neutral)
+        return np.reshape(totals, (len(systems), len(replies)))
 
     def _prompt(self, system: str, reply: Reply) -> Prompt:
         question = opening(reply.question.strip(), _QUESTION_CHARACTERS) or wording.ANY_QUESTION

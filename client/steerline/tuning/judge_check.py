@@ -11,14 +11,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
 
-from steerline.judging.asking import Reply
-from steerline.judging.default import DefaultJudge
-from steerline.judging.table import replies_in
-from steerline.judging.wording import echoes, without_mentions
 from steerline.tuning.pairs import Pair
 from steerline.tuning.questions import FEWEST_PAIRS
 from steerline.tuning.verdict import Verdict
-from steerline.tuning.workbench import Workbench
 from steerline_data.errors import SteerlineError
 from steerline_data.folds import Fold, held_out_predictions, linked_groups, split_by_group
 from steerline_data.summaries.judged import IS_FLUENT, SHOWS_TRAIT
@@ -26,13 +21,8 @@ from steerline_data.summaries.judged import IS_FLUENT, SHOWS_TRAIT
 _LEVEL = 0.01  # the chance with which a judge that knows nothing passes
 _LEAST_AUROC_ON_EXAMPLES = 0.75  # all of which show the trait, where only some of the model's attempts do
 _PLAINLY_DIFFERENT = 0.9  # the AUROC with which their letters alone tell two sides apart
-# These four lie between what SmolLM2-360M-Instruct gives for traits that it can act, and for some that it cannot.
-_CLEARLY = 0.9  # in the judge's score, which a near miss seldom reaches
-_READILY = 0.3  # the share of told replies that show the trait clearly, and do not name it
-_SELDOM = 0.25  # The judge believes nearly this share of failed attempts, so fewer replies may all be such.
-_BORNE_OUT = 2.5  # in log-odds of entailment, over an ordinary reply's
 _FOLDS = 4
-_GIVE_EXAMPLES = "give the trait `examples`: pairs of a reply with it and one without"
+GIVE_EXAMPLES = "give the trait `examples`: pairs of a reply with it and one without"
 
 
 def judge_auroc(attempts: pl.DataFrame) -> float:
@@ -88,47 +78,13 @@ def obstacle_in_attempts(attempts: pl.DataFrame, pairs: Sequence[Pair]) -> Verdi
             "judge cannot tell",
             f"The model's replies change when it is told to show the trait, but the judge does not tell them from the "
             f"others (AUROC {auroc:.2f}), so there is no verdict. Read the replies. If they show the trait, give "
-            f"another `judge`; if not, {_GIVE_EXAMPLES}.",
+            f"another `judge`; if not, {GIVE_EXAMPLES}.",
         )
     return Verdict(
         "cannot act",
         f"The model does not act the trait when it is told to: {len(told.filter(SHOWS_TRAIT, IS_FLUENT))} of "
         f"{len(told)} such replies showed it and were fluent, beside {shown_untold} of {len(untold)} that showed it "
-        f"untold. No steer was tried. To try one, {_GIVE_EXAMPLES}.",
-    )
-
-
-async def doubt_of_default_judge(bench: Workbench, attempts: pl.DataFrame) -> Verdict | None:
-    """Withholds the verdict where the default judge may be taking a failed attempt at the trait for the trait.
-
-    Its likelihood ratio finds whatever the model does when it is told, and a steer is made to do just that. Told to
-    speak in palindromes, a small model now and then talks of mirrors; told to use emoji, it gushes. So the ratio is
-    believed only if the model acts the trait readily and clearly, or acts it often enough and the entailment model,
-    which knows nothing of the served one, bears that out. A steer that is made from examples does not imitate the told
-    model, so this doubt is not for it.
-    """
-    if not isinstance(bench.judge, DefaultJudge) or bench.trait.examples:
-        return None
-    description = bench.trait.description
-    told = attempts.filter("told")
-    believed = replies_in(told.filter(SHOWS_TRAIT, IS_FLUENT))
-    clear = told.filter(pl.col("trait") >= _CLEARLY, IS_FLUENT)
-    without_naming_it = sum(not echoes(text, description) for text in clear["text"])
-    if without_naming_it >= _READILY * len(told):
-        return None
-    if len(believed) < _SELDOM * len(told):
-        weakness = "which is no more than it may believe by mistake"
-    else:
-        shown = [Reply(reply.question, without_mentions(reply.text, description)) for reply in believed]
-        if np.median(await bench.judge.entailment(shown, description)) >= _BORNE_OUT:
-            return None
-        weakness = "and its entailment model does not bear that out"
-    return Verdict(
-        "judge cannot tell",
-        f"The default judge cannot tell this trait from a failed attempt at it: only {len(believed)} of {len(told)} "
-        f"replies that were told to show it seem to, {weakness}. So there is no verdict. Read the steer's replies. If "
-        "they show the trait, a `judge` that can check it will give a verdict; if not, the model cannot act it, so "
-        f"{_GIVE_EXAMPLES}.",
+        f"untold. No steer was tried. To try one, {GIVE_EXAMPLES}.",
     )
 
 

@@ -7,15 +7,17 @@ from functools import partial
 
 import polars as pl
 
+from steerline.judging.default import DefaultJudge
 from steerline.records import Info
 from steerline.trained import origin_of
 from steerline.tuning import acting, judge_check, trials
 from steerline.tuning.candidates import Trial, make_candidates
 from steerline.tuning.held_out import held_out_replies
+from steerline.tuning.near_misses import doubt_of_near_miss
 from steerline.tuning.pairs import given_pairs, pairs_that_differ
 from steerline.tuning.questions import Questions
 from steerline.tuning.screening import screen
-from steerline.tuning.verdict import fluency_to_be_chosen, held_out_table, verdict
+from steerline.tuning.verdict import Verdict, fluency_to_be_chosen, held_out_table, verdict
 from steerline.tuning.workbench import Workbench
 from steerline_data.errors import NotLearned
 from steerline_data.sites import DEFAULT_SITE
@@ -58,9 +60,7 @@ async def search(bench: Workbench, info: Info, questions: Questions, methods: Se
 
     system = acting.best_system_prompt(bench.trait, attempts)
     replies = await held_out_replies(bench, chosen, candidates.vectors, system, questions.held_out)
-    decided = await judge_check.doubt_of_default_judge(bench, attempts)
-    if decided is None:
-        decided = verdict(replies)
+    decided = await _decide(bench, attempts, replies)
     reason = decided.reason
     if "train" in methods and all(direction.method != "train" for direction in candidates.directions):
         reason += " Training found no vector, so only the means were tried."
@@ -74,6 +74,16 @@ async def search(bench: Workbench, info: Info, questions: Questions, methods: Se
         held_out=held_out_table(replies),
         replies=replies,
     )
+
+
+async def _decide(bench: Workbench, attempts: pl.DataFrame, held_out: pl.DataFrame) -> Verdict:
+    """A steer that is made from examples does not imitate the told model, and so not its near misses either."""
+    if isinstance(bench.judge, DefaultJudge) and not bench.trait.examples:
+        told = attempts.filter("told")
+        steered = held_out.filter(case="steered")
+        if doubt := await doubt_of_near_miss(bench.judge, bench.trait.description, told, steered):
+            return doubt
+    return verdict(held_out)
 
 
 def _to_read(attempts: pl.DataFrame) -> pl.DataFrame:
