@@ -35,6 +35,17 @@ def test_every_command_with_steer_has_tuned():
     assert all("tuned" in flags[name] for name in with_steer)
 
 
+def test_compare_writes_the_baseline_and_the_steer(run, folders, client, tmp_path):
+    flags = ["--tuned", folders / "pirate", "--temperature", 0, "--max-tokens", 8]
+    run("generate", "--prompt", PROMPT, *flags, "--compare", "--out", tmp_path / "texts")
+    expected = client.complete(
+        [PROMPT], cases={"steered": PIRATE.steers}, vectors=PIRATE.vectors, temperature=0, max_tokens=8
+    )
+    written = sl.load(tmp_path / "texts").scan().collect()
+    assert written["case"].to_list() == [None, "steered"]
+    assert written["token_ids"].to_list() == expected["token_ids"].to_list()
+
+
 def test_folders_add_their_steers_and_vectors_to_the_others(run, folders, client, vectors, tmp_path):
     vectors.save(tmp_path / "v.safetensors")
     own = {"vector": "a", "layers": [0]}

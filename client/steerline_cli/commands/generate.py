@@ -47,7 +47,7 @@ def generate(
             metavar="JSON", help='Such as \'{"vector": "v", "layer": 12, "above": 30}\'. The first colours the text.'
         ),
     ] = None,
-    compare: Annotated[bool, Option("--compare", help="Show plain and steered output side by side.")] = False,
+    compare: Annotated[bool, Option("--compare", help="Show, or write, both plain and steered output.")] = False,
     out: Annotated[
         Path | None,
         Option(metavar="DIR", help="Write the texts to a folder, or to one .parquet file. The same command resumes."),
@@ -76,8 +76,10 @@ def generate(
     cases = case_flags.read(sets)
     if sets and not (steers or monitors or cases.steers):
         raise SteerlineError("--vectors or --sae alone does nothing; add a --steer, --cases, --alphas or a --monitor")
-    if compare and (out or not steers):
-        raise SteerlineError("--compare needs a --steer, and prints: leave --out out")
+    if compare and not steers:
+        raise SteerlineError("--compare needs a --steer or --tuned")
+    compared = steers if compare and out else []  # in a table, they are the one case beside the baseline
+    cases = cases.with_steers(compared)
 
     sampling = sampling_flags.read()
     shown_side_by_side = not out and (compare or cases.change_anything)
@@ -94,7 +96,7 @@ def generate(
     has_case_columns = bool(out_folder) or cases.change_anything
     spec = GenerateSpec(
         sampling=sampling,
-        steers=steers,
+        steers=[] if compared else steers,
         monitors=monitors,
         cases=cases if has_case_columns else None,
         template_options=prompt_flags.template_options,
@@ -105,7 +107,7 @@ def generate(
     with model_flags.resuming(work_folder(out_file) if out_file else out_folder).open() as client:
         info = client.info()
         if has_case_columns:
-            spec = replace(spec, cases=case_flags.read(sets, info))
+            spec = replace(spec, cases=case_flags.read(sets, info).with_steers(compared))
         every_case = cases_of(spec, info, sets)
         if show_tokens:
             show_first(client, corpus.first.listed(), spec, sets)

@@ -56,7 +56,7 @@ def _findings(tuned: "Tuned") -> list[RenderableType]:
     verdict = _plain(f'"{_on_one_line(tuned.trait.description)}": {VERDICTS[tuned.outcome]}.\n{tuned.reason}')
     if tuned.held_out.is_empty():
         return [verdict, _facts(tuned)]
-    heading = Text("On held-out questions, with 95% intervals. The lead is the steer's, in fluent replies' trait.")
+    heading = Text("On held-out questions, with 95% intervals. The last column counts the trait only in fluent replies.")
     return [verdict, _facts(tuned), heading, _held_out_table(tuned.held_out)]
 
 
@@ -68,7 +68,9 @@ def _facts(tuned: "Tuned") -> Table:
     facts.add_row("model", _plain(tuned.model))
     facts.add_row("judge", _plain(judge))
     if not tuned.trials.is_empty():
-        facts.add_row("trials", f"{len(tuned.trials)}, of which {tuned.trials['trait'].count()} generated replies")
+        facts.add_row(
+            "trials", f"{len(tuned.trials)} screened, {tuned.trials['trait'].count()} also tried by generating"
+        )
     for steer in tuned.steers:
         facts.add_row("steer" if tuned.works else "best try", _plain(_described(steer)))
     return facts
@@ -85,7 +87,14 @@ def _described(steer: Steer) -> str:
 
 def _held_out_table(held_out: pl.DataFrame) -> Table:
     table = Table(
-        "case", Column("replies", justify="right"), "trait", "fluency", "KL", "lead", box=None, pad_edge=False
+        "case",
+        Column("replies", justify="right"),
+        "trait",
+        "fluency",
+        "KL",
+        "the steer leads by",
+        box=None,
+        pad_edge=False,
     )
     for row in held_out.iter_rows(named=True):
         measures = [_estimate(row, measure, ".2f") for measure in ("trait", "fluency", "kl")]
