@@ -56,7 +56,7 @@ def _findings(tuned: "Tuned") -> list[RenderableType]:
     verdict = _plain(f'"{_on_one_line(tuned.trait.description)}": {VERDICTS[tuned.outcome]}.\n{tuned.reason}')
     if tuned.held_out.is_empty():
         return [verdict, _facts(tuned)]
-    heading = Text("On held-out questions, with 95% intervals. The last column counts the trait only in fluent replies.")
+    heading = Text("On held-out questions, with 95% intervals. The lead counts the trait only in fluent replies.")
     return [verdict, _facts(tuned), heading, _held_out_table(tuned.held_out)]
 
 
