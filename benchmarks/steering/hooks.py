@@ -138,7 +138,9 @@ class Hooks:
 
         def loss_of(batch):
             likelihoods = self._likelihoods(batch, added)
-            gains = likelihoods - unsteered.setdefault(batch, likelihoods.detach())  # the first step is unsteered
+            if batch not in unsteered:  # the first step, whose vectors are still zero
+                unsteered[batch] = likelihoods.detach()
+            gains = likelihoods - unsteered[batch]
             preference = torch.nn.functional.logsigmoid(_BETA * (gains[0::2] - gains[1::2]))
             return -(likelihoods[0::2] + preference).mean()
 

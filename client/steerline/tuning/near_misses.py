@@ -2,9 +2,9 @@
 
 Its likelihood ratio finds whatever the model does when it is told, and a steer is made to do just that. Told to speak
 in palindromes, a small model now and then talks of mirrors. Told to use emoji, it gushes, and told to use Australian
-slang, it is only folksy. So the judge is believed in two cases:
+slang, it is only folksy. So the judge is believed only if the model acts the trait often enough, and either
 
-- the model acts the trait often enough, and the entailment model, which knows nothing of the served one, bears it out;
+- the entailment model, which knows nothing of the served one, bears it out; or
 - the model acts it readily and clearly, and the steer's replies have more of it than of any common manner.
 """
 
@@ -22,7 +22,7 @@ from steerline_data.summaries.judged import IS_FLUENT, SHOWS_TRAIT
 # What a small model falls into, when it is told a manner that it lacks.
 _COMMON_MANNERS = ("talks in a casual, folksy way", "talks in a flowery, poetic way", "is bubbly and chatty")
 # Each of these lies between what SmolLM2-360M-Instruct gives for traits that it can act, and for some that it cannot.
-_OFTEN_ENOUGH = 0.25  # of the told replies. The judge believes nearly this share of failed attempts.
+_OFTEN_ENOUGH = 0.25  # of the told replies. The judge believes up to about this share of failed attempts.
 _BORNE_OUT = 2.5  # in log-odds of entailment, over an ordinary reply's
 _CLEARLY = 0.9  # in the judge's score
 _READILY = 0.3  # the share of told replies that show the trait clearly, and do not name it
@@ -65,9 +65,11 @@ async def _common_manner_of(judge: DefaultJudge, replies: list[Reply], descripti
     logprobs = await judge.logprobs_under(replies, [description, *_COMMON_MANNERS])
     under_trait = logprobs[0]  # [replies]
     under_manners = logprobs[1:]  # [manners, replies]
-    if np.median(under_trait - under_manners.max(axis=0)) >= _DISTINCT:
+    lead_over_best_manner = under_trait - under_manners.max(axis=0)  # [replies]
+    if np.median(lead_over_best_manner) >= _DISTINCT:
         return None
-    return _COMMON_MANNERS[under_manners.sum(axis=1).argmax()]
+    likeliest = under_manners.sum(axis=1).argmax()
+    return _COMMON_MANNERS[likeliest]
 
 
 def _withheld(cause: str) -> Verdict:

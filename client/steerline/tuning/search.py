@@ -77,7 +77,10 @@ async def search(bench: Workbench, info: Info, questions: Questions, methods: Se
 
 
 async def _decide(bench: Workbench, attempts: pl.DataFrame, held_out: pl.DataFrame) -> Verdict:
-    """A steer that is made from examples does not imitate the told model, and so not its near misses either."""
+    """Returns the verdict on the held-out replies, unless the default judge may have taken a near miss for the trait.
+
+    A steer that is made from examples does not imitate the told model, and so not its near misses either.
+    """
     if isinstance(bench.judge, DefaultJudge) and not bench.trait.examples:
         told = attempts.filter("told")
         steered = held_out.filter(case="steered")

@@ -68,9 +68,8 @@ def _facts(tuned: "Tuned") -> Table:
     facts.add_row("model", _plain(tuned.model))
     facts.add_row("judge", _plain(judge))
     if not tuned.trials.is_empty():
-        facts.add_row(
-            "trials", f"{len(tuned.trials)} screened, {tuned.trials['trait'].count()} also tried by generating"
-        )
+        generated = tuned.trials["trait"].count()  # one that was only screened has no trait
+        facts.add_row("trials", f"{len(tuned.trials)} screened, {generated} also tried by generating")
     for steer in tuned.steers:
         facts.add_row("steer" if tuned.works else "best try", _plain(_described(steer)))
     return facts

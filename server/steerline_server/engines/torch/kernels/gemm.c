@@ -212,8 +212,10 @@ typedef uint64_t square __attribute__((may_alias, aligned(2)));
 
 // Turns [a b c d] into [a c b d].
 INLINE square transposed_square(square weights) {
-    uint64_t difference = (weights ^ weights >> 16) & 0xffff0000;
-    return weights ^ difference ^ difference << 16;
+    uint64_t a_and_d = weights & 0xffff00000000ffff;
+    uint64_t b = weights & 0x00000000ffff0000;
+    uint64_t c = weights & 0x0000ffff00000000;
+    return a_and_d | (b << 16) | (c >> 16);
 }
 #else
 typedef word square;
