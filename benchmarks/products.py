@@ -6,7 +6,7 @@ import torch
 
 from steerline_server.engines.torch.kernels import modules, onednn
 from steerline_server.engines.torch.kernels.library import find_kernels
-from steerline_server.engines.torch.kernels.parts import LinearWeights
+from steerline_server.engines.torch.kernels.panels import LinearWeights
 from timing import timed
 
 _ROWS = (1, 8, 32, 128, 768)

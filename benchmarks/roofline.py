@@ -7,7 +7,7 @@ import torch
 
 from steerline_server.engines.torch.kernels import modules, onednn
 from steerline_server.engines.torch.kernels.library import find_kernels
-from steerline_server.engines.torch.kernels.parts import LinearWeights
+from steerline_server.engines.torch.kernels.panels import LinearWeights
 
 _CPU_ROWS = (256, 512, 2048)  # the sizes of product that are tried
 _GPU_ROWS = (4096, 16384)

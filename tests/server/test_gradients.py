@@ -21,7 +21,7 @@ from steerline_server.engines.readouts.reply_likelihood import Likelihood, Reply
 from steerline_server.engines.torch.gradients import attention, footprint, shared
 from steerline_server.engines.torch.gradients.support import why_no_gradients
 from steerline_server.engines.torch.kernels import modules, onednn
-from steerline_server.engines.torch.kernels.parts import LinearWeights
+from steerline_server.engines.torch.kernels.panels import LinearWeights
 from steerline_server.limits import OverLimit
 from steerline_server.scheduling.chunks import Usage
 from support import tiny

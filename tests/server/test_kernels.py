@@ -10,7 +10,8 @@ from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from steerline_server.engines.torch.kernels import library, modules, onednn
-from steerline_server.engines.torch.kernels.parts import LinearWeights, norm_weights
+from steerline_server.engines.torch.kernels.panels import LinearWeights
+from steerline_server.engines.torch.kernels.parts import norm_weights
 from steerline_server.engines.torch.kernels.softmax import CompiledSoftmax
 from support.kernels import CPU, dtype, kernels  # noqa: F401
 

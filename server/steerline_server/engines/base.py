@@ -50,6 +50,8 @@ class ModelInfo:
     rope_switch: int = 0  # the length past which LongRoPE changes its frequencies
     path_reason: str = ""
     kernels: tuple[str, ...] = ()
+    kernels_reason: str = ""
+    weights_dtype: str = ""
     operators: tuple[str, ...] = (*OPS, "subspace", "feature_add", "feature_clamp", "patch")
     readouts: tuple[str, ...] = ("choices", "states", "sample", "nll", "kl", "lens", "features")
     refusals: Mapping[str, str] = field(default_factory=dict)  # for what the engine has, and this model cannot use

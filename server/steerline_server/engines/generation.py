@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steerline_data.sites import Site
+from steerline_server.engines.edits.coverage import Coverage, cover
 from steerline_server.engines.edits.edit import Case, CaseList
 from steerline_server.engines.readouts.base import Result
 from steerline_server.engines.tokens import Ids
@@ -97,6 +98,11 @@ class Generation:
     def cases(self) -> CaseList:
         """Its one case, as the items of all its steps have it."""
         return CaseList([self.case])
+
+    @cached_property
+    def coverage(self) -> Coverage:
+        """Which of its edits act on which of its tokens."""
+        return cover(self.case, len(self.prompt))
 
     @cached_property
     def watched_sites(self) -> tuple[Site, ...]:

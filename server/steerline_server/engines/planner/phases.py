@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from steerline_server.engines.items import Item
+from steerline_server.engines.planner.decoding import only_extends, plan_extension
 from steerline_server.engines.planner.forest import RowForest
 from steerline_server.engines.planner.forks import fork_rows
 from steerline_server.engines.planner.liveness import find_liveness
@@ -15,6 +16,12 @@ from steerline_server.engines.planner.uses import find_uses
 
 def make_plan(items: Sequence[Item], prefixes: Sequence[CachedPrefix], layers: int) -> Plan:
     """Plans a batch for a model of so many layers. No item is empty, and `prefixes` has an entry for each."""
+    if only_extends(items, prefixes):
+        return plan_extension(items, prefixes, layers)
+    return plan_in_phases(items, prefixes, layers)
+
+
+def plan_in_phases(items: Sequence[Item], prefixes: Sequence[CachedPrefix], layers: int) -> Plan:
     staged = cut_into_stages(items, prefixes)
     unsteered = make_unsteered_rows(staged.items)
     forked = fork_rows(staged.items, unsteered)

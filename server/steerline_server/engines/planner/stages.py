@@ -44,30 +44,52 @@ class StagedBatch(NamedTuple):
 
 def cut_into_stages(items: Sequence[Item], prefixes: Sequence[CachedPrefix]) -> StagedBatch:
     cutter = _StageCutter(items)
-    decoded = [_decoded_token(item, prefix) for item, prefix in zip(items, prefixes, strict=True)]
+    decoded = [decoded_token(item, prefix) for item, prefix in zip(items, prefixes, strict=True)]
     times_decoded = Counter(decoded)
     staged = []
     for item, prefix, token in zip(items, prefixes, decoded, strict=True):
         if token is not None and times_decoded[token] == 1:
-            staged.append(StagedItem(item, prefix, cutter.layout_without_stages, cutter.steering_of_last_token(item)))
+            staged.append(StagedItem(item, prefix, cutter.layout_without_stages, cutter.steerings.of_last_token(item)))
         else:
             staged.append(StagedItem(item, prefix, cutter.layout(item, prefix.first_planned), NO_STEERING))
-    return StagedBatch(staged, cutter.steerings)
+    return StagedBatch(staged, cutter.steerings.all)
 
 
-class _DecodedToken(NamedTuple):
+class DecodedToken(NamedTuple):
     """Decode steps for which this is equal have one token and one history, and can share a row until they fork."""
 
     previous_slot: int  # which stands for all of the earlier tokens, and their steering
     token: int
 
 
-def _decoded_token(item: Item, prefix: CachedPrefix) -> _DecodedToken | None:
+def decoded_token(item: Item, prefix: CachedPrefix) -> DecodedToken | None:
     """Returns None unless the item is a decode step, and the pool holds all of its tokens but the last."""
     if not item.is_decode_step or prefix.first_planned != len(item.tokens) - 1:
         return None
     previous_slot = int(prefix.steered[-1]) if len(prefix.steered) else NO_SLOT
-    return _DecodedToken(previous_slot, item.tokens[-1])
+    return DecodedToken(previous_slot, item.tokens[-1])
+
+
+class Steerings:
+    """Numbers a batch's steerings, so that edits with the same effects have the same number in all of its items."""
+
+    def __init__(self) -> None:
+        self.all: list[Steering] = [()]
+        self._numbers: dict[Hashable, int] = {(): NO_STEERING}  # by the edits' effects
+
+    def number(self, edits: Steering) -> int:
+        effects = tuple(edit.effect for edit in edits)
+        number = self._numbers.setdefault(effects, len(self.all))
+        if number == len(self.all):
+            self.all.append(edits)
+        return number
+
+    def of_last_token(self, item: Item) -> int:
+        """Returns the number of the steering of a generation's last token."""
+        assert item.stream is not None
+        generation = item.stream.generation
+        covering = generation.coverage.at(len(item.tokens) - 1)
+        return self.number(tuple(generation.case[place] for place in covering))
 
 
 @dataclass
@@ -84,8 +106,7 @@ class _StageCutter:
 
     def __init__(self, items: Sequence[Item]) -> None:
         self._items = items
-        self.steerings: list[Steering] = [()]
-        self._steering_numbers: dict[Hashable, int] = {(): NO_STEERING}  # by the edits' effects
+        self.steerings = Steerings()
         self._history_numbers: dict[Hashable, int] = {}
         self._layouts: dict[_LayoutKey, StageLayout] = {}
 
@@ -93,11 +114,6 @@ class _StageCutter:
     def layout_without_stages(self) -> StageLayout:
         """The layout of an item with one case and no continuation, none of whose rows forks."""
         return StageLayout([UNSTEERED_STAGE], last_stages=[UNSTEERED], tree=token_tree(()))
-
-    def steering_of_last_token(self, item: Item) -> int:
-        [case] = item.cases
-        covering = cover(case, item.prompt_length).at(len(item.tokens) - 1)
-        return self._steering_number(tuple(case[place] for place in covering))
 
     def layout(self, item: Item, first_planned: int) -> StageLayout:
         key = _layout_key(item, first_planned)
@@ -131,7 +147,7 @@ class _StageCutter:
         """Returns the stage's tokens, in the longest runs that its own edits steer alike."""
         runs: list[SteeredRun] = []
         for positions, covering in coverage.runs(cut.first_position, end):
-            steering = self._steering_number(tuple(case[place] for place in covering if place in cut.edits))
+            steering = self.steerings.number(tuple(case[place] for place in covering if place in cut.edits))
             if runs and runs[-1].steering == steering:  # only another stage's edits changed here
                 runs[-1] = runs[-1]._replace(length=runs[-1].length + len(positions))
                 continue
@@ -142,15 +158,6 @@ class _StageCutter:
             steering_history = self._history_numbers.setdefault(history_key, len(self._history_numbers))
             runs.append(SteeredRun(len(positions), steering, steering_history))
         return tuple(runs)
-
-    def _steering_number(self, edits: Steering) -> int:
-        effects = tuple(edit.effect for edit in edits)
-        number = self._steering_numbers.get(effects)
-        if number is None:
-            number = len(self.steerings)
-            self._steering_numbers[effects] = number
-            self.steerings.append(edits)
-        return number
 
 
 def _cuts(groups: Sequence[EditGroup], coverage: Coverage, first_planned: int) -> list[_Cut]:

@@ -5,6 +5,12 @@ import torch
 from numpy.typing import NDArray
 
 
+def use_device(device: torch.device) -> None:
+    """Makes a GPU this thread's current one. Pinned memory and Triton's kernels would otherwise go to device 0."""
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+
+
 def upload(array: NDArray[np.generic], device: torch.device) -> torch.Tensor:
     """Returns the array as a tensor on the device. On a CPU the two share their memory."""
     tensor = torch.from_numpy(array)

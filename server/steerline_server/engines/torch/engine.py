@@ -20,11 +20,13 @@ from steerline_server.engines.items import Item
 from steerline_server.engines.outputs import BatchOutput
 from steerline_server.engines.readouts.reply_likelihood import SteeredText
 from steerline_server.engines.torch.allocator import reuse_freed_memory
+from steerline_server.engines.torch.copies import use_device
 from steerline_server.engines.torch.gradients.batches import Gradients, is_for_gradients
 from steerline_server.engines.torch.gradients.plain import PlainGradients
 from steerline_server.engines.torch.gradients.shared import SharedGradients
 from steerline_server.engines.torch.gradients.support import why_no_gradients
 from steerline_server.engines.torch.memory import batch_budget, kv_budgets, memory_errors
+from steerline_server.engines.torch.models.half_loading import weights_dtype
 from steerline_server.engines.torch.models.loading import memory_errors_while_loading
 from steerline_server.engines.torch.plain.path import PlainPath, token_bytes
 from steerline_server.engines.torch.shared.kv_pool import slot_bytes
@@ -46,13 +48,16 @@ class TorchEngine(SteppedEngine):
         prefix_cache_bytes: int | None = None,
     ) -> None:
         model, sites, decoder, reason_for_plain_path = load(checkpoint, dtype, device)
+        self._device = model.device
         described = describe(checkpoint, model, sites)
         if decoder is None:
             self.info = replace(described, path="plain", path_reason=reason_for_plain_path)
             self.costs = UnsharedCosts()
             self._token_bytes = token_bytes(model)
         else:
-            self.info = replace(described, path="shared", kernels=decoder.kernels)
+            self.info = replace(
+                described, path="shared", kernels=decoder.kernels, kernels_reason=decoder.kernels_reason
+            )
             self.costs = SharedCosts(decoder.layers)
             self._token_bytes = slot_bytes(decoder)
         first_layer_config = model.config.get_text_config().per_layer_config[0]
@@ -65,7 +70,7 @@ class TorchEngine(SteppedEngine):
             prefix_cache_bytes = default_prefix_bytes
         self.longest_generation = kv_cache_bytes // self._token_bytes + 1  # the last token sampled takes no room
         self._path: SharedPath | PlainPath
-        with memory_errors_while_loading(checkpoint.name, model.device, model.dtype):
+        with memory_errors_while_loading(checkpoint.name, model.device, weights_dtype(model)):
             if decoder is None:
                 self._path = checked_plain_path(model, self.info, sites, kv_cache_bytes)
                 self._gradients = Gradients(PlainGradients(model, self._path.head), self.info)
@@ -81,6 +86,7 @@ class TorchEngine(SteppedEngine):
         reuse_freed_memory()
 
     def run(self, items: Sequence[Item], pause: Pause, following: Following = nothing_follows) -> BatchOutput:
+        use_device(self._device)  # the scheduler's thread is not the one that loaded the model
         try:
             with memory_errors():
                 batch = self._run(items, pause, following)

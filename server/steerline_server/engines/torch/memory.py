@@ -78,6 +78,7 @@ def batch_budget(model: PreTrainedModel, device: torch.device) -> int:
 
 
 def _free_on_gpu(device: torch.device) -> int:
+    torch.cuda.empty_cache()  # which still holds the memory of weights that have since been joined
     free, _total = torch.cuda.mem_get_info(device)
     return free
 

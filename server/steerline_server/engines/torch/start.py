@@ -15,6 +15,7 @@ from steerline_server.engines.base import ModelInfo
 from steerline_server.engines.checkpoint import Checkpoint
 from steerline_server.engines.checkpoint.errors import cannot_load
 from steerline_server.engines.torch.answer_check import wrong_answer
+from steerline_server.engines.torch.kernels.half_weights import pack_half_weights
 from steerline_server.engines.torch.memory import is_out_of_memory
 from steerline_server.engines.torch.models.architectures import (
     CannotShare,
@@ -25,6 +26,7 @@ from steerline_server.engines.torch.models.architectures import (
     site_candidates,
 )
 from steerline_server.engines.torch.models.float32_stream import keep_stream_in_float32
+from steerline_server.engines.torch.models.half_loading import weights_dtype
 from steerline_server.engines.torch.models.loading import load_model, memory_errors_while_loading
 from steerline_server.engines.torch.models.own_pass import FAILURES, own_pass
 from steerline_server.engines.torch.models.sites import ModelSites, find_sites
@@ -51,14 +53,17 @@ class LoadedModel(NamedTuple):
 
 def load(checkpoint: Checkpoint, dtype: str | None, device: str | None) -> LoadedModel:
     model = _load_with_float32_stream(checkpoint, dtype, device)
-    with memory_errors_while_loading(checkpoint.name, model.device, model.dtype), _refusing_failures(checkpoint.name):
+    with (
+        memory_errors_while_loading(checkpoint.name, model.device, weights_dtype(model)),
+        _refusing_failures(checkpoint.name),
+    ):
         sites = find_sites(model, site_candidates(model))
     try:
         family = family_of(model)
     except CannotShare as error:
         return LoadedModel(model, sites, decoder=None, reason_for_plain_path=str(error))
     try:
-        with memory_errors_while_loading(checkpoint.name, model.device, model.dtype):
+        with memory_errors_while_loading(checkpoint.name, model.device, weights_dtype(model)):
             decoder = _decoder(model, family, sites, describe(checkpoint, model, sites))
         return LoadedModel(model, sites, decoder, reason_for_plain_path="")
     except CannotShare as error:
@@ -84,6 +89,7 @@ def describe(checkpoint: Checkpoint, model: PreTrainedModel, sites: ModelSites) 
         vocabulary=min(embedding.num_embeddings, model.get_output_embeddings().out_features),
         max_tokens=checkpoint.max_tokens,
         dtype=dtype,
+        weights_dtype=str(weights_dtype(model)).removeprefix("torch."),
         engine="torch",
         path="",  # which is known only after the check at the start
         device=str(model.device),
@@ -100,6 +106,7 @@ def checked_plain_path(model: PreTrainedModel, info: ModelInfo, sites: ModelSite
         if not models_own_pass.logits.isfinite().all():
             advice = "; use --dtype bfloat16 or float32" if model.dtype == torch.float16 else ""
             raise SteerlineError(f"its own logits are not finite in {info.dtype}{advice}")
+        pack_half_weights(model)
         path = PlainPath(model, info, sites, kv_cache_bytes)
         if fault := wrong_answer(path, models_own_pass, info):
             raise SteerlineError(fault)
@@ -126,7 +133,10 @@ def _load_with_float32_stream(checkpoint: Checkpoint, dtype: str | None, device:
     model = load_model(checkpoint, dtype, device)
     if model.dtype == torch.float32:
         return model
-    with memory_errors_while_loading(checkpoint.name, model.device, model.dtype), _refusing_failures(checkpoint.name):
+    with (
+        memory_errors_while_loading(checkpoint.name, model.device, weights_dtype(model)),
+        _refusing_failures(checkpoint.name),
+    ):
         keep_stream_in_float32(model)
         try:
             own_pass(model)

@@ -5,8 +5,9 @@ its tree, whose keys and values are in the KV pool, and then its ancestors and i
 writes to its *KV buffer*. A layer takes two kinds of rows. An *attending row* goes through the whole block. A *KV-only
 row* leaves the block once its key and value are in the buffer, since nothing needs its output.
 
-A back end (`tiled.py`, or `kernels/attention.py`) works in two steps. Before the model starts, `lay_out` cuts a
-layer's rows into chunks and makes their indices. Inside the block, `attend` takes one chunk's queries, keys and values.
+A back end (`tiled.py`, `in_triton.py` or `kernels/attention.py`) works in two steps. Before the model starts, `lay_out`
+cuts a layer's rows into chunks and makes their indices. Inside the block, `attend` takes one chunk's queries, keys and
+values.
 
 A block hands its `attention_mask` on to the attention function untouched. So we pass an AttentionContext in that
 argument, and the block's own code needs no change.
@@ -16,12 +17,14 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
 import torch
 from transformers import AttentionInterface
 
-from steerline_server.engines.planner.indices import Entries, Positions, Rows, Slots
+from steerline_server.engines.planner.indices import Counts, Entries, Positions, Rows, Slots
 
 NAME = "steerline_tree"  # of our attention function, among those that transformers knows
+NO_WINDOW = 1 << 30  # a sliding window that is longer than any sequence, and fits an int32
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,11 @@ class Forest:
     def row_count(self) -> int:
         return len(self.subtree_end)
 
+    def prefix_lengths(self, rows: Rows) -> Counts:
+        """Returns how many tokens the cached prefix of each of these rows has."""
+        lengths = np.array([*map(len, self.prefixes), 0])  # the 0 is what NO_ENTRY, which is -1, looks up
+        return lengths[self.prefix[rows]]
+
 
 @dataclass(frozen=True)
 class RowChunk:
@@ -69,9 +77,6 @@ class LayerLayout:
     kv_only: list[RowChunk]
     attending: list[RowChunk]
     row_count: int  # of both kinds
-    # The pool's slots that must be copied into the KV buffer, after the rows, before any chunk runs. None if there are
-    # none, or if the back end reads the pool in place.
-    gathered_slots: torch.Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,7 +115,7 @@ class AttentionContext:
 
     backend: Attention
     chunk: RowChunk
-    # The KV buffer, [the layer's rows + its gathered slots, 2, kv heads, dim]: each entry's key, and then its value.
+    # The KV buffer, [the layer's rows, 2, kv heads, dim]: each row's key, and then its value.
     buffer: torch.Tensor
     pool: torch.Tensor  # [slots, 2 * kv heads * dim]: this layer's part of the KV pool
     window: int | None  # in a layer with a sliding window, how many tokens a row sees, itself included

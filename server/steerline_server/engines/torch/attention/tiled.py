@@ -5,8 +5,8 @@ short runs of rows that have the same cached prefix. Rows are numbered depth fir
 from before the tile, the tile's first row sees it too. A tile therefore needs only these keys: the tokens before its
 first row (the cached prefix, and that row's ancestors), and the rows from its first to its last.
 
-A key is named by its *entry* in the layer's KV buffer, which holds the layer's rows and then a copy of the pool's slots
-that they attend to. Take seven rows after the slots 70 and 71, which are then the entries 7 and 8, and tiles of four:
+Each tile copies those keys: its prefix from the pool, and its rows from the layer's KV buffer. Take seven rows after the
+slots 70 and 71, and tiles of four:
 
     (70, 71) - 0 - 1 - 2 - 3 - 4          row          0  1  2  3  4  5  6
                    |                      position     2  3  4  5  6  4  5
@@ -15,10 +15,10 @@ that they attend to. Take seven rows after the slots 70 and 71, which are then t
 The tiles are the rows 0 to 3 and the rows 4 to 6. The second has these keys, and this mask:
 
                     prefix  ancestors    own rows
-    entry            7  8   0  1  2  3   4  5  6
-    position         0  1   2  3  4  5   6  4  5
-    first_viewer     0  0   0  1  2  3   4  5  6
-    viewers_end      7  7   7  7  5  5   5  7  7
+    prefix_slot     70 71
+    key_row                 0  1  2  3   4  5  6
+    key_position            2  3  4  5   6  4  5
+    viewers_end             7  7  5  5   5  7  7
     row 4 sees       x  x   x  x  x  x   x  .  .
     row 5 sees       x  x   x  x  .  .   .  x  .
     row 6 sees       x  x   x  x  .  .   .  x  x
@@ -26,21 +26,26 @@ The tiles are the rows 0 to 3 and the rows 4 to 6. The second has these keys, an
 The indices are made once for each chunk, with NumPy, in three phases:
 
 1. `_cut_into_tiles` says which rows make each tile.
-2. `_list_keys` lists each tile's keys, and the rows that see each key.
+2. `_list_keys` lists the rows that are each tile's keys, and the rows that see each.
 3. `_group_by_shape` finds tiles of like size, and `_make_bucket` pads each group to one shape, on the device.
 
-In each layer, a bucket then takes one batched call of PyTorch's attention.
+In each layer, a bucket then takes one batched call of PyTorch's attention. A long run of rows without a branch needs
+neither tiles nor masks, and goes to `chains.py`.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
-from steerline_server.engines.planner.indices import NO_ENTRY, Counts, Places, Positions, Rows, Slots
+from steerline_server.engines.planner.distinct import distinct
+from steerline_server.engines.planner.indices import Counts, Places, Rows
+from steerline_server.engines.torch.attention.chains import Chain, attend_along, find_chains
+from steerline_server.engines.torch.attention.dense import copied_keys_and_values, gather, masked_attention
 from steerline_server.engines.torch.attention.interface import (
+    NO_WINDOW,
     AttentionContext,
     Forest,
     LayerLayout,
@@ -49,6 +54,8 @@ from steerline_server.engines.torch.attention.interface import (
     cut_rows,
 )
 from steerline_server.engines.torch.copies import upload
+
+Count = TypeVar("Count", int, Counts)
 
 _KEYS_PER_BUCKET = 1 << 15  # bounds the memory that a bucket's copies of its keys and values take
 _KEY_STEP = 16  # a tile's keys are padded to a multiple of this, since CUDA wants aligned masks
@@ -62,17 +69,15 @@ class _Tiles(NamedTuple):
     # Its first and last row in the forest. KV-only rows may lie between them, which are keys and not queries.
     first_row: Rows
     last_row: Rows
+    prefix_length: Counts
 
 
 class _Keys(NamedTuple):
-    """Each tile's keys. Each array but `key_count` is [tiles, the most keys that a tile has]."""
+    """The rows that are each tile's keys. Each array but `key_count` is [tiles, the most that a tile has]."""
 
-    key_count: Counts  # [tiles]: how many keys the tile has, rounded up to a multiple of _KEY_STEP
-    entry: Places  # in the KV buffer
-    position: Positions
-    # Row `q` sees the key if `first_viewer <= q < viewers_end`. No row sees the padding after a tile's last key.
-    first_viewer: Rows
-    viewers_end: Rows
+    key_count: Counts  # [tiles]
+    row: Rows
+    viewers_end: Rows  # row `q` sees the key if `row <= q < viewers_end`. None sees the padding after a tile's last.
 
 
 class _TileGroup(NamedTuple):
@@ -80,57 +85,43 @@ class _TileGroup(NamedTuple):
 
     tiles: Places
     query_count: int
-    key_count: int
-
-
-class _HeadIndices(NamedTuple):
-    """Where a bucket's vectors lie, once each head of each row counts as a vector of its own."""
-
-    queries: torch.Tensor  # [tiles, kv heads, queries]: into the chunk's queries as [rows * kv heads, groups, dim]
-    keys_and_values: torch.Tensor  # [2, tiles, kv heads, keys]: into the KV buffer as [entries * 2 * kv heads, dim]
+    prefix_length: int
+    key_count: int  # of those that are rows
 
 
 @dataclass(frozen=True)
 class _Bucket:
-    """Tiles that are padded to one shape. Many layers may share it, so it keeps what its methods work out."""
+    """Tiles that are padded to one shape. Many layers may share it, so it keeps its masks."""
 
     query_index: torch.Tensor  # [tiles, queries]: among the chunk's rows
     query_row: torch.Tensor  # [tiles, queries, 1]: in the forest
     query_position: torch.Tensor  # [tiles, queries, 1]
-    key_entry: torch.Tensor  # [tiles, keys]: in the KV buffer
+    prefix_slot: torch.Tensor  # [tiles, the longest prefix]
+    prefix_length: torch.Tensor  # [tiles, 1, 1]
+    key_row: torch.Tensor  # [tiles, keys]
     key_position: torch.Tensor  # [tiles, 1, keys]
-    first_viewer: torch.Tensor  # [tiles, 1, keys], as in _Keys
     viewers_end: torch.Tensor  # [tiles, 1, keys], as in _Keys
-    _head_indices: dict[int, _HeadIndices] = field(default_factory=dict, init=False)  # by the number of kv heads
     _masks: dict[int | None, torch.Tensor] = field(default_factory=dict, init=False)  # by sliding window
 
-    def head_indices(self, kv_heads: int) -> _HeadIndices:
-        if kv_heads not in self._head_indices:
-            # An entry of the KV buffer is `2 * kv_heads` vectors: its key's heads, and then its value's.
-            within_entry = torch.arange(2 * kv_heads, device=self.key_entry.device).view(2, 1, kv_heads, 1)
-            head = within_entry[0]  # [1, kv heads, 1], counting from 0
-            self._head_indices[kv_heads] = _HeadIndices(
-                # [tiles, 1, queries] and `head` give [tiles, kv heads, queries].
-                queries=self.query_index[:, None] * kv_heads + head,
-                # [tiles, 1, keys] and [2, 1, kv heads, 1] give [2, tiles, kv heads, keys].
-                keys_and_values=self.key_entry[:, None] * 2 * kv_heads + within_entry,
-            )
-        return self._head_indices[kv_heads]
-
     def mask(self, window: int | None) -> torch.Tensor:
-        """Returns whether each query sees each key, as [tiles, 1, queries, 1, keys]. The 1s are for heads."""
+        """Returns whether each query sees each key, as [tiles, queries, the longest prefix + keys]."""
         if window not in self._masks:
-            visible = (self.first_viewer <= self.query_row) & (self.query_row < self.viewers_end)
-            if window is not None:
-                visible &= self.key_position > self.query_position - window
-            self._masks[window] = visible[:, None, :, None]
+            horizon = self.query_position - (window or NO_WINDOW)  # the last position that a query does not see
+            prefix_position = torch.arange(self.prefix_slot.shape[1], device=horizon.device)
+            sees_slot = (prefix_position < self.prefix_length) & (prefix_position > horizon)
+            is_in_subtree = (self.key_row[:, None] <= self.query_row) & (self.query_row < self.viewers_end)
+            sees_row = is_in_subtree & (self.key_position > horizon)
+            self._masks[window] = torch.cat([sees_slot, sees_row], 2)
         return self._masks[window]
 
 
 @dataclass(frozen=True)
 class _TiledChunk(RowChunk):
+    """A chunk of KV-only rows has neither buckets nor chains."""
+
     rows: torch.Tensor  # [count]: in the forest, and so also their entries in the KV buffer
-    buckets: list[_Bucket]  # none for KV-only rows
+    buckets: list[_Bucket]
+    chains: list[Chain]
 
 
 class TiledAttention:
@@ -143,53 +134,44 @@ class TiledAttention:
         self._device = device
 
     def lay_out(self, forest: Forest, kv_only: Rows, attending: Rows) -> LayerLayout:
-        slots = _slots_attended_to(forest, attending)
-        kv_only_chunks = []
-        for rows in cut_rows(kv_only, self._chunk_rows):
-            kv_only_chunks.append(self._chunk(forest, rows, attends=False, buckets=[]))
-        attending_chunks = []
-        for rows in cut_rows(attending, self._chunk_rows):
-            tiles = _cut_into_tiles(forest, rows)
-            keys = _list_keys(forest, tiles, slots)
-            alike_tiles = _group_by_shape(tiles, keys)
-            buckets = [_make_bucket(forest, rows, tiles, keys, alike, self._device) for alike in alike_tiles]
-            attending_chunks.append(self._chunk(forest, rows, attends=True, buckets=buckets))
-        gathered_slots = upload(slots, self._device) if len(slots) else None
-        return LayerLayout(kv_only_chunks, attending_chunks, forest.row_count, gathered_slots)
+        return LayerLayout(
+            kv_only=[self._chunk(forest, rows, attends=False) for rows in cut_rows(kv_only, self._chunk_rows)],
+            attending=[self._chunk(forest, rows, attends=True) for rows in cut_rows(attending, self._chunk_rows)],
+            row_count=forest.row_count,
+        )
 
     def attend(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, context: AttentionContext, scoring: Scoring
     ) -> torch.Tensor:
         chunk = context.chunk
         assert isinstance(chunk, _TiledChunk)
-        chunk_rows, kv_heads, dim = k.shape
-        # The decoder has put the gathered slots in the buffer, and the KV-only and earlier chunks their own keys.
-        context.buffer.index_copy_(0, chunk.rows, torch.stack([k, v], 1))
-
-        # Each kv head serves `groups` query heads. These are kept together, so that no key is copied once for each.
-        grouped_q = q.reshape(chunk_rows * kv_heads, -1, dim)  # [rows * kv heads, groups, dim]
-        stored = context.buffer.view(-1, dim)  # [entries * 2 * kv heads, dim]
-        output = torch.empty_like(grouped_q)  # a KV-only chunk has no buckets, and nobody looks at its output
+        context.buffer.index_copy_(0, chunk.rows, torch.stack([k, v], 1))  # beside those of the chunks before it
+        output = q.new_empty(q.shape)  # of a KV-only chunk, nobody looks at it
         for bucket in chunk.buckets:
-            indices = bucket.head_indices(kv_heads)
-            queries = _gather(grouped_q, indices.queries)
-            keys, values = _gather(stored, indices.keys_and_values)
-            attended = _masked_attention(queries, keys, values, bucket.mask(context.window), scoring)
+            keys, values = copied_keys_and_values(context, bucket.prefix_slot, bucket.key_row)
+            queries = gather(q, bucket.query_index)
+            attended = masked_attention(queries, keys, values, bucket.mask(context.window), scoring)
             # A tile is padded with repeats of its last query, which write the same output again.
-            output.index_copy_(0, indices.queries.flatten(), attended.reshape(-1, *grouped_q.shape[1:]))
-        return output.view(q.shape)
+            output.index_copy_(0, bucket.query_index.flatten(), attended.flatten(0, 1))
+        for chain in chunk.chains:
+            output[chain.places] = attend_along(chain, q[chain.places], context, scoring)
+        return output
 
-    def _chunk(self, forest: Forest, rows: Rows, attends: bool, buckets: list[_Bucket]) -> RowChunk:
-        position = upload(forest.position[rows], self._device)
-        return _TiledChunk(len(rows), position, attends, rows=upload(rows, self._device), buckets=buckets)
-
-
-def _slots_attended_to(forest: Forest, attending: Rows) -> Slots:
-    """Returns the pool's slots that are in the cached prefix of any attending row, ascending."""
-    prefixes = [forest.prefixes[prefix] for prefix in np.unique(forest.prefix[attending]) if prefix != NO_ENTRY]
-    if not prefixes:
-        return np.zeros(0, np.int64)
-    return np.unique(np.concatenate(prefixes))
+    def _chunk(self, forest: Forest, rows: Rows, attends: bool) -> RowChunk:
+        chains = []
+        buckets = []
+        if attends:
+            chains = find_chains(forest, rows, self._device)
+            is_tiled = np.ones(len(rows), bool)
+            for chain in chains:
+                is_tiled[chain.places] = False
+            if is_tiled.any():
+                tiles = _cut_into_tiles(forest, rows, np.flatnonzero(is_tiled))
+                keys = _list_keys(forest, tiles)
+                groups = _group_by_shape(tiles, keys)
+                buckets = [_make_bucket(forest, rows, tiles, keys, group, self._device) for group in groups]
+        position, on_device = upload(np.stack([forest.position[rows], rows]), self._device)
+        return _TiledChunk(len(rows), position, attends, on_device, buckets, chains)
 
 
 def _tile_span(mean_position: float) -> int:
@@ -205,47 +187,35 @@ def _tile_span(mean_position: float) -> int:
     return 256
 
 
-def _cut_into_tiles(forest: Forest, rows: Rows) -> _Tiles:
-    """Starts a tile wherever the chunk's rows pass a multiple of the span, or change their cached prefix."""
+def _cut_into_tiles(forest: Forest, chunk_rows: Rows, places: Places) -> _Tiles:
+    """Cuts the rows at these places of the chunk, wherever they pass a multiple of the span or change their prefix.
+
+    A chain is at least a span long, so no tile reaches across one.
+    """
+    rows = chunk_rows[places]
     span_number = rows // _tile_span(forest.position[rows].mean())
     prefix = forest.prefix[rows]
     starts_a_tile = np.ones(len(rows), bool)
     starts_a_tile[1:] = (span_number[1:] != span_number[:-1]) | (prefix[1:] != prefix[:-1])
     start = np.flatnonzero(starts_a_tile)
     stop = np.append(start[1:], len(rows))
-    return _Tiles(start, query_count=stop - start, first_row=rows[start], last_row=rows[stop - 1])
+    prefix_length = forest.prefix_lengths(rows[start])
+    return _Tiles(places[start], stop - start, rows[start], rows[stop - 1], prefix_length)
 
 
-def _list_keys(forest: Forest, tiles: _Tiles, gathered_slots: Slots) -> _Keys:
-    """Lists each tile's keys: the tokens before its first row, each in the column of its position; then its rows."""
-    tokens_before = forest.position[tiles.first_row]  # [tiles]
-    own_row_count = tiles.last_row - tiles.first_row + 1  # [tiles]
-    key_count = (tokens_before + own_row_count + _KEY_STEP - 1) // _KEY_STEP * _KEY_STEP
-    columns = np.arange(key_count.max())
+def _list_keys(forest: Forest, tiles: _Tiles) -> _Keys:
+    """Lists the ancestors of each tile's first row, from the root down, and then the tile's own rows."""
+    ancestor_count = forest.position[tiles.first_row] - tiles.prefix_length  # [tiles]
+    key_count = ancestor_count + tiles.last_row - tiles.first_row + 1
+    columns = np.arange(_rounded_up(key_count.max()))
 
-    # The tile's own rows count up from the column `tokens_before`. The earlier columns are overwritten below.
-    entry = columns + (tiles.first_row - tokens_before)[:, None]  # [tiles, columns]
-    is_padding = entry > tiles.last_row[:, None]
-    entry = np.minimum(entry, tiles.last_row[:, None])  # padding repeats the last row, whose key is sure to be stored
-
-    # Each earlier column is the position of an ancestor of the tile's first row, or of a token of its cached prefix.
+    # The tile's own rows count up from the column `ancestor_count`. The earlier columns are overwritten below.
+    row = columns + (tiles.first_row - ancestor_count)[:, None]  # [tiles, columns]
+    is_padding = row > tiles.last_row[:, None]
+    row = np.minimum(row, tiles.last_row[:, None])  # padding repeats the last row, whose key is sure to be stored
     tile, ancestor = _ancestors(forest, tiles.first_row)
-    entry[tile, forest.position[ancestor]] = ancestor
-
-    tile_prefix = forest.prefix[tiles.first_row]
-    for prefix in set(tile_prefix.tolist()) - {NO_ENTRY}:
-        slots = forest.prefixes[prefix]
-        prefix_entries = forest.row_count + gathered_slots.searchsorted(slots)  # the buffer has them after the rows
-        entry[tile_prefix == prefix, : len(slots)] = prefix_entries
-
-    # A row is seen by its own subtree. A token of the cached prefix is seen by every row of the tile.
-    is_cached = entry >= forest.row_count
-    row = np.where(is_cached, 0, entry)  # for a cached token, 0 is a valid index whose look-ups below are not used
-    position = np.where(is_cached, columns, forest.position[row])
-    first_viewer = np.where(is_cached, 0, row)
-    viewers_end = np.where(is_cached, forest.row_count, forest.subtree_end[row])
-    viewers_end[is_padding] = 0
-    return _Keys(key_count, entry, position, first_viewer, viewers_end)
+    row[tile, forest.position[ancestor] - tiles.prefix_length[tile]] = ancestor
+    return _Keys(key_count, row, viewers_end=np.where(is_padding, 0, forest.subtree_end[row]))
 
 
 def _ancestors(forest: Forest, first_rows: Rows) -> tuple[Places, Rows]:
@@ -270,19 +240,27 @@ def _ancestors(forest: Forest, first_rows: Rows) -> tuple[Places, Rows]:
 def _group_by_shape(tiles: _Tiles, keys: _Keys) -> Iterator[_TileGroup]:
     """Yields the tiles of each bucket.
 
-    Fewer buckets take fewer calls, and need more padding. In one bucket, the tiles' numbers of keys are within a factor
-    of the square root of 2, and their numbers of queries within a factor of 4.
+    Fewer buckets take fewer calls, and need more padding. In one bucket, the tiles' prefixes are within a factor of the
+    square root of 2, and so are their other keys. Their numbers of queries are within a factor of 4.
     """
-    key_class = np.ceil(2 * np.log2(keys.key_count))  # the logarithm to the base sqrt(2), rounded up
-    query_class = np.ceil(np.log2(tiles.query_count) / 2)  # and that to the base 4
-    shape_class = key_class * (query_class.max() + 1) + query_class  # one number for each pair of classes
-    for value in np.unique(shape_class):
+    classes = [
+        np.ceil(2 * np.log2(_rounded_up(tiles.prefix_length) + 1)),  # the logarithm to the base sqrt(2), rounded up
+        np.ceil(2 * np.log2(_rounded_up(keys.key_count))),
+        np.ceil(np.log2(tiles.query_count) / 2),  # and that to the base 4
+    ]
+    shape_class = distinct(*(of_tiles.astype(np.int64) for of_tiles in classes)).group
+    for value in range(shape_class.max() + 1):
         alike = np.flatnonzero(shape_class == value)
         query_count = tiles.query_count[alike].max()
-        key_count = keys.key_count[alike].max()
-        tiles_per_bucket = max(1, _KEYS_PER_BUCKET // key_count)
+        prefix_length = _rounded_up(tiles.prefix_length[alike].max())
+        key_count = _rounded_up(keys.key_count[alike].max())
+        tiles_per_bucket = max(1, _KEYS_PER_BUCKET // (prefix_length + key_count))
         for start in range(0, len(alike), tiles_per_bucket):
-            yield _TileGroup(alike[start : start + tiles_per_bucket], query_count, key_count)
+            yield _TileGroup(alike[start : start + tiles_per_bucket], query_count, prefix_length, key_count)
+
+
+def _rounded_up(count: Count) -> Count:
+    return (count + _KEY_STEP - 1) // _KEY_STEP * _KEY_STEP
 
 
 def _make_bucket(
@@ -294,56 +272,26 @@ def _make_bucket(
     index = tiles.start[group.tiles, None] + within_tile
     row = rows[index]
 
+    prefix_slot = np.empty((len(group.tiles), group.prefix_length), np.int32)
+    if group.prefix_length:  # then each of its tiles has a prefix
+        for slots_of_tile, prefix in zip(prefix_slot, forest.prefix[row[:, 0]].tolist(), strict=True):
+            slots = forest.prefixes[prefix]
+            slots_of_tile[: len(slots)] = slots
+            slots_of_tile[len(slots) :] = slots[0]  # padding is masked, but must be a slot that holds finite numbers
+
     # Arrays of one shape are stacked, so that they travel to the device in one copy.
     of_queries = np.stack([index, row, forest.position[row]])  # [3, tiles, queries]
-    of_keys = np.stack(  # [4, tiles, keys]
-        [
-            table[group.tiles, : group.key_count]
-            for table in (keys.entry, keys.position, keys.first_viewer, keys.viewers_end)
-        ]
-    )
+    key_rows = keys.row[group.tiles, : group.key_count]
+    of_keys = np.stack([key_rows, forest.position[key_rows], keys.viewers_end[group.tiles, : group.key_count]])
     query_index, query_row, query_position = upload(of_queries, device)
-    key_entry, key_position, first_viewer, viewers_end = upload(of_keys, device)
+    key_row, key_position, viewers_end = upload(of_keys, device)
     return _Bucket(
         query_index=query_index,
         query_row=query_row[:, :, None],
         query_position=query_position[:, :, None],
-        key_entry=key_entry,
+        prefix_slot=upload(prefix_slot, device),
+        prefix_length=upload(tiles.prefix_length[group.tiles, None, None], device),
+        key_row=key_row,
         key_position=key_position[:, None],
-        first_viewer=first_viewer[:, None],
         viewers_end=viewers_end[:, None],
     )
-
-
-def _masked_attention(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: torch.Tensor, scoring: Scoring
-) -> torch.Tensor:
-    """Returns the attention's output for a bucket, [tiles, kv heads, queries * groups, dim].
-
-    q:        [tiles, kv heads, queries, groups, dim]
-    k and v:  [tiles, kv heads, keys, dim]
-    visible:  [tiles, 1, queries, 1, keys]
-    """
-    _, kv_heads, query_count, groups, _ = q.shape
-    # To a kv head, each of the query heads that it serves is one more query, with its row's mask.
-    q = q.flatten(2, 3)  # [tiles, kv heads, queries * groups, dim]
-    mask = visible.expand(-1, -1, -1, groups, -1).flatten(2, 3)  # [tiles, 1, queries * groups, keys]
-    if not scoring.cap and scoring.sinks is None:
-        return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scoring.scale)
-
-    # PyTorch's function knows neither a cap nor sinks, so the softmax is written out.
-    scores = (q @ k.mT).float() * scoring.scale  # [tiles, kv heads, queries * groups, keys]
-    if scoring.cap:
-        scores = (scores / scoring.cap).tanh() * scoring.cap
-    scores = scores.masked_fill(~mask, -torch.inf)
-    log_total = scores.logsumexp(-1, keepdim=True)
-    if scoring.sinks is not None:
-        sinks = scoring.sinks.float().view(kv_heads, groups).repeat(1, query_count)  # [kv heads, queries * groups]
-        log_total = log_total.logaddexp(sinks[..., None])
-    weights = (scores - log_total).exp()
-    return weights.to(v.dtype) @ v
-
-
-def _gather(table: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-    """Returns `table[index]`, faster than that does."""
-    return table.index_select(0, index.flatten()).view(*index.shape, *table.shape[1:])

@@ -1,6 +1,8 @@
 // What the kernels have in common. They are compiled once for float32 and once, with -DBFLOAT16, for bfloat16.
 // `real` is that type. Sums are always in float32 or wider, and a NaN that comes in always goes out.
 
+#pragma once
+
 #include <math.h>
 #include <stdint.h>
 
@@ -37,8 +39,9 @@ INLINE float from_bits(uint32_t bits) { return (float_bits){.bits = bits}.value;
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
-// Each type has three functions:
+// Each type has four functions:
 //   widen(x)                    x as a float32, exactly
+//   widen_lanes(x)              the same of x[0] to x[LANES - 1], as a register
 //   narrow(x)                   the `real` that is nearest to x
 //   add_dot(sum, each, shared)  in each lane l, sum[l] + the dot product of the words each[l] and shared
 #ifdef BFLOAT16
@@ -47,6 +50,12 @@ typedef uint16_t real;  // the upper half of a float32's bits
 enum { QUIET_NAN = 0x7fc00000 };
 
 INLINE float widen(real x) { return from_bits((uint32_t)x << 16); }
+
+INLINE floats widen_lanes(const real *x) {
+    float widened[LANES];
+    VECTORISED for (int l = 0; l < LANES; l++) widened[l] = widen(x[l]);
+    return *(floats *)widened;
+}
 
 INLINE real narrow(float x) {
     // Adding just under half of the last kept bit carries into it if the dropped bits are over half. A tie carries
@@ -73,6 +82,7 @@ INLINE floats add_dot(floats sum, words each, uint32_t shared) {
 typedef float real;
 
 INLINE float widen(real x) { return x; }
+INLINE floats widen_lanes(const real *x) { return *(const floats *)x; }
 INLINE real narrow(float x) { return x; }
 INLINE floats add_dot(floats sum, words each, uint32_t shared) { return sum + (floats)each * from_bits(shared); }
 #endif

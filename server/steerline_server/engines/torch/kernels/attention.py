@@ -4,15 +4,16 @@ The C walks from each row through its ancestors and its cached prefix, and reads
 in the layer's KV buffer and in the pool. So laying a layer out takes no more than putting the forest into int32 arrays.
 """
 
-from dataclasses import dataclass
+from ctypes import Structure, byref, c_float, c_int32, c_int64, c_void_p
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 
-from steerline_server.engines.planner.indices import NO_ENTRY, Rows
+from steerline_server.engines.planner.indices import Rows
 from steerline_server.engines.torch.attention.interface import (
+    NO_WINDOW,
     AttentionContext,
     Forest,
     LayerLayout,
@@ -20,10 +21,11 @@ from steerline_server.engines.torch.attention.interface import (
     Scoring,
     cut_rows,
 )
+from steerline_server.engines.torch.attention.links import Links, links_of
 from steerline_server.engines.torch.kernels.library import Kernels
 
 DIM_STEP = 8  # the C takes a head's width in steps of up to this many numbers, so the width must be a multiple of it
-_NO_WINDOW = 1 << 30  # a sliding window that is longer than any sequence, and fits an int32
+_CPU = torch.device("cpu")
 
 
 class StridedRows(NamedTuple):
@@ -36,15 +38,72 @@ class StridedRows(NamedTuple):
     stride: int  # from one row to the next, in elements
 
 
-@dataclass(frozen=True)
-class _CompiledChunk(RowChunk):
-    """Its tensors are int32. A layer's chunks share `links` and `prefix_slots`."""
+class LayerView(Structure):
+    """The `layer_view` of attention.h."""
 
-    rows: torch.Tensor  # [count]: in the forest, ascending
-    # [4, the forest's rows]: each row's subtree_end, position and parent, and where its cached prefix starts in
-    # `prefix_slots`, or NO_ENTRY
-    links: torch.Tensor
-    prefix_slots: torch.Tensor  # the slots of all the forest's cached prefixes, one prefix after another
+    _fields_ = (
+        ("subtree_end", c_void_p),
+        ("position", c_void_p),
+        ("parent", c_void_p),
+        ("prefix_start", c_void_p),
+        ("prefix_slots", c_void_p),
+        ("buffer", c_void_p),
+        ("pool", c_void_p),
+        ("angles", c_void_p),
+        ("sinks", c_void_p),
+        ("kv_heads", c_int64),
+        ("groups", c_int64),
+        ("dim", c_int64),
+        ("window", c_int32),
+        ("scale", c_float),
+        ("cap", c_float),
+    )
+
+
+class ChunkView(Structure):
+    """The `chunk_view` of attention.h."""
+
+    _fields_ = (
+        ("rows", c_void_p),
+        ("count", c_int64),
+        ("q", c_void_p),
+        ("k", c_void_p),
+        ("v", c_void_p),
+        ("q_stride", c_int64),
+        ("k_stride", c_int64),
+        ("v_stride", c_int64),
+        ("out", c_void_p),
+    )
+
+
+@dataclass(frozen=True)
+class CompiledChunk(RowChunk):
+    rows: torch.Tensor  # int32 [count]: in the forest, ascending
+    links: Links  # which a layer's chunks share
+
+
+def layer_view(context: AttentionContext, query_heads: int, scoring: Scoring, angles: torch.Tensor | None) -> LayerView:
+    """Describes the context's layer to the C. The caller keeps the arguments alive, and any sinks are float32."""
+    assert isinstance(context.chunk, CompiledChunk)
+    links = context.chunk.links
+    _, _, kv_heads, dim = context.buffer.shape
+    return LayerView(
+        subtree_end=links.subtree_end.data_ptr(),
+        position=links.position.data_ptr(),
+        parent=links.parent.data_ptr(),
+        prefix_start=links.prefix_start.data_ptr(),
+        prefix_slots=links.prefix_slots.data_ptr(),
+        buffer=context.buffer.data_ptr(),
+        pool=context.pool.data_ptr(),
+        angles=None if angles is None else angles.data_ptr(),
+        sinks=None if scoring.sinks is None else scoring.sinks.data_ptr(),
+        kv_heads=kv_heads,
+        groups=query_heads // kv_heads,
+        dim=dim,
+        window=min(context.window or NO_WINDOW, NO_WINDOW),
+        scale=scoring.scale,
+        cap=scoring.cap or 0.0,  # to the C, a cap of 0 is none
+    )
 
 
 class CompiledAttention:
@@ -57,15 +116,11 @@ class CompiledAttention:
         self._chunk_rows = chunk_rows
 
     def lay_out(self, forest: Forest, kv_only: Rows, attending: Rows) -> LayerLayout:
-        # The spare slot at the end is never read. It gives a forest without prefixes an array to point to.
-        prefix_slots = _int32(np.concatenate([*forest.prefixes, [0]]))
-        start_of_prefix = np.cumsum([0, *map(len, forest.prefixes)])
-        prefix_start = np.where(forest.prefix == NO_ENTRY, NO_ENTRY, start_of_prefix[forest.prefix])  # [rows]
-        links = _int32([forest.subtree_end, forest.position, forest.parent, prefix_start])
+        links = links_of(forest, _CPU)
 
         def chunk(rows: Rows, attends: bool) -> RowChunk:
             position = torch.from_numpy(forest.position[rows])
-            return _CompiledChunk(len(rows), position, attends, _int32(rows), links, prefix_slots)
+            return CompiledChunk(len(rows), position, attends, torch.from_numpy(rows.astype(np.int32)), links)
 
         return LayerLayout(
             kv_only=[chunk(rows, attends=False) for rows in cut_rows(kv_only, self._chunk_rows)],
@@ -104,34 +159,24 @@ class CompiledAttention:
         queries and the keys.
         """
         chunk = context.chunk
-        assert isinstance(chunk, _CompiledChunk)
-        layer_rows, _, kv_heads, dim = context.buffer.shape
+        assert isinstance(chunk, CompiledChunk)
+        dim = context.buffer.shape[-1]
         output = context.buffer.new_empty(1, chunk.count, query_heads * dim)
-        sinks = None if scoring.sinks is None else scoring.sinks.float().contiguous()
-        self._kernels.attend(
-            output.data_ptr() if chunk.attends else None,  # without an output, it only stores the keys and values
-            q.address,
-            k.address,
-            v.address,
-            context.buffer.data_ptr(),
-            context.pool.data_ptr(),
-            None if angles is None else angles.data_ptr(),
-            None if sinks is None else sinks.data_ptr(),
-            chunk.links.data_ptr(),
-            chunk.prefix_slots.data_ptr(),
-            chunk.rows.data_ptr(),
-            chunk.count,
-            layer_rows,
-            q.stride,
-            k.stride,
-            v.stride,
-            kv_heads,
-            query_heads // kv_heads,
-            dim,
-            min(context.window or _NO_WINDOW, _NO_WINDOW),
-            scoring.scale,
-            scoring.cap or 0.0,  # to the C, a cap of 0 is none
+        if scoring.sinks is not None:
+            scoring = replace(scoring, sinks=scoring.sinks.float().contiguous())
+        layer = layer_view(context, query_heads, scoring, angles)
+        rows = ChunkView(
+            rows=chunk.rows.data_ptr(),
+            count=chunk.count,
+            q=q.address,
+            k=k.address,
+            v=v.address,
+            q_stride=q.stride,
+            k_stride=k.stride,
+            v_stride=v.stride,
+            out=output.data_ptr() if chunk.attends else None,  # without an output, it only stores the keys and values
         )
+        self._kernels.attend(byref(layer), byref(rows))
         return output
 
 
@@ -141,7 +186,3 @@ def _with_contiguous_rows(tensor: torch.Tensor) -> torch.Tensor:
     if head_stride == tensor.shape[2] and element_stride == 1:
         return tensor
     return tensor.contiguous()
-
-
-def _int32(array: ArrayLike) -> torch.Tensor:
-    return torch.from_numpy(np.array(array, np.int32))

@@ -19,24 +19,34 @@ _SOURCES = Path(__file__).parent
 # Never -ffast-math: a NaN has to reach the output, where it is reported.
 _FLAGS = ["-O2", "-march=native", "-fopenmp", "-fno-trapping-math", "-ffp-contract=fast", "-shared", "-fPIC"]
 _WIDE_VECTOR_FLAGS = ["-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []
-_DTYPE_FLAGS = {torch.float32: [], torch.bfloat16: ["-DBFLOAT16"]}
+# By the dtype of the arithmetic, and that of the packed weights.
+_DTYPE_FLAGS = {
+    (torch.float32, torch.float32): [],
+    (torch.float32, torch.bfloat16): ["-DBFLOAT16_WEIGHTS"],
+    (torch.float32, torch.float16): ["-DFLOAT16_WEIGHTS"],
+    (torch.bfloat16, torch.bfloat16): ["-DBFLOAT16"],
+}
 
 
 class Kernels:
-    """The C functions, compiled for one dtype. The C files describe their arguments.
+    """The C functions, compiled for one dtype, and for weights of one dtype. The C files describe their arguments.
 
-    A pointer is the `data_ptr` of a tensor with the dtype and the layout that the function says, or None.
+    A pointer is the `data_ptr` of a tensor with the dtype and the layout that the function says, or None. For a
+    struct, it is `ctypes.byref` of one.
     """
 
-    def __init__(self, library: ctypes.CDLL, dtype: torch.dtype) -> None:
+    def __init__(self, library: ctypes.CDLL, dtype: torch.dtype, weights_dtype: torch.dtype) -> None:
         self.dtype = dtype
+        self.weights_dtype = weights_dtype
         self.panel_width: int = library.panel_width()
         self.gemm = _function(library, "gemm", pointers=4, integers=5)
         self.transpose_panels = _function(library, "transpose_panels", pointers=2, integers=2)
         self.norm = _function(library, "norm", pointers=3, integers=2, doubles=1)
-        self.attend = _function(library, "attend", pointers=11, integers=9, doubles=2)
+        self.attend = _function(library, "attend", pointers=2, integers=0)
+        self.run_block = _function(library, "run_block", pointers=6, integers=2)
         self.log_softmax = _function(library, "log_softmax", pointers=2, integers=2)
         self.divergences = _function(library, "divergences", pointers=4, integers=2)
+        self.truncated_weights = _function(library, "truncated_weights", pointers=3, integers=3)
 
     def checked(self, x: torch.Tensor, width: int) -> torch.Tensor:
         """Returns `x` as contiguous rows. Refuses another dtype or width, which the C would read as nonsense."""
@@ -53,16 +63,27 @@ def _function(library: ctypes.CDLL, name: str, pointers: int, integers: int, dou
     return function
 
 
-def find_kernels(dtype: torch.dtype, device: torch.device) -> Kernels | None:
-    """Returns the kernels for a model of this dtype on this device, or None where PyTorch's own have to serve."""
-    if device.type != "cpu" or dtype not in _DTYPE_FLAGS:
+def find_kernels(dtype: torch.dtype, device: torch.device, weights_dtype: torch.dtype | None = None) -> Kernels | None:
+    """Returns the kernels for a model of this dtype on this device, or None where PyTorch's own have to serve.
+
+    With another `weights_dtype`, their product widens its weights from that.
+    """
+    weights_dtype = weights_dtype or dtype
+    if device.type != "cpu" or (dtype, weights_dtype) not in _DTYPE_FLAGS:
         return None
-    return _compile(os.environ.get("CC", "cc"), dtype)
+    if weights_dtype != dtype and not has_wide_vectors():
+        return None
+    return _compile(os.environ.get("CC", "cc"), dtype, weights_dtype)
+
+
+def has_wide_vectors() -> bool:
+    """Says whether the CPU is x86 with AVX2 or more, for which `gemm.c` is written."""
+    return bool(torch.cpu.get_capabilities().get("avx2"))
 
 
 @functools.cache
-def _compile(compiler: str, dtype: torch.dtype) -> Kernels | None:
-    command = [*shlex.split(compiler), *_FLAGS, *_WIDE_VECTOR_FLAGS, *_DTYPE_FLAGS[dtype]]
+def _compile(compiler: str, dtype: torch.dtype, weights_dtype: torch.dtype) -> Kernels | None:
+    command = [*shlex.split(compiler), *_FLAGS, *_WIDE_VECTOR_FLAGS, *_DTYPE_FLAGS[dtype, weights_dtype]]
     cache = _cache_folder()
     # Built beside the cache's files and then renamed, a library is never seen half written.
     with tempfile.TemporaryDirectory(dir=cache) as scratch:
@@ -72,7 +93,7 @@ def _compile(compiler: str, dtype: torch.dtype) -> Kernels | None:
                 built = Path(scratch, "new")
                 _build(command, built)
                 built.replace(library)
-            return Kernels(ctypes.CDLL(str(library)), dtype)
+            return Kernels(ctypes.CDLL(str(library)), dtype, weights_dtype)
         # An AttributeError comes of a C++ compiler, which mangles the functions' names.
         except (OSError, AttributeError, subprocess.CalledProcessError) as error:
             message = getattr(error, "stderr", "") or str(error)

@@ -3,7 +3,7 @@
 import torch
 
 from steerline_server.engines.torch.kernels.frozen import frozen_product
-from steerline_server.engines.torch.kernels.parts import LinearWeights
+from steerline_server.engines.torch.kernels.panels import LinearWeights
 
 _TYPICAL_ROWS = 256  # the size of product that oneDNN chooses the layout for
 _ROW_STEP = 16

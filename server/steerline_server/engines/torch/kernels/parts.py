@@ -5,12 +5,9 @@ from typing import NamedTuple
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from steerline_server.engines.torch.kernels.half_weights import HalfMatrix
+from steerline_server.engines.torch.kernels.panels import LinearWeights
 from steerline_server.engines.torch.readouts.head import is_plain_linear
-
-
-class LinearWeights(NamedTuple):
-    weight: torch.Tensor  # [outputs, inputs]
-    bias: torch.Tensor | None  # [outputs]
 
 
 class NormWeights(NamedTuple):
@@ -43,14 +40,18 @@ def linear_weights(module: torch.nn.Module) -> LinearWeights | None:
     That is so for any other module, for a quantised layer, and for an odd number of inputs, which `gemm.c` reads in
     pairs in bfloat16.
     """
-    if type(module) is Conv1D:  # GPT-2's linear layer, whose weight is stored transposed
-        weights = LinearWeights(module.weight.T, module.bias)
-    elif isinstance(module, torch.nn.Linear) and is_plain_linear(module):
-        weights = LinearWeights(module.weight, module.bias)
-    else:
+    is_conv1d = type(module) is Conv1D  # GPT-2's linear layer, whose weight is stored transposed
+    if not (is_conv1d or is_plain_linear(module)):
         return None
-    _, inputs = weights.weight.shape
-    return weights if inputs % 2 == 0 else None
+    assert isinstance(module, Conv1D | torch.nn.Linear)
+    weight: torch.Tensor = module.weight
+    if isinstance(weight, HalfMatrix):
+        assert isinstance(weight.held, torch.Tensor)  # it has not been packed
+        weight = weight.held
+    elif is_conv1d:
+        weight = weight.T
+    _, inputs = weight.shape
+    return LinearWeights(weight, module.bias) if inputs % 2 == 0 else None
 
 
 def joined(*layers: LinearWeights) -> LinearWeights:

@@ -1,9 +1,19 @@
-"""Turns float32 logits into logprobs and divergences, in PyTorch or on `softmax.c`."""
+"""Turns float32 logits into logprobs, divergences and the weights of a draw, in PyTorch or on the C kernels."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 
 from steerline_server.engines.torch.kernels.library import Kernels
-from steerline_server.engines.torch.readouts.sampling import top_tokens
+from steerline_server.engines.torch.kernels.truncation import Truncation, truncated_weights
+
+
+def top_tokens(logits: torch.Tensor) -> torch.Tensor:
+    """Returns each row's likeliest token, or one whose logit is NaN."""
+    if logits.device.type == "cpu":  # there, NumPy's argmax is vectorised and PyTorch's is not
+        return torch.from_numpy(logits.numpy().argmax(-1))
+    return logits.argmax(-1)
 
 
 class Softmax:
@@ -23,6 +33,11 @@ class Softmax:
         p = log_p.exp_()
         divergences: torch.Tensor = torch.linalg.vecdot(p, difference)
         return divergences
+
+    def weights(self, logits: torch.Tensor, settings: Sequence[Truncation], width: int) -> torch.Tensor:
+        """Returns what `truncated_weights` does, with zeros after it up to [rows, width]."""
+        padding = width - logits.shape[1]
+        return torch.nn.functional.pad(truncated_weights(logits, settings), (0, padding))
 
 
 class CompiledSoftmax(Softmax):
@@ -45,3 +60,14 @@ class CompiledSoftmax(Softmax):
             divergences.data_ptr(), logprobs.data_ptr(), bases.data_ptr(), rows.data_ptr(), len(rows), vocabulary
         )
         return divergences
+
+    def weights(self, logits: torch.Tensor, settings: Sequence[Truncation], width: int) -> torch.Tensor:
+        logits = logits.float().contiguous()
+        rows, vocabulary = logits.shape
+        assert len(settings) == rows and width >= vocabulary
+        table = torch.from_numpy(np.array(settings, np.float64))
+        weights = torch.empty(rows, width, dtype=torch.float32)
+        self._kernels.truncated_weights(
+            weights.data_ptr(), logits.data_ptr(), table.data_ptr(), rows, vocabulary, width
+        )
+        return weights

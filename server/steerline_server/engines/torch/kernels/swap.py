@@ -9,14 +9,10 @@ import torch
 from steerline_server.engines.torch.attention.interface import AttentionBackend
 from steerline_server.engines.torch.kernels import modules, onednn, torch_ops
 from steerline_server.engines.torch.kernels.attention import CompiledAttention
-from steerline_server.engines.torch.kernels.library import Kernels, find_kernels
-from steerline_server.engines.torch.kernels.parts import (
-    LinearWeights,
-    attention_parts,
-    joined,
-    linear_weights,
-    norm_weights,
-)
+from steerline_server.engines.torch.kernels.half_weights import HalfMatrix, pack_half_weights
+from steerline_server.engines.torch.kernels.library import Kernels, find_kernels, has_wide_vectors
+from steerline_server.engines.torch.kernels.panels import LinearWeights
+from steerline_server.engines.torch.kernels.parts import attention_parts, joined, linear_weights, norm_weights
 
 # A larger head is not packed. The embedding or the exact logits still need its weights, so packing would copy them.
 _LARGEST_HEAD_BYTES = 1 << 29
@@ -38,13 +34,14 @@ class Swapper:
         self.products_name = self._products.name
 
     def linears(self, block: torch.nn.Module) -> None:
-        """Swaps each plain linear layer in the block for one with packed weights."""
+        """Swaps each plain linear layer in the block for one with packed weights, and packs its experts."""
         if not self._products.packs_weights:
             return
         for parent in list(block.modules()):
             for name, child in parent.named_children():
                 if weights := linear_weights(child):
                     setattr(parent, name, self._products.linear(weights))
+        pack_half_weights(block)
 
     def fuse_llama_block(self, block: torch.nn.Module, activation: str | None, backend: AttentionBackend) -> bool:
         """Swaps the norms, the gated MLP and the attention of a block that is built as Llama's is.
@@ -71,6 +68,9 @@ class Swapper:
         """Returns the head on `gemm.c`, with float32 logits, where that serves; and otherwise the head itself."""
         if self._kernels is None or self._products.name != "gemm.c":
             return head
+        if isinstance(head.weight, HalfMatrix):
+            head.weight.pack()  # in place, so an embedding that is tied to it reads the same memory
+            return head
         weights = linear_weights(head)
         if weights is None or weights.weight.nbytes > _LARGEST_HEAD_BYTES:
             return head
@@ -91,14 +91,22 @@ class Swapper:
 
 def _fastest_products(kernels: Kernels | None, dtype: torch.dtype, device: torch.device) -> _Products:
     # On x86's vector units, our product keeps up with oneDNN on many rows and is ahead on few. It does not use AMX.
-    features = torch.cpu.get_capabilities()
-    amx_serves = dtype == torch.bfloat16 and features.get("amx_bf16")
-    if kernels and features.get("avx2") and not amx_serves:
-        compiled = partial(modules.Linear, kernels)
+    amx_serves = dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("amx_bf16")
+    if kernels and has_wide_vectors() and not amx_serves:
+        compiled = partial(_compiled_linear, dtype)
         return _Products("gemm.c", linear=compiled, gated_linear=compiled, packs_weights=True)
     if onednn.supports(dtype, device):
         return _Products("onednn", onednn.Linear, onednn.GatedLinear, packs_weights=True)
     return _Products("torch-linear", torch_ops.Linear, torch_ops.GatedLinear, packs_weights=False)
+
+
+def _compiled_linear(dtype: torch.dtype, *layers: LinearWeights) -> modules.Linear:
+    """Returns the layers on the `gemm.c` that computes in `dtype`, from weights of the dtype that they have."""
+    weight = layers[0].weight
+    kernels = find_kernels(dtype, weight.device, weight.dtype)
+    if kernels is None:
+        raise TypeError(f"gemm.c cannot multiply {dtype} by weights of {weight.dtype}")
+    return modules.Linear(kernels, *layers)
 
 
 class _GatedMLP(torch.nn.Module):

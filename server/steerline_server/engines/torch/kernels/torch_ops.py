@@ -4,7 +4,8 @@ import torch
 from torch.nn.functional import linear, rms_norm, silu
 
 from steerline_server.engines.torch.attention.interface import AttentionContext, KeysStored, RowChunk, Scoring
-from steerline_server.engines.torch.kernels.parts import AttentionParts, LinearWeights, NormWeights, joined
+from steerline_server.engines.torch.kernels.panels import LinearWeights
+from steerline_server.engines.torch.kernels.parts import AttentionParts, NormWeights, joined
 
 
 class Linear(torch.nn.Module):
@@ -46,11 +47,11 @@ class FusedAttention(torch.nn.Module):
         super().__init__()
         self.qkv_proj = qkv_proj
         self.o_proj = parts.o_proj  # under its old name, by which the `heads` site is hooked
-        self._head_norms = parts.head_norms
-        self._rotates = parts.rotates
-        self._scoring = Scoring(parts.scale)
+        self.head_norms = parts.head_norms
+        self.rotates = parts.rotates
+        self.scoring = Scoring(parts.scale)
         self._dim = parts.head_dim
-        self._query_heads = q_width // parts.head_dim
+        self.query_heads = q_width // parts.head_dim
         self._kv_heads = kv_width // parts.head_dim
 
     def forward(
@@ -61,7 +62,7 @@ class FusedAttention(torch.nn.Module):
         **unused: object,
     ) -> tuple[torch.Tensor, None]:
         """Returns the output, and None where transformers' modules return the attention's weights."""
-        angles = position_embeddings if self._rotates else None
+        angles = position_embeddings if self.rotates else None
         attended = self._attend(self.qkv_proj(hidden_states), attention_mask, angles)
         if not attention_mask.chunk.attends:
             raise KeysStored
@@ -69,19 +70,19 @@ class FusedAttention(torch.nn.Module):
 
     def _attend(self, qkv: torch.Tensor, context: AttentionContext, angles: torch.Tensor | None) -> torch.Tensor:
         """Takes [1, rows, (query heads + 2 * kv heads) * dim], and returns [1, rows, query heads * dim]."""
-        q_and_k_heads = [self._query_heads, self._kv_heads]
+        q_and_k_heads = [self.query_heads, self._kv_heads]
         heads = qkv[0].unflatten(1, (-1, self._dim))  # [rows, query heads + 2 * kv heads, dim]
         qk, v = heads.split([sum(q_and_k_heads), self._kv_heads], 1)
-        if self._head_norms:
+        if self.head_norms:
             q, k = qk.split(q_and_k_heads, 1)
-            qk = torch.cat([self._head_norms.q(q), self._head_norms.k(k)], 1)
+            qk = torch.cat([self.head_norms.q(q), self.head_norms.k(k)], 1)
         if angles is not None:
             # With a head's halves as (a, b): (a cos - b sin, b cos + a sin) = (a, b) * cos + (b, a) * (-sin, sin)
             cos, signed_sin = self._cos_and_signed_sin(angles, context.chunk, qk.dtype)
             halves_swapped = qk.roll(self._dim // 2, 2)
             qk = (qk * cos).addcmul_(halves_swapped, signed_sin)
         q, k = qk.split(q_and_k_heads, 1)
-        return context.backend.attend(q, k, v, context, self._scoring).flatten(1)[None]
+        return context.backend.attend(q, k, v, context, self.scoring).flatten(1)[None]
 
     def _cos_and_signed_sin(
         self, angles: torch.Tensor, chunk: RowChunk, dtype: torch.dtype

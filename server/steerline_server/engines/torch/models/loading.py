@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypedDict
 
 import torch
@@ -17,8 +17,10 @@ from steerline_server.engines.checkpoint import Checkpoint
 from steerline_server.engines.checkpoint.dtypes import stored_dtype
 from steerline_server.engines.checkpoint.errors import cannot_load, loading
 from steerline_server.engines.torch.allocator import return_freed_memory
+from steerline_server.engines.torch.copies import use_device
 from steerline_server.engines.torch.memory import memory_errors
 from steerline_server.engines.torch.models.fit import check_fit, remedy
+from steerline_server.engines.torch.models.half_loading import building_matrices_in, dtype_to_keep, present_as_float32
 from steerline_server.engines.torch.models.model_class import AutoClass, auto_class, outline
 from steerline_server.engines.torch.models.weights import read_weights
 
@@ -33,6 +35,7 @@ class _LoadingOptions(TypedDict):
     dtype: torch.dtype
     device_map: torch.device
     attn_implementation: str | None
+    experts_implementation: str | None
     use_kernels: bool
     output_loading_info: bool
     ignore_mismatched_sizes: bool
@@ -48,22 +51,29 @@ class _LoadingReport(TypedDict):
 def load_model(checkpoint: Checkpoint, dtype: str | None = None, device: str | None = None) -> PreTrainedModel:
     """Returns the model, ready to run. Its `dtype` and `device` say what was chosen."""
     chosen_device = _choose_device(device)
+    use_device(chosen_device)
     chosen_dtype = dtype_named(dtype or default_dtype(checkpoint, chosen_device))
     # cuDNN would take masked attention on an H100, and build a plan for each of a batch's many shapes.
     torch.backends.cuda.enable_cudnn_sdp(False)
+    # The environment may have asked for TF32, which keeps 10 bits of each input. float32 promises logprobs within 1e-3.
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
     _keep_bitsandbytes_from_the_hub()
     return_freed_memory()  # or the heap would keep a gap beside each converted weight, where its original was read
-    with loading(checkpoint.name), memory_errors_while_loading(checkpoint.name, chosen_device, chosen_dtype):
+    kept = dtype_to_keep(checkpoint, chosen_dtype, chosen_device)
+    with loading(checkpoint.name), memory_errors_while_loading(checkpoint.name, chosen_device, kept):
         if checkpoint.adapter:
             from steerline_server.engines.torch.models import lora  # peft takes a second to import
 
             adapter = lora.read_adapter(checkpoint.adapter)
-            base = _load(checkpoint, auto_class(checkpoint, adapter.needs_tower), chosen_dtype, chosen_device)
+            base = _load(checkpoint, auto_class(checkpoint, adapter.needs_tower), chosen_dtype, kept, chosen_device)
             model = lora.merge_adapter(base, adapter)
         else:
-            model = _load(checkpoint, auto_class(checkpoint), chosen_dtype, chosen_device)
+            model = _load(checkpoint, auto_class(checkpoint), chosen_dtype, kept, chosen_device)
     checkpoint.check_unchanged()
     model.requires_grad_(False)  # gradients are only ever taken of states
+    if kept != chosen_dtype:
+        present_as_float32(model)
     return model
 
 
@@ -109,12 +119,17 @@ def _keep_bitsandbytes_from_the_hub() -> None:
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it would advise installing `kernels`
 
 
-def _load(checkpoint: Checkpoint, auto: AutoClass, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+def _load(
+    checkpoint: Checkpoint, auto: AutoClass, dtype: torch.dtype, kept: torch.dtype, device: torch.device
+) -> PreTrainedModel:
+    """Returns the model in `dtype`, but for its matrices, which are in `kept`."""
     options: _LoadingOptions = {
         "dtype": dtype,
         "device_map": device,
         # transformers' default attention drops Gemma-2's soft cap; only its eager one applies it.
         "attn_implementation": "eager" if _soft_capped(checkpoint.config) else None,
+        # Only the eager code takes the experts' weights one at a time, as they must be if they are to stay narrow.
+        "experts_implementation": None if kept == dtype else "eager",
         "use_kernels": False,  # or transformers would download code, and swap it for some of the modules
         "output_loading_info": True,
         "ignore_mismatched_sizes": True,  # they are refused below, by name
@@ -122,7 +137,7 @@ def _load(checkpoint: Checkpoint, auto: AutoClass, dtype: torch.dtype, device: t
     if checkpoint.quantization:
         model, report = _load_quantised(checkpoint, auto, checkpoint.quantization, options)
     else:
-        model, report = _load_unquantised(checkpoint, auto, options)
+        model, report = _load_unquantised(checkpoint, auto, kept, options)
     if missing := sorted(report["missing_keys"]):
         raise cannot_load(checkpoint.name, f"it lacks weights that would be left random, such as {missing[0]}")
     if misfits := sorted(report["mismatched_keys"]):
@@ -133,11 +148,12 @@ def _load(checkpoint: Checkpoint, auto: AutoClass, dtype: torch.dtype, device: t
 
 
 def _load_unquantised(
-    checkpoint: Checkpoint, auto: AutoClass, options: _LoadingOptions
+    checkpoint: Checkpoint, auto: AutoClass, kept: torch.dtype, options: _LoadingOptions
 ) -> tuple[PreTrainedModel, _LoadingReport]:
     empty = outline(checkpoint, auto)
-    check_fit(checkpoint.name, empty.num_parameters(), options["dtype"], options["device_map"])
-    with read_weights(checkpoint.base.weights(), options["dtype"]) as weights:
+    check_fit(checkpoint.name, empty.num_parameters(), kept, options["device_map"])
+    building = nullcontext() if kept == options["dtype"] else building_matrices_in(kept)
+    with read_weights(checkpoint.base.weights(), kept) as weights, building:
         # transformers' types do not say that `output_loading_info` makes it return a pair.
         loaded: Any = type(empty).from_pretrained(None, config=empty.config, state_dict=weights, **options)
     model, report = loaded

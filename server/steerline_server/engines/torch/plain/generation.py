@@ -12,10 +12,12 @@ from transformers import PreTrainedModel
 from steerline_server.engines.base import ModelInfo
 from steerline_server.engines.generation import Generation, SampledToken
 from steerline_server.engines.tokens import Ids
+from steerline_server.engines.torch.kernels.softmax import Softmax
 from steerline_server.engines.torch.memory import is_out_of_memory
 from steerline_server.engines.torch.models.sites import ModelSites
 from steerline_server.engines.torch.plain.hooks import FedSequence, PlainHooks
-from steerline_server.engines.torch.readouts.sampling import DecodeStep, Sampler, sample_tokens
+from steerline_server.engines.torch.readouts.sampler import Sampler
+from steerline_server.engines.torch.readouts.sampling import DecodeStep, sample_tokens
 
 # The argument that takes a model's cache. Its name depends on the model, and on the release of transformers.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -119,7 +121,7 @@ class PlainGenerator:
             stream.cached_tokens = len(tokens)
 
         acted = [hooks.acted(sequence=0, edit=number) for number in range(len(generation.case))]
-        [token] = sample_tokens(prediction.logits, [DecodeStep(stream.sampler, tokens, readings, acted)])
+        [token] = sample_tokens(prediction.logits, [DecodeStep(stream.sampler, tokens, readings, acted)], Softmax())
         return PlainStep(token, len(fed))
 
     def _predict(self, tokens: Ids, cache: object | None) -> _Prediction:

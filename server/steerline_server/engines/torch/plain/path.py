@@ -20,7 +20,7 @@ from steerline_server.engines.torch.plain.hooks import FedSequence, PlainHooks
 from steerline_server.engines.torch.plain.padded import run_padded
 from steerline_server.engines.torch.plain.sequences import Sequences, TokenSequence
 from steerline_server.engines.torch.readouts.batch import READERS, BatchReaders
-from steerline_server.engines.torch.readouts.sampling import Sampler
+from steerline_server.engines.torch.readouts.sampler import Sampler
 
 
 def token_bytes(model: PreTrainedModel) -> int:
@@ -49,7 +49,7 @@ class PlainPath:
         return CacheInfo(self._kv_cache_bytes, used_bytes=self._budget.reserved * self._token_bytes)
 
     def stream(self, generation: Generation) -> Stream:
-        return PlainStream(generation, self._budget, Sampler(generation, self._model.device))
+        return PlainStream(generation, self._budget, Sampler(generation))
 
     def run(self, items: Sequence[Item], pause: Pause, following: Following) -> BatchOutput:
         """Runs each generation's step by itself, and then the other items together. It plans nothing ahead."""

@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 
 from steerline_server.engines.torch.kernels.frozen import frozen_product
+from steerline_server.engines.torch.kernels.half_weights import HalfWeight
 from steerline_server.engines.torch.kernels.softmax import Softmax
 
 _LOGITS_AT_ONCE = 1 << 24
@@ -32,6 +33,8 @@ def is_plain_linear(module: torch.nn.Module) -> bool:
     """Says whether its `weight` is all that it multiplies by. A quantised layer's lacks its scales, or is packed."""
     if type(module) is not torch.nn.Linear:
         return False
+    if isinstance(module.weight, HalfWeight):  # which a look at its values would widen
+        return True
     other_tensors = module.state_dict().keys() - {"weight", "bias"}
     if other_tensors:
         return False

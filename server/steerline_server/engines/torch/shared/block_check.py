@@ -99,16 +99,23 @@ def _compare(decoder: Decoder, own: OwnPass, original_block: Callable[[int], tor
         original = original_block(layer)
         decoder.use_kernels(layer)
         decoder.extend_rotary_tables(TOKENS)  # anew, since `use_kernels` discards them
-        empty = call.input[:0]
-        ours = decoder.block(
-            layer, call.input.clone(), kv_only=empty, layout=layout, pool=empty, pause=lambda: None, site_hooks={}
-        ).states
-        expected = own.outputs[layer]
-        if not _is_close(ours, expected, own) and not _is_rounding(ours, original, layer, own):
-            raise _not_understood(ours, expected, f"its block {layer}", own)
+        _require_same_block(decoder, layer, layout, original, own)
+        if decoder.use_whole_block(layer):  # which is a second way through it
+            _require_same_block(decoder, layer, layout, original, own)
     last_states = own.outputs[-1]
     _require_close(decoder.logits(last_states), own.logits, "its head", own)
     _require_close(decoder.sampling_logits(last_states), own.logits, "its head", own)
+
+
+def _require_same_block(
+    decoder: Decoder, layer: int, layout: LayerLayout, original: torch.nn.Module, own: OwnPass
+) -> None:
+    states = own.calls[layer].input.clone()
+    empty = states[:0]
+    ours = decoder.block(layer, states, empty, layout, pool=empty, pause=lambda: None, site_hooks={}).states
+    expected = own.outputs[layer]
+    if not _is_close(ours, expected, own) and not _is_rounding(ours, original, layer, own):
+        raise _not_understood(ours, expected, f"its block {layer}", own)
 
 
 def _layout_of_the_prompt(decoder: Decoder) -> LayerLayout:

@@ -8,7 +8,7 @@ knows which rows belong together.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -19,14 +19,12 @@ from steerline_data.sites import Component
 from steerline_server.engines.torch.allocator import in_parts
 from steerline_server.engines.torch.attention.interface import (
     NAME,
-    AttentionBackend,
     AttentionContext,
     KeysStored,
     LayerLayout,
     RowChunk,
 )
-from steerline_server.engines.torch.attention.tiled import TiledAttention
-from steerline_server.engines.torch.kernels.attention import DIM_STEP, CompiledAttention
+from steerline_server.engines.torch.kernels.block import WholeBlock, can_run_whole
 from steerline_server.engines.torch.kernels.library import Kernels, find_kernels
 from steerline_server.engines.torch.kernels.modules import Linear
 from steerline_server.engines.torch.kernels.softmax import CompiledSoftmax, Softmax
@@ -35,11 +33,9 @@ from steerline_server.engines.torch.models.architectures import CannotShare, Fam
 from steerline_server.engines.torch.models.float32_stream import cast_inputs_of_parts, in_dtype
 from steerline_server.engines.torch.models.sites import ModelSites
 from steerline_server.engines.torch.readouts.head import all_float32_logits, float32_logits, is_plain_linear
+from steerline_server.engines.torch.shared.attention_choice import choose_attention
 from steerline_server.engines.torch.site_hooks import SiteHook
 
-_CHUNK_ROWS_PER_THREAD = 384  # on a CPU, the intermediate results of so many rows stay in its cache
-_NARROW_HIDDEN = 64  # a model narrower than this, such as a test's, takes more rows at once in proportion
-_ALL_ROWS = 1 << 30  # a chunk that is larger than any batch
 _QUANTISED_HEAD_ROWS = 128  # how many rows' logits over the whole vocabulary are held at once
 
 
@@ -89,10 +85,11 @@ class Decoder:
         # A block is *fused* once `use_kernels` has replaced its attention module with ours, which makes q, k and v in
         # one product and looks the rotary embedding up by itself.
         self._is_fused = [False] * self.layers
+        self._whole_blocks: dict[int, WholeBlock] = {}  # by layer: those that can run in one call of the C
 
         kernels = find_kernels(self.dtype, self.device)
         self._swapper = Swapper(kernels, self.dtype, self.device)
-        self.attention = self._attention_backend(kernels)
+        self.attention, self.kernels_reason = choose_attention(self._config, kernels, self.dtype, self.device)
         self.softmax = CompiledSoftmax(kernels) if kernels else Softmax()
         self.kernels = self._kernel_names(kernels)
 
@@ -113,6 +110,13 @@ class Decoder:
         if self.dtype != torch.float32:
             cast_inputs_of_parts(block, self.dtype)  # the new modules too must round the float32 stream that they get
         self._rotary_positions = 0  # so that the tables are made again, with the `angles` that a fused block takes
+
+    def use_whole_block(self, layer: int) -> bool:
+        """After `use_kernels`, lets the block run in one call wherever it has no site hook. Says whether it can."""
+        block = self._blocks[layer]
+        if can_run_whole(block):
+            self._whole_blocks[layer] = WholeBlock(block)
+        return layer in self._whole_blocks
 
     def embed(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """Returns the first block's input, [rows, hidden] in float32, for tokens and positions that are [rows]."""
@@ -152,17 +156,23 @@ class Decoder:
         """
         # A row attends only to rows with lower numbers. So if the KV-only rows go first, and then the attending rows in
         # order, every key is in the buffer by the time that it is needed.
-        buffer = self._new_kv_buffer(layer, layout, pool)
+        buffer = torch.empty(layout.row_count, 2, *self.kv_shape, dtype=self.dtype, device=self.device)
+        window = self.windows[layer]
         for chunk, states in zip(layout.kv_only, _split(kv_only, layout.kv_only), strict=True):
             pause()
             with suppress(KeysStored):
-                self._run_chunk(layer, states, chunk, buffer, pool)
+                self._run_chunk(layer, states, AttentionContext(self.attention, chunk, buffer, pool, window))
 
         rows_done = 0
         for chunk, states in zip(layout.attending, _split(attending, layout.attending), strict=True):
             pause()  # while no hook is attached, or it would steer the other batch
-            with self._hooks_attached(layer, site_hooks, rows_done):
-                output = self._run_chunk(layer, states, chunk, buffer, pool)
+            context = AttentionContext(self.attention, chunk, buffer, pool, window)
+            if site_hooks:
+                for_chunk = {component: partial(hook, start=rows_done) for component, hook in site_hooks.items()}
+                with self.sites.hooks(self._blocks[layer], for_chunk):
+                    output = self.block_on(layer, states, context)
+            else:
+                output = self._run_chunk(layer, states, context)
             if len(layout.attending) == 1:
                 return BlockOutput(output, buffer)  # which saves the copy below
             states.copy_(output)  # `states` is a view of `attending`
@@ -186,7 +196,7 @@ class Decoder:
             return self.sampling_logits(h)  # there is nothing to widen
         states = self._after_blocks(h.float())
         if isinstance(self._fast_head, Linear):
-            logits = self._fast_head.of_float32(states)
+            logits = self._fast_head.panels.product_of_float32(states)
         else:
             logits = all_float32_logits(self._linear_head, states)
         return self._family.logits(self._config, logits)
@@ -203,12 +213,6 @@ class Decoder:
         states = self._after_blocks(h.float())
         logits = self._fast_head(states.to(self.dtype))
         return self._family.logits(self._config, logits.float())
-
-    def _attention_backend(self, kernels: Kernels | None) -> AttentionBackend:
-        chunk_rows = _chunk_rows(self.hidden, self.device)
-        if kernels and self.kv_shape.head_dim % DIM_STEP == 0:
-            return CompiledAttention(kernels, chunk_rows)
-        return TiledAttention(chunk_rows, self.device)
 
     def _kernel_names(self, kernels: Kernels | None) -> tuple[str, ...]:
         """Returns the names of the kernels in use, for the server's `Info`."""
@@ -239,38 +243,15 @@ class Decoder:
             raise CannotShare("its rotary embedding turns only a part of each head")
         return _RotaryTables((cos, sin), angles=torch.stack([cos[0], sin[0]], 1).float())
 
-    def _new_kv_buffer(self, layer: int, layout: LayerLayout, pool: torch.Tensor) -> torch.Tensor:
-        """Returns room for the keys and values of the layer's rows, followed by those of the gathered slots.
-
-        Those are the rows' cached prefixes, for a back end that cannot read them where they lie in the pool.
-        """
-        slots = layout.gathered_slots
-        entries = layout.row_count if slots is None else layout.row_count + len(slots)
-        buffer = torch.empty(entries, 2, *self.kv_shape, dtype=self.dtype, device=self.device)
-        if slots is not None:
-            if self.windows[layer]:
-                # Once the window has passed a generation's token, the pool keeps only its layers of full attention, and
-                # *packs* those into another token's slot. Its address is that slot plus a multiple of the count of
-                # slots, and so lies past the end of a sliding layer. The window masks the token here, so any finite
-                # key may stand in for it, and that other slot has one.
-                slots = slots % len(pool)
-            torch.index_select(pool, 0, slots, out=buffer[layout.row_count :].flatten(1))
-        return buffer
-
-    def _hooks_attached(
-        self, layer: int, site_hooks: Mapping[Component, SiteHook], start: int
-    ) -> AbstractContextManager[None]:
-        """Attaches the site hooks to the block for one chunk, which holds the attending rows from `start` on."""
-        if not site_hooks:
-            return nullcontext()
-        for_chunk = {component: partial(hook, start=start) for component, hook in site_hooks.items()}
-        return self.sites.hooks(self._blocks[layer], for_chunk)
-
-    def _run_chunk(
-        self, layer: int, states: torch.Tensor, chunk: RowChunk, buffer: torch.Tensor, pool: torch.Tensor
-    ) -> torch.Tensor:
-        """Returns the block's output for one chunk, [rows, hidden]. For KV-only rows it raises KeysStored instead."""
-        return self.block_on(layer, states, AttentionContext(self.attention, chunk, buffer, pool, self.windows[layer]))
+    def _run_chunk(self, layer: int, states: torch.Tensor, context: AttentionContext) -> torch.Tensor:
+        """Does as `block_on` where no hook is attached, and may overwrite `states`. KV-only rows may raise KeysStored."""
+        whole_block = self._whole_blocks.get(layer)
+        if whole_block is None:
+            return self.block_on(layer, states, context)
+        angles = self._rotary_tables[self._layer_types[layer]].angles
+        assert angles is not None  # since the block is fused
+        whole_block.run(states, context, angles)
+        return states
 
     def _rotary_for(self, layer: int, chunk: RowChunk) -> torch.Tensor | tuple[torch.Tensor, ...] | None:
         """Returns the block's `position_embeddings`: a fused block's whole table, or the chunk's cosines and sines."""
@@ -281,13 +262,6 @@ class Decoder:
         if layer_type not in chunk.rotary:  # where the later layers that share the chunk will find them
             chunk.rotary[layer_type] = tuple(table.index_select(1, chunk.position) for table in tables.cos_and_sin)
         return chunk.rotary[layer_type]
-
-
-def _chunk_rows(hidden: int, device: torch.device) -> int:
-    """Returns how many rows go through a block at once. On any device but a CPU, all of a layer's rows do."""
-    if device.type != "cpu":
-        return _ALL_ROWS
-    return _CHUNK_ROWS_PER_THREAD * max(_NARROW_HIDDEN // hidden, 1) * torch.get_num_threads()
 
 
 def _split(states: torch.Tensor, chunks: list[RowChunk]) -> Sequence[torch.Tensor]:

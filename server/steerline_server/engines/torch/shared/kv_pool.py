@@ -13,6 +13,7 @@ from steerline_server.engines.cache.kv_cache import KVCache
 from steerline_server.engines.cache.sliding import SlidingWindow
 from steerline_server.engines.cache.transfers import Packing, SlotCopy
 from steerline_server.engines.torch.copies import upload
+from steerline_server.engines.torch.huge_pages import new_tensor
 from steerline_server.engines.torch.shared.decoder import Decoder
 
 _NODE_BYTES = 512  # about what the trie's Python objects take for one slot
@@ -28,7 +29,7 @@ def _slot_width(decoder: Decoder) -> int:
 
 
 class PoolWrite(NamedTuple):
-    places: torch.Tensor  # [rows], in the tensor that is written from
+    places: torch.Tensor | None  # [rows], in the tensor that is written from; None for all of it, as in a decode step
     slots: torch.Tensor  # [rows] for keys and values; [rows * the slots of a state] for hidden states
 
 
@@ -52,7 +53,10 @@ class KVPool:
         self.cache = KVCache(budget // self._slot_bytes, most_idle=self._prefix_budget // self._slot_bytes)
         self._width = _slot_width(decoder)
         shape = (decoder.layers, self.cache.capacity, self._width)
-        self._tensor = torch.empty(shape, dtype=decoder.dtype, device=decoder.device)
+        if decoder.device.type == "cpu":
+            self._tensor = new_tensor(shape, decoder.dtype)
+        else:
+            self._tensor = torch.empty(shape, dtype=decoder.dtype, device=decoder.device)
 
         # A hidden state is float32 whatever the keys are. It lies in its slots byte for byte, padded to fill the last.
         self._hidden = decoder.hidden
@@ -76,12 +80,14 @@ class KVPool:
 
     def store_kv(self, layer: int, kv_buffer: torch.Tensor, write: PoolWrite) -> None:
         """`kv_buffer` is [rows, 2, key-value heads, a head's width]."""
-        self.layers[layer].index_copy_(0, write.slots, kv_buffer.index_select(0, write.places).flatten(1))
+        written = kv_buffer if write.places is None else kv_buffer.index_select(0, write.places)
+        self.layers[layer].index_copy_(0, write.slots, written.flatten(1))
 
     def store_states(self, layer: int, states: torch.Tensor, write: PoolWrite) -> None:
         """`states` is the float32 output [rows, hidden] of that layer's block. On this path the stream is float32."""
         padding = self.state_slots * self._floats_per_slot - self._hidden
-        padded = torch.nn.functional.pad(states.index_select(0, write.places), (0, padding))
+        written = states if write.places is None else states.index_select(0, write.places)
+        padded = torch.nn.functional.pad(written, (0, padding))
         self.layers[layer].view(torch.float32).index_copy_(0, write.slots, padded.view(-1, self._floats_per_slot))
 
     def load_states(self, layer: int, slots: torch.Tensor) -> torch.Tensor:

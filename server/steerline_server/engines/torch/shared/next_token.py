@@ -10,12 +10,12 @@ import torch
 
 from steerline_data.sites import Site
 from steerline_server.engines.cache.pool_stream import PoolStream
-from steerline_server.engines.edits.coverage import cover
 from steerline_server.engines.generation import Generation, SampledToken
 from steerline_server.engines.readouts.next_token import NextToken
 from steerline_server.engines.torch.copies import upload
 from steerline_server.engines.torch.readouts.reader import ForwardPass, Reader, Wanted
-from steerline_server.engines.torch.readouts.sampling import DecodeStep, Sampler, sample_tokens
+from steerline_server.engines.torch.readouts.sampler import Sampler
+from steerline_server.engines.torch.readouts.sampling import DecodeStep, sample_tokens
 from steerline_server.engines.torch.shared.decoder import Decoder
 from steerline_server.engines.torch.shared.forward_pass import SharedPass
 from steerline_server.engines.torch.shared.kv_pool import KVPool
@@ -26,7 +26,7 @@ class SamplingStream(PoolStream):
 
     def __init__(self, generation: Generation, pool: KVPool, decoder: Decoder) -> None:
         super().__init__(generation, pool.cache, decoder.layers, pool.sliding_window)
-        self.sampler = Sampler(generation, decoder.device)
+        self.sampler = Sampler(generation)
 
 
 class _Reading(NamedTuple):
@@ -82,7 +82,7 @@ class NextTokenReader(Reader[NextToken]):
                 )
             )
         # A head may be padded beyond the vocabulary.
-        return sample_tokens(logits[:, : self._forward.model.vocabulary], steps)
+        return sample_tokens(logits[:, : self._forward.model.vocabulary], steps, decoder.softmax)
 
     def _read_monitors(self) -> None:
         """Arranges one read at each monitored site, for all of the generations."""
@@ -111,7 +111,7 @@ class NextTokenReader(Reader[NextToken]):
         generation = wanted.readout.generation
         acted = [False] * len(generation.case)
         edits_so_far = Counter[Site]()  # that cover the token at each site, gated or not
-        for number in cover(generation.case, len(generation.prompt)).at(wanted.readout.position):
+        for number in generation.coverage.at(wanted.readout.position):
             edit = generation.case[number]
             site = edit.site.whole  # the edits of all of a site's heads are in one hook
             if edit.gate is None:

@@ -14,7 +14,7 @@ import torch
 
 from steerline_data.sites import Component
 from steerline_server.engines.cache.transfers import Transfers
-from steerline_server.engines.planner.indices import NO_LAYER, NO_ROW, NO_SLOT, Places, Slots, int_array
+from steerline_server.engines.planner.indices import NO_LAYER, NO_ROW, NO_SLOT, Places, Rows, Slots, int_array
 from steerline_server.engines.planner.plan import Plan
 from steerline_server.engines.torch.attention.interface import AttentionBackend, Forest, LayerLayout
 from steerline_server.engines.torch.batched_edits import BatchedEdits
@@ -171,14 +171,18 @@ class _Indexer:
         writes = np.flatnonzero((self._kv_first_layers <= layer) & (layer <= self._kv_last_layers))
         if len(writes) == 0:
             return None
-        return PoolWrite(self._upload(running.places(self._kv_rows[writes])), self._upload(self._kv_slots[writes]))
+        return self._pool_write(self._kv_rows[writes], running, self._kv_slots[writes])
 
     def _state_write(self, layer: int, leaving: RowSet) -> PoolWrite | None:
         writes = np.flatnonzero(layer <= self._state_last_layers)
         if len(writes) == 0:
             return None
         slots = self._state_write_slots[writes].ravel()
-        return PoolWrite(self._upload(leaving.places(self._state_rows[writes])), self._upload(slots))
+        return self._pool_write(self._state_rows[writes], leaving, slots)
+
+    def _pool_write(self, rows: Rows, present: RowSet, slots: Slots) -> PoolWrite:
+        places = None if np.array_equal(rows, present.rows) else self._upload(present.places(rows))
+        return PoolWrite(places, self._upload(slots))
 
     def _upload(self, indices: Places | Slots) -> torch.Tensor:
         return upload(indices, self._device)
