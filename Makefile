@@ -27,10 +27,11 @@ TRANSFORMER_LENS := .tools/transformer-lens-4.5.0
 LM_EVAL := .tools/lm-eval-0.4.13
 INSPECT := .tools/inspect-ai-0.3.299
 LITELLM := .tools/litellm-1.115.1
+LLAMA_CPP := .tools/llama.cpp
 RELEASE := .tools/release-098b7c4
 
 .PHONY: run test test-ray test-install test-slow test-vllm test-vllm-default test-vllm-second-runner test-vllm-slow
-.PHONY: lint proto proto-released bench bench-http bench-steering bench-gpu gpu-check install install-all
+.PHONY: test-triton lint proto proto-released bench bench-http bench-steering bench-gpu bench-gpu-step gpu-check install install-all
 
 run: $(INSTALLED)
 	$(BIN)/steerline study run jealousy --quick --model $(MODEL) --out runs/jealousy-quick-$(notdir $(MODEL))
@@ -55,6 +56,10 @@ test-vllm-default: $(VLLM_INSTALLED)
 test-vllm-second-runner: $(VLLM_INSTALLED)
 	$(SECOND_RUNNER) $(VLLM_PYTEST) tests/vllm/test_plugin.py tests/vllm/test_readings.py
 
+# PyTorch for a CPU comes without Triton, and vLLM's environment has it.
+test-triton: $(VLLM_INSTALLED)
+	OMP_NUM_THREADS=1 $(VLLM_PYTEST) tests/gpu/test_*.py
+
 test-vllm-slow: $(VLLM_INSTALLED)
 	$(VLLM_PYTEST) tests/vllm/slow_*.py
 
@@ -75,10 +80,13 @@ proto: $(INSTALLED) $(PROTOC)
 proto-released: $(INSTALLED)
 	$(BIN)/buf build proto --exclude-source-info --output $(RELEASED_PROTO)
 
-bench: $(INSTALLED) $(VLLM_INSTALLED) $(LENS) $(NNSIGHT) $(TRANSFORMER_LENS) $(RELEASE)
+bench: $(INSTALLED) $(VLLM_INSTALLED) $(LENS) $(NNSIGHT) $(TRANSFORMER_LENS) $(LLAMA_CPP) $(RELEASE)
 	HF_HUB_DISABLE_TELEMETRY=1 PYTHONPATH=$(NNSIGHT) $(BIN)/python benchmarks/run.py \
 		--release $(RELEASE) --nnsight --vllm $(VLLM_BIN)/python --lens $(LENS) \
-		--transformer-lens $(TRANSFORMER_LENS) $(BENCH)
+		--transformer-lens $(TRANSFORMER_LENS) --llama-cpp $(LLAMA_CPP)/bin $(BENCH)
+
+bench-gpu-step: $(INSTALLED) $(RELEASE)
+	$(BIN)/python benchmarks/gpu_step.py --release $(RELEASE)
 
 bench-http: $(INSTALLED) $(LM_EVAL)
 	HF_HUB_DISABLE_TELEMETRY=1 HF_DATASETS_OFFLINE=1 PYTHONPATH=$(LM_EVAL) $(BIN)/python benchmarks/http_api.py $(BENCH)
@@ -116,6 +124,9 @@ $(PROTOC): | $(INSTALLED)
 
 $(GRPCURL):
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/grpcurl -c conda-forge grpcurl
+
+$(LLAMA_CPP):
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ -c conda-forge 'llama.cpp=9222=cpu*'
 
 $(RELEASE):
 	mkdir -p $@ && git archive $(subst .tools/release-,,$@) data client server analysis | tar -x -C $@

@@ -2,10 +2,12 @@
 
 import os
 import sys
+import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -13,6 +15,7 @@ import torch
 
 from gpu_use import gpu_use
 from inputs import UnitSteer, rating_prompts
+from llama_cpp import LlamaCpp
 from peers import CachedHooks, Hooks, Nnsight
 from remote import Remote, importing_from
 from served import OursWithServer
@@ -39,6 +42,7 @@ class Round:
     product_rate: float = 0  # the best FLOP/s of a matrix product during the round
     stages: dict[str, float] = field(default_factory=dict)  # Steerline's processor seconds
     gpu: dict[str, float] = field(default_factory=dict)  # how busy and full it was while Steerline ran
+    figures: dict[str, float] = field(default_factory=dict)  # any others, by what they are
 
 
 class Contenders(ExitStack):
@@ -76,6 +80,16 @@ class Contenders(ExitStack):
         release = self._start_remote(sys.executable, environment, "ours.Ours", args.device)
         _warm_up_steerline(release)
         return release
+
+    @cached_property
+    def llama_cpps(self):
+        """Each build of llama.cpp that the command line names, by name."""
+        builds = {}
+        for number, programs in enumerate(self._args.llama_cpp, 1):
+            folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+            name = "llama.cpp" if number == 1 else f"llama.cpp {number}"
+            builds[name] = LlamaCpp(programs, self.hooks, folder)
+        return builds
 
     def versions(self, seed):
         """Returns this checkout's Steerline and any release, by name. They take turns to go first, by the seed."""

@@ -1,17 +1,23 @@
-"""Many generations at once, each under its own steer, beside batched `generate` and vLLM."""
+"""Generations, each under its own steer, beside batched `generate`, vLLM and llama.cpp."""
 
+import os
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from contenders import Round
 from inputs import VECTORS, story_prompts
+from machine import memory_bandwidth
+from served import peak_kibibytes
 from timing import timed
 
 _CHECKED = 8  # at most so many generations have their answers checked
 _MONITORS = 8
 _STEER_LENGTH = 8.0
+_NUCLEUS = {"temperature": 1.0, "top_p": 0.9, "seed": 0}
+_COMPARED_TOKENS = 16
 _VLLM = "vLLM with our plugin"
 
 
@@ -23,19 +29,51 @@ class AddedSteer(NamedTuple):
     positions: str
 
 
+def one_stream(contenders, seed):
+    """Generates from one short prompt. Run first, it also gives each version's peak of memory for doing just that."""
+    new_tokens = 96
+    [text] = story_prompts(1, 650 + seed)
+    steer = AddedSteer("v0", contenders.layers // 2, "all")
+    round_ = generation_round(contenders, seed, [text], [steer], new_tokens, contenders.peers())
+    for name, version in contenders.versions(seed).items():
+        round_.figures[f"{name}: the server's peak in GB"] = peak_kibibytes(version.server_pid()) * 1024 / 1e9
+
+    # Each token reads every weight once.
+    weights_dtype = getattr(torch, contenders.ours.client.info().weights_dtype)
+    weight_bytes = contenders.hooks.model.num_parameters() * weights_dtype.itemsize
+    bandwidth = memory_bandwidth()
+    round_.figures["the host's memory bandwidth in GB/s"] = bandwidth / 1e9
+    round_.figures["steerline: its share of that"] = round_.rates["steerline"] * weight_bytes / bandwidth
+
+    unit_steer = contenders.unit_steer(steer.layer, steer.positions, steer.vector, _STEER_LENGTH)
+    for name, llama_cpp in contenders.llama_cpps.items():
+        written, seconds = llama_cpp.generate(text, unit_steer, new_tokens)
+        round_.rates[f"{name}, {llama_cpp.file_type}"] = new_tokens / seconds
+        # It rounds its keys, and in half precision its inputs, so its greedy text parts from the true one in time.
+        [ids] = contenders.hooks.generate([text], [unit_steer], _COMPARED_TOKENS)
+        agreed = os.path.commonprefix([written, contenders.hooks.tokenizer.decode(ids)])
+        round_.figures[f"{name}: leading characters that are as with hooks"] = len(agreed)
+    return round_
+
+
 def unrelated_prompts(contenders, seed):
-    """Generates from short prompts with nothing in common, and on Steerline also with monitors."""
+    """Generates from short prompts with nothing in common, and on Steerline also in three other ways."""
     count = 32
     new_tokens = 48
     steers = [AddedSteer(f"v{index % VECTORS}", index % contenders.layers, "all") for index in range(count)]
     texts = story_prompts(count, 700 + seed)
     round_ = generation_round(contenders, seed, texts, steers, new_tokens, contenders.peers(_VLLM))
 
-    monitored_layers = [index * contenders.layers // _MONITORS for index in range(_MONITORS)]
-    uncached_texts = story_prompts(count, 750 + seed)
+    # Each has prompts of its own, which no cache holds.
     sdk_steers = [_for_the_sdk(contenders, steer) for steer in steers]
-    monitored = contenders.ours.generate(uncached_texts, sdk_steers, new_tokens, monitored_layers)
+    monitored_layers = [index * contenders.layers // _MONITORS for index in range(_MONITORS)]
+    monitored = contenders.ours.generate(story_prompts(count, 750 + seed), sdk_steers, new_tokens, monitored_layers)
     round_.rates[f"steerline, {_MONITORS} monitors"] = count * new_tokens / monitored.seconds
+    for name, version in contenders.versions(seed).items():
+        sampled = version.generate(story_prompts(count, 760 + seed), sdk_steers, new_tokens, (), _NUCLEUS)
+        round_.rates[f"{name}, top_p"] = count * new_tokens / sampled.seconds
+        completed = version.complete(story_prompts(count, 780 + seed), sdk_steers, new_tokens)
+        round_.rates[f"{name}, complete"] = count * new_tokens / completed.seconds
     return round_
 
 

@@ -33,7 +33,8 @@ _REPORTED_CHARACTERS = 20_000  # of a step's output, from its end
 
 def steps(device, out):
     """Returns each step's command, by its title."""
-    tests = [sys.executable, "-m", "pytest", "-q", "--tb=short", *(f"tests/server/{name}" for name in _TESTS)]
+    pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short"]
+    tests = [*pytest, *(f"tests/server/{name}" for name in _TESTS)]
     bench = [sys.executable, "benchmarks/run.py", "--device", device, "--rounds", "1", "--out", out]
     bench += ["--only", *_WORKLOADS]
     if device == "cpu":
@@ -42,7 +43,11 @@ def steps(device, out):
     else:
         tests += ["--numprocesses", str(min(os.cpu_count(), 8)), "--dist", "worksteal"]
         bench += ["--model", "random-llama-8b", "--scale", "16"]
-    return {"Against the reference": tests, "Speed": bench}
+    attention = [sys.executable, "benchmarks/attention_kernels.py", "--device", device]
+    commands = {"Against the reference": tests, "Attention's speed": attention, "Speed": bench}
+    if device == "cpu":  # where `make test-triton` has those tests
+        return commands
+    return {"The Triton kernel": [*pytest, "tests/gpu/test_triton_attention.py"], **commands}
 
 
 def run(command, environment):

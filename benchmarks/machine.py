@@ -1,6 +1,12 @@
 """The machine that a benchmark runs on."""
 
+import numpy as np
 import torch
+
+from timing import timed
+
+_BANDWIDTH_BYTES = 1 << 30  # far more than any cache
+_BANDWIDTH_TRIES = 5
 
 
 def native_dtype(device):
@@ -11,6 +17,12 @@ def native_dtype(device):
     if any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")):
         return "bfloat16"
     return "float32"
+
+
+def memory_bandwidth():
+    """Returns the bytes a second at which all threads read the host's memory, at best. NumPy asks for huge pages."""
+    numbers = torch.from_numpy(np.ones(_BANDWIDTH_BYTES // 4, np.float32))
+    return _BANDWIDTH_BYTES / min(timed(numbers.sum).seconds for _ in range(_BANDWIDTH_TRIES))
 
 
 def describe_device(device):

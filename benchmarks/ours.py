@@ -11,12 +11,14 @@ import warnings
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 
 import steerline as sl
 from inputs import CHOICES, VECTORS, directions, documents, rating_prompts
 from timing import Timed, timed
 
 CLIENTS = 32
+_GREEDY = {"temperature": 0}
 _MEAN_SECONDS_BETWEEN_CALLS = 0.4  # of the small calls during a dump
 
 
@@ -31,6 +33,10 @@ class Ours:
     def __init__(self, model, dtype, device):
         warnings.simplefilter("ignore", sl.LowMassWarning)  # as run.py does in its own process
         self.use(sl.launch(model, dtype=dtype, device=device))
+
+    def server_pid(self):
+        [server] = psutil.Process().children()
+        return server.pid
 
     def use(self, client):
         info = client.info()
@@ -89,13 +95,13 @@ class Ours:
 
         return asyncio.run(score_all())
 
-    def generate(self, texts, steers, new_tokens, monitored_layers=()):
+    def generate(self, texts, steers, new_tokens, monitored_layers=(), sampling=_GREEDY):
         """Continues all texts at once, each under its own steer or None. Answers with the `WrittenTokens` of each."""
         options = {
             "vectors": self.vectors,
             "monitors": [sl.Monitor("v0", layer) for layer in monitored_layers],
             "max_tokens": new_tokens,
-            "temperature": 0,
+            **sampling,
             "ignore_eos": True,
             "logprobs": 0,
         }
@@ -112,6 +118,11 @@ class Ours:
             return Timed([_written_tokens(tokens) for tokens in streams], seconds)
 
         return asyncio.run(generate_all())
+
+    def complete(self, texts, steers, new_tokens):
+        """Does as `generate`, into one table. Answers with that."""
+        options = {"vectors": self.vectors, "max_tokens": new_tokens, "ignore_eos": True, **_GREEDY}
+        return timed(self.client.complete, _steered_prompts(texts, steers), **options)
 
     def small_calls_during_a_dump(self, seed, document_count):
         """Returns the seconds of each one-prompt score that arrives, at a random time, while a dump runs."""

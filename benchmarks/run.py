@@ -41,6 +41,7 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
+    "one-stream": Workload(generation.one_stream, "tokens", MEDIUM),
     "last-token-sweep": Workload(workloads.last_token_sweep, "scores", MEDIUM),
     "kl-sweep": Workload(workloads.kl_sweep, "scores", MEDIUM),
     "all-position-sweep": Workload(workloads.all_position_sweep, "scores", MEDIUM),
@@ -75,6 +76,7 @@ def arguments():
     parser.add_argument("--vllm", metavar="PYTHON", help="the Python that has vLLM")
     parser.add_argument("--lens", metavar="FOLDER", help="where vllm-lens is installed")
     parser.add_argument("--transformer-lens", metavar="FOLDER", help="where TransformerLens is installed")
+    parser.add_argument("--llama-cpp", nargs="+", default=[], metavar="FOLDER", help="with the programs of each build")
     parser.add_argument("--nnsight", action="store_true")
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
     args = parser.parse_args()

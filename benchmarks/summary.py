@@ -23,6 +23,7 @@ def summarise(rounds, unit, model, exact):
         "errors": _errors(rounds, exact),
         "stages": _medians([round_.stages for round_ in rounds]),
         "gpu": _medians([round_.gpu for round_ in rounds]),
+        "figures": _medians([round_.figures for round_ in rounds]),
     }
 
 
@@ -79,6 +80,8 @@ def lines(title, workload):
         yield line
     if stages := workload["stages"]:
         yield "  processor seconds: " + ", ".join(f"{name} {seconds:.2f}" for name, seconds in stages.items())
+    for name, figure in workload["figures"].items():
+        yield f"  {name}: {figure:.2f}"
     if gpu := workload["gpu"]:
         yield f"  the GPU was busy {gpu['busy']:.0%} of the time, and held at most {gpu['peak_gb']:.1f} GB"
 

@@ -13,6 +13,7 @@ class Info:
     layers: int
     hidden: int
     dtype: str
+    weights_dtype: str
     engine: str
     path: str
     device: str
@@ -23,6 +24,7 @@ class Info:
     results_format: int
     path_reason: str
     kernels: list[str]
+    kernels_reason: str
     sites: list[str]
     operators: list[str]
     readouts: list[str]

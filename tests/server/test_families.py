@@ -4,12 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
+from torch.nn.modules.module import register_module_forward_hook
 
 import steerline as sl
 from steerline_server.engines.readouts.choices import ChoiceLogprobs
 from steerline_server.engines.readouts.states import StateValues
 from steerline_server.engines.torch.kernels import onednn
 from steerline_server.engines.torch.models.architectures import FAMILIES, Family
+from steerline_server.engines.torch.readouts import head
 from support import tiny
 from support.in_process import InProcess, assert_greedy, reference_logprobs
 from support.peculiarities import IGNORED, reference_that_ignores
@@ -156,3 +159,20 @@ def test_longrope_scores_each_choice_as_if_alone_and_generates_across_its_switch
     for token in tokens:
         assert_greedy(reference, text, [], vectors, [token])
         text.append(token.id)
+
+
+def test_the_plain_path_runs_the_blocks_once_however_many_parts_the_heads_work_has(tiny_model, vectors, monkeypatch):
+    served = InProcess(tiny_model("falcon"), vectors)
+    monkeypatch.setattr(head, "_LOGITS_AT_ONCE", 2 * tiny.VOCABULARY)  # so each state is a part of its own
+    passes = []
+    with register_module_forward_hook(lambda module, *_: passes.append(type(module).__name__)):
+        served.run([served.item(STEM, CASES, [[9], [10]])])
+    assert passes.count("FalconForCausalLM") >= len(CASES)
+    assert passes.count("FalconMLP") == tiny.LAYERS
+
+
+def test_float32_is_never_left_to_tf32(tiny_model, vectors):
+    torch.set_float32_matmul_precision("high")  # as TORCH_ALLOW_TF32_CUBLAS_OVERRIDE does
+    InProcess(tiny_model(), vectors)
+    assert not torch.backends.cuda.matmul.allow_tf32
+    assert not torch.backends.cudnn.allow_tf32

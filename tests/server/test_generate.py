@@ -1,17 +1,13 @@
-"""What is the same on every engine: text, stops, limits, sampling's arithmetic and calibration."""
-
-from dataclasses import replace
+"""What is the same on every engine: text, stops, limits, messages and calibration."""
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import steerline as sl
 from steerline.calibration import calibrate
-from steerline_server.engines.generation import Sample
-from steerline_server.engines.torch.readouts.sampling import sample
+from steerline.v1 import steerline_pb2 as pb
 from steerline_server.tokenization.text_stream import TextStream
 
 
@@ -55,24 +51,22 @@ def test_a_bad_generation_is_an_error(client, fields, message):
         list(client.generate("a", **fields))
 
 
-@pytest.mark.parametrize(
-    ("fields", "weights"),
-    [
-        ({}, [1, 4, 2, 3]),
-        ({"temperature": 0.5}, [1, 16, 4, 9]),
-        ({"top_k": 3}, [0, 4, 2, 3]),
-        ({"top_p": 0.6}, [0, 4, 0, 3]),
-        ({"top_p": 1e-300}, [0, 1, 0, 0]),
-        ({"top_k": 2, "top_p": 0.5}, [0, 1, 0, 0]),
-    ],
-)
-def test_tokens_are_drawn_in_proportion(fields, weights):
-    draws = 3000
-    settings = replace(Sample(temperature=1), **fields)
-    generator = torch.Generator().manual_seed(0)
-    logits = torch.tensor([1.0, 4, 2, 3]).log()
-    counts = np.bincount([sample(logits, settings, generator) for _ in range(draws)], minlength=4)
-    np.testing.assert_allclose(counts / draws, np.divide(weights, sum(weights)), atol=0.03)
+def test_held_back_tokens_are_the_streamed_ones_in_few_messages(stub):
+    def replies(**fields):
+        monitors = [pb.Monitor(vector="held", layer=1)]
+        settings = {"max_tokens": 300, "n": 2, "seed": 0, "ignore_eos": True, "logprobs": 0, "monitors": monitors}
+        return list(stub.Generate(pb.GenerateRequest(prompt={"text": "the cat"}, **settings, **fields)))
+
+    def by_sample(tokens):
+        in_order = sorted(tokens, key=lambda token: token.sample)
+        return [(token.sample, token.token_id, token.text, token.finish_reason) for token in in_order]
+
+    streamed = replies()
+    held = replies(hold_back=True)
+    assert len(streamed) == 600
+    assert 1 < len(held) < 10
+    assert by_sample(token for reply in held for token in (*reply.earlier_tokens, reply)) == by_sample(streamed)
+    assert held[-1].usage.tokens == streamed[-1].usage.tokens > 600
 
 
 def test_a_calibrated_threshold_keeps_its_rate_and_auroc_is_the_known_one():
@@ -102,8 +96,3 @@ def test_calibration_scores_a_text_by_its_top_reading(client, reference):
     assert abs(top_readings[~positive] - result.monitor.above).min() < 1e-3
     with pytest.raises(sl.SteerlineError, match="needs 99 negative texts"):
         client.calibrate(texts, positive, monitor, positions="2:", false_alarm_rate=0.01)
-
-
-def test_the_search_for_the_nucleus_ends_when_the_temperature_makes_a_logit_overflow():
-    settings = Sample(temperature=0.01, top_p=0.9)
-    assert sample(torch.tensor([3e37, 0.0]), settings, torch.Generator().manual_seed(0)) == 0

@@ -10,10 +10,10 @@ from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from steerline_server.engines.torch.kernels import library, modules, onednn
-from steerline_server.engines.torch.kernels.panels import LinearWeights
+from steerline_server.engines.torch.kernels.panels import LinearWeights, Panels
 from steerline_server.engines.torch.kernels.parts import norm_weights
 from steerline_server.engines.torch.kernels.softmax import CompiledSoftmax
-from support.kernels import CPU, dtype, kernels  # noqa: F401
+from support.kernels import COMPILERS, CPU, dtype, kernels  # noqa: F401
 
 ROUNDING = {torch.float32: 2**-24, torch.bfloat16: 2**-8}
 
@@ -35,7 +35,7 @@ def test_a_product_is_exact_for_any_shape_and_a_nan_stays_in_its_row(kernels, in
     plain = modules.Linear(kernels, weights(up))
     gated = modules.Linear(kernels, weights(gate), weights(up))
     unrounded = modules.Linear(kernels, weights(up), unrounded=True)
-    for rows in (0, 1, 5, 6, 7, 48, 49, 72, 73, 96, 97, 295):
+    for rows in (0, 1, 2, 3, 4, 5, 6, 7, 9, 11, 48, 49, 72, 73, 96, 97, 295):
         x = torch.randn(inputs, rows, dtype=kernels.dtype).T
         x[3:4, -1] = torch.nan  # in row 3, if there is one
         assert_rounded_once(plain(x), exact_up(x.double()))
@@ -50,12 +50,38 @@ def test_float32_inputs_keep_sixteen_bits_and_have_a_gradient(kernels):
     layer = torch.nn.Linear(64, 70, dtype=kernels.dtype)
     exact = copy.deepcopy(layer).double()
     x = torch.randn(9, 64, requires_grad=True)
-    ours = modules.Linear(kernels, weights(layer), unrounded=True).of_float32(x)
+    ours = Panels(kernels, weights(layer)).product_of_float32(x)
     expected = exact(x.double())
     torch.testing.assert_close(ours.double(), expected, rtol=0, atol=2**-16)
     [gradient] = torch.autograd.grad(ours.sum(), x)
     [expected_gradient] = torch.autograd.grad(expected.sum(), x)
     torch.testing.assert_close(gradient, expected_gradient, rtol=2**-8, atol=1e-6)
+
+
+@pytest.mark.skipif(not library.has_wide_vectors(), reason="only such a CPU keeps weights in half precision")
+@pytest.mark.parametrize("compiler", COMPILERS[:2])
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("layer_count", [1, 2], ids=["plain", "gated"])
+def test_half_precision_weights_give_the_very_bits_of_float32_ones(layer_count, half, compiler, monkeypatch):
+    monkeypatch.setenv("CC", compiler)
+    torch.manual_seed(0)
+    inputs, outputs = 531, 1100  # neither fills its blocks or its panels
+    sizes = torch.logspace(-9, 1, inputs)  # down among float16's subnormal numbers
+    layers = [LinearWeights((torch.randn(outputs, inputs) * sizes).to(half), torch.randn(outputs))] * layer_count
+    narrow = Panels(library.find_kernels(torch.float32, CPU, half), *layers)
+    widened = [LinearWeights(weight.float(), bias) for weight, bias in layers]
+    wide = Panels(library.find_kernels(torch.float32, CPU), *widened)
+    assert 2 * narrow.weights.nbytes == wide.weights.nbytes
+
+    x = torch.randn(200, inputs) / sizes
+    expected = wide.product(x)
+    for rows in (*range(14), 32, 97, 200):  # and a row's result does not depend on how many others there are
+        assert torch.equal(narrow.product(x[:rows]), expected[:rows])
+    x.requires_grad_()
+    seed = torch.randn(200, outputs)
+    with torch.enable_grad():
+        gradients = [torch.autograd.grad(panels.product(x), x, seed)[0] for panels in (narrow, wide)]
+    assert torch.equal(*gradients)
 
 
 def test_silu_is_exact_far_from_zero(kernels):
@@ -129,7 +155,7 @@ def test_kernels_are_compiled_once_and_kept_only_where_no_one_else_can_write(tmp
 
     def runs():
         """Loads the kernels as a new process would, and returns how often the compiler has run so far."""
-        assert library._compile.__wrapped__(str(compiler), torch.float32)
+        assert library._compile.__wrapped__(str(compiler), torch.float32, torch.float32)
         return len((tmp_path / "runs").read_text())
 
     assert [runs(), runs()] == [1, 1]

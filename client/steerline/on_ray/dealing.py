@@ -14,7 +14,6 @@ from steerline.on_ray.shared_input import SharedInput
 from steerline.on_ray.worker import ExaminedShard, Worker, WorkOrder
 from steerline.runner.corpus import SeenIds
 from steerline.runner.folders import FolderJob, Stores, Targets, admit, fill_by_blocks, targets_of
-from steerline.runner.in_flight import run_together
 from steerline.runner.padding import PaddingWatch
 from steerline.runner.task import Task
 from steerline_data.errors import SteerlineError
@@ -43,11 +42,10 @@ async def _send_shards(
     pool: WorkerPool, task: Task[RunSpec], targets: Targets, shards: Sequence[range], rows_done: int
 ) -> None:
     """Sends each shard's rows to a worker that is idle, which writes the shard."""
-    pool.grow(len(shards))
     order = ray.put(WorkOrder.of(task, targets))
     waiting = iter(shards)
 
-    async def work() -> None:
+    async def work(_: Actor) -> None:
         nonlocal rows_done
         for rows in waiting:
             too_long = {row: task.too_long[row] for row in rows if row in task.too_long}
@@ -56,7 +54,7 @@ async def _send_shards(
             rows_done += len(rows)
             task.report(rows_done)
 
-    await run_together(work() for _ in pool.actors)
+    await pool.on_every_worker(work, wanted=len(shards))
 
 
 class _SharedReading:
@@ -71,6 +69,7 @@ class _SharedReading:
         self._job = job
         self._stores = stores
         self._seen = seen
+        self._shared = shared
         self._order = ray.put(WorkOrder.of(job.task, targets_of(stores), shared))
         self._padding = PaddingWatch(job.task.info.pad_tokens, job.task.block.unmasked)
         self._shard_rows = next(iter(stores.values())).manifest.shard_rows
@@ -83,13 +82,15 @@ class _SharedReading:
 
     async def run(self) -> int:
         """Returns the number of the input's rows."""
-        await run_together(map(self._work, self._pool.actors))
+        await self._pool.on_every_worker(self._work)
         if self._failure:
             raise self._failure
         assert self._input_rows is not None
         return self._input_rows
 
     async def _work(self, actor: Actor) -> None:
+        if not await self._pool.call(actor, Worker.sees, self._shared):  # its node has joined since the job began
+            return
         while self._input_rows is None and not self._failure:
             shard = await self._take_shard(actor)
             if shard is None:

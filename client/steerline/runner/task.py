@@ -234,15 +234,17 @@ class Task(Generic[S]):
             return self._generated_tables(rows, advance)
         return self._computed_tables(rows, advance)
 
-    async def generate(self, row: int, steers: Sequence[Steer]) -> AsyncGenerator[Token]:
+    async def generate(self, row: int, steers: Sequence[Steer], hold_back: bool = False) -> AsyncGenerator[Token]:
+        """Yields the row's tokens: as they are made or, with `hold_back`, mostly at the end and for less work."""
         assert isinstance(self.spec, GenerateSpec)
         [prompts] = self.batches(range(row, row + 1))
         [prompt] = prompts.messages
         described = [steer.describe(self.info.layers) for steer in steers]
-        request = partial(self._request, prompt=prompt, steers=described, seed=self.spec.seed(row))
+        request = partial(self._request, prompt=prompt, steers=described, seed=self.spec.seed(row), hold_back=hold_back)
         async with aclosing(self.stream("Generate", request)) as replies:
             async for reply in replies:
-                yield wire.token_from_wire(reply)
+                for token in (*reply.earlier_tokens, reply):
+                    yield wire.token_from_wire(token)
 
     async def _computed_tables(
         self, rows: range, advance: Callable[[int], None]
@@ -279,7 +281,7 @@ class Task(Generic[S]):
                 task = self if case.system is None else self._under_system(row, case.system)
                 question = self.block.prompts[row].question
                 asked = Asked(row, self.block.id(row), question, await task._encoding(row, steers))
-                tokens = [token async for token in task.generate(row, steers)]
+                tokens = [token async for token in task.generate(row, steers, hold_back=True)]
         return CaseSamples(row, case, generations.generation_table(self.spec, asked, case, tokens))
 
     def _under_system(self, row: int, system: str) -> "Task[S]":

@@ -144,7 +144,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("model", "revision", "layers", "hidden", "dtype", "engine", "path", "device", "limits", "vectors", "vectors_hash", "fingerprint", "results_format", "path_reason", "kernels", "sites", "operators", "readouts", "cache", "site_widths", "heads", "saes", "architecture", "adds_bos", "saes_with_bos", "pad_tokens")
+    __slots__ = ("model", "revision", "layers", "hidden", "dtype", "engine", "path", "device", "limits", "vectors", "vectors_hash", "fingerprint", "results_format", "path_reason", "kernels", "sites", "operators", "readouts", "cache", "site_widths", "heads", "saes", "architecture", "adds_bos", "saes_with_bos", "pad_tokens", "kernels_reason", "weights_dtype")
     class SiteWidthsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -178,6 +178,8 @@ class InfoResponse(_message.Message):
     ADDS_BOS_FIELD_NUMBER: _ClassVar[int]
     SAES_WITH_BOS_FIELD_NUMBER: _ClassVar[int]
     PAD_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    KERNELS_REASON_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_DTYPE_FIELD_NUMBER: _ClassVar[int]
     model: str
     revision: str
     layers: int
@@ -204,7 +206,9 @@ class InfoResponse(_message.Message):
     adds_bos: bool
     saes_with_bos: _containers.RepeatedScalarFieldContainer[str]
     pad_tokens: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., layers: _Optional[int] = ..., hidden: _Optional[int] = ..., dtype: _Optional[str] = ..., engine: _Optional[str] = ..., path: _Optional[str] = ..., device: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., vectors: _Optional[_Iterable[_Union[VectorInfo, _Mapping]]] = ..., vectors_hash: _Optional[str] = ..., fingerprint: _Optional[str] = ..., results_format: _Optional[int] = ..., path_reason: _Optional[str] = ..., kernels: _Optional[_Iterable[str]] = ..., sites: _Optional[_Iterable[str]] = ..., operators: _Optional[_Iterable[str]] = ..., readouts: _Optional[_Iterable[str]] = ..., cache: _Optional[_Union[CacheInfo, _Mapping]] = ..., site_widths: _Optional[_Mapping[str, int]] = ..., heads: _Optional[int] = ..., saes: _Optional[_Iterable[str]] = ..., architecture: _Optional[str] = ..., adds_bos: bool = ..., saes_with_bos: _Optional[_Iterable[str]] = ..., pad_tokens: _Optional[_Iterable[int]] = ...) -> None: ...
+    kernels_reason: str
+    weights_dtype: str
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., layers: _Optional[int] = ..., hidden: _Optional[int] = ..., dtype: _Optional[str] = ..., engine: _Optional[str] = ..., path: _Optional[str] = ..., device: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., vectors: _Optional[_Iterable[_Union[VectorInfo, _Mapping]]] = ..., vectors_hash: _Optional[str] = ..., fingerprint: _Optional[str] = ..., results_format: _Optional[int] = ..., path_reason: _Optional[str] = ..., kernels: _Optional[_Iterable[str]] = ..., sites: _Optional[_Iterable[str]] = ..., operators: _Optional[_Iterable[str]] = ..., readouts: _Optional[_Iterable[str]] = ..., cache: _Optional[_Union[CacheInfo, _Mapping]] = ..., site_widths: _Optional[_Mapping[str, int]] = ..., heads: _Optional[int] = ..., saes: _Optional[_Iterable[str]] = ..., architecture: _Optional[str] = ..., adds_bos: bool = ..., saes_with_bos: _Optional[_Iterable[str]] = ..., pad_tokens: _Optional[_Iterable[int]] = ..., kernels_reason: _Optional[str] = ..., weights_dtype: _Optional[str] = ...) -> None: ...
 
 class CacheInfo(_message.Message):
     __slots__ = ("kv_cache_bytes", "prefix_cache_bytes", "used_bytes", "queried_tokens", "hit_tokens")
@@ -652,7 +656,7 @@ class Monitor(_message.Message):
     def __init__(self, vector: _Optional[str] = ..., layer: _Optional[int] = ..., above: _Optional[float] = ..., below: _Optional[float] = ..., site: _Optional[str] = ..., heads: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompt", "steers", "monitors", "vector_sets", "max_tokens", "temperature", "top_p", "top_k", "seed", "stop", "logprobs", "ignore_eos", "template_options", "n", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "bos")
+    __slots__ = ("prompt", "steers", "monitors", "vector_sets", "max_tokens", "temperature", "top_p", "top_k", "seed", "stop", "logprobs", "ignore_eos", "template_options", "n", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "bos", "hold_back")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     STEERS_FIELD_NUMBER: _ClassVar[int]
     MONITORS_FIELD_NUMBER: _ClassVar[int]
@@ -672,6 +676,7 @@ class GenerateRequest(_message.Message):
     PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
     FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
     BOS_FIELD_NUMBER: _ClassVar[int]
+    HOLD_BACK_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     steers: _containers.RepeatedCompositeFieldContainer[Steer]
     monitors: _containers.RepeatedCompositeFieldContainer[Monitor]
@@ -691,10 +696,11 @@ class GenerateRequest(_message.Message):
     presence_penalty: float
     frequency_penalty: float
     bos: bool
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., steers: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., monitors: _Optional[_Iterable[_Union[Monitor, _Mapping]]] = ..., vector_sets: _Optional[_Iterable[str]] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., logprobs: _Optional[int] = ..., ignore_eos: bool = ..., template_options: _Optional[str] = ..., n: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., bos: bool = ...) -> None: ...
+    hold_back: bool
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., steers: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., monitors: _Optional[_Iterable[_Union[Monitor, _Mapping]]] = ..., vector_sets: _Optional[_Iterable[str]] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., logprobs: _Optional[int] = ..., ignore_eos: bool = ..., template_options: _Optional[str] = ..., n: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., bos: bool = ..., hold_back: bool = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
-    __slots__ = ("token_id", "text", "readings", "steers", "logprob", "top_logprobs", "finish_reason", "monitor", "usage", "sample")
+    __slots__ = ("token_id", "text", "readings", "steers", "logprob", "top_logprobs", "finish_reason", "monitor", "usage", "sample", "earlier_tokens")
     class TopLogprobsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -712,6 +718,7 @@ class GenerateResponse(_message.Message):
     MONITOR_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_TOKENS_FIELD_NUMBER: _ClassVar[int]
     token_id: int
     text: str
     readings: _containers.RepeatedScalarFieldContainer[float]
@@ -722,7 +729,8 @@ class GenerateResponse(_message.Message):
     monitor: int
     usage: Usage
     sample: int
-    def __init__(self, token_id: _Optional[int] = ..., text: _Optional[str] = ..., readings: _Optional[_Iterable[float]] = ..., steers: _Optional[_Iterable[int]] = ..., logprob: _Optional[float] = ..., top_logprobs: _Optional[_Mapping[int, float]] = ..., finish_reason: _Optional[str] = ..., monitor: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., sample: _Optional[int] = ...) -> None: ...
+    earlier_tokens: _containers.RepeatedCompositeFieldContainer[GenerateResponse]
+    def __init__(self, token_id: _Optional[int] = ..., text: _Optional[str] = ..., readings: _Optional[_Iterable[float]] = ..., steers: _Optional[_Iterable[int]] = ..., logprob: _Optional[float] = ..., top_logprobs: _Optional[_Mapping[int, float]] = ..., finish_reason: _Optional[str] = ..., monitor: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., sample: _Optional[int] = ..., earlier_tokens: _Optional[_Iterable[_Union[GenerateResponse, _Mapping]]] = ...) -> None: ...
 
 class TrainRequest(_message.Message):
     __slots__ = ("prompts", "unwanted", "layers", "positions", "steps", "learning_rate", "batch_size", "held_out", "seed", "template_options", "bos")

@@ -13,6 +13,7 @@ from steerline_server.engines.edits.edit import CaseList
 from steerline_server.engines.edits.from_steers import in_order
 from steerline_server.engines.generation import Generation, MonitorDirection, Sample
 from steerline_server.engines.items import Item
+from steerline_server.engines.planner.decoding import only_extends
 from steerline_server.engines.planner.forest import RowForest
 from steerline_server.engines.planner.indices import NO_ENTRY, NO_ROW, NO_SLOT, int_array
 from steerline_server.engines.planner.phases import make_plan
@@ -31,7 +32,7 @@ COMPONENTS = ["resid_post", "resid_post", "resid_pre", "mlp_out"]
 class RandomBatch:
     """Draws from so few tokens and edits that items often have something in common."""
 
-    def __init__(self, rng):
+    def __init__(self, rng, share_of_generations=0.3):
         self._rng = rng
         self._edits = [self._edit() for _ in range(4)]
         self._case_lists = [CaseList([self._case() for _ in range(count)]) for count in (1, 1, 2, 4)]
@@ -39,7 +40,7 @@ class RandomBatch:
         self.items = []
         self.prefixes = []
         for _ in range(rng.randint(1, 6)):
-            if rng.random() < 0.3:
+            if rng.random() < share_of_generations:
                 self._add_generation_step()
             else:
                 self._add_call()
@@ -185,6 +186,18 @@ def test_the_planner_equals_the_slow_one():
         kinds.update(kind for row in rows for kind in kinds_of(row))
     assert len(kinds) == 5
     assert min(kinds.values()) >= 10, kinds
+
+
+def test_a_step_that_only_extends_its_generations_equals_the_slow_planners():
+    sizes = Counter()
+    for seed in range(BATCHES):
+        batch = RandomBatch(random.Random(seed), share_of_generations=1)
+        plan = make_plan(batch.items, batch.prefixes, LAYERS)
+        assert_same_plan(plan, SlowPlan(batch.items, batch.prefixes, LAYERS), described_rows(plan, batch))
+        assert_depth_first(plan)
+        if only_extends(batch.items, batch.prefixes):
+            sizes[len(batch.items)] += 1
+    assert min(sizes[1], sizes[2], sizes[3]) >= 5, sizes
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -1,7 +1,7 @@
 """The plan of a batch that only extends its generations, which most steps do. It needs none of the phases.
 
 Each item has one row: its last token, with all of its edits, after a cached prefix of its own and through every layer.
-tests/server/planner/test_decoding.py holds this to what the phases give.
+tests/server/planner/test_against_the_slow_planner.py holds this to the same plain planner as the phases.
 """
 
 from collections.abc import Sequence

@@ -18,10 +18,6 @@ def make_plan(items: Sequence[Item], prefixes: Sequence[CachedPrefix], layers: i
     """Plans a batch for a model of so many layers. No item is empty, and `prefixes` has an entry for each."""
     if only_extends(items, prefixes):
         return plan_extension(items, prefixes, layers)
-    return plan_in_phases(items, prefixes, layers)
-
-
-def plan_in_phases(items: Sequence[Item], prefixes: Sequence[CachedPrefix], layers: int) -> Plan:
     staged = cut_into_stages(items, prefixes)
     unsteered = make_unsteered_rows(staged.items)
     forked = fork_rows(staged.items, unsteered)

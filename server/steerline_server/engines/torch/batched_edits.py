@@ -9,6 +9,7 @@ computes its shift here.
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -88,6 +89,13 @@ class BatchedEdits:
             if self.opened is not None:
                 self.opened[targets] = opened
         all_vectors.index_copy_(0, vector_places, rounded(moved, chunk.dtype))
+
+    @cached_property
+    def gates_were_open(self) -> list[bool]:
+        """`opened`, read back from the device once for all targets. Ask only after the pass."""
+        assert self.opened is not None  # as it is if any edit has a gate
+        opened: list[bool] = self.opened.tolist()
+        return opened
 
     def _make_shift(
         self, edits: Sequence[Edit], targets: EditTargets, head: Entries, device: torch.device

@@ -19,6 +19,7 @@ from steerline_server.transport.grpc.calls import Context
 
 Reply = TypeVar("Reply", pb.SweepResponse, pb.LossResponse, pb.PatchResponse, pb.LensResponse, pb.CaptureResponse)
 _GRPC_MESSAGE_BYTES = 4 << 20  # the most that a client takes by default
+_MOST_HELD_BYTES = 4 << 10  # of one call's tokens on the wire, which is some hundreds without monitors
 
 
 def check_reply(size: int) -> None:
@@ -72,7 +73,29 @@ def score_reply(scored: ScoreResults, usage: Usage, dtype: str) -> pb.ScoreRespo
     return reply
 
 
-def token_reply(token: Token, usage: Usage | None) -> pb.GenerateResponse:
+async def send_tokens(
+    tokens: AsyncGenerator[Token], samples: int, hold_back: bool, usage: Usage, context: Context
+) -> None:
+    """Writes a generation's tokens, each in a message of its own unless the caller lets them be held back."""
+    unfinished = samples
+    held: list[pb.GenerateResponse] = []
+    held_bytes = 0
+    async with aclosing(tokens):
+        async for token in tokens:
+            if token.finish_reason:
+                unfinished -= 1
+            reply = _token_reply(token, None if unfinished else usage)
+            if hold_back and unfinished and held_bytes < _MOST_HELD_BYTES:
+                held.append(reply)
+                held_bytes += reply.ByteSize()
+                continue
+            reply.earlier_tokens.extend(held)
+            held = []
+            held_bytes = 0
+            await context.write(reply)
+
+
+def _token_reply(token: Token, usage: Usage | None) -> pb.GenerateResponse:
     return pb.GenerateResponse(
         token_id=token.token_id,
         text=token.text,

@@ -118,12 +118,8 @@ class Service:
             refuse_unknown_fields(message)
             spec = specs.generate_spec(message)
             request = call.request(spec, [message.prompt], vector_sets=message.vector_sets)
-            unfinished = spec.sampling.n
-            async with aclosing(generate(call.backend, spec, request, call.usage)) as tokens:
-                async for token in tokens:
-                    if token.finish_reason:
-                        unfinished -= 1
-                    await context.write(replies.token_reply(token, None if unfinished else call.usage))
+            tokens = generate(call.backend, spec, request, call.usage)
+            await replies.send_tokens(tokens, spec.sampling.n, message.hold_back, call.usage, context)
 
     async def Train(self, message: pb.TrainRequest, context: Context) -> None:
         async with self._admitted("Train", context) as call:

@@ -1,7 +1,7 @@
 """Attention in PyTorch along a *chain*: a long run of attending rows, each of which follows the one before.
 
-Its last row sees all of its keys, and each earlier row one fewer. That is plain causal attention, so a long prompt keeps
-no mask, and its indices grow only with its length.
+Its last row sees all of its keys, and each earlier row one fewer. That is plain causal attention, so a long prompt
+keeps no mask, and its indices grow only with its length.
 """
 
 from typing import NamedTuple

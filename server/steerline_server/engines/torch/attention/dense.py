@@ -50,7 +50,8 @@ def masked_attention(
         attended = _written_out(grouped, k, v, mask, scoring, query_count)
     else:
         attended = torch.nn.functional.scaled_dot_product_attention(grouped, k, v, mask, scale=scoring.scale)
-    return attended.unflatten(2, (query_count, groups)).transpose(1, 2).flatten(2, 3)
+    by_group: torch.Tensor = attended.unflatten(2, (query_count, groups))
+    return by_group.transpose(1, 2).flatten(2, 3)
 
 
 def _written_out(

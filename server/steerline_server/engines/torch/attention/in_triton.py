@@ -17,7 +17,7 @@ MANY_LANES = 64
 
 @dataclass(frozen=True)
 class TritonChunk(RowChunk):
-    """Its queries are numbered as in attention.c: r * groups + g is that of its row r, in a kv head's g-th query head."""
+    """As in attention.c, query number r * groups + g is that of its row r, in a kv head's g-th query head."""
 
     rows: torch.Tensor  # [count]: in the forest, ascending
     links: Links

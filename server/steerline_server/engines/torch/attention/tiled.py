@@ -5,8 +5,8 @@ short runs of rows that have the same cached prefix. Rows are numbered depth fir
 from before the tile, the tile's first row sees it too. A tile therefore needs only these keys: the tokens before its
 first row (the cached prefix, and that row's ancestors), and the rows from its first to its last.
 
-Each tile copies those keys: its prefix from the pool, and its rows from the layer's KV buffer. Take seven rows after the
-slots 70 and 71, and tiles of four:
+Each tile copies those keys: its prefix from the pool, and its rows from the layer's KV buffer. Take seven rows after
+the slots 70 and 71, and tiles of four:
 
     (70, 71) - 0 - 1 - 2 - 3 - 4          row          0  1  2  3  4  5  6
                    |                      position     2  3  4  5  6  4  5

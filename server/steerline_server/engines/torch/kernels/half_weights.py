@@ -22,7 +22,7 @@ _WIDENED_AT_ONCE = 1 << 18  # weights, which then stay in the second cache
 _PROPERTIES = ("device", "dtype", "grad", "grad_fn", "is_leaf", "is_meta", "ndim", "requires_grad", "shape")
 _ABOUT_A_WEIGHT = {
     *(getattr(torch.Tensor, name).__get__ for name in _PROPERTIES),
-    *(getattr(torch.Tensor, name) for name in ("__len__", "dim", "is_floating_point", "numel", "size")),
+    *(getattr(torch.Tensor, name) for name in ("__hash__", "__len__", "dim", "is_floating_point", "numel", "size")),
 }
 
 
@@ -62,20 +62,19 @@ class HalfWeight(torch.nn.Parameter):
                 result = weights[0].shortcut(function, args)
                 if result is not None:
                     return result
-            for weight in weights:
+            for weight in set(weights):  # one may be given twice
                 weight._become_ordinary()
-        return super().__torch_function__(function, types, args, kwargs)
+        return super().__torch_function__(function, types, args, kwargs)  # type: ignore[no-untyped-call]
 
     def __deepcopy__(self, memo: dict[int, object]) -> torch.nn.Parameter:
         return torch.nn.Parameter(self.widened(), requires_grad=False)
 
     @torch.inference_mode(False)  # or no gradient could pass through it later
     def _become_ordinary(self) -> None:
-        if isinstance(self, HalfWeight):  # it may be among a call's arguments twice
-            widened = self.widened()
-            vars(self).clear()
-            self.__class__ = torch.nn.Parameter  # type: ignore[assignment]
-            self.data = widened
+        widened = self.widened()
+        vars(self).clear()
+        self.__class__ = torch.nn.Parameter  # type: ignore[assignment]
+        self.data = widened
 
 
 class HalfMatrix(HalfWeight):

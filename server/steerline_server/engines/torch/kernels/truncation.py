@@ -29,7 +29,7 @@ def truncated_weights(logits: torch.Tensor, settings: Sequence[Truncation]) -> t
     largest = logits.amax(1, keepdim=True)
 
     def weights_of(logits: torch.Tensor) -> torch.Tensor:
-        weights = ((logits - largest) / temperature).exp_()
+        weights: torch.Tensor = ((logits - largest) / temperature).exp_()
         return weights.masked_fill_(weights < min_p, 0)
 
     if not any(row.top_k or row.top_p < 1 for row in settings):

@@ -48,7 +48,7 @@ def building_matrices_in(kept: torch.dtype) -> Iterator[None]:
             return torch.nn.Parameter(weight.to(kept), weight.requires_grad)
         return None
 
-    with register_module_parameter_registration_hook(retype):
+    with register_module_parameter_registration_hook(retype):  # type: ignore[arg-type]  # a hook may return one
         yield
 
 
@@ -64,7 +64,7 @@ def present_as_float32(model: PreTrainedModel) -> None:
 
 
 def _as_float32(module: torch.nn.Module, stored: torch.Tensor) -> torch.nn.Parameter:
-    """Returns a `HalfWeight` for the kinds of weight that take the memory. Any other, such as a router's, is widened."""
+    """Returns a `HalfWeight` for the kinds of weight that take the memory. Any other, as a router's, is widened."""
     if stored.ndim == 2 and isinstance(module, torch.nn.Linear | torch.nn.Embedding | Conv1D):
         return HalfMatrix(stored, transposed=isinstance(module, Conv1D))
     experts_are_transposed = getattr(module, "is_transposed", None)  # which transformers sets on a layer of experts

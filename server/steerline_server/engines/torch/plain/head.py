@@ -1,4 +1,12 @@
-"""Any model's head, whatever it does after its last block: a pass over one token, whose last state is swapped."""
+"""Any model's head, whatever it does after its last block.
+
+It is the model's own forward pass over one token, in which no block runs: each returns what it did in a trial, and the
+last returns the states whose logits are wanted.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedModel
@@ -10,6 +18,8 @@ from steerline_server.engines.torch.models.architectures import decoder_blocks
 from steerline_server.engines.torch.models.own_pass import StatesFirst, stream_of
 from steerline_server.engines.torch.readouts.head import all_float32_logits, is_plain_linear
 
+BlockOutput = torch.Tensor | StatesFirst
+
 _TRIAL_TOKENS = 4
 # How far our logits for the trial may be from the model's own, as a share of their norm.
 _FLOAT32_TOLERANCE = 1e-4
@@ -17,12 +27,19 @@ _HALF_TOLERANCE = 0.05
 _ROWS_AT_ONCE = 128  # in `logits_of`, which must compute all of a row's logits to get those of a few tokens
 
 
+class _Pass(NamedTuple):
+    block_outputs: list[BlockOutput]
+    logits: torch.Tensor  # [tokens, vocabulary]
+
+
 class PlainHead:
     """The plain path's `Head`. It refuses a model whose logits do not follow from its last block's output."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
-        self._last_block = decoder_blocks(model)[-1]
+        self._blocks = list(decoder_blocks(model))
+        self._any_token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
+        self._outputs_for_one_token = self._run_model(self._any_token).block_outputs
         self._unembedding = model.get_output_embeddings()
         self._is_plain_linear = is_plain_linear(self._unembedding)
         self.device = model.device
@@ -31,38 +48,63 @@ class PlainHead:
         self._check()
 
     def logits(self, h: torch.Tensor) -> torch.Tensor:
-        def put_in_states(module: object, args: object, output: torch.Tensor | StatesFirst) -> object:
-            states = h[None].to(stream_of(output).dtype)
-            if isinstance(output, torch.Tensor):
-                return states
-            return (states, *output[1:])
+        *earlier_outputs, last_output = self._outputs_for_one_token
+        outputs = [_with_stream(output, stream_of(output).clone()) for output in earlier_outputs]  # which it may change
+        outputs.append(_with_stream(last_output, h[None].to(stream_of(last_output).dtype)))
 
         def in_float32(module: torch.nn.Linear, args: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
             if self._is_plain_linear and output.dtype != torch.float32:
                 return all_float32_logits(module, args[0])
             return output.float()
 
-        any_token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
-        with self._last_block.register_forward_hook(put_in_states), self._unembedding.register_forward_hook(in_float32):
-            logits: torch.Tensor = self._model(input_ids=any_token, use_cache=False).logits
+        with _returning(self._blocks, outputs), self._unembedding.register_forward_hook(in_float32):
+            logits: torch.Tensor = self._model(input_ids=self._any_token, use_cache=False).logits
         return logits.float().reshape(len(h), -1)
 
     def logits_of(self, h: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
         return in_parts(lambda part: self.logits(part)[:, tokens], _ROWS_AT_ONCE, h)
 
+    def _run_model(self, ids: torch.Tensor) -> _Pass:
+        """Runs the whole model on [1, tokens]."""
+        outputs: dict[torch.nn.Module, BlockOutput] = {}
+
+        def keep_output(block: torch.nn.Module, args: object, output: BlockOutput) -> None:
+            outputs[block] = _with_stream(output, stream_of(output).clone())
+
+        with ExitStack() as hooks:
+            for block in self._blocks:
+                hooks.enter_context(block.register_forward_hook(keep_output))
+            logits = self._model(input_ids=ids, use_cache=False).logits[0].float()
+        return _Pass([outputs[block] for block in self._blocks], logits)
+
     def _check(self) -> None:
-        outputs = []
-
-        def keep_output(module: object, args: object, output: torch.Tensor | StatesFirst) -> None:
-            outputs.append(stream_of(output).clone())
-
         ids = torch.arange(_TRIAL_TOKENS, device=self.device)[None]
-        with self._last_block.register_forward_hook(keep_output):
-            own_logits = self._model(input_ids=ids, use_cache=False).logits[0].float()
-        states = outputs[0]  # which should be [1, tokens, hidden]
+        block_outputs, own_logits = self._run_model(ids)
+        states = stream_of(block_outputs[-1])  # which should be [1, tokens, hidden]
         if states.shape[:-1] != ids.shape:
             raise SteerlineError(f"this model's layers give {list(states.shape)}, which is not one residual stream")
         error = (self.logits(states[0]) - own_logits).norm()
         tolerance = _FLOAT32_TOLERANCE if self._model.dtype == torch.float32 else _HALF_TOLERANCE
         if not error <= tolerance * own_logits.norm():  # a NaN fails too
             raise SteerlineError("its logits do not follow from its last block's output alone")
+
+
+def _with_stream(output: BlockOutput, stream: torch.Tensor) -> BlockOutput:
+    return stream if isinstance(output, torch.Tensor) else (stream, *output[1:])
+
+
+@contextmanager
+def _returning(blocks: Sequence[torch.nn.Module], outputs: Sequence[BlockOutput]) -> Iterator[None]:
+    """Makes each block return its output at once, until the context ends."""
+
+    def constant(output: BlockOutput) -> Callable[..., BlockOutput]:
+        return lambda *args, **named: output
+
+    forwards = [block.forward for block in blocks]
+    for block, output in zip(blocks, outputs, strict=True):
+        block.forward = constant(output)
+    try:
+        yield
+    finally:
+        for block, forward in zip(blocks, forwards, strict=True):
+            block.forward = forward

@@ -116,7 +116,7 @@ def _draw(logits: torch.Tensor, steps: Sequence[DecodeStep], softmax: Softmax) -
     noise = np.stack([step.sampler.noise(step.tokens, 2 * side) for step in steps])
     line_noise, token_noise = upload(noise, logits.device).split(side, 1)  # each [rows, side]
 
-    line = (weights.sum(2) / line_noise).argmax(1)
+    line: torch.Tensor = (weights.sum(2) / line_noise).argmax(1)
     weights_of_line = weights[torch.arange(rows, device=logits.device), line]  # [rows, side]
-    place_in_line = (weights_of_line / token_noise).argmax(1)
+    place_in_line: torch.Tensor = (weights_of_line / token_noise).argmax(1)
     return line * side + place_in_line

@@ -47,7 +47,7 @@ def choose_attention(
 
 
 def checked_triton(query_heads: int, shape: KVShape, dtype: torch.dtype, device: torch.device) -> ChosenAttention:
-    """Returns Triton's kernel if, on this device and at these shapes, it gives what the tiles do; and else the tiles."""
+    """Returns Triton's kernel if, on this device and at these shapes, it equals the tiles; and else the tiles."""
     triton = TritonAttention(query_heads // shape.heads, device)
     tiles = TiledAttention(_ALL_ROWS, device)
     try:

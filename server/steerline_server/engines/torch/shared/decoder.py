@@ -244,7 +244,7 @@ class Decoder:
         return _RotaryTables((cos, sin), angles=torch.stack([cos[0], sin[0]], 1).float())
 
     def _run_chunk(self, layer: int, states: torch.Tensor, context: AttentionContext) -> torch.Tensor:
-        """Does as `block_on` where no hook is attached, and may overwrite `states`. KV-only rows may raise KeysStored."""
+        """Does as `block_on` where no hook is attached. It may overwrite `states`, or raise KeysStored."""
         whole_block = self._whole_blocks.get(layer)
         if whole_block is None:
             return self.block_on(layer, states, context)

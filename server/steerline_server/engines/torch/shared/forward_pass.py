@@ -41,9 +41,8 @@ class SharedPass:
         # The hook applies its edits in batches, and has one batch for each of the row's edits, in their order.
         batches_with_the_row = [batch for batch in hook.edits if place in batch.places]
         batch = batches_with_the_row[edits_before]
-        assert batch.opened is not None  # as it is for any batch with a gate
         place_in_batch = int(batch.places.searchsorted(place))  # its places ascend
-        return bool(batch.opened[place_in_batch])
+        return batch.gates_were_open[place_in_batch]
 
     def _places(self, site: Site, rows: Rows) -> Places:
         return self._steps[site.layer].indices.rows.at(site.component).places(rows)

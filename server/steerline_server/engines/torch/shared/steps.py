@@ -14,7 +14,16 @@ import torch
 
 from steerline_data.sites import Component
 from steerline_server.engines.cache.transfers import Transfers
-from steerline_server.engines.planner.indices import NO_LAYER, NO_ROW, NO_SLOT, Places, Rows, Slots, int_array
+from steerline_server.engines.planner.indices import (
+    EMBEDDING,
+    NO_LAYER,
+    NO_ROW,
+    NO_SLOT,
+    Places,
+    Rows,
+    Slots,
+    int_array,
+)
 from steerline_server.engines.planner.plan import Plan
 from steerline_server.engines.torch.attention.interface import AttentionBackend, Forest, LayerLayout
 from steerline_server.engines.torch.batched_edits import BatchedEdits
@@ -100,18 +109,20 @@ class _Indexer:
         self._state_last_layers = int_array(transfers.state_writes.last_layers)
 
     def layers_with_changes(self) -> set[int]:
-        """Returns the layers whose indices may differ from those of the layer before. A decode step has few.
-
-        Anything that starts or ends at some layer shows in that layer's indices. A row that ends there is still among
-        the next layer's entering rows, and is gone only from the layer after that.
-        """
+        """Returns the layers whose indices may differ from those of the layer before. A decode step has one."""
         plan = self._plan
-        of_rows = [plan.fork_layer, plan.last_output, plan.last_kv]
-        of_writes = [self._kv_first_layers, self._kv_last_layers, self._state_last_layers]
-        layers = {0}
-        for bound in np.unique(np.concatenate([*of_rows, *of_writes])).tolist():
-            layers |= {bound, bound + 1, bound + 2}
-        return layers
+        forks = np.unique(plan.fork_layer[plan.fork_layer != EMBEDDING])
+        ends = np.unique(
+            np.concatenate([plan.last_output, plan.last_kv, self._kv_last_layers, self._state_last_layers])
+        )
+        changes = [
+            forks,  # where a row leaves for the first time,
+            forks + 1,  # and then enters
+            np.unique(self._kv_first_layers),
+            ends + 1,  # where a row or a write is no longer needed. The row still enters that layer,
+            ends + 2,  # and is gone from the next.
+        ]
+        return {0, *np.concatenate(changes).tolist()}
 
     def indices(self, layer: int, rows: LayerRows) -> LayerIndices:
         attends = rows.attending.is_member[rows.running.rows]  # [running rows]
