@@ -1,6 +1,5 @@
 """Generations, each under its own steer, beside batched `generate`, vLLM and llama.cpp."""
 
-import os
 from functools import partial
 from typing import NamedTuple
 
@@ -51,8 +50,8 @@ def one_stream(contenders, seed):
         round_.rates[f"{name}, {llama_cpp.file_type}"] = new_tokens / seconds
         # It rounds its keys, and in half precision its inputs, so its greedy text parts from the true one in time.
         [ids] = contenders.hooks.generate([text], [unit_steer], _COMPARED_TOKENS)
-        agreed = os.path.commonprefix([written, contenders.hooks.tokenizer.decode(ids)])
-        round_.figures[f"{name}: leading characters that are as with hooks"] = len(agreed)
+        agrees = written.startswith(contenders.hooks.tokenizer.decode(ids))
+        round_.figures[f"{name}: whether its first {_COMPARED_TOKENS} tokens are those of hooks"] = agrees
     return round_
 
 
