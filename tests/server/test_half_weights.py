@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from test_families import OWN_CACHES, assert_generations_equal, assert_scores_and_states_equal
 from test_gradients import assert_gradients_equal
 
+from steerline_data.errors import SteerlineError
 from steerline_server.engines.torch.kernels.half_weights import HalfExperts, HalfMatrix, HalfWeight
 from steerline_server.engines.torch.kernels.library import has_wide_vectors
 from steerline_server.engines.torch.kernels.panels import Panels
@@ -87,6 +88,13 @@ def test_a_weight_that_the_files_have_in_float32_is_not_rounded(wider, tiny_mode
     served = InProcess(tmp_path, vectors)
     assert served.info.weights_dtype == ("bfloat16" if wider == "model.norm.weight" else "float32")
     assert_scores_and_states_equal(served, Reference(tmp_path))
+
+
+def test_a_model_that_cannot_fit_is_refused_by_its_narrow_size_before_its_weights_are_fetched(tiny_model, tmp_path):
+    shutil.copytree(tiny_model(), tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
+    edit_json(tmp_path / "config.json", dtype="bfloat16", intermediate_size=10**10)
+    with pytest.raises(SteerlineError, match=r"too little memory: .* takes 15360.0 GB in bfloat16, .*; use a smaller"):
+        InProcess(tmp_path, None)
 
 
 def test_pickled_weights_stay_narrow_too(tiny_model, vectors, tmp_path):

@@ -127,7 +127,7 @@ def deep(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patched:
         if forced_plain:
             patched.setattr("steerline_server.engines.torch.start.family_of", refuse_to_share)
-        patched.setattr("steerline_server.engines.torch.shared.decoder._chunk_rows", lambda *_: 24)
+        patched.setattr("steerline_server.engines.torch.shared.attention_choice._chunk_rows", lambda *_: 24)
         served, vectors = served_with_vectors(folder)
     assert served.info.path == ("plain" if forced_plain or name == "falcon" else "shared")
 

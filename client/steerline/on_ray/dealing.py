@@ -82,15 +82,16 @@ class _SharedReading:
 
     async def run(self) -> int:
         """Returns the number of the input's rows."""
-        await self._pool.on_every_worker(self._work)
+        await self._pool.on_every_worker(self._work, suits=self._sees_the_input)
         if self._failure:
             raise self._failure
         assert self._input_rows is not None
         return self._input_rows
 
+    async def _sees_the_input(self, actor: Actor) -> bool:
+        return await self._pool.call(actor, Worker.sees, self._shared)
+
     async def _work(self, actor: Actor) -> None:
-        if not await self._pool.call(actor, Worker.sees, self._shared):  # its node has joined since the job began
-            return
         while self._input_rows is None and not self._failure:
             shard = await self._take_shard(actor)
             if shard is None:

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
@@ -10,6 +11,7 @@ from typing import TypeVar
 import ray
 from google.protobuf.message import Message
 from ray.actor import ActorHandle
+from ray.exceptions import RayError
 
 from steerline.connection import Connection
 from steerline.on_ray.worker import STARTS, Launch, Outcome, Worker
@@ -19,6 +21,7 @@ from steerline_data.errors import SteerlineError
 
 T = TypeVar("T")
 Actor = ActorHandle[Worker]
+Suits = Callable[[Actor], Awaitable[bool]]
 Resources = dict[str, float]  # of one node, by names such as "CPU"
 
 _SECONDS_BETWEEN_ASKS = 1
@@ -30,13 +33,14 @@ class _Share:
 
     cpus: float
     gpus: int
+    on_a_node: int = 1  # how many workers without GPUs a node takes. Each holds a copy of the model.
 
     def count_in(self, nodes: Sequence[Resources]) -> int:
         """Returns how many such workers the nodes hold."""
         count = 0
         for node in nodes:
             by_cpus = math.floor(round(node["CPU"] / self.cpus, 6))  # 0.3 / 0.1 is just under 3
-            count += min(by_cpus, int(node.get("GPU", 0))) if self.gpus else by_cpus
+            count += min(by_cpus, int(node.get("GPU", 0)) if self.gpus else self.on_a_node)
         return count
 
 
@@ -51,13 +55,17 @@ def _share_of_a_worker(address: str, workers: int | None, device: str | None) ->
         raise SteerlineError(f"the Ray cluster at {address} has no node with a CPU")
     gpu_nodes = [] if device == "cpu" else [node for node in nodes if node.get("GPU")]
     if gpu_nodes:
-        cpus = min(node["CPU"] / node["GPU"] for node in gpu_nodes)
-    else:
-        workers_on_a_node = math.ceil((workers or 1) / len(nodes))
-        cpus = min(node["CPU"] for node in nodes) / workers_on_a_node
-    # Ray takes only whole numbers above 1, and sets each worker's threads to match.
-    cpus = math.floor(cpus) if cpus >= 1 else math.floor(100 * cpus) / 100
-    return _Share(cpus, gpus=1 if gpu_nodes else 0)
+        return _Share(_as_ray_takes(min(node["CPU"] / node["GPU"] for node in gpu_nodes)), gpus=1)
+    on_a_node = math.ceil((workers or 1) / len(nodes))
+    cpus = _as_ray_takes(min(node["CPU"] for node in nodes) / on_a_node)
+    if not cpus:
+        raise SteerlineError(f"--ray-workers {workers} leaves each less than a hundredth of a CPU; give fewer")
+    return _Share(cpus, gpus=0, on_a_node=on_a_node)
+
+
+def _as_ray_takes(cpus: float) -> float:
+    """Rounds down. Ray takes only whole numbers above 1, and sets each worker's threads to match."""
+    return math.floor(cpus) if cpus >= 1 else math.floor(100 * cpus) / 100
 
 
 def _take_room() -> None:
@@ -76,56 +84,82 @@ class WorkerPool:
         self._warn_by_category: dict[type[Warning], FirstWarnings] = {}
         self.grow(1)
 
-    def grow(self, wanted: int | None = None) -> list[Actor]:
-        """Starts workers until there are as many as are wanted, or as the cluster holds. Returns the new ones."""
-        count = self._within_limits(self._share.count_in(_nodes()), wanted)
-        started = []
-        while len(self.actors) < count:
-            worker_class = ray.remote(Worker).options(
-                num_cpus=self._share.cpus, num_gpus=self._share.gpus, max_restarts=-1, max_task_retries=STARTS
-            )
-            actor = worker_class.remote()
-            assert isinstance(actor, ActorHandle)
-            self.actors.append(actor)
-            self._idle.put_nowait(actor)
-            started.append(actor)
-        return started
+    def grow(self, wanted: int | None = None) -> None:
+        """Starts workers until there are as many as are wanted, or as the cluster holds."""
+        while self._has_room(wanted):
+            self._add(self._new_worker())
 
-    async def on_every_worker(self, work: Callable[[Actor], Awaitable[None]], wanted: int | None = None) -> None:
-        """Awaits `work` for each worker. Meanwhile it asks for more, up to `wanted`, and gives those work too."""
+    async def on_every_worker(
+        self, work: Callable[[Actor], Awaitable[None]], wanted: int | None = None, suits: Suits | None = None
+    ) -> None:
+        """Awaits `work` for each worker. Meanwhile it asks the cluster for more, up to `wanted`, and those work too.
+
+        It stops asking when a new worker is not one that `suits` the work.
+        """
         self.grow(wanted)
         working = {asyncio.ensure_future(work(actor)) for actor in self.actors}
-        room = asyncio.ensure_future(self._wait_for_room(wanted))
+        joining = {asyncio.ensure_future(self._next_worker(wanted, suits))}  # empty once no more are asked for
         try:
             while working:
-                done, _ = await asyncio.wait([*working, room], return_when=asyncio.FIRST_COMPLETED)
-                for task in done:
-                    task.result()  # which raises its error
-                working -= done
-                if room in done and working:
-                    working |= {asyncio.ensure_future(work(actor)) for actor in self.grow(wanted)}
-                    room = asyncio.ensure_future(self._wait_for_room(wanted))
+                done, _ = await asyncio.wait([*working, *joining], return_when=asyncio.FIRST_COMPLETED)
+                for finished in working & done:
+                    working.remove(finished)
+                    finished.result()  # which raises its error
+                if joining & done and (actor := joining.pop().result()):
+                    working.add(asyncio.ensure_future(work(actor)))
+                    joining.add(asyncio.ensure_future(self._next_worker(wanted, suits)))
         finally:
-            for task in (*working, room):
+            for task in (*working, *joining):
                 task.cancel()
-            await asyncio.gather(*working, room, return_exceptions=True)
+            await asyncio.gather(*working, *joining, return_exceptions=True)
 
-    async def _wait_for_room(self, wanted: int | None) -> None:
-        """Asks the cluster for up to as many workers again, and returns once there may be room for one.
+    async def _next_worker(self, wanted: int | None, suits: Suits | None) -> Actor | None:
+        """Returns one more worker once the cluster has grown and it is up, or None if no more is to join."""
+        while not self._has_room(wanted):
+            more = self._within_limits(2 * len(self.actors), wanted) - len(self.actors)
+            if more <= 0:
+                return None
+            await asyncio.sleep(_SECONDS_BETWEEN_ASKS)
+            await self._ask_for_room(more)
+        actor = self._new_worker()
+        try:
+            await self.call(actor, Worker.is_up)
+            if suits is None or await suits(actor):
+                self._add(actor)
+                return actor
+            return None
+        finally:
+            if actor not in self.actors:  # it does not suit, or the job has ended while it waited for its place
+                ray.kill(actor)
+
+    async def _ask_for_room(self, workers: int) -> None:
+        """Shows an autoscaler the demand for so many more workers, until there has been room for one.
 
         Tasks ask, and not workers: one that waited could take a dead worker's place, and keep it from coming back.
         """
-        await asyncio.sleep(_SECONDS_BETWEEN_ASKS)
-        more = self._within_limits(2 * len(self.actors), wanted) - len(self.actors)
-        if more <= 0:
-            await asyncio.Event().wait()  # until it is cancelled
         take_room = ray.remote(_take_room).options(num_cpus=self._share.cpus, num_gpus=self._share.gpus)
-        asks = [take_room.remote() for _ in range(more)]
+        asks = [take_room.remote() for _ in range(workers)]
         try:
-            await asks[0]
+            with suppress(RayError):  # a node that fails to come up is no reason to end the job
+                await asks[0]
         finally:
             for ask in asks:
                 ray.cancel(ask)
+
+    def _has_room(self, wanted: int | None) -> bool:
+        return len(self.actors) < self._within_limits(self._share.count_in(_nodes()), wanted)
+
+    def _new_worker(self) -> Actor:
+        worker_class = ray.remote(Worker).options(
+            num_cpus=self._share.cpus, num_gpus=self._share.gpus, max_restarts=-1, max_task_retries=STARTS
+        )
+        actor = worker_class.remote()
+        assert isinstance(actor, ActorHandle)
+        return actor
+
+    def _add(self, actor: Actor) -> None:
+        self.actors.append(actor)
+        self._idle.put_nowait(actor)
 
     def _within_limits(self, count: int, wanted: int | None) -> int:
         return min(limit for limit in (count, wanted, self._most) if limit is not None)

@@ -107,6 +107,9 @@ class Worker:
                 result = SteerlineError(f"{where}{error}")
         return Outcome(result, [record.message for record in caught if isinstance(record.message, UserWarning)])
 
+    def is_up(self) -> None:
+        """Does nothing, and so answers as soon as the worker has its place."""
+
     def unary(self, method: str, request: bytes) -> bytes:
         """Passes a serialised request to this worker's server, and returns its serialised reply."""
         request_type: type[Message] = getattr(pb, f"{method}Request")

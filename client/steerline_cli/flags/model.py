@@ -87,7 +87,7 @@ class ModelOrRayFlags(ModelFlags):
     """The model's flags in a command that writes a folder, whose shards a Ray cluster's workers can fill."""
 
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run --model on this Ray cluster's workers.")] = None
-    ray_workers: Annotated[int | None, Option(min=1, help="Default: one for each GPU, or else each node.")] = None
+    ray_workers: Annotated[int | None, Option(min=1, help="The most. Default: one for each GPU, or else node.")] = None
 
     def open(self) -> AbstractContextManager["sl.Client"]:
         if not self.ray and not self.ray_workers:

@@ -27,9 +27,9 @@ def plan_extension(items: Sequence[Item], prefixes: Sequence[CachedPrefix], laye
     rows = np.arange(count)
     steerings = Steerings()
     steering = int_array([steerings.of_last_token(item) for item in items])
-    # A step reads its one row at each of its sites: [cases, sites, tokens].
+    # A step reads its one row at each of its sites, under its one case.
     site_counts = [len(item.readouts[0].sites_read(layers)) for item in items]
-    rows_read = rows[:, None, None, None].repeat(max(site_counts), 2)
+    rows_read = rows[:, None, None, None].repeat(max(site_counts), 2)  # [steps, cases, the most sites, tokens]
     return Plan(
         token=int_array([item.tokens[-1] for item in items]),
         position=int_array([prefix.first_planned for prefix in prefixes]),

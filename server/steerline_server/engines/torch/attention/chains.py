@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.bias import CausalBias, causal_lower_right
 
 from steerline_server.engines.planner.indices import NO_ENTRY, Rows, int_array
 from steerline_server.engines.torch.attention.dense import copied_keys_and_values, masked_attention
@@ -56,10 +56,18 @@ def attend_along(chain: Chain, q: torch.Tensor, context: AttentionContext, scori
         q.transpose(0, 1)[None],
         keys.repeat_interleave(groups, 1),
         values.repeat_interleave(groups, 1),
-        causal_lower_right(len(q), key_count),
+        _causal(len(q), key_count),
         scale=scoring.scale,
     )
     return attended[0].transpose(0, 1)
+
+
+def _causal(query_count: int, key_count: int) -> CausalBias:
+    """Tells PyTorch that the last query sees every key. A GPU then makes no mask, and a CPU one for the moment."""
+    bias = causal_lower_right(1, 1)  # given the real lengths, it reserves their product in floats, for nothing
+    bias.seq_len_q = query_count
+    bias.seq_len_kv = key_count
+    return bias
 
 
 def _in_masked_parts(

@@ -31,7 +31,6 @@ def _take_block(
     KV_WIDTH: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
-    HAS_CAP: tl.constexpr,
 ):
     """Returns the running softmax after one more block of keys and values."""
     top, total, mixed = softmax  # [LANES], [LANES] and [LANES, PADDED_DIM]
@@ -42,7 +41,7 @@ def _take_block(
     values = tl.load(elements + KV_WIDTH, is_loaded, other=0.0)
 
     scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale  # by default, float32 would be TF32
-    if HAS_CAP:  # cap * tanh(score / cap), by tanh(x) = 2 * sigmoid(2x) - 1
+    if cap > 0:  # cap * tanh(score / cap), by tanh(x) = 2 * sigmoid(2x) - 1
         scores = cap * (2 * tl.sigmoid(2 * scores / cap) - 1)
     scores = tl.where(visible, scores, -float("inf"))
 
@@ -54,10 +53,10 @@ def _take_block(
     return new_top, total, mixed
 
 
-# Triton would compile again for each alignment of these, and the check at the start would not have run that form.
+# Triton would compile again for some values and alignments of these, in forms that no check has run.
 @triton.jit(
-    do_not_specialize=["window"],
-    do_not_specialize_on_alignment=["rows", "subtree_end", "position", "parent", "prefix_start"],
+    do_not_specialize=["window", "has_sinks"],
+    do_not_specialize_on_alignment=["sinks", "rows", "subtree_end", "position", "parent", "prefix_start"],
 )
 def attend(
     out,  # [the chunk's rows, KV_HEADS * GROUPS, DIM]
@@ -73,16 +72,15 @@ def attend(
     prefix_start,
     prefix_slots,
     window,
+    has_sinks,
     scale,
-    cap,
+    cap,  # 0 for none
     KV_HEADS: tl.constexpr,
     GROUPS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,  # a power of two
     LANES: tl.constexpr,
     BLOCK: tl.constexpr,
-    HAS_CAP: tl.constexpr,
-    HAS_SINKS: tl.constexpr,
 ):
     tile = tiles + 3 * tl.program_id(0)
     first_query = tl.load(tile)
@@ -105,11 +103,10 @@ def attend(
     elements = head_start[:, None] + dims[None, :]
     queries = tl.load(q + elements, (dims < DIM)[None, :], other=0.0)
 
-    mixed = tl.zeros([LANES, PADDED_DIM], tl.float32)
-    if HAS_SINKS:  # a sink is a first score, without a value
-        softmax = (tl.load(sinks + query_head).to(tl.float32), tl.full([LANES], 1, tl.float32), mixed)
-    else:
-        softmax = (tl.full([LANES], _NO_SCORE, tl.float32), tl.zeros([LANES], tl.float32), mixed)
+    # A sink is a first score, without a value.
+    has_sink = tl.full([LANES], has_sinks, tl.int32) > 0
+    top = tl.where(has_sink, tl.load(sinks + query_head, has_sink, other=0.0).to(tl.float32), _NO_SCORE)
+    softmax = (top, has_sink.to(tl.float32), tl.zeros([LANES, PADDED_DIM], tl.float32))
 
     # The tile's own rows, and then its first row's ancestors. Each block of rows ends just before `rows_end`.
     rows_end = tl.max(row) + 1
@@ -122,9 +119,7 @@ def attend(
         is_in_subtree = (key_row[None, :] <= row[:, None]) & (row[:, None] < viewers_end[None, :])
         visible = is_in_subtree & (key_position[None, :] > horizon[:, None])
         keys_start = buffer + key_row.to(tl.int64) * (2 * KV_WIDTH) + kv_head * DIM
-        softmax = _take_block(
-            softmax, queries, keys_start, is_read, visible, scale, cap, KV_WIDTH, DIM, PADDED_DIM, HAS_CAP
-        )
+        softmax = _take_block(softmax, queries, keys_start, is_read, visible, scale, cap, KV_WIDTH, DIM, PADDED_DIM)
 
         rows_end -= BLOCK
         if rows_end <= first_row:  # other branches may lie between here and the next ancestor, and are passed over
@@ -139,18 +134,14 @@ def attend(
         visible = is_read[None, :] & (key_position[None, :] > horizon[:, None])
         slot = tl.load(slots + key_position, is_read, other=0)
         keys_start = pool + slot.to(tl.int64) * (2 * KV_WIDTH) + kv_head * DIM
-        softmax = _take_block(
-            softmax, queries, keys_start, is_read, visible, scale, cap, KV_WIDTH, DIM, PADDED_DIM, HAS_CAP
-        )
+        softmax = _take_block(softmax, queries, keys_start, is_read, visible, scale, cap, KV_WIDTH, DIM, PADDED_DIM)
 
     _, total, mixed = softmax
     is_written = (lane_query < queries_end)[:, None] & (dims < DIM)[None, :]
     tl.store(out + elements, (mixed / total[:, None]).to(out.dtype.element_ty), is_written)
 
 
-def constants(
-    kv_heads: int, groups: int, dim: int, dtype: torch.dtype, lanes: int, scoring: Scoring
-) -> dict[str, int | bool]:
+def constants(kv_heads: int, groups: int, dim: int, dtype: torch.dtype, lanes: int) -> dict[str, int]:
     """Returns the arguments of `attend` that it is compiled for."""
     padded_dim = max(triton.next_power_of_2(dim), _LEAST_SIDE)
     fitting_keys = _BLOCK_BYTES // (padded_dim * dtype.itemsize)
@@ -161,8 +152,6 @@ def constants(
         "PADDED_DIM": padded_dim,
         "LANES": lanes,
         "BLOCK": min(max(fitting_keys, _LEAST_SIDE), _LARGEST_BLOCK),
-        "HAS_CAP": bool(scoring.cap),
-        "HAS_SINKS": scoring.sinks is not None,
     }
 
 
@@ -177,13 +166,14 @@ def launch(out: torch.Tensor, q: torch.Tensor, context: AttentionContext, scorin
         q,
         context.buffer,
         pool,
-        scoring.sinks,
+        q if scoring.sinks is None else scoring.sinks,  # any pointer of that type will do where it is not read
         chunk.tiles,
         chunk.rows,
         *chunk.links,
         min(context.window or NO_WINDOW, NO_WINDOW),
+        int(scoring.sinks is not None),
         float(scoring.scale),
         float(scoring.cap or 0),
-        **constants(kv_heads, q.shape[1] // kv_heads, dim, q.dtype, chunk.lanes, scoring),
+        **constants(kv_heads, q.shape[1] // kv_heads, dim, q.dtype, chunk.lanes),
         **OPTIONS,
     )

@@ -1,5 +1,5 @@
-// What the kernels have in common. They are compiled once for float32 and once, with -DBFLOAT16, for bfloat16.
-// `real` is that type. Sums are always in float32 or wider, and a NaN that comes in always goes out.
+// What the kernels have in common. They are compiled for float32 or, with -DBFLOAT16, for bfloat16. `real` is that
+// type, and weights.h has those of the weights. Sums are in float32 or wider, and a NaN that comes in always goes out.
 
 #pragma once
 

@@ -42,7 +42,8 @@ static int join_run(query_run *run, int64_t r, const chunk_view *chunk, const la
     if (run->is_tile || !keeps_threads_busy || row_count * layer->groups > MOST_SHARING) return 0;
 
     int32_t common = common_slots(layer, chunk->rows[run->first_query / layer->groups], chunk->rows[r]);
-    if (common < BLOCK || common < run->shared / 2) return 0;  // the second would lose more than it gains
+    int would_halve_the_sharing = common < run->shared / 2;  // of the rows that the run has already
+    if (common < BLOCK || would_halve_the_sharing) return 0;
     run->shared = run->shared ? least(run->shared, common) : common;
     run->query_count += layer->groups;
     return 1;
@@ -90,7 +91,7 @@ INLINE void store_row(const chunk_view *chunk, const layer_view *layer, int64_t 
 }
 
 void attend(const layer_view *layer, const chunk_view *chunk) {
-    int64_t most_runs_per_row = layer->groups / TILE + 2;
+    int64_t most_runs_per_row = layer->groups / TILE + 2;  // its whole tiles, and a part of one at either end
     query_run runs[chunk->out ? chunk->count * most_runs_per_row : 1];
     int64_t run_count = chunk->out ? cut_into_runs(runs, chunk, layer) : 0;
 

@@ -32,6 +32,7 @@ class HalfWeight(torch.nn.Parameter):
     stored_dtype: torch.dtype
 
     def __new__(cls, stored: torch.Tensor, transposed: bool = False) -> Self:
+        """Takes the arguments of a subclass's `__init__`, as Python passes them to both."""
         placeholder = torch.tensor(torch.nan, dtype=torch.float32).expand(stored.shape)
         weight = super().__new__(cls, placeholder, requires_grad=False)
         weight.stored_dtype = stored.dtype

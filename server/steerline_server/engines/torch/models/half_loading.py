@@ -9,23 +9,26 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from steerline_server.engines.checkpoint import Checkpoint
-from steerline_server.engines.checkpoint.dtypes import matrix_dtypes
+from steerline_server.engines.checkpoint.dtypes import matrix_dtypes, stored_dtype
 from steerline_server.engines.torch.kernels.half_weights import HalfExperts, HalfMatrix, HalfWeight
 from steerline_server.engines.torch.kernels.library import find_kernels
+from steerline_server.engines.torch.models.fit import check_fit
+from steerline_server.engines.torch.models.model_class import auto_class, outline
 
 
 def dtype_to_keep(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """Returns the dtype for the matrices of a model that computes in `dtype`. It is the files' own, where that can be.
 
-    The files decide, and not the configuration, so that no weight is ever rounded. An adapter's updates need float32.
+    An adapter's updates need float32. The configuration may be wrong about the files, and no weight may be rounded.
     """
     if dtype != torch.float32 or device.type != "cpu" or checkpoint.quantization or checkpoint.adapter:
         return dtype
-    stored = matrix_dtypes(checkpoint)
-    if len(stored) != 1:
+    named = stored_dtype(checkpoint)
+    if named == dtype or find_kernels(dtype, device, named) is None:
         return dtype
-    [kept] = stored
-    return kept if find_kernels(dtype, device, kept) else dtype
+    parameters = outline(checkpoint, auto_class(checkpoint)).num_parameters()
+    check_fit(checkpoint.name, parameters, named, device)  # before the files are downloaded
+    return named if matrix_dtypes(checkpoint) == {named} else dtype
 
 
 def weights_dtype(model: PreTrainedModel) -> torch.dtype:

@@ -60,7 +60,8 @@ def load_model(checkpoint: Checkpoint, dtype: str | None = None, device: str | N
     torch.backends.cudnn.allow_tf32 = False
     _keep_bitsandbytes_from_the_hub()
     return_freed_memory()  # or the heap would keep a gap beside each converted weight, where its original was read
-    kept = dtype_to_keep(checkpoint, chosen_dtype, chosen_device)
+    with loading(checkpoint.name):
+        kept = dtype_to_keep(checkpoint, chosen_dtype, chosen_device)
     with loading(checkpoint.name), memory_errors_while_loading(checkpoint.name, chosen_device, kept):
         if checkpoint.adapter:
             from steerline_server.engines.torch.models import lora  # peft takes a second to import

@@ -4,7 +4,7 @@ It is the model's own forward pass over one token, in which no block runs: each 
 last returns the states whose logits are wanted.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ _ROWS_AT_ONCE = 128  # in `logits_of`, which must compute all of a row's logits 
 
 
 class _Pass(NamedTuple):
-    block_outputs: list[BlockOutput]
+    block_outputs: dict[torch.nn.Module, BlockOutput]  # of the blocks that ran
     logits: torch.Tensor  # [tokens, vocabulary]
 
 
@@ -48,16 +48,19 @@ class PlainHead:
         self._check()
 
     def logits(self, h: torch.Tensor) -> torch.Tensor:
-        *earlier_outputs, last_output = self._outputs_for_one_token
-        outputs = [_with_stream(output, stream_of(output).clone()) for output in earlier_outputs]  # which it may change
-        outputs.append(_with_stream(last_output, h[None].to(stream_of(last_output).dtype)))
+        outputs = {}
+        for block, output in self._outputs_for_one_token.items():
+            stream = stream_of(output)
+            # Between two blocks, a model may change the stream in place.
+            states = h[None].to(stream.dtype) if block is self._blocks[-1] else stream.clone()
+            outputs[block] = _with_stream(output, states)
 
         def in_float32(module: torch.nn.Linear, args: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
             if self._is_plain_linear and output.dtype != torch.float32:
                 return all_float32_logits(module, args[0])
             return output.float()
 
-        with _returning(self._blocks, outputs), self._unembedding.register_forward_hook(in_float32):
+        with _returning(outputs), self._unembedding.register_forward_hook(in_float32):
             logits: torch.Tensor = self._model(input_ids=self._any_token, use_cache=False).logits
         return logits.float().reshape(len(h), -1)
 
@@ -75,12 +78,12 @@ class PlainHead:
             for block in self._blocks:
                 hooks.enter_context(block.register_forward_hook(keep_output))
             logits = self._model(input_ids=ids, use_cache=False).logits[0].float()
-        return _Pass([outputs[block] for block in self._blocks], logits)
+        return _Pass(outputs, logits)
 
     def _check(self) -> None:
         ids = torch.arange(_TRIAL_TOKENS, device=self.device)[None]
         block_outputs, own_logits = self._run_model(ids)
-        states = stream_of(block_outputs[-1])  # which should be [1, tokens, hidden]
+        states = stream_of(block_outputs[self._blocks[-1]])  # which should be [1, tokens, hidden]
         if states.shape[:-1] != ids.shape:
             raise SteerlineError(f"this model's layers give {list(states.shape)}, which is not one residual stream")
         error = (self.logits(states[0]) - own_logits).norm()
@@ -94,17 +97,17 @@ def _with_stream(output: BlockOutput, stream: torch.Tensor) -> BlockOutput:
 
 
 @contextmanager
-def _returning(blocks: Sequence[torch.nn.Module], outputs: Sequence[BlockOutput]) -> Iterator[None]:
+def _returning(outputs: Mapping[torch.nn.Module, BlockOutput]) -> Iterator[None]:
     """Makes each block return its output at once, until the context ends."""
 
     def constant(output: BlockOutput) -> Callable[..., BlockOutput]:
         return lambda *args, **named: output
 
-    forwards = [block.forward for block in blocks]
-    for block, output in zip(blocks, outputs, strict=True):
+    forwards = {block: block.forward for block in outputs}
+    for block, output in outputs.items():
         block.forward = constant(output)
     try:
         yield
     finally:
-        for block, forward in zip(blocks, forwards, strict=True):
+        for block, forward in forwards.items():
             block.forward = forward

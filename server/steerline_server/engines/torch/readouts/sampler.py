@@ -40,7 +40,10 @@ class Sampler:
         self._counted = len(generation.prompt)  # how many of its tokens are in that table
 
     def noise(self, tokens: Ids, count: int) -> NDArray[np.float32]:
-        """Returns so many exponential random numbers, for drawing the next token. They are the same on any device."""
+        """Returns exponential random numbers for drawing the next token, the same on any device.
+
+        `count` must be the same at every step, since a step that is run again gets the numbers that it had.
+        """
         position = len(tokens)
         if self._latest_noise is None or self._latest_noise.position != position:
             # Drawn in float32, one in ten million would be 0, and let a token of any weight win.

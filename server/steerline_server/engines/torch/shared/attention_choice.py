@@ -13,6 +13,7 @@ from steerline_server.engines.torch.attention.interface import AttentionBackend,
 from steerline_server.engines.torch.attention.tiled import TiledAttention
 from steerline_server.engines.torch.kernels.attention import DIM_STEP, CompiledAttention
 from steerline_server.engines.torch.kernels.library import Kernels
+from steerline_server.engines.torch.memory import is_out_of_memory
 from steerline_server.engines.torch.models.architectures import KVShape, attention_heads, kv_shape
 
 _CHUNK_ROWS_PER_THREAD = 384  # on a CPU, the intermediate results of so many rows stay in its cache
@@ -40,10 +41,15 @@ def choose_attention(
         return checked_triton(attention_heads(config), shape, dtype, device)
     if device.type != "cpu":
         return ChosenAttention(TiledAttention(_ALL_ROWS, device))
-    chunk_rows = _CHUNK_ROWS_PER_THREAD * max(_NARROW_HIDDEN // config.hidden_size, 1) * torch.get_num_threads()
+    chunk_rows = _chunk_rows(config.hidden_size)
     if kernels and shape.head_dim % DIM_STEP == 0:
         return ChosenAttention(CompiledAttention(kernels, chunk_rows))
     return ChosenAttention(TiledAttention(chunk_rows, device))
+
+
+def _chunk_rows(hidden: int) -> int:
+    """Returns how many rows go through a block at once, on a CPU."""
+    return _CHUNK_ROWS_PER_THREAD * max(_NARROW_HIDDEN // hidden, 1) * torch.get_num_threads()
 
 
 def checked_triton(query_heads: int, shape: KVShape, dtype: torch.dtype, device: torch.device) -> ChosenAttention:
@@ -52,9 +58,10 @@ def checked_triton(query_heads: int, shape: KVShape, dtype: torch.dtype, device:
     tiles = TiledAttention(_ALL_ROWS, device)
     try:
         error = _largest_error(triton, tiles, query_heads, shape, dtype, device)
-    except (
-        Exception
-    ) as failure:  # Triton may be missing, or the C compiler that it needs. Its errors have no one class.
+    # Triton may be missing, or the C compiler that it needs. Its errors have no one class.
+    except Exception as failure:
+        if is_out_of_memory(failure):
+            raise
         cause = str(failure).strip().partition("\n")[0]
         reason = f"Triton's attention cannot run here ({type(failure).__name__}: {cause})"
     else:
@@ -73,7 +80,7 @@ def _largest_error(
     dtype: torch.dtype,
     device: torch.device,
 ) -> float:
-    """Runs every form of the kernel on random numbers: for many rows and for a step, and with each kind of scoring."""
+    """Runs both forms of the kernel, for prompts and for a step: plainly, and with a window, a cap and sinks."""
     generator = torch.Generator().manual_seed(0)
 
     def random(*size: int) -> torch.Tensor:

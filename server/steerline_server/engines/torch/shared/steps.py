@@ -109,7 +109,7 @@ class _Indexer:
         self._state_last_layers = int_array(transfers.state_writes.last_layers)
 
     def layers_with_changes(self) -> set[int]:
-        """Returns the layers whose indices may differ from those of the layer before. A decode step has one."""
+        """Returns the layers whose indices may differ from those of the layer before, and some past the last."""
         plan = self._plan
         forks = np.unique(plan.fork_layer[plan.fork_layer != EMBEDDING])
         ends = np.unique(
