@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
 from pathlib import Path
 
 import polars as pl
@@ -23,8 +22,6 @@ from support.crashes import assert_same_rows, job
 from support.serving import COMMAND, free_port, until
 
 SHARD_ROWS = 256
-NODE_FLAGS = ["--node-ip-address=127.0.0.1", "--num-cpus=2", "--num-gpus=0", '--resources={"TPU": 0}']
-NODE_FLAGS += ["--object-store-memory=200000000"]
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +40,8 @@ def cluster():
             "RAY_TMPDIR": home,
         }
         port = free_port()
-        flags = [f"--port={port}", "--include-dashboard=false", *NODE_FLAGS]
+        flags = ["--node-ip-address=127.0.0.1", f"--port={port}", "--include-dashboard=false", "--num-cpus=2"]
+        flags += ["--num-gpus=0", '--resources={"TPU": 0}', "--object-store-memory=200000000"]
         command = [Path(sys.executable).with_name("ray"), "start", "--head", "--block", *flags]
         with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as head:
             try:
@@ -201,43 +199,8 @@ def test_a_model_that_keeps_dying_is_started_three_times(cluster, tiny_model, tm
     assert len(killed) == 3
 
 
-GROWING = """
-import asyncio, sys
-import ray
-from steerline.on_ray.pool import WorkerPool
-from steerline.on_ray.worker import Launch
-
-async def main():
-    pool = WorkerPool(sys.argv[1], None, Launch("no model is loaded"))
-    both_work = asyncio.Barrier(2)
-
-    async def work(actor):
-        print(await pool.call(actor, lambda worker: ray.get_runtime_context().get_node_id()), flush=True)
-        await both_work.wait()
-
-    await pool.on_every_worker(work)
-
-ray.init(sys.argv[1], log_to_driver=False)
-asyncio.run(main())
-"""
-
-
 def test_a_job_asks_for_more_than_the_cluster_has_and_works_on_a_node_that_joins(cluster):
-    ray = Path(sys.executable).with_name("ray")
-    options = {"env": cluster.environment, "stdout": subprocess.PIPE, "text": True}
-
-    def autoscaler_sees_a_demand():
-        return (
-            "{'CPU': 2.0}: 1+ pending"
-            in subprocess.run([ray, "status", f"--address={cluster.address}"], **options).stdout
-        )
-
-    joining = [ray, "start", "--block", f"--address={cluster.address}", *NODE_FLAGS]
-    with ExitStack() as running:
-        driver = running.enter_context(subprocess.Popen([sys.executable, "-c", GROWING, cluster.address], **options))
-        running.callback(driver.kill)
-        first_node = driver.stdout.readline()
-        until(autoscaler_sees_a_demand, 60)
-        running.callback(running.enter_context(subprocess.Popen(joining, **options)).terminate)
-        assert driver.wait(120) == 0
-        assert driver.stdout.readline() not in ("", first_node)
+    script = Path(__file__).with_name("growing_cluster.py")
+    printed = subprocess.check_output([sys.executable, script], env=cluster.environment, text=True, timeout=120)
+    nodes = [line for line in printed.splitlines() if line.startswith("working on")]
+    assert len(set(nodes)) == len(nodes) == 2
