@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 # The numbers of new objects after which Python collects garbage.
 _GC_THRESHOLD_WHILE_LOADING = 100_000
 _GC_THRESHOLD_WHILE_SERVING = 20_000  # the pool has an object for each token; the default would walk them every batch
+_DEFAULT_SPINS = 300_000  # of an OpenMP thread that has a core to itself, before it sleeps
 
 
 @contextmanager
@@ -43,6 +45,8 @@ def _sparing_the_collector() -> Iterator[None]:
 def load_backend(settings: Settings) -> Backend:
     _check_engine_settings(settings)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads cost more than one prompt's few texts
+    if settings.engine == "torch":
+        _let_threads_wait_briefly()
     # This takes seconds to import, which should not delay the errors above.
     from steerline_server.engines.checkpoint import find_checkpoint
 
@@ -64,6 +68,18 @@ def load_backend(settings: Settings) -> Backend:
         data_dir=settings.data_dir,
         generation_config=checkpoint.generation_config,
     )
+
+
+def _let_threads_wait_briefly() -> None:
+    """Keeps OpenMP's threads awake from one product to the next. It must come before PyTorch is imported.
+
+    Where GNU's OpenMP has more threads than cores, as it has once one thread has loaded the model and another runs it,
+    they sleep after 100 spins. These settings make that 1,000, or some 20 microseconds, and change nothing elsewhere.
+    """
+    is_chosen = "OMP_WAIT_POLICY" in os.environ or "GOMP_SPINCOUNT" in os.environ
+    if sys.platform == "linux" and not is_chosen:  # where PyTorch has GNU's
+        os.environ["OMP_WAIT_POLICY"] = "ACTIVE"
+        os.environ["GOMP_SPINCOUNT"] = str(_DEFAULT_SPINS)  # which "ACTIVE" alone would make all but endless
 
 
 def _check_engine_settings(settings: Settings) -> None:

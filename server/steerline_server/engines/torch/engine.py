@@ -19,7 +19,7 @@ from steerline_server.engines.generation import Generation, Stream
 from steerline_server.engines.items import Item
 from steerline_server.engines.outputs import BatchOutput
 from steerline_server.engines.readouts.reply_likelihood import SteeredText
-from steerline_server.engines.torch.allocator import reuse_freed_memory
+from steerline_server.engines.torch.allocator import return_freed_memory, reuse_freed_memory
 from steerline_server.engines.torch.copies import use_device
 from steerline_server.engines.torch.gradients.batches import Gradients, is_for_gradients
 from steerline_server.engines.torch.gradients.plain import PlainGradients
@@ -83,6 +83,7 @@ class TorchEngine(SteppedEngine):
             self.info = replace(self.info, readouts=(*self.info.readouts, "gradients"))
         self.batch_tokens = batch_budget(model, model.device)
         self._batches_until_recovered = 0
+        return_freed_memory()  # what packing and the checks at the start have left in the heap
         reuse_freed_memory()
 
     def run(self, items: Sequence[Item], pause: Pause, following: Following = nothing_follows) -> BatchOutput:
