@@ -99,6 +99,17 @@ class Contenders(ExitStack):
             return {"steerline": self.ours, "release": self.release}
         return {"release": self.release, "steerline": self.ours}
 
+    def new_versions(self):
+        """Yields each version with its name, on a server of its own that has done nothing yet."""
+        args = self._args
+        environments = {"steerline": {}}
+        if args.release:
+            environments["release"] = importing_from(args.release)
+        for name, environment in environments.items():
+            remote = Remote(sys.executable, environment, "ours.Ours", self._model, args.dtype, args.device)
+            with closing(remote):
+                yield name, remote
+
     def peers(self, *names):
         """Returns hooks, and those of the named peers that are installed, by name."""
         installed = {"hooks": self.hooks}

@@ -16,6 +16,7 @@ _CHECKED = 8  # at most so many generations have their answers checked
 _MONITORS = 8
 _STEER_LENGTH = 8.0
 _NUCLEUS = {"temperature": 1.0, "top_p": 0.9, "seed": 0}
+_ONE_STREAM_TOKENS = 96
 _COMPARED_TOKENS = 16
 _VLLM = "vLLM with our plugin"
 
@@ -29,13 +30,11 @@ class AddedSteer(NamedTuple):
 
 
 def one_stream(contenders, seed):
-    """Generates from one short prompt. Run first, it also gives each version's peak of memory for doing just that."""
-    new_tokens = 96
+    """Generates from one short prompt."""
+    new_tokens = _ONE_STREAM_TOKENS
     [text] = story_prompts(1, 650 + seed)
     steer = AddedSteer("v0", contenders.layers // 2, "all")
     round_ = generation_round(contenders, seed, [text], [steer], new_tokens, contenders.peers())
-    for name, version in contenders.versions(seed).items():
-        round_.figures[f"{name}: the server's peak in GB"] = peak_kibibytes(version.server_pid()) * 1024 / 1e9
 
     # Each token reads every weight once.
     weights_dtype = getattr(torch, contenders.ours.client.info().weights_dtype)
@@ -55,6 +54,16 @@ def one_stream(contenders, seed):
     return round_
 
 
+def stream_memory(contenders):
+    """Returns each version's peak in GB, of a new server that has loaded the model and written one stream."""
+    steer = _for_the_sdk(contenders, AddedSteer("v0", contenders.layers // 2, "all"))
+    peaks = {}
+    for name, version in contenders.new_versions():
+        version.generate(story_prompts(1, 640), [steer], _ONE_STREAM_TOKENS)
+        peaks[name] = round(peak_kibibytes(version.server_pid()) * 1024 / 1e9, 2)
+    return peaks
+
+
 def unrelated_prompts(contenders, seed):
     """Generates from short prompts with nothing in common, and on Steerline also in three other ways."""
     count = 32
@@ -69,8 +78,10 @@ def unrelated_prompts(contenders, seed):
     monitored = contenders.ours.generate(story_prompts(count, 750 + seed), sdk_steers, new_tokens, monitored_layers)
     round_.rates[f"steerline, {_MONITORS} monitors"] = count * new_tokens / monitored.seconds
     for name, version in contenders.versions(seed).items():
+        greedy = version.generate(story_prompts(count, 770 + seed), sdk_steers, new_tokens)
         sampled = version.generate(story_prompts(count, 760 + seed), sdk_steers, new_tokens, (), _NUCLEUS)
         round_.rates[f"{name}, top_p"] = count * new_tokens / sampled.seconds
+        round_.figures[f"{name}: top_p over greedy"] = greedy.seconds / sampled.seconds
         completed = version.complete(story_prompts(count, 780 + seed), sdk_steers, new_tokens)
         round_.rates[f"{name}, complete"] = count * new_tokens / completed.seconds
     return round_

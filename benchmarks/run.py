@@ -61,7 +61,13 @@ WORKLOADS = {
     "host-generation": Workload(host.generate, "tokens", "near-empty"),
 }
 # Each of these runs once, on the medium model, and returns figures of its own kind.
-CHECKS = {"small-calls": workloads.small_calls, "growth": growth, "loss-memory": loss_memory, "products": products}
+CHECKS = {
+    "small-calls": workloads.small_calls,
+    "growth": growth,
+    "loss-memory": loss_memory,
+    "products": products,
+    "stream-memory": generation.stream_memory,
+}
 
 
 def arguments():

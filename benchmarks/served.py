@@ -53,9 +53,6 @@ class OursWithServer(Ours):
         self._metrics_url = addresses["Metrics"]
         self.use(sl.connect(addresses["Serving"]))
 
-    def server_pid(self):
-        return self._process.pid
-
     def close(self):
         super().close()
         self._process.terminate()

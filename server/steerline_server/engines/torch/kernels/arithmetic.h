@@ -6,6 +6,10 @@
 #include <math.h>
 #include <stdint.h>
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 // How many floats a vector register holds, and how many such registers there are.
 #if defined(__AVX512F__)
 enum { LANES = 16, REGISTERS = 32 };
@@ -52,9 +56,15 @@ enum { QUIET_NAN = 0x7fc00000 };
 INLINE float widen(real x) { return from_bits((uint32_t)x << 16); }
 
 INLINE floats widen_lanes(const real *x) {
-    float widened[LANES];
-    VECTORISED for (int l = 0; l < LANES; l++) widened[l] = widen(x[l]);
-    return *(floats *)widened;
+#if defined(__AVX512F__)
+    words in_lower_halves = (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)x));
+#elif defined(__AVX2__)
+    words in_lower_halves = (words)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)x));
+#else  // GCC makes slow code of this for wide vectors
+    words in_lower_halves;
+    UNROLLED for (int l = 0; l < LANES; l++) in_lower_halves[l] = x[l];
+#endif
+    return (floats)(in_lower_halves << 16);
 }
 
 INLINE real narrow(float x) {

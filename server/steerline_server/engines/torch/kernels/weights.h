@@ -11,8 +11,7 @@
 #include "arithmetic.h"
 
 #if defined(BFLOAT16_WEIGHTS) || defined(FLOAT16_WEIGHTS)
-#include <immintrin.h>  // only x86 with AVX2 or more keeps such weights
-
+// Only x86 with AVX2 or more keeps such weights.
 enum { WIDENS = 1 };
 typedef uint16_t stored_vector __attribute__((vector_size(2 * LANES), may_alias, aligned(2)));
 typedef uint16_t square;  // one weight
