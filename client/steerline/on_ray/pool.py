@@ -105,9 +105,11 @@ class WorkerPool:
                 for finished in working & done:
                     working.remove(finished)
                     finished.result()  # which raises its error
-                if joining & done and (actor := joining.pop().result()):
-                    working.add(asyncio.ensure_future(work(actor)))
-                    joining.add(asyncio.ensure_future(self._next_worker(wanted, suits)))
+                for finished_joining in joining & done:
+                    joining.remove(finished_joining)
+                    if actor := finished_joining.result():
+                        working.add(asyncio.ensure_future(work(actor)))
+                        joining.add(asyncio.ensure_future(self._next_worker(wanted, suits)))
         finally:
             for task in (*working, *joining):
                 task.cancel()

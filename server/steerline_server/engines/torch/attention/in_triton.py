@@ -50,7 +50,7 @@ class TritonAttention:
         assert isinstance(chunk, TritonChunk)
         if q.shape[1] != k.shape[1] * self._groups:
             raise TypeError(f"{q.shape[1]} query heads are not {self._groups} for each of {k.shape[1]} kv heads")
-        context.buffer.index_copy_(0, chunk.rows, torch.stack([k, v], 1))
+        context.store(chunk.rows, k, v)
         output = q.new_empty(q.shape)
         if chunk.attends:
             from steerline_server.engines.torch.attention import triton_kernel  # only PyTorch for CUDA brings Triton
@@ -74,5 +74,5 @@ class TritonAttention:
         tile_end = np.minimum(tile_start + lanes, queries_end[run])
         tiles = np.stack([tile_start, tile_end, prefix_length[run]], 1).astype(np.int32)
 
-        position, on_device = upload(np.stack([forest.position[rows], rows]), self._device)
-        return TritonChunk(len(rows), position, attends, on_device, links, upload(tiles, self._device), lanes)
+        position, rows_on_device = upload(np.stack([forest.position[rows], rows]), self._device)
+        return TritonChunk(len(rows), position, attends, rows_on_device, links, upload(tiles, self._device), lanes)

@@ -120,6 +120,10 @@ class AttentionContext:
     pool: torch.Tensor  # [slots, 2 * kv heads * dim]: this layer's part of the KV pool
     window: int | None  # in a layer with a sliding window, how many tokens a row sees, itself included
 
+    def store(self, rows: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
+        """Writes these rows' keys and values to the KV buffer. `k` and `v` are [rows, kv heads, dim]."""
+        self.buffer.index_copy_(0, rows, torch.stack([k, v], 1))
+
 
 class KeysStored(Exception):
     """Raised to leave a block as soon as a chunk of KV-only rows has stored its keys and values."""

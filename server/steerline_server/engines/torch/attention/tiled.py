@@ -145,7 +145,7 @@ class TiledAttention:
     ) -> torch.Tensor:
         chunk = context.chunk
         assert isinstance(chunk, _TiledChunk)
-        context.buffer.index_copy_(0, chunk.rows, torch.stack([k, v], 1))  # beside those of the chunks before it
+        context.store(chunk.rows, k, v)  # beside those of the chunks before it
         output = q.new_empty(q.shape)  # of a KV-only chunk, nobody looks at it
         for bucket in chunk.buckets:
             keys, values = copied_keys_and_values(context, bucket.prefix_slot, bucket.key_row)
@@ -170,8 +170,8 @@ class TiledAttention:
                 keys = _list_keys(forest, tiles)
                 groups = _group_by_shape(tiles, keys)
                 buckets = [_make_bucket(forest, rows, tiles, keys, group, self._device) for group in groups]
-        position, on_device = upload(np.stack([forest.position[rows], rows]), self._device)
-        return _TiledChunk(len(rows), position, attends, on_device, buckets, chains)
+        position, rows_on_device = upload(np.stack([forest.position[rows], rows]), self._device)
+        return _TiledChunk(len(rows), position, attends, rows_on_device, buckets, chains)
 
 
 def _tile_span(mean_position: float) -> int:

@@ -33,6 +33,16 @@ class ChosenAttention(NamedTuple):
     reason: str = ""  # why a GPU has the tiles
 
 
+class _TrialInputs(NamedTuple):
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    pool: torch.Tensor
+
+    def in_float32(self) -> "_TrialInputs":
+        return _TrialInputs(*(tensor.float() for tensor in self))
+
+
 def choose_attention(
     config: PreTrainedConfig, kernels: Kernels | None, dtype: torch.dtype, device: torch.device
 ) -> ChosenAttention:
@@ -93,26 +103,30 @@ def _largest_error(
     for forest in (_trial_prompts(), _trial_step()):
         q = random(forest.row_count, query_heads, shape.head_dim)
         k, v = random(2, forest.row_count, *shape)
+        inputs = _TrialInputs(q, k, v, pool)
         for window, scoring in scorings.items():
-            ours = _attend(tried, forest, [q, k, v, pool], window, scoring).float()
-            expected = _attend(trusted, forest, [tensor.float() for tensor in (q, k, v, pool)], window, scoring)
+            ours = _attend(tried, forest, inputs, window, scoring).float()
+            expected = _attend(trusted, forest, inputs.in_float32(), window, scoring)
             errors.append(((ours - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
     return float(torch.stack(errors).max())  # which is NaN if any is
 
 
 def _attend(
-    backend: AttentionBackend, forest: Forest, tensors: list[torch.Tensor], window: int | None, scoring: Scoring
+    backend: AttentionBackend, forest: Forest, inputs: _TrialInputs, window: int | None, scoring: Scoring
 ) -> torch.Tensor:
-    q, k, v, pool = tensors
     rows = np.arange(forest.row_count)
     [chunk] = backend.lay_out(forest, kv_only=rows[:0], attending=rows).attending
-    buffer = k.new_empty(forest.row_count, 2, *k.shape[1:])
-    return backend.attend(q, k, v, AttentionContext(backend, chunk, buffer, pool, window), scoring)
+    buffer = inputs.k.new_empty(forest.row_count, 2, *inputs.k.shape[1:])
+    context = AttentionContext(backend, chunk, buffer, inputs.pool, window)
+    return backend.attend(inputs.q, inputs.k, inputs.v, context, scoring)
 
 
 def _trial_prompts() -> Forest:
     """After a cached prefix of 70 tokens, it has a line of 150 rows, and a second branch from the tenth of those."""
-    line, fork, branch, cached = 150, 9, 30, 70
+    cached = 70
+    line = 150
+    fork = 9  # the row that the second branch follows
+    branch = 30  # its length
     rows = np.arange(line + branch)
     parent = np.where(rows == line, fork, rows - 1)
     is_on_one_branch = (fork < rows) & (rows < line)
