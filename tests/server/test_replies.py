@@ -110,7 +110,8 @@ def test_a_prefill_that_a_tokenizer_without_offsets_cannot_place_is_never_taken_
             body = {"continue_final_message": True, "add_generation_prompt": False}
             body |= steered_by([{"vector": "held", "layers": [1], "positions": positions}])
             messages = chat("the cat", "the dog").messages
-            return api.chat.completions.create(model=model.id, messages=messages, max_tokens=2, extra_body=body)
+            sampling = {"max_tokens": 2, "seed": 0}
+            return api.chat.completions.create(model=model.id, messages=messages, extra_body=body, **sampling)
 
         with openai.OpenAI(base_url=server.url, api_key="none") as api:
             [model] = api.models.list()

@@ -197,9 +197,9 @@ def test_the_bytes_of_tokens_join_to_what_the_tokenizer_decodes(family, data):
     text = "so" + data.draw(texts("the", " cat", " ", "\n", "é", "中", ",", *rare, most=8)) + "."
     tokenizer = speller(family)
     ids = tokenizer.encode_text(text, with_bos=False)
-    assert tokenizer.spell(ids).lstrip() == text
+    assert tokenizer.spelling.decode(ids).lstrip() == text
     assert b"".join(map(tokenizer.spelling.bytes_of, ids)).decode().removeprefix(" ") == text
-    assert text_of_ids(tokenizer, ids).text == tokenizer.spell(ids)
+    assert text_of_ids(tokenizer, ids).text == tokenizer.spelling.decode(ids)
     assert streamed(tokenizer, ids, ids).removeprefix(" ") == text
 
 
@@ -254,6 +254,23 @@ def test_an_offset_includes_a_space_that_the_tokenizer_trims_from_it():
 def test_a_tokenizer_written_in_python_has_offsets_too():
     tokenizer = Tokenizer(transformers.ByT5Tokenizer(), 1000, 99, frozenset())
     assert text_as_given(tokenizer, "a b", tokenizer.encode_text("a b", with_bos=True)).offsets == [0, 1, 2]
+
+
+@pytest.mark.parametrize("written_in", ["python", "rust"])
+def test_a_token_past_the_tokenizers_vocabulary_has_no_text(written_in):
+    loaded = transformers.ByT5Tokenizer(extra_ids=0) if written_in == "python" else pretrained(FAMILIES[0])
+    spelling = Tokenizer(loaded, len(loaded) + 64, 99, frozenset()).spelling
+    ids = loaded.encode("the cat", add_special_tokens=False)
+    for padding in (len(loaded), len(loaded) + 63):
+        assert spelling.bytes_of(padding) == spelling.bytes_in_text(padding) == b""
+        assert spelling.decode([*ids, padding]) == spelling.decode(ids)
+        assert spelling.continuation([padding, *ids]) == spelling.continuation(ids)
+
+
+def test_an_added_token_after_skipped_ids_keeps_its_text():
+    loaded = transformers.ByT5Tokenizer(extra_ids=0, added_tokens_decoder={300: AddedToken("<late>")})
+    assert len(loaded) < 300
+    assert Tokenizer(loaded, 320, 99, frozenset()).spelling.bytes_of(300) == b"<late>"
 
 
 def test_a_stop_string_may_mix_text_with_a_special_token():

@@ -84,7 +84,7 @@ def text_as_given(tokenizer: Tokenizer, text: str, ids: Ids) -> PromptText:
 def text_of_ids(tokenizer: Tokenizer, ids: Ids) -> PromptText:
     """Writes out a prompt that came as token ids, with its special tokens."""
     pieces = [tokenizer.spelling.bytes_of(token) for token in ids]
-    if ids and not tokenizer.spell(ids[:1]).startswith(" "):
+    if ids and not tokenizer.spelling.decode(ids[:1]).startswith(" "):
         pieces[0] = pieces[0].removeprefix(b" ")  # SentencePiece puts it before every text
     counter = OffsetCounter()
     offsets = [counter.add(piece) for piece in pieces]

@@ -133,7 +133,7 @@ class Tokenizer:
         elif len(bare.ids) > self.max_tokens + _MOST_MERGED:
             return PromptTokens(lead + bare.ids, ())
         else:
-            joined = join_choices(bare.text, bare.ids, choices, encode, self.spell)
+            joined = join_choices(bare.text, bare.ids, choices, encode, self.spelling.decode)
             tokens = PromptTokens(lead + joined.context, joined.choices)
         if not tokens.context and choices:
             raise SteerlineError(
@@ -229,12 +229,8 @@ class Tokenizer:
     def special_tokens_in(self, texts: Sequence[str]) -> dict[int, str]:
         """Returns the tokens that these texts spell and a generated text leaves out, with their names."""
         tokens = {token for ids in self._encode(texts) for token in ids}
-        names = {token: self.spell([token]) for token in tokens if not self.spelling.bytes_in_text(token)}
+        names = {token: self.spelling.decode([token]) for token in tokens if not self.spelling.bytes_in_text(token)}
         return {token: name for token, name in names.items() if name}
-
-    def spell(self, ids: Sequence[int]) -> str:
-        """Returns the text that starts with these tokens, special ones included."""
-        return str(self.pretrained.decode(list(ids), clean_up_tokenization_spaces=False))
 
     def _encode(self, texts: Iterable[str], check_cancelled: Callable[[], None] = never_cancelled) -> Iterator[Ids]:
         """Yields each text's tokens, with no special tokens added. The texts are taken to be of like lengths."""

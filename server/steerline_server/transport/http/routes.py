@@ -125,7 +125,7 @@ class Routes:
             largest = max(body.tokens, default=0)
             if largest >= vocabulary:
                 raise SteerlineError(f"token id {largest} is outside the model's vocabulary of {vocabulary}")
-            return exchange.backend.tokenizer.spell(body.tokens)
+            return exchange.backend.tokenizer.spelling.decode(body.tokens)
 
         await exchange.reply({"prompt": await asyncio.to_thread(spelled)})
 
