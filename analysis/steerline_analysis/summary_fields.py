@@ -169,6 +169,8 @@ class SteeredExample(TypedDict):
 class SteeringSummary(TypedDict):
     """Phase IV. Where no layer qualifies, `effects` is empty and the keys after it are absent."""
 
+    least_effect: float
+    """What each factor's push had to move the rating by, for a layer to qualify."""
     best_layer: int | None
     tested_layer: int
     zone: list[int]
@@ -184,6 +186,39 @@ class SteeringSummary(TypedDict):
     set_gap: NotRequired[float]
     set_gap_reversed: NotRequired[float | None]
     examples: NotRequired[list[SteeredExample]]
+
+
+class ShareLead(Interval):
+    """By how much the share of a factor's own direction exceeds a rival's, pushed one `way` or `both`."""
+
+    rival: str
+    way: str
+
+
+class FactorInterchange(TypedDict):
+    """The pushes on one factor's sentence, at its best layer, on the held-out families."""
+
+    layer: int
+    families: int
+    effect: Interval
+    """What the real sentence does to the target's rating, in points."""
+    has_share: bool
+    """Whether that is enough to divide by. If not, there are no shares of the rating."""
+    share: Interval
+    """Of the factor's own direction, over both ways."""
+    ways: dict[str, Interval]
+    """The same, pushed `up` and pushed `down`."""
+    ceiling: Interval
+    """The share of the whole difference between the two sentences' states."""
+    over_placebos: list[ShareLead]
+    """Over each matched placebo and random direction."""
+    excess: dict[str, Interval]
+    """By control question: how much further the push moves it than the sentence does, as a share of `effect`."""
+    own_question: Interval
+    """The direction's share of what the sentence does to the answer about its own factor."""
+    over_factors: list[ShareLead]
+    """Over each other factor's direction: in the rating and, below, in the answer about this factor."""
+    over_factors_when_asked: list[ShareLead]
 
 
 class LensTokens(TypedDict):
@@ -219,6 +254,10 @@ class Measurements(TypedDict):
     weights: WeightsSummary
     rating: RatingSummary
     steering: SteeringSummary
+    interchange: dict[str, FactorInterchange]
+    """By factor. It is empty in a run without the interchange."""
+    span_fault: str | None
+    """Why the model could not be given the interchange, if it could not."""
     sweeps: dict[str, str]
     """Each sweep's folder, by name."""
     lens: list[LensTokens]
@@ -241,6 +280,10 @@ class JudgedClaim(TypedDict):
     claim: str
     rule: str
     verdict: Verdict
+    by_factor: dict[str, Verdict]
+    """For claim 10: its verdict on each factor alone."""
+    conclusion: str
+    """The verdict as a sentence or two, with its reason."""
     too_few: str | None
     why: list[str]
     """The reasons that it is inconclusive."""
@@ -253,15 +296,10 @@ class Conclusions(TypedDict):
     cannot: list[str]
 
 
-class ShortAnswers(TypedDict):
-    weights: str
-    layers: str
-    steering: str
-
-
 class StudySummary(Measurements):
+    headline: list[str]
+    """The findings in three or four plain sentences."""
     claims: list[JudgedClaim]
     conclusions: Conclusions
-    answers: ShortAnswers
     findings: dict[str, list[str]]
     """Sentences, by topic."""

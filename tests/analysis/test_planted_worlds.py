@@ -64,7 +64,6 @@ def test_planted_directions_and_weights_are_recovered_and_beat_their_nulls(addit
 def test_planted_steering_is_found_at_its_layer_and_size(additive):
     steering = additive.summary["steering"]
     assert (steering["best_layer"], steering["zone"]) == (2, [2, 3])
-    assert additive.summary["answers"]["steering"].startswith("At layer 2 every factor moves fire both ways")
     shifts = additive.tables["steering"].filter(concept="fuel", layer=2)
     assert shifts["intervention"].to_list() == ["amplify", "suppress", "knockout"]
     assert np.allclose(shifts["delta"], [2 * 0.15, -2 * 0.15, -2 * 0.1], rtol=0.15)
@@ -126,8 +125,15 @@ def test_no_layer_may_qualify_and_a_placebo_may_have_weight(study):
     world = World(weights=weights, rated=tuple(weights), gains={"hue": [3] * 4})
     findings = findings_of(world, study)
     assert findings.summary["steering"]["best_layer"] is None
-    assert findings.summary["answers"]["layers"].endswith("from layer 0; no layer qualifies for steering.")
+    assert findings.summary["findings"]["layers"][0].startswith("No layer qualifies for steering")
     assert verdicts_on(findings, 4, 7, 9) == ["not supported", "not supported", "inconclusive"]
+
+
+def test_a_layer_needs_an_effect_of_some_size_except_in_a_run_of_an_earlier_format(study):
+    world = World(gains=dict.fromkeys(("spark", "fuel"), (0, 0, 0.25, 0)))  # 0.25 * 0.15 is under 0.05 of a point
+    lax = with_spec(study, bounds=study.spec.bounds.model_copy(update={"least_effect": 0.02}))
+    runs = [findings_of(world, study), findings_of(world, lax), findings_of(world, study, format_version=2)]
+    assert [findings.summary["steering"]["best_layer"] for findings in runs] == [None, 2, 2]
 
 
 def test_a_degenerate_layer_is_neither_fitted_nor_steered_and_is_reported(study):
@@ -162,7 +168,7 @@ def test_neither_noise_nor_a_look_alike_is_supported(study, name):
 @pytest.mark.parametrize("seed", [1, 2])
 def test_a_real_mechanism_is_supported_beside_a_push_that_raises_any_rating(study, seed):
     findings = findings_of(replace(REAL, seed=seed), study)
-    assert verdicts_on(findings, 3, 5, 7, 9) == ["supported"] * 4
+    assert verdicts_on(findings, 3, 5, 7, 9, 10, 11) == ["supported"] * 6
     assert findings.summary["steering"]["best_layer"] == 2
     assert any("steers fire itself" in sentence for sentence in findings.summary["conclusions"]["can"])
 
@@ -258,8 +264,8 @@ def test_a_weight_needs_the_beta_and_the_design_to_agree(study):
 
 def test_a_rating_that_does_not_follow_the_truth_withholds_every_verdict_about_the_vignettes(study):
     findings = findings_of(World(rated=()), study)
-    assert list(verdicts(findings).values()) == ["supported"] * 2 + ["inconclusive"] * 7
-    assert all("the rating follows the truth" in claim["why"][0] for claim in findings.summary["claims"][2:])
+    assert list(verdicts(findings).values()) == ["supported"] * 2 + ["inconclusive"] * 9
+    assert all("the rating follows the truth" in claim["why"][0] for claim in findings.summary["claims"][2:9])
     assert not findings.tables["manipulation"].filter(measure="rating", factor="truth")["passes"].item()
 
 
@@ -295,7 +301,7 @@ def test_the_sets_follow_the_truth_alone_and_their_sample_takes_the_crossings_in
 
 def test_under_ten_families_only_the_claims_about_pairs_get_a_verdict(study):
     findings = findings_of(World(), replace(study, families=study.families[:9]))
-    assert list(verdicts(findings).values()) == ["supported"] * 2 + ["inconclusive"] * 7
+    assert list(verdicts(findings).values()) == ["supported"] * 2 + ["inconclusive"] * 9
 
 
 def test_without_an_opposite_question_a_model_that_ignores_the_reversed_scale_is_said_to(uncontrolled):

@@ -60,6 +60,7 @@ def test_the_folder_has_the_documented_tables_and_directions(run):
         "manipulation": ["measure", "factor", "r", "low", "high", "passes"],
         "readouts": ["measure", "readout", "layer", "factor", "r", "low", "high", "passes"],
         "design": ["measure", "term", "effect", "low", "high", "weight", "weight_low", "weight_high"],
+        "interchange": ["concept", "factor", "layer", "question", "kind", "share", "low", "high"],
         "lens": ["vector", "layer", "promotes", "demotes"],
     }
     for name, columns in promised.items():
@@ -77,25 +78,30 @@ def test_the_summary_has_exactly_the_keys_that_its_type_declares(run):
 
 def test_claims_that_need_a_placebo_or_a_theory_do_not_apply_without_one(run):
     claims = json.loads((run / "summary.json").read_bytes())["claims"]
-    assert [claim["number"] for claim in claims if claim["verdict"] == "not applicable"] == [4, 6, 8]
+    assert [claim["number"] for claim in claims if claim["verdict"] == "not applicable"] == [4, 6, 8, 11]
 
 
 def test_the_report_is_self_contained_and_a_users_text_stays_text(run):
     page = ParsedPage(run / "report.html")
     assert "script" not in page.tags
     assert all(address.startswith("data:image/svg+xml") for address in page.addresses)
-    assert len(page.addresses) == len(list(run.glob("figures/*.svg"))) == len(list(run.glob("figures/*.png"))) == 15
+    assert len(page.addresses) == len(list(run.glob("figures/*.svg"))) == len(list(run.glob("figures/*.png"))) == 17
     assert f"spark=0 {AWKWARD}" in page.text  # the dropped pair
     assert f"{AWKWARD} spark=1" in page.text  # an example vignette
 
 
-def test_the_report_opens_with_its_conclusions_and_then_shows_the_target_beside_the_controls(run):
+def test_the_report_opens_with_its_headline_and_states_each_claim_beside_a_picture(run):
+    html = (run / "report.html").read_text(encoding="utf-8")
     text = ParsedPage(run / "report.html").text
     summary = json.loads((run / "summary.json").read_bytes())
-    parts = ["What can be concluded", *summary["conclusions"]["can"], "What cannot be concluded", "hunger (unrelated)"]
-    places = [text.index(part) for part in (*parts, "Manipulation checks", "Phase I:")]
+    places = [text.index(part) for part in (*summary["headline"], "Verdicts", "How to read", "Manipulation checks")]
     assert places == sorted(places)
-    assert "It holds that pushing on spark steers fire itself, and not just any rating (claim 7)." in parts
+    assert "It holds that pushing on spark steers fire itself, and not just any rating." in text
+    sections = html.split("<h3>")
+    for claim in summary["claims"]:
+        [section] = [section for section in sections if section.startswith(f"{claim['number']}. ")]
+        assert claim["conclusion"] in text
+        assert "<img" in section or claim["verdict"] == "not applicable"
 
 
 def test_a_comparison_draws_any_models_name_and_says_when_more_than_the_model_differs(run, tmp_path):
@@ -115,7 +121,7 @@ def test_a_comparison_draws_any_models_name_and_says_when_more_than_the_model_di
 
     for change, message in (
         ({"factors": ["other"]}, "different concepts"),
-        ({"format_version": 3}, "format version 3"),
+        ({"format_version": 4}, "format version 4"),
     ):
         (other / "summary.json").write_text(json.dumps(summary | change))
         with pytest.raises(SteerlineError, match=message):

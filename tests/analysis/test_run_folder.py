@@ -3,12 +3,14 @@
 import json
 import shutil
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
 import yaml
 
 from steerline_analysis import analyze
+from steerline_analysis.phases.interchange import WAYS
 from steerline_analysis.report.summary import gather
 from steerline_analysis.run.folder import RunFolder
 from steerline_analysis.run.pipeline import Pipeline
@@ -18,6 +20,7 @@ from steerline_data.vectors import Vectors
 from support.planted import World, read_rows, run_on_disk, write_rows, write_study
 
 QUESTIONS = ("hunger", "sleep", "calm")
+FACTORS = ("spark", "fuel")
 AT_TESTED_LAYER = {f"test.{question}-{side}" for question in ("fire", *QUESTIONS) for side in ("low", "high")}
 
 
@@ -25,6 +28,18 @@ def pushes(*purposes):
     return {f"{purpose}-{push}" for purpose in purposes for push in ("amplify", "suppress")}
 
 
+def on_sentences(half, factors, questions):
+    return {
+        f"interchange.{half}.{factor}.{question}-{way}" for factor, question, way in product(factors, questions, WAYS)
+    }
+
+
+ON_FUELS_STORIES = (
+    {"fuel.story"}
+    | on_sentences("choose", ["fuel"], ["fire"])
+    | on_sentences("test", ["fuel"], ["fire", *QUESTIONS, "spark.asked", "fuel.asked"])
+    | on_sentences("test", ["spark"], ["fire", "spark.asked"])
+)
 ON_DIRECTIONS = (
     pushes("scan", "dose", *(f"control.{question}" for question in QUESTIONS)) | AT_TESTED_LAYER | {"scan-knockout"}
 )
@@ -77,12 +92,17 @@ def test_a_new_dose_repeats_the_pushes_and_not_the_knockouts(folder):
 def test_a_reworded_control_question_repeats_that_question_alone(folder):
     path = folder / "study/study.yaml"
     path.write_text(path.read_text().replace("sleep: {text}", "sleep now: {text}"))
-    assert rerun(folder) == pushes("control.sleep") | {"sleep.rated", "test.sleep-low", "test.sleep-high"}
+    at_tested_layer = {"sleep.rated", "test.sleep-low", "test.sleep-high"}
+    assert rerun(folder) == pushes("control.sleep") | at_tested_layer | on_sentences("test", FACTORS, ["sleep"])
 
 
 @pytest.mark.parametrize(
     ("concept", "sweeps"),
-    [("fire", {"fire.story"}), ("fuel", ON_DIRECTIONS | {"fuel.story"}), ("age", pushes("matched") | AT_TESTED_LAYER)],
+    [
+        ("fire", {"fire.story"}),
+        ("fuel", ON_DIRECTIONS | ON_FUELS_STORIES),
+        ("age", pushes("matched") | AT_TESTED_LAYER | {"age.story"} | on_sentences("test", FACTORS, ["fire"])),
+    ],
 )
 def test_new_pairs_repeat_their_concept_and_what_rests_on_it_and_the_old_work_comes_back(folder, concept, sweeps):
     file = folder / f"study/{concept}.csv"
@@ -141,6 +161,6 @@ def test_another_model_and_a_folder_of_other_things_are_refused(folder):
 
 def test_a_run_from_a_newer_release_is_refused(folder):
     path = folder / "run/manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
-    with pytest.raises(SteerlineError, match="format version 3"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 4}))
+    with pytest.raises(SteerlineError, match="format version 4"):
         analyze(folder / "run")

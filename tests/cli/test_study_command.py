@@ -18,6 +18,7 @@ import steerline as sl
 from steerline.studies import running
 from steerline.studies.model_work import label_choices
 from steerline_analysis.run.jobs import rate_job, read_jobs
+from steerline_analysis.study.contrasts import contrasts_of
 from steerline_analysis.study.data import load_study
 from steerline_cli.commands.study import app
 from steerline_data.errors import SteerlineError
@@ -82,7 +83,7 @@ def launches(monkeypatch):
     return asked
 
 
-def test_a_run_announces_its_size_and_prints_all_four_phases(finished):
+def test_a_run_announces_its_size_and_prints_a_headline_and_the_verdicts(finished):
     pair_prompts = (7 + 2) * PAIRS * 2  # seven concepts; the target's and the factor's stories are read bare too
     vignette_prompts = 2 * FAMILIES * 8  # each is read and rated
     readout_prompts = 2 * (FAMILIES // 2) * 2  # two readouts of both levels of the factor, in every second family
@@ -90,17 +91,12 @@ def test_a_run_announces_its_size_and_prints_all_four_phases(finished):
     assert f"{prompts} prompts" in finished.stderr
     assert f"Reading pairs and vignettes: {prompts}/{prompts} in " in finished.stderr
     assert "Testing the chosen layer" in finished.stderr
-    for heading in (
-        "What cannot",
-        "Manipulation checks",
-        "Phase I:",
-        "Phase II:",
-        "Phase III:",
-        "Phase IV:",
-        "9. inconclusive",
-        "report.html",
-    ):
-        assert heading in finished.stdout
+    headline, verdicts = finished.stdout.split("Verdicts")
+    assert "it takes 10 families for claims 3 to 6 and 20 families for claims 7 to 11" in " ".join(headline.split())
+    assert "10. inconclusive" in verdicts
+    assert "report.html" in verdicts
+    assert len(finished.stdout.split()) < 300
+    assert "paper" not in finished.stdout
 
 
 def test_a_run_from_python_launches_resumes_in_silence_and_leaves_the_commands_files(
@@ -240,6 +236,58 @@ def test_the_controls_agree_with_direct_calls_to_the_model(finished, client):
     assert lens["promotes"].equals(client.lens(vectors, 5).filter(vector="harm.pure")["top_tokens"])
 
 
+def test_the_interchange_agrees_with_direct_calls_to_the_model(finished, client):
+    """The sentence is found here by its words, and the dose and the shifts are worked out one family at a time."""
+    study = load_study(finished.folder / "study.yaml")
+    direction = sl.Vectors.load(finished.folder / "directions.safetensors")["responsibility.story"]
+    half_of = dict(read_table(finished.folder, "vignettes")["family", "half"].iter_rows())
+    tested = read_table(finished.folder, "interchange").filter(half="test")
+    layer = tested["layer"][0]
+    slots = {family.id: family.cells for family in study.families}
+
+    def high_and_low(half, template):
+        for contrast in contrasts_of(study, "responsibility"):
+            if half_of[contrast.family] == half:
+                for level, vignette in ((1, contrast.high), (0, contrast.low)):
+                    chat = [{"role": "user", "content": template.question.format(text=vignette.text, low=1, high=5)}]
+                    sentence = slots[contrast.family][f"responsibility_{level}"]
+                    yield sl.Prompt(messages=chat, prefill=template.answer, spans={"it": sentence})
+
+    choosing = list(high_and_low("choose", study.spec.rating))
+    states = client.capture(choosing, layers=[layer], positions="@it", pool="mean").to_numpy()[:, 0]
+    difference = (states[0::2] - states[1::2]).mean(axis=0)
+    own_push = (difference @ direction[layer]) * direction[layer]
+
+    def rating(prompt, **steering):
+        return client.score([prompt], list("12345"), **steering)["expected"].item()
+
+    def log_odds(prompt, **steering):
+        choices = label_choices(client, prompt, study.spec.factors[0].labels)
+        probs = client.score([prompt], choices, **steering)["probs"].item().to_numpy()
+        is_high = np.array([choice.strip().lower() == "high" for choice in choices])
+        return np.log(probs[is_high].sum() / probs[~is_high].sum())
+
+    for concept, push, question, template, answer in (
+        ("responsibility", own_push, "guilt", study.spec.rating, rating),
+        ("state", difference, "guilt", study.spec.rating, rating),
+        ("responsibility", own_push, "hunger", study.spec.control_questions[0], rating),
+        ("responsibility", own_push, "responsibility", study.spec.factors[0], log_odds),
+    ):
+        vectors = sl.Vectors({"push": {layer: push}})
+        up, down = ([sl.Steer("push", [layer], alpha=alpha, positions="@it")] for alpha in (1, -1))
+        prompts = list(high_and_low("test", template))
+        shifts = []
+        effects = []
+        for high, low in zip(prompts[0::2], prompts[1::2], strict=True):
+            shifts.append(answer(low, steers=up, vectors=vectors) - answer(low))
+            shifts.append(answer(high) - answer(high, steers=down, vectors=vectors))
+            effects.append(answer(high) - answer(low))
+        [stored] = tested.filter(concept=concept, question=question).to_dicts()
+        assert abs(stored["shift"]) > 1e-4
+        assert (stored["shift"], stored["effect"]) == pytest.approx((np.mean(shifts), np.mean(effects)), abs=1e-5)
+        assert abs(stored["dose"]) == pytest.approx(np.linalg.norm(push), rel=1e-3)
+
+
 def test_a_broken_run_resumes_a_new_dose_repeats_only_sweeps_and_the_two_compare(finished, server, tmp_path):
     run = shutil.copytree(finished.folder, tmp_path / "again")
     next((run / "activations/harm").glob("*.parquet")).unlink()
@@ -271,7 +319,7 @@ def test_analyze_rebuilds_the_same_findings_without_torch_or_grpc(finished, tmp_
 
 def test_no_spelling_of_a_label_moves_the_last_token(finished, client):
     job = read_jobs(load_study(finished.folder / "study.yaml"))["season"]
-    choices = label_choices(client, job)
+    choices = label_choices(client, job.prompts[0], job.labels)
     assert {choice.strip().lower() for choice in choices} == {"spring", "autumn"}
     with_choices = [tokens.count for tokens in client.tokenize(job.prompts, choices)]
     assert with_choices == [tokens.count for tokens in client.tokenize(job.prompts)]
@@ -287,3 +335,12 @@ def test_check_passes_a_new_study_and_fails_a_broken_one_and_new_overwrites_noth
     assert "harm.csv, line 42: missing text in negative" in result.stdout
     with pytest.raises(SteerlineError, match="not empty"):
         study_command("new", tmp_path)
+
+
+def test_check_says_which_claims_a_study_is_too_small_to_decide():
+    lines = study_command("check", "jealousy").stdout.splitlines()
+    assert "It is large enough for a verdict on every claim." in lines
+    assert (
+        "Under --quick: With 8 families the study is too small to decide every claim: it takes 10 families for claims "
+        "3 to 6 and 20 families for claims 7 to 11."
+    ) in lines

@@ -128,6 +128,7 @@ def test_the_run_is_analysed_to_the_same_numbers(tmp_path):
     now = analyze(run)
     assert_same_tables(run, STORED / "run")
     assert [claim["verdict"] for claim in now["claims"]] == [claim["verdict"] for claim in then["claims"]]
+    assert any("`study run` adds their test" in caution for caution in now["findings"]["cautions"])
 
 
 def test_a_run_goes_on_and_repeats_only_what_it_lacks(address, tmp_path):
@@ -137,6 +138,9 @@ def test_a_run_goes_on_and_repeats_only_what_it_lacks(address, tmp_path):
     study_command("run", STORED / "study", "--server", address, "--out", run)
     assert kept == {path: path.stat().st_mtime_ns for path in kept}
     assert_same_tables(run, STORED / "run")
+    assert (run / "tables/interchange.parquet").exists()
+    compared = study_command("compare", run, STORED / "run", "--out", tmp_path / "both")
+    assert compared.stdout.count("not judged") == 2
 
 
 def test_a_run_does_not_go_on_with_another_engine(address, tmp_path):

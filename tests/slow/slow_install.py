@@ -49,7 +49,7 @@ def test_a_wheel_without_extras_drives_a_server_and_analyses_without_torch(envir
     assert "No module named 'torch'" in run("python", "-c", "import torch", status=1)
     assert 'pip install ".[server]"' in run("steerline", *STUDY, "--model", MODEL, status=1)
     with serve(tiny_model(), stderr=subprocess.DEVNULL) as server:
-        assert "Phase IV" in run("steerline", *STUDY, "--server", server.address)
+        assert "Verdicts" in run("steerline", *STUDY, "--server", server.address)
     before = environment.findings()
-    assert "Phase IV" in run("steerline", "study", "analyze", "run")
+    assert "Verdicts" in run("steerline", "study", "analyze", "run")
     assert environment.findings() == before

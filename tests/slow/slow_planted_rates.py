@@ -26,7 +26,7 @@ def supported(world, study, claims):
 
 
 def test_a_real_mechanism_is_supported(study):
-    assert min(supported(REAL, study, (3, 5, 7, 9))) >= 0.8
+    assert min(supported(REAL, study, (3, 5, 7, 9, 10, 11))) >= 0.8
 
 
 @pytest.mark.parametrize("name", DECOYS)

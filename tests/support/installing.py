@@ -73,7 +73,7 @@ class Environment:
         for results in ("scores.parquet", "sweep/*.parquet", "acts/*.parquet", "answers.parquet"):
             assert len(pl.read_parquet(self.folder / results)) >= len(questions.read_text().splitlines())
         assert "above" in printed["calibrate"]
-        assert "Phase IV" in printed["study"]
+        assert "Verdicts" in printed["study"]
         assert self.findings()
         # What a library deprecates today, a later release takes away.
         assert not re.findall(r".*(?:deprecated|Traceback).*", (self.folder / "log").read_text())

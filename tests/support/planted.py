@@ -15,12 +15,14 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 import yaml
+from scipy.special import expit
 
 from steerline_analysis.report.summary import gather
-from steerline_analysis.run.folder import ModelIdentity, RunFolder
+from steerline_analysis.run.folder import FORMAT, ModelIdentity, RunFolder
 from steerline_analysis.run.jobs import CasesJob, LensJob, RateJob, ReadJob, StatesJob
 from steerline_analysis.run.pipeline import Pipeline
 from steerline_analysis.study.data import load_study
+from steerline_analysis.study.file import Labels
 from steerline_data import schemas
 from steerline_data.store.folder import Store
 from steerline_data.store.manifest import Manifest
@@ -31,6 +33,10 @@ AXES = ["fire", "spark", "fuel", "hue", "air", "readout", "yes", "bulk", *MATCHE
 QUESTIONS = {"hunger": "unrelated", "sleep": "unrelated", "calm": "opposite"}
 MASS = 0.9
 """The probability that a world gives the choices of any question."""
+SENTENCE_EFFECT = 0.6
+"""What a factor's sentence adds to the rating."""
+SENTENCE_DOSE = 6
+"""How far it moves the states along the factor's axis."""
 
 
 def write_study(folder, pairs=40, families=24, factors=("spark", "fuel"), placebos=("hue",), controls=True, **changes):
@@ -182,14 +188,25 @@ class World:
     bulk: float = 0.0
     """How much of the axis `bulk` is in the target's and the terms' pairs. The vignettes then vary most along it."""
 
+    tone: float = 1.0
+    """How much of the factors' effect on the target's rating they have on an unrelated one."""
+    used: dict = field(default_factory=lambda: {"spark": [0.2, 0.8, 0.5, 0], "fuel": [0.2, 0.5, 0.8, 0]})
+    """By layer: the share of a sentence's effect on the answers that passes along its factor's axis, on its tokens."""
+    carried: dict = field(default_factory=dict)
+    """Like `used`, for what passes along another axis there, whichever the sentence. A whole share is a push of 6."""
+    spill: float = 0.0
+    """How far a push along a factor's axis on its sentence moves an unrelated rating, beyond the sentence's `tone`."""
+    aliases: dict = field(default_factory=dict)
+    """Concepts that lie on another one's axis."""
+
     @property
     def identity(self):
         return ModelIdentity(name=self.name, revision="r", dtype="float32", layers=self.layers, hidden=self.hidden)
 
     def axis(self, name):
-        """Returns [layers, hidden]. The axes of different names are orthogonal."""
+        """Returns [layers, hidden]. The axes of different names are orthogonal, but for `aliases`."""
         halves = (np.arange(self.layers) >= self.layers // 2).astype(int)
-        return _axes(self.seed, self.hidden)[halves, :, AXES.index(name)]
+        return _axes(self.seed, self.hidden)[halves, :, AXES.index(self.aliases.get(name, name))]
 
     def tables(self, job):
         """Returns what the service would write into each of the job's folders."""
@@ -200,6 +217,8 @@ class World:
             return [self._dump(job, self._states(job))]
         if isinstance(job, RateJob):
             return [self._output(job, "score", {}, 1, expected=self._ratings(job))]
+        if job.prompts[0].spans:
+            return [self._sentence_sweep(job)]
         return [self._sweep(job)]
 
     def lens(self, job):
@@ -271,10 +290,13 @@ class World:
             states += 3 * self.interaction * both[:, None, None] * self.axis("fire")
         return states
 
-    def _ratings(self, job):
+    def _ratings(self, job, question="fire"):
         present = sum(level for name, level in self._levels(job).items() if name in self.rated)
+        if QUESTIONS.get(question) == "unrelated":
+            present = self.tone * present
         noise = 0.02 * np.array([_draw(self.seed, "item", prompt.id, ()) for prompt in job.prompts])
-        return noise + self.floor + 0.6 * present + 0.05 * self._by_family(job, "rating")
+        ratings = noise + self.floor + SENTENCE_EFFECT * present + 0.05 * self._by_family(job, "rating")
+        return _mirrored(ratings) if question == "calm" and self.knows_opposite else ratings
 
     def _gain(self, name, sign):
         """Returns [layers]. A subclass may make it depend on the push's `sign`."""
@@ -315,21 +337,56 @@ class World:
         return shifts * self._responsiveness(job)[:, None] + jitter
 
     def _sweep(self, job):
-        question = next((name for name in QUESTIONS if name in job.prompts[0].text), "fire")
-        baseline = self._ratings(job)
-        if question == "calm" and self.knows_opposite:
-            baseline = _mirrored(baseline)
+        question = _rating_question(job)
+        baseline = self._ratings(job, question)
         steered = _swept_cases(job)
         cases = [SweptCase(), *steered]
         shifts = np.column_stack([np.zeros(len(baseline)), self._shifts(job, steered, question)])  # [prompts, cases]
         expected = baseline[:, None] + shifts
         if job.name.startswith("reversed") and not self.follows_scale:
             expected = _mirrored(expected)
-        columns = {name: [getattr(case, name) for case in cases] * len(baseline) for name in SweptCase._fields}
+        columns = _case_columns(job, cases)
         columns["expected"] = expected.ravel()
         if job.logprobs:
             columns["kl"] = shifts.ravel() ** 2
         return self._output(job, "sweep", {}, len(cases), **columns)
+
+    def _sentence_gradient(self, job, question):
+        """Returns how the answer changes [layers, hidden] with the pushed sentence's states, in shares of an effect."""
+        prompt = job.prompts[0]
+        start, stop = prompt.spans["sentence"]
+        factor, _level = prompt.text[start:stop].split("=")
+        is_rating = question == "fire" or question in QUESTIONS
+        heeded = factor if is_rating else question  # a factor's own question reads its own axis, in any sentence
+        along_own = np.array(self.used.get(heeded, [0] * self.layers))[:, None] * self.axis(heeded)
+        gradient = along_own + 0.1 * _draw(self.seed, "slope", question, self.hidden) / np.sqrt(self.hidden)
+        if is_rating:
+            for name, shares in self.carried.items():
+                gradient += np.array(shares)[:, None] * self.axis(name)
+        if QUESTIONS.get(question) == "unrelated":
+            gradient = self.tone * gradient + self.spill * along_own
+        if question == "calm" and self.knows_opposite:
+            gradient = -gradient
+        return gradient / SENTENCE_DOSE
+
+    def _sentence_sweep(self, job):
+        asks_for_labels = isinstance(job.choices, Labels)
+        question = job.prompts[0].text.partition("?")[0] if asks_for_labels else _rating_question(job)
+        gradient = self._sentence_gradient(job, question)
+        steered = _swept_cases(job)
+        cases = [SweptCase(), *steered]
+        planted = [case.alpha * job.vectors[case.vector][case.layer] @ gradient[case.layer] for case in steered]
+        jitter = 0.02 * _generator(self.seed, "jitter", job.name).normal(size=(len(job.prompts), len(steered)))
+        shares = np.outer(self._responsiveness(job), planted) + jitter
+        shares = np.column_stack([np.zeros(len(shares)), shares])  # [prompts, cases]
+        columns = _case_columns(job, cases)
+        if not asks_for_labels:
+            expected = self._ratings(job, question)[:, None] + SENTENCE_EFFECT * shares
+            return self._output(job, "sweep", {}, len(cases), **columns, expected=expected.ravel())
+        noise = 0.05 * np.array([_draw(self.seed, question, prompt.id, ()) for prompt in job.prompts])
+        log_odds = 4 * ((self._levels(job)[question] - 0.5 + noise)[:, None] + shares).ravel()
+        probs = list(expit(np.stack([log_odds, -log_odds], axis=1)))
+        return self._output(job, "sweep", {"choices": [" Yes", " No"]}, len(cases), **columns, probs=probs)
 
     def _output(self, job, kind, request, rows_per_prompt, **columns):
         """Returns a table of that kind, with nulls in the columns that are not given."""
@@ -349,6 +406,14 @@ class World:
             rows=len(job.prompts),
         )
         return JobOutput(manifest, pa.table(arrays, schema=schema))
+
+
+def _rating_question(job):
+    return next((name for name in QUESTIONS if name in job.prompts[0].text), "fire")
+
+
+def _case_columns(job, cases):
+    return {name: [getattr(case, name) for case in cases] * len(job.prompts) for name in SweptCase._fields}
 
 
 def _mirrored(ratings):
@@ -383,7 +448,7 @@ def _write_missing_shards(folder, output):
     store.finish()
 
 
-def findings_of(world, study):
+def findings_of(world, study, format_version=FORMAT):
     """Runs the whole analysis, with the world's tables handed over in memory."""
     results_by_hash = {}
 
@@ -394,12 +459,15 @@ def findings_of(world, study):
 
     run = SimpleNamespace(
         study=load_study(study) if isinstance(study, Path) else study,
-        manifest=SimpleNamespace(model=world.identity, architecture="", template_options={}, format_version=2),
+        manifest=SimpleNamespace(
+            model=world.identity, architecture="", template_options={}, format_version=format_version, span_fault=None
+        ),
         open=open_job,
         read_lens=world.lens,
         require=lambda jobs: None,
         settle=lambda vectors: vectors,
     )
+    run.mean_difference = functools.partial(RunFolder.mean_difference, run)
     return gather(Pipeline(run))
 
 
@@ -415,8 +483,8 @@ class Decoy(NamedTuple):
 
 
 _WIDE = World(hidden=192)  # in a narrow model, random directions rival a knockout
-REAL = replace(_WIDE, answer_word=0.5, any_rating={"yes": [0, 0, 0.5, 2]})
-"""Both factors build the target and steer it, beside a push of the answer word that raises any rating."""
+REAL = replace(_WIDE, answer_word=0.5, any_rating={"yes": [0, 0, 0.5, 2]}, tone=0)
+"""Both factors are used: they build the target and steer it, beside a push of the answer word that raises any rating."""
 LOOK_ALIKES = {
     "a direction that raises every rating": Decoy(
         replace(_WIDE, answer_word=1, any_rating={"yes": [0, 0, 5, 4]}, gains={}),
@@ -428,11 +496,17 @@ LOOK_ALIKES = {
     ),
     "a factor that the model ignores": Decoy(
         replace(_WIDE, rated=("spark",), gains={"spark": [0, 0, 2, 1]}),
-        false_claims=(3, 6, 7, 8, 9),
+        false_claims=(3, 6, 7, 8, 9, 10),
     ),
+    "directions that can be read and are not used": Decoy(
+        replace(_WIDE, gains={}, used={}, carried={"fire": [1, 1, 1, 0]}),
+        false_claims=(7, 8, 9, 10, 11),
+    ),
+    "two factors on one axis": Decoy(replace(_WIDE, aliases={"fuel": "spark"}), false_claims=(11,)),
+    "a push on a sentence that moves any rating": Decoy(replace(_WIDE, tone=0, spill=0.5), false_claims=(10,)),
 }
 NO_EFFECT = {
-    "noise": Decoy(World(signal=0), false_claims=range(1, 10)),
-    "readable but unrelated": Decoy(World(weights={}, gains={}), false_claims=(3, 5, 6, 7, 8, 9)),
+    "noise": Decoy(World(signal=0), false_claims=range(1, 12)),
+    "readable but unrelated": Decoy(World(weights={}, gains={}, used={}), false_claims=(3, 5, 6, 7, 8, 9, 10, 11)),
     "no trend and no asymmetry": Decoy(World(), false_claims=(6, 8)),
 }

@@ -36,12 +36,18 @@ class LayerChoice:
 
 
 def choose_layer(
-    spec: StudyFile, scan: ByPush, random: ByPush, matched: ByPush | None, controls: Mapping[str, ByPush]
+    spec: StudyFile,
+    scan: ByPush,
+    random: ByPush,
+    matched: ByPush | None,
+    controls: Mapping[str, ByPush],
+    least_effect: float,
 ) -> LayerChoice:
     """Returns the qualifying layer with the highest score, by the study's `best_layer` rule.
 
     `scan`, `random` and `matched` have the shifts of the terms, of random directions and of the matched placebos.
     `controls` has the factors' shifts under each control question that was asked at every layer.
+    Under `specific`, a layer qualifies only if every factor's effect is over `least_effect`.
     """
     layers = np.unique(scan["amplify"]["layer"].to_numpy())
     by_push = _effects(scan, spec.factor_names)  # [factors, pushes, layers]
@@ -57,9 +63,10 @@ def choose_layer(
     if spec.settings.best_layer == "specific":
         rival = np.fmax(on_controls, np.fmax(of_placebos, of_matched))  # [factors, layers]; fmax passes over NaN
         score = (effect - rival).min(axis=0)
-        qualifies = moves_both_ways & (score > 0) & (weakest > of_random)
+        qualifies = moves_both_ways & (score > 0) & (weakest > of_random) & (weakest > least_effect)
         # A ratio, since by a difference the closest layer would be one at which nothing moves at all.
-        closeness = (effect / np.maximum(rival, of_random).clip(min=_SMALLEST_RIVAL)).min(axis=0)
+        to_beat = np.maximum(rival, of_random).clip(min=max(least_effect, _SMALLEST_RIVAL))
+        closeness = (effect / to_beat).min(axis=0)
     else:
         score = effect.mean(axis=0)
         qualifies = moves_both_ways

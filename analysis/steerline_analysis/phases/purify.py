@@ -56,6 +56,17 @@ def purify_directions(directions: Mapping[str, Floats]) -> Purification:
     return Purification({name: pure[:, i] for i, name in enumerate(directions)}, table)
 
 
+def purify_if_distinct(directions: Mapping[str, Floats]) -> dict[str, Floats]:
+    """Returns the purified directions, or zeros where purifying would leave nothing at any layer.
+
+    On a story's own tokens that is no fault: two factors may share their pairs, and differ by their questions alone.
+    """
+    try:
+        return purify_directions(directions).directions
+    except SteerlineError:
+        return {name: np.zeros_like(rows) for name, rows in directions.items()}
+
+
 def purifying_weights(gram: Floats) -> PurifyingWeights:
     """Returns how to purify unit directions, from their Gram matrices G [..., terms, terms].
 

@@ -45,11 +45,23 @@ def is_beyond_null(estimate: AgainstNull) -> bool:
     return estimate["p_null"] <= LEVEL / 2
 
 
+def has_null_band(estimate: AgainstNull) -> bool:
+    """Returns False where few pairs are kept: their signs then often agree, which leaves a null direction at zero."""
+    return not math.isnan(estimate["null_high"])
+
+
 def beats_null(subject: str, estimate: AgainstNull) -> ClaimCheck:
     """Returns a check that never fails: not to beat a null is no evidence of absence."""
     band = f"{number(estimate['null_low'])} to {number(estimate['null_high'])}"
+    if not has_null_band(estimate):
+        band = "which takes more pairs"
     text = f"{subject}, to be beyond its null ({band})"
     return ClaimCheck(text=text, outcome="holds" if is_beyond_null(estimate) else "open")
+
+
+def never_failing(check: ClaimCheck) -> ClaimCheck:
+    """Returns a check that a claim needs in order to be supported, and that cannot refute it."""
+    return ClaimCheck(text=check["text"], outcome="holds" if check["outcome"] == "holds" else "open")
 
 
 def agreeing(*checks: ClaimCheck) -> ClaimCheck:

@@ -1,4 +1,4 @@
-"""The paper's nine claims in words, put to one study's concepts."""
+"""The claims in words, put to one study's concepts. The first nine are the paper's."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -19,6 +19,26 @@ class Claim(IntEnum):
     STEERABLE = 7
     ASYMMETRY = 8
     KNOCKOUT = 9
+    USED = 10
+    SEPARATE = 11
+
+    @property
+    def needs_interchange(self) -> bool:
+        return self in (Claim.USED, Claim.SEPARATE)
+
+    def applies_to(self, spec: StudyFile) -> bool:
+        """Returns whether the study has what the claim is about."""
+        if self is Claim.PLACEBO_WEIGHT:
+            return bool(spec.placebos)
+        if self in (Claim.TREND, Claim.ASYMMETRY):
+            return spec.theory is not None
+        if self is Claim.SEPARATE:
+            return len(spec.factors) > 1
+        return True
+
+
+def claims_of_run(has_interchange: bool) -> list[Claim]:
+    return [claim for claim in Claim if has_interchange or not claim.needs_interchange]
 
 
 @dataclass(frozen=True)
@@ -90,5 +110,18 @@ def claim_texts(spec: StudyFile) -> dict[Claim, ClaimText]:
             title=f"Knockout lowers the rating of {target} in particular",
             rule=f"Setting each factor's projection to {knocked_out_to} lowers the high set's rating, {beyond}.",
             clause=f"removing a factor lowers {target} itself",
+        ),
+        Claim.USED: ClaimText(
+            title=f"The model uses its direction for {' and for '.join(spec.factor_names)}",
+            rule=f"Pushed up and pushed down, each factor's direction has a share above {bounds.share:g}, and above "
+            "every matched placebo's and random direction's. It moves no control question further than the real "
+            f"sentence does, to within a share of {bounds.share_gap:g}.",
+            clause=f"the model's rating of {target} rests on its direction for {' and for '.join(spec.factor_names)}",
+        ),
+        Claim.SEPARATE: ClaimText(
+            title="The factors are separate",
+            rule="On a factor's own sentence, its direction has a larger share than each other factor's: of the "
+            f"rating, and by over {bounds.share_gap:g} of the answer to that factor's question.",
+            clause=f"the model keeps {factors} apart",
         ),
     }

@@ -1,11 +1,6 @@
-"""The paper's nine claims, each judged from a run's summary by a fixed rule.
-
-A claim is a list of checks. It is supported if all hold, not supported if one fails, and otherwise inconclusive.
-Whatever its checks say, it is inconclusive if it has too few units, or rests on a manipulation check that did not pass.
-"""
+"""The claims, each judged from a run's summary. The evidence for the paper's nine is gathered here."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from steerline_analysis.phases.steering import KNOCKOUTS, PUSHES, SIGN
 from steerline_analysis.report.checks import (
@@ -20,94 +15,72 @@ from steerline_analysis.report.checks import (
     rating_follows_truth,
     within,
 )
-from steerline_analysis.report.claim_texts import Claim, ClaimText, claim_texts
+from steerline_analysis.report.claim_texts import Claim, ClaimText, claim_texts, claims_of_run
+from steerline_analysis.report.conclusions import conclusion_of
+from steerline_analysis.report.interchange_claims import directions_are_used, factors_are_separate
+from steerline_analysis.report.sizes import Size, size_for
+from steerline_analysis.report.verdicts import Evidence, Judgement, judge
 from steerline_analysis.run.held_out import find_effect
-from steerline_analysis.statistics.inference import Interval
+from steerline_analysis.statistics.inference import MIN_UNITS, Interval
 from steerline_analysis.study.controls import missing_controls
+from steerline_analysis.study.data import Study
 from steerline_analysis.study.file import StudyFile
-from steerline_analysis.summary_fields import ClaimCheck, JudgedClaim, ManipulationCheck, Measurements
-
-MIN_UNITS = 10
-"""The fewest families, or for the first two claims pairs, that get a verdict."""
-NOT_SETTLED = "Not settled"
-"""Starts the reason that an open check gives."""
+from steerline_analysis.summary_fields import ClaimCheck, JudgedClaim, Measurements
 
 
-@dataclass(frozen=True)
-class _Units:
-    """The independent units that a claim is judged on."""
-
-    count: int
-    name: str
-
-
-@dataclass(frozen=True)
-class _Evidence:
-    checks: list[ClaimCheck]
-    units: _Units
-    rests_on: Sequence[ManipulationCheck] = ()
-    missing_controls: str | None = None
-    """The controls that the claim needs and the study lacks, as a sentence."""
-
-
-def judge_claims(spec: StudyFile, summary: Measurements) -> list[JudgedClaim]:
+def judge_claims(study: Study, summary: Measurements) -> list[JudgedClaim]:
     """Returns the claims in order, each with its verdict."""
-    return [_judge(claim, text, _EVIDENCE[claim](spec, summary)) for claim, text in claim_texts(spec).items()]
+    texts = claim_texts(study.spec)
+    claims = claims_of_run(has_interchange=bool(summary["interchange"]))
+    return [_judged(claim, texts[claim], study, summary) for claim in claims]
 
 
-def _judge(claim: Claim, text: ClaimText, evidence: _Evidence | None) -> JudgedClaim:
-    """A claim has no `evidence` if it is about a placebo or a theory that the study lacks."""
-    judged = JudgedClaim(
+def _judged(claim: Claim, text: ClaimText, study: Study, summary: Measurements) -> JudgedClaim:
+    spec = study.spec
+    size = size_for(claim, study)
+    if claim.applies_to(spec):
+        evidence = _EVIDENCE[claim](spec, summary)
+        judgement = judge(evidence, size)
+        conclusion = conclusion_of(text, evidence, judgement)
+    else:
+        evidence = Evidence(checks=[])
+        judgement = Judgement("not applicable", too_few=None, why=[])
+        conclusion = "The study does not have what this claim is about."
+    by_factor = {}
+    if claim is Claim.USED:
+        for factor in spec.factor_names:
+            by_factor[factor] = judge(directions_are_used(spec, summary, [factor]), size).verdict
+    return JudgedClaim(
         number=claim.value,
         claim=text.title,
         rule=text.rule,
-        verdict="not applicable",
-        too_few=None,
-        why=[],
-        rests_on=[],
-        checks=[],
+        verdict=judgement.verdict,
+        by_factor=by_factor,
+        conclusion=conclusion,
+        too_few=judgement.too_few,
+        why=judgement.why,
+        rests_on=list(evidence.rests_on),
+        checks=evidence.checks,
     )
-    if evidence is None:
-        return judged
-    judged["rests_on"] = list(evidence.rests_on)
-    judged["checks"] = evidence.checks
-
-    why = []
-    if evidence.units.count < MIN_UNITS:
-        judged["too_few"] = f"{evidence.units.count} {evidence.units.name}, of {MIN_UNITS} needed"
-        why.append(f"The run is too small: {judged['too_few']}.")
-    if failed := [check["name"] for check in evidence.rests_on if not check["passes"]]:
-        why.append(f"A manipulation check did not pass: it is not shown that {', or that '.join(failed)}.")
-    # Missing controls keep a claim from being supported, but a check that fails refutes it even so.
-    if not why and any(check["outcome"] == "fails" for check in evidence.checks):
-        judged["verdict"] = "not supported"
-        return judged
-    if evidence.missing_controls:
-        why.append(evidence.missing_controls)
-    if not why:
-        why = [f"{NOT_SETTLED}: {check['text']}." for check in evidence.checks if check["outcome"] == "open"]
-    judged["why"] = why
-    judged["verdict"] = "inconclusive" if why else "supported"
-    return judged
 
 
-def _readable(spec: StudyFile, summary: Measurements) -> _Evidence:
+def _readable(spec: StudyFile, summary: Measurements) -> Evidence:
     checks = [
         above(f"{name} accuracy", summary["reading"][name]["late_accuracy"], spec.bounds.accuracy)
         for name in (spec.target.name, *spec.terms)
     ]
-    return _from_pairs(spec, summary, checks)
+    return Evidence(checks)
 
 
-def _no_transfer(spec: StudyFile, summary: Measurements) -> _Evidence:
+def _no_transfer(spec: StudyFile, summary: Measurements) -> Evidence:
     checks = [
         above(f"{name} loss", summary["reading"][name]["transfer_loss"], spec.bounds.transfer_loss)
         for name in (spec.target.name, *spec.terms)
     ]
-    return _from_pairs(spec, summary, checks)
+    return Evidence(checks)
 
 
-def _factor_weights(spec: StudyFile, summary: Measurements) -> _Evidence:
+def _factor_weights(spec: StudyFile, summary: Measurements) -> Evidence:
     concepts = [spec.target.name, *spec.factor_names]
     checks = []
     for name in spec.factor_names:
@@ -118,9 +91,7 @@ def _factor_weights(spec: StudyFile, summary: Measurements) -> _Evidence:
     return _from_projections(summary, checks, concepts)
 
 
-def _placebo_weight(spec: StudyFile, summary: Measurements) -> _Evidence | None:
-    if not spec.placebos:
-        return None
+def _placebo_weight(spec: StudyFile, summary: Measurements) -> Evidence:
     concepts = [spec.target.name, *spec.placebo_names]
     checks = []
     for name in spec.placebo_names:
@@ -130,7 +101,7 @@ def _placebo_weight(spec: StudyFile, summary: Measurements) -> _Evidence | None:
     return _from_projections(summary, checks, concepts)
 
 
-def _fit(spec: StudyFile, summary: Measurements) -> _Evidence:
+def _fit(spec: StudyFile, summary: Measurements) -> Evidence:
     weights = summary["weights"]
     checks = [
         above("R²", weights["r2"], spec.bounds.r2),
@@ -142,9 +113,8 @@ def _fit(spec: StudyFile, summary: Measurements) -> _Evidence:
     return _from_projections(summary, checks, spec.factor_names)
 
 
-def _trend(spec: StudyFile, summary: Measurements) -> _Evidence | None:
-    if spec.theory is None:
-        return None
+def _trend(spec: StudyFile, summary: Measurements) -> Evidence:
+    assert spec.theory is not None
     trigger, amplifier = spec.theory.trigger, spec.theory.amplifier
     concepts = [spec.target.name, trigger, amplifier]
     trend = summary["weights"]["trend"]
@@ -165,7 +135,7 @@ def _trend(spec: StudyFile, summary: Measurements) -> _Evidence | None:
     return _from_projections(summary, checks, concepts)
 
 
-def _steerable(spec: StudyFile, summary: Measurements) -> _Evidence:
+def _steerable(spec: StudyFile, summary: Measurements) -> Evidence:
     steering = summary["steering"]
     if steering["best_layer"] is None:
         return _from_steering(spec, summary, [ClaimCheck(text="no layer qualifies", outcome="fails")])
@@ -181,9 +151,8 @@ def _steerable(spec: StudyFile, summary: Measurements) -> _Evidence:
     return _from_steering(spec, summary, checks)
 
 
-def _asymmetry(spec: StudyFile, summary: Measurements) -> _Evidence | None:
-    if spec.theory is None:
-        return None
+def _asymmetry(spec: StudyFile, summary: Measurements) -> Evidence:
+    assert spec.theory is not None
     if summary["steering"]["best_layer"] is None:
         return _from_steering(spec, summary, [ClaimCheck(text="no layer qualifies", outcome="open")])
     advantages = summary["steering"]["asymmetry"]
@@ -196,7 +165,7 @@ def _asymmetry(spec: StudyFile, summary: Measurements) -> _Evidence | None:
     return _from_steering(spec, summary, checks)
 
 
-def _knockout(spec: StudyFile, summary: Measurements) -> _Evidence:
+def _knockout(spec: StudyFile, summary: Measurements) -> Evidence:
     if summary["steering"]["best_layer"] is None:
         return _from_steering(spec, summary, [ClaimCheck(text="no layer qualifies", outcome="open")])
     checks = []
@@ -206,7 +175,7 @@ def _knockout(spec: StudyFile, summary: Measurements) -> _Evidence:
     return _from_steering(spec, summary, checks)
 
 
-_EVIDENCE: dict[Claim, Callable[[StudyFile, Measurements], _Evidence | None]] = {
+_EVIDENCE: dict[Claim, Callable[[StudyFile, Measurements], Evidence]] = {
     Claim.READABLE: _readable,
     Claim.NO_TRANSFER: _no_transfer,
     Claim.FACTOR_WEIGHTS: _factor_weights,
@@ -216,6 +185,8 @@ _EVIDENCE: dict[Claim, Callable[[StudyFile, Measurements], _Evidence | None]] = 
     Claim.STEERABLE: _steerable,
     Claim.ASYMMETRY: _asymmetry,
     Claim.KNOCKOUT: _knockout,
+    Claim.USED: directions_are_used,
+    Claim.SEPARATE: factors_are_separate,
 }
 
 
@@ -239,24 +210,17 @@ def _moves(summary: Measurements, factor: str, intervention: str) -> list[ClaimC
     return checks
 
 
-def _from_pairs(spec: StudyFile, summary: Measurements, checks: list[ClaimCheck]) -> _Evidence:
-    fewest = min(summary["reading"][name]["pairs"] for name in (spec.target.name, *spec.terms))
-    return _Evidence(checks, _Units(fewest, "pairs"))
-
-
-def _from_projections(summary: Measurements, checks: list[ClaimCheck], concepts: Sequence[str]) -> _Evidence:
+def _from_projections(summary: Measurements, checks: list[ClaimCheck], concepts: Sequence[str]) -> Evidence:
     """Such a claim rests on the rating's following the truth, and on the late projections of `concepts`."""
     rests_on = [rating_follows_truth(summary), *(late_projection_check(summary, name) for name in concepts)]
-    return _Evidence(checks, _Units(summary["families"], "families"), rests_on)
+    return Evidence(checks, rests_on)
 
 
-def _from_steering(spec: StudyFile, summary: Measurements, checks: list[ClaimCheck]) -> _Evidence:
+def _from_steering(spec: StudyFile, summary: Measurements, checks: list[ClaimCheck]) -> Evidence:
     """Such a claim rests on every check of the rating, and on each factor's projection at the tested layer."""
-    effects = summary["steering"]["effects"]
-    if effects:
-        units = _Units(min(effect["families"] for effect in effects), "held-out families")
-    else:
-        units = _Units(summary["families"] // 2, "choosing families")
+    held_out = None
+    if effects := summary["steering"]["effects"]:  # a set that is split by the rating may lack whole families
+        held_out = Size(min(effect["families"] for effect in effects), MIN_UNITS, "held-out families")
     rests_on = rating_checks(summary)
     rests_on += [projection_check_at_tested_layer(summary, name) for name in spec.factor_names]
-    return _Evidence(checks, units, rests_on, missing_controls(spec))
+    return Evidence(checks, rests_on, missing_controls(spec), measured_on=held_out)

@@ -1,6 +1,6 @@
 """Several runs side by side: heatmaps over relative depth, and the claims."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -23,7 +23,7 @@ _DIFFERENCES = {
     "study_hash": "questions or data",
     "controls": "control questions",
     "template_options": "template options",
-    "run_format": "format, which may change how a prompt is tokenised or steered",
+    "run_format": "format, which may change how a prompt is tokenised or steered, and which tests are made",
 }
 """The keys of a summary that runs should share, each with the words for it."""
 _FORMAT_1: dict[str, JsonValue] = {"template_options": {}, "run_format": 1, "controls": []}
@@ -35,6 +35,14 @@ class _ComparedRun:
     label: str
     folder: Path
     summary: StudySummary
+
+
+@dataclass(frozen=True)
+class ComparedClaim:
+    number: int
+    title: str
+    verdicts: dict[str, str]
+    """By the run's label."""
 
 
 def compare_runs(folders: Sequence[Path], out: Path) -> tuple[dict[str, StudySummary], list[str]]:
@@ -57,9 +65,22 @@ def compare_runs(folders: Sequence[Path], out: Path) -> tuple[dict[str, StudySum
     pictures = draw_heatmaps(out / FIGURES, models)
     summaries = {run.label: run.summary for run in runs}
     cautions = _cautions(runs)
-    page = render(PAGE, title=first.summary["title"], runs=summaries, cautions=cautions, pictures=pictures)
+    claims = claims_side_by_side(summaries)
+    page = render(
+        PAGE, title=first.summary["title"], runs=summaries, claims=claims, cautions=cautions, pictures=pictures
+    )
     write_text(out / PAGE, page)
     return summaries, cautions
+
+
+def claims_side_by_side(summaries: Mapping[str, StudySummary]) -> list[ComparedClaim]:
+    """Returns every claim that some run has. A run without the interchange has not judged the last two."""
+    compared: dict[int, ComparedClaim] = {}
+    for label, summary in summaries.items():
+        for claim in summary["claims"]:
+            unjudged = ComparedClaim(claim["number"], claim["claim"], dict.fromkeys(summaries, "not judged"))
+            compared.setdefault(claim["number"], unjudged).verdicts[label] = claim["verdict"]
+    return list(compared.values())
 
 
 def _read_runs(folders: Sequence[Path]) -> list[_ComparedRun]:

@@ -1,9 +1,10 @@
-"""A run's measurements in plain sentences, for the terminal and the report."""
+"""A run's measurements in plain sentences, for the report."""
 
 from collections.abc import Iterator, Sequence
 
 from steerline_analysis.phases.steering import PURE, PUSHES, SIGN
 from steerline_analysis.report.checks import (
+    has_null_band,
     is_beyond_null,
     late_projection_check,
     projection_check_at_tested_layer,
@@ -34,9 +35,11 @@ def describe(spec: StudyFile, summary: Measurements) -> dict[str, list[str]]:
         "reading": list(_reading(spec, summary)),
         "purifying": list(_purifying(summary)),
         "weights": list(_weights(spec, summary)),
+        "fit": list(_fit(spec, summary)),
         "layers": list(_layers(spec, summary)),
         "specificity": list(_specificity(spec, summary)),
         "steering": list(_steering(spec, summary)),
+        "interchange": list(_interchange(summary)),
         "lens": list(_lens(spec, summary)),
         "cautions": list(_cautions(spec, summary)),
     }
@@ -88,21 +91,30 @@ def _weights(spec: StudyFile, summary: Measurements) -> Iterator[str]:
     ranked = sorted(spec.factor_names, key=lambda name: -betas[name]["value"])
     labels = {name: name for name in ranked} | {name: f"the placebo {name}" for name in spec.placebo_names}
     listed = listing(f"{label} {interval(betas[name])}" for name, label in labels.items())
-    yield f"Over layers {format_layers(weights['layers'])}, the paper's betas in the {target} projection are {listed}."
+    late = format_layers(weights["layers"])
+    yield f"Over layers {late}, the regression's betas in the {target} projection are {listed}."
     if weak := [name for name in ranked if not is_beyond_null(betas[name])]:
         yield f"For {listing(weak)}, null directions get as large a beta too often to rule out chance."
     for measure, terms in weights["design"].items():
         listed = listing(f"{label} {interval(terms[name]['weight'])}" for name, label in labels.items())
         yield f"By the design, within families, the weights in the {target} {measure} are {listed}."
-    yield (
-        f"R² is {interval(weights['r2'])}; null directions reach {number(weights['r2']['null_high'])}. The {target} "
-        f"projection correlates with the truth at {interval(weights['r_truth'])}, and the model's own rating at "
-        f"{number(weights['rating_r_truth'])}. Of that projection's variance, {weights['between_families']:.0%} lies "
-        "between families, where no factor changes."
-    )
     for interaction in weights["interactions"]:
         if interaction["measure"] == "projection":
             yield _interaction(interaction)
+
+
+def _fit(spec: StudyFile, summary: Measurements) -> Iterator[str]:
+    weights = summary["weights"]
+    r2 = weights["r2"]
+    if has_null_band(r2):
+        yield f"R² is {interval(r2)}. Null directions, which carry no concept, reach {number(r2['null_high'])}."
+    else:
+        yield f"R² is {interval(r2)}. Too few pairs were kept to say what meaningless directions would reach."
+    yield (
+        f"The {spec.target.name} projection correlates with the truth at {interval(weights['r_truth'])}, and the "
+        f"model's own rating at {number(weights['rating_r_truth'])}. Of that projection's variance, "
+        f"{weights['between_families']:.0%} lies between families, where no factor changes."
+    )
 
 
 def _interaction(interaction: Interaction) -> str:
@@ -123,6 +135,8 @@ def _layers(spec: StudyFile, summary: Measurements) -> Iterator[str]:
     steering = summary["steering"]
     rule = "every factor moves the rating both ways"
     if spec.settings.best_layer == "specific":
+        if steering["least_effect"]:
+            rule += f", by over {steering['least_effect']:g} of a point"
         if spec.placebos or spec.matched_placebos:
             rule += ", by more than the placebos and random directions do"
         else:
@@ -206,6 +220,21 @@ def _on_reversed_scale(steering: SteeringSummary, pushes: Sequence[HeldOutEffect
         yield f"{opening}; a push that does not may only favour a digit."
 
 
+def _interchange(summary: Measurements) -> Iterator[str]:
+    for factor, found in summary["interchange"].items():
+        effect = (
+            f"On {found['families']} held-out families, the sentence about {factor} moves the rating by "
+            f"{interval(found['effect'])} points"
+        )
+        if not found["has_share"]:
+            yield f"{effect}. That is too little, or too uncertain, to take a share of."
+            continue
+        yield (
+            f"{effect}. At layer {found['layer']} its direction has a share of {interval(found['share'])}, under a "
+            f"ceiling of {interval(found['ceiling'])}."
+        )
+
+
 def _lens(spec: StudyFile, summary: Measurements) -> Iterator[str]:
     purified = [name + PURE for name in spec.terms]
     for row in summary["lens"]:
@@ -217,6 +246,10 @@ def _lens(spec: StudyFile, summary: Measurements) -> Iterator[str]:
 def _cautions(spec: StudyFile, summary: Measurements) -> Iterator[str]:
     if missing := missing_controls(spec):
         yield missing
+    if summary["span_fault"]:
+        yield f"Claims 10 and 11 are not judged, as this model cannot be pushed on a sentence: {summary['span_fault']}."
+    elif spec.version > 1 and not summary["interchange"]:
+        yield "Claims 10 and 11 are not judged, as this run is from an earlier release. `study run` adds their test."
     dose = spec.settings.dose
     if summary["run_format"] == 1 and dose.changed_since_format_1:
         yield (

@@ -5,16 +5,17 @@ from typing import Any
 
 import pydantic_core
 
-from steerline_analysis.report.figures.gallery import AT_CHOSEN_LAYER, draw_figures
+from steerline_analysis.report.figures.gallery import OCCASIONAL_FIGURES, draw_figures
 from steerline_analysis.report.pages import render_report
 from steerline_analysis.report.summary import gather
 from steerline_analysis.run.folder import DIRECTIONS, FIGURES, REPORT, SUMMARY, TABLES, RunFolder, write_text
 from steerline_analysis.run.pipeline import Pipeline
 from steerline_data.files import atomic_write
 
+_OCCASIONAL_TABLES = ("interaction", "held_out", "dose", "steering_matched", "lens", "interchange")
 _OCCASIONAL = [
-    *(f"{TABLES}/{name}.parquet" for name in ("interaction", "held_out", "dose", "steering_matched", "lens")),
-    *(f"{FIGURES}/{name}.{ending}" for name in AT_CHOSEN_LAYER for ending in ("png", "svg")),
+    *(f"{TABLES}/{name}.parquet" for name in _OCCASIONAL_TABLES),
+    *(f"{FIGURES}/{name}.{ending}" for name in OCCASIONAL_FIGURES for ending in ("png", "svg")),
 ]
 """Files that some findings lack, and that must not outlive the analysis that made them."""
 

@@ -34,9 +34,11 @@ def render_report(run: RunFolder, findings: Findings, pictures: Mapping[str, Sav
     return render(
         "report.html",
         **findings.summary,
+        numbered={claim["number"]: claim for claim in findings.summary["claims"]},
         pictures=pictures,
         interventions=INTERVENTIONS,
         shifts=_side_by_side(findings.summary["steering"]["specificity"]),
+        pushes=_held_out_pushes(findings),
         cells=findings.tables["cells"].fill_null(float("nan")).rename({"mean": "value"}).to_dicts(),
         dropped=[{**row, **texts[row["concept"], row["pair"]]} for row in dropped],
         study_file=to_yaml(run.study.spec),
@@ -47,6 +49,14 @@ def render_report(run: RunFolder, findings: Findings, pictures: Mapping[str, Sav
 def _visible_if_text(value: object) -> object:
     """Makes unseen characters visible in a user's text. Markup, a subclass of str, is ours and stays as it is."""
     return visible(value) if type(value) is str else value
+
+
+def _held_out_pushes(findings: Findings) -> list[dict[str, object]]:
+    """Returns the interchange's rows for each factor's own direction, with the `value` that `interval` prints."""
+    if "interchange" not in findings.tables:
+        return []
+    own = findings.tables["interchange"].filter(half="test", role="own")
+    return own.fill_null(float("nan")).rename({"share": "value"}).to_dicts()
 
 
 def _side_by_side(rows: Sequence[QuestionShift]) -> dict[tuple[str, str], list[dict[str, object]]]:

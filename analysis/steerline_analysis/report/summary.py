@@ -10,9 +10,11 @@ from steerline_analysis.phases.directions import same_layer_hits
 from steerline_analysis.phases.purify import cosine_table
 from steerline_analysis.phases.steering import PURE
 from steerline_analysis.report.claims import judge_claims
-from steerline_analysis.report.conclusions import conclude, short_answers
+from steerline_analysis.report.conclusions import conclude
 from steerline_analysis.report.findings import describe
+from steerline_analysis.report.headline import headline
 from steerline_analysis.run.held_out import assess_steering
+from steerline_analysis.run.interchange import assess_interchange
 from steerline_analysis.run.jobs import STORY
 from steerline_analysis.run.pipeline import ConceptReading, Pipeline
 from steerline_analysis.run.readouts import check_manipulations
@@ -20,6 +22,7 @@ from steerline_analysis.run.tables import column_mean, stacked
 from steerline_analysis.run.weighing import weigh
 from steerline_analysis.statistics.inference import mean_of, share_of
 from steerline_analysis.summary_fields import (
+    FactorInterchange,
     LensTokens,
     ManipulationSummary,
     Measurements,
@@ -33,7 +36,7 @@ from steerline_analysis.summary_fields import (
 )
 from steerline_data.vectors import Vectors
 
-FORMAT = 2
+FORMAT = 3
 
 
 @dataclass(frozen=True)
@@ -53,21 +56,24 @@ def gather(pipeline: Pipeline) -> Findings:
     manipulation = check_manipulations(pipeline, weighing.projections, weighing.summary["layers"])
     lens = pipeline.run.read_lens(pipeline.lens_job) if pipeline.lens_job else pl.DataFrame()
     steering = assess_steering(pipeline)
+    interchange = assess_interchange(pipeline.interchange)
 
-    measurements = _measurements(pipeline, manipulation.summary, weighing.summary, steering.summary, lens)
-    claims = judge_claims(spec, measurements)
+    measurements = _measurements(
+        pipeline, manipulation.summary, weighing.summary, steering.summary, interchange.summary, lens
+    )
+    claims = judge_claims(pipeline.study, measurements)
     summary: StudySummary = {
         **measurements,
+        "headline": headline(pipeline.study, measurements, claims),
         "claims": claims,
-        "conclusions": conclude(spec, measurements, claims),
-        "answers": short_answers(spec, measurements, claims),
+        "conclusions": conclude(claims),
         "findings": describe(spec, measurements),
     }
     tables = _direction_tables(pipeline)
     tables["vignettes"] = pipeline.vignettes
     if not lens.is_empty():
         tables["lens"] = lens
-    tables |= manipulation.tables | weighing.tables | steering.tables
+    tables |= manipulation.tables | weighing.tables | steering.tables | interchange.tables
     return Findings(summary, tables, _vector_set(pipeline))
 
 
@@ -76,6 +82,7 @@ def _measurements(
     manipulation: ManipulationSummary,
     weights: WeightsSummary,
     steering: SteeringSummary,
+    interchange: dict[str, FactorInterchange],
     lens: pl.DataFrame,
 ) -> Measurements:
     spec = pipeline.spec
@@ -107,6 +114,8 @@ def _measurements(
         weights=weights,
         rating=_rating_summary(pipeline),
         steering=steering,
+        interchange=interchange,
+        span_fault=manifest.span_fault,
         sweeps={name: job.folders[0] for name, job in pipeline.sweeps.items()},
         lens=_lens_at(lens, pipeline.choice.tested),
     )

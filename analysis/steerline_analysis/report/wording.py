@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from steerline_analysis.statistics.inference import Interval
 
+NO_VALUE = "(no value)"
 INTERVENTIONS = {
     "amplify": "added",
     "suppress": "subtracted",
@@ -20,13 +21,15 @@ READOUTS = {
 
 def number(value: float, digits: int = 2) -> str:
     if math.isnan(value):
-        return "undefined"
+        return NO_VALUE
     if 0 < abs(value) < 0.1:
         digits += 1  # so that a small effect, or an interval's end near zero, does not read as none
     return f"{value:.{digits}f}"
 
 
 def interval(estimate: Interval) -> str:
+    if math.isnan(estimate["value"]):
+        return NO_VALUE
     if math.isnan(estimate["low"]):
         return f"{number(estimate['value'])} [no interval]"
     return f"{number(estimate['value'])} [{number(estimate['low'])}, {number(estimate['high'])}]"

@@ -13,7 +13,8 @@ import polars as pl
 import pydantic
 from pydantic import JsonValue
 
-from steerline_analysis.run.jobs import CasesJob, LensJob, StudyJob, SweepJob
+from steerline_analysis.run.jobs import CasesJob, LensJob, StatesJob, StudyJob, SweepJob
+from steerline_analysis.statistics.inference import Floats
 from steerline_analysis.study.data import STUDY_FILE, Study, load_study
 from steerline_data.errors import SteerlineError, check_format
 from steerline_data.files import atomic_write
@@ -23,7 +24,8 @@ from steerline_data.store.manifest import MANIFEST as TABLE_MANIFEST
 from steerline_data.store.manifest import begun_manifest, read_manifest, shard_path
 from steerline_data.vectors import Vectors
 
-FORMAT = 2
+FORMAT = 3
+"""Format 3 adds the interchange, and the least effect with which a layer of phase IV qualifies."""
 MANIFEST = "manifest.json"
 SUMMARY = "summary.json"
 REPORT = "report.html"
@@ -52,6 +54,8 @@ class RunManifest(pydantic.BaseModel):
     engine: str
     architecture: str = ""  # of the model, for its directions to record. Earlier runs lack it.
     template_options: dict[str, object] = {}
+    span_fault: str | None = None
+    """Why the model cannot be steered on a span of the study's prompts, which the interchange needs."""
     seed: int
     versions: dict[str, str]
     data_hashes: dict[str, str]
@@ -88,6 +92,7 @@ class RunFolder:
         engine: str,
         template_options: Mapping[str, object],
         architecture: str,
+        span_fault: str | None = None,
     ) -> "RunFolder":
         """Starts a run, or continues one. An earlier study's files and findings are moved aside, not overwritten."""
         if earlier := earlier_run(path):
@@ -99,6 +104,7 @@ class RunFolder:
             engine=engine,
             architecture=architecture,
             template_options=dict(template_options),
+            span_fault=span_fault,
             seed=study.spec.settings.seed,
             versions={name: metadata.version(name) for name in ("steerline", "numpy", "polars", "statsmodels")},
             data_hashes={name: hashlib.sha256(data).hexdigest() for name, data in files.items() if name != STUDY_FILE},
@@ -159,6 +165,12 @@ class RunFolder:
                     f"{self.path / folder} comes from another run; delete it and use `study run` again"
                 )
         return tables
+
+    def mean_difference(self, job: StatesJob) -> Floats:
+        """Returns the first side's mean state less the second's [layers, hidden], from prompts that alternate sides."""
+        [activations] = self.open(job)
+        states = activations.to_numpy()
+        return np.asarray((states[0::2] - states[1::2]).mean(axis=0, dtype=np.float64))
 
     def read_lens(self, job: LensJob) -> pl.DataFrame:
         self.require([job])

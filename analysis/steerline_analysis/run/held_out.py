@@ -102,6 +102,7 @@ def _specificity_summary(pipeline: Pipeline, trials: ShiftsByTrial) -> SteeringS
     low_set = {question: trials[Trial(spec.terms[0], "amplify", question)] for question in spec.question_kinds}
     high_set = {question: trials[Trial(spec.terms[0], "suppress", question)] for question in spec.question_kinds}
     return SteeringSummary(
+        least_effect=pipeline.least_effect,
         best_layer=choice.best,
         tested_layer=choice.tested,
         zone=choice.zone,

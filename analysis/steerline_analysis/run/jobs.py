@@ -99,15 +99,16 @@ class SweepJob(_StudyJob):
 
 @dataclass(frozen=True)
 class CasesJob(_StudyJob):
-    """Sweeps cases of one steer each, named `<intervention> <vector>`."""
+    """Sweeps named cases of one steer each."""
 
-    choices: Sequence[str]
+    choices: Sequence[str] | Labels
+    """The rating's digits; or a concept's labels, whose spellings are settled by the model's tokenizer."""
     values: Sequence[float]
     vectors: Vectors
     cases: Mapping[str, Steer]
     logprobs: bool
     means_from: str
-    """The hash of the job whose states give the clamps their values. Those vary by rounding, so are not hashed."""
+    """The hash of the job whose states give the steers their alphas. A clamp's varies by rounding, so is not hashed."""
 
     @property
     def steers(self) -> int:
@@ -172,10 +173,15 @@ def readout_jobs(study: Study) -> dict[str, StatesJob]:
         prompts = [concept_prompt(spec, factor, id, text) for id, text in vignettes]
         jobs.append(StatesJob(factor.name + ASKED, prompts, "last"))
     for name in (spec.target.name, *spec.factor_names):
-        prompts = [Prompt(text, id=id) for id, text in _pair_texts(study.pairs[name][:STORY_PAIRS])]
-        jobs.append(StatesJob(name + STORY, prompts, "all"))
+        jobs.append(story_job(study, name))
     jobs.append(StatesJob(VIGNETTES + STORY, [Prompt(text, id=id) for id, text in vignettes], "all"))
     return {job.name: job for job in jobs}
+
+
+def story_job(study: Study, concept: str) -> StatesJob:
+    """Returns the job that reads the mean over the tokens of each side of a concept's first pairs, with no question."""
+    prompts = [Prompt(text, id=id) for id, text in _pair_texts(study.pairs[concept][:STORY_PAIRS])]
+    return StatesJob(concept + STORY, prompts, "all")
 
 
 def _pair_texts(pairs: Sequence[StudyRow]) -> list[tuple[str, str]]:
@@ -189,7 +195,8 @@ def _hashed_form(value: Prompt | Labels | Vectors | Steer) -> object:
         alpha = None if value.op == "clamp" else value.alpha  # see CasesJob.means_from
         return [value.vector, value.layers, value.op, alpha, value.scale, value.positions]
     if isinstance(value, Prompt):
-        return [value.id, value.text, value.messages, value.prefill]
+        content = [value.id, value.text, value.messages, value.prefill]
+        return [*content, value.spans] if value.spans else content
     if isinstance(value, Vectors):
         return value.hash
     return [value.positive, value.negative]

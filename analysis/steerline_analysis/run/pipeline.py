@@ -6,15 +6,15 @@ from functools import cached_property
 
 import numpy as np
 import polars as pl
-from scipy.special import logsumexp
 
 from steerline_analysis.phases.directions import Extraction, extract_directions, filter_pairs, unit_rows
 from steerline_analysis.phases.layer_choice import ByPush, LayerChoice, choose_layer
 from steerline_analysis.phases.purify import Purification, purify_directions
 from steerline_analysis.phases.steering import PURE, PUSHES, assign_sets, vignette_shifts
+from steerline_analysis.run.answers import label_log_odds
 from steerline_analysis.run.folder import RunFolder
+from steerline_analysis.run.interchange_plan import InterchangePlan
 from steerline_analysis.run.jobs import (
-    STORY,
     CasesJob,
     LensJob,
     ReadJob,
@@ -24,11 +24,11 @@ from steerline_analysis.run.jobs import (
     rate_job,
     read_jobs,
     readout_jobs,
+    story_job,
 )
 from steerline_analysis.run.sweep_plan import SweepPlan
 from steerline_analysis.statistics.inference import Floats
 from steerline_analysis.study.file import Concept, PairFilter
-from steerline_analysis.study.prompts import spellings
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.folds import assign_folds
 from steerline_data.store.results import Results
@@ -51,7 +51,8 @@ class ConceptReading:
 class Pipeline:
     """Plans a run's jobs, and applies the phases to their results.
 
-    A study of version 1 asks of the model only what that version did, so that its finished runs stay whole.
+    A study of version 1, and a run of an earlier format, ask of the model only what they did then, so that finished
+    runs stay whole.
     """
 
     def __init__(self, run: RunFolder) -> None:
@@ -63,6 +64,10 @@ class Pipeline:
         self.readout_jobs = readout_jobs(self.study) if self.spec.version > 1 else {}
         self.tested_questions = list(self.spec.question_kinds) if self.spec.version > 1 else []
         """The rating questions under which every direction is tried at the tested layer."""
+        is_current = self.spec.version > 1 and run.manifest.format_version > 2
+        self.has_interchange = is_current and run.manifest.span_fault is None
+        self.least_effect = self.spec.bounds.least_effect if is_current else 0.0
+        """What each factor's push must move the rating by, for a layer to qualify."""
         self.family_of_vignette: dict[str, str] = dict(self.study.vignettes["id", "family"].iter_rows())
         self._specificity: dict[str, dict[str, CasesJob]] = {}
 
@@ -77,6 +82,16 @@ class Pipeline:
         for question in self.tested_questions:
             yield f"Reading the states under the rating of {question}", [self.plan.rated_states(question)]
             yield f"Steering the rating of {question}", list(self.specificity(question).values())
+        if self.has_interchange:
+            yield from self._interchange_stages()
+
+    def _interchange_stages(self) -> Iterator[tuple[str, Sequence[StudyJob]]]:
+        yield "Reading the placebos' stories", [story_job(self.study, name) for name in self.spec.matched_names]
+        plans = self.interchange.values()
+        yield "Measuring each sentence's dose", [plan.sentence_states for plan in plans]
+        yield "Pushing on each sentence, layer by layer", [job for plan in plans for job in plan.screen.jobs.values()]
+        tests = [experiment for plan in plans for experiment in plan.tests]
+        yield "Testing each sentence's best layer", [job for experiment in tests for job in experiment.jobs.values()]
 
     @cached_property
     def readings(self) -> dict[str, ConceptReading]:
@@ -102,11 +117,15 @@ class Pipeline:
         """The target's and the factors' directions from the mean over each story's own tokens. No filter applies."""
         if not self.readout_jobs:
             return {}
-        directions = {}
-        for name in (self.spec.target.name, *self.spec.factor_names):
-            differences = _pair_differences(self.states(self.readout_jobs[name + STORY]))
-            directions[name] = unit_rows(differences.mean(axis=0, dtype=np.float64))
-        return directions
+        return {name: self._story_direction(name) for name in (self.spec.target.name, *self.spec.factor_names)}
+
+    @cached_property
+    def interchange(self) -> dict[str, InterchangePlan]:
+        """Each factor's plan, or none in a run without the interchange."""
+        if not self.has_interchange:
+            return {}
+        directions = self.story_directions | {name: self._story_direction(name) for name in self.spec.matched_names}
+        return {name: InterchangePlan(self.run, name, self.vignettes, directions) for name in self.spec.factor_names}
 
     @cached_property
     def vignettes(self) -> pl.DataFrame:
@@ -141,7 +160,9 @@ class Pipeline:
             for control in self.spec.control_questions
             if f"control.{control.name}-amplify" in self.scan
         }
-        return choose_layer(self.spec, choosing_shifts("scan"), choosing_shifts("random"), matched, controls)
+        return choose_layer(
+            self.spec, choosing_shifts("scan"), choosing_shifts("random"), matched, controls, self.least_effect
+        )
 
     @cached_property
     def controls(self) -> dict[str, SweepJob]:
@@ -165,6 +186,9 @@ class Pipeline:
         sweeps: dict[str, SweepJob | CasesJob] = {**self.scan, **self.controls}
         for question in self.tested_questions:
             sweeps.update(self.specificity(question))
+        for plan in self.interchange.values():
+            for experiment in (plan.screen, *plan.tests):
+                sweeps.update({job.name: job for job in experiment.jobs.values()})
         return sweeps
 
     def states(self, job: ReadJob | StatesJob) -> Floats:
@@ -183,6 +207,9 @@ class Pipeline:
     def shifts(self, job: SweepJob | CasesJob, half: str) -> pl.DataFrame:
         return vignette_shifts(self.sweep(job, half), self.family_of_vignette)
 
+    def _story_direction(self, concept: str) -> Floats:
+        return unit_rows(self.run.mean_difference(story_job(self.study, concept)))
+
     def _read(self, concept: Concept) -> ConceptReading:
         settings = self.spec.settings
         pairs = self.study.pairs[concept.name]
@@ -200,7 +227,8 @@ class Pipeline:
                 "`none`; --as-published sets `strict`), or the concept's question."
             )
 
-        differences = _pair_differences(activations.to_numpy())
+        states = activations.to_numpy()  # each pair's positive side, and then its negative side
+        differences = states[0::2] - states[1::2]
         extraction = extract_directions(differences, kept, folds)
         if not extraction.directions.any():
             raise SteerlineError(f"The two sides of {concept.name}'s pairs give the same states at every layer.")
@@ -235,11 +263,5 @@ class _LabelAnswers:
 def _label_answers(scores: Results, concept: Concept) -> _LabelAnswers:
     table = scores.scan().sort("row").collect()
     logprobs = np.array(table["logprobs"].to_list())  # [prompts, choices]
-    is_positive = np.isin(scores.manifest.request["choices"], spellings(concept.labels.positive))
-    log_odds = logsumexp(logprobs[:, is_positive], axis=1) - logsumexp(logprobs[:, ~is_positive], axis=1)
+    log_odds = label_log_odds(logprobs, scores, concept.labels)
     return _LabelAnswers(log_odds.reshape(-1, 2), table["mass"].to_numpy().reshape(-1, 2))
-
-
-def _pair_differences(states: Floats) -> Floats:
-    """Returns positive less negative, [pairs, layers, hidden], from states that hold each pair's sides in turn."""
-    return states[0::2] - states[1::2]

@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import polars as pl
 
 from steerline_analysis.phases.manipulation import FactorCorrelations, follows_own_factor, follows_truth
-from steerline_analysis.phases.purify import purify_directions
+from steerline_analysis.phases.purify import purify_if_distinct
 from steerline_analysis.phases.regression import project
 from steerline_analysis.run.jobs import ASKED, STORY, readout_vignettes
 from steerline_analysis.run.pipeline import Pipeline
@@ -16,7 +15,6 @@ from steerline_analysis.statistics.inference import Floats
 from steerline_analysis.study.data import levels_of
 from steerline_analysis.study.file import VIGNETTES, StudyFile
 from steerline_analysis.summary_fields import Correlations, ManipulationSummary
-from steerline_data.errors import SteerlineError
 
 
 @dataclass(frozen=True)
@@ -98,9 +96,5 @@ def _projections_on_the_story(pipeline: Pipeline) -> dict[str, Floats]:
     """Returns the target's and the factors' projections [vignettes, layers], on the story's tokens with no question."""
     raw = pipeline.story_directions
     states = pipeline.states(pipeline.readout_jobs[VIGNETTES + STORY])
-    factors = {name: raw[name] for name in pipeline.spec.factor_names}
-    try:
-        pure = purify_directions(factors).directions
-    except SteerlineError:  # factors that share their pairs differ by their questions alone, and get no r here
-        pure = {name: np.zeros_like(directions) for name, directions in factors.items()}
+    pure = purify_if_distinct({name: raw[name] for name in pipeline.spec.factor_names})
     return {name: project(states, directions) for name, directions in (raw | pure).items()}

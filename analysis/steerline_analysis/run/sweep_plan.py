@@ -199,14 +199,19 @@ class SweepPlan:
 
     def _random_vectors(self, count: int, layers: Sequence[int]) -> Vectors:
         _, hidden = next(iter(self.pure.values())).shape
-        # RandomState, since numpy keeps its stream for ever: a stored sweep must still match in years to come.
-        random = np.random.RandomState([self.spec.settings.seed, count])
-        drawn = unit_rows(random.standard_normal((count, len(layers), hidden)))
+        drawn = random_directions(self.spec.settings.seed, count, len(layers), hidden)
         return self.settle(Vectors({f"random-{i}": dict(zip(layers, drawn[i], strict=True)) for i in range(count)}))
 
 
+def random_directions(seed: int, count: int, layers: int, hidden: int) -> Floats:
+    """Returns unit vectors [count, layers, hidden]."""
+    # RandomState, since numpy keeps its stream for ever: a stored sweep must still match in years to come.
+    random = np.random.RandomState([seed, count])
+    return unit_rows(random.standard_normal((count, layers, hidden)))
+
+
 def most_steered_scores(study: Study, layers: int) -> int:
-    """Returns an upper bound on the steered scores of a run, which is known before the ratings are."""
+    """Returns an upper bound on the steered scores of phase IV, which is known before the ratings are."""
     spec = study.spec
     families = len(study.families)
     if spec.settings.steered == "sample":

@@ -21,6 +21,8 @@ Families = NDArray[np.str_]
 
 LEVEL = 0.05
 """Two-sided. Every one-sided question is asked at half of it, so that tests and intervals agree."""
+MIN_UNITS = 10
+"""The fewest pairs or families that a claim is judged on."""
 SIGN_FLIPS = 4095
 """Enumerates every flip of up to 12 families; more families get this many random flips."""
 ALL_FAMILIES = 0
@@ -130,6 +132,23 @@ def clustered_mean(values: Floats, families: Families) -> Estimate:
     mean = values.mean(axis=0)
     residual_sums = family_sums(values - mean, families)  # [families, ...]
     return mean_of(mean + residual_sums * len(residual_sums) / len(values))
+
+
+def ratio_of_means(numerators: Floats, denominators: Floats) -> Interval:
+    """Returns mean(numerators) / mean(denominators), for two measures [units] of the same independent units.
+
+    The interval is Fieller's: every ratio r for which Student's interval of `numerators - r * denominators` holds 0.
+    Its ends solve a quadratic in r. It is bounded only if the denominators' own interval excludes 0, which it must.
+    """
+    units = len(numerators)
+    means = np.array([numerators.mean(), denominators.mean()])
+    covariance_of_means = np.cov(numerators, denominators) / units
+    t = special.stdtrit(units - 1, 1 - LEVEL / 2)
+    # With w = (1, -r), the ends are where (w . means)^2 = t^2 * w' covariance w, that is, a r^2 - 2 b r + c = 0.
+    (c, b), (_, a) = np.outer(means, means) - t**2 * covariance_of_means
+    assert a > 0
+    half_width = np.sqrt(max(b**2 - a * c, 0)) / a  # only rounding makes it negative
+    return Interval(value=float(means[0] / means[1]), low=float(b / a - half_width), high=float(b / a + half_width))
 
 
 def family_sums(values: Floats, families: Families) -> Floats:

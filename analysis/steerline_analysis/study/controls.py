@@ -24,6 +24,6 @@ def missing_controls(spec: StudyFile) -> str | None:
         return None
     upgrade = f"set `version: {FORMAT}`, and " if spec.version < FORMAT else ""
     return (
-        f"The study lacks controls, so claims 7 to 9 cannot be supported: {upgrade}add {'; '.join(additions)}. "
+        f"The study lacks controls, so claims 7 to 10 cannot be supported: {upgrade}add {'; '.join(additions)}. "
         "`steerline study new DIR` writes an example."
     )

@@ -51,7 +51,7 @@ class Study:
             {
                 "id": vignette_id(family, levels),
                 "family": family.id,
-                "text": _vignette_text(family, self.spec.vignettes.slots, levels),
+                "text": " ".join(vignette_sentences(family, self.spec.vignettes.slots, levels)),
                 "truth": self.spec.vignettes.truth_of(levels),
                 "levels": levels,
             }
@@ -151,9 +151,10 @@ def levels_of(vignettes: pl.DataFrame, terms: Sequence[str]) -> dict[str, NDArra
     return {term: vignettes["levels"].struct.field(term).to_numpy() for term in terms}
 
 
-def _vignette_text(family: StudyRow, slots: Sequence[str], levels: Mapping[str, int]) -> str:
+def vignette_sentences(family: StudyRow, slots: Sequence[str], levels: Mapping[str, int]) -> list[str]:
+    """Returns each slot's sentence. Joined with spaces, they are the vignette."""
     columns = [f"{slot}_{levels[slot]}" if slot in levels else slot for slot in slots]
-    return " ".join(family.cells[column] for column in columns)
+    return [family.cells[column] for column in columns]
 
 
 def _family_columns(spec: StudyFile) -> list[str]:

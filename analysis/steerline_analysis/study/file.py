@@ -148,6 +148,9 @@ class Bounds(_Section):
     r2: Share = 0.7
     r_truth: Share = 0.5
     placebo_shift: Positive = 0.5
+    least_effect: Positive = 0.05
+    share: Share = 0.2
+    share_gap: Share = 0.1
 
 
 class Quick(_Section):
@@ -204,6 +207,9 @@ class StudyFile(_Section):
     def terms(self) -> list[str]:
         """The factors and placebos: what is crossed, purified, weighed and steered."""
         return self.factor_names + self.placebo_names
+
+    def factor(self, name: str) -> Concept:
+        return self.factors[self.factor_names.index(name)]
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -280,8 +286,12 @@ def read_study_file(path: Path) -> StudyFile:
 
 
 def to_yaml(spec: StudyFile) -> str:
+    """Returns the file's text. Fields that earlier runs lack are left out at their defaults, so those runs match."""
     fields = spec.model_dump(exclude_none=True)
-    if spec.version == 1:  # written as that version was, so that a run's stored copy does not look changed
+    for bound in ("least_effect", "share", "share_gap"):
+        if fields["bounds"][bound] == Bounds.model_fields[bound].default:
+            del fields["bounds"][bound]
+    if spec.version == 1:
         del fields["matched_placebos"]
         del fields["control_questions"]
         del fields["settings"]["knockout"]

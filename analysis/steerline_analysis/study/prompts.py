@@ -7,14 +7,23 @@ from steerline_analysis.study.file import Concept, ControlQuestion, Rating, Stud
 from steerline_data.prompt import Prompt
 
 QuestionTemplate = Concept | Rating | ControlQuestion
+SENTENCE = "sentence"
+"""The name of the span that a prompt has if its `sentence` is given: a range of the characters of its text."""
 _PLACEHOLDER = re.compile(r"\{(?P<name>[^{}\n]*)\}")
 
 
-def concept_prompt(spec: StudyFile, concept: Concept, id: str, text: str) -> Prompt:
-    return _wrap(spec, concept, id, {"text": text})
+def concept_prompt(spec: StudyFile, concept: Concept, id: str, text: str, sentence: range | None = None) -> Prompt:
+    return _wrap(spec, concept, id, {"text": text}, sentence)
 
 
-def rating_prompt(spec: StudyFile, id: str, text: str, question: str | None = None, reverse: bool = False) -> Prompt:
+def rating_prompt(
+    spec: StudyFile,
+    id: str,
+    text: str,
+    question: str | None = None,
+    reverse: bool = False,
+    sentence: range | None = None,
+) -> Prompt:
     """Returns the text in the target's rating question, or in the control question that `question` names.
 
     `reverse` swaps the digits of the scale's two ends, and nothing else.
@@ -24,7 +33,7 @@ def rating_prompt(spec: StudyFile, id: str, text: str, question: str | None = No
     low, high = min(spec.rating.scale), max(spec.rating.scale)
     if reverse:
         low, high = high, low
-    return _wrap(spec, template, id, {"text": text, "low": str(low), "high": str(high)})
+    return _wrap(spec, template, id, {"text": text, "low": str(low), "high": str(high)}, sentence)
 
 
 def spellings(label: str) -> list[str]:
@@ -74,12 +83,19 @@ def _placeholder_faults(name: str, template: QuestionTemplate, needed: set[str])
         yield f"{name}: {{{unknown}}} is not a placeholder; use {known}"
 
 
-def _wrap(spec: StudyFile, template: QuestionTemplate, id: str, fields: Mapping[str, str]) -> Prompt:
+def _wrap(
+    spec: StudyFile, template: QuestionTemplate, id: str, fields: Mapping[str, str], sentence: range | None
+) -> Prompt:
     question = _fill(template.question, fields)
     answer = _fill(template.answer, fields)
+    spans = {}
+    if sentence:
+        before_text, _, _ = template.question.partition("{text}")
+        text_start = len(_fill(before_text, fields))
+        spans[SENTENCE] = (text_start + sentence.start, text_start + sentence.stop)
     if spec.format == "chat":
-        return Prompt(messages=[{"role": "user", "content": question}], prefill=answer, id=id)
-    return Prompt(f"{question}\n{answer}" if answer else question, id=id)
+        return Prompt(messages=[{"role": "user", "content": question}], prefill=answer, id=id, spans=spans)
+    return Prompt(f"{question}\n{answer}" if answer else question, id=id, spans=spans)
 
 
 def _fill(text: str, fields: Mapping[str, str]) -> str:

@@ -14,11 +14,14 @@ from steerline.runner.task import OnProgress
 from steerline.studies.running import OnLine, OnStageProgress
 from steerline_analysis.report.outputs import write_findings
 from steerline_analysis.run.folder import ModelIdentity, RunFolder
+from steerline_analysis.run.interchange_plan import most_interchange_scores
 from steerline_analysis.run.jobs import CasesJob, LensJob, RateJob, ReadJob, StatesJob, StudyJob, SweepJob
 from steerline_analysis.run.pipeline import Pipeline
 from steerline_analysis.run.sweep_plan import most_steered_scores
+from steerline_analysis.study.contrasts import contrasts_of
 from steerline_analysis.study.data import Study
-from steerline_analysis.study.prompts import spellings
+from steerline_analysis.study.file import Labels
+from steerline_analysis.study.prompts import rating_prompt, spellings
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.prompt import Prompt
 from steerline_data.specs import TemplateOptions
@@ -34,7 +37,8 @@ def finish_run(
     model = ModelIdentity(
         name=info.model, revision=info.revision, dtype=info.dtype, layers=info.layers, hidden=info.hidden
     )
-    run = RunFolder.begin(out, study, model, info.engine, template_options or {}, info.architecture)
+    span_fault = _span_fault(client, study, template_options)
+    run = RunFolder.begin(out, study, model, info.engine, template_options or {}, info.architecture, span_fault)
     pipeline = Pipeline(run)
     for title, stage in pipeline.stages():
         for job in stage:
@@ -42,7 +46,7 @@ def finish_run(
         missing = [job for job in stage if not run.holds(job)]
         if not missing:
             continue
-        line = f"{title}: {_describe_size(client, run, missing)}."
+        line = f"{title}: {_describe_size(client, pipeline, missing)}."
         if len(missing) < len(stage):
             line += f" {len(stage) - len(missing)} of its {len(stage)} jobs are already done."
         log(line)
@@ -51,11 +55,25 @@ def finish_run(
     return write_findings(pipeline)
 
 
-def label_choices(client: Client, job: ReadJob, template_options: TemplateOptions = None) -> list[str]:
-    """Returns the spellings of the job's two labels that are to be scored, positive and negative in turn."""
-    prompt = job.prompts[0]
-    positive = _shortest_spellings(client, prompt, job.labels.positive, template_options)
-    negative = _shortest_spellings(client, prompt, job.labels.negative, template_options)
+def _span_fault(client: Client, study: Study, template_options: TemplateOptions) -> str | None:
+    """Returns why the model's tokenizer or chat template cannot place a sentence, or None if it can."""
+    vignette = contrasts_of(study, study.spec.factor_names[0])[0].high
+    unmarked = rating_prompt(study.spec, vignette.id, vignette.text)
+    marked = rating_prompt(study.spec, vignette.id, vignette.text, sentence=vignette.sentence)
+    client.tokenize([unmarked], template_options=template_options)  # a fault that is not the span's stops the run
+    try:
+        client.tokenize([marked], template_options=template_options)
+    except SteerlineError as error:
+        return str(error)
+    return None
+
+
+def label_choices(
+    client: Client, prompt: Prompt, labels: Labels, template_options: TemplateOptions = None
+) -> list[str]:
+    """Returns the spellings of the two labels that are to be scored after `prompt`, positive and negative in turn."""
+    positive = _shortest_spellings(client, prompt, labels.positive, template_options)
+    negative = _shortest_spellings(client, prompt, labels.negative, template_options)
     choices: list[str] = []
     for spelling in chain.from_iterable(zip_longest(positive, negative)):
         if not spelling:
@@ -67,7 +85,7 @@ def label_choices(client: Client, job: ReadJob, template_options: TemplateOption
         choices.append(spelling)
     if set(positive).isdisjoint(choices) or set(negative).isdisjoint(choices):
         raise SteerlineError(
-            f"the model's tokenizer cannot tell {job.labels.positive!r} from {job.labels.negative!r} after the "
+            f"the model's tokenizer cannot tell {labels.positive!r} from {labels.negative!r} after the "
             "question without changing its last token; end the answer with a whole word, or choose other labels"
         )
     return choices
@@ -85,8 +103,9 @@ def _shortest_spellings(client: Client, prompt: Prompt, label: str, template_opt
     return [spelling for spelling, length in lengths.items() if length == fewest]
 
 
-def _describe_size(client: Client, run: RunFolder, jobs: Sequence[StudyJob]) -> str:
+def _describe_size(client: Client, pipeline: Pipeline, jobs: Sequence[StudyJob]) -> str:
     """Returns the size of a stage's jobs in words. A stage either steers the model, or reads it unsteered."""
+    run = pipeline.run
     prompts = sum(len(job.prompts) for job in jobs)
     if any(isinstance(job, SweepJob | CasesJob | LensJob) for job in jobs):
         scores = sum(len(job.prompts) * job.steers for job in jobs if isinstance(job, SweepJob | CasesJob))
@@ -102,7 +121,10 @@ def _describe_size(client: Client, run: RunFolder, jobs: Sequence[StudyJob]) -> 
     size = f"{prompts:,} prompts of {tokens:,} tokens before shared prefixes"
     size += f", and up to {megabytes:,.0f} MB of activations"
     if any(isinstance(job, ReadJob | RateJob) for job in jobs):
-        size += f". Up to {most_steered_scores(run.study, model.layers):,} steered scores follow"
+        scores = most_steered_scores(run.study, model.layers)
+        if pipeline.has_interchange:
+            scores += most_interchange_scores(run.study)
+        size += f". Up to {scores:,} steered scores follow"
     return size
 
 
@@ -133,7 +155,7 @@ def _do_job(client: Client, run: RunFolder, job: StudyJob, progress: OnProgress)
                 job.prompts,
                 run.path / states_folder,
                 layers="all",
-                choices=label_choices(client, job, options),
+                choices=label_choices(client, job.prompts[0], job.labels, options),
                 scores_out=run.path / scores_folder,
                 template_options=options,
                 progress=progress,
@@ -151,9 +173,12 @@ def _do_job(client: Client, run: RunFolder, job: StudyJob, progress: OnProgress)
         case RateJob():
             client.dump_scores(job.prompts, job.choices, out, template_options=options, progress=progress)
         case CasesJob():
+            choices = job.choices
+            if isinstance(choices, Labels):
+                choices = label_choices(client, job.prompts[0], choices, options)
             client.dump_sweep(
                 job.prompts,
-                job.choices,
+                choices,
                 job.vectors,
                 out,
                 cases={name: [steer] for name, steer in job.cases.items()},

@@ -35,7 +35,7 @@ class StudyRun:
 
     @property
     def claims(self) -> list[dict[str, Any]]:
-        """Returns the paper's claims in order, each with its `number`, `claim` and `verdict`."""
+        """Returns the claims in order, each with its `number`, `claim` and `verdict`."""
         return list(self.summary["claims"])
 
 
@@ -56,7 +56,7 @@ def run_study(
     log: OnLine | None = None,
     progress: OnStageProgress | None = None,
 ) -> StudyRun:
-    """Runs a study's four phases on a model, and writes its tables, figures and report into the folder `out`.
+    """Runs a study on a model, and writes its tables, figures and report into the folder `out`.
 
     `study` is a shipped study's name, a study file, or a folder that holds one. `model` is a client, which stays open,
     or a hub name or a folder, which is launched for this call with `dtype`, `device`, `engine` and `revision`. The

@@ -47,7 +47,9 @@ def check(
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
     encoding: Encoding = None,
 ) -> None:
-    """Find faults in a study's file and data, with no model."""
+    """Find faults in a study's file and data, and say which claims it is too small to decide. It needs no model."""
+    from steerline_analysis.report.claim_texts import claims_of_run
+    from steerline_analysis.report.sizes import too_small_for
     from steerline_analysis.study.data import find_study, read_study
     from steerline_analysis.study.lint import lint_study
 
@@ -63,6 +65,12 @@ def check(
     questions = ", ".join(f"{control.name} ({control.kind})" for control in loaded.spec.control_questions)
     placebos = ", ".join(loaded.spec.matched_names)
     echo(f"Control questions: {questions or 'none'}. Matched placebos: {placebos or 'none'}.")
+    claims = claims_of_run(has_interchange=loaded.spec.version > 1)
+    too_small = too_small_for(claims, loaded)
+    echo(too_small or "It is large enough for a verdict on every claim.")
+    too_small_if_quick = too_small_for(claims, loaded.quick())
+    if too_small_if_quick != too_small:
+        echo(f"Under --quick: {too_small_if_quick}")
     echo(f"Errors: {len(faults)}. Warnings: {len(warnings)}.")
     if faults or (strict and warnings):
         raise typer.Exit(1)
@@ -83,7 +91,7 @@ def run(
     template_option: TemplateOptionTexts = None,
     encoding: Encoding = None,
 ) -> None:
-    """Run the four phases on a model, and write the tables, figures and report."""
+    """Run a study on a model, and write the tables, figures and report."""
     from steerline.studies import run_study
     from steerline_cli.output.findings import print_findings
 
@@ -120,11 +128,11 @@ def compare(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the page and its figures go.")] = Path("comparison"),
 ) -> None:
     """Put runs side by side: heatmaps over relative depth, and the claims."""
-    from steerline_analysis.report.comparison import PAGE, compare_runs
+    from steerline_analysis.report.comparison import PAGE, claims_side_by_side, compare_runs
     from steerline_cli.output.findings import print_claims_side_by_side
 
     summaries, cautions = compare_runs(folders, out)
-    print_claims_side_by_side(summaries)
+    print_claims_side_by_side(claims_side_by_side(summaries))
     for caution in cautions:
         echo(caution)
     echo(f"\nComparison: {out / PAGE}")

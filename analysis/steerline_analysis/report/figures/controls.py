@@ -60,7 +60,7 @@ def design_curves(design: pl.DataFrame, regression: pl.DataFrame, styles: Styles
     figure, axes = panels(len(terms), 3.0, sharey=True)
     for panel, ((name,), betas) in zip(axes, terms.items(), strict=True):
         curve(panel, design.filter(measure="projection", term=name), "weight", "", styles[name], prefix="weight_")
-        panel.plot(betas["layer"], betas["beta"], "--", color=GUIDE, linewidth=1, label="the paper's beta")
+        panel.plot(betas["layer"], betas["beta"], "--", color=GUIDE, linewidth=1, label="the regression's beta")
         in_rating = design.filter(measure="rating", term=name)["weight"].item()
         if in_rating is not None:
             panel.axhline(in_rating, color=GUIDE, linestyle=":", label="weight in the rating, by the design")

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import polars as pl
 from matplotlib.figure import Figure
 
-from steerline_analysis.report.figures import controls, reading, steering, weights
+from steerline_analysis.report.figures import controls, interchange, reading, steering, weights
 from steerline_analysis.report.figures.canvas import SavedFigure, Styles, save, styles
 from steerline_analysis.report.figures.heatmaps import ModelTables, draw_heatmaps
 from steerline_analysis.report.summary import Findings
@@ -14,8 +15,11 @@ from steerline_analysis.study.file import StudyFile
 
 _CHOSEN_LAYER = "9-chosen-layer"
 _DOSE_RESPONSE = "dose-response"
-AT_CHOSEN_LAYER = (_CHOSEN_LAYER, _DOSE_RESPONSE)
-"""The figures that a run has only if a layer qualifies."""
+_SHARE_BY_LAYER = "interchange"
+_SHARES = "interchange-rivals"
+_SEPARATION = "interchange-factors"
+OCCASIONAL_FIGURES = (_CHOSEN_LAYER, _DOSE_RESPONSE, _SHARE_BY_LAYER, _SHARES, _SEPARATION)
+"""The figures that a run has only if a layer qualifies, or only with the interchange."""
 
 
 class _Drawing(NamedTuple):
@@ -29,6 +33,8 @@ def draw_figures(folder: Path, spec: StudyFile, findings: Findings) -> dict[str,
     drawings = _of_every_run(findings, looks)
     if findings.summary["steering"]["best_layer"] is not None:
         drawings |= _at_chosen_layer(spec, findings, looks)
+    if "interchange" in findings.tables:
+        drawings |= _of_the_interchange(spec, findings.tables["interchange"], looks)
     model = findings.summary["model"]
     saved = draw_heatmaps(folder, [ModelTables(model["name"], model["layers"], findings.tables)])
     saved += [save(folder, name, drawing.caption, drawing.draw) for name, drawing in drawings.items()]
@@ -55,7 +61,7 @@ def _of_every_run(findings: Findings, looks: Styles) -> dict[str, _Drawing]:
         ),
         "design": _Drawing(
             "Each term's weight in the target's projection by the factorial design, with 95% intervals, beside the "
-            "paper's beta. Where they part, the beta reflects what the projections share, and not the factor.",
+            "regression's beta. Where they part, the beta reflects what the projections share, and not the factor.",
             lambda: controls.design_curves(tables["design"], tables["regression"], looks),
         ),
         "2-accuracy": _Drawing(
@@ -110,3 +116,27 @@ def _at_chosen_layer(spec: StudyFile, findings: Findings, looks: Styles) -> dict
             lambda: steering.dose_response(findings.tables["dose"], spec.settings.dose.scale, looks),
         ),
     }
+
+
+def _of_the_interchange(spec: StudyFile, table: pl.DataFrame, looks: Styles) -> dict[str, _Drawing]:
+    drawings = {
+        _SHARE_BY_LAYER: _Drawing(
+            "How much of its sentence's effect a push along each factor's direction has, by layer, on the choosing "
+            "families, with 95% intervals. The ceiling is how much still passes through the sentence's tokens at that "
+            "layer. The ring is the best layer's share on the held-out families.",
+            lambda: interchange.share_by_layer(table, looks),
+        ),
+        _SHARES: _Drawing(
+            "Each direction's share at the best layer, on the held-out families, with 95% intervals. All are pushed "
+            "as far as the factor's own, except the whole state. A direction that is used stands clear of the light "
+            "grey bars, which are the matched placebos and random directions.",
+            lambda: interchange.shares_at_best_layer(table, looks),
+        ),
+    }
+    if len(spec.factors) > 1:
+        drawings[_SEPARATION] = _Drawing(
+            "Every factor's direction on each factor's sentence, with 95% intervals. If the factors are separate, a "
+            "sentence's own direction has the longer bar under both questions. On one axis, the bars are alike.",
+            lambda: interchange.separation(table, looks),
+        )
+    return drawings

@@ -1,0 +1,110 @@
+"""The interchange: how much of what a factor's sentence does is done by a push on that sentence's tokens.
+
+    dose   = (mean state of the high sentences - mean state of the low ones) . the factor's direction
+    up     = the answer to the low vignette, with the push added - its answer without
+    down   = the answer to the high vignette - its answer with the push subtracted
+    effect = the answer to the high vignette - the answer to the low one
+    share  = mean of up or down / mean effect
+
+So a push that does what the sentence does has a share of 1, both ways.
+
+A table of *shifts* has a row for each family and `push` (up or down), with its `shift` and the family's `effect`.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from steerline_analysis.statistics.inference import Floats, Interval, mean_of, ratio_of_means
+
+UP = "up"
+DOWN = "down"
+WAYS = (UP, DOWN)
+SCREENED_LAYERS = 8
+NO_SHARE = Interval(value=np.nan, low=np.nan, high=np.nan)
+
+
+@dataclass(frozen=True)
+class Response:
+    """What one push and the real sentence do to one question's answer. The arrays are [families], in one order."""
+
+    families: list[str]
+    shift: Floats
+    effect: Floats
+
+    @classmethod
+    def of(cls, shifts: pl.DataFrame) -> "Response":
+        """Takes a table of shifts. A family that was pushed both ways counts once, with its mean."""
+        by_family = shifts.group_by("family").agg(pl.mean("shift", "effect")).sort("family")
+        return cls(by_family["family"].to_list(), by_family["shift"].to_numpy(), by_family["effect"].to_numpy())
+
+    def sentence_effect(self) -> Interval:
+        effect = mean_of(self.effect)
+        return Interval(value=float(effect.value), low=float(effect.low), high=float(effect.high))
+
+
+def screened_layers(usable: Sequence[int]) -> list[int]:
+    """Returns the middle layer of each of eight equal bands: of 32 layers, these are 2, 6, ... 30."""
+    middles = (np.arange(SCREENED_LAYERS) + 0.5) / SCREENED_LAYERS
+    return sorted({usable[int(middle * len(usable))] for middle in middles})
+
+
+def strongest_layer(shifts: pl.DataFrame) -> int:
+    """Returns the `layer` at which a push moves the rating furthest the way that the sentence moves it."""
+    sentence_sign = np.sign(Response.of(shifts).effect.mean())
+    by_layer = shifts.group_by("layer").agg(pl.mean("shift")).sort("layer")
+    strongest = np.argmax(sentence_sign * by_layer["shift"].to_numpy())
+    return int(by_layer["layer"][int(strongest)])
+
+
+def sentence_matters(response: Response, least_effect: float) -> bool:
+    """Returns whether the sentence moves the answer enough to divide by: by `least_effect`, and beyond chance."""
+    if len(response.families) < 2:
+        return False
+    effect = response.sentence_effect()
+    excludes_zero = effect["low"] > 0 or effect["high"] < 0
+    return excludes_zero and abs(effect["value"]) >= least_effect
+
+
+def share(response: Response, least_effect: float) -> Interval:
+    if not sentence_matters(response, least_effect):
+        return NO_SHARE
+    return ratio_of_means(response.shift, response.effect)
+
+
+def lead(own: Response, rival: Response, least_effect: float) -> Interval:
+    """Returns one push's share less a rival's, paired by family. The rival counts whichever way it moves the answer."""
+    assert own.families == rival.families
+    if not sentence_matters(own, least_effect):
+        return NO_SHARE
+    leads = [ratio_of_means(own.shift - sign * rival.shift, own.effect) for sign in (1, -1)]
+    return _bound_by_bound(min, leads)
+
+
+def excess(on_control: Response, on_target: Response, least_effect: float) -> Interval:
+    """Returns how much further a push moves a control question than the sentence does, whichever way each moves it.
+
+    The sentence may well leave a control question where it is, so the unit is its effect on the target's rating.
+    """
+    assert on_control.families == on_target.families
+    if not sentence_matters(on_target, least_effect):
+        return NO_SHARE
+    allowed = _turned_positive(on_control.effect)
+    unit = _turned_positive(on_target.effect)
+    excesses = [ratio_of_means(sign * on_control.shift - allowed, unit) for sign in (1, -1)]
+    return _bound_by_bound(max, excesses)
+
+
+def _turned_positive(effects: Floats) -> Floats:
+    """Returns the families' effects, all with their signs changed if their mean is negative."""
+    return -effects if effects.mean() < 0 else effects
+
+
+def _bound_by_bound(pick: Callable[[list[float]], float], intervals: Sequence[Interval]) -> Interval:
+    return Interval(
+        value=pick([interval["value"] for interval in intervals]),
+        low=pick([interval["low"] for interval in intervals]),
+        high=pick([interval["high"] for interval in intervals]),
+    )

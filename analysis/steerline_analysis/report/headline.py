@@ -1,0 +1,90 @@
+"""A run's findings in three or four sentences, for a reader who knows the study's topic and not its method."""
+
+from collections.abc import Sequence
+
+from steerline_analysis.report.checks import rating_r_with_truth
+from steerline_analysis.report.claim_texts import Claim
+from steerline_analysis.report.sizes import too_small_for
+from steerline_analysis.report.wording import listing, number
+from steerline_analysis.study.data import Study
+from steerline_analysis.study.file import StudyFile
+from steerline_analysis.summary_fields import JudgedClaim, Measurements, Verdict
+
+_MOST_SENTENCES = 4
+
+
+def headline(study: Study, summary: Measurements, claims: Sequence[JudgedClaim]) -> list[str]:
+    """Returns the first four of these that the run has: the task, use, separation, size, steering and reading."""
+    spec = study.spec
+    judged = {Claim(claim["number"]): claim for claim in claims}
+    sentences = [_task(spec, summary)]
+    if Claim.USED in judged:
+        sentences += [_shares(summary), _use(spec, judged[Claim.USED], judged[Claim.SEPARATE])]
+    if too_small := too_small_for(judged, study):
+        sentences.append(too_small)
+    sentences.append(_steering(spec, judged[Claim.STEERABLE]["verdict"]))
+    sentences.append(_reading(spec, summary))
+    return sentences[:_MOST_SENTENCES]
+
+
+def _task(spec: StudyFile, summary: Measurements) -> str:
+    terms = summary["weights"]["design"]["rating"]
+    effects = listing(f"{number(terms[name]['effect']['value'])} for {name}" for name in spec.factor_names)
+    follows = "follows" if rating_r_with_truth(summary)["passes"] else "is not shown to follow"
+    scale = f"{spec.rating.scale[0]} to {spec.rating.scale[-1]}"
+    return (
+        f"The model's rating of {spec.target.name}, from {scale}, {follows} the stories: changing a factor's sentence "
+        f"moves it by {effects}."
+    )
+
+
+def _shares(summary: Measurements) -> str:
+    with_share = {name: found for name, found in summary["interchange"].items() if found["has_share"]}
+    without = [name for name in summary["interchange"] if name not in with_share]
+    if not with_share:
+        return "No factor's sentence is shown to move it enough for a push inside the model to be compared with it."
+    shares = listing(
+        f"{_percent(found['share']['value'])} for {name} "
+        f"({_percent(found['share']['low'])} to {_percent(found['share']['high'])}, at layer {found['layer']})"
+        for name, found in with_share.items()
+    )
+    unmeasured = f"; the sentence for {listing(without)} is not shown to do enough to compare with" if without else ""
+    return f"Of a sentence's effect, a push along the factor's direction inside the model gives {shares}{unmeasured}."
+
+
+def _percent(share: float) -> str:
+    return f"{round(100 * share)}%"
+
+
+def _use(spec: StudyFile, used: JudgedClaim, separate: JudgedClaim) -> str:
+    wordings = {
+        "supported": "the model uses the direction for {}",
+        "not supported": "the direction for {} fails the test of use",
+        "inconclusive": "it is not settled whether the model uses the direction for {}",
+    }
+    clauses = []
+    for verdict, wording in wordings.items():
+        if factors := [name for name in spec.factor_names if used["by_factor"][name] == verdict]:
+            clauses.append(wording.format(" and for ".join(factors)))
+    separations = {
+        "supported": "it keeps the factors apart",
+        "not supported": "it does not keep the factors apart, as one direction serves for another",
+        "inconclusive": "whether it keeps the factors apart is open",
+    }
+    if separate["verdict"] in separations:
+        clauses.append(separations[separate["verdict"]])
+    sentence = "; ".join(clauses)
+    return f"{sentence[0].upper()}{sentence[1:]}."
+
+
+def _steering(spec: StudyFile, verdict: Verdict) -> str:
+    steers = {"supported": "steers", "not supported": "does not steer", "inconclusive": "is not shown to steer"}
+    return f"A fixed push on the prompt's last token {steers[verdict]} {spec.target.name} in particular."
+
+
+def _reading(spec: StudyFile, summary: Measurements) -> str:
+    starts = [summary["reading"][name]["readable_from"] for name in (spec.target.name, *spec.terms)]
+    of_readable = [start for start in starts if start is not None]
+    if len(of_readable) < len(starts):
+        return "Not every concept can be read well from the model's states."
+    return f"Every concept can be read from the model's states, from layer {max(of_readable)} on."

@@ -1,0 +1,68 @@
+"""The evidence for claims 10 and 11, from the interchange."""
+
+from collections.abc import Sequence
+
+from steerline_analysis.report.checks import above, below, never_failing
+from steerline_analysis.report.verdicts import Evidence
+from steerline_analysis.report.wording import interval
+from steerline_analysis.study.controls import missing_controls
+from steerline_analysis.study.file import StudyFile
+from steerline_analysis.summary_fields import ClaimCheck, ManipulationCheck, Measurements
+
+
+def directions_are_used(spec: StudyFile, summary: Measurements, factors: Sequence[str] | None = None) -> Evidence:
+    """Returns the evidence for claim 10, about these `factors` or else all."""
+    checks = []
+    rests_on = []
+    for factor in factors or spec.factor_names:
+        checks += _use_checks(spec, summary, factor)
+        rests_on.append(_sentence_moves_the_rating(spec, summary, factor))
+    return Evidence(checks, rests_on, missing_controls(spec))
+
+
+def factors_are_separate(spec: StudyFile, summary: Measurements) -> Evidence:
+    """Returns the evidence for claim 11."""
+    checks = []
+    rests_on = []
+    for factor, found in summary["interchange"].items():
+        for lead in found["over_factors_when_asked"]:
+            subject = f"{factor}'s lead over {lead['rival']} in the answer about {factor}"
+            checks.append(above(subject, lead, spec.bounds.share_gap))
+        # A model with two factors may still let either one raise the rating from any sentence, so this refutes nothing.
+        for lead in found["over_factors"]:
+            subject = f"{factor}'s lead over {lead['rival']} in the rating"
+            checks.append(never_failing(above(subject, lead, 0)))
+        rests_on.append(_sentence_moves_the_rating(spec, summary, factor))
+        rests_on.append(_direction_moves_its_own_answer(spec, summary, factor))
+    return Evidence(checks, rests_on)
+
+
+def _use_checks(spec: StudyFile, summary: Measurements, factor: str) -> list[ClaimCheck]:
+    found = summary["interchange"][factor]
+    checks = []
+    for way, share in found["ways"].items():
+        checks.append(above(f"{factor}'s share when pushed {way}", share, spec.bounds.share))
+    for lead in found["over_placebos"]:
+        checks.append(above(f"{factor}'s lead over {lead['rival']} when pushed {lead['way']}", lead, 0))
+    for question, excess in found["excess"].items():
+        checks.append(below(f"{factor}'s excess over its sentence on {question}", excess, spec.bounds.share_gap))
+    return checks
+
+
+def _sentence_moves_the_rating(spec: StudyFile, summary: Measurements, factor: str) -> ManipulationCheck:
+    found = summary["interchange"][factor]
+    return ManipulationCheck(
+        name=f"the sentence about {factor} moves the rating",
+        figures=f"by {interval(found['effect'])} points, to be beyond chance and {spec.bounds.least_effect:g} or more",
+        passes=found["has_share"],
+    )
+
+
+def _direction_moves_its_own_answer(spec: StudyFile, summary: Measurements, factor: str) -> ManipulationCheck:
+    """Two directions that do nothing do equally much, and would pass for one axis."""
+    share = summary["interchange"][factor]["own_question"]
+    return ManipulationCheck(
+        name=f"a push on {factor} moves the answer about {factor}",
+        figures=f"its share is {interval(share)}, to be wholly above {spec.bounds.share_gap:g}",
+        passes=share["low"] > spec.bounds.share_gap,
+    )
