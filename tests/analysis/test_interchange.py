@@ -93,7 +93,7 @@ def test_a_used_direction_is_found_at_its_layer_and_share_and_its_rivals_have_no
     screen = used.tables["interchange"].filter(half="choose", concept="spark")
     assert screen["share"].to_list() == pytest.approx(World().used["spark"], abs=0.12)
     shares = held_out_shares(used, "spark")
-    rivals = ["fuel", "fuel.pure", *MATCHED, "random.0", "random.1", "random.2"]
+    rivals = ["fuel", *MATCHED, "random.0", "random.1", "random.2"]
     assert set(shares) == {"spark", "state", "spark.pure", *rivals}
     assert [shares[name] for name in ("spark", "state", "spark.pure")] == pytest.approx([0.8] * 3, abs=0.12)
     assert max(abs(shares[name]) for name in rivals) < 0.3

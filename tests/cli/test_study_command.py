@@ -10,8 +10,10 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 import pytest
+import transformers
 import yaml
 from polars.testing import assert_frame_equal
+from tokenizers import processors
 from typer.testing import CliRunner
 
 import steerline as sl
@@ -22,6 +24,8 @@ from steerline_analysis.study.contrasts import contrasts_of
 from steerline_analysis.study.data import load_study
 from steerline_cli.commands.study import app
 from steerline_data.errors import SteerlineError
+from support.forked import forked_server
+from support.planted import MATCHED, write_rows, write_study
 from support.serving import COMMAND
 
 pytestmark = pytest.mark.filterwarnings("ignore::steerline_data.errors.LowMassWarning")
@@ -286,6 +290,41 @@ def test_the_interchange_agrees_with_direct_calls_to_the_model(finished, client)
         assert abs(stored["shift"]) > 1e-4
         assert (stored["shift"], stored["effect"]) == pytest.approx((np.mean(shifts), np.mean(effects)), abs=1e-5)
         assert abs(stored["dose"]) == pytest.approx(np.linalg.norm(push), rel=1e-3)
+
+
+def run_of_a_tiny_study(study, model, out):
+    with forked_server(model) as server, sl.connect(server.address) as client:
+        return sl.run_study(study, client, out=out)
+
+
+def test_a_placebo_whose_stories_are_single_tokens_is_pushed_without_a_start_token_of_the_models(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model(), tmp_path / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer.backend_tokenizer.post_processor = processors.ByteLevel(trim_offsets=False)
+    tokenizer.save_pretrained(model)
+    study = write_study(tmp_path / "study", pairs=5, families=4, settings={"filter": "none"})
+    letters = [{"positive": letter.upper(), "negative": letter} for letter in "abcde"]
+    write_rows(study.parent / f"{MATCHED[0]}.csv", letters)
+    run = run_of_a_tiny_study(study, model, tmp_path / "run")
+    assert read_table(run.folder, "interchange").filter(concept=MATCHED[0])["shift"].abs().min() > 0
+
+
+def test_a_factor_called_state_is_not_taken_for_the_ceiling(client, tmp_path):
+    study = write_study(tmp_path / "study", pairs=5, families=4, factors=["state"], settings={"filter": "none"})
+    run = sl.run_study(study, client, out=tmp_path / "run")
+    tested = read_table(run.folder, "interchange").filter(half="test", kind="target")
+    shift_of = dict(tested["role", "shift"].iter_rows())
+    assert tested["concept"].to_list()[:2] == ["state", "the state"]
+    assert shift_of["own"] != shift_of["state"]
+
+
+def test_a_tokenizer_that_cannot_place_a_sentence_gets_the_other_claims_and_is_told_why(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model(), tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
+    transformers.ByT5Tokenizer(extra_ids=0).save_pretrained(model)
+    study = write_study(tmp_path / "study", pairs=5, families=4, settings={"filter": "none"})
+    run = run_of_a_tiny_study(study, model, tmp_path / "run")
+    assert [claim["number"] for claim in run.claims] == list(range(1, 10))
+    assert "Claims 10 and 11 are not judged, as this model cannot be pushed on a sentence" in run.report.read_text()
 
 
 def test_a_broken_run_resumes_a_new_dose_repeats_only_sweeps_and_the_two_compare(finished, server, tmp_path):

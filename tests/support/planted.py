@@ -484,7 +484,7 @@ class Decoy(NamedTuple):
 
 _WIDE = World(hidden=192)  # in a narrow model, random directions rival a knockout
 REAL = replace(_WIDE, answer_word=0.5, any_rating={"yes": [0, 0, 0.5, 2]}, tone=0)
-"""Both factors are used: they build the target and steer it, beside a push of the answer word that raises any rating."""
+"""Both factors build the target and steer it, beside a push of the answer word that raises any rating."""
 LOOK_ALIKES = {
     "a direction that raises every rating": Decoy(
         replace(_WIDE, answer_word=1, any_rating={"yes": [0, 0, 5, 4]}, gains={}),

@@ -3,7 +3,7 @@
     stage    families                     questions            directions
     screen   choosing, each pushed        the target's         the factor's own, and the whole state,
              one way                                           at the screened layers
-    test     held-out, pushed both ways   the target's         those two, the other factors', the purified ones,
+    test     held-out, pushed both ways   the target's         those two, its own purified, the other factors',
                                                                the matched placebos' and random ones
              some of those                the controls'        the factor's own
                                           the factor's own     every factor's
@@ -187,14 +187,14 @@ class InterchangePlan:
         return Push(concept, role, self.layer, direction, self._own_push(self.layer).length)
 
     def _purified_pushes(self) -> list[Push]:
+        """Returns the push along what is left of the factor's direction without the others', if anything is."""
         if len(self.spec.factors) == 1:
             return []
         purified = purify_if_distinct({name: self._directions[name] for name in self.spec.factor_names})
-        return [
-            self._rival_push(name + PURE, "purified", directions[self.layer])
-            for name, directions in purified.items()
-            if directions[self.layer].any()
-        ]
+        direction = purified[self.factor][self.layer]
+        if not direction.any():
+            return []
+        return [self._rival_push(self.factor + PURE, "purified", direction)]
 
     def _placebo_pushes(self) -> list[Push]:
         pushes = []
@@ -282,7 +282,7 @@ def most_interchange_scores(study: Study) -> int:
     held_out = len(study.families) - choosing
     # Each of these counts pushes on one vignette.
     screening = 2 * SCREENED_LAYERS  # the factor's own direction, and the state
-    on_target = 1 + 2 * factors + len(spec.matched_placebos) + RANDOM_DIRECTIONS  # the state; raw and purified factors
+    on_target = 2 + factors + len(spec.matched_placebos) + RANDOM_DIRECTIONS  # with the state, and the purified
     further = len(spec.control_questions) + 2 * factors - 1
     testing = held_out * on_target + _families_asked_further(held_out) * further
     return factors * (choosing * screening + len(WAYS) * testing)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 
 import numpy as np
 import polars as pl
@@ -91,6 +92,8 @@ class Pipeline:
         yield "Measuring each sentence's dose", [plan.sentence_states for plan in plans]
         yield "Pushing on each sentence, layer by layer", [job for plan in plans for job in plan.screen.jobs.values()]
         tests = [experiment for plan in plans for experiment in plan.tests]
+        # Under one question the factors share vignettes, which the server's cache then still holds.
+        tests.sort(key=attrgetter("question"))
         yield "Testing each sentence's best layer", [job for experiment in tests for job in experiment.jobs.values()]
 
     @cached_property

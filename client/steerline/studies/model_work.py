@@ -168,6 +168,8 @@ def _do_job(client: Client, run: RunFolder, job: StudyJob, progress: OnProgress)
                 positions=job.positions,
                 pool="mean",
                 template_options=options,
+                # A mean leaves out position 0, which is all that a story of one token has.
+                bos=any(tokens.count == 1 for tokens in client.tokenize(job.prompts, template_options=options)),
                 progress=progress,
             )
         case RateJob():
