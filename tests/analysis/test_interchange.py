@@ -149,17 +149,18 @@ def test_separate_factors_that_raise_the_rating_from_any_sentence_are_not_called
 
 
 @pytest.mark.parametrize(
-    ("changes", "check"),
+    ("changes", "check", "reason"),
     [
-        ({"carried": {"size": [-2] * 4}}, "lead over size"),
-        ({"tone": 0, "spill": 0.5}, "excess over its sentence"),
-        ({"used": dict.fromkeys(("spark", "fuel"), (0.1,) * 4)}, "share when pushed"),
+        ({"carried": {"size": [-2] * 4}}, "lead over size", "the direction size does more"),
+        ({"tone": 0, "spill": 0.5}, "excess over its sentence", "further than the sentence does"),
+        ({"used": dict.fromkeys(("spark", "fuel"), (0.1,) * 4)}, "share when pushed", "when pushed up or down"),
     ],
 )
-def test_a_stronger_placebo_a_moved_control_or_a_small_share_fails_claim_10(study, changes, check):
+def test_a_stronger_placebo_a_moved_control_or_a_small_share_fails_claim_10(study, changes, check, reason):
     findings = findings_of(replace(REAL, **changes), study)
     assert verdicts(findings)[10] == "not supported"
     assert all(check in text for text in failed_checks(findings, 10))
+    assert reason in findings.summary["headline"][2]
 
 
 def test_a_direction_that_works_one_way_only_fails_claim_10(study):
@@ -171,6 +172,7 @@ def test_a_direction_that_works_one_way_only_fails_claim_10(study):
     assert findings.summary["interchange"]["spark"]["share"]["value"] > 0.3
     assert failed_checks(findings, 10)
     assert all("pushed down" in text for text in failed_checks(findings, 10))
+    assert "spark fails the test of use, as it does too little when pushed down" in findings.summary["headline"][2]
 
 
 def test_a_factor_that_the_rating_ignores_has_no_share_and_leaves_the_other_its_verdict(study):

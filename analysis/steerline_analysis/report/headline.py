@@ -7,8 +7,8 @@ from steerline_analysis.report.claim_texts import Claim
 from steerline_analysis.report.sizes import too_small_for
 from steerline_analysis.report.wording import listing, number
 from steerline_analysis.study.data import Study
-from steerline_analysis.study.file import StudyFile
-from steerline_analysis.summary_fields import JudgedClaim, Measurements, Verdict
+from steerline_analysis.study.file import Bounds, StudyFile
+from steerline_analysis.summary_fields import FactorInterchange, JudgedClaim, Measurements, Verdict
 
 _MOST_SENTENCES = 4
 
@@ -19,7 +19,7 @@ def headline(study: Study, summary: Measurements, claims: Sequence[JudgedClaim])
     judged = {Claim(claim["number"]): claim for claim in claims}
     sentences = [_task(spec, summary)]
     if Claim.USED in judged:
-        sentences += [_shares(summary), _use(spec, judged[Claim.USED], judged[Claim.SEPARATE])]
+        sentences += [_shares(summary), _use(spec, summary, judged[Claim.USED], judged[Claim.SEPARATE])]
     if too_small := too_small_for(judged, study):
         sentences.append(too_small)
     sentences.append(_steering(spec, judged[Claim.STEERABLE]["verdict"]))
@@ -56,16 +56,19 @@ def _percent(share: float) -> str:
     return f"{round(100 * share)}%"
 
 
-def _use(spec: StudyFile, used: JudgedClaim, separate: JudgedClaim) -> str:
+def _use(spec: StudyFile, summary: Measurements, used: JudgedClaim, separate: JudgedClaim) -> str:
     wordings = {
         "supported": "the model uses the direction for {}",
-        "not supported": "the direction for {} fails the test of use",
         "inconclusive": "it is not settled whether the model uses the direction for {}",
     }
     clauses = []
     for verdict, wording in wordings.items():
         if factors := [name for name in spec.factor_names if used["by_factor"][name] == verdict]:
             clauses.append(wording.format(" and for ".join(factors)))
+    for name in spec.factor_names:
+        if used["by_factor"][name] == "not supported":
+            fault = _fault(summary["interchange"][name], spec.bounds)
+            clauses.append(f"the direction for {name} fails the test of use, as {fault}")
     separations = {
         "supported": "it keeps the factors apart",
         "not supported": "it does not keep the factors apart, as one direction serves for another",
@@ -75,6 +78,17 @@ def _use(spec: StudyFile, used: JudgedClaim, separate: JudgedClaim) -> str:
         clauses.append(separations[separate["verdict"]])
     sentence = "; ".join(clauses)
     return f"{sentence[0].upper()}{sentence[1:]}."
+
+
+def _fault(found: FactorInterchange, bounds: Bounds) -> str:
+    """Returns the first reason that a direction fails claim 10, as a clause."""
+    weak_ways = [way for way, share in found["ways"].items() if share["high"] < bounds.share]
+    if weak_ways:
+        return f"it does too little when pushed {' or '.join(weak_ways)}"
+    stronger = [lead["rival"] for lead in found["over_placebos"] if lead["high"] < 0]
+    if stronger:
+        return f"the direction {stronger[0]} does more"
+    return "it moves an unrelated or opposite rating further than the sentence does"
 
 
 def _steering(spec: StudyFile, verdict: Verdict) -> str:

@@ -148,7 +148,7 @@ class Bounds(_Section):
     r2: Share = 0.7
     r_truth: Share = 0.5
     placebo_shift: Positive = 0.5
-    least_effect: Positive = 0.05
+    least_effect: Annotated[float, Field(ge=0)] = 0.05
     share: Share = 0.2
     share_gap: Share = 0.1
 
