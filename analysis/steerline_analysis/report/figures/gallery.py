@@ -122,15 +122,15 @@ def _of_the_interchange(spec: StudyFile, table: pl.DataFrame, looks: Styles) -> 
     drawings = {
         _SHARE_BY_LAYER: _Drawing(
             "How much of its sentence's effect a push along each factor's direction has, by layer, on the choosing "
-            "families, with 95% intervals. The ceiling is how much still passes through the sentence's tokens at that "
-            "layer. The ring is the best layer's share on the held-out families.",
+            "families, with 95% intervals. The ceiling is what the whole mean difference of the two sentences' states "
+            "does, added in the same way. The ring is the best layer's share on the held-out families.",
             lambda: interchange.share_by_layer(table, looks),
         ),
         _SHARES: _Drawing(
             "Each direction's share at the best layer, on the held-out families, with 95% intervals. All are pushed "
-            "as far as the factor's own, except the whole state. A direction that is used stands clear of the light "
-            "grey bars, which are the matched placebos and random directions.",
-            lambda: interchange.shares_at_best_layer(table, looks),
+            "as far as the factor's own, except the whole state. A direction that is used passes the dotted bound "
+            "both ways, and stands clear of the light grey bars, which are the matched placebos and random directions.",
+            lambda: interchange.shares_at_best_layer(table, spec.bounds.share, looks),
         ),
     }
     if len(spec.factors) > 1:

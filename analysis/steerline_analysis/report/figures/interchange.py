@@ -1,12 +1,14 @@
-"""Figures of the interchange. Each has a panel for each factor's sentence."""
+"""Figures of the interchange. Each factor's sentence has panels of its own."""
 
 from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
 import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from steerline_analysis.phases.interchange import WAYS
 from steerline_analysis.report.figures.canvas import GUIDE, Styles, curve, layer_axis, legend, panels, zero_line
 
 _SHARE = "share of the sentence's effect"
@@ -36,14 +38,17 @@ def share_by_layer(table: pl.DataFrame, styles: Styles) -> Figure:
     return figure
 
 
-def shares_at_best_layer(table: pl.DataFrame, styles: Styles) -> Figure:
-    """Draws every direction's share of the rating, on the held-out families."""
+def shares_at_best_layer(table: pl.DataFrame, bound: float, styles: Styles) -> Figure:
+    """Draws every direction's share of the rating on the held-out families, pushed up and pushed down."""
     by_factor = table.filter(half="test", kind="target").partition_by("factor", as_dict=True)
     directions = max(len(rows) for rows in by_factor.values())
-    figure, axes = panels(len(by_factor), 0.6 + 0.25 * directions, columns=2, sharex=True)
-    for panel, ((factor,), rows) in zip(axes, by_factor.items(), strict=True):
-        _bars(panel, rows, rows["concept"].to_list(), styles)
-        panel.set_title(f"the sentence about {factor}, at layer {rows['layer'][0]}")
+    figure, axes = panels(len(by_factor) * len(WAYS), 0.8 + 0.22 * directions, columns=len(WAYS), sharex=True)
+    for panel, (((factor,), rows), way) in zip(axes, product(by_factor.items(), WAYS), strict=True):
+        one_way = rows.with_columns(share=way, low=f"{way}_low", high=f"{way}_high")
+        labels = ["whole state" if role == "state" else concept for concept, role in rows["concept", "role"].rows()]
+        _bars(panel, one_way, labels, styles)
+        panel.axvline(bound, color=GUIDE, linestyle=":", linewidth=1)
+        panel.set_title(f"the sentence about {factor}, pushed {way} at layer {rows['layer'][0]}")
     return figure
 
 
