@@ -200,6 +200,10 @@ class FactorInterchange(TypedDict):
 
     layer: int
     families: int
+    accuracy: Interval
+    """How well the factor's direction there reads the pairs, each left out of it in turn."""
+    dose: Interval
+    """How far the real sentence moves the states along that direction, in the choosing families."""
     effect: Interval
     """What the real sentence does to the target's rating, in points."""
     has_share: bool

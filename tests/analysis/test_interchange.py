@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 import pytest
+import yaml
 
 from steerline_analysis.phases.interchange import Response, excess, lead, screened_layers, share
 from steerline_analysis.report.claim_texts import Claim
@@ -59,8 +60,9 @@ def test_shares_leads_and_excesses_do_not_depend_on_which_way_the_sentence_moves
     assert share(response(0.6), 0.05)["value"] == pytest.approx(0.6)
     for rival_sign in (1, -1):
         assert lead(response(0.6), response(0.2 * rival_sign), 0.05)["value"] == pytest.approx(0.4)
-        on_control = response(0.3 * rival_sign, of_effect=-0.1)
-        assert excess(on_control, response(0.6), 0.05)["value"] == pytest.approx(0.2)
+    for shift, wanted in ((-0.3, 0.2), (-0.1, 0), (-0.08, -0.02), (0.1, 0.1)):
+        on_control = response(shift, of_effect=-0.1)
+        assert excess(on_control, response(0.6), 0.05)["value"] == pytest.approx(wanted)
 
 
 @pytest.mark.parametrize("effect", [[0.03, 0.04, 0.03, 0.04], [2, -1, 3, -2], [1]], ids=["small", "unsure", "alone"])
@@ -88,6 +90,24 @@ def test_a_contrast_differs_in_its_marked_sentence_alone_where_the_other_factor_
                 assert prompt.messages[0]["content"][start:stop] == family.cells[f"{factor}_{level}"]
 
 
+def test_contrasts_come_from_contexts_in_which_the_factor_works_one_way(tmp_path):
+    either_but_not_both = [
+        {"when": {"spark": 1, "fuel": 1}, "value": 1},
+        {"when": {"spark": 0, "fuel": 0}, "value": 1},
+        {"value": 5},
+    ]
+    vignettes = {"families": "families.csv", "slots": ["scene", "spark", "fuel", "hue"], "truth": either_but_not_both}
+    study = load_study(write_study(tmp_path, vignettes=vignettes))
+    truth_of = dict(study.vignettes["id", "truth"].iter_rows())
+    differences = {truth_of[contrast.high.id] - truth_of[contrast.low.id] for contrast in contrasts_of(study, "spark")}
+    assert len(differences) == 1
+
+
+def test_a_runs_copy_of_the_study_keeps_the_bounds_that_were_fixed_beforehand():
+    party = load_study(find_study("party"))
+    assert yaml.safe_load(party.files()["study.yaml"])["bounds"] == party.spec.bounds.model_dump()
+
+
 def test_a_used_direction_is_found_at_its_layer_and_share_and_its_rivals_have_none(used):
     assert {name: found["layer"] for name, found in used.summary["interchange"].items()} == {"spark": 1, "fuel": 2}
     screen = used.tables["interchange"].filter(half="choose", concept="spark")
@@ -100,7 +120,7 @@ def test_a_used_direction_is_found_at_its_layer_and_share_and_its_rivals_have_no
     assert held_out_shares(used, "spark", question="spark")["spark"] == pytest.approx(0.8, abs=0.12)
     assert (verdicts(used)[10], verdicts(used)[11]) == ("supported", "supported")
     assert used.summary["headline"][2] == (
-        "The model uses the direction for spark and for fuel; it keeps the factors apart."
+        "The model uses the direction for spark and for fuel; the model keeps the factors apart."
     )
 
 
@@ -142,6 +162,26 @@ def test_two_factors_on_one_axis_are_used_and_are_not_separate(study):
     assert (verdicts(findings)[10], verdicts(findings)[11]) == ("supported", "not supported")
 
 
+def test_separate_factors_whose_directions_do_little_are_not_called_one(study):
+    findings = findings_of(World(used=dict.fromkeys(("spark", "fuel"), (0.18,) * 4)), study)
+    assert 0.1 < findings.summary["interchange"]["spark"]["own_question"]["low"] < 0.2
+    assert "a push on spark moves the answer about spark" in findings.summary["claims"][10]["why"][0]
+
+
+@pytest.mark.parametrize(
+    ("scale", "reason"), [(0, "spark reads held-out pairs"), (-1, "spark moves the states along its direction")]
+)
+def test_a_direction_that_is_noise_or_points_against_the_sentence_settles_nothing(study, scale, reason):
+    class OtherStories(World):
+        def _pair_states(self, job, noise):
+            states = super()._pair_states(job, noise)
+            return noise + scale * (states - noise) if job.name == "spark.story" else states
+
+    claim = findings_of(OtherStories(), study).summary["claims"][9]
+    assert claim["by_factor"] == {"spark": "inconclusive", "fuel": "supported"}
+    assert reason in claim["why"][0]
+
+
 def test_separate_factors_that_raise_the_rating_from_any_sentence_are_not_called_one(study):
     findings = findings_of(World(carried={"fuel": [2, 2, 2, 0]}), study)
     assert findings.summary["interchange"]["spark"]["over_factors"][0]["high"] < 0
@@ -152,7 +192,7 @@ def test_separate_factors_that_raise_the_rating_from_any_sentence_are_not_called
     ("changes", "check", "reason"),
     [
         ({"carried": {"size": [-2] * 4}}, "lead over size", "the direction size does more"),
-        ({"tone": 0, "spill": 0.5}, "excess over its sentence", "further than the sentence does"),
+        ({"tone": 0, "spill": 0.5}, "excess over its sentence", "as the sentence does not"),
         ({"used": dict.fromkeys(("spark", "fuel"), (0.1,) * 4)}, "share when pushed", "when pushed up or down"),
     ],
 )

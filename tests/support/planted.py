@@ -467,7 +467,7 @@ def findings_of(world, study, format_version=FORMAT):
         require=lambda jobs: None,
         settle=lambda vectors: vectors,
     )
-    run.mean_difference = functools.partial(RunFolder.mean_difference, run)
+    run.differences = functools.partial(RunFolder.differences, run)
     return gather(Pipeline(run))
 
 

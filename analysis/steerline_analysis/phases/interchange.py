@@ -8,7 +8,7 @@
 
 So a push that does what the sentence does has a share of 1, both ways.
 
-A table of *shifts* has a row for each family and `push` (up or down), with its `shift` and the family's `effect`.
+A table of *shifts* has a row for each family and `way` (up or down), with its `shift` and the family's `effect`.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from steerline_analysis.statistics.inference import Floats, Interval, mean_of, ratio_of_means
+from steerline_analysis.statistics.inference import Floats, Interval, mean_of, ratio_of_means, share_of
 
 UP = "up"
 DOWN = "down"
@@ -40,6 +40,11 @@ class Response:
         by_family = shifts.group_by("family").agg(pl.mean("shift", "effect")).sort("family")
         return cls(by_family["family"].to_list(), by_family["shift"].to_numpy(), by_family["effect"].to_numpy())
 
+    @property
+    def sign(self) -> int:
+        """-1 if the sentence lowers the answer on average, and otherwise 1."""
+        return -1 if self.effect.mean() < 0 else 1
+
     def sentence_effect(self) -> Interval:
         effect = mean_of(self.effect)
         return Interval(value=float(effect.value), low=float(effect.low), high=float(effect.high))
@@ -53,10 +58,17 @@ def screened_layers(usable: Sequence[int]) -> list[int]:
 
 def strongest_layer(shifts: pl.DataFrame) -> int:
     """Returns the `layer` at which a push moves the rating furthest the way that the sentence moves it."""
-    sentence_sign = np.sign(Response.of(shifts).effect.mean())
+    sentence_sign = Response.of(shifts).sign
     by_layer = shifts.group_by("layer").agg(pl.mean("shift")).sort("layer")
     strongest = np.argmax(sentence_sign * by_layer["shift"].to_numpy())
     return int(by_layer["layer"][int(strongest)])
+
+
+def held_out_accuracy(differences: Floats) -> Interval:
+    """Returns the share of the pairs' `differences` [pairs, hidden] that point along the sum of all the others."""
+    others = differences.sum(axis=0) - differences
+    hits = (differences * others).sum(axis=1) > 0
+    return share_of(hits.astype(np.float64)).as_dict()
 
 
 def sentence_matters(response: Response, least_effect: float) -> bool:
@@ -84,25 +96,25 @@ def lead(own: Response, rival: Response, least_effect: float) -> Interval:
 
 
 def excess(on_control: Response, on_target: Response, least_effect: float) -> Interval:
-    """Returns how much further a push moves a control question than the sentence does, whichever way each moves it.
+    """Returns how much further a push moves a control question than the sentence does, or against the sentence's way.
 
     The sentence may well leave a control question where it is, so the unit is its effect on the target's rating.
     """
     assert on_control.families == on_target.families
     if not sentence_matters(on_target, least_effect):
         return NO_SHARE
-    allowed = _turned_positive(on_control.effect)
-    unit = _turned_positive(on_target.effect)
-    excesses = [ratio_of_means(sign * on_control.shift - allowed, unit) for sign in (1, -1)]
+    unit = on_target.sign * on_target.effect
+    beyond_the_sentence = on_control.sign * (on_control.shift - on_control.effect)
+    against_the_sentence = -on_control.sign * on_control.shift
+    excesses = [ratio_of_means(beyond_the_sentence, unit), ratio_of_means(against_the_sentence, unit)]
     return _bound_by_bound(max, excesses)
 
 
-def _turned_positive(effects: Floats) -> Floats:
-    """Returns the families' effects, all with their signs changed if their mean is negative."""
-    return -effects if effects.mean() < 0 else effects
-
-
 def _bound_by_bound(pick: Callable[[list[float]], float], intervals: Sequence[Interval]) -> Interval:
+    """Returns the interval of the least or the greatest of some estimates.
+
+    Their least is wholly above a bound only if each of them is, and is wholly below it as soon as one is.
+    """
     return Interval(
         value=pick([interval["value"] for interval in intervals]),
         low=pick([interval["low"] for interval in intervals]),

@@ -15,7 +15,8 @@ from steerline_analysis.summary_fields import (
     Outcome,
 )
 
-_CHANCE = 0.5
+CHANCE = 0.5
+"""The accuracy of a direction that knows nothing."""
 
 
 def above(subject: str, estimate: Interval, bound: float) -> ClaimCheck:
@@ -80,7 +81,7 @@ def carry_signal(summary: Measurements, concepts: Sequence[str]) -> ClaimCheck:
     weakest = min(concepts, key=lambda name: summary["reading"][name]["late_accuracy"]["low"])
     accuracy = summary["reading"][weakest]["late_accuracy"]
     text = f"the least readable direction used ({weakest}) {interval(accuracy)}, to be wholly above chance"
-    return ClaimCheck(text=text, outcome="holds" if accuracy["low"] > _CHANCE else "open")
+    return ClaimCheck(text=text, outcome="holds" if accuracy["low"] > CHANCE else "open")
 
 
 def rating_follows_truth(summary: Measurements) -> ManipulationCheck:

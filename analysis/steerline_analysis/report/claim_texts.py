@@ -115,13 +115,14 @@ def claim_texts(spec: StudyFile) -> dict[Claim, ClaimText]:
             title=f"The model uses its direction for {' and for '.join(spec.factor_names)}",
             rule=f"Pushed up and pushed down, each factor's direction has a share above {bounds.share:g}, and above "
             "every matched placebo's and random direction's. It moves no control question further than the real "
-            f"sentence does, to within a share of {bounds.share_gap:g}.",
+            f"sentence does, nor the other way, to within a share of {bounds.share_gap:g}.",
             clause=f"the model's rating of {target} rests on its direction for {' and for '.join(spec.factor_names)}",
         ),
         Claim.SEPARATE: ClaimText(
             title="The factors are separate",
             rule="On a factor's own sentence, its direction has a larger share than each other factor's: of the "
-            f"rating, and by over {bounds.share_gap:g} of the answer to that factor's question.",
+            f"rating, and by over {bounds.share_gap:g} of the answer to that factor's question. Only that answer can "
+            "refute the claim.",
             clause=f"the model keeps {factors} apart",
         ),
     }

@@ -230,8 +230,8 @@ def _interchange(summary: Measurements) -> Iterator[str]:
             yield f"{effect}. That is too little, or too uncertain, to take a share of."
             continue
         yield (
-            f"{effect}. At layer {found['layer']} its direction has a share of {interval(found['share'])}, under a "
-            f"ceiling of {interval(found['ceiling'])}."
+            f"{effect}. At layer {found['layer']} its direction has a share of {interval(found['share'])}. The "
+            f"ceiling there is {interval(found['ceiling'])}."
         )
 
 

@@ -34,7 +34,7 @@ def _task(spec: StudyFile, summary: Measurements) -> str:
     scale = f"{spec.rating.scale[0]} to {spec.rating.scale[-1]}"
     return (
         f"The model's rating of {spec.target.name}, from {scale}, {follows} the stories: changing a factor's sentence "
-        f"moves it by {effects}."
+        f"moves it, on average, by {effects}."
     )
 
 
@@ -42,14 +42,17 @@ def _shares(summary: Measurements) -> str:
     with_share = {name: found for name, found in summary["interchange"].items() if found["has_share"]}
     without = [name for name in summary["interchange"] if name not in with_share]
     if not with_share:
-        return "No factor's sentence is shown to move it enough for a push inside the model to be compared with it."
+        return "No factor's sentence is shown to move the rating enough to compare a push inside the model with."
     shares = listing(
         f"{_percent(found['share']['value'])} for {name} "
         f"({_percent(found['share']['low'])} to {_percent(found['share']['high'])}, at layer {found['layer']})"
         for name, found in with_share.items()
     )
     unmeasured = f"; the sentence for {listing(without)} is not shown to do enough to compare with" if without else ""
-    return f"Of a sentence's effect, a push along the factor's direction inside the model gives {shares}{unmeasured}."
+    return (
+        f"Of what the sentence does in the test stories, a push along the factor's direction inside the model gives "
+        f"{shares}{unmeasured}."
+    )
 
 
 def _percent(share: float) -> str:
@@ -70,9 +73,9 @@ def _use(spec: StudyFile, summary: Measurements, used: JudgedClaim, separate: Ju
             fault = _fault(summary["interchange"][name], spec.bounds)
             clauses.append(f"the direction for {name} fails the test of use, as {fault}")
     separations = {
-        "supported": "it keeps the factors apart",
-        "not supported": "it does not keep the factors apart, as one direction serves for another",
-        "inconclusive": "whether it keeps the factors apart is open",
+        "supported": "the model keeps the factors apart",
+        "not supported": "the model mixes the factors, as one's direction also moves the answer about another",
+        "inconclusive": "whether the model keeps the factors apart is open",
     }
     if separate["verdict"] in separations:
         clauses.append(separations[separate["verdict"]])
@@ -82,18 +85,18 @@ def _use(spec: StudyFile, summary: Measurements, used: JudgedClaim, separate: Ju
 
 def _fault(found: FactorInterchange, bounds: Bounds) -> str:
     """Returns the first reason that a direction fails claim 10, as a clause."""
-    weak_ways = [way for way, share in found["ways"].items() if share["high"] < bounds.share]
+    weak_ways = [way for way, share in found["ways"].items() if share["high"] <= bounds.share]
     if weak_ways:
         return f"it does too little when pushed {' or '.join(weak_ways)}"
-    stronger = [lead["rival"] for lead in found["over_placebos"] if lead["high"] < 0]
+    stronger = [lead["rival"] for lead in found["over_placebos"] if lead["high"] <= 0]
     if stronger:
         return f"the direction {stronger[0]} does more"
-    return "it moves an unrelated or opposite rating further than the sentence does"
+    return "it moves an unrelated or opposite rating as the sentence does not"
 
 
 def _steering(spec: StudyFile, verdict: Verdict) -> str:
     steers = {"supported": "steers", "not supported": "does not steer", "inconclusive": "is not shown to steer"}
-    return f"A fixed push on the prompt's last token {steers[verdict]} {spec.target.name} in particular."
+    return f"A push of fixed size {steers[verdict]} {spec.target.name} in particular."
 
 
 def _reading(spec: StudyFile, summary: Measurements) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from steerline_analysis.report.checks import above, below, never_failing
+from steerline_analysis.report.checks import CHANCE, above, below, never_failing
 from steerline_analysis.report.verdicts import Evidence
 from steerline_analysis.report.wording import interval
 from steerline_analysis.study.controls import missing_controls
@@ -16,7 +16,7 @@ def directions_are_used(spec: StudyFile, summary: Measurements, factors: Sequenc
     rests_on = []
     for factor in factors or spec.factor_names:
         checks += _use_checks(spec, summary, factor)
-        rests_on.append(_sentence_moves_the_rating(spec, summary, factor))
+        rests_on += _push_can_stand_for_the_sentence(spec, summary, factor)
     return Evidence(checks, rests_on, missing_controls(spec))
 
 
@@ -32,7 +32,7 @@ def factors_are_separate(spec: StudyFile, summary: Measurements) -> Evidence:
         for lead in found["over_factors"]:
             subject = f"{factor}'s lead over {lead['rival']} in the rating"
             checks.append(never_failing(above(subject, lead, 0)))
-        rests_on.append(_sentence_moves_the_rating(spec, summary, factor))
+        rests_on += _push_can_stand_for_the_sentence(spec, summary, factor)
         rests_on.append(_direction_moves_its_own_answer(spec, summary, factor))
     return Evidence(checks, rests_on)
 
@@ -49,20 +49,32 @@ def _use_checks(spec: StudyFile, summary: Measurements, factor: str) -> list[Cla
     return checks
 
 
-def _sentence_moves_the_rating(spec: StudyFile, summary: Measurements, factor: str) -> ManipulationCheck:
+def _push_can_stand_for_the_sentence(spec: StudyFile, summary: Measurements, factor: str) -> list[ManipulationCheck]:
+    """Checks that there is an effect to take a share of, and that the direction is the factor's in the sentence too."""
     found = summary["interchange"][factor]
-    return ManipulationCheck(
+    effect = ManipulationCheck(
         name=f"the sentence about {factor} moves the rating",
         figures=f"by {interval(found['effect'])} points, to be beyond chance and {spec.bounds.least_effect:g} or more",
         passes=found["has_share"],
     )
+    accuracy = ManipulationCheck(
+        name=f"the direction for {factor} reads held-out pairs at layer {found['layer']}",
+        figures=f"its accuracy is {interval(found['accuracy'])}, to be wholly above chance",
+        passes=found["accuracy"]["low"] > CHANCE,
+    )
+    dose = ManipulationCheck(
+        name=f"the sentence about {factor} moves the states along its direction",
+        figures=f"the dose is {interval(found['dose'])}, to be wholly above 0",
+        passes=found["dose"]["low"] > 0,
+    )
+    return [effect, accuracy, dose]
 
 
 def _direction_moves_its_own_answer(spec: StudyFile, summary: Measurements, factor: str) -> ManipulationCheck:
-    """Two directions that do nothing do equally much, and would pass for one axis."""
+    """Two directions that do little do about equally much, and would pass for one axis."""
     share = summary["interchange"][factor]["own_question"]
     return ManipulationCheck(
         name=f"a push on {factor} moves the answer about {factor}",
-        figures=f"its share is {interval(share)}, to be wholly above {spec.bounds.share_gap:g}",
-        passes=share["low"] > spec.bounds.share_gap,
+        figures=f"its share is {interval(share)}, to be wholly above {spec.bounds.share:g}",
+        passes=share["low"] > spec.bounds.share,
     )

@@ -26,7 +26,7 @@ def size_for(claim: Claim, study: Study) -> Size:
     if claim in (Claim.READABLE, Claim.NO_TRANSFER):
         fewest = min(len(study.pairs[name]) for name in (study.spec.target.name, *study.spec.terms))
         return Size(fewest, MIN_UNITS, "pairs")
-    if claim < Claim.STEERABLE:
+    if claim in (Claim.FACTOR_WEIGHTS, Claim.PLACEBO_WEIGHT, Claim.FIT, Claim.TREND):
         return Size(len(study.families), MIN_UNITS, "families")
     return Size(len(study.families), 2 * MIN_UNITS, "families")  # half of them choose a layer, and half test it
 

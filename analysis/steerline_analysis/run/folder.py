@@ -13,7 +13,7 @@ import polars as pl
 import pydantic
 from pydantic import JsonValue
 
-from steerline_analysis.run.jobs import CasesJob, LensJob, StatesJob, StudyJob, SweepJob
+from steerline_analysis.run.jobs import CasesJob, LensJob, ReadJob, StatesJob, StudyJob, SweepJob
 from steerline_analysis.statistics.inference import Floats
 from steerline_analysis.study.data import STUDY_FILE, Study, load_study
 from steerline_data.errors import SteerlineError, check_format
@@ -166,11 +166,11 @@ class RunFolder:
                 )
         return tables
 
-    def mean_difference(self, job: StatesJob) -> Floats:
-        """Returns the first side's mean state less the second's [layers, hidden], from prompts that alternate sides."""
-        [activations] = self.open(job)
+    def differences(self, job: ReadJob | StatesJob) -> Floats:
+        """Returns the first side's state less the second's [pairs, layers, hidden], of prompts that alternate sides."""
+        activations, *_scores = self.open(job)
         states = activations.to_numpy()
-        return np.asarray((states[0::2] - states[1::2]).mean(axis=0, dtype=np.float64))
+        return states[0::2] - states[1::2]
 
     def read_lens(self, job: LensJob) -> pl.DataFrame:
         self.require([job])

@@ -5,8 +5,17 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from steerline_analysis.phases.interchange import WAYS, Response, excess, lead, sentence_matters, share
+from steerline_analysis.phases.interchange import (
+    WAYS,
+    Response,
+    excess,
+    held_out_accuracy,
+    lead,
+    sentence_matters,
+    share,
+)
 from steerline_analysis.run.interchange_plan import FACTOR, Experiment, InterchangePlan, Question
+from steerline_analysis.statistics.inference import mean_of
 from steerline_analysis.summary_fields import FactorInterchange, ShareLead
 
 
@@ -47,12 +56,12 @@ def _table_rows(plan: InterchangePlan, experiment: Experiment) -> list[dict[str,
             "role": shifts["role"][0],
             "half": experiment.half,
             "families": len(both_ways.families),
-            "dose": shifts["length"][0],
+            "dose": shifts["dose"][0],
             "shift": both_ways.shift.mean(),
             "effect": both_ways.effect.mean(),
         }
         for way in WAYS:
-            one_way = share(Response.of(shifts.filter(push=way)), least_effect)
+            one_way = share(Response.of(shifts.filter(way=way)), least_effect)
             row |= {way: one_way["value"], f"{way}_low": one_way["low"], f"{way}_high": one_way["high"]}
         rows.append(row)
     return rows
@@ -69,7 +78,7 @@ def _summary(plan: InterchangePlan) -> FactorInterchange:
 
     over_placebos = []
     for way in WAYS:
-        over_placebos += _leads(on_target.filter(push=way), ("placebo", "random"), way, least_effect)
+        over_placebos += _leads(on_target.filter(way=way), ("placebo", "random"), way, least_effect)
 
     excesses = {}
     for control in spec.control_questions:
@@ -80,10 +89,12 @@ def _summary(plan: InterchangePlan) -> FactorInterchange:
     return FactorInterchange(
         layer=plan.layer,
         families=len(own.families),
+        accuracy=held_out_accuracy(plan.pair_differences()),
+        dose=mean_of(plan.doses_by_family()).as_dict(),
         effect=own.sentence_effect(),
         has_share=sentence_matters(own, least_effect),
         share=share(own, least_effect),
-        ways={way: share(Response.of(own_on_target.filter(push=way)), least_effect) for way in WAYS},
+        ways={way: share(Response.of(own_on_target.filter(way=way)), least_effect) for way in WAYS},
         ceiling=share(Response.of(on_target.filter(role="state")), least_effect),
         over_placebos=over_placebos,
         excess=excesses,

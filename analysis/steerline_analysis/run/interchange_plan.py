@@ -27,7 +27,7 @@ from steerline_analysis.phases.purify import purify_if_distinct
 from steerline_analysis.phases.steering import PURE
 from steerline_analysis.run.answers import label_log_odds
 from steerline_analysis.run.folder import RunFolder
-from steerline_analysis.run.jobs import ASKED, CasesJob, StatesJob
+from steerline_analysis.run.jobs import ASKED, CasesJob, StatesJob, story_job
 from steerline_analysis.run.sweep_plan import random_directions
 from steerline_analysis.statistics.inference import MIN_UNITS, Floats
 from steerline_analysis.study.contrasts import Contrast, MarkedVignette, contrasts_of
@@ -54,13 +54,16 @@ class Question(NamedTuple):
 
 @dataclass(frozen=True)
 class Push:
-    """What is added to a sentence's states at one layer: `length` times a unit `direction` [hidden]."""
+    """What is added to a low sentence's states at one layer, and taken from a high one's: `dose` times `direction`.
+
+    The direction [hidden] has unit length. The dose is negative if the sentence moves the states against it.
+    """
 
     concept: str
     role: Role
     layer: int
     direction: Floats
-    length: float
+    dose: float
 
     @property
     def case(self) -> str:
@@ -101,10 +104,7 @@ class InterchangePlan:
         """The job that reads the mean state of each choosing family's high sentence, and then of its low one."""
         vignettes = [vignette for contrast in self._choosing for vignette in (contrast.high, contrast.low)]
         prompts = [self._prompt(self._target, vignette) for vignette in vignettes]
-        # A sentence that opens a raw prompt may hold position 0, the attention sink, which would swamp its mean.
-        opens_the_prompt = self.spec.format == "raw" and prompts[0].locate(SENTENCE).extent.start == 0
-        positions = f"@{SENTENCE}[1:]" if opens_the_prompt else f"@{SENTENCE}"
-        return StatesJob(f"{self.factor}.sentence", prompts, positions)
+        return StatesJob(f"{self.factor}.sentence", prompts, self._positions(self._target))
 
     @cached_property
     def screen(self) -> Experiment:
@@ -140,13 +140,23 @@ class InterchangePlan:
             experiments.append(self._experiment("test", question, pushes, dict.fromkeys(WAYS, asked_further)))
         return experiments
 
+    def doses_by_family(self) -> Floats:
+        """Returns how far each choosing family's sentence moves along the factor's direction, at the tested layer."""
+        differences = self.run.differences(self.sentence_states)[:, self.layer]
+        return np.asarray(differences @ self._directions[self.factor][self.layer])
+
+    def pair_differences(self) -> Floats:
+        """Returns the differences [pairs, hidden] whose mean is the factor's direction at the tested layer."""
+        return self.run.differences(story_job(self.run.study, self.factor))[:, self.layer]
+
     def shifts(self, experiment: Experiment) -> pl.DataFrame:
-        """Returns a row for each push, way and family: `concept`, `role`, `layer`, `length`, and a table of shifts."""
+        """Returns a row for each push, way and family: `concept`, `role`, `layer`, `dose`, and a table of shifts."""
         answers = pl.concat(self._answers(job) for job in experiment.jobs.values())
         steered = {(id, case): answer for id, case, answer in answers.drop_nulls("case").iter_rows()}
         unsteered = {id: answer for id, case, answer in answers.iter_rows() if case is None}
         # The screen sweeps only one vignette of a contrast. The other was rated with all the vignettes.
-        unpushed = self._rating_of | unsteered if experiment.half == "choose" else unsteered
+        if experiment.half == "choose":
+            unsteered = self._rating_of | unsteered
 
         rows = []
         for push in experiment.pushes:
@@ -158,11 +168,11 @@ class InterchangePlan:
                             "concept": push.concept,
                             "role": push.role,
                             "layer": push.layer,
-                            "length": push.length,
-                            "push": way,
+                            "dose": push.dose,
+                            "way": way,
                             "family": contrast.family,
                             "shift": _SIGN[way] * (steered[pushed.id, push.case] - unsteered[pushed.id]),
-                            "effect": unpushed[contrast.high.id] - unpushed[contrast.low.id],
+                            "effect": unsteered[contrast.high.id] - unsteered[contrast.low.id],
                         }
                     )
         return pl.DataFrame(rows)
@@ -170,7 +180,7 @@ class InterchangePlan:
     @cached_property
     def _difference(self) -> Floats:
         """[layers, hidden]: the high sentences' mean state less the low ones', in the choosing families."""
-        return self.run.mean_difference(self.sentence_states)
+        return np.asarray(self.run.differences(self.sentence_states).mean(axis=0, dtype=np.float64))
 
     def _own_push(self, layer: int) -> Push:
         direction = self._directions[self.factor][layer]
@@ -184,7 +194,7 @@ class InterchangePlan:
 
     def _rival_push(self, concept: str, role: Role, direction: Floats) -> Push:
         """Returns a push at the tested layer that is as long as the factor's own."""
-        return Push(concept, role, self.layer, direction, self._own_push(self.layer).length)
+        return Push(concept, role, self.layer, direction, self._own_push(self.layer).dose)
 
     def _purified_pushes(self) -> list[Push]:
         """Returns the push along what is left of the factor's direction without the others', if anything is."""
@@ -213,14 +223,16 @@ class InterchangePlan:
         for push in pushes:
             directions.setdefault(push.concept, {})[push.layer] = push.direction
         vectors = self.run.settle(Vectors(directions))
-        # A control question may have a factor's name.
-        asked = question.name + ASKED if question.kind == FACTOR else question.name
-        scale = self.spec.rating.scale
-        choices: Sequence[str] | Labels = [str(point) for point in scale]
-        values = [float(point) for point in scale]
+        choices: Sequence[str] | Labels
         if question.kind == FACTOR:
+            asked = question.name + ASKED  # a control question may have a factor's name
             choices = self.spec.factor(question.name).labels
             values = []
+        else:
+            asked = question.name
+            choices = [str(point) for point in self.spec.rating.scale]
+            values = [float(point) for point in self.spec.rating.scale]
+        positions = self._positions(question)
         jobs = {
             way: CasesJob(
                 name=f"interchange.{half}.{self.factor}.{asked}-{way}",
@@ -228,7 +240,7 @@ class InterchangePlan:
                 choices=choices,
                 values=values,
                 vectors=vectors,
-                cases={push.case: _steer(push, way) for push in pushes},
+                cases={push.case: _steer(push, way, positions) for push in pushes},
                 logprobs=False,
                 means_from=self.sentence_states.hash,
             )
@@ -242,11 +254,21 @@ class InterchangePlan:
             return concept_prompt(self.spec, factor, vignette.id, vignette.text, sentence=vignette.sentence)
         return rating_prompt(self.spec, vignette.id, vignette.text, question.name, sentence=vignette.sentence)
 
+    def _positions(self, question: Question) -> str:
+        """Returns the sentence's tokens, but for the first if it opens a raw prompt.
+
+        That may be position 0, the attention sink, whose state would swamp the sentence's mean.
+        """
+        example = self._prompt(question, self._choosing[0].low)
+        opens_the_prompt = self.spec.format == "raw" and example.locate(SENTENCE).extent.start == 0
+        return f"@{SENTENCE}[1:]" if opens_the_prompt else f"@{SENTENCE}"
+
     def _answers(self, job: CasesJob) -> pl.DataFrame:
         """Returns `id`, `case` and `answer`: a rating in points or, under a factor's question, the labels' log odds."""
         [results] = self.run.open(job)
         table = results.scan().select("id", "case", "probs", answer="expected").collect()
         if isinstance(job.choices, Labels):
+            # These are normalised over the choices, which leaves their odds as they are.
             logprobs = np.log(np.array(table["probs"].to_list()))
             table = table.with_columns(answer=label_log_odds(logprobs, results, job.choices))
         return table.drop("probs")
@@ -259,10 +281,10 @@ def _pushed_vignette(contrast: Contrast, way: str) -> MarkedVignette:
     return contrast.low if way == UP else contrast.high
 
 
-def _steer(push: Push, way: str) -> Steer:
+def _steer(push: Push, way: str, positions: str) -> Steer:
     # In float32, as the server takes it. The job's hash then does not depend on how a machine rounds the last bits.
-    alpha = float(np.float32(_SIGN[way] * push.length))
-    return Steer(push.concept, [push.layer], alpha=alpha, positions=f"@{SENTENCE}")
+    alpha = float(np.float32(_SIGN[way] * push.dose))
+    return Steer(push.concept, [push.layer], alpha=alpha, positions=positions)
 
 
 def _pushed_concepts(spec: StudyFile) -> list[str]:

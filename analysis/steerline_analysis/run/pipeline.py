@@ -211,12 +211,14 @@ class Pipeline:
         return vignette_shifts(self.sweep(job, half), self.family_of_vignette)
 
     def _story_direction(self, concept: str) -> Floats:
-        return unit_rows(self.run.mean_difference(story_job(self.study, concept)))
+        differences = self.run.differences(story_job(self.study, concept))
+        return unit_rows(differences.mean(axis=0, dtype=np.float64))
 
     def _read(self, concept: Concept) -> ConceptReading:
         settings = self.spec.settings
         pairs = self.study.pairs[concept.name]
-        activations, scores = self.run.open(self.read_jobs[concept.name])
+        job = self.read_jobs[concept.name]
+        _activations, scores = self.run.open(job)
         answers = _label_answers(scores, concept)
         rule = self._filter_rule(concept)
         kept = filter_pairs(answers.log_odds, rule)
@@ -230,8 +232,7 @@ class Pipeline:
                 "`none`; --as-published sets `strict`), or the concept's question."
             )
 
-        states = activations.to_numpy()  # each pair's positive side, and then its negative side
-        differences = states[0::2] - states[1::2]
+        differences = self.run.differences(job)
         extraction = extract_directions(differences, kept, folds)
         if not extraction.directions.any():
             raise SteerlineError(f"The two sides of {concept.name}'s pairs give the same states at every layer.")

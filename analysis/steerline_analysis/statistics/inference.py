@@ -145,7 +145,10 @@ def ratio_of_means(numerators: Floats, denominators: Floats) -> Interval:
     covariance_of_means = np.cov(numerators, denominators) / units
     t = special.stdtrit(units - 1, 1 - LEVEL / 2)
     # With w = (1, -r), the ends are where (w . means)^2 = t^2 * w' covariance w, that is, a r^2 - 2 b r + c = 0.
-    (c, b), (_, a) = np.outer(means, means) - t**2 * covariance_of_means
+    form = np.outer(means, means) - t**2 * covariance_of_means
+    a = form[1, 1]
+    b = form[0, 1]
+    c = form[0, 0]
     assert a > 0
     half_width = np.sqrt(max(b**2 - a * c, 0)) / a  # only rounding makes it negative
     return Interval(value=float(means[0] / means[1]), low=float(b / a - half_width), high=float(b / a + half_width))

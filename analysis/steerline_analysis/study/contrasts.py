@@ -1,5 +1,6 @@
 """Contrasts: two vignettes of a family that differ in one factor's sentence, and in nothing else."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import cycle
@@ -37,18 +38,19 @@ def contrasts_of(study: Study, factor: str) -> list[Contrast]:
 def _telling_contexts(spec: StudyFile, factor: str) -> list[dict[str, int]]:
     """Returns the levels of all terms at which, by the study's truth, the factor makes the most difference.
 
-    If jealousy needs both of two factors, then each is tried where the other is present.
+    If jealousy needs both of two factors, then each is tried where the other is present. Contexts in which the factor
+    works the opposite way are left out, as their effects would cancel.
     """
 
     def difference(context: Mapping[str, int]) -> float:
         present = spec.vignettes.truth_of({**context, factor: 1})
         absent = spec.vignettes.truth_of({**context, factor: 0})
         assert present is not None and absent is not None  # a truth with a gap is refused when the study is read
-        return abs(present - absent)
+        return present - absent
 
     contexts = [levels for levels in crossings(spec.terms) if levels[factor] == 0]
-    largest = max(difference(context) for context in contexts)
-    return [context for context in contexts if difference(context) == largest]
+    largest = max((difference(context) for context in contexts), key=abs)
+    return [context for context in contexts if math.isclose(difference(context), largest)]
 
 
 def _marked(spec: StudyFile, family: StudyRow, levels: Mapping[str, int], factor: str) -> MarkedVignette:

@@ -74,6 +74,7 @@ class Study:
             files[concept["pairs"]] = _json_lines(self.pairs[concept["name"]], "id")
         spec["vignettes"]["families"] = "data/families.jsonl"
         files[spec["vignettes"]["families"]] = _json_lines(self.families, "family")
+        spec["bounds"] = self.spec.bounds  # as the object, which knows the bounds that the file itself gave
         return files | {STUDY_FILE: to_yaml(StudyFile.model_validate(spec))}
 
 

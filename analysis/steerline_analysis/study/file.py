@@ -149,8 +149,11 @@ class Bounds(_Section):
     r_truth: Share = 0.5
     placebo_shift: Positive = 0.5
     least_effect: Annotated[float, Field(ge=0)] = 0.05
+    """The least change of an answer that counts: a push's in phase IV, and a sentence's in the interchange."""
     share: Share = 0.2
+    """The least share of a sentence's effect that a direction must have."""
     share_gap: Share = 0.1
+    """The least difference of two shares that counts: a lead over another factor, or a control question's excess."""
 
 
 class Quick(_Section):
@@ -289,7 +292,7 @@ def to_yaml(spec: StudyFile) -> str:
     """Returns the file's text. Fields that earlier runs lack are left out at their defaults, so those runs match."""
     fields = spec.model_dump(exclude_none=True)
     for bound in ("least_effect", "share", "share_gap"):
-        if fields["bounds"][bound] == Bounds.model_fields[bound].default:
+        if bound not in spec.bounds.model_fields_set:
             del fields["bounds"][bound]
     if spec.version == 1:
         del fields["matched_placebos"]

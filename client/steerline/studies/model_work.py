@@ -10,6 +10,7 @@ import polars as pl
 
 from steerline.client import Client
 from steerline.counting import checked_token_total
+from steerline.replica import ServerLost
 from steerline.runner.task import OnProgress
 from steerline.studies.running import OnLine, OnStageProgress
 from steerline_analysis.report.outputs import write_findings
@@ -63,6 +64,8 @@ def _span_fault(client: Client, study: Study, template_options: TemplateOptions)
     client.tokenize([unmarked], template_options=template_options)  # a fault that is not the span's stops the run
     try:
         client.tokenize([marked], template_options=template_options)
+    except ServerLost:
+        raise
     except SteerlineError as error:
         return str(error)
     return None

@@ -48,7 +48,7 @@ def shares_at_best_layer(table: pl.DataFrame, bound: float, styles: Styles) -> F
         labels = ["whole state" if role == "state" else concept for concept, role in rows["concept", "role"].rows()]
         _bars(panel, one_way, labels, styles)
         panel.axvline(bound, color=GUIDE, linestyle=":", linewidth=1)
-        panel.set_title(f"the sentence about {factor}, pushed {way} at layer {rows['layer'][0]}")
+        panel.set_title(f"{factor}: {way}, at layer {rows['layer'][0]}")
     return figure
 
 
