@@ -200,14 +200,14 @@ class FactorInterchange(TypedDict):
 
     layer: int
     families: int
-    accuracy: Interval
+    accuracy: IntervalWithP
     """How well the factor's direction there reads the pairs, each left out of it in turn."""
-    dose: Interval
+    dose: IntervalWithP
     """How far the real sentence moves the states along that direction, in the choosing families."""
     effect: Interval
     """What the real sentence does to the target's rating, in points."""
-    has_share: bool
-    """Whether that is enough to divide by. If not, there are no shares of the rating."""
+    raises_rating: bool
+    """Whether that is a rise, and enough of one to divide by. If not, no verdict is drawn from the shares."""
     share: Interval
     """Of the factor's own direction, over both ways."""
     ways: dict[str, Interval]

@@ -9,7 +9,7 @@ import yaml
 
 from steerline_analysis.phases.interchange import Response, excess, lead, screened_layers, share
 from steerline_analysis.report.claim_texts import Claim
-from steerline_analysis.report.sizes import too_small_for
+from steerline_analysis.report.sizes import too_few_pairs_to_support, too_small_for
 from steerline_analysis.statistics.inference import mean_of, ratio_of_means
 from steerline_analysis.study.contrasts import contrasts_of
 from steerline_analysis.study.data import find_study, load_study
@@ -220,7 +220,29 @@ def test_a_factor_that_the_rating_ignores_has_no_share_and_leaves_the_other_its_
     claim = findings.summary["claims"][9]
     assert set(held_out_shares(findings, "fuel").values()) == {None}
     assert (claim["verdict"], claim["by_factor"]) == ("inconclusive", {"spark": "supported", "fuel": "inconclusive"})
-    assert "the sentence about fuel moves the rating" in claim["why"][0]
+    assert "the sentence about fuel raises the rating" in claim["why"][0]
+
+
+def test_a_sentence_that_lowers_the_rating_gives_the_headline_no_share(study):
+    class Backwards(World):
+        def _ratings(self, job, question="fire"):
+            return 6 - super()._ratings(job, question)
+
+        def _responsiveness(self, job):
+            return -super()._responsiveness(job)
+
+    summary = findings_of(Backwards(), study).summary
+    assert summary["interchange"]["spark"]["share"]["low"] > 0.5
+    assert summary["claims"][9]["verdict"] == "inconclusive"
+    assert summary["headline"][1].startswith("No factor's sentence is shown to raise the rating")
+
+
+@pytest.mark.parametrize(("pairs", "verdict"), [(34, "inconclusive"), (35, "supported")])
+def test_a_study_is_told_how_many_pairs_claim_1_takes_to_be_supported(tmp_path, pairs, verdict):
+    small = load_study(write_study(tmp_path, pairs=pairs, families=4))
+    assert verdicts(findings_of(World(signal=12), small))[1] == verdict
+    told = "With 34 pairs, claim 1 can be refuted but not supported: that takes 35 pairs."
+    assert too_few_pairs_to_support(small) == (told if pairs == 34 else None)
 
 
 @pytest.mark.parametrize(("families", "undecided"), [(9, range(3, 12)), (19, range(7, 12)), (20, [])])

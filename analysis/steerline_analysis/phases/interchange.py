@@ -17,7 +17,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from steerline_analysis.statistics.inference import Floats, Interval, mean_of, ratio_of_means, share_of
+from steerline_analysis.statistics.inference import Floats, Interval, IntervalWithP, mean_of, ratio_of_means, share_of
 
 UP = "up"
 DOWN = "down"
@@ -64,7 +64,7 @@ def strongest_layer(shifts: pl.DataFrame) -> int:
     return int(by_layer["layer"][int(strongest)])
 
 
-def held_out_accuracy(differences: Floats) -> Interval:
+def held_out_accuracy(differences: Floats) -> IntervalWithP:
     """Returns the share of the pairs' `differences` [pairs, hidden] that point along the sum of all the others."""
     others = differences.sum(axis=0) - differences
     hits = (differences * others).sum(axis=1) > 0

@@ -12,6 +12,7 @@ from steerline_analysis.report.checks import (
 )
 from steerline_analysis.report.wording import INTERVENTIONS, READOUTS, interval, listing, number
 from steerline_analysis.run.held_out import find_effect
+from steerline_analysis.statistics.inference import MIN_UNITS
 from steerline_analysis.study.controls import missing_controls
 from steerline_analysis.study.file import StudyFile
 from steerline_analysis.summary_fields import HeldOutEffect, Interaction, Measurements, SteeringSummary
@@ -93,7 +94,7 @@ def _weights(spec: StudyFile, summary: Measurements) -> Iterator[str]:
     listed = listing(f"{label} {interval(betas[name])}" for name, label in labels.items())
     late = format_layers(weights["layers"])
     yield f"Over layers {late}, the regression's betas in the {target} projection are {listed}."
-    if weak := [name for name in ranked if not is_beyond_null(betas[name])]:
+    if weak := [name for name in ranked if has_null_band(betas[name]) and not is_beyond_null(betas[name])]:
         yield f"For {listing(weak)}, null directions get as large a beta too often to rule out chance."
     for measure, terms in weights["design"].items():
         listed = listing(f"{label} {interval(terms[name]['weight'])}" for name, label in labels.items())
@@ -111,9 +112,10 @@ def _fit(spec: StudyFile, summary: Measurements) -> Iterator[str]:
     else:
         yield f"R² is {interval(r2)}. Too few pairs were kept to say what meaningless directions would reach."
     yield (
-        f"The {spec.target.name} projection correlates with the truth at {interval(weights['r_truth'])}, and the "
-        f"model's own rating at {number(weights['rating_r_truth'])}. Of that projection's variance, "
-        f"{weights['between_families']:.0%} lies between families, where no factor changes."
+        f"Over all vignettes, the {spec.target.name} projection correlates with the truth at "
+        f"{interval(weights['r_truth'])}, and the model's own rating at {number(weights['rating_r_truth'])}. Of "
+        f"that projection's variance, {weights['between_families']:.0%} lies between families, where no factor "
+        "changes."
     )
 
 
@@ -126,8 +128,8 @@ def _interaction(interaction: Interaction) -> str:
     else:
         verb = "are not shown to change"
     return (
-        f"By the design, {first} and {second} {verb} each other's effect: their interaction is "
-        f"{interval(interaction)} standard deviations."
+        f"By the design, {first} and {second} {verb} each other's effect on the projection: their "
+        f"interaction is {interval(interaction)} standard deviations."
     )
 
 
@@ -226,8 +228,8 @@ def _interchange(summary: Measurements) -> Iterator[str]:
             f"On {found['families']} held-out families, the sentence about {factor} moves the rating by "
             f"{interval(found['effect'])} points"
         )
-        if not found["has_share"]:
-            yield f"{effect}. That is too little, or too uncertain, to take a share of."
+        if not found["raises_rating"]:
+            yield f"{effect}. That is no rise, or one too small or uncertain to judge a push by."
             continue
         yield (
             f"{effect}. At layer {found['layer']} its direction has a share of {interval(found['share'])}. The "
@@ -256,6 +258,7 @@ def _cautions(spec: StudyFile, summary: Measurements) -> Iterator[str]:
             f"In this run, of format 1, the dose at {dose.positions!r} steered position 0 too, whose norm is far above "
             f"the others'. Today that is written '0,{dose.positions}'."
         )
+    yield from _few_pairs_kept(summary)
     yield from _unlikely_answers(summary)
     yield from _opposites_not_told_apart(spec, summary["steering"])
     for effect in summary["steering"]["effects"]:
@@ -266,6 +269,15 @@ def _cautions(spec: StudyFile, summary: Measurements) -> Iterator[str]:
             )
     if degenerate := summary["weights"]["degenerate_layers"]:
         yield f"Left out as degenerate (constant or collinear): layers {format_layers(degenerate)}."
+
+
+def _few_pairs_kept(summary: Measurements) -> Iterator[str]:
+    for name, reading in summary["reading"].items():
+        if reading["kept"] < MIN_UNITS <= reading["pairs"]:
+            yield (
+                f"The model labels only {reading['kept']} of {name}'s {reading['pairs']} pairs rightly, and its "
+                f"direction rests on those. Add or reword pairs, until {MIN_UNITS} or more are kept."
+            )
 
 
 def _unlikely_answers(summary: Measurements) -> Iterator[str]:

@@ -30,25 +30,27 @@ def headline(study: Study, summary: Measurements, claims: Sequence[JudgedClaim])
 def _task(spec: StudyFile, summary: Measurements) -> str:
     terms = summary["weights"]["design"]["rating"]
     effects = listing(f"{number(terms[name]['effect']['value'])} for {name}" for name in spec.factor_names)
-    follows = "follows" if rating_r_with_truth(summary)["passes"] else "is not shown to follow"
+    follows = "follows the stories"
+    if not rating_r_with_truth(summary)["passes"]:
+        follows = "is not shown to follow the stories, which leaves most claims open"
     scale = f"{spec.rating.scale[0]} to {spec.rating.scale[-1]}"
     return (
-        f"The model's rating of {spec.target.name}, from {scale}, {follows} the stories: changing a factor's sentence "
+        f"The model's rating of {spec.target.name}, from {scale}, {follows}: changing a factor's sentence "
         f"moves it, on average, by {effects}."
     )
 
 
 def _shares(summary: Measurements) -> str:
-    with_share = {name: found for name, found in summary["interchange"].items() if found["has_share"]}
+    with_share = {name: found for name, found in summary["interchange"].items() if found["raises_rating"]}
     without = [name for name in summary["interchange"] if name not in with_share]
     if not with_share:
-        return "No factor's sentence is shown to move the rating enough to compare a push inside the model with."
+        return "No factor's sentence is shown to raise the rating enough to compare a push inside the model with."
     shares = listing(
         f"{_percent(found['share']['value'])} for {name} "
         f"({_percent(found['share']['low'])} to {_percent(found['share']['high'])}, at layer {found['layer']})"
         for name, found in with_share.items()
     )
-    unmeasured = f"; the sentence for {listing(without)} is not shown to do enough to compare with" if without else ""
+    unmeasured = f"; the sentence for {listing(without)} is not shown to raise the rating enough" if without else ""
     return (
         f"Of what the sentence does in the test stories, a push along the factor's direction inside the model gives "
         f"{shares}{unmeasured}."

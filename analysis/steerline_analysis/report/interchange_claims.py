@@ -53,9 +53,9 @@ def _push_can_stand_for_the_sentence(spec: StudyFile, summary: Measurements, fac
     """Checks that there is an effect to take a share of, and that the direction is the factor's in the sentence too."""
     found = summary["interchange"][factor]
     effect = ManipulationCheck(
-        name=f"the sentence about {factor} moves the rating",
+        name=f"the sentence about {factor} raises the rating",
         figures=f"by {interval(found['effect'])} points, to be beyond chance and {spec.bounds.least_effect:g} or more",
-        passes=found["has_share"],
+        passes=found["raises_rating"],
     )
     accuracy = ManipulationCheck(
         name=f"the direction for {factor} reads held-out pairs at layer {found['layer']}",

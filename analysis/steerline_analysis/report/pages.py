@@ -56,7 +56,7 @@ def _held_out_pushes(findings: Findings) -> list[dict[str, object]]:
     if "interchange" not in findings.tables:
         return []
     own = findings.tables["interchange"].filter(half="test", role="own")
-    return own.fill_null(float("nan")).rename({"share": "value"}).to_dicts()
+    return own.with_columns(pl.col(pl.Float64).fill_null(float("nan"))).rename({"share": "value"}).to_dicts()
 
 
 def _side_by_side(rows: Sequence[QuestionShift]) -> dict[tuple[str, str], list[dict[str, object]]]:

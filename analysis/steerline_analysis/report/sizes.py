@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from steerline_analysis.report.claim_texts import Claim
 from steerline_analysis.report.wording import listing
-from steerline_analysis.statistics.inference import MIN_UNITS
+from steerline_analysis.statistics.inference import MIN_UNITS, fewest_to_exceed
 from steerline_analysis.study.data import Study
 
 
@@ -43,6 +43,15 @@ def too_small_for(claims: Iterable[Claim], study: Study) -> str | None:
     has = listing(dict.fromkeys(f"{size.count} {size.unit}" for size in undecided))
     needs = [f"{size.needed} {size.unit} for {_claims_in_words(numbers)}" for size, numbers in undecided.items()]
     return f"With {has} the study is too small to decide every claim: it takes {listing(needs)}."
+
+
+def too_few_pairs_to_support(study: Study) -> str | None:
+    """Returns a sentence if the pairs are enough to refute claim 1, but too few to support it with all read rightly."""
+    size = size_for(Claim.READABLE, study)
+    needed = fewest_to_exceed(study.spec.bounds.accuracy)
+    if not size.is_enough or size.count >= needed:
+        return None
+    return f"With {size.count} pairs, claim 1 can be refuted but not supported: that takes {needed} pairs."
 
 
 def _claims_in_words(numbers: list[int]) -> str:

@@ -92,7 +92,7 @@ def _summary(plan: InterchangePlan) -> FactorInterchange:
         accuracy=held_out_accuracy(plan.pair_differences()),
         dose=mean_of(plan.doses_by_family()).as_dict(),
         effect=own.sentence_effect(),
-        has_share=sentence_matters(own, least_effect),
+        raises_rating=sentence_matters(own, least_effect) and own.sign > 0,
         share=share(own, least_effect),
         ways={way: share(Response.of(own_on_target.filter(way=way)), least_effect) for way in WAYS},
         ceiling=share(Response.of(on_target.filter(role="state")), least_effect),

@@ -178,6 +178,12 @@ def share_of(units: Floats) -> Estimate:
     return Estimate(share, np.asarray(low), np.asarray(high), np.full_like(share, np.nan))
 
 
+def fewest_to_exceed(bound: float) -> int:
+    """Returns the fewest units whose `share_of` can lie wholly above `bound`. At best it starts at n / (n + z^2)."""
+    z = special.ndtri(1 - LEVEL / 2)
+    return int(z**2 * bound / (1 - bound)) + 1
+
+
 def sign_flip(values: Floats, families: Families, seed: int) -> Estimate:
     """Returns the mean [...] of `values` [observations, ...], tested by flipping the signs of whole families.
 

@@ -49,7 +49,7 @@ def check(
 ) -> None:
     """Find faults in a study's file and data, and say which claims it is too small to decide. It needs no model."""
     from steerline_analysis.report.claim_texts import claims_of_run
-    from steerline_analysis.report.sizes import too_small_for
+    from steerline_analysis.report.sizes import too_few_pairs_to_support, too_small_for
     from steerline_analysis.study.data import find_study, read_study
     from steerline_analysis.study.lint import lint_study
 
@@ -67,7 +67,8 @@ def check(
     echo(f"Control questions: {questions or 'none'}. Matched placebos: {placebos or 'none'}.")
     claims = claims_of_run(has_interchange=loaded.spec.version > 1)
     too_small = too_small_for(claims, loaded)
-    echo(too_small or "It is large enough for a verdict on every claim.")
+    limits = [sentence for sentence in (too_small, too_few_pairs_to_support(loaded)) if sentence]
+    echo(" ".join(limits) or "It is large enough for a verdict on every claim.")
     too_small_if_quick = too_small_for(claims, loaded.quick())
     if too_small_if_quick != too_small:
         echo(f"Under --quick: {too_small_if_quick}")

@@ -129,7 +129,8 @@ def _of_the_interchange(spec: StudyFile, table: pl.DataFrame, looks: Styles) -> 
         _SHARES: _Drawing(
             "Each direction's share at the best layer, on the held-out families, with 95% intervals. All are pushed "
             "as far as the factor's own, except the whole state. A direction that is used passes the dotted bound "
-            "both ways, and stands clear of the light grey bars, which are the matched placebos and random directions.",
+            "both ways. Its bar is also longer than the light grey ones, whichever way they point: those are the "
+            "matched placebos and random directions. A name that ends in .pure has the other factors projected out.",
             lambda: interchange.shares_at_best_layer(table, spec.bounds.share, looks),
         ),
     }

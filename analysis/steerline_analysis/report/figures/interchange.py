@@ -30,7 +30,7 @@ def share_by_layer(table: pl.DataFrame, styles: Styles) -> Figure:
         panel.vlines(held_out["layer"], held_out["low"].to_numpy(), held_out["high"].to_numpy(), color="black")
         panel.plot(held_out["layer"], held_out["share"], "o", color="black", mfc="white", ms=8, label="held out")
         panel.set(title=f"the sentence about {factor}", xlim=(0, ceiling["layer"].to_numpy().max() + 1))
-        _say_if_empty(panel, rows)
+        _say_if_empty(panel, ceiling)
         layer_axis(panel)
         zero_line(panel)
     axes[0].set_ylabel(_SHARE)
@@ -47,6 +47,7 @@ def shares_at_best_layer(table: pl.DataFrame, bound: float, styles: Styles) -> F
         one_way = rows.with_columns(share=way, low=f"{way}_low", high=f"{way}_high")
         labels = ["whole state" if role == "state" else concept for concept, role in rows["concept", "role"].rows()]
         _bars(panel, one_way, labels, styles)
+        _say_if_empty(panel, one_way)
         panel.axvline(bound, color=GUIDE, linestyle=":", linewidth=1)
         panel.set_title(f"{factor}: {way}, at layer {rows['layer'][0]}")
     return figure
@@ -62,6 +63,8 @@ def separation(table: pl.DataFrame, styles: Styles) -> Figure:
     for panel, ((factor,), rows) in zip(axes, by_factor.items(), strict=True):
         labels = [f"{concept} pushed,\n{question} asked" for concept, question in rows["concept", "question"].rows()]
         _bars(panel, rows, labels, styles)
+        for place in rows["share"].is_null().arg_true():
+            panel.text(0, place, " no share", va="center", color=GUIDE)
         panel.set_title(f"the sentence about {factor}")
     return figure
 
@@ -78,10 +81,10 @@ def _bars(panel: Axes, rows: pl.DataFrame, labels: Sequence[str], styles: Styles
     panel.set_yticks(places, labels)
     panel.set(xlabel=_SHARE, ylim=(len(rows) - 0.5, -0.5))
     panel.use_sticky_edges = False
-    _say_if_empty(panel, rows)
 
 
 def _say_if_empty(panel: Axes, rows: pl.DataFrame) -> None:
     if rows["share"].count() == 0:
-        note = "No share: the sentence is not\nshown to move the answer enough."
-        panel.text(0.5, 0.5, note, transform=panel.transAxes, ha="center", va="center", color=GUIDE)
+        note = "No share: in these families the sentence\nis not shown to move the answer enough."
+        backing = {"facecolor": "white", "edgecolor": "none"}
+        panel.text(0.5, 0.8, note, transform=panel.transAxes, ha="center", va="center", color=GUIDE, bbox=backing)
