@@ -165,7 +165,15 @@ def test_two_factors_on_one_axis_are_used_and_are_not_separate(study):
 def test_separate_factors_whose_directions_do_little_are_not_called_one(study):
     findings = findings_of(World(used=dict.fromkeys(("spark", "fuel"), (0.18,) * 4)), study)
     assert 0.1 < findings.summary["interchange"]["spark"]["own_question"]["low"] < 0.2
-    assert "a push on spark moves the answer about spark" in findings.summary["claims"][10]["why"][0]
+    assert verdicts(findings)[11] == "inconclusive"
+    assert "spark's share of the answer about spark" in findings.summary["claims"][10]["why"][0]
+
+
+def test_one_direction_that_does_little_does_not_hide_that_the_other_shares_its_axis(study):
+    world = World(aliases={"fuel": "spark"}, used={"spark": [0.2, 0.8, 0.5, 0], "fuel": [0.05] * 4})
+    findings = findings_of(world, study)
+    assert verdicts(findings)[11] == "not supported"
+    assert all("answer about spark" in text for text in failed_checks(findings, 11))
 
 
 @pytest.mark.parametrize(

@@ -122,7 +122,7 @@ def claim_texts(spec: StudyFile) -> dict[Claim, ClaimText]:
             title="The factors are separate",
             rule="On a factor's own sentence, its direction has a larger share than each other factor's: of the "
             f"rating, and by over {bounds.share_gap:g} of the answer to that factor's question. Only that answer can "
-            "refute the claim.",
+            f"refute the claim. Either way, the direction's own share of it must be above {bounds.share:g}.",
             clause=f"the model keeps {factors} apart",
         ),
     }

@@ -24,17 +24,26 @@ def factors_are_separate(spec: StudyFile, summary: Measurements) -> Evidence:
     """Returns the evidence for claim 11."""
     checks = []
     rests_on = []
-    for factor, found in summary["interchange"].items():
-        for lead in found["over_factors_when_asked"]:
-            subject = f"{factor}'s lead over {lead['rival']} in the answer about {factor}"
-            checks.append(above(subject, lead, spec.bounds.share_gap))
-        # A model with two factors may still let either one raise the rating from any sentence, so this refutes nothing.
-        for lead in found["over_factors"]:
-            subject = f"{factor}'s lead over {lead['rival']} in the rating"
-            checks.append(never_failing(above(subject, lead, 0)))
+    for factor in spec.factor_names:
+        checks += _separation_checks(spec, summary, factor)
         rests_on += _push_can_stand_for_the_sentence(spec, summary, factor)
-        rests_on.append(_direction_moves_its_own_answer(spec, summary, factor))
     return Evidence(checks, rests_on)
+
+
+def _separation_checks(spec: StudyFile, summary: Measurements, factor: str) -> list[ClaimCheck]:
+    found = summary["interchange"][factor]
+    moves_its_answer = above(f"{factor}'s share of the answer about {factor}", found["own_question"], spec.bounds.share)
+    checks = [never_failing(moves_its_answer)]
+    for lead in found["over_factors_when_asked"]:
+        subject = f"{factor}'s lead over {lead['rival']} in the answer about {factor}"
+        check = above(subject, lead, spec.bounds.share_gap)
+        # Two directions that do little do about equally much, and would pass for one axis.
+        checks.append(check if moves_its_answer["outcome"] == "holds" else never_failing(check))
+    # A model with two factors may still let either one raise the rating from any sentence, so this refutes nothing.
+    for lead in found["over_factors"]:
+        subject = f"{factor}'s lead over {lead['rival']} in the rating"
+        checks.append(never_failing(above(subject, lead, 0)))
+    return checks
 
 
 def _use_checks(spec: StudyFile, summary: Measurements, factor: str) -> list[ClaimCheck]:
@@ -68,13 +77,3 @@ def _push_can_stand_for_the_sentence(spec: StudyFile, summary: Measurements, fac
         passes=found["dose"]["low"] > 0,
     )
     return [effect, accuracy, dose]
-
-
-def _direction_moves_its_own_answer(spec: StudyFile, summary: Measurements, factor: str) -> ManipulationCheck:
-    """Two directions that do little do about equally much, and would pass for one axis."""
-    share = summary["interchange"][factor]["own_question"]
-    return ManipulationCheck(
-        name=f"a push on {factor} moves the answer about {factor}",
-        figures=f"its share is {interval(share)}, to be wholly above {spec.bounds.share:g}",
-        passes=share["low"] > spec.bounds.share,
-    )
