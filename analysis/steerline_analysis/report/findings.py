@@ -273,7 +273,8 @@ def _cautions(spec: StudyFile, summary: Measurements) -> Iterator[str]:
 
 def _few_pairs_kept(summary: Measurements) -> Iterator[str]:
     for name, reading in summary["reading"].items():
-        if reading["kept"] < MIN_UNITS <= reading["pairs"]:
+        had_enough = reading["pairs"] >= MIN_UNITS
+        if had_enough and reading["kept"] < MIN_UNITS:
             yield (
                 f"The model labels only {reading['kept']} of {name}'s {reading['pairs']} pairs rightly, and its "
                 f"direction rests on those. Add or reword pairs, until {MIN_UNITS} or more are kept."

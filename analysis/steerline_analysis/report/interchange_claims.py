@@ -37,8 +37,10 @@ def _separation_checks(spec: StudyFile, summary: Measurements, factor: str) -> l
     for lead in found["over_factors_when_asked"]:
         subject = f"{factor}'s lead over {lead['rival']} in the answer about {factor}"
         check = above(subject, lead, spec.bounds.share_gap)
-        # Two directions that do little do about equally much, and would pass for one axis.
-        checks.append(check if moves_its_answer["outcome"] == "holds" else never_failing(check))
+        if moves_its_answer["outcome"] != "holds":
+            # Two directions that do little do about equally much, and would pass for one axis.
+            check = never_failing(check)
+        checks.append(check)
     # A model with two factors may still let either one raise the rating from any sentence, so this refutes nothing.
     for lead in found["over_factors"]:
         subject = f"{factor}'s lead over {lead['rival']} in the rating"

@@ -1,7 +1,6 @@
 """Figures of the interchange. Each factor's sentence has panels of its own."""
 
 from collections.abc import Sequence
-from itertools import product
 
 import numpy as np
 import polars as pl
@@ -43,14 +42,21 @@ def shares_at_best_layer(table: pl.DataFrame, bound: float, styles: Styles) -> F
     by_factor = table.filter(half="test", kind="target").partition_by("factor", as_dict=True)
     directions = max(len(rows) for rows in by_factor.values())
     figure, axes = panels(len(by_factor) * len(WAYS), 0.8 + 0.22 * directions, columns=len(WAYS), sharex=True)
-    for panel, (((factor,), rows), way) in zip(axes, product(by_factor.items(), WAYS), strict=True):
-        one_way = rows.with_columns(share=way, low=f"{way}_low", high=f"{way}_high")
-        labels = ["whole state" if role == "state" else concept for concept, role in rows["concept", "role"].rows()]
-        _bars(panel, one_way, labels, styles)
-        _say_if_empty(panel, one_way)
-        panel.axvline(bound, color=GUIDE, linestyle=":", linewidth=1)
-        panel.set_title(f"{factor}: {way}, at layer {rows['layer'][0]}")
+    unused_panels = iter(axes)
+    for rows in by_factor.values():
+        for way in WAYS:
+            _shares_one_way(next(unused_panels), rows, way, bound, styles)
     return figure
+
+
+def _shares_one_way(panel: Axes, rows: pl.DataFrame, way: str, bound: float, styles: Styles) -> None:
+    """Draws the directions that were pushed on one factor's sentence, with a dotted line at the `bound`."""
+    one_way = rows.with_columns(share=way, low=f"{way}_low", high=f"{way}_high")
+    labels = ["whole state" if role == "state" else concept for concept, role in rows["concept", "role"].rows()]
+    _bars(panel, one_way, labels, styles)
+    _say_if_empty(panel, one_way)
+    panel.axvline(bound, color=GUIDE, linestyle=":", linewidth=1)
+    panel.set_title(f"{rows['factor'][0]}: {way}, at layer {rows['layer'][0]}")
 
 
 def separation(table: pl.DataFrame, styles: Styles) -> Figure:
