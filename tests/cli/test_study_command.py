@@ -97,7 +97,11 @@ def test_a_run_announces_its_size_and_prints_a_headline_and_the_verdicts(finishe
     assert "Testing the chosen layer" in finished.stderr
     headline, verdicts = finished.stdout.split("Verdicts")
     assert "it takes 10 families for claims 3 to 6 and 20 families for claims 7 to 11" in " ".join(headline.split())
-    assert "10. inconclusive" in verdicts
+    claims = read_summary(finished.folder)["claims"]
+    assert f"1. {claims[0]['verdict']}" in verdicts
+    assert "11. not applicable" in verdicts
+    assert "The run is too small to decide claims 3, 4, 5, 7, 9 and 10." in verdicts
+    assert "10. inconclusive" not in verdicts
     assert "report.html" in verdicts
     assert len(finished.stdout.split()) < 300
     assert "paper" not in finished.stdout
