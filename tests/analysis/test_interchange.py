@@ -199,7 +199,7 @@ def test_separate_factors_that_raise_the_rating_from_any_sentence_are_not_called
 @pytest.mark.parametrize(
     ("changes", "check", "reason"),
     [
-        ({"carried": {"size": [-2] * 4}}, "lead over size", "the direction size does more"),
+        ({"carried": {"size": [-2] * 4}}, "lead over size", "an irrelevant direction (size) does more"),
         ({"tone": 0, "spill": 0.5}, "excess over its sentence", "as the sentence does not"),
         ({"used": dict.fromkeys(("spark", "fuel"), (0.1,) * 4)}, "share when pushed", "when pushed up or down"),
     ],

@@ -92,7 +92,7 @@ def _fault(found: FactorInterchange, bounds: Bounds) -> str:
         return f"it does too little when pushed {' or '.join(weak_ways)}"
     stronger = [lead["rival"] for lead in found["over_placebos"] if lead["high"] <= 0]
     if stronger:
-        return f"the direction {stronger[0]} does more"
+        return f"an irrelevant direction ({stronger[0]}) does more"
     return "it moves an unrelated or opposite rating as the sentence does not"
 
 
