@@ -1,5 +1,5 @@
 PYTHON ?= python3
-MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 DEVICE ?= cuda
 BIN := .venv/bin
 INSTALLED := .venv/.installed
@@ -34,6 +34,7 @@ RELEASE := .tools/release-098b7c4
 .PHONY: test-triton lint proto proto-released bench bench-http bench-steering bench-gpu bench-gpu-step gpu-check install install-all
 
 run: $(INSTALLED)
+	$(BIN)/steerline study run review --model $(MODEL) --out runs/review-$(notdir $(MODEL))
 	$(BIN)/steerline study run jealousy --quick --model $(MODEL) --out runs/jealousy-quick-$(notdir $(MODEL))
 
 test: $(INSTALLED) $(GRPCURL)
