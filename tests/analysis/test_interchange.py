@@ -194,6 +194,7 @@ def test_separate_factors_that_raise_the_rating_from_any_sentence_are_not_called
     findings = findings_of(World(carried={"fuel": [2, 2, 2, 0]}), study)
     assert findings.summary["interchange"]["spark"]["over_factors"][0]["high"] < 0
     assert verdicts(findings)[11] == "inconclusive"
+    assert "to be above 0 (it is not, which alone does not refute" in findings.summary["claims"][10]["conclusion"]
 
 
 @pytest.mark.parametrize(

@@ -97,11 +97,7 @@ def test_a_run_announces_its_size_and_prints_a_headline_and_the_verdicts(finishe
     assert "Testing the chosen layer" in finished.stderr
     headline, verdicts = finished.stdout.split("Verdicts")
     assert "it takes 10 families for claims 3 to 6 and 20 families for claims 7 to 11" in " ".join(headline.split())
-    claims = read_summary(finished.folder)["claims"]
-    assert f"1. {claims[0]['verdict']}" in verdicts
-    assert "11. not applicable" in verdicts
     assert "The run is too small to decide claims 3, 4, 5, 7, 9 and 10." in verdicts
-    assert "10. inconclusive" not in verdicts
     assert "report.html" in verdicts
     assert len(finished.stdout.split()) < 300
     assert "paper" not in finished.stdout
@@ -143,7 +139,8 @@ def test_a_run_from_python_launches_resumes_in_silence_and_leaves_the_commands_f
     assert files(out) == files(finished.folder)
     assert run.summary["sweeps"].keys() == read_summary(finished.folder)["sweeps"].keys()
     for claim in run.claims:
-        assert f"{claim['number']}. {claim['verdict']:<15}{claim['claim']}" in finished.stdout
+        is_printed = f"{claim['number']}. {claim['verdict']:<15}{claim['claim']}" in finished.stdout
+        assert is_printed == (claim["too_few"] is None)
     for name in ("vignettes", "steering", "specificity"):
         assert_frame_equal(read_table(out, name), read_table(finished.folder, name), abs_tol=1e-3, rel_tol=1e-3)
 

@@ -62,7 +62,9 @@ def beats_null(subject: str, estimate: AgainstNull) -> ClaimCheck:
 
 def never_failing(check: ClaimCheck) -> ClaimCheck:
     """Returns a check that a claim needs in order to be supported, and that cannot refute it."""
-    return ClaimCheck(text=check["text"], outcome="holds" if check["outcome"] == "holds" else "open")
+    if check["outcome"] != "fails":
+        return check
+    return ClaimCheck(text=f"{check['text']} (it is not, which alone does not refute the claim)", outcome="open")
 
 
 def agreeing(*checks: ClaimCheck) -> ClaimCheck:
