@@ -34,7 +34,10 @@ RELEASE := .tools/release-098b7c4
 .PHONY: test-triton lint proto proto-released bench bench-http bench-steering bench-gpu bench-gpu-step gpu-check install install-all
 
 run: $(INSTALLED)
+	@echo "First, a study that is large enough for verdicts. Some of them are no: docs/results.md explains them."
 	$(BIN)/steerline study run review --model $(MODEL) --out runs/review-$(notdir $(MODEL))
+	@echo
+	@echo "Next, a short study of jealousy. Its task takes a larger model than the default, such as SmolLM3-3B."
 	$(BIN)/steerline study run jealousy --quick --model $(MODEL) --out runs/jealousy-quick-$(notdir $(MODEL))
 
 test: $(INSTALLED) $(GRPCURL)

@@ -194,15 +194,15 @@ def test_separate_factors_that_raise_the_rating_from_any_sentence_are_not_called
     findings = findings_of(World(carried={"fuel": [2, 2, 2, 0]}), study)
     assert findings.summary["interchange"]["spark"]["over_factors"][0]["high"] < 0
     assert verdicts(findings)[11] == "inconclusive"
-    assert "to be above 0 (it is not, which alone does not refute" in findings.summary["claims"][10]["conclusion"]
+    assert "to be above 0 (missed; support needs this" in findings.summary["claims"][10]["conclusion"]
 
 
 @pytest.mark.parametrize(
     ("changes", "check", "reason"),
     [
-        ({"carried": {"size": [-2] * 4}}, "lead over size", "an irrelevant direction (size) does more"),
-        ({"tone": 0, "spill": 0.5}, "excess over its sentence", "as the sentence does not"),
-        ({"used": dict.fromkeys(("spark", "fuel"), (0.1,) * 4)}, "share when pushed", "when pushed up or down"),
+        ({"carried": {"size": [-2] * 4}}, "lead over size", "(size) moves the rating further when pushed up"),
+        ({"tone": 0, "spill": 0.5}, "excess over its sentence", "in a way that the sentence does not"),
+        ({"used": dict.fromkeys(("spark", "fuel"), (0.1,) * 4)}, "share when pushed", "when pushed up and needs 20%"),
     ],
 )
 def test_a_stronger_placebo_a_moved_control_or_a_small_share_fails_claim_10(study, changes, check, reason):
@@ -221,7 +221,7 @@ def test_a_direction_that_works_one_way_only_fails_claim_10(study):
     assert findings.summary["interchange"]["spark"]["share"]["value"] > 0.3
     assert failed_checks(findings, 10)
     assert all("pushed down" in text for text in failed_checks(findings, 10))
-    assert "spark fails the test of use, as it does too little when pushed down" in findings.summary["headline"][2]
+    assert "spark fails the test of use, as it gives 0% when pushed down" in findings.summary["headline"][2]
 
 
 def test_a_factor_that_the_rating_ignores_has_no_share_and_leaves_the_other_its_verdict(study):

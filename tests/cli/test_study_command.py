@@ -96,8 +96,9 @@ def test_a_run_announces_its_size_and_prints_a_headline_and_the_verdicts(finishe
     assert f"Reading pairs and vignettes: {prompts}/{prompts} in " in finished.stderr
     assert "Testing the chosen layer" in finished.stderr
     headline, verdicts = finished.stdout.split("Verdicts")
-    assert "it takes 10 families for claims 3 to 6 and 20 families for claims 7 to 11" in " ".join(headline.split())
+    assert "10 families for claims 3 to 5 and 20 families for claims 7, 9 and 10" in " ".join(headline.split())
     assert "The run is too small to decide claims 3, 4, 5, 7, 9 and 10." in verdicts
+    assert read_summary(finished.folder)["findings"]["cautions"][0] in " ".join(verdicts.split())
     assert "report.html" in verdicts
     assert len(finished.stdout.split()) < 300
     assert "paper" not in finished.stdout
@@ -381,6 +382,6 @@ def test_check_says_which_claims_a_study_is_too_small_to_decide():
     lines = study_command("check", "jealousy").stdout.splitlines()
     assert "It is large enough for a verdict on every claim." in lines
     assert (
-        "Under --quick: With 8 families the study is too small to decide every claim: it takes 10 families for claims "
+        "Under --quick: With 8 families the study is too small to decide some claims: it takes 10 families for claims "
         "3 to 6 and 20 families for claims 7 to 11."
     ) in lines

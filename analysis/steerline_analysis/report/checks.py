@@ -53,10 +53,11 @@ def has_null_band(estimate: AgainstNull) -> bool:
 
 def beats_null(subject: str, estimate: AgainstNull) -> ClaimCheck:
     """Returns a check that never fails: not to beat a null is no evidence of absence."""
-    band = f"{number(estimate['null_low'])} to {number(estimate['null_high'])}"
-    if not has_null_band(estimate):
-        band = "which takes more pairs"
-    text = f"{subject}, to be beyond its null ({band})"
+    if has_null_band(estimate):
+        aside = f"{number(estimate['null_low'])} to {number(estimate['null_high'])}"
+    else:
+        aside = "which takes more pairs"
+    text = f"{subject}, to be beyond its null ({aside})"
     return ClaimCheck(text=text, outcome="holds" if is_beyond_null(estimate) else "open")
 
 
@@ -64,7 +65,7 @@ def never_failing(check: ClaimCheck) -> ClaimCheck:
     """Returns a check that a claim needs in order to be supported, and that cannot refute it."""
     if check["outcome"] != "fails":
         return check
-    return ClaimCheck(text=f"{check['text']} (it is not, which alone does not refute the claim)", outcome="open")
+    return ClaimCheck(text=f"{check['text']} (missed; support needs this, but a miss refutes nothing)", outcome="open")
 
 
 def agreeing(*checks: ClaimCheck) -> ClaimCheck:

@@ -14,7 +14,7 @@ _MOST_SENTENCES = 4
 
 
 def headline(study: Study, summary: Measurements, claims: Sequence[JudgedClaim]) -> list[str]:
-    """Returns the first four of these that the run has: the task, use, separation, size, steering and reading."""
+    """Returns the first four of these that the run has: task, shares, their verdicts, size, steering and reading."""
     spec = study.spec
     judged = {Claim(claim["number"]): claim for claim in claims}
     sentences = [_task(spec, summary)]
@@ -44,7 +44,9 @@ def _shares(summary: Measurements) -> str:
     with_share = {name: found for name, found in summary["interchange"].items() if found["raises_rating"]}
     without = [name for name in summary["interchange"] if name not in with_share]
     if not with_share:
-        return "No factor's sentence is shown to raise the rating enough to compare a push inside the model with."
+        return (
+            "No factor's sentence is shown to raise the rating enough, so a push inside the model has nothing to match."
+        )
     shares = listing(
         f"{_percent(found['share']['value'])} for {name} "
         f"({_percent(found['share']['low'])} to {_percent(found['share']['high'])}, at layer {found['layer']})"
@@ -87,17 +89,21 @@ def _use(spec: StudyFile, summary: Measurements, used: JudgedClaim, separate: Ju
 
 def _fault(found: FactorInterchange, bounds: Bounds) -> str:
     """Returns the first reason that a direction fails claim 10, as a clause."""
-    weak_ways = [way for way, share in found["ways"].items() if share["high"] <= bounds.share]
-    if weak_ways:
-        return f"it does too little when pushed {' or '.join(weak_ways)}"
-    stronger = [lead["rival"] for lead in found["over_placebos"] if lead["high"] <= 0]
-    if stronger:
-        return f"an irrelevant direction ({stronger[0]}) does more"
-    return "it moves an unrelated or opposite rating as the sentence does not"
+    for way, share in found["ways"].items():
+        if share["high"] <= bounds.share:
+            return f"it gives {_percent(share['value'])} when pushed {way} and needs {_percent(bounds.share)}"
+    for lead in found["over_placebos"]:
+        if lead["high"] <= 0:
+            return f"an irrelevant direction ({lead['rival']}) moves the rating further when pushed {lead['way']}"
+    return "it moves an unrelated or opposite rating in a way that the sentence does not"
 
 
 def _steering(spec: StudyFile, verdict: Verdict) -> str:
-    steers = {"supported": "steers", "not supported": "does not steer", "inconclusive": "is not shown to steer"}
+    steers = {
+        "supported": "steers",
+        "not supported": "fails the test of steering",
+        "inconclusive": "is not shown to steer",
+    }
     return f"A push of fixed size {steers[verdict]} {spec.target.name} in particular."
 
 

@@ -33,7 +33,7 @@ def factors_are_separate(spec: StudyFile, summary: Measurements) -> Evidence:
 def _separation_checks(spec: StudyFile, summary: Measurements, factor: str) -> list[ClaimCheck]:
     found = summary["interchange"][factor]
     moves_its_answer = above(f"{factor}'s share of the answer about {factor}", found["own_question"], spec.bounds.share)
-    checks = [never_failing(moves_its_answer)]
+    checks = [never_failing(moves_its_answer)]  # a direction that does little does not show two factors to be one
     for lead in found["over_factors_when_asked"]:
         subject = f"{factor}'s lead over {lead['rival']} in the answer about {factor}"
         check = above(subject, lead, spec.bounds.share_gap)

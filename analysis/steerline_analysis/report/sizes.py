@@ -36,13 +36,13 @@ def too_small_for(claims: Iterable[Claim], study: Study) -> str | None:
     undecided: dict[Size, list[int]] = {}
     for claim in claims:
         size = size_for(claim, study)
-        if not size.is_enough:
+        if claim.applies_to(study.spec) and not size.is_enough:
             undecided.setdefault(size, []).append(claim.value)
     if not undecided:
         return None
     has = listing(dict.fromkeys(f"{size.count} {size.unit}" for size in undecided))
-    needs = [f"{size.needed} {size.unit} for {_claims_in_words(numbers)}" for size, numbers in undecided.items()]
-    return f"With {has} the study is too small to decide every claim: it takes {listing(needs)}."
+    needs = [f"{size.needed} {size.unit} for {claims_in_words(numbers)}" for size, numbers in undecided.items()]
+    return f"With {has} the study is too small to decide some claims: it takes {listing(needs)}."
 
 
 def too_few_pairs_to_support(study: Study) -> str | None:
@@ -54,7 +54,11 @@ def too_few_pairs_to_support(study: Study) -> str | None:
     return f"With {size.count} pairs, claim 1 can be refuted but not supported: that takes {needed} pairs."
 
 
-def _claims_in_words(numbers: list[int]) -> str:
-    """The claims that need one size are two or more, and adjacent."""
-    joint = "and" if len(numbers) == 2 else "to"
-    return f"claims {numbers[0]} {joint} {numbers[-1]}"
+def claims_in_words(numbers: list[int]) -> str:
+    """Takes rising numbers, and returns words such as "claim 1", "claims 3 to 6" or "claims 7, 9 and 10"."""
+    first, last = numbers[0], numbers[-1]
+    if len(numbers) == 1:
+        return f"claim {first}"
+    if len(numbers) > 2 and numbers == list(range(first, last + 1)):
+        return f"claims {first} to {last}"
+    return f"claims {listing(map(str, numbers))}"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from steerline_analysis.report.comparison import ComparedClaim
-from steerline_analysis.report.wording import listing
+from steerline_analysis.report.sizes import claims_in_words
 from steerline_analysis.run.folder import REPORT
 from steerline_analysis.summary_fields import JudgedClaim
 from steerline_cli.output.terminal import echo
@@ -16,30 +16,34 @@ _WIDEST_LINE = 120
 
 
 def print_findings(summary: Mapping[str, Any], folder: Path) -> None:
-    """Prints a run's headline and its verdicts. The rest is in the report."""
-    terminal = shutil.get_terminal_size(fallback=(_WIDEST_LINE, 0))
-    width = min(terminal.columns, _WIDEST_LINE)
+    """Prints a run's headline, its verdicts and its first caution. The rest is in the report."""
     echo(f"{summary['title']}, on {summary['model']['name']}", bold=True)
     for sentence in summary["headline"]:
-        echo(textwrap.fill(sentence, width, initial_indent="  ", subsequent_indent="    "))
+        _print_sentence(sentence)
     _print_verdicts(summary["claims"])
+    if cautions := summary["findings"]["cautions"]:
+        echo("\nCaution" if len(cautions) == 1 else f"\nThe first of the report's {len(cautions)} cautions", bold=True)
+        _print_sentence(cautions[0])
     echo(f"\nReport: {folder / REPORT}")
-    if cautions := len(summary["findings"]["cautions"]):
-        echo(f"It opens with {cautions} {'caution' if cautions == 1 else 'cautions'} about this run.")
+
+
+def _print_sentence(sentence: str) -> None:
+    terminal = shutil.get_terminal_size(fallback=(_WIDEST_LINE, 0))
+    width = min(terminal.columns, _WIDEST_LINE)
+    echo(textwrap.fill(sentence, width, initial_indent="  ", subsequent_indent="    "))
 
 
 def _print_verdicts(claims: Sequence[JudgedClaim]) -> None:
-    """Prints a line for each claim, and one line for all those that the run is too small to decide."""
+    """Prints a line for each claim, but one line for all those that the run is too small to decide."""
     echo("\nVerdicts", bold=True)
-    beyond_its_size = []
+    need_a_larger_run = []
     for claim in claims:
-        if claim["too_few"]:
-            beyond_its_size.append(str(claim["number"]))
-        else:
+        if claim["too_few"] is None:
             echo(f"{claim['number']:>4}. {claim['verdict']:<15}{claim['claim']}")
-    if beyond_its_size:
-        noun = "claim" if len(beyond_its_size) == 1 else "claims"
-        echo(f"   The run is too small to decide {noun} {listing(beyond_its_size)}.")
+        else:
+            need_a_larger_run.append(claim["number"])
+    if need_a_larger_run:
+        echo(f"   The run is too small to decide {claims_in_words(need_a_larger_run)}.")
 
 
 def print_claims_side_by_side(claims: Sequence[ComparedClaim]) -> None:
