@@ -47,16 +47,18 @@ def _shares(summary: Measurements) -> str:
         return (
             "No factor's sentence is shown to raise the rating enough, so a push inside the model has nothing to match."
         )
-    shares = listing(
-        f"{_percent(found['share']['value'])} for {name} "
-        f"({_percent(found['share']['low'])} to {_percent(found['share']['high'])}, at layer {found['layer']})"
-        for name, found in with_share.items()
-    )
+    shares = listing(_share_in_words(name, found) for name, found in with_share.items())
     unmeasured = f"; the sentence for {listing(without)} is not shown to raise the rating enough" if without else ""
     return (
         f"Of what the sentence does in the test stories, a push along the factor's direction inside the model gives "
         f"{shares}{unmeasured}."
     )
+
+
+def _share_in_words(factor: str, found: FactorInterchange) -> str:
+    share = found["share"]
+    interval = f"{_percent(share['low'])} to {_percent(share['high'])}"
+    return f"{_percent(share['value'])} for {factor} ({interval}, at layer {found['layer']})"
 
 
 def _percent(share: float) -> str:

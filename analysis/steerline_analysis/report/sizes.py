@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from steerline_analysis.report.claim_texts import Claim
-from steerline_analysis.report.wording import listing
+from steerline_analysis.report.wording import claims_in_words, listing
 from steerline_analysis.statistics.inference import MIN_UNITS, fewest_to_exceed
 from steerline_analysis.study.data import Study
 
@@ -52,13 +52,3 @@ def too_few_pairs_to_support(study: Study) -> str | None:
     if not size.is_enough or size.count >= needed:
         return None
     return f"With {size.count} pairs, claim 1 can be refuted but not supported: that takes {needed} pairs."
-
-
-def claims_in_words(numbers: list[int]) -> str:
-    """Takes rising numbers, and returns words such as "claim 1", "claims 3 to 6" or "claims 7, 9 and 10"."""
-    first, last = numbers[0], numbers[-1]
-    if len(numbers) == 1:
-        return f"claim {first}"
-    if len(numbers) > 2 and numbers == list(range(first, last + 1)):
-        return f"claims {first} to {last}"
-    return f"claims {listing(map(str, numbers))}"

@@ -41,3 +41,15 @@ def listing(words: Iterable[str]) -> str:
     if len(words) < 2:
         return "".join(words)
     return f"{', '.join(words[:-1])} and {words[-1]}"
+
+
+def claims_in_words(numbers: list[int]) -> str:
+    """Takes rising numbers, and returns words such as "claim 1", "claims 3 to 6" or "claims 7, 9 and 10"."""
+    first = numbers[0]
+    last = numbers[-1]
+    if len(numbers) == 1:
+        return f"claim {first}"
+    are_adjacent = numbers == list(range(first, last + 1))
+    if are_adjacent and len(numbers) > 2:
+        return f"claims {first} to {last}"
+    return f"claims {listing(map(str, numbers))}"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from steerline_analysis.report.comparison import ComparedClaim
-from steerline_analysis.report.sizes import claims_in_words
+from steerline_analysis.report.wording import claims_in_words
 from steerline_analysis.run.folder import REPORT
 from steerline_analysis.summary_fields import JudgedClaim
 from steerline_cli.output.terminal import echo
@@ -21,9 +21,7 @@ def print_findings(summary: Mapping[str, Any], folder: Path) -> None:
     for sentence in summary["headline"]:
         _print_sentence(sentence)
     _print_verdicts(summary["claims"])
-    if cautions := summary["findings"]["cautions"]:
-        echo("\nCaution" if len(cautions) == 1 else f"\nThe first of the report's {len(cautions)} cautions", bold=True)
-        _print_sentence(cautions[0])
+    _print_first_caution(summary["findings"]["cautions"])
     echo(f"\nReport: {folder / REPORT}")
 
 
@@ -44,6 +42,16 @@ def _print_verdicts(claims: Sequence[JudgedClaim]) -> None:
             need_a_larger_run.append(claim["number"])
     if need_a_larger_run:
         echo(f"   The run is too small to decide {claims_in_words(need_a_larger_run)}.")
+
+
+def _print_first_caution(cautions: Sequence[str]) -> None:
+    if not cautions:
+        return
+    heading = "Caution"
+    if len(cautions) > 1:
+        heading = f"The first of the report's {len(cautions)} cautions"
+    echo(f"\n{heading}", bold=True)
+    _print_sentence(cautions[0])
 
 
 def print_claims_side_by_side(claims: Sequence[ComparedClaim]) -> None:
