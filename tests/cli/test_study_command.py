@@ -96,7 +96,9 @@ def test_a_run_announces_its_size_and_prints_a_headline_and_the_verdicts(finishe
     assert f"Reading pairs and vignettes: {prompts}/{prompts} in " in finished.stderr
     assert "Testing the chosen layer" in finished.stderr
     headline, verdicts = finished.stdout.split("Verdicts")
-    assert "10 families for claims 3 to 5 and 20 families for claims 7, 9 and 10" in " ".join(headline.split())
+    advice = "it takes 10 families for claims 3 to 5 and 20 families for claims 7, 9 and 10"
+    assert advice in " ".join(headline.split())
+    assert read_summary(finished.folder)["claims"][9]["verdict"] == "inconclusive"
     assert "The run is too small to decide claims 3, 4, 5, 7, 9 and 10." in verdicts
     assert read_summary(finished.folder)["findings"]["cautions"][0] in " ".join(verdicts.split())
     assert "report.html" in verdicts
