@@ -30,3 +30,14 @@ class TuneSpec(Spec):
     methods: _Methods | None = None
     seed: _Seed = 0
     max_tokens: _Tokens = DEFAULT_MAX_TOKENS  # of each reply
+    portable: Annotated[bool, refusal("portable must be true or false, not {given!r:.40}")] = False
+
+    @property
+    def positions(self) -> str:
+        """Returns where the search's steers act. A control vector and a baked checkpoint act at every position."""
+        return "all" if self.portable else "reply"
+
+    @property
+    def lowest_layer(self) -> int:
+        """Returns the lowest layer that may be steered. A control vector cannot hold layer 0."""
+        return 1 if self.portable else 0

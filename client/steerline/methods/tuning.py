@@ -30,6 +30,7 @@ class TuningMethods(Methods):
         out: Folder | None = None,
         seed: int = 0,
         max_tokens: int = DEFAULT_MAX_TOKENS,
+        portable: bool = False,
         template_options: TemplateOptions = None,
         bos: bool = False,
         progress: "OnStage | None" = None,
@@ -38,8 +39,9 @@ class TuningMethods(Methods):
 
         `trait` is a sentence such as "talks like a pirate", a `Trait`, or a trait file. `methods` are among "means"
         and "train", and by default all that the engine has. With `out`, the result is saved in that folder, and the
-        same call resumes it. `progress(stage, done, total)` is told of each stage. A search that finds no steer
-        returns its reason, and warns.
+        same call resumes it. With `portable`, it tries only steers that `export` and `bake` keep whole.
+        `progress(stage, done, total)` is told of each stage. A search that finds no steer returns its reason, and
+        warns.
         """
         # These import polars and scikit-learn, which are slow to load.
         from steerline.tuning.questions import questions_for
@@ -52,7 +54,14 @@ class TuningMethods(Methods):
 
         model = cast("AsyncClient", self)
         wanted = as_trait(trait)
-        spec = TuneSpec(methods=methods, seed=seed, max_tokens=max_tokens, template_options=template_options, bos=bos)
+        spec = TuneSpec(
+            methods=methods,
+            seed=seed,
+            max_tokens=max_tokens,
+            portable=portable,
+            template_options=template_options,
+            bos=bos,
+        )
         questions = questions_for(wanted, spec.seed)
         folder = None if out is None else Path(out)
         if folder:

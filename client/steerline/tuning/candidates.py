@@ -15,7 +15,6 @@ from steerline_data.prompt import Prompt
 from steerline_data.steer import Steer
 from steerline_data.vectors import Vectors
 
-_POSITIONS = "reply"
 _SCREENING_PAIRS = 4
 _HELD_OUT = "held_out"  # in a trained vector's metadata: the numbers of the pairs that it was not trained on
 
@@ -64,9 +63,9 @@ class Trial(NamedTuple):
         place = doses.index(self.alpha) + steps
         return Trial(self.direction, doses[min(max(place, 0), len(doses) - 1)])
 
-    def steer(self, vector: str | None = None) -> Steer:
+    def steer(self, positions: str, vector: str | None = None) -> Steer:
         """Returns its steer, or the same along another vector."""
-        return Steer(vector or self.direction.name, self.direction.layers, alpha=self.alpha, positions=_POSITIONS)
+        return Steer(vector or self.direction.name, self.direction.layers, alpha=self.alpha, positions=positions)
 
 
 class Candidates(NamedTuple):
@@ -86,13 +85,13 @@ async def make_candidates(bench: Workbench, pairs: Sequence[Pair], methods: Sequ
     screening_pairs = openings[:_SCREENING_PAIRS]
     if "means" in methods:
         difference = await bench.stages.vectors("means", lambda: _difference_of_means(bench, pairs))
-        for layers in _places_for_means(depth):
+        for layers in _places_for_means(depth, bench.spec.lowest_layer):
             direction = Direction("means", layers)
             directions.append(direction)
             # What is added at one layer stays in the stream, so a band's layers share the dose.
             rows[direction.name] = {layer: difference["means"][layer] / len(layers) for layer in layers}
     if "train" in methods:
-        direction = Direction("train", _band(*_TRAINED_BAND, depth))
+        direction = Direction("train", _band(*_TRAINED_BAND, depth, bench.spec.lowest_layer))
         try:
             trained = await bench.stages.vectors("trained", lambda: _trained(bench, openings, direction.layers))
         except NotLearned:
@@ -123,14 +122,14 @@ def _opening(prompt: Prompt, tokens: int) -> Prompt:
     return with_reply(prompt.token_ids[:start], prompt.token_ids[start : start + tokens])
 
 
-def _places_for_means(depth: int) -> list[tuple[int, ...]]:
-    places: list[tuple[int, ...]] = [(int(share * depth),) for share in _MEANS_LAYERS]
-    places += [_band(start, stop, depth) for start, stop in _MEANS_BANDS]
+def _places_for_means(depth: int, lowest_layer: int) -> list[tuple[int, ...]]:
+    places: list[tuple[int, ...]] = [(max(int(share * depth), lowest_layer),) for share in _MEANS_LAYERS]
+    places += [_band(start, stop, depth, lowest_layer) for start, stop in _MEANS_BANDS]
     return list(dict.fromkeys(places))  # in a shallow model, some are the same
 
 
-def _band(start: float, stop: float, depth: int) -> tuple[int, ...]:
-    first = int(start * depth)
+def _band(start: float, stop: float, depth: int, lowest_layer: int) -> tuple[int, ...]:
+    first = max(int(start * depth), lowest_layer)
     return tuple(range(first, max(int(stop * depth), first + 1)))
 
 
@@ -149,7 +148,7 @@ async def _trained(bench: Workbench, pairs: Sequence[Pair], layers: Sequence[int
         pairs,
         layers=layers,
         name="trained",
-        positions=_POSITIONS,
+        positions=bench.spec.positions,
         steps=_STEPS,
         batch_size=_BATCH_SIZE,
         learning_rate=LEARNING_RATE,

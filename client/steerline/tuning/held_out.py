@@ -34,11 +34,12 @@ async def _replies(
     rows = candidates[chosen.direction.name][layers]
     by_case = {"steered": rows, "random": random_like(rows, bench.spec.seed)}
     vectors = Vectors({case: dict(zip(layers, of_case, strict=True)) for case, of_case in by_case.items()})
+    steers = {case: chosen.steer(bench.spec.positions, case) for case in vectors}
 
     # A question has the same random numbers in every case, so its replies differ only by the case.
     stage = "testing on new questions"
     bare = [chat(question) for question in questions]
-    replies = await bench.replies(stage, bare, vectors, cases={case: [chosen.steer(case)] for case in vectors})
+    replies = await bench.replies(stage, bare, vectors, cases={case: [steers[case]] for case in vectors})
     prompted = await bench.replies(f"{stage}: prompting", [bench.asked(question, system) for question in questions])
     prompted = prompted.with_columns(case=pl.lit("prompted"), question=pl.Series(questions))
     replies = pl.concat([replies.with_columns(pl.col("case").fill_null("unsteered")), prompted])
@@ -46,10 +47,10 @@ async def _replies(
 
     bench.progress(f"{stage}: measuring the costs")
     costs = {
-        "steered": await bench.kl(replies.filter(case="steered"), chosen.steer("steered"), vectors),
+        "steered": await bench.kl(replies.filter(case="steered"), steers["steered"], vectors),
         "unsteered": pl.zeros(len(questions), eager=True),
         "prompted": await _kl_of_system_prompt(bench, prompted, system),
-        "random": await bench.kl(replies.filter(case="random"), chosen.steer("random"), vectors),
+        "random": await bench.kl(replies.filter(case="random"), steers["random"], vectors),
     }
     tables = [replies.filter(case=case).with_columns(kl=kl) for case, kl in costs.items()]
     return pl.concat(tables).select(REPLIES_SCHEMA.names())

@@ -27,7 +27,7 @@ async def _scores(bench: Workbench, candidates: Candidates, trials: list[Trial])
     losses = await bench.model.loss(
         replies,
         on="@reply",
-        cases={trial.name: [trial.steer()] for trial in trials},
+        cases={trial.name: [trial.steer(bench.spec.positions)] for trial in trials},
         vectors=candidates.vectors,
         labels={"wanted": [True, False] * len(candidates.screening_pairs)},
         progress=bench.progress("screening"),

@@ -68,7 +68,7 @@ async def search(bench: Workbench, info: Info, questions: Questions, methods: Se
     return result(
         outcome=decided.outcome,
         reason=reason,
-        steers=[chosen.steer(name)],
+        steers=[chosen.steer(bench.spec.positions, name)],
         vectors=_chosen_vector(name, chosen, candidates.vectors, info, bench.spec),
         trials=trials.trials_table(screened, measured, chosen),
         held_out=held_out_table(replies),

@@ -57,6 +57,7 @@ def search_settings(
         "methods": methods,
         "seed": spec.seed,
         "max_tokens": spec.max_tokens,
+        "portable": spec.portable,
         "template_options": spec.template_options,
         "bos": spec.bos,
         "questions": questions,

@@ -114,12 +114,13 @@ async def _measure(
 ) -> dict[Trial, Measured]:
     async def make() -> pl.DataFrame:
         stage = f"trying the best steers, round {number}"
-        prompts = [replace(chat(question), steers=[trial.steer()]) for trial in trials for question in questions]
+        steers = {trial: trial.steer(bench.spec.positions) for trial in trials}
+        prompts = [replace(chat(question), steers=[steers[trial]]) for trial in trials for question in questions]
         replies = await bench.replies(stage, prompts, vectors)
         replies = await bench.judged(f"{stage}: judging", replies)
         tables = []
         for trial, of_trial in zip(trials, replies.iter_slices(len(questions)), strict=True):
-            costs = await bench.kl(of_trial.head(_REPLIES_FOR_KL), trial.steer(), vectors)
+            costs = await bench.kl(of_trial.head(_REPLIES_FOR_KL), steers[trial], vectors)
             kl = costs.extend_constant(None, len(of_trial) - len(costs))
             tables.append(of_trial.with_columns(trial=pl.lit(trial.name), kl=kl))
         return pl.concat(tables)

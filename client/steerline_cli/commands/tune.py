@@ -26,6 +26,9 @@ def tune(
     judge_address: JudgeAddress = None,
     seed: Annotated[int, Option(help="Another seed deals the questions anew, and samples other replies.")] = 0,
     max_tokens: Annotated[int | None, Option(help="The most tokens in a reply.")] = None,
+    portable: Annotated[
+        bool, Option("--portable", help="Try only steers that export and bake keep whole: they act at every position.")
+    ] = False,
     template_option: TemplateOptionTexts = None,
     bos: Annotated[bool, Option("--bos", help="Lead each chat with the model's start token.")] = False,
     model_flags: ModelFlags,
@@ -44,6 +47,7 @@ def tune(
         methods=method,
         seed=seed,
         max_tokens=DEFAULT_MAX_TOKENS if max_tokens is None else max_tokens,
+        portable=portable,
         template_options=parse_template_options(template_option),
         bos=bos,
     )
@@ -61,6 +65,7 @@ def tune(
             out=out,
             seed=spec.seed,
             max_tokens=spec.max_tokens,
+            portable=spec.portable,
             template_options=spec.template_options,
             bos=spec.bos,
             progress=report,
@@ -68,4 +73,4 @@ def tune(
     echo(str(tuned))
     echo(f"\nThe picture is {out / PICTURE}, and the replies are in {out / REPLIES_TO_READ}")
     if tuned.works:
-        echo(f"To use the steer, give generate or serve --tuned {shlex.quote(str(out))}")
+        echo(f"To use the steer, give generate, serve, export or bake --tuned {shlex.quote(str(out))}")
