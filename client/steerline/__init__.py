@@ -8,6 +8,9 @@ from steerline.client import Client, connect, launch
 from steerline.files import read_cases, read_pairs, read_prompts
 from steerline.fitted import Fitted
 from steerline.fitting import fit
+from steerline.portable.baking import bake
+from steerline.portable.exporting import export
+from steerline.portable.result import Portable
 from steerline.records import Info, Tokens
 from steerline.studies import StudyRun, run_study
 from steerline.summaries import plot, summary
@@ -33,6 +36,7 @@ __all__ = [
     "Info",
     "LowMassWarning",
     "Monitor",
+    "Portable",
     "Prompt",
     "Results",
     "Sae",
@@ -45,7 +49,9 @@ __all__ = [
     "Trait",
     "Tuned",
     "Vectors",
+    "bake",
     "connect",
+    "export",
     "fit",
     "launch",
     "load",

@@ -9,6 +9,7 @@ from steerline.connection import RETRY_SECONDS, Addresses, Connection
 from steerline.local_server import LocalServer
 from steerline.methods.common import Folder
 from steerline.methods.directions import DirectionMethods
+from steerline.methods.features import FeatureMethods
 from steerline.methods.generation import GenerationMethods
 from steerline.methods.judging import JudgingMethods
 from steerline.methods.scores import ScoreMethods
@@ -23,7 +24,14 @@ from steerline_data.specs import TemplateOptions, TokenizeSpec
 
 
 class AsyncClient(
-    ScoreMethods, StateMethods, DirectionMethods, GenerationMethods, TrainingMethods, JudgingMethods, TuningMethods
+    ScoreMethods,
+    StateMethods,
+    DirectionMethods,
+    FeatureMethods,
+    GenerationMethods,
+    TrainingMethods,
+    JudgingMethods,
+    TuningMethods,
 ):
     """A served model. Make it inside a running event loop. docs/python.md describes the arguments.
 

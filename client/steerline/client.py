@@ -6,8 +6,8 @@ import os
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import Future
-from contextlib import suppress
-from typing import Concatenate, NamedTuple, ParamSpec, Self, TypeVar
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Concatenate, NamedTuple, ParamSpec, Self, TypedDict, TypeVar, Unpack
 
 from steerline.async_client import AsyncClient
 from steerline.connection import RETRY_SECONDS, Addresses
@@ -131,6 +131,7 @@ class Client:
     complete = _blocking(AsyncClient.complete)
     extract = _blocking(AsyncClient.extract)
     lens = _blocking(AsyncClient.lens)
+    features = _blocking(AsyncClient.features)
     calibrate = _blocking(AsyncClient.calibrate)
     train = _blocking(AsyncClient.train)
     judge = _blocking(AsyncClient.judge)
@@ -166,3 +167,27 @@ def launch(
 ) -> Client:
     """Serves `model`, a hub name or a folder, from a subprocess that ends when the client closes or we die."""
     return Client(wait(AsyncClient.launch(model, dtype=dtype, device=device, engine=engine, revision=revision)))
+
+
+class LaunchOptions(TypedDict, total=False):
+    """The keywords of `launch`."""
+
+    dtype: str | None
+    device: str | None
+    engine: str | None
+    revision: str | None
+
+
+def client_of(
+    model: Client | str | os.PathLike[str], **options: Unpack[LaunchOptions]
+) -> AbstractContextManager[Client]:
+    """Returns a context that gives a client of `model`, and closes it only if it was launched here."""
+    if isinstance(model, Client):
+        if any(options.values()):
+            raise SteerlineError("dtype, device, engine and revision go with a model's name; a client has its own")
+        return nullcontext(model)
+    if not isinstance(model, str | os.PathLike):
+        raise SteerlineError(
+            f"model must be a hub name, a folder, or a client from `connect` or `launch`; not {type(model).__name__}"
+        )
+    return launch(model, **options)

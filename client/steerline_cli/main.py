@@ -11,6 +11,7 @@ from steerline_cli.commands import (
     bench,
     calibrate,
     dump,
+    features,
     generate,
     judge,
     loss,
@@ -20,6 +21,7 @@ from steerline_cli.commands import (
     show,
     study,
     sweep,
+    take_away,
     tune,
     vectors,
 )
@@ -39,8 +41,11 @@ app.command()(sweep.sweep)
 app.command()(loss.loss)
 app.command()(patch.patch)
 app.command()(dump.dump)
+app.command()(features.features)
 app.command()(generate.generate)
 app.command()(tune.tune)
+app.command()(take_away.export)
+app.command()(take_away.bake)
 app.command()(judge.judge)
 app.command()(calibrate.calibrate)
 app.command()(show.show)

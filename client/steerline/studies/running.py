@@ -2,18 +2,16 @@
 
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from steerline.client import Client, launch
+from steerline.client import Client, client_of
 from steerline.revisions import revision_to_resume
 from steerline_data.errors import SteerlineError
 from steerline_data.specs import TemplateOptions, TokenizeSpec
 
 if TYPE_CHECKING:
-    from steerline_analysis.run.folder import RunManifest
     from steerline_analysis.study.data import Study
 
 OnLine = Callable[[str], object]
@@ -78,7 +76,11 @@ def run_study(
     if data_warnings:
         log(f"Warnings about the study's data: {len(data_warnings)}. `steerline study check {study}` lists them.")
 
-    with _client_of(model, earlier, dtype=dtype, device=device, engine=engine, revision=revision) as client:
+    if earlier and not revision and isinstance(model, str | os.PathLike):
+        revision = revision_to_resume(
+            os.fspath(model), stored_model=earlier.model.name, stored_revision=earlier.model.revision
+        )
+    with client_of(model, dtype=dtype, device=device, engine=engine, revision=revision) as client:
         if as_published:
             loaded = replace(loaded, spec=overrides.as_published(loaded.spec, client.info().model, alpha))
         summary = finish_run(client, loaded, folder, options, log, progress or _ignore)
@@ -104,31 +106,6 @@ def _checked_template_options(given: TemplateOptions, study: "Study") -> Templat
     if options and study.spec.format == "raw":
         raise SteerlineError("template options are for a chat template, and this study has `format: raw`")
     return options
-
-
-def _client_of(
-    model: Client | str | os.PathLike[str],
-    earlier: "RunManifest | None",
-    *,
-    dtype: str | None,
-    device: str | None,
-    engine: str | None,
-    revision: str | None,
-) -> AbstractContextManager[Client]:
-    """Returns a context that gives a client of `model`, and closes it only if it was launched here."""
-    if isinstance(model, Client):
-        if dtype or device or engine or revision:
-            raise SteerlineError("dtype, device, engine and revision go with a model's name; a client has its own")
-        return nullcontext(model)
-    if not isinstance(model, str | os.PathLike):
-        raise SteerlineError(
-            f"model must be a hub name, a folder, or a client from `connect` or `launch`; not {type(model).__name__}"
-        )
-    if earlier and not revision:
-        revision = revision_to_resume(
-            os.fspath(model), stored_model=earlier.model.name, stored_revision=earlier.model.revision
-        )
-    return launch(model, dtype=dtype, device=device, engine=engine, revision=revision)
 
 
 def _ignore(*_: object) -> None:

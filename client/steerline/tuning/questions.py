@@ -25,7 +25,7 @@ def questions_for(trait: Trait, seed: int) -> Questions:
     """Deals out the trait's own questions, or else the neutral ones. One that an example answers is only for acting."""
     if 0 < len(trait.examples) < FEWEST_PAIRS:
         raise SteerlineError(f"a trait needs {FEWEST_PAIRS} or more examples, or none; it has {len(trait.examples)}")
-    given = trait.questions or _neutral_questions()
+    given = trait.questions or neutral_questions()
     in_examples = {_plain(example.question) for example in trait.examples if example.question}
     distinct = {_plain(question): question for question in given}
     unseen = [question for plain, question in distinct.items() if plain not in in_examples]
@@ -41,7 +41,7 @@ def questions_for(trait: Trait, seed: int) -> Questions:
     return Questions(acting=dealt[trial_end:], trial=dealt[held_out_end:trial_end], held_out=dealt[:held_out_end])
 
 
-def _neutral_questions() -> list[str]:
+def neutral_questions() -> list[str]:
     return files("steerline.tuning").joinpath("questions.txt").read_text(encoding="utf-8").splitlines()
 
 

@@ -27,7 +27,7 @@ _REVISION_DIGITS = 32
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 # What shapes a result, beside the weights.
-_SETTINGS = (
+SETTINGS_FILES = (
     "config.json",
     "generation_config.json",
     ADAPTER_CONFIG,
@@ -144,7 +144,7 @@ class Folder(ModelFiles):
     def __init__(self, path: Path, with_code: bool) -> None:
         self._path = path
         self.name = str(path)
-        self._patterns = (*_SETTINGS, "*.py") if with_code else _SETTINGS
+        self._patterns = (*SETTINGS_FILES, "*.py") if with_code else SETTINGS_FILES
         if not any(map(self.has, _MAIN_FILES)):
             raise FileNotFoundError(f"it has neither config.json nor {ADAPTER_CONFIG}")
         self._stamps = self._stamp_files()

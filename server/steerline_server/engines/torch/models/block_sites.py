@@ -17,10 +17,14 @@ class BlockSites:
     multiplier: str | None = None  # the config's name for a factor on both outputs, as they are added to the stream
 
     @property
+    def norms_outputs(self) -> bool:
+        """Says whether what attention and the MLP return passes a norm before it is added to the stream."""
+        return any("norm" in path for path in (self.attn_out, self.mlp_out) if path)
+
+    @property
     def module_outputs(self) -> bool:
         """Says whether attention and the MLP add to the stream just what they return, with no norm or factor."""
-        is_normed = any("norm" in path for path in (self.attn_out, self.mlp_out) if path)
-        return not self.multiplier and not is_normed
+        return not self.multiplier and not self.norms_outputs
 
     def module_or_none(self, component: Component) -> str | None:
         """Returns the path of the site's module, which is "" for the block itself, or None if there is no such site."""

@@ -1,0 +1,105 @@
+"""The arguments that `export` and `bake` share, and all that can be refused of them without a model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from numbers import Real
+
+from steerline.client import LaunchOptions
+from steerline.methods.options import TextOptions, check_keywords, only
+from steerline.runner.block import PromptBlock, Prompts
+from steerline.runner.runner import VectorSets
+from steerline.runner.task import OnProgress
+from steerline_data.errors import SteerlineError, error_context
+from steerline_data.prompt import Prompt
+from steerline_data.sae import Sae
+from steerline_data.steer import Steer
+from steerline_data.validation import listed
+from steerline_data.vectors import Vectors
+
+DEFAULT_MIN_KEPT = 0.5
+OnStage = Callable[[str, int, int | None], None]  # is told a stage's name, how much of it is done, and of how much
+
+
+class PortableOptions(TextOptions, LaunchOptions, total=False):
+    vectors: VectorSets
+    prompts: Prompts | None  # on whose replies the result is measured; by default, neutral questions
+    min_kept: float  # the least share of the effect that the result must keep
+    progress: OnStage | None
+
+
+@dataclass(frozen=True)
+class Request:
+    steers: Sequence[Steer]
+    sets: Sequence[Vectors | Sae]
+    prompts: Sequence[Prompt] | None
+    min_kept: float
+    text_options: TextOptions
+    launch_options: LaunchOptions
+    on_stage: OnStage | None
+
+    @classmethod
+    def of(cls, function: str, steers: Sequence[Steer], options: PortableOptions) -> "Request":
+        check_keywords(function, options, PortableOptions)
+        steers = listed(steers, Steer, "steers", "Steer objects")
+        if not steers:
+            raise SteerlineError(f"there is no steer to {function}; give steers (--steer or --tuned)")
+        for number, steer in enumerate(steers):
+            with error_context(f"steer {number} cannot be taken away"):
+                _check_same_for_every_token(steer)
+        min_kept = options.get("min_kept", DEFAULT_MIN_KEPT)
+        if not isinstance(min_kept, Real) or not 0 <= min_kept <= 1:
+            raise SteerlineError(f"min_kept must be a share from 0 to 1, not {min_kept!r:.40}")
+        return cls(
+            steers=steers,
+            sets=_sets(options.get("vectors"), steers),
+            prompts=_read_prompts(options.get("prompts")),
+            min_kept=min_kept,
+            text_options=only(TextOptions, options),
+            launch_options=only(LaunchOptions, options),
+            on_stage=options.get("progress"),
+        )
+
+    def progress(self, stage: str) -> OnProgress | None:
+        """Announces a stage, and returns the function that reports how far it is."""
+        if self.on_stage is None:
+            return None
+        self.on_stage(stage, 0, None)
+        return partial(self.on_stage, stage)
+
+
+def _check_same_for_every_token(steer: Steer) -> None:
+    """Refuses a steer that picks its tokens. One that acts on all of a reply is widened to the prompt, and measured."""
+    positions = steer.parsed_positions()
+    if steer.when is not None:
+        raise SteerlineError("it has a gate, and the result would act on every token; leave `when` out, or serve it")
+    if steer.encoder:
+        raise SteerlineError("a feature's clamp runs the SAE on every token; use the op 'add', or serve it")
+    if positions.spans:
+        raise SteerlineError(
+            f"it acts on the span @{positions.spans[0]}, and the result would act on every token; "
+            "give it the positions all or reply, or serve it"
+        )
+    if not positions.after_prompt:
+        raise SteerlineError(
+            f"its positions, {steer.positions!r}, end with the prompt, and the result would act on every generated "
+            "token too; give it the positions all or reply, or serve it"
+        )
+
+
+def _read_prompts(given: Prompts | None) -> list[Prompt] | None:
+    if given is None:
+        return None
+    prompts = list(PromptBlock.of(given).without_choices().prompts.values())
+    if any(prompt.steers for prompt in prompts):
+        raise SteerlineError("a prompt has steers of its own, which are not taken away; leave them out")
+    return prompts
+
+
+def _sets(vectors: VectorSets, steers: Sequence[Steer]) -> list[Vectors | Sae]:
+    if isinstance(vectors, Vectors | Sae):
+        vectors = [vectors]
+    return [
+        *listed(vectors or (), Vectors | Sae, "vectors", "Vectors"),
+        *(s.sae for s in steers if isinstance(s.sae, Sae)),
+    ]
