@@ -13,6 +13,7 @@ from steerline_data.errors import SteerlineError
 from steerline_data.folds import assign_folds
 from steerline_data.generating import Monitor
 from steerline_data.prompt import Prompt
+from steerline_data.specs import CaptureSpec
 
 if TYPE_CHECKING:
     import polars as pl
@@ -31,6 +32,23 @@ class Calibration:
     hit_rate: float  # the share of held-out positive texts that do
     positives: int  # how many positive texts were held out
     negatives: int  # and how many negative ones
+
+
+def capture_for(monitor: Monitor, states: CaptureSpec) -> CaptureSpec:
+    """Returns the capture that reads these states as the monitor does."""
+    if monitor.vector is None or monitor.layer is None:
+        return replace(states, encode=monitor.sae)
+    return replace(states, layers=monitor.layer, project=[monitor.vector], site=monitor.site, heads=monitor.heads)
+
+
+def reading_of(monitor: Monitor) -> "pl.Expr":
+    """Returns the monitor's reading in each row of that capture. A row lists only its active features."""
+    import polars as pl
+
+    if monitor.feature is None:
+        return pl.col("projection")
+    place = pl.col("features").list.eval(pl.element().index_of(monitor.feature)).list.first()
+    return pl.col("activations").list.get(place).fill_null(0)
 
 
 def without_the_sink(readings: "pl.LazyFrame") -> "pl.LazyFrame":

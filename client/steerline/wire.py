@@ -206,6 +206,7 @@ def info_from_wire(message: pb.InfoResponse) -> Info:
         heads=message.heads,
         saes=list(message.saes),
         saes_with_bos=list(message.saes_with_bos),
+        sae_features=dict(message.sae_features),
         adds_bos=message.adds_bos,
         pad_tokens=list(message.pad_tokens),
         cache={field.name: 0 for field in pb.CacheInfo.DESCRIPTOR.fields} | set_fields(message.cache),

@@ -9,14 +9,18 @@ from pydantic import AfterValidator, BeforeValidator, InstanceOf, PlainValidator
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.field_types import (
     NOT_A_VECTOR,
+    FeatureIndex,
     Float32,
     HeadList,
     Name,
     PositionsText,
+    SaeOrName,
     SiteName,
     not_a_float32,
 )
+from steerline_data.generating import Monitor
 from steerline_data.layers import GridLayerSpec, LayerSpec, model_layers, parse_grid_layers, parse_layers
+from steerline_data.sae import Sae, feature_name
 from steerline_data.sites import DEFAULT_SITE, check_heads, described_site
 from steerline_data.steer import OpName, ScaleName, Steer, SteerList
 from steerline_data.validation import checked_as, list_of, listed, record, refusal, such_that, tuple_of
@@ -83,6 +87,7 @@ class NamedCase(NamedTuple):
     name: str | None  # None for the baseline
     steers: Sequence[Steer]  # without the background
     system: str | None = None
+    grid_feature: str | None = None  # in a grid of features, its feature's name, which the column `vector` holds
 
     def columns(self) -> dict[str, object]:
         """Returns the case's name, and each of the grid's columns on which its steers agree."""
@@ -92,6 +97,8 @@ class NamedCase(NamedTuple):
             for column, value in first.items():
                 if all(other[column] == value for other in others):
                     agreed[column] = value
+        if self.grid_feature:
+            agreed["vector"] = self.grid_feature
         return agreed
 
     def describe(self, layers: int) -> dict[str, object]:
@@ -111,12 +118,21 @@ class PromptedCase(NamedTuple):
     steers: Sequence[Steer]  # without the background
 
 
+class Preset(NamedTuple):
+    """A case that a server offers over HTTP, as a model's name."""
+
+    steers: Sequence[Steer] = ()
+    monitors: Sequence[Monitor] = ()
+
+
 @record()
 class Cases:
     """Either `named` cases, or a grid of `vectors` x `layers` x `alphas`, whose steers have the other fields.
 
     In a grid, `layers="all"` means the layers at which each vector has a row. A string in a list of layers is a
     band: `["10-14", 16]` gives two cases for each alpha.
+
+    A grid may instead be of `features` x `alphas`, at the site and layer of their `sae`.
     """
 
     vectors: _VectorNames = ()
@@ -128,6 +144,8 @@ class Cases:
     positions: PositionsText = "all"
     site: SiteName = DEFAULT_SITE
     heads: HeadList = ()
+    sae: SaeOrName | None = None
+    features: Annotated[Sequence[int], list_of(FeatureIndex, "whole numbers")] = ()
     named: _NamedCases | None = field(default=None, hash=False)
     background: SteerList = ()  # acts in every case and in the baseline, before a case's own steers
 
@@ -140,23 +158,39 @@ class Cases:
             raise SteerlineError(
                 "give either cases or a grid; in a case, each steer has its own alpha, layers, op, positions and site"
             )
-        if self.op != "zero" and (not self.vectors or not self.alphas):
+        if self.sae or self.features:
+            self._check_grid_of_features()
+        elif self.op != "zero" and (not self.vectors or not self.alphas):
             raise SteerlineError("a grid needs at least one vector and one alpha")
         # A steer refuses fields that do not go together. The alphas may be far too many to make one for each.
         for alpha in (min(self._grid_alphas()), max(self._grid_alphas())):
-            self._first_vectors_steer(alpha)
-        for name, members in (("vectors", self.vectors), ("alphas", self.alphas)):
+            self._first_steer(alpha)
+        for name, members in (("vectors", self.vectors), ("features", self.features), ("alphas", self.alphas)):
             if len(set(members)) < len(members):
                 raise SteerlineError(f"{name} must list each once, not {list(members)}")
         return self
 
+    def _check_grid_of_features(self) -> None:
+        if not self.sae or not self.features or not self.alphas:
+            raise SteerlineError("a grid of features needs their sae, at least one feature and at least one alpha")
+        if self.vectors:
+            raise SteerlineError("a grid is of vectors or of features; to compare the two, give each as a case")
+        if self.layers != "all" or self.site != DEFAULT_SITE:
+            raise SteerlineError("an SAE has its own site and layer; leave layers and site out")
+
     def _sets_a_field_of_the_grid(self) -> bool:
+        if self.sae or self.features:
+            return True
         grid = (self.vectors, self.alphas, self.layers, self.op, self.scale, self.positions, self.site)
         return grid != ((), (), "all", "add", "absolute", "all", DEFAULT_SITE)
 
     @property
     def is_grid(self) -> bool:
         return bool(self.alphas) or self.op == "zero"
+
+    @property
+    def sae_name(self) -> str | None:
+        return self.sae.name if isinstance(self.sae, Sae) else self.sae
 
     @property
     def prompted(self) -> list[PromptedCase]:
@@ -180,10 +214,10 @@ class Cases:
 
     @property
     def steers(self) -> list[Steer]:
-        """Lists every steer, the background's last. A grid's first vector and alpha stand for the others."""
+        """Lists every steer, the background's last. A grid's first case stands for the others."""
         steers = []
         if self.is_grid:
-            steers = [self._first_vectors_steer(self._grid_alphas()[0])]
+            steers = [self._first_steer(self._grid_alphas()[0])]
         elif self.named:
             steers = [steer for case in self._named_cases() for steer in case.steers]
         return [*steers, *self.background]
@@ -201,13 +235,20 @@ class Cases:
         """Counts the cases, less the baseline. Without `layers_of`, returns the most that there can be."""
         if not self.is_grid:
             return len(self.named or ())
+        if self.features:
+            return len(self.features) * len(self.alphas)
         vector_layers = sum(len(self._grid_layers(vector, layers, layers_of)) for vector in self._grid_vectors())
         return vector_layers * len(self._grid_alphas())
 
     def expanded(self, layers: int, layers_of: LayersOf) -> Iterator[NamedCase]:
-        """Yields the baseline and then the cases. A grid's come by vector, then layer, then alpha."""
+        """Yields the baseline and then the cases. A grid's come by vector or feature, then layer, then alpha."""
         yield NamedCase(None, ())
-        yield from self._grid_cases(layers, layers_of) if self.is_grid else self._named_cases()
+        if self.features:
+            yield from self._feature_cases()
+        elif self.is_grid:
+            yield from self._grid_cases(layers, layers_of)
+        else:
+            yield from self._named_cases()
 
     def describe(self, layers: int) -> dict[str, object]:
         """Returns the proto's fields. Its grid has no bands, so a grid that has some goes as named cases."""
@@ -226,6 +267,8 @@ class Cases:
                 "layers": () if self.layers == "all" else self._grid_layers(None, layers, layers_of=None),
                 **described_site(self.site, self.heads),
             }
+        if self.features:
+            described |= {"sae": self.sae_name, "features": self.features}
         if self.background:
             described["background"] = [steer.describe(layers) for steer in self.background]
         return described
@@ -243,6 +286,13 @@ class Cases:
                 for alpha in self._grid_alphas():
                     name = f"{vector} layer={layer} alpha={alpha!r}" if vector else f"zero layer={layer}"
                     yield NamedCase(name, (self._grid_steer(vector, layer, alpha),))
+
+    def _feature_cases(self) -> Iterator[NamedCase]:
+        assert self.sae_name
+        for feature in self.features:
+            name = feature_name(self.sae_name, feature)
+            for alpha in self.alphas:
+                yield NamedCase(f"{name} alpha={alpha!r}", (self._feature_steer(feature, alpha),), grid_feature=name)
 
     def _listed_layers(self) -> Sequence[int | str]:
         """Lists the grid's layers and bands. For "all" there are none."""
@@ -268,9 +318,22 @@ class Cases:
             raise SteerlineError(f"vector {vector!r} is zero at every layer")
         return chosen
 
-    def _first_vectors_steer(self, alpha: float) -> Steer:
-        """Returns a steer along the first vector, at all of the grid's layers."""
+    def _first_steer(self, alpha: float) -> Steer:
+        """Returns a steer along the first feature, or along the first vector at all of the grid's layers."""
+        if self.features:
+            return self._feature_steer(self.features[0], alpha)
         return self._grid_steer(self._grid_vectors()[0], self._steered_layers(), alpha)
+
+    def _feature_steer(self, feature: int, alpha: float) -> Steer:
+        return Steer(
+            sae=self.sae,
+            feature=feature,
+            op=self.op,
+            alpha=alpha,
+            scale=self.scale,
+            positions=self.positions,
+            heads=self.heads,
+        )
 
     def _grid_steer(self, vector: str | None, layers: LayerSpec, alpha: float) -> Steer:
         return Steer(

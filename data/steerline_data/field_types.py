@@ -46,6 +46,7 @@ Float32 = Annotated[float, PlainValidator(checked_float)]
 Flag = Annotated[bool, PlainValidator(bool)]  # takes any value by its truth
 Number = Annotated[Float32, refusal(not_a_float32("{field}"))]
 NOT_A_LAYER = "a layer is a whole number counted from 0, not {given!r}"
+NOT_A_FEATURE = "feature must be a whole number counted from 0, not {given!r:.40}"
 NOT_A_VECTOR = "vector must be a vector's name, not {given!r:.40}"
 
 LayerList = Annotated[LayerSpec, PlainValidator(parse_layers)]  # becomes "all", or a tuple
@@ -53,6 +54,7 @@ HeadList = Annotated[HeadSpec, PlainValidator(parse_heads)]  # becomes a tuple
 SiteName = Annotated[str, one_of(COMPONENTS)]
 PositionsText = Annotated[str, PlainValidator(check_positions)]
 SaeOrName = Annotated[Sae | Name, refusal("{field} must be an SAE or its name, not {given!r:.40}")]
+FeatureIndex = Annotated[Index, refusal(NOT_A_FEATURE)]
 
 ChoiceTexts = Annotated[Sequence[str], list_of(str, "strings")]
 ChoiceValues = Annotated[

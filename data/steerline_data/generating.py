@@ -11,17 +11,21 @@ from pydantic import BeforeValidator, Field, GetPydanticSchema, PlainValidator, 
 
 from steerline_data.errors import SteerlineError
 from steerline_data.field_types import (
+    NOT_A_FEATURE,
     NOT_A_LAYER,
     NOT_A_VECTOR,
+    FeatureIndex,
     HeadList,
     Index,
     Name,
     Number,
+    SaeOrName,
     SiteName,
     WholeNumber,
     checked_float,
     not_a_float32,
 )
+from steerline_data.sae import Sae, feature_name
 from steerline_data.sites import DEFAULT_SITE, check_heads, described_site
 from steerline_data.validation import checked_as, list_of, record, refusal, such_that
 
@@ -31,34 +35,74 @@ _INT64_MAX = 2**63 - 1
 _LEAST_TEMPERATURE = 0.01  # vLLM would silently raise a smaller one to this
 # A manifest has these only where they differ from their defaults, which is how a folder of format 2 has them.
 _DESCRIBED_IF_SET = ("n", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_MONITOR_SHAPE = (
+    'a monitor is the JSON {"vector": NAME, "layer": N} or {"sae": NAME, "feature": N}, '
+    'and optionally "above" or "below"'
+)
 
 
 @record()
 class Monitor:
-    """Reads each token's projection on a vector. With `above` or `below`, a reading past it stops the generation."""
+    """Reads each token's projection on a `vector` at a `layer`, or the activation of a `feature` of an `sae`.
 
-    vector: Annotated[Name, refusal(NOT_A_VECTOR)]
-    layer: Annotated[Index, refusal(NOT_A_LAYER)]
+    With `above` or `below`, a reading past it stops the generation.
+    """
+
+    vector: Annotated[Name, refusal(NOT_A_VECTOR)] | None = None
+    layer: Annotated[Index, refusal(NOT_A_LAYER)] | None = None
     _: KW_ONLY
     above: Number | None = None
     below: Number | None = None
     site: SiteName = DEFAULT_SITE
     heads: HeadList = ()
+    sae: SaeOrName | None = None
+    feature: FeatureIndex | None = None
 
     @model_validator(mode="after")
-    def _check_heads(self) -> Self:
-        check_heads(self.heads, self.site)
+    def _check_fields_together(self) -> Self:
+        if self.sae is None and self.feature is None:
+            self._check_along_a_vector()
+        else:
+            self._check_of_a_feature()
         return self
+
+    def _check_along_a_vector(self) -> None:
+        if self.vector is None:
+            raise SteerlineError(NOT_A_VECTOR.format(given=None))
+        if self.layer is None:
+            raise SteerlineError(NOT_A_LAYER.format(given=None))
+        check_heads(self.heads, self.site)
+
+    def _check_of_a_feature(self) -> None:
+        if self.sae is None:
+            raise SteerlineError("a feature needs its sae, which is an SAE or its name")
+        if self.feature is None:
+            raise SteerlineError(NOT_A_FEATURE.format(given=None))
+        if (self.vector, self.layer, self.site, self.heads) != (None, None, DEFAULT_SITE, ()):
+            raise SteerlineError("an SAE has its own site and layer; leave vector, layer, site and heads out")
+
+    @property
+    def encoder(self) -> str | None:
+        """Names the SAE whose encoder the monitor runs, if any."""
+        return self.sae.name if isinstance(self.sae, Sae) else self.sae
+
+    @property
+    def name(self) -> str:
+        """Says what it reads, as in "jealousy" or, for a feature, "mine/12"."""
+        if self.encoder and self.feature is not None:
+            return feature_name(self.encoder, self.feature)
+        return str(self.vector)
+
+    @property
+    def can_trip(self) -> bool:
+        return self.above is not None or self.below is not None
 
     def describe(self) -> dict[str, object]:
         """Returns the proto's fields."""
-        return {
-            "vector": self.vector,
-            "layer": self.layer,
-            "above": self.above,
-            "below": self.below,
-            **described_site(self.site, self.heads),
-        }
+        thresholds = {"above": self.above, "below": self.below}
+        if self.encoder:
+            return {"sae": self.encoder, "feature": self.feature, **thresholds}
+        return {"vector": self.vector, "layer": self.layer, **thresholds, **described_site(self.site, self.heads)}
 
     def trips(self, reading: float) -> bool:
         too_high = self.above is not None and reading > self.above
@@ -68,10 +112,20 @@ class Monitor:
     @classmethod
     def from_json(cls, text: str) -> "Monitor":
         try:
-            return cls(**json.loads(text))
-        except (ValueError, TypeError) as error:
-            shape = '{"vector": NAME, "layer": N}, and optionally "above", "below", "site" or "heads"'
-            raise SteerlineError(f"a monitor is the JSON {shape} ({error})") from None
+            given = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise SteerlineError(f"{_MONITOR_SHAPE} ({error})") from None
+        return monitor_from_fields(given)
+
+
+def monitor_from_fields(given: object) -> Monitor:
+    """Makes a monitor from a JSON object."""
+    if not isinstance(given, dict) or not given.keys() & {"vector", "sae"}:
+        raise SteerlineError(f"{_MONITOR_SHAPE}; not {given!r:.60}")
+    names = [monitor_field.name for monitor_field in fields(Monitor)]
+    if unknown := [name for name in given if name not in names]:
+        raise SteerlineError(f"a monitor has no field {unknown[0]!r:.40}; its fields are {', '.join(names)}")
+    return Monitor(**given)
 
 
 def _as_python_number(given: object) -> float:

@@ -93,7 +93,10 @@ class Sae:
     @property
     def hash(self) -> str:
         """Returns the key under which a server holds it."""
-        return hashlib.sha256(f"{self.content} {self.name}".encode()).hexdigest()
+        return self.hash_if_named(self.name)
+
+    def hash_if_named(self, name: str) -> str:
+        return hashlib.sha256(f"{self.content} {name}".encode()).hexdigest()
 
     def _to_bytes(self) -> bytes:
         return safetensors.numpy.save(self.weights, {KEY: self.settings.model_dump_json(), "name": self.name})
@@ -105,6 +108,17 @@ class Sae:
         except pydantic.ValidationError as error:
             raise SteerlineError(f"the SAE's settings are not understood ({error})") from None
         return cls(weights, settings, metadata.get("name"))
+
+
+def feature_name(sae: str, feature: int) -> str:
+    """Returns what a feature is called where a vector's name would stand."""
+    return f"{sae}/{feature}"
+
+
+def check_feature(sae: str, feature: int, count: int) -> None:
+    """Refuses a feature that an SAE with `count` of them lacks."""
+    if feature >= count:
+        raise SteerlineError(f"feature {feature} is out of range; those of {sae!r} are 0-{count - 1}")
 
 
 def _width_and_features(weights: Mapping[str, NDArray[np.floating]]) -> tuple[int, int]:

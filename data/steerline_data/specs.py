@@ -342,6 +342,10 @@ def steers_of(spec: Spec) -> list[Steer]:
     return list(spec.steers)
 
 
+def monitors_of(spec: Spec) -> Sequence[Monitor]:
+    return spec.monitors if isinstance(spec, GenerateSpec) else ()
+
+
 def cases_in(spec: Spec) -> Cases:
     """Returns the spec's cases, which are none for a call that takes none."""
     cases = spec.cases if isinstance(spec, CasesSpec | GenerateSpec) else None

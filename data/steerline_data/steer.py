@@ -1,7 +1,7 @@
 """A steer: the same object in gRPC, Python and the command line."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, field, fields
 from typing import Annotated, Any, Self
 
@@ -10,8 +10,10 @@ from typing_extensions import TypedDict  # pydantic cannot read typing's own bef
 
 from steerline_data.errors import SteerlineError
 from steerline_data.field_types import (
+    NOT_A_FEATURE,
     NOT_A_LAYER,
     NOT_A_VECTOR,
+    FeatureIndex,
     Float32,
     HeadList,
     Index,
@@ -34,7 +36,6 @@ SCALES = ("absolute", "relative")
 OpName = Annotated[str, one_of(OPS)]
 ScaleName = Annotated[str, one_of(SCALES)]
 
-_NOT_A_FEATURE = "feature must be a whole number counted from 0, not {given!r:.40}"
 _Threshold = Annotated[Float32, refusal(not_a_float32("when.{field}"))]
 
 
@@ -75,7 +76,7 @@ class Steer:
     site: SiteName = DEFAULT_SITE
     heads: HeadList = ()
     sae: SaeOrName | None = None
-    feature: Annotated[Index, refusal(_NOT_A_FEATURE)] | None = None
+    feature: FeatureIndex | None = None
 
     @model_validator(mode="after")
     def _check_fields_together(self) -> Self:
@@ -104,7 +105,7 @@ class Steer:
         if not self.sae_name:
             raise SteerlineError(f"sae must be an SAE or its name, not {self.sae!r:.40}")
         if self.feature is None:
-            raise SteerlineError(_NOT_A_FEATURE.format(given=None))
+            raise SteerlineError(NOT_A_FEATURE.format(given=None))
         if self.op not in ("add", "clamp") or (self.op == "clamp" and self.scale == "relative"):
             raise SteerlineError("a feature takes op 'add', or op 'clamp' with an absolute alpha")
         if (self.vector, self.layers, self.from_layer) != (None, None, None) or self.site != DEFAULT_SITE:
@@ -167,8 +168,3 @@ def steer_from_fields(given: object) -> Steer:
     raise SteerlineError(
         'a steer is an object with at least {"vector": NAME, "layers": [N]}, or {"sae": NAME, "feature": N}'
     )
-
-
-def saes_of(steers: Iterable[Steer]) -> list[Sae]:
-    """Returns the SAEs that the steers hold, and do not just name."""
-    return [steer.sae for steer in steers if isinstance(steer.sae, Sae)]

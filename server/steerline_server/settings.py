@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from steerline_data.cases import Preset
 from steerline_data.sae import Sae
-from steerline_data.steer import Steer
 from steerline_data.vectors import Vectors
 from steerline_server.limits import Limits
 
@@ -29,7 +29,7 @@ class Settings:
     host: str = "127.0.0.1"
     port: int = 50051
     http_port: int | None = None
-    presets: Mapping[str, Sequence[Steer]] = field(default_factory=dict)
+    presets: Mapping[str, Preset] = field(default_factory=dict)
     metrics_port: int | None = None
     token: str | None = field(default=None, repr=False)
     allow_unauthenticated: bool = False

@@ -127,6 +127,20 @@ def test_an_sae_from_a_file_is_dumped_and_clamped(run, offline, client):
     assert_folder_is("out", client.capture(PROMPTS, encode=sae, steers=[sl.Steer(**steer)]).scan().collect())
     assert "feature" in offline("show out")
 
+    run("loss rows.csv --sae s=sae --feature 2 --feature 0 --alphas 3,9 --op clamp --out grid")
+    assert_folder_is("grid", client.loss(PROMPTS, sae=sae, features=[2, 0], alphas=[3, 9], op="clamp"))
+    run("sweep rows.csv --choices a,b --sae t=sae --sae s=sae --features-of s --feature 2 --alphas 3 --out swept")
+    assert_folder_is("swept", client.sweep(PROMPTS, ["a", "b"], sae=sae, features=[2], alphas=[3]))
+    for flags, cause in [("", "needs an SAE; give --sae"), ("--sae t=sae --sae s=sae", "t, s; give --features-of")]:
+        with pytest.raises(sl.SteerlineError, match=cause):
+            run(f"loss rows.csv --feature 2 --alphas 3 --out refused {flags}")
+
+    calibrate = "calibrate rows.csv --sae s=sae --label-column cat --positions 1: --false-alarm-rate 0.5 --monitor"
+    printed = run(calibrate, '{"sae": "s", "feature": 2}').splitlines()[-1]
+    labels = [row["cat"] for row in ROWS]
+    expected = client.calibrate(PROMPTS, labels, sl.Monitor(sae=sae, feature=2), positions="1:", false_alarm_rate=0.5)
+    assert json.loads(printed) == {"sae": "s", "feature": 2, "above": pytest.approx(expected.monitor.above, abs=1e-4)}
+
 
 @pytest.mark.parametrize(
     ("lines", "cause"),

@@ -4,6 +4,7 @@ Needs the fixture `http`: an `api` with `write_presets`' flags, the `model`'s na
 """
 
 import json
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -12,10 +13,17 @@ import pytest
 
 import steerline as sl
 from conformance.scores import TEXTS
+from support.reference import projection
 
 PRESETS = {
     "everywhere": [{"vector": "a", "layers": [1], "alpha": 0.5}],
     "in the answer": [{"vector": "a", "layers": [1, 2], "alpha": 0.6, "scale": "relative", "positions": "answer"}],
+}
+READ_ONLY = {"vector": "a", "layer": 3}
+THRESHOLD = {"vector": "b", "layer": 2, "below": -0.8}  # which some samples pass within six tokens, and some do not
+MONITORED_PRESETS = {
+    "watched": {"monitors": [READ_ONLY]},
+    "guarded": {"steers": PRESETS["everywhere"], "monitors": [READ_ONLY, THRESHOLD]},
 }
 MESSAGES = [{"role": "user", "content": TEXTS[2]}]
 IDS = {"return_token_ids": True, "ignore_eos": True}
@@ -24,13 +32,18 @@ IDS = {"return_token_ids": True, "ignore_eos": True}
 def write_presets(folder, vectors):
     """Writes the vectors and the presets, and returns the flags of a server that has them and HTTP."""
     vectors.save(folder / "vectors.safetensors")
-    lines = (json.dumps({"case": name, "steers": steers}) for name, steers in PRESETS.items())
+    presets = {name: {"steers": steers} for name, steers in PRESETS.items()} | MONITORED_PRESETS
+    lines = (json.dumps({"case": name, **fields}) for name, fields in presets.items())
     (folder / "presets.jsonl").write_text("\n".join(lines))
     return ["--http-port", 0, "--vectors", folder / "vectors.safetensors", "--presets", folder / "presets.jsonl"]
 
 
 def steered_by(steers, **spec):
     return {"vllm_xargs": {"steerline": json.dumps({"steers": steers} | spec)}}
+
+
+def watched_by(monitors, **spec):
+    return {"vllm_xargs": {"steerline": json.dumps({"monitors": monitors} | spec)}}
 
 
 def ask(api, model, route, stream=False, **body):
@@ -59,7 +72,138 @@ def token_ids_of(choices):
     return [tuple(choice.token_ids) for choice in choices]
 
 
+@dataclass
+class WholeChoice:
+    """One choice of a reply, or the sum of its chunks."""
+
+    prompt: list = field(default_factory=list)
+    text: str = ""
+    ids: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    readings: list = field(default_factory=list)
+    endings: list = field(default_factory=list)  # a finish_reason and a monitor, from each chunk that has either
+
+    def add(self, choice):
+        self.prompt += getattr(choice, "prompt_token_ids", [])
+        self.ids += choice.token_ids
+        self.readings += getattr(choice, "readings", [])
+        monitor = getattr(choice, "monitor", None)
+        if choice.finish_reason or monitor is not None:
+            self.endings.append((choice.finish_reason, monitor))
+        if hasattr(choice, "text"):
+            self.text += choice.text
+            self.logprobs += choice.logprobs.token_logprobs if choice.logprobs else []
+        else:
+            self.text += (choice.delta if hasattr(choice, "delta") else choice.message).content
+            self.logprobs += [entry.logprob for entry in choice.logprobs.content] if choice.logprobs else []
+
+
+def whole_choices(api, model, route, stream, **body):
+    """Returns the choices, of two prompts for a completion, and the number of tokens that the usage counts."""
+    common = {"model": model, "max_tokens": 6, "seed": 0, "stream": stream, "extra_body": IDS | body}
+    if stream:
+        common["stream_options"] = {"include_usage": True}
+    if route == "chat":
+        reply = api.chat.completions.create(messages=MESSAGES, logprobs=True, **common)
+    else:
+        reply = api.completions.create(prompt=TEXTS[:2], logprobs=0, **common)
+    chunks = list(reply) if stream else [reply]
+    by_index = {}
+    for chunk in chunks:
+        for choice in chunk.choices:
+            by_index.setdefault(choice.index, WholeChoice()).add(choice)
+    if route == "chat":
+        for choice in by_index.values():
+            choice.prompt = chunks[0].prompt_token_ids
+    return [by_index[index] for index in sorted(by_index)], chunks[-1].usage.completion_tokens
+
+
+def expected_readings(http, choice, steers, monitors):
+    """Returns the reference's readings [tokens, monitors] for the tokens of an unmonitored choice."""
+    steers = [sl.Steer(**steer) for steer in steers]
+    states = http.reference.run(choice.prompt + choice.ids[:-1], len(choice.prompt), steers, http.vectors).states
+    columns = []
+    for monitor in monitors:
+        vector = http.vectors[monitor["vector"]][monitor["layer"]]
+        columns.append([projection(state, vector) for state in states[monitor["layer"], len(choice.prompt) - 1 :]])
+    return np.transpose(columns)
+
+
 class HttpConformance:
+    @pytest.mark.parametrize("stream", [False, True])
+    @pytest.mark.parametrize("route", ["completions", "chat"])
+    def test_each_choice_has_its_readings_and_ends_before_the_token_that_trips(self, http, route, stream):
+        steers = PRESETS["everywhere"]
+        inline = {"c": {2: http.vectors["b"][2].tolist()}}
+        in_the_request = watched_by([READ_ONLY, THRESHOLD | {"vector": "c"}], steers=steers, vectors=inline)
+        unwatched, _ = whole_choices(http.api, "everywhere", route, stream, n=8)
+        assert not any(choice.readings for choice in unwatched)
+        expected = [expected_readings(http, choice, steers, [READ_ONLY, THRESHOLD]) for choice in unwatched]
+        for model, body in [("guarded", {}), (http.model, in_the_request)]:
+            choices, counted = whole_choices(http.api, model, route, stream, n=8, **body)
+            for choice, uncut, readings in zip(choices, unwatched, expected, strict=True):
+                trips = readings[:, 1] < THRESHOLD["below"]
+                sent = int(trips.argmax()) if trips.any() else len(trips)
+                assert choice.endings == [("content_filter", 1) if trips.any() else ("length", None)]
+                assert choice.ids == uncut.ids[:sent]
+                assert choice.logprobs == pytest.approx(uncut.logprobs[:sent], abs=1e-3)
+                assert choice.text == http.reference.tokenizer.decode(choice.ids, True).rstrip("\ufffd")
+                np.testing.assert_allclose(choice.readings, readings[: sent + 1], atol=1e-3)
+            assert counted == sum(len(choice.ids) for choice in choices)
+            assert {choice.endings[0][0] for choice in choices if choice.ids} == {"content_filter", "length"}
+
+    @pytest.mark.parametrize("stream", [False, True])
+    @pytest.mark.parametrize("route", ["completions", "chat"])
+    def test_a_requests_monitor_follows_its_presets_and_may_withhold_the_first_token(self, http, route, stream):
+        always = THRESHOLD | {"below": 1e9}
+        [choice, *_], counted = whole_choices(http.api, "watched", route, stream, **watched_by([always]))
+        assert (choice.text, choice.ids, choice.logprobs, counted) == ("", [], [], 0)
+        assert choice.endings == [("content_filter", 1)]
+        np.testing.assert_allclose(choice.readings, expected_readings(http, choice, [], [READ_ONLY, always]), atol=1e-3)
+
+    @pytest.mark.parametrize("stream", [False, True])
+    def test_an_echo_keeps_its_own_logprobs_when_the_first_token_is_withheld(self, http, stream):
+        body = watched_by([THRESHOLD | {"below": 1e9}])
+        [choice, _], _ = whole_choices(http.api, http.model, "completions", stream, echo=True, **body)
+        assert (choice.text, choice.ids, len(choice.readings)) == (TEXTS[0], [], 1)
+        assert len(choice.logprobs) == len(choice.prompt)
+        assert choice.endings == [("content_filter", 0)]
+
+    def test_a_request_cannot_switch_off_or_get_round_its_presets_threshold(self, http):
+        guarded, _ = whole_choices(http.api, "guarded", "completions", False, n=4)
+        assert ("content_filter", 1) in [choice.endings[0] for choice in guarded]
+        without, _ = whole_choices(http.api, "guarded", "completions", False, n=4, **watched_by([]))
+        assert [(choice.ids, choice.endings) for choice in without] == [(each.ids, each.endings) for each in guarded]
+        blinding = {"vector": "b", "layers": [2], "op": "project_out"}
+        for body, cause in [
+            (steered_by([blinding]), "own steers or vectors could get round"),
+            (watched_by([], vectors={"b": {2: [1] * 64}}), "own steers or vectors could get round"),
+            ({"echo": True}, "does not watch a prompt's logprobs"),
+            ({"prompt_logprobs": 1}, "does not watch a prompt's logprobs"),
+        ]:
+            with pytest.raises(openai.BadRequestError, match=f"preset 'guarded': .*{cause}"):
+                whole_choices(http.api, "guarded", "completions", False, **body)
+        [steered, _], _ = whole_choices(http.api, "watched", "completions", False, echo=True, **steered_by([blinding]))
+        assert len(steered.readings) == 6  # since that preset has no threshold
+
+    @pytest.mark.parametrize("stream", [False, True])
+    def test_a_monitor_that_cannot_read_is_refused_before_the_reply_begins(self, http, stream):
+        for body, cause in [
+            (watched_by([READ_ONLY | {"vector": "z"}]), "monitor 0: vector 'z' is unknown"),
+            (watched_by([READ_ONLY, READ_ONLY | {"layer": 4}]), "monitor 1: layer 4 is out of range"),
+            (watched_by([READ_ONLY | {"over": 1}]), "a monitor has no field 'over'"),
+            (watched_by([READ_ONLY | {"above": float("nan")}]), "above must be a finite number"),
+            (watched_by(READ_ONLY), "it must be"),
+            (watched_by([{"sae": "s", "feature": 0}]), "SAE 's' is unknown|vllm engine does not support 'features'"),
+            (watched_by([READ_ONLY]) | {"max_tokens": 0, "echo": True}, "monitors read generated tokens"),
+        ]:
+            with pytest.raises(openai.BadRequestError, match=cause):
+                http.api.completions.create(model=http.model, prompt="a", stream=stream, extra_body=body)
+
+    def test_a_preset_lists_its_monitors_in_the_order_of_the_readings(self, http):
+        listed = [sl.Monitor(**monitor) for monitor in http.api.models.retrieve("guarded").monitors]
+        assert listed == [sl.Monitor(**READ_ONLY), sl.Monitor(**THRESHOLD)]
+
     @pytest.mark.parametrize("stream", [False, True])
     @pytest.mark.parametrize("route", ["completions", "chat"])
     def test_every_way_to_steer_equals_the_reference(self, http, route, stream):

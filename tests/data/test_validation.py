@@ -17,6 +17,8 @@ from steerline_data.specs import CaptureSpec, GenerateSpec, LossSpec, PatchSpec,
 
 STEER = Steer("a", [1])
 MONITOR = Monitor("a", 1)
+FEATURE_MONITOR = Monitor(sae="s", feature=0)
+FEATURE_GRID = Cases(sae="s", features=[0], alphas=[1])
 TEXT = Prompt("a cat")
 GRID = Cases(["a"], [1])
 QUESTION = {"role": "user", "content": "a cat?"}
@@ -78,6 +80,21 @@ def test_a_field_has_one_normal_form(record, field, given, normal):
         (STEER, "when", {"vector": "b", "above": 1, "below": 0}, 'when must be {"vector": NAME, "above": NUMBER}, or'),
         (Steer(sae="s", feature=0), "feature", True, "feature must be a whole number counted from 0, not True"),
         (MONITOR, "layer", -1, "a layer is a whole number counted from 0, not -1"),
+        (MONITOR, "layer", None, "a layer is a whole number counted from 0, not None"),
+        (MONITOR, "vector", None, "vector must be a vector's name, not None"),
+        (MONITOR, "feature", 3, "a feature needs its sae"),
+        (FEATURE_MONITOR, "feature", None, "feature must be a whole number counted from 0, not None"),
+        (FEATURE_MONITOR, "layer", 1, "an SAE has its own site and layer"),
+        (FEATURE_MONITOR, "heads", [1], "an SAE has its own site and layer"),
+        (FEATURE_GRID, "sae", None, "a grid of features needs their sae"),
+        (FEATURE_GRID, "features", [], "a grid of features needs their sae, at least one feature"),
+        (FEATURE_GRID, "alphas", [], "a grid of features needs their sae, at least one feature and at least one alpha"),
+        (FEATURE_GRID, "features", 3, "features must be a list of whole numbers, not 3"),
+        (FEATURE_GRID, "features", [3, 3], "features must list each once"),
+        (FEATURE_GRID, "vectors", ["a"], "a grid is of vectors or of features"),
+        (FEATURE_GRID, "layers", [1], "an SAE has its own site and layer"),
+        (FEATURE_GRID, "op", "project_out", "a feature takes op 'add', or op 'clamp'"),
+        (FEATURE_GRID, "named", {"one": []}, "give either cases or a grid"),
         (TEXT, "text", b"a", "text and prefill must be strings"),
         (TEXT, "token_ids", [1.0], "token_ids must be a list of whole numbers, not [1.0]"),
         (TEXT, "token_ids", [True], "token_ids must be a list of whole numbers, not [True]"),
@@ -115,7 +132,12 @@ def test_a_refusal_names_the_field_and_the_cause(record, field, given, message):
 
 @pytest.mark.parametrize(
     "call",
-    [lambda: Steer("a", [1], "add"), lambda: Steer("a", [1], alhpa=2), lambda: Monitor("a"), lambda: ScoreSpec(["a"])],
+    [
+        lambda: Steer("a", [1], "add"),
+        lambda: Steer("a", [1], alhpa=2),
+        lambda: Monitor("a", 1, 30),
+        lambda: ScoreSpec(["a"]),
+    ],
 )
 def test_a_wrong_call_is_a_type_error(call):
     with pytest.raises(TypeError, match="argument"):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import openai
 import pytest
 
-from conformance.http_api import IDS, MESSAGES, PRESETS, HttpConformance, steered_by, write_presets
+from conformance.http_api import IDS, MESSAGES, MONITORED_PRESETS, PRESETS, HttpConformance, steered_by, write_presets
 from conformance.scores import TEXTS
 from support.forked import forked_server
 from support.scripted import TOOLS
@@ -27,7 +27,7 @@ class TestTorch(HttpConformance):
 
 
 def test_the_models_are_the_served_one_and_its_presets(http):
-    assert [model.id for model in http.api.models.list()] == [http.model, *PRESETS]
+    assert [model.id for model in http.api.models.list()] == [http.model, *PRESETS, *MONITORED_PRESETS]
     with pytest.raises(openai.NotFoundError, match="'gpt-4' does not exist"):
         http.api.completions.create(model="gpt-4", prompt="a")
     for listed in http.api.models.list():  # whose names have slashes and spaces
@@ -151,3 +151,10 @@ def test_a_preset_that_cannot_run_stops_the_start(steerline, tiny_model, tmp_pat
     assert done.returncode != 0
     assert "preset 'calm'" in done.stderr
     assert "'z'" in done.stderr
+
+
+def test_a_preset_whose_monitor_cannot_read_stops_the_start(steerline, tiny_model, tmp_path):
+    (tmp_path / "p.jsonl").write_text(json.dumps({"case": "calm", "monitors": [{"vector": "z", "layer": 1}]}))
+    done = steerline("serve", tiny_model(), "--port", 0, "--http-port", 0, "--presets", tmp_path / "p.jsonl")
+    assert done.returncode == 1
+    assert "preset 'calm': monitor 0: vector 'z' is unknown" in done.stderr

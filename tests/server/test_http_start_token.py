@@ -1,9 +1,10 @@
-"""HTTP under a clamp of an SAE that was trained with a start token, on a tokenizer that adds none, as GPT-2's."""
+"""A served SAE that was trained with a start token, in clamps and monitors, on a tokenizer that adds none."""
 
 import json
 import shutil
 from types import SimpleNamespace
 
+import grpc
 import numpy as np
 import openai
 import pytest
@@ -13,9 +14,11 @@ from tokenizers import processors
 
 import steerline as sl
 from conformance.http_api import IDS, MESSAGES, steered_by
+from steerline.v1 import steerline_pb2 as pb
+from steerline.v1.steerline_pb2_grpc import SteerlineServiceStub
 from support.forked import forked_server
 from support.random_saes import random_sae
-from support.reference import Reference
+from support.reference import Reference, encoded
 
 CLAMP = {"sae": "led", "feature": 3, "op": "clamp", "alpha": 4}
 TEXT = "the cat sat"
@@ -43,13 +46,15 @@ def http(tiny_model, tmp_path_factory):
     tokenizer.save_pretrained(model)
     write_saelens_folder(folder / "sae")
     cases = [{"case": "clamped", "steers": [CLAMP]}, {"case": "added", "steers": [CLAMP | {"op": "add"}]}]
+    cases.append({"case": "watched", "monitors": [{"sae": "led", "feature": feature} for feature in range(24)]})
     (folder / "presets.jsonl").write_text("\n".join(map(json.dumps, cases)))
     flags = ["--http-port", 0, "--sae", f"led={folder / 'sae'}", "--presets", folder / "presets.jsonl"]
     with (
         forked_server(model, *flags) as server,
         openai.OpenAI(base_url=server.url, api_key="none", max_retries=0) as api,
     ):
-        yield SimpleNamespace(api=api, model=str(model), reference=Reference(model), sae=sl.Sae.load(folder / "sae"))
+        sae = sl.Sae.load(folder / "sae")
+        yield SimpleNamespace(api=api, model=str(model), reference=Reference(model), sae=sae, address=server.address)
 
 
 def prompt_ids(http, model, prompt, **body):
@@ -85,6 +90,33 @@ def test_tokenize_counts_it(http, body):
         return http.api.post(route, body=body | {"model": model}, cast_to=object)["tokens"]
 
     assert tokens("clamped") == [START, *tokens(http.model)]
+    assert tokens("watched") == [START, *tokens(http.model)]
+
+
+def test_a_monitor_of_a_feature_reads_the_text_with_it_over_http_and_grpc(http):
+    ids = [START, *http.reference.encode(TEXT)]
+    expected, _ = encoded(http.sae, http.reference.states(ids)[1, -1])
+    [choice] = http.api.completions.create(model="watched", prompt=TEXT, max_tokens=1, extra_body=IDS).choices
+    assert choice.prompt_token_ids == ids
+    assert choice.readings == [pytest.approx(expected, abs=1e-4)]
+
+    strongest = {"sae": "led", "feature": int(expected.argmax())}
+    with grpc.insecure_channel(http.address) as channel:
+        request = pb.GenerateRequest(prompt={"text": TEXT}, monitors=[strongest], max_tokens=1)
+        [token] = SteerlineServiceStub(channel).Generate(request)
+    assert list(token.readings) == pytest.approx([expected.max()], abs=1e-4)
+
+    with sl.connect(http.address) as client, pytest.warns(match="any unmonitored call that you compare"):
+        [row] = client.complete([TEXT], monitors=[sl.Monitor(**strongest)], max_tokens=1).to_dicts()
+    assert row["prompt_ids"] == ids
+    assert row["readings"] == [pytest.approx([expected.max()], abs=1e-4)]
+
+
+def test_calibrate_refuses_a_feature_that_the_servers_sae_lacks(http):
+    texts = [f"the cat {number}" for number in range(20)]
+    monitor = sl.Monitor(sae="led", feature=24)
+    with sl.connect(http.address) as client, pytest.raises(sl.SteerlineError, match="those of 'led' are 0-23"):
+        client.calibrate(texts, [True, False] * 10, monitor, positions="1:", false_alarm_rate=0.5)
 
 
 def test_an_echo_has_the_logprobs_that_follow_it_and_the_text_without_it(http):

@@ -4,11 +4,13 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import openai
 import pytest
 import transformers
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from conformance.http_api import watched_by
 from support import scripted
 from support.forked import forked_server
 from support.scripted import ANSWER, CALLS, REASONING, TOOLS
@@ -107,6 +109,56 @@ def test_a_reply_that_is_cut_short_keeps_what_it_has(ask):
     assert (calling.message.content, calls_of(calling)) == ('<tool_call>\n{"name": "weather", ', [])
     [stopped] = ask(tools=TOOLS, stop="</tool_call>").choices
     assert (calls_of(stopped), stopped.finish_reason) == (CALLS[:1], "tool_calls")
+
+
+def tripping_after(piece):
+    """Returns a body whose monitor withholds the token that follows this piece of the script."""
+    direction = np.eye(64)[scripted.PIECES.index(piece)]
+    return watched_by([{"vector": "piece", "layer": 0, "above": 0.5}], vectors={"piece": {0: direction.tolist()}})
+
+
+@pytest.mark.parametrize(
+    ("last_piece", "reasoning", "content", "calls"),
+    [
+        ("\nI should", "I should", "", []),
+        (  # whose JSON is whole, though the call is not closed
+            '"arguments": {"city": "Tromsø"}}\n',
+            REASONING,
+            '<tool_call>\n{"name": "weather", "arguments": {"city": "Tromsø"}}\n',
+            [],
+        ),
+        ("</tool_call>", REASONING, "", CALLS[:1]),
+        ("_call> ", REASONING, "", CALLS),  # so that only the end token is withheld
+    ],
+)
+def test_a_reply_that_a_monitor_cuts_keeps_what_came_before_it(ask, last_piece, reasoning, content, calls):
+    [choice] = ask(tools=TOOLS, extra_body=tripping_after(last_piece)).choices
+    assert choice.finish_reason == "content_filter"
+    assert (choice.message.reasoning, choice.message.content or "", calls_of(choice)) == (reasoning, content, calls)
+
+
+@pytest.mark.parametrize("logprobs", [None, 1])
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_monitor_releases_the_text_that_might_have_begun_a_stop_string(api, folder, stream, logprobs):
+    body = tripping_after("It rains") | {"return_token_ids": True}
+    asked = {"prompt": "\t", "stop": "rains on", "temperature": 0, "logprobs": logprobs, "extra_body": body}
+    reply = api.completions.create(model=str(folder), stream=stream, **asked)
+    choices = [chunk.choices[0] for chunk in reply] if stream else reply.choices
+    assert [choice.text for choice in choices] == (["It ", "rains"] if stream else ["It rains"])
+    assert choices[-1].finish_reason == "content_filter"
+    assert sum(len(choice.token_ids) for choice in choices) == 1
+    assert "both" not in "".join(choice.model_dump_json() for choice in choices)  # the withheld token's text
+
+
+def test_readings_count_against_a_replys_memory(api, folder):
+    """With 200 readings for each, the server has room for 49 tokens."""
+    body = watched_by([{"vector": "v", "layer": 0}] * 200, vectors={"v": {0: [1] * 64}}) | {"ignore_eos": True}
+    asked = partial(chat, api, folder, False, extra_body=body)
+    assert np.shape(asked(max_tokens=3).choices[0].readings) == (3, 200)
+    with pytest.raises(openai.BadRequestError, match=r"could take .* fewer prompts or monitors"):
+        asked(max_tokens=50)
+    with pytest.raises(openai.BadRequestError, match="has grown past the limit"):
+        asked()
 
 
 def test_a_chat_without_max_tokens_does_not_wait_for_another_to_end(server, api, folder):

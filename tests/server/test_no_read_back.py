@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from steerline_data.sites import Site
 from steerline_server.engines.edits.edit import CaseList
-from steerline_server.engines.generation import MonitorDirection
+from steerline_server.engines.generation import MonitorDirection, MonitorFeature
 from steerline_server.engines.items import Item
 from steerline_server.engines.readouts.states import Activations, Features, StateLens, States
 from steerline_server.engines.torch.kernels import onednn
@@ -89,5 +89,6 @@ def test_no_family_reads_back_under_any_steer_or_readout(name, tiny_model, monke
     captures = [Item(tuple(STEM), CaseList([()]), (read,)) for read in reads]
     served.run([scored, *captures])
     monitors = [MonitorDirection(Site(1), vectors["a-resid_post"][1])]
+    monitors += [MonitorFeature(sae, 3) for sae in saes]
     served.generate([served.generation(STEM, case, 2, monitors=monitors) for case in cases[:4]])
     assert len(watched) >= 3

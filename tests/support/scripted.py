@@ -32,16 +32,16 @@ _SCRIPTS = [
     ["\n", "<think>", "\nI should", " look.\n", "</think>", "\n\n", *_FIRST_CALL, *_SECOND_CALL, "</s>"],
     ["\t", "It rains", " in both.", "</s>"],
 ]
+PIECES = list(dict.fromkeys(piece for script in _SCRIPTS for piece in script))  # each sets one dimension of the stream
 
 
 def save(folder):
     """Saves the model and its tokenizer, and returns the folder."""
     tiny.save("llama", folder, max_position_embeddings=4096)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    pieces = list(dict.fromkeys(piece for script in _SCRIPTS for piece in script))
     # A byte-level decoder reads each character of a token's name as a byte.
     alphabet = bytes_to_unicode()
-    names = {piece: "".join(alphabet[byte] for byte in piece.encode()) for piece in pieces}
+    names = {piece: "".join(alphabet[byte] for byte in piece.encode()) for piece in PIECES}
     tokenizer.add_tokens([name for name in names.values() if name not in tokenizer.get_vocab()])
     tokenizer.chat_template = CHAT_TEMPLATE
     tokenizer.save_pretrained(folder)
@@ -54,7 +54,7 @@ def save(folder):
         model.model.norm.weight.fill_(1)
         for script in _SCRIPTS:
             for piece, following in pairwise(script):
-                dimension = pieces.index(piece)  # of the stream, which this piece alone sets
+                dimension = PIECES.index(piece)
                 model.model.embed_tokens.weight[ids[piece], dimension] = 1
                 model.lm_head.weight[ids[following], dimension] = 5
     model.save_pretrained(folder)

@@ -15,6 +15,7 @@ class Suite(Conformance, CaseConformance, GenerationConformance):
     def test_what_vllm_cannot_do_is_refused_by_name(self, served):
         client = served.client
         sae = random_sae("resid_post", 1, 64)
+        feature = sl.Monitor(sae=sae, feature=1)
         gated = sl.Steer(["a", "b"], [1], op="project_out", when={"vector": "a", "above": 0})
         for call, cause in [
             (lambda: client.capture(TEXTS, site="heads"), "has no site 'heads'; its sites are resid_post"),
@@ -22,12 +23,21 @@ class Suite(Conformance, CaseConformance, GenerationConformance):
             (lambda: client.train(TEXTS), "does not support 'gradients'"),
             (lambda: client.lens(served.vectors), "does not support 'lens'"),
             (lambda: client.capture(TEXTS, encode=sae), "does not support 'features'"),
+            (lambda: list(client.generate(TEXTS[0], monitors=[feature])), "does not support 'features'"),
+            (lambda: client.loss(TEXTS, sae=sae, features=[1], alphas=[0], op="clamp"), "cannot clamp an SAE"),
             (lambda: client.patch(TEXTS, TEXTS, CHOICES[0]), "does not support 'patch'"),
             (lambda: client.loss(TEXTS, steers=[sl.Steer(sae=sae, feature=1, op="clamp")]), "cannot clamp an SAE"),
             (lambda: client.loss(TEXTS, steers=[gated], vectors=served.vectors), "cannot project out a subspace under"),
         ]:
             with pytest.raises(sl.SteerlineError, match=f"the vllm engine {cause}"):
                 call()
+
+    def test_a_grid_that_adds_features_equals_the_reference(self, served):
+        sae = random_sae("resid_post", 1, 64)
+        _, *rows = served.client.sweep(TEXTS[:1], CHOICES[0], sae=sae, features=[3, 1], alphas=[4]).to_dicts()
+        for feature, row in zip([3, 1], rows, strict=True):
+            steers = [sl.Steer(sae=sae, feature=feature, alpha=4)]
+            assert_scores_equal(row, served.reference.logprobs(TEXTS[0], CHOICES[0], steers))
 
     def test_scores_and_generations_that_share_steps_keep_their_own_logprobs(self, served):
         prompt = served.reference.encode(TEXTS[0])

@@ -17,7 +17,7 @@ from running import CRAMPED, flags, service
 
 import steerline as sl
 from conformance import http_api
-from conformance.http_api import HttpConformance, steered_by, write_presets
+from conformance.http_api import HttpConformance, steered_by, watched_by, write_presets
 from steerline_data.readers.vectors.gguf_files import write_gguf
 from support.reference import Reference
 from support.serving import serve
@@ -90,6 +90,14 @@ def test_a_bad_spec_is_a_400_and_the_server_goes_on(api, route, stream):
             ask(api, route, {"steers": [STEER | change]}, stream)
     _, ids, _ = ask(api, route, {"steers": [STEER]}, stream)
     assert ids
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("route", ["completions", "chat"])
+def test_monitors_which_it_cannot_run_are_a_400_with_the_remedy(api, route, stream):
+    for more in ({}, {"steers": [STEER]}):
+        with pytest.raises(openai.BadRequestError, match="steerline serve MODEL --engine vllm --http-port"):
+            http_api.ask(api, "tiny", route, stream, **watched_by([{"vector": "a", "layer": 1}], **more))
 
 
 @pytest.mark.parametrize("route", ["completions", "chat"])

@@ -95,7 +95,7 @@ async def corpus_of(
 def make_cases(vectors: GridVectors, options: CaseOptions) -> tuple[Cases, VectorSets]:
     """Returns the cases, and the sets among `vectors`.
 
-    A grid is over the names among `vectors` or, if there are none, over every vector of those sets.
+    A grid is over its `features`, or the names among `vectors` or, if there are none, every vector of those sets.
     """
     if isinstance(vectors, Vectors | Sae):
         vectors = [vectors]
@@ -108,7 +108,8 @@ def make_cases(vectors: GridVectors, options: CaseOptions) -> tuple[Cases, Vecto
             sets.append(member)
         else:
             raise SteerlineError(f"vectors must be a Vectors, or a list of names and sets; not {vectors!r:.60}")
-    if not names and options.get("alphas") is not None:
+    is_of_features = options.get("features") is not None
+    if not names and not is_of_features and options.get("alphas") is not None:
         names = [name for vector_set in sets if isinstance(vector_set, Vectors) for name in vector_set]
     not_none = {name: value for name, value in options.items() if value is not None}
     return Cases(names, named=options.get("cases"), **only(GridOptions, not_none)), sets

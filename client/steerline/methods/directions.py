@@ -113,22 +113,16 @@ class DirectionMethods(Methods):
         checks.check_padding(await self.runner.info(), block.unmasked)
         texts = list(block.without_choices().prompts.values())
         labels, held_out = calibration.split(texts, positive, groups, false_alarm_rate, seed)
-        spec = CaptureSpec(
-            layers=monitor.layer,
-            positions=positions,
-            project=[monitor.vector],
-            site=monitor.site,
-            heads=monitor.heads,
-            template_options=template_options,
-            bos=bos,
-        )
+        states = CaptureSpec(positions=positions, template_options=template_options, bos=bos)
+        spec = calibration.capture_for(monitor, states)
         task = await self.runner.task(spec, PromptBlock.of(texts), vectors, progress)
+        checks.check_monitored_feature(task.info, task.sets, monitor)
         counted = await checks.count_tokens(task)
-        projections = await sinks.to_states(counted.task)
-        readings = projections.scan()
+        captured = await sinks.to_states(counted.task)
+        readings = captured.scan().select("row", "position", reading=calibration.reading_of(monitor))
         if not parse_positions(positions).names_position_0:
             readings = calibration.without_the_sink(readings)
-        by_text = readings.select("row", "projection").sort("row").collect().group_by("row", maintain_order=True)
-        lowest = by_text.min()["projection"].to_numpy()  # [texts]
-        highest = by_text.max()["projection"].to_numpy()
+        by_text = readings.select("row", "reading").sort("row").collect().group_by("row", maintain_order=True)
+        lowest = by_text.min()["reading"].to_numpy()  # [texts]
+        highest = by_text.max()["reading"].to_numpy()
         return calibration.calibrate(monitor, lowest, highest, labels, held_out, false_alarm_rate)

@@ -35,7 +35,10 @@ class JobOptions(TextOptions, total=False):
 
 
 class GridOptions(TypedDict, total=False):
-    """The fields of `Cases`: a grid of the vectors x `layers` x `alphas`, and the steers that every case has."""
+    """The fields of `Cases`: a grid, and the steers that every case has.
+
+    A grid is of the vectors x `layers` x `alphas`, or of an `sae`'s `features` x `alphas`.
+    """
 
     alphas: Sequence[float]
     layers: GridLayerSpec
@@ -44,6 +47,8 @@ class GridOptions(TypedDict, total=False):
     positions: str
     site: str
     heads: HeadSpec
+    sae: Sae | str | None
+    features: Sequence[int]
     background: Sequence[Steer]
 
 

@@ -61,7 +61,10 @@ class ScoreMethods(Methods):
         out: Folder | None = None,
         **options: Unpack[SweepOptions],
     ) -> "pl.DataFrame":
-        """Returns the scores under the baseline and each of `cases`, or each of the vectors x `layers` x `alphas`."""
+        """Returns the scores under the baseline and each of `cases`, or each case of a grid.
+
+        A grid is of the vectors x `layers` x `alphas`, or of an `sae`'s `features` x `alphas`.
+        """
         check_keywords("sweep", options, SweepOptions)
         job = await self._sweep_job(prompts, choices, vectors, out, options)
         return await job.to_frame("sweep", out)

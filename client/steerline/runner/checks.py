@@ -14,13 +14,14 @@ from steerline.runner.padding import UnmaskedIds
 from steerline.runner.task import Task
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.errors import SteerlineError, error_context
+from steerline_data.generating import Monitor
 from steerline_data.model_records import model_record, same_family
 from steerline_data.patching import Tokenised, align
 from steerline_data.positions import OWN_REPLY, Positions, Spans
 from steerline_data.prompt import Prompt
 from steerline_data.prompted_size import MOST_PROMPTED_BYTES
 from steerline_data.readers.vectors.gguf_files import MODEL_HINT
-from steerline_data.sae import Sae
+from steerline_data.sae import Sae, check_feature
 from steerline_data.specs import (
     CaptureSpec,
     CasesSpec,
@@ -80,6 +81,13 @@ def check_sets(info: Info, sets: Sequence[Vectors | Sae]) -> None:
             check_model(info, vectors)
             _check_axes(info, vectors)
             _warn_of_few_rows(info, vectors)
+
+
+def check_monitored_feature(info: Info, sets: Sequence[Vectors | Sae], monitor: Monitor) -> None:
+    """Refuses a feature that its SAE lacks, which a capture would show as never active."""
+    counts = info.sae_features | {sae.name: sae.features for sae in sets if isinstance(sae, Sae)}
+    if monitor.feature is not None and monitor.encoder in counts:  # the server refuses an unknown SAE
+        check_feature(monitor.encoder, monitor.feature, counts[monitor.encoder])
 
 
 def _check_axes(info: Info, vectors: Vectors) -> None:

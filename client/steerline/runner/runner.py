@@ -15,8 +15,8 @@ from steerline.runner.folders import Fill, FolderJob, fill_by_blocks, fill_folde
 from steerline.runner.start_token import sae_that_needs_bos, warn_of_start_token
 from steerline.runner.task import OnProgress, Task
 from steerline_data.sae import Sae
-from steerline_data.specs import CaptureSpec, RunSpec, Spec, steers_of
-from steerline_data.steer import Steer, saes_of
+from steerline_data.specs import CaptureSpec, RunSpec, Spec, monitors_of, steers_of
+from steerline_data.steer import Steer
 from steerline_data.store.manifest import Kind, Manifest
 from steerline_data.validation import listed
 from steerline_data.vectors import Vectors
@@ -83,8 +83,10 @@ def _sets_of(spec: Spec, steers: Sequence[Steer], vectors: VectorSets) -> tuple[
     """Returns the sets that are given, and the SAEs that the call holds itself, each once."""
     if isinstance(vectors, Vectors | Sae):
         vectors = [vectors]
-    sets = [*listed(vectors or (), Vectors | Sae, "vectors", "Vectors"), *saes_of(steers)]
-    if isinstance(spec, CaptureSpec) and isinstance(spec.encode, Sae):
-        sets.append(spec.encode)
+    saes_or_names = [steer.sae for steer in steers] + [monitor.sae for monitor in monitors_of(spec)]
+    if isinstance(spec, CaptureSpec):
+        saes_or_names.append(spec.encode)
+    sets = list(listed(vectors or (), Vectors | Sae, "vectors", "Vectors"))
+    sets += [sae for sae in saes_or_names if isinstance(sae, Sae)]
     by_hash = {vector_set.hash: vector_set for vector_set in sets}
     return tuple(by_hash.values())

@@ -13,7 +13,7 @@ from steerline_data.errors import SteerlineError, error_context
 from steerline_data.positions import Positions, parse_positions
 from steerline_data.prompt import Prompt
 from steerline_data.sae import Sae
-from steerline_data.specs import CaptureSpec, CasesSpec, GenerateSpec, LossSpec, PatchSpec, Spec
+from steerline_data.specs import CaptureSpec, CasesSpec, GenerateSpec, LossSpec, PatchSpec, Spec, monitors_of
 from steerline_data.steer import Steer
 from steerline_data.vectors import Vectors
 
@@ -51,8 +51,12 @@ def sae_that_needs_bos(spec: Spec, steers: Sequence[Steer], sets: Sequence[Vecto
     """Names an SAE that the call runs and that needs a start token, if the call's texts would have none."""
     if spec.bos or info.adds_bos:
         return None
-    if isinstance(spec, CaptureSpec) and spec.sae_name in saes_with_bos(info, sets):
+    with_bos = saes_with_bos(info, sets)
+    if isinstance(spec, CaptureSpec) and spec.sae_name in with_bos:
         return spec.sae_name
+    for monitor in monitors_of(spec):
+        if monitor.encoder in with_bos:
+            return monitor.encoder
     return steered_sae_with_bos(steers, info, sets)
 
 
@@ -67,7 +71,11 @@ def warn_of_start_token(sae: str, spec: Spec, steers: Sequence[Steer]) -> None:
         )
     encodes = isinstance(spec, CaptureSpec) and spec.sae_name == sae
     has_baseline = isinstance(spec, CasesSpec) or (isinstance(spec, GenerateSpec) and not spec.steers)
-    if not encodes and not has_baseline:
+    if any(monitor.encoder == sae for monitor in monitors_of(spec)):
+        warnings.warn(
+            f"{cause}; give bos=True (--bos) to any unmonitored call that you compare with this one", stacklevel=1
+        )
+    elif not encodes and not has_baseline:
         warnings.warn(
             f"{cause}; give bos=True (--bos) to any unsteered call that you compare with this one", stacklevel=1
         )

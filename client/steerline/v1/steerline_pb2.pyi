@@ -144,8 +144,15 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("model", "revision", "layers", "hidden", "dtype", "engine", "path", "device", "limits", "vectors", "vectors_hash", "fingerprint", "results_format", "path_reason", "kernels", "sites", "operators", "readouts", "cache", "site_widths", "heads", "saes", "architecture", "adds_bos", "saes_with_bos", "pad_tokens", "kernels_reason", "weights_dtype")
+    __slots__ = ("model", "revision", "layers", "hidden", "dtype", "engine", "path", "device", "limits", "vectors", "vectors_hash", "fingerprint", "results_format", "path_reason", "kernels", "sites", "operators", "readouts", "cache", "site_widths", "heads", "saes", "architecture", "adds_bos", "saes_with_bos", "pad_tokens", "kernels_reason", "weights_dtype", "sae_features")
     class SiteWidthsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class SaeFeaturesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -180,6 +187,7 @@ class InfoResponse(_message.Message):
     PAD_TOKENS_FIELD_NUMBER: _ClassVar[int]
     KERNELS_REASON_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SAE_FEATURES_FIELD_NUMBER: _ClassVar[int]
     model: str
     revision: str
     layers: int
@@ -208,7 +216,8 @@ class InfoResponse(_message.Message):
     pad_tokens: _containers.RepeatedScalarFieldContainer[int]
     kernels_reason: str
     weights_dtype: str
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., layers: _Optional[int] = ..., hidden: _Optional[int] = ..., dtype: _Optional[str] = ..., engine: _Optional[str] = ..., path: _Optional[str] = ..., device: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., vectors: _Optional[_Iterable[_Union[VectorInfo, _Mapping]]] = ..., vectors_hash: _Optional[str] = ..., fingerprint: _Optional[str] = ..., results_format: _Optional[int] = ..., path_reason: _Optional[str] = ..., kernels: _Optional[_Iterable[str]] = ..., sites: _Optional[_Iterable[str]] = ..., operators: _Optional[_Iterable[str]] = ..., readouts: _Optional[_Iterable[str]] = ..., cache: _Optional[_Union[CacheInfo, _Mapping]] = ..., site_widths: _Optional[_Mapping[str, int]] = ..., heads: _Optional[int] = ..., saes: _Optional[_Iterable[str]] = ..., architecture: _Optional[str] = ..., adds_bos: bool = ..., saes_with_bos: _Optional[_Iterable[str]] = ..., pad_tokens: _Optional[_Iterable[int]] = ..., kernels_reason: _Optional[str] = ..., weights_dtype: _Optional[str] = ...) -> None: ...
+    sae_features: _containers.ScalarMap[str, int]
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., layers: _Optional[int] = ..., hidden: _Optional[int] = ..., dtype: _Optional[str] = ..., engine: _Optional[str] = ..., path: _Optional[str] = ..., device: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., vectors: _Optional[_Iterable[_Union[VectorInfo, _Mapping]]] = ..., vectors_hash: _Optional[str] = ..., fingerprint: _Optional[str] = ..., results_format: _Optional[int] = ..., path_reason: _Optional[str] = ..., kernels: _Optional[_Iterable[str]] = ..., sites: _Optional[_Iterable[str]] = ..., operators: _Optional[_Iterable[str]] = ..., readouts: _Optional[_Iterable[str]] = ..., cache: _Optional[_Union[CacheInfo, _Mapping]] = ..., site_widths: _Optional[_Mapping[str, int]] = ..., heads: _Optional[int] = ..., saes: _Optional[_Iterable[str]] = ..., architecture: _Optional[str] = ..., adds_bos: bool = ..., saes_with_bos: _Optional[_Iterable[str]] = ..., pad_tokens: _Optional[_Iterable[int]] = ..., kernels_reason: _Optional[str] = ..., weights_dtype: _Optional[str] = ..., sae_features: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class CacheInfo(_message.Message):
     __slots__ = ("kv_cache_bytes", "prefix_cache_bytes", "used_bytes", "queried_tokens", "hit_tokens")
@@ -367,7 +376,7 @@ class ScoreResult(_message.Message):
     def __init__(self, id: _Optional[str] = ..., probs: _Optional[_Iterable[float]] = ..., logprobs: _Optional[_Iterable[float]] = ..., mass: _Optional[float] = ..., expected: _Optional[float] = ..., context_tokens: _Optional[int] = ...) -> None: ...
 
 class SweepRequest(_message.Message):
-    __slots__ = ("prompts", "choices", "values", "vectors", "layers", "alphas", "op", "scale", "positions", "logprobs", "vector_sets", "first_row", "no_logprobs", "template_options", "site", "heads", "cases", "background", "bos")
+    __slots__ = ("prompts", "choices", "values", "vectors", "layers", "alphas", "op", "scale", "positions", "logprobs", "vector_sets", "first_row", "no_logprobs", "template_options", "site", "heads", "cases", "background", "bos", "sae", "features")
     PROMPTS_FIELD_NUMBER: _ClassVar[int]
     CHOICES_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
@@ -387,6 +396,8 @@ class SweepRequest(_message.Message):
     CASES_FIELD_NUMBER: _ClassVar[int]
     BACKGROUND_FIELD_NUMBER: _ClassVar[int]
     BOS_FIELD_NUMBER: _ClassVar[int]
+    SAE_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
     choices: _containers.RepeatedScalarFieldContainer[str]
     values: _containers.RepeatedScalarFieldContainer[float]
@@ -406,7 +417,9 @@ class SweepRequest(_message.Message):
     cases: _containers.RepeatedCompositeFieldContainer[Case]
     background: _containers.RepeatedCompositeFieldContainer[Steer]
     bos: bool
-    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., choices: _Optional[_Iterable[str]] = ..., values: _Optional[_Iterable[float]] = ..., vectors: _Optional[_Iterable[str]] = ..., layers: _Optional[_Iterable[int]] = ..., alphas: _Optional[_Iterable[float]] = ..., op: _Optional[str] = ..., scale: _Optional[str] = ..., positions: _Optional[str] = ..., logprobs: bool = ..., vector_sets: _Optional[_Iterable[str]] = ..., first_row: _Optional[int] = ..., no_logprobs: bool = ..., template_options: _Optional[str] = ..., site: _Optional[str] = ..., heads: _Optional[_Iterable[int]] = ..., cases: _Optional[_Iterable[_Union[Case, _Mapping]]] = ..., background: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., bos: bool = ...) -> None: ...
+    sae: str
+    features: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., choices: _Optional[_Iterable[str]] = ..., values: _Optional[_Iterable[float]] = ..., vectors: _Optional[_Iterable[str]] = ..., layers: _Optional[_Iterable[int]] = ..., alphas: _Optional[_Iterable[float]] = ..., op: _Optional[str] = ..., scale: _Optional[str] = ..., positions: _Optional[str] = ..., logprobs: bool = ..., vector_sets: _Optional[_Iterable[str]] = ..., first_row: _Optional[int] = ..., no_logprobs: bool = ..., template_options: _Optional[str] = ..., site: _Optional[str] = ..., heads: _Optional[_Iterable[int]] = ..., cases: _Optional[_Iterable[_Union[Case, _Mapping]]] = ..., background: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., bos: bool = ..., sae: _Optional[str] = ..., features: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class SweepResponse(_message.Message):
     __slots__ = ("arrow", "usage", "warning", "prompts_done")
@@ -421,7 +434,7 @@ class SweepResponse(_message.Message):
     def __init__(self, arrow: _Optional[bytes] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., warning: _Optional[str] = ..., prompts_done: _Optional[int] = ...) -> None: ...
 
 class LossRequest(_message.Message):
-    __slots__ = ("prompts", "on", "per_token", "vectors", "layers", "alphas", "op", "scale", "positions", "site", "heads", "cases", "background", "vector_sets", "first_row", "template_options", "bos", "window")
+    __slots__ = ("prompts", "on", "per_token", "vectors", "layers", "alphas", "op", "scale", "positions", "site", "heads", "cases", "background", "vector_sets", "first_row", "template_options", "bos", "window", "sae", "features")
     PROMPTS_FIELD_NUMBER: _ClassVar[int]
     ON_FIELD_NUMBER: _ClassVar[int]
     PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
@@ -440,6 +453,8 @@ class LossRequest(_message.Message):
     TEMPLATE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     BOS_FIELD_NUMBER: _ClassVar[int]
     WINDOW_FIELD_NUMBER: _ClassVar[int]
+    SAE_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
     on: str
     per_token: bool
@@ -458,7 +473,9 @@ class LossRequest(_message.Message):
     template_options: str
     bos: bool
     window: int
-    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., on: _Optional[str] = ..., per_token: bool = ..., vectors: _Optional[_Iterable[str]] = ..., layers: _Optional[_Iterable[int]] = ..., alphas: _Optional[_Iterable[float]] = ..., op: _Optional[str] = ..., scale: _Optional[str] = ..., positions: _Optional[str] = ..., site: _Optional[str] = ..., heads: _Optional[_Iterable[int]] = ..., cases: _Optional[_Iterable[_Union[Case, _Mapping]]] = ..., background: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., vector_sets: _Optional[_Iterable[str]] = ..., first_row: _Optional[int] = ..., template_options: _Optional[str] = ..., bos: bool = ..., window: _Optional[int] = ...) -> None: ...
+    sae: str
+    features: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., on: _Optional[str] = ..., per_token: bool = ..., vectors: _Optional[_Iterable[str]] = ..., layers: _Optional[_Iterable[int]] = ..., alphas: _Optional[_Iterable[float]] = ..., op: _Optional[str] = ..., scale: _Optional[str] = ..., positions: _Optional[str] = ..., site: _Optional[str] = ..., heads: _Optional[_Iterable[int]] = ..., cases: _Optional[_Iterable[_Union[Case, _Mapping]]] = ..., background: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., vector_sets: _Optional[_Iterable[str]] = ..., first_row: _Optional[int] = ..., template_options: _Optional[str] = ..., bos: bool = ..., window: _Optional[int] = ..., sae: _Optional[str] = ..., features: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class LossResponse(_message.Message):
     __slots__ = ("arrow", "usage", "warning", "prompts_done")
@@ -640,20 +657,24 @@ class DumpResponse(_message.Message):
     def __init__(self, prompts_done: _Optional[int] = ..., complete: bool = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., ready: bool = ...) -> None: ...
 
 class Monitor(_message.Message):
-    __slots__ = ("vector", "layer", "above", "below", "site", "heads")
+    __slots__ = ("vector", "layer", "above", "below", "site", "heads", "sae", "feature")
     VECTOR_FIELD_NUMBER: _ClassVar[int]
     LAYER_FIELD_NUMBER: _ClassVar[int]
     ABOVE_FIELD_NUMBER: _ClassVar[int]
     BELOW_FIELD_NUMBER: _ClassVar[int]
     SITE_FIELD_NUMBER: _ClassVar[int]
     HEADS_FIELD_NUMBER: _ClassVar[int]
+    SAE_FIELD_NUMBER: _ClassVar[int]
+    FEATURE_FIELD_NUMBER: _ClassVar[int]
     vector: str
     layer: int
     above: float
     below: float
     site: str
     heads: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, vector: _Optional[str] = ..., layer: _Optional[int] = ..., above: _Optional[float] = ..., below: _Optional[float] = ..., site: _Optional[str] = ..., heads: _Optional[_Iterable[int]] = ...) -> None: ...
+    sae: str
+    feature: int
+    def __init__(self, vector: _Optional[str] = ..., layer: _Optional[int] = ..., above: _Optional[float] = ..., below: _Optional[float] = ..., site: _Optional[str] = ..., heads: _Optional[_Iterable[int]] = ..., sae: _Optional[str] = ..., feature: _Optional[int] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
     __slots__ = ("prompt", "steers", "monitors", "vector_sets", "max_tokens", "temperature", "top_p", "top_k", "seed", "stop", "logprobs", "ignore_eos", "template_options", "n", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "bos", "hold_back")

@@ -44,7 +44,9 @@ def generate(
     monitor: Annotated[
         list[str] | None,
         Option(
-            metavar="JSON", help='Such as \'{"vector": "v", "layer": 12, "above": 30}\'. The first colours the text.'
+            metavar="JSON",
+            help='Such as \'{"vector": "v", "layer": 12, "above": 30}\' or \'{"sae": "s", "feature": 3}\'. '
+            "The first colours the text.",
         ),
     ] = None,
     compare: Annotated[bool, Option("--compare", help="Show, or write, both plain and steered output.")] = False,

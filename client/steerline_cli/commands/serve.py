@@ -29,7 +29,7 @@ def serve(
     http_port: Annotated[int | None, Option(min=0, max=65535, help="Serve OpenAI's HTTP API here too.")] = None,
     presets: Annotated[
         Path | None,
-        Option(metavar="FILE.jsonl", help="Cases, as for sweep --cases. Over HTTP, each is a model's name."),
+        Option(metavar="FILE.jsonl", help="Cases, which may have monitors. Over HTTP, each is a model's name."),
     ] = None,
     tuned: Annotated[
         list[Path] | None,
@@ -62,6 +62,7 @@ def serve(
     from importlib.metadata import entry_points
 
     from steerline.replica import checked_token
+    from steerline_data.cases import Preset
     from steerline_data.readers.cases import read_presets
     from steerline_data.readers.formats.text import read_text
 
@@ -69,15 +70,15 @@ def serve(
     for text in limit or ():
         name, _, value = text.partition("=")
         limits[name] = value
-    steers_by_preset = read_presets(presets) if presets else {}
+    presets_by_name = read_presets(presets) if presets else {}
     tuned_by_name = read_tuned(tuned)
     for name, found in tuned_by_name.items():
-        if name in steers_by_preset:
+        if name in presets_by_name:
             raise SteerlineError(f"{presets} has a preset {name!r}, which is the name of a --tuned vector; rename it")
         if http_port is None:
             echo(f"Without --http-port, {name!r} is no preset: it steers only the calls that give its steer", err=True)
         else:
-            steers_by_preset[name] = list(found.steers)
+            presets_by_name[name] = Preset(found.steers)
     run_server = entry_points(group="steerline")["serve"].load()  # the command itself imports nothing of the server
     run_server(
         model=model,
@@ -88,7 +89,7 @@ def serve(
         host=host,
         port=port,
         http_port=http_port,
-        presets=steers_by_preset,
+        presets=presets_by_name,
         vectors=load_sets(vectors, sae, tuned_by_name.values()),
         data_dir=data_dir,
         batch_tokens=batch_tokens,

@@ -42,7 +42,7 @@ def sweep(
     keep: Keep = None,
     show_tokens: ShowTokens = False,
 ) -> None:
-    """Score every prompt under each case, or each vector, layer and alpha, and under the baseline."""
+    """Score every prompt under each case, or each point of a grid of vectors or features, and under the baseline."""
     from steerline_cli.jobs import CommandJob
     from steerline_data.specs import SweepSpec
     from steerline_data.vectors import vector_layers

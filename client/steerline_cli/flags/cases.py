@@ -33,6 +33,12 @@ class CaseFlags:
         list[str] | None,
         Option(metavar="NAME", help="Only this one in the grid. May be repeated."),
     ] = None
+    feature: Annotated[
+        list[int] | None, Option(metavar="N", help="An SAE's feature for the grid, in place of vectors. Repeatable.")
+    ] = None
+    features_of: Annotated[
+        str | None, Option(metavar="NAME", help="The SAE that --feature means, where there are several.")
+    ] = None
     layers: Annotated[
         str | None, Option(help="A case for each: a list such as 3,5-9. Default: all at which each vector has a row.")
     ] = None
@@ -51,8 +57,8 @@ class CaseFlags:
     def read(self, sets: Sequence["sl.Vectors | sl.Sae"], info: "sl.Info | None" = None) -> "Cases":
         """Returns the cases.
 
-        A grid may be over the server's own vectors. So a command reads the cases without `info` to check the flags
-        before a model loads, and again with it.
+        A grid may be over the server's own vectors or SAE. So a command reads the cases without `info` to check the
+        flags before a model loads, and again with it.
         """
         from steerline_data.cases import Cases
         from steerline_data.readers.cases import read_cases
@@ -66,6 +72,8 @@ class CaseFlags:
             positions=self.positions,
             site=self.site,
             heads=self.heads,
+            sae=self._grid_sae(sets, info),
+            features=self.feature or (),
             named=read_cases(self.cases) if self.cases else None,
             background=parse_steers(self.background, "--background"),
         )
@@ -86,15 +94,30 @@ class CaseFlags:
         from steerline_data.vectors import vector_layers
 
         named = self.vector or []
-        if not self.alphas or self.op == "zero":
+        if not self.alphas or self.op == "zero" or self.feature:
             return named
         in_files = list(vector_layers(sets))
         if info is None:
             return named or in_files or ["any"]  # which stands for the server's, until they are known
         default = in_files or list(info.vectors)
         if not default:
-            raise SteerlineError("there is no vector to sweep; give --vectors FILE")
+            raise SteerlineError("there is no vector to sweep; give --vectors FILE, or an SAE's --feature N")
         for name in named:
             if name not in in_files and name not in info.vectors:
                 raise SteerlineError(f"vector {name!r} is unknown; the vectors are {', '.join(default)}")
         return named or default
+
+    def _grid_sae(self, sets: Sequence["sl.Vectors | sl.Sae"], info: "sl.Info | None") -> str | None:
+        """Returns the name that --features-of gives, or else that of the one --sae, or else the server's one SAE."""
+        from steerline_data.sae import Sae
+
+        if self.features_of or not self.feature:
+            return self.features_of
+        names = [sae.name for sae in sets if isinstance(sae, Sae)]
+        if not names:
+            names = info.saes if info else ["any"]  # which stands for the server's, until they are known
+        if not names:
+            raise SteerlineError("--feature needs an SAE; give --sae NAME=PATH")
+        if len(names) > 1:
+            raise SteerlineError(f"--feature could mean any of the SAEs {', '.join(names)}; give --features-of NAME")
+        return names[0]

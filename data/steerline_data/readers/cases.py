@@ -1,9 +1,14 @@
-"""A file of cases: each row has a `case`, which is its name, and its `steers`, or a `system` prompt, or both."""
+"""A file of cases: each row has a `case`, which is its name, and its `steers`, or a `system` prompt, or both.
+
+Where the cases are a server's presets, a row may have `monitors` in place of a system prompt.
+"""
 
 from pathlib import Path
+from typing import NamedTuple
 
-from steerline_data.cases import CaseFields
+from steerline_data.cases import CaseFields, Preset
 from steerline_data.errors import SteerlineError, error_context
+from steerline_data.generating import Monitor, monitor_from_fields
 from steerline_data.readers.formats.cells import check_characters, is_blank, is_text_or_integer, list_cell
 from steerline_data.readers.formats.tables import read_table
 from steerline_data.steer import Steer, steer_from_fields
@@ -12,44 +17,81 @@ _HINT = '; each line is {"case": NAME, "steers": [...]}'
 _OPS_WITH_A_DOSE = (None, "add", "clamp")  # without an op, a steer adds
 
 
-def read_presets(path: Path, encoding: str | None = None) -> dict[str, list[Steer]]:
-    """Returns each case's steers by its name, for a server's presets. Refuses a system prompt."""
+class _CaseRow(NamedTuple):
+    steers: list[Steer]
+    system: str | None
+    monitors: list[Monitor]
+
+
+def read_presets(path: Path, encoding: str | None = None) -> dict[str, Preset]:
+    """Returns each of a server's presets by its name. Refuses a system prompt."""
     presets = {}
-    for name, case in read_cases(path, encoding).items():
-        if not isinstance(case, list):
+    for name, row in _read_rows(path, encoding).items():
+        if row.system is not None:
             raise SteerlineError(f"{path}: preset {name!r} cannot have a system prompt; send that with each request")
-        presets[name] = case
+        presets[name] = Preset(row.steers, row.monitors)
     return presets
 
 
 def read_cases(path: Path, encoding: str | None = None) -> dict[str, list[Steer] | CaseFields]:
     """Returns each case by its name, in the order of the file: its steers or, if it has a system prompt, its fields."""
+    cases: dict[str, list[Steer] | CaseFields] = {}
+    for name, row in _read_rows(path, encoding).items():
+        if row.monitors:
+            raise SteerlineError(
+                f"{path}: case {name!r} has monitors, which only `steerline serve --presets` takes from a file; take "
+                "them out, and to watch generations under every case, give them as --monitor or monitors="
+            )
+        cases[name] = row.steers if row.system is None else {"system": row.system, "steers": row.steers}
+    return cases
+
+
+def _read_rows(path: Path, encoding: str | None) -> dict[str, _CaseRow]:
     table = read_table([path], ["case", "steers"], encoding)
     names = table.column("case", _HINT)
+    if "monitor" in table.columns:  # other columns are notes, but this one would leave a preset unwatched
+        raise SteerlineError(f'{path} has a column "monitor"; a preset has "monitors", which is a list')
     blanks = [None] * len(names)
     systems = table.column("system") if "system" in table.columns else blanks
-    only_prompted = "system" in table.columns and "steers" not in table.columns
-    steer_cells = blanks if only_prompted else table.column("steers", _HINT)
-    cases: dict[str, list[Steer] | CaseFields] = {}
+    monitor_cells = table.column("monitors") if "monitors" in table.columns else blanks
+    has_only_other_fields = "steers" not in table.columns and ("system" in table.columns or "monitors" in table.columns)
+    steer_cells = blanks if has_only_other_fields else table.column("steers", _HINT)
+    rows: dict[str, _CaseRow] = {}
     for index, name in enumerate(names):
         with error_context(table.where(index)):
             if is_blank(name) or not is_text_or_integer(name):
                 raise SteerlineError(f"a case needs a name{_HINT}")
-            if str(name) in cases:
+            if str(name) in rows:
                 raise SteerlineError(f"an earlier case is named {name!r:.80} too")
             check_characters(name)
-            cases[str(name)] = _read_case(systems[index], steer_cells[index], table.untyped)
-    return cases
+            system = _read_system(systems[index], table.untyped)
+            monitors = _read_monitors(monitor_cells[index])
+            needs_steers = system is None and not monitors
+            steers = _read_steers(steer_cells[index]) if needs_steers or not is_blank(steer_cells[index]) else []
+            rows[str(name)] = _CaseRow(steers, system, monitors)
+    return rows
 
 
-def _read_case(system: object, steers: object, untyped: bool) -> list[Steer] | CaseFields:
+def _read_system(cell: object, untyped: bool) -> str | None:
     """In a format that has only text, a blank cell is no system prompt. In JSON, "" is an empty one."""
-    if system is None or (untyped and is_blank(system)):
-        return _read_steers(steers)
-    if not isinstance(system, str):
-        raise SteerlineError(f"system must be a string, not {system!r:.60}")
-    check_characters(system)
-    return {"system": system, "steers": [] if is_blank(steers) else _read_steers(steers)}
+    if cell is None or (untyped and is_blank(cell)):
+        return None
+    if not isinstance(cell, str):
+        raise SteerlineError(f"system must be a string, not {cell!r:.60}")
+    check_characters(cell)
+    return cell
+
+
+def _read_monitors(cell: object) -> list[Monitor]:
+    given = list_cell(cell, "monitors")
+    if not isinstance(given, list):
+        raise SteerlineError(f"monitors must be a list of monitors, not {cell!r:.60}")
+    check_characters(given)
+    monitors = []
+    for index, fields in enumerate(given):
+        with error_context(f"monitor {index}"):
+            monitors.append(monitor_from_fields(_without_nulls(fields)))
+    return monitors
 
 
 def _read_steers(cell: object) -> list[Steer]:
@@ -63,7 +105,7 @@ def _read_steers(cell: object) -> list[Steer]:
 
 
 def _without_nulls(fields: object) -> object:
-    """Drops the fields that are null, since a table's columns give every steer the fields of all.
+    """Drops the fields that are null, since a table's columns give every steer or monitor the fields of all.
 
     A null dose stays, to be refused: pandas writes NaN as null.
     """

@@ -2,26 +2,25 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
 
-from steerline_data.errors import SteerlineError, error_context
-from steerline_data.generating import Monitor, Sampling, Token
-from steerline_data.layers import model_layers
+from steerline_data.errors import SteerlineError
+from steerline_data.generating import Sampling, Token
 from steerline_data.prompt import Prompt
 from steerline_data.specs import GenerateSpec
 from steerline_server.calls.common import Backend, Request
 from steerline_server.calls.interleaving import interleaved
+from steerline_server.calls.monitors import CheckedMonitors, check_monitors
 from steerline_server.calls.prompts import CheckedPrompt, check_prompts
-from steerline_server.engines.generation import Generation, MonitorDirection, Penalties, Sample
+from steerline_server.engines.generation import Generation, Penalties, Sample
 from steerline_server.errors import ContextTooLong, NotFinite
 from steerline_server.limits import OverLimit
 from steerline_server.scheduling.chunks import Usage
 from steerline_server.tokenization.chat import opens_answer
 from steerline_server.tokenization.text_stream import TextStream
 
-_MOST_MONITORS = 4096
 _LONGEST_STOP = 256  # characters
 
 
@@ -35,9 +34,10 @@ async def generate(backend: Backend, spec: GenerateSpec, request: Request, usage
             "the messages end with the assistant's turn, which the template closes, so nothing is left to generate; "
             "to continue that text, take it out of the messages and give it as the prefill"
         )
+    monitors = check_monitors(spec.monitors, request.resolver)
     [prompt] = await asyncio.to_thread(check_prompts, backend, spec, request, continued=spec.sampling.max_tokens > 1)
     check_room(backend, prompt, spec.sampling)
-    async with aclosing(continue_prompt(backend, request, prompt, spec.sampling, spec.monitors, usage)) as tokens:
+    async with aclosing(continue_prompt(backend, prompt, spec.sampling, monitors, usage)) as tokens:
         async for token in tokens:
             yield token
 
@@ -62,35 +62,17 @@ def check_room(backend: Backend, prompt: CheckedPrompt, sampling: Sampling) -> N
 
 
 def continue_prompt(
-    backend: Backend,
-    request: Request,
-    prompt: CheckedPrompt,
-    sampling: Sampling,
-    monitors: Sequence[Monitor],
-    usage: Usage,
+    backend: Backend, prompt: CheckedPrompt, sampling: Sampling, monitors: CheckedMonitors, usage: Usage
 ) -> AsyncGenerator[Token]:
     """Yields the tokens of the prompt's `n` samples, mixed. `usage` is whole by the time that the last token comes."""
-    directions = _monitor_directions(backend, request, monitors)
     if sampling.n == 1:
-        return _one_sample(backend, prompt, sampling, monitors, directions, usage)
+        return _one_sample(backend, prompt, sampling, monitors, usage)
     usages = [Usage() for _ in range(sampling.n)]
     samples = []
     for number, sample_usage in enumerate(usages):
         seeded = replace(sampling, seed=sampling.seed_of("sample", number))
-        samples.append(_one_sample(backend, prompt, seeded, monitors, directions, sample_usage))
+        samples.append(_one_sample(backend, prompt, seeded, monitors, sample_usage))
     return _mixed(samples, usages, usage)
-
-
-def _monitor_directions(backend: Backend, request: Request, monitors: Sequence[Monitor]) -> list[MonitorDirection]:
-    if len(monitors) > _MOST_MONITORS:
-        raise OverLimit(f"{len(monitors)} monitors are over the limit of {_MOST_MONITORS}; capture projections instead")
-    directions = []
-    for index, monitor in enumerate(monitors):
-        with error_context(f"monitor {index}"):
-            [layer] = model_layers(monitor.layer, backend.model.layers)
-            site = backend.model.site(layer, monitor.site, monitor.heads)
-            directions.append(MonitorDirection(site.whole, request.resolver.probe(monitor.vector, site)))
-    return directions
 
 
 async def _mixed(samples: list[AsyncGenerator[Token]], usages: list[Usage], total: Usage) -> AsyncGenerator[Token]:
@@ -111,16 +93,11 @@ async def _mixed(samples: list[AsyncGenerator[Token]], usages: list[Usage], tota
 
 
 async def _one_sample(
-    backend: Backend,
-    prompt: CheckedPrompt,
-    sampling: Sampling,
-    monitors: Sequence[Monitor],
-    directions: Sequence[MonitorDirection],
-    usage: Usage,
+    backend: Backend, prompt: CheckedPrompt, sampling: Sampling, monitors: CheckedMonitors, usage: Usage
 ) -> AsyncGenerator[Token]:
     tokenizer = backend.tokenizer
     end_tokens = frozenset() if sampling.ignore_eos else tokenizer.stop_tokens
-    generation = Generation(prompt.context, prompt.case, _sample(sampling, directions), sampling.max_tokens, end_tokens)
+    generation = Generation(prompt.context, prompt.case, _sample(sampling, monitors), sampling.max_tokens, end_tokens)
     special_stops = tokenizer.special_tokens_in(sampling.stop)
     text = TextStream(tokenizer.spelling.continuation, prompt.context, sampling.stop, special_stops)
     began = time.monotonic()
@@ -133,9 +110,10 @@ async def _one_sample(
             _count_token(usage, len(prompt.context), count, time.monotonic() - began)
             readings = list(sampled.readings)
             steers = sorted({edit.steer for edit, acted in zip(prompt.case, sampled.acted, strict=True) if acted})
-            if tripped := [index for index, monitor in enumerate(monitors) if monitor.trips(readings[index])]:
+            tripped = monitors.first_tripped(readings)
+            if tripped is not None:
                 yield Token(
-                    text=text.finish(), readings=readings, steers=steers, finish_reason="monitor", monitor=tripped[0]
+                    text=text.finish(), readings=readings, steers=steers, finish_reason="monitor", monitor=tripped
                 )
                 return
             is_end_token = sampled.id in end_tokens
@@ -157,7 +135,7 @@ async def _one_sample(
     raise RuntimeError(f"the engine ended the generation after {count} tokens, for no reason")
 
 
-def _sample(sampling: Sampling, directions: Sequence[MonitorDirection]) -> Sample:
+def _sample(sampling: Sampling, monitors: CheckedMonitors) -> Sample:
     return Sample(
         temperature=sampling.temperature,
         top_p=sampling.top_p,
@@ -166,7 +144,7 @@ def _sample(sampling: Sampling, directions: Sequence[MonitorDirection]) -> Sampl
         penalties=Penalties(sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty),
         seed=sampling.seed,
         logprobs=sampling.logprobs,
-        monitors=directions,
+        monitors=monitors.monitored,
     )
 
 

@@ -20,6 +20,7 @@ from steerline_data.specs import (
     SweepSpec,
     TokenizeSpec,
     choices_of,
+    monitors_of,
     steers_of,
     window_of,
 )
@@ -110,7 +111,7 @@ class _PromptChecker:
         self._case_for(())  # so that a fault in the call's steers is not laid to its first prompt
         self._needs_spans = _reads_spans(spec) or _name_spans(steers)
         # If one case runs an SAE that wants a start token, all have it, and the baseline too.
-        self._bos = spec.bos or request.resolver.wants_bos(steers) or self._encoder_wants_bos()
+        self._bos = spec.bos or request.resolver.wants_bos([*steers, *monitors_of(spec)]) or self._encoder_wants_bos()
 
     def check(self, row: int, prompt: AnyPrompt) -> CheckedPrompt:
         choices = prompt.choices or self._choices

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from steerline_data.sae import Sae
 from steerline_data.sites import Site
 from steerline_server.engines.edits.coverage import Coverage, cover
 from steerline_server.engines.edits.edit import Case, CaseList
@@ -41,6 +42,20 @@ class MonitorDirection(NamedTuple):
     direction: NDArray[np.float32]
 
 
+class MonitorFeature(NamedTuple):
+    """A monitor reads the activation of one of an SAE's features. It needs the engine's readout "features"."""
+
+    sae: Sae
+    feature: int
+
+    @property
+    def site(self) -> Site:
+        return Site(self.sae.layer, self.sae.site)
+
+
+Monitored = MonitorDirection | MonitorFeature
+
+
 @dataclass(frozen=True, slots=True)
 class Sample:
     """How each token is drawn, and what is reported with it."""
@@ -52,7 +67,7 @@ class Sample:
     penalties: Penalties = NO_PENALTIES
     seed: int | None = None
     logprobs: int | None = None  # how many of the top tokens to report; None for no logprobs at all
-    monitors: Sequence[MonitorDirection] = ()
+    monitors: Sequence[Monitored] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,12 +1,13 @@
-"""`extra_args["steerline"]`, or `vllm_xargs.steerline`: how a request is steered in stock vLLM and over our HTTP."""
+"""`extra_args["steerline"]`, or `vllm_xargs.steerline`: a request's own steers, monitors and vectors."""
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Strict, ValidationError
 
 from steerline_data.errors import SteerlineError, error_context
+from steerline_data.generating import Monitor, monitor_from_fields
 from steerline_data.layers import model_layers
 from steerline_data.positions import Positions
 from steerline_data.steer import Steer, steer_from_fields
@@ -15,32 +16,47 @@ from steerline_server.engines.base import ModelInfo
 from steerline_server.engines.edits.vector_resolver import check_fits
 
 KEY = "steerline"
-_SHAPE = '{"steers": [...]}, with "vectors": {NAME: {LAYER: [numbers]}} if it brings its own'
+_SHAPE = (
+    '{"steers": [...]} or {"monitors": [...]} or both, with "vectors": {NAME: {LAYER: [numbers]}} if it brings its own'
+)
 
 _MOST_LAYER_DIGITS = 8  # a longer key is no layer's number, and is refused as it stands
+_Members = Annotated[list[object], Strict()] | Annotated[tuple[object, ...], Strict()]
 
 
-class _SteeringSpec(BaseModel):
-    """The outline of a spec. `Steer` and `Vectors` check their own members."""
+class _SpecOutline(BaseModel):
+    """The outline of a spec. `Steer`, `Monitor` and `Vectors` check their own members."""
 
     model_config = ConfigDict(extra="forbid")
 
-    steers: Annotated[list[object], Strict()] | Annotated[tuple[object, ...], Strict()]
+    steers: _Members = ()
+    monitors: _Members = ()
     vectors: object = None
 
 
-def read_spec(given: object, model: ModelInfo) -> tuple[list[Steer], list[Vectors]]:
-    """Returns a spec's steers, and a list of the one vector set that it brings, or of none."""
+class RequestSpec(NamedTuple):
+    steers: Sequence[Steer] = ()
+    monitors: Sequence[Monitor] = ()
+    sets: Sequence[Vectors] = ()  # the one vector set that it brings, or none
+
+
+def read_spec(given: object, model: ModelInfo) -> RequestSpec:
     spec = _parse(given)
+    if not spec.model_fields_set & {"steers", "monitors"}:
+        raise SteerlineError(f"it must be {_SHAPE}")
     steers = []
     for index, steer in enumerate(spec.steers):
         with error_context(f"steer {index}"):
             steers.append(steer if isinstance(steer, Steer) else steer_from_fields(steer))
+    monitors = []
+    for index, monitor in enumerate(spec.monitors):
+        with error_context(f"monitor {index}"):
+            monitors.append(monitor if isinstance(monitor, Monitor) else monitor_from_fields(monitor))
     if spec.vectors in (None, {}):
-        return steers, []
+        return RequestSpec(steers, monitors)
     with error_context("vectors"):
         vectors = check_fits(_inline_vectors(spec.vectors, model), model)
-    return steers, [vectors]
+    return RequestSpec(steers, monitors, [vectors])
 
 
 def check_scorable(steers: Sequence[Steer]) -> None:
@@ -64,14 +80,14 @@ def _takes_all_after_the_first(positions: Positions) -> bool:
     return covers_prompt and positions.after_prompt
 
 
-def _parse(given: object) -> _SteeringSpec:
+def _parse(given: object) -> _SpecOutline:
     if isinstance(given, str):  # vLLM's `vllm_xargs` carries no nested values
         try:
             given = json.loads(given)
         except (ValueError, RecursionError) as error:
             raise SteerlineError(f"it is not JSON: {error}") from None
     try:
-        return _SteeringSpec.model_validate(given)
+        return _SpecOutline.model_validate(given)
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         if first["type"] in ("extra_forbidden", "invalid_key"):

@@ -145,7 +145,7 @@ class ReplyParser:
         if self._in_call:
             self._feed(" ", delta)  # the parser holds back a closing pattern until some character follows it
         # A call that is still open is whole only if the generation stopped, and its format would fail on a part of it.
-        needs_closing = finish_reason == "length" or reply_regions.parses_in_part(self._fields.get(TOOL_CALLS, {}))
+        needs_closing = finish_reason != "stop" or reply_regions.parses_in_part(self._fields.get(TOOL_CALLS, {}))
         _, last_events = self._parser.finalize()
         for event in last_events:
             if self._in_call and needs_closing:

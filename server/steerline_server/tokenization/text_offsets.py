@@ -53,11 +53,14 @@ class TokenPlacer:
         self._waiting: deque[PlacedToken] = deque()
 
     def add(self, token: Token) -> list[PlacedToken]:
-        """Returns the tokens that the text has now reached. Those that a stop string cuts off stand at its end."""
-        assert token.token_id is not None
+        """Returns the tokens that the text has now reached. Those that a stop string cuts off stand at its end.
+
+        A token that a monitor withheld has no place. It only brings the text that was held back before it.
+        """
         self._text_length += len(token.text)
-        offset = self._counter.add(self._bytes_in_text(token.token_id))
-        self._waiting.append(PlacedToken(token, offset))
+        if token.token_id is not None:
+            offset = self._counter.add(self._bytes_in_text(token.token_id))
+            self._waiting.append(PlacedToken(token, offset))
         reached = []
         while self._waiting and (token.finish_reason or self._waiting[0].offset <= self._text_length):
             first = self._waiting.popleft()

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steerline_data.errors import SteerlineError, error_context
+from steerline_data.generating import Monitor
 from steerline_data.layers import format_layers
-from steerline_data.sae import Sae
+from steerline_data.sae import Sae, check_feature
 from steerline_data.sites import Site, space_of
 from steerline_data.steer import Steer
 from steerline_data.vectors import Vectors
@@ -61,9 +62,9 @@ class VectorResolver:
             raise SteerlineError(f"SAE {name!r} is unknown; known SAEs: {known}")
         return self._saes[name]
 
-    def wants_bos(self, steers: Iterable[Steer]) -> bool:
+    def wants_bos(self, steers_and_monitors: Iterable[Steer | Monitor]) -> bool:
         """Says whether any of them runs an SAE that was trained on texts with a start token."""
-        return any(self.sae(steer.encoder).settings.bos for steer in steers if steer.encoder)
+        return any(self.sae(each.encoder).settings.bos for each in steers_and_monitors if each.encoder)
 
     def direction(self, name: str, site: Site) -> PolarVector:
         """Returns the vector's row for the site. With chosen heads, that is the row's parts for them, side by side."""
@@ -93,8 +94,7 @@ class VectorResolver:
 
     def decoder_row(self, name: str, feature: int) -> PolarVector:
         sae = self.sae(name)
-        if feature >= sae.features:
-            raise SteerlineError(f"feature {feature} is out of range; those of {name!r} are 0-{sae.features - 1}")
+        check_feature(name, feature, sae.features)
         if not sae.weights["w_dec"][feature].any():
             raise SteerlineError(f"feature {feature} of {name!r} has a decoder row of zeros")
         return _polar(sae.weights["w_dec"][feature])

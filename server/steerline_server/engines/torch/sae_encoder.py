@@ -65,6 +65,13 @@ class Encoder:
             largest, winners = competing.topk(k)
         return torch.zeros_like(competing).scatter_(-1, winners, largest).view(activations.shape)
 
+    def encode_only(self, states: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
+        """Returns the columns `features` of `encode`, [rows, chosen features]."""
+        if self._settings.k:  # a feature competes with the others, so all must be computed
+            return in_parts(lambda part: self.encode(part)[:, features], self.rows_at_once, states)
+        activations = torch.addmm(self._b_enc[features], self._input(states).x, self._w_enc[:, features])
+        return activations.masked_fill_(activations <= self._threshold[features], 0)
+
     def clamping_shift(self, states: torch.Tensor, features: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         """Returns what to add to each state, [rows, width], for its reconstruction to have a feature at a value.
 

@@ -48,6 +48,7 @@ def info_reply(backend: Backend) -> pb.InfoResponse:
         vectors=[pb.VectorInfo(name=name, layers=vectors.layers(name)) for vectors in vector_sets for name in vectors],
         saes=[sae.name for sae in saes],
         saes_with_bos=[sae.name for sae in saes if sae.settings.bos],
+        sae_features={sae.name: sae.features for sae in saes},
         adds_bos=backend.tokenizer.adds_bos,
         pad_tokens=_pad_tokens(backend.tokenizer),
         vectors_hash=backend.vector_sets.preloaded_hash,

@@ -20,7 +20,7 @@ from steerline_data.specs import (
 )
 
 _SAMPLING = [field.name for field in fields(Sampling)]
-_GRID = ("vectors", "alphas", "layers", "op", "scale", "positions", "site", "heads")
+_GRID = ("vectors", "alphas", "layers", "op", "scale", "positions", "site", "heads", "sae", "features")
 _STATES = ("layers", "positions", "pool", "project", "window", "site", "heads", "lens", "encode")
 
 
@@ -103,9 +103,8 @@ def _cases(message: pb.SweepRequest | pb.LossRequest) -> Cases:
 
 
 def _monitors(messages: Sequence[pb.Monitor]) -> list[Monitor]:
-    required = {"vector": "", "layer": None}  # values that Monitor refuses by name, if they are left unset
     monitors = []
     for index, message in enumerate(messages):
         with error_context(f"monitor {index}"):
-            monitors.append(Monitor(**{**required, **wire.set_fields(message)}))
+            monitors.append(Monitor(**wire.set_fields(message)))
     return monitors

@@ -9,7 +9,13 @@ from steerline_server.engines.tokens import Ids
 from steerline_server.tokenization.reply_parser import Delta, ReplyParser, ToolCall
 from steerline_server.transport.http.bodies import ChatBody
 from steerline_server.transport.http.logprobs import LogprobsWriter, id_of
-from steerline_server.transport.http.reply_shapes import ChatChoiceJson, ChatMessageJson, PromptFieldsJson, ToolCallJson
+from steerline_server.transport.http.reply_shapes import (
+    ChatChoiceJson,
+    ChatMessageJson,
+    PromptFieldsJson,
+    ToolCallJson,
+    finish_reason_of,
+)
 
 # Mistral's chat templates refuse a tool call whose id is not nine letters and digits.
 _CALL_ID_LENGTH = 9
@@ -35,10 +41,11 @@ class ChatChoice:
         self._prompt_fields["prompt_logprobs"] = self._logprobs.of_prompt(tokens)
 
     def add_generated(self, token: Token) -> None:
-        self._tokens.append(token)
+        if token.token_id is not None:
+            self._tokens.append(token)
         delta = self._parser.add(token) if self._parser else Delta(content=token.text)
         self._deltas.append(delta)
-        self._finish_reason = token.finish_reason
+        self._finish_reason = finish_reason_of(token)
 
     def take(self, index: int) -> ChatChoiceJson:
         choice: ChatChoiceJson = {"index": index, "logprobs": None, "finish_reason": self._finish_reason}

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 from steerline_data.errors import SteerlineError
 from steerline_data.generating import Sampling, Token
-from steerline_server.calls.common import Backend, Request
+from steerline_server.calls.common import Backend
 from steerline_server.calls.generate import check_room, continue_prompt
 from steerline_server.calls.interleaving import interleaved
+from steerline_server.calls.monitors import CheckedMonitors
 from steerline_server.calls.prompt_logprobs import prompt_logprobs
 from steerline_server.calls.prompts import CheckedPrompt
 from steerline_server.errors import PoolTooSmall
@@ -44,14 +45,16 @@ class ChoiceStreams:
     """
 
     def __init__(
-        self, backend: Backend, request: Request, prompts: Sequence[CheckedPrompt], body: GeneratingBody
+        self, backend: Backend, prompts: Sequence[CheckedPrompt], monitors: CheckedMonitors, body: GeneratingBody
     ) -> None:
         self._backend = backend
-        self._request = request
         self._prompts = prompts
+        self._monitors = monitors
         self._body = body
         if body.token_limit == 0 and not body.echoes:
             raise SteerlineError("max_tokens must be at least 1, or 0 with echo")
+        if body.token_limit == 0 and monitors.given:
+            raise SteerlineError("monitors read generated tokens, and max_tokens 0 has none; ask for at least 1")
         sampling = _sampling(backend, body)
         self._samplings: list[Sampling] = []  # one for each prompt, or none where nothing is generated
         if body.token_limit != 0:
@@ -70,7 +73,7 @@ class ChoiceStreams:
             return
         usages = [Usage() for _ in self._samplings]
         streams = [
-            continue_prompt(self._backend, self._request, prompt, sampling, monitors=(), usage=prompt_usage)
+            continue_prompt(self._backend, prompt, sampling, self._monitors, prompt_usage)
             for prompt, sampling, prompt_usage in zip(self._prompts, self._samplings, usages, strict=True)
         ]
         try:

@@ -7,7 +7,12 @@ from steerline_server.engines.tokens import Ids
 from steerline_server.tokenization.text_offsets import PlacedToken, PromptText, TokenPlacer
 from steerline_server.transport.http.bodies import CompletionBody
 from steerline_server.transport.http.logprobs import LogprobsWriter, id_of
-from steerline_server.transport.http.reply_shapes import CompletionChoiceJson, PromptFieldsJson, add_prompt_fields
+from steerline_server.transport.http.reply_shapes import (
+    CompletionChoiceJson,
+    PromptFieldsJson,
+    add_prompt_fields,
+    finish_reason_of,
+)
 
 
 class CompletionChoice:
@@ -44,9 +49,10 @@ class CompletionChoice:
 
     def add_generated(self, token: Token) -> None:
         self._texts.append(token.text)
-        self._finish_reason = token.finish_reason
+        self._finish_reason = finish_reason_of(token)
         if self._body.logprobs is None:
-            self._generated_ids.append(id_of(token))
+            if token.token_id is not None:
+                self._generated_ids.append(token.token_id)
             return
         for placed in self._placer.add(token):
             self._generated_ids.append(id_of(placed.token))

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from steerline_data.generating import Sampling
+from steerline_data.generating import Monitor, Sampling
 from steerline_data.specs import GenerateSpec
 from steerline_server.calls.common import AnyPrompt, Backend, Request
 from steerline_server.calls.prompts import CheckedPrompt, check_prompts
@@ -21,13 +21,14 @@ from steerline_server.transport.http.errors import BadField
 from steerline_server.transport.http.logprobs import LogprobsWriter
 from steerline_server.transport.http.prompts import completion_prompts
 from steerline_server.transport.http.replies import CHAT, COMPLETION, Reply
-from steerline_server.transport.http.steering import Models
+from steerline_server.transport.http.steering import Models, Steering
 
 
 @dataclass(frozen=True)
 class CheckedRequest:
     body: GeneratingBody
     prompts: Sequence[CheckedPrompt]
+    monitors: Sequence[Monitor]
     choices: ChoiceStreams
     reply: Reply
 
@@ -35,10 +36,11 @@ class CheckedRequest:
 def checked_completion(
     backend: Backend, models: Models, body: CompletionBody, ended: threading.Event
 ) -> CheckedRequest:
-    spec, request = _steered_request(backend, models, body, ended)
+    steering = models.steering(backend, body)
+    spec, request = _steered_request(steering, body, ended)
     tokenised = completion_prompts(backend, request, body, spec.bos)
     prompts = _checked_prompts(backend, spec, request, tokenised, body)
-    choices = ChoiceStreams(backend, request, prompts, body)
+    choices = ChoiceStreams(backend, prompts, steering.monitors, body)
     logprobs = LogprobsWriter(backend.tokenizer, body)
     writers = []
     for given, prompt in zip(body.prompts, prompts, strict=True):
@@ -46,20 +48,21 @@ def checked_completion(
         echo = _echo(backend.tokenizer, given, prompt) if body.echo else None
         writers += [CompletionChoice(body, logprobs, prompt.context, echo) for _ in range(body.n)]
     prompt_tokens = sum(len(prompt.context) for prompt in prompts)
-    reply = Reply(COMPLETION, models.named(body.model), writers, prompt_tokens)
-    return CheckedRequest(body, prompts, choices, reply)
+    reply = Reply(COMPLETION, models.named(body.model), writers, prompt_tokens, monitored=bool(spec.monitors))
+    return CheckedRequest(body, prompts, spec.monitors, choices, reply)
 
 
 def checked_chat(backend: Backend, models: Models, body: ChatBody, ended: threading.Event) -> CheckedRequest:
     tokenizer = backend.tokenizer
-    spec, request = _steered_request(backend, models, body, ended)
+    steering = models.steering(backend, body)
+    spec, request = _steered_request(steering, body, ended)
     backend.limits.check("streams", body.n, "choices", "lower n")
     if body.top_logprobs and not body.logprobs:
         raise BadField("top_logprobs needs logprobs to be true", "top_logprobs")
     chat = chat_prompt(tokenizer.chat, body)
     tools = _callable_tools(tokenizer, body)
     [prompt] = _checked_prompts(backend, spec, request, [chat.tokenised(tokenizer, spec.bos)], body)
-    choices = ChoiceStreams(backend, request, [prompt], body)
+    choices = ChoiceStreams(backend, [prompt], steering.monitors, body)
     logprobs = LogprobsWriter(tokenizer, body)
     template = tokenizer.response_template
     prompt_text = tokenizer.chat.render(chat.prompt, chat.options) if template else ""
@@ -68,19 +71,18 @@ def checked_chat(backend: Backend, models: Models, body: ChatBody, ended: thread
         request.check_cancelled()
         parser = ReplyParser(tokenizer, template, prompt_text, tools, logprobs.bytes_in_text) if template else None
         writers.append(ChatChoice(body, logprobs, prompt.context, parser))
-    reply = Reply(CHAT, models.named(body.model), writers, len(prompt.context))
-    return CheckedRequest(body, [prompt], choices, reply)
+    reply = Reply(CHAT, models.named(body.model), writers, len(prompt.context), monitored=bool(spec.monitors))
+    return CheckedRequest(body, [prompt], spec.monitors, choices, reply)
 
 
-def _steered_request(
-    backend: Backend, models: Models, body: GeneratingBody, ended: threading.Event
-) -> tuple[GenerateSpec, Request]:
+def _steered_request(steering: Steering, body: GeneratingBody, ended: threading.Event) -> tuple[GenerateSpec, Request]:
     """Returns the spec, whose sampling `ChoiceStreams` sets for each prompt, and the request without prompts yet."""
     if body.stream and body.prompt_logprobs is not None:
         raise BadField("a stream has no place for prompt_logprobs; leave one of the two out", "prompt_logprobs")
-    steers, resolver = models.steering(backend, body)
-    spec = GenerateSpec(Sampling(), steers, bos=resolver.wants_bos(steers))
-    request = Request((), (), resolver, ended)
+    monitors = steering.monitors.given
+    bos = steering.resolver.wants_bos([*steering.steers, *monitors])
+    spec = GenerateSpec(Sampling(), steering.steers, monitors, bos=bos)
+    request = Request((), (), steering.resolver, ended)
     return spec, request
 
 

@@ -83,7 +83,7 @@ class LogprobsWriter:
 
 
 def id_of(token: Token) -> int:
-    assert token.token_id is not None  # only a monitor withholds a token, and HTTP has none
+    assert token.token_id is not None  # a choice leaves out the token that a monitor withheld
     return token.token_id
 
 

@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -22,7 +23,8 @@ class ChoiceWriter(Protocol):
 
     def add_prompt(self, tokens: Sequence[Token]) -> None: ...
 
-    def add_generated(self, token: Token) -> None: ...
+    def add_generated(self, token: Token) -> None:
+        """Takes the next token. One that a monitor withheld has no id, and its text is that of earlier tokens."""
 
     def take(self, index: int) -> ChoiceJson:
         """Returns the choice with what has been added since the last call."""
@@ -45,19 +47,23 @@ CHAT = ReplyKind("chatcmpl", "chat.completion", "chat.completion.chunk")
 class Reply:
     """Makes the JSON of one reply from its choices' parts: either a `chunk` of each, or the `whole` of all."""
 
-    def __init__(self, kind: ReplyKind, model: str, writers: Sequence[ChoiceWriter], prompt_tokens: int) -> None:
+    def __init__(
+        self, kind: ReplyKind, model: str, writers: Sequence[ChoiceWriter], prompt_tokens: int, monitored: bool
+    ) -> None:
         self._kind = kind
         self._writers = writers
         self._id = f"{kind.id_prefix}-{uuid.uuid4().hex}"
         self._created = int(time.time())
         self._model = model
         self._prompt_tokens = prompt_tokens
-        self._generated_tokens = 0
+        self._generated_tokens = 0  # less those that monitors withheld
+        self._monitored = monitored
+        self._watched: dict[int, list[Token]] = defaultdict(list)  # by choice: those whose readings are not yet taken
 
     def chunk(self, part: ChoicePart) -> ReplyJson:
         self._add(part)
-        writer = self._writers[part.index]
-        return self._json(self._kind.chunk_object, [writer.take(part.index)], writer.take_beside_choices())
+        choice = self._take(part.index)
+        return self._json(self._kind.chunk_object, [choice], self._writers[part.index].take_beside_choices())
 
     def usage_chunk(self) -> ReplyJson:
         chunk = self._json(self._kind.chunk_object, choices=[], prompt_fields={})
@@ -67,7 +73,7 @@ class Reply:
     def whole(self, parts: Sequence[ChoicePart]) -> ReplyJson:
         for part in parts:
             self._add(part)
-        choices = [writer.take(index) for index, writer in enumerate(self._writers)]
+        choices = [self._take(index) for index in range(len(self._writers))]
         reply = self._json(self._kind.whole_object, choices, self._writers[0].take_beside_choices())
         reply["usage"] = self._usage()
         return reply
@@ -87,9 +93,21 @@ class Reply:
         writer = self._writers[part.index]
         if isinstance(part, PromptPart):
             writer.add_prompt(part.tokens)
-        else:
-            writer.add_generated(part.token)
+            return
+        writer.add_generated(part.token)
+        if part.token.token_id is not None:
             self._generated_tokens += 1
+        if self._monitored:
+            self._watched[part.index].append(part.token)
+
+    def _take(self, index: int) -> ChoiceJson:
+        """Returns a choice with what has been added to it since the last call."""
+        choice = self._writers[index].take(index)
+        if self._monitored:
+            tokens = self._watched.pop(index, [])
+            choice["readings"] = [token.readings for token in tokens]
+            choice["monitor"] = tokens[-1].monitor if tokens else None
+        return choice
 
     def _usage(self) -> UsageJson:
         return {

@@ -10,14 +10,14 @@ from steerline_server.transport.http.connection import ClientConnection
 
 _TOKEN_BYTES = 400  # that a reply holds for a token, as objects and as JSON
 _LOGPROB_BYTES = 400  # and for each of its logprobs
-_REMEDY = "lower max_tokens, n or logprobs, send fewer prompts, or stream it"
+_READING_BYTES = 100  # and for each monitor's reading
+_REMEDY = "lower max_tokens, n or logprobs, send fewer prompts or monitors, or stream it"
 
 
-def token_bytes(top_logprobs: int | None) -> int:
+def token_bytes(top_logprobs: int | None, monitors: int = 0) -> int:
     """Returns what a reply holds for one token, with its own logprob and so many others, or with none."""
-    if top_logprobs is None:
-        return _TOKEN_BYTES
-    return _TOKEN_BYTES + _LOGPROB_BYTES * (top_logprobs + 1)
+    logprobs = 0 if top_logprobs is None else top_logprobs + 1
+    return _TOKEN_BYTES + _LOGPROB_BYTES * logprobs + _READING_BYTES * monitors
 
 
 @dataclass(eq=False)

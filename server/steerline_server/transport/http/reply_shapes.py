@@ -1,7 +1,9 @@
-"""The JSON of replies: OpenAI's shapes, with the fields that vLLM adds to them."""
+"""The JSON of replies: OpenAI's shapes, with the fields that vLLM adds to them, and those of monitors."""
 
 from collections.abc import Sequence
 from typing import NotRequired, TypedDict
+
+from steerline_data.generating import Token
 
 
 class PromptLogprobJson(TypedDict):
@@ -25,6 +27,18 @@ def add_prompt_fields(choice_or_reply: PromptFieldsJson, fields: PromptFieldsJso
     choice_or_reply.update(fields)
 
 
+class MonitorFieldsJson(TypedDict, total=False):
+    """What a choice has if its request has monitors."""
+
+    readings: list[list[float]]  # [tokens, monitors], where the last token may be one that was withheld
+    monitor: int | None  # the index of the monitor that tripped
+
+
+def finish_reason_of(token: Token) -> str | None:
+    """Returns OpenAI's word for the token's."""
+    return "content_filter" if token.finish_reason == "monitor" else token.finish_reason
+
+
 class CompletionLogprobsJson(TypedDict):
     """Each list has an entry for each token. The first token of an echo has no logprobs."""
 
@@ -34,7 +48,7 @@ class CompletionLogprobsJson(TypedDict):
     text_offset: list[int]
 
 
-class CompletionChoiceJson(PromptFieldsJson):
+class CompletionChoiceJson(PromptFieldsJson, MonitorFieldsJson):
     index: int
     text: str
     finish_reason: str | None
@@ -73,7 +87,7 @@ class ChatMessageJson(TypedDict, total=False):
     tool_calls: list[ToolCallJson]
 
 
-class ChatChoiceJson(TypedDict):
+class ChatChoiceJson(MonitorFieldsJson):
     index: int
     message: NotRequired[ChatMessageJson]  # in a whole reply
     delta: NotRequired[ChatMessageJson]  # in a stream
@@ -109,6 +123,7 @@ class ModelJson(TypedDict):
     owned_by: str
     root: str  # the served model, of which `id` may be a preset
     max_model_len: int
+    monitors: NotRequired[list[dict[str, object]]]  # the preset's, in the order of a token's readings
 
 
 class TokenizedJson(TypedDict):

@@ -76,14 +76,14 @@ class Routes:
             async with aclosing(checked.choices.parts(exchange.usage)) as parts:
                 async for part in parts:
                     if isinstance(part, GeneratedPart):
-                        await self._memory.grow(share, token_bytes(body.top_count))
+                        await self._memory.grow(share, token_bytes(body.top_count, len(checked.monitors)))
                     gathered.append(part)
             whole = await asyncio.to_thread(checked.reply.whole, gathered)
             self._memory.stop_growing(share)
             await exchange.reply(whole)
 
     async def _list_models(self, exchange: Exchange) -> None:
-        models = [self._described(exchange.backend, name) for name in self._models.steers_by_name]
+        models = [self._described(exchange.backend, name) for name in self._models.by_name]
         await exchange.reply({"object": "list", "data": models})
 
     async def _retrieve_model(self, exchange: Exchange) -> None:
@@ -91,7 +91,7 @@ class Routes:
         await exchange.reply(self._described(exchange.backend, name))
 
     def _described(self, backend: Backend, name: str) -> ModelJson:
-        return {
+        described: ModelJson = {
             "id": name,
             "object": "model",
             "created": self._started,
@@ -99,6 +99,9 @@ class Routes:
             "root": self._models.name,
             "max_model_len": backend.tokenizer.max_tokens,
         }
+        if monitors := self._models.by_name[name].monitors:
+            described["monitors"] = [monitor.describe() for monitor in monitors]
+        return described
 
     async def _tokenize(self, exchange: Exchange) -> None:
         def tokenized() -> TokenizedJson:
@@ -149,7 +152,7 @@ def _generated_bytes(checked: CheckedRequest) -> int:
     body = checked.body
     if body.stream or body.token_limit is None:
         return 0
-    return len(checked.prompts) * body.n * body.token_limit * token_bytes(body.top_count)
+    return len(checked.prompts) * body.n * body.token_limit * token_bytes(body.top_count, len(checked.monitors))
 
 
 async def _chunks(checked: CheckedRequest, exchange: Exchange) -> AsyncGenerator[ReplyJson]:

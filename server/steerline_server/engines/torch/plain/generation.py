@@ -2,7 +2,6 @@
 
 import inspect
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from steerline_server.engines.torch.kernels.softmax import Softmax
 from steerline_server.engines.torch.memory import is_out_of_memory
 from steerline_server.engines.torch.models.sites import ModelSites
 from steerline_server.engines.torch.plain.hooks import FedSequence, PlainHooks
+from steerline_server.engines.torch.readouts.monitors import MonitorReadings
 from steerline_server.engines.torch.readouts.sampler import Sampler
 from steerline_server.engines.torch.readouts.sampling import DecodeStep, sample_tokens
 
@@ -104,22 +104,17 @@ class PlainGenerator:
             fed = range(len(tokens))
         stream.drop_cache()  # a pass that fails would leave the cache half written
 
-        monitors = generation.sample.monitors
-        readings = [0.0] * len(monitors)
-
-        def read(number: int, states: torch.Tensor) -> None:
-            direction = torch.from_numpy(monitors[number].direction).to(states.device)
-            readings[number] = float(states[0].float() @ direction)
-
         hooks = PlainHooks(self._model, self._sites, [FedSequence(generation.case, len(generation.prompt), fed)])
-        for number, monitor in enumerate(monitors):
-            hooks.read(monitor.site, sequence=0, positions=np.array([last]), take=partial(read, number))
+        monitor_readings = MonitorReadings([generation.sample.monitors])
+        for read in monitor_readings.reads(self._model.device):
+            hooks.read(read.site, sequence=0, positions=np.full(len(read.steps), last), take=read.take)
         with hooks.attached():
             prediction = self._predict(tokens[fed.start :], cache)
         if prediction.cache is not None:
             stream.cache = prediction.cache
             stream.cached_tokens = len(tokens)
 
+        [readings] = monitor_readings.by_step()
         acted = [hooks.acted(sequence=0, edit=number) for number in range(len(generation.case))]
         [token] = sample_tokens(prediction.logits, [DecodeStep(stream.sampler, tokens, readings, acted)], Softmax())
         return PlainStep(token, len(fed))

@@ -9,7 +9,7 @@ from vllm.logprobs import Logprob
 from vllm.sampling_params import RequestOutputKind
 
 from steerline_server.engines.edits.coverage import cover
-from steerline_server.engines.generation import Generation, SampledToken
+from steerline_server.engines.generation import Generation, MonitorDirection, Monitored, SampledToken
 from steerline_server.engines.vllm.client.engine_client import EngineClient
 from steerline_server.engines.vllm.payloads import (
     Instructions,
@@ -26,7 +26,7 @@ async def run_generation(
 ) -> None:
     """Runs the generation to its end, and calls `emit` with each token."""
     sample = generation.sample
-    monitors = [PackedMonitor(monitor.site.layer, monitor.direction.tobytes()) for monitor in sample.monitors]
+    monitors = [_packed(monitor) for monitor in sample.monitors]
     gated = [index for index, edit in enumerate(generation.case) if edit.gate]
     edits = pack_edits(generation.case, hidden)
     async with client.tickets(1) as inboxes:
@@ -57,6 +57,11 @@ async def run_generation(
                     emit(tokens.assemble_next(token, candidates))
         if monitors or gated:
             await client.fetch()  # a step that was already under way may have read past the last token
+
+
+def _packed(monitor: Monitored) -> PackedMonitor:
+    assert isinstance(monitor, MonitorDirection)  # this engine lacks the readout "features"
+    return PackedMonitor(monitor.site.layer, monitor.direction.tobytes())
 
 
 class _TokenAssembler:

@@ -3,6 +3,7 @@
 import functools
 import operator
 
+from steerline_data.errors import SteerlineError
 from steerline_data.vectors import Vectors
 from steerline_server.engines.base import ModelInfo
 from steerline_server.engines.edits.edit import Case
@@ -22,10 +23,15 @@ class SpecReader:
             self._preloaded.append(check_fits(joined, model))
         self._resolver = VectorResolver(model, self._preloaded)
 
-    def case(self, spec: object, scores_prompt: bool) -> Case:
-        """Returns the spec's edits. `scores_prompt` says that the request asks for its prompt's logprobs."""
-        steers, inline = read_spec(spec, self.model)
+    def case(self, given: object, scores_prompt: bool) -> Case:
+        """Returns a spec's edits. `scores_prompt` says that the request asks for its prompt's logprobs."""
+        spec = read_spec(given, self.model)
+        if spec.monitors:
+            raise SteerlineError(
+                "vLLM by itself cannot report monitors' readings or stop at them; serve the model with "
+                "`steerline serve MODEL --engine vllm --http-port PORT`, which takes the same request"
+            )
         if scores_prompt:
-            check_scorable(steers)
-        resolver = VectorResolver(self.model, [*self._preloaded, *inline]) if inline else self._resolver
-        return make_case(steers, resolver, self._max_steers)
+            check_scorable(spec.steers)
+        resolver = VectorResolver(self.model, [*self._preloaded, *spec.sets]) if spec.sets else self._resolver
+        return make_case(spec.steers, resolver, self._max_steers)
