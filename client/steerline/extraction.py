@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from steerline.chance import balanced_count
 from steerline.fitted import Fitted
 from steerline.near_copies import near_copies_by_text
+from steerline.probing.record import HeldOut, Part, ProbeRecord, Sides, Source, row_hash
 from steerline.runner.given import is_batch, read_given
 from steerline.runner.padding import UnmaskedIds
 from steerline_data.errors import SteerlineError
@@ -43,6 +44,7 @@ class Contrast:
     skipped: Sequence[str] = ()  # the ids of empty rows
     groups: Sequence[Hashable] | None = None  # prompts of one group stay in one fold; by default near copies do
     unmasked: Sequence[UnmaskedIds] = ()  # to be checked against the model's pads
+    sides: Sides | None = None  # the two labels, if a column gave the sides
 
     @classmethod
     def of(cls, positive: object, negative: object | None) -> "Contrast":
@@ -67,8 +69,6 @@ class Contrast:
 
     def fitted(self, results: Results, name: str, unit: bool) -> Fitted:
         """Returns the mean difference and its held-out scores, from a capture of the prompts."""
-        import polars as pl
-
         request = results.manifest.request
         states = results.to_numpy()
         if len(states) != len(self.prompts):
@@ -79,22 +79,37 @@ class Contrast:
         norms = np.linalg.norm(directions, axis=1)
         if not norms.any():
             raise SteerlineError(f"the two sides have the same states at positions {request['positions']!r}")
-        if unit:
-            directions = directions / np.where(norms > 0, norms, 1)[:, None]
-        scores = pl.DataFrame(
-            {
-                "layer": request["layers"],
-                "metric": "paired accuracy" if self.paired else "balanced accuracy",
-                "score": self.held_out_accuracy(states),
-                "norm": norms,
-            }
+        lengths = np.where(norms > 0, norms, 1)  # [layers], to divide by
+        units = directions / lengths[:, None]
+        rows = units if unit else directions
+        # A state's margin is its distance from between the two sides' means, along the direction.
+        scales = np.ones_like(lengths) if unit else 1 / lengths
+        midpoints = (_mean(states, self.positive) + _mean(states, ~self.positive)) / 2  # [layers, hidden]
+        biases = -np.einsum("lh,lh->l", midpoints, units)
+        held_out = self.held_out_scores(states)
+        parts = [
+            Part(
+                layer=layer,
+                head=None,
+                row_hash=row_hash(rows[place]),
+                scale=scales[place],
+                bias=biases[place],
+                norm=norms[place],
+                held_out=held_out[place],
+            )
+            for place, layer in enumerate(request["layers"])
+        ]
+        record = ProbeRecord(
+            metric="paired accuracy" if self.paired else "balanced accuracy",
+            sides=self.sides,
+            examples=self.independent_examples(),
+            source=Source.of(results.manifest),
+            parts=parts,
         )
         return Fitted(
-            vectors={name: dict(zip(request["layers"], directions, strict=True))},
-            metadata=self._metadata(results, unit),
+            vectors={name: dict(zip(request["layers"], rows, strict=True))},
+            metadata=self._metadata(results, unit) | record.as_metadata(),
             site=request.get("site", DEFAULT_SITE),
-            scores=scores.cast({"score": pl.Float64}),
-            examples=self.independent_examples(),
         )
 
     def independent_examples(self) -> int:
@@ -117,18 +132,28 @@ class Contrast:
         """Returns the positive side's mean less the negative side's, [layers, hidden]."""
         return _mean(states, self.positive) - _mean(states, ~self.positive)
 
-    def held_out_accuracy(self, states: PromptStates) -> NDArray[np.float64] | None:
-        """Returns each layer's accuracy by cross-validation, or None if there are too few prompts for that."""
+    def held_out_scores(self, states: PromptStates) -> list[HeldOut]:
+        """Returns each layer's scores by cross-validation. With too few prompts for that, they are all None."""
+        from steerline.probes import mean_auroc
+
+        folds = self._folds()
+        if not folds:
+            return [HeldOut(score=None, auroc=None, balanced_accuracy=None)] * states.shape[1]
+        margins = held_out_predictions(folds, lambda fold: self._margins(states, fold))  # [prompts, layers]
+        balanced = (_share_above_zero(margins[self.positive]) + _share_above_zero(-margins[~self.positive])) / 2
+        scores = _share_above_zero(margins[0::2] - margins[1::2]) if self.paired else balanced
+        return [
+            HeldOut(score=score, auroc=mean_auroc(self.positive, of_layer, folds), balanced_accuracy=accuracy)
+            for score, accuracy, of_layer in zip(scores, balanced, margins.T, strict=True)
+        ]
+
+    def _folds(self) -> list[Fold]:
+        """Returns the folds of the cross-validation, or none if there are too few prompts for it."""
         try:
             folds = split_by_fold(self._fold_of_prompt())
         except SteerlineError:
-            return None
-        if not target_varies_in_training(self.positive, folds):
-            return None
-        margins = held_out_predictions(folds, lambda fold: self._margins(states, fold))  # [prompts, layers]
-        if self.paired:
-            return _share_above_zero(margins[0::2] - margins[1::2])
-        return (_share_above_zero(margins[self.positive]) + _share_above_zero(-margins[~self.positive])) / 2
+            return []
+        return folds if target_varies_in_training(self.positive, folds) else []
 
     def _margins(self, states: PromptStates, fold: Fold) -> NDArray[np.float64]:
         """Returns (state - midpoint) . mean difference, [held-out prompts, layers], by the training prompts' means."""

@@ -1,51 +1,67 @@
 """Directions that were fitted to states."""
 
 import os
-import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 from numpy.typing import ArrayLike
 
-from steerline.chance import chance_warning
-from steerline_data.errors import ChanceWarning, SteerlineError
+from steerline.probing import states
+from steerline.probing.features import FeatureProbe, read_feature_probe
+from steerline.probing.probe import Outputs, Place, Probe
+from steerline.probing.record import KEY, ProbeRecord
+from steerline.probing.states import PlacedProbe
+from steerline_data.errors import SteerlineError, error_context
+from steerline_data.layers import LayerSpec
+from steerline_data.store.results import Results
 from steerline_data.vectors import Vectors
 
-if TYPE_CHECKING:
-    import polars as pl
-    from matplotlib.figure import Figure
 
+class Fitted(Vectors, Probe):
+    """A vector set that is also a probe: it has held-out `scores`, and can `predict` and `evaluate` on other states.
 
-class Fitted(Vectors):
-    """A vector set, with its held-out `scores`: a row for each layer, or for each head of each.
-
-    `doubt` says so where those scores cannot be told from chance, and is '' otherwise.
+    Its thresholds and scores are in its metadata. Without them, or with rows other than the fitted ones, `record` is
+    None and `scores` is empty, and `evaluate` gives only the AUROC.
     """
 
     def __init__(
         self,
-        vectors: Mapping[str, Mapping[int, ArrayLike]],
-        metadata: Mapping[str, str],
-        site: str,
-        scores: "pl.DataFrame",
-        examples: int,
+        vectors: Mapping[str, ArrayLike | Mapping[int, ArrayLike]],
+        metadata: Mapping[str, str] | None = None,
+        *,
+        site: str | None = None,
     ) -> None:
         super().__init__(vectors, metadata, site=site)
-        self.scores = scores
-        self.doubt = chance_warning(scores, examples)
+        stored = ProbeRecord.from_metadata(self.metadata)
+        self.record = None
+        if stored is not None and len(self) == 1:
+            [rows] = self.values()
+            self.record = stored.for_rows(dict(enumerate(rows)))
+        self.metadata.pop(KEY, None)
+        if self.record is not None:
+            self.metadata |= self.record.as_metadata()
 
-    def warn_of_chance(self) -> None:
-        if self.doubt:
-            warnings.warn(self.doubt, ChanceWarning, stacklevel=1)
+    @classmethod
+    def load(  # type: ignore[override]
+        cls, path: str | os.PathLike[str], *, layers: LayerSpec | None = None, name: str | None = None
+    ) -> "Fitted | FeatureProbe":
+        """Returns what `fit` or `extract` returned, from its file. It also reads whatever `Vectors.load` does."""
+        if of_features := read_feature_probe(Path(path)):
+            if layers is not None or name is not None:
+                raise SteerlineError(f"{path} is one probe of an SAE's features, with no layers or names to choose")
+            return of_features
+        vectors = Vectors.load(path, layers=layers, name=name)
+        with error_context(str(path)):
+            return _as_fitted(vectors)
 
-    def summary(self) -> "pl.DataFrame":
-        return self.scores
+    def renamed(self, name: str) -> "Fitted":
+        return _as_fitted(super().renamed(name))
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        from steerline_data.summaries.plot import plot_summary
-        from steerline_data.summaries.summary import summarise
+    def only_layers(self, layers: LayerSpec) -> "Fitted":
+        return _as_fitted(super().only_layers(layers))
 
-        return plot_summary(summarise(self.scores), path)
+    def for_any_model(self) -> "Fitted":
+        return _as_fitted(super().for_any_model())
 
     def best_heads(self, count: int) -> dict[int, list[int]]:
         """Returns the heads with the highest scores, by layer, as a steer's `layers` and `heads` take them."""
@@ -54,3 +70,36 @@ class Fitted(Vectors):
         ranked = self.scores.sort("score", "auroc", descending=True, nulls_last=True, maintain_order=True)
         best = ranked.head(count).sort("layer", "head")
         return dict(best.group_by("layer", maintain_order=True).agg("head").rows())
+
+    def _check_reads(self, results: Results) -> None:
+        if len(self) > 1:
+            raise SteerlineError(f"the set has several vectors; choose one with --name: {', '.join(self)}")
+        [name] = self
+        if not self.layers(name):
+            raise SteerlineError(f"vector {name!r} is zero at every layer")
+        depth = results.manifest.model_layers
+        if depth and len(self[name]) > depth:
+            raise SteerlineError(
+                f"vector {name!r} has {len(self[name])} rows, and the dump's model has {depth} layers; if row 0 is "
+                "the embeddings', run `steerline vectors convert FROM TO --drop-embeddings`"
+            )
+        states.check_same_site(self.record.source.site if self.record else self.site, self.hidden, results)
+
+    def _outputs(self, results: Results) -> Outputs:
+        return states.outputs_on_states(states.readable(self._placed_probes(), results.manifest), results)
+
+    def _placed_probes(self) -> list[PlacedProbe]:
+        """Returns a probe for each layer that has a row, or for each head there. Without a record, it only projects."""
+        [(name, rows)] = self.items()
+        layers = self.layers(name)
+        if self.record is None:
+            return [PlacedProbe(Place(layer, None, None), rows[layer], scale=1.0, bias=0.0) for layer in layers]
+        return [
+            PlacedProbe(Place(part.layer, part.head, part.held_out), rows[part.layer], part.scale, part.bias)
+            for part in self.record.parts
+            if part.layer in layers
+        ]
+
+
+def _as_fitted(vectors: Vectors) -> Fitted:
+    return Fitted(vectors, vectors.metadata, site=vectors.site)

@@ -1,20 +1,24 @@
-"""`fit`: a direction for each layer or head of a dump, and how well it predicts the target on states held out.
+"""`fit`: a probe for each layer or head of a dump, and how well it predicts the target on states held out.
 
-An example is one stored position of one prompt. `index` is the dump's table at one layer, less the activations: it has
-a row for each example.
+probing/examples.py says what an example and `index` are.
 """
 
-import hashlib
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from steerline.chance import balanced_count
 from steerline.fitted import Fitted
-from steerline.near_copies import near_copies_by_state
+from steerline.near_copies import near_copies_by_state, state_hashes
+from steerline.probing import examples
+from steerline.probing.examples import Column, Target
+from steerline.probing.features import FeatureProbe
+from steerline.probing.record import Part, ProbeRecord, Source, row_hash
+from steerline.probing.states import heads_in
 from steerline_data.errors import SteerlineError
 from steerline_data.folds import Fold, linked_groups, split_by_group
 from steerline_data.sites import DEFAULT_SITE
@@ -22,46 +26,92 @@ from steerline_data.store.results import Results
 
 if TYPE_CHECKING:
     import polars as pl
+    from scipy.sparse import csr_matrix
 
-Target = NDArray[np.bool_ | np.float64]
-"""[examples]: booleans for two classes, or else numbers."""
+    from steerline.probes import ValidatedProbe
 
 _BYTES_AT_ONCE = 1 << 30
-_LABELS_SHOWN = 8
+_ALL_ALIKE = "the states are the same whatever the target is"
+
+
+@dataclass(frozen=True)
+class _Problem:
+    """What is the same for every layer and head of one fit."""
+
+    results: Results
+    usable: NDArray[np.bool_]  # [the dump's states at one layer]: which of them are examples
+    method: str
+    target: Target
+    groups: NDArray[np.int64]  # [examples], with those that share a prompt joined
+    groups_are_named: bool
+    folds: Sequence[Fold]
+
+    def probe_of(self, states: "NDArray[np.float32] | csr_matrix") -> "ValidatedProbe":
+        """Fits and cross-validates a probe of `states` [examples, width]."""
+        from steerline.probes import LabelledStates, cross_validated
+
+        named_groups = self.groups if self.groups_are_named else None
+        labelled = LabelledStates(states.astype(np.float64), self.target.values, named_groups)
+        return cross_validated(self.method, labelled, self.folds)
+
+    def metadata(self, parts: list[Part]) -> dict[str, str]:
+        manifest = self.results.manifest
+        values = self.target.values
+        has_classes = values.dtype == bool
+        record = ProbeRecord(
+            metric="balanced accuracy" if has_classes else "r2",
+            sides=self.target.sides,
+            examples=balanced_count(values.astype(bool), self.groups) if has_classes else len(np.unique(self.groups)),
+            source=Source.of(manifest),
+            parts=parts,
+        )
+        metadata = manifest.model_record() | {"method": self.method} | record.as_metadata()
+        if not self.usable.all():
+            metadata["left_out_at_position_0"] = str((~self.usable).sum())
+        return metadata
+
+
+class _ActiveFeatures(NamedTuple):
+    """The features that are active in any example. The others could have no weight, and an SAE may have a million."""
+
+    numbers: NDArray[np.int32]  # [features], ascending
+    activations: "csr_matrix"  # [examples, features]
 
 
 def fit(
     results: Results,
-    target: str | Sequence[object],
+    target: Column,
     method: str = "mean",
     *,
-    groups: str | Sequence[object] | None = None,
+    groups: Column | None = None,
     positive: object = None,
     folds: int = 5,
     seed: int = 0,
     name: str | None = None,
-) -> Fitted:
-    """Returns the directions that predict `target`, with their held-out scores. docs/vectors.md has the methods.
+) -> Fitted | FeatureProbe:
+    """Returns the probes that predict `target`, with their held-out scores. docs/probes.md has the methods.
 
-    `target` and `groups` are kept columns, or a value for each prompt.
+    `target` and `groups` are kept columns, or a value for each prompt. A dump of states gives a `Fitted`, which is also
+    a vector set, and a dump of an SAE's features a `FeatureProbe`.
     """
-    import polars as pl
+    from steerline.probes import METHODS
 
-    manifest = results.manifest
-    _check_can_fit(results, method)
-    first_layer = manifest.request["layers"][0]
-    whole_index = results.scan().filter(pl.col("layer") == first_layer).drop("activation").collect()
-    usable = _clear_of_the_sink(whole_index)
+    if method not in METHODS:
+        raise SteerlineError(f"method {method!r:.40} is unknown; use one of {', '.join(METHODS)}")
+    examples.check_is_dump(results, "fit")
+    prompts = results.manifest.rows
+    whole_index = examples.read_index(results)
+    usable = examples.clear_of_the_sink(whole_index)
     index = whole_index.filter(usable)
-    values = _read_target(_read_column(index, target, manifest.rows), positive, numeric=method == "ridge")
+    labels = examples.target_to_fit(examples.read_column(index, target, prompts), positive, numeric=method == "ridge")
 
-    given_groups = index["row"] if groups is None else _read_column(index, groups, manifest.rows)
+    given_groups = index["row"] if groups is None else examples.read_column(index, groups, prompts)
     linked = _link_exact_copies(results, index, usable, given_groups)
-    splits = split_by_group(values, linked, folds, seed)
+    splits = split_by_group(labels.values, linked, folds, seed)
     if groups is None:
         with_near_copies = _link_near_copies(results, index, usable, linked)
         try:
-            splits = split_by_group(values, with_near_copies, folds, seed)
+            splits = split_by_group(labels.values, with_near_copies, folds, seed)
         except SteerlineError:
             warnings.warn(
                 f"there are too few prompts to keep near copies together in {folds} folds, so the held-out scores may "
@@ -69,91 +119,12 @@ def fit(
                 stacklevel=1,
             )
 
-    named_groups = None if groups is None else linked
-    directions, scores = _fit_layers(results, usable, method, values, named_groups, splits)
-    if not any(direction.any() for direction in directions.values()):
-        raise SteerlineError("the states are the same whatever the target is")
-
-    metadata = manifest.model_record() | {"method": method}
-    if not usable.all():
-        metadata["left_out_at_position_0"] = str((~usable).sum())
+    problem = _Problem(results, usable, method, labels, linked, groups_are_named=groups is not None, folds=splits)
     if not name:
         name = target if isinstance(target, str) else "direction"
-    site = manifest.request.get("site", DEFAULT_SITE)
-    fitted = Fitted({name: directions}, metadata, site, scores, _independent_examples(values, linked))
+    fitted = _fit_features(problem) if results.manifest.request.get("encode") else _fit_layers(problem, name)
     fitted.warn_of_chance()
     return fitted
-
-
-def _check_can_fit(results: Results, method: str) -> None:
-    from steerline.probes import METHODS
-
-    if method not in METHODS:
-        raise SteerlineError(f"method {method!r:.40} is unknown; use one of {', '.join(METHODS)}")
-    manifest = results.manifest
-    if manifest.kind != "dump" or any(manifest.request.get(reading) for reading in ("project", "lens", "encode")):
-        raise SteerlineError("fit needs a dump of states, without project, lens or encode")
-
-
-def _clear_of_the_sink(index: "pl.DataFrame") -> NDArray[np.bool_]:
-    """Returns which states are not at position 0, where one is a hundred times as long and would decide the fit."""
-    usable: NDArray[np.bool_] = index["position"].ne_missing(0).to_numpy()
-    remedy = "dump with bos=True (--bos) to put a start token there"
-    if not usable.any():
-        raise SteerlineError(f"every state is at position 0, the attention sink; {remedy}, or read later positions")
-    if not usable.all():
-        warnings.warn(
-            f"{(~usable).sum():,} of {len(usable):,} states are at position 0, the attention sink, and are left out; "
-            f"to keep those tokens, {remedy}",
-            stacklevel=1,
-        )
-    return usable
-
-
-def _read_column(index: "pl.DataFrame", given: str | Sequence[object], prompts: int) -> "pl.Series":
-    """Returns a value for each example, from a kept column's name or from a value for each prompt."""
-    import polars as pl
-
-    if isinstance(given, str):
-        if given not in index.columns:
-            raise SteerlineError(f"the dump has no column {given!r}, only {', '.join(index.columns)}; dump with --keep")
-        column = index[given]
-    elif len(given) != prompts:
-        raise SteerlineError(f"there are {len(given)} values for the dump's {prompts} prompts; give one for each")
-    else:
-        column = pl.Series("target", given, strict=False).gather(index["row"])
-    if column.dtype.is_nested():
-        raise SteerlineError(f"column {column.name!r} holds lists or objects")
-    blank = column.is_null()
-    if column.dtype.is_float():
-        blank |= ~column.is_finite()
-    else:
-        blank |= column.cast(pl.String) == ""
-    if blank.any():
-        raise SteerlineError(f"{column.name!r} is empty or not finite for id {index['id'].filter(blank)[0]!r}")
-    return column
-
-
-def _read_target(column: "pl.Series", positive: object, numeric: bool) -> Target:
-    """Returns the column's numbers or its two classes. For a `numeric` method the classes become 0 and 1."""
-    from steerline_data.readers.prompts.labels import POSITIVE_LABELS
-
-    if numeric and positive is None and column.dtype.is_numeric() and column.n_unique() > 1:
-        return column.to_numpy().astype(np.float64)
-    labels = [str(value).strip().lower() for value in column]
-    distinct = sorted(set(labels))
-    if len(distinct) != 2:
-        raise SteerlineError(
-            f"{column.name!r} must hold two labels, and holds {len(distinct)}: {distinct[:_LABELS_SHOWN]!r:.200}; "
-            "for a number, use the method ridge"
-        )
-    wanted = POSITIVE_LABELS if positive is None else {str(positive).strip().lower()}
-    matching = [label for label in distinct if label in wanted]
-    if len(matching) != 1:
-        first, second = distinct
-        raise SteerlineError(f"say with --positive which label is the positive side: {first!r} or {second!r}")
-    is_positive = np.array([label in matching for label in labels])
-    return is_positive.astype(np.float64) if numeric else is_positive
 
 
 def _link_exact_copies(
@@ -166,8 +137,8 @@ def _link_exact_copies(
     """
     prompts: Sequence[Hashable]
     if index["row"].is_unique().all():
-        last_layer = results.manifest.request["layers"][-1]
-        prompts = [hashlib.sha256(state.data).digest() for state in results.states([last_layer])[usable]]
+        last_layer = examples.layers_of(results)[-1]
+        prompts = state_hashes(_read_layer(results, last_layer, usable))
     else:
         prompts = index["row"].to_list()
     return linked_groups(
@@ -182,8 +153,8 @@ def _link_near_copies(
 
     Prompts are compared by the state of their last example, at the dump's middle layer.
     """
-    layers = results.manifest.request["layers"]
-    states = results.states([layers[len(layers) // 2]])[usable, 0]  # [examples, width]
+    layers = examples.layers_of(results)
+    states = _read_layer(results, layers[len(layers) // 2], usable)
     prompt_of_example = np.unique_inverse(index["row"].to_numpy()).inverse_indices
     last_example = np.zeros(prompt_of_example.max() + 1, np.int64)  # [prompts]
     np.maximum.at(last_example, prompt_of_example, np.arange(len(index)))
@@ -191,51 +162,100 @@ def _link_near_copies(
     return linked_groups([[("group", group), ("copy", copy)] for group, copy in zip(groups, copies, strict=True)])
 
 
-def _fit_layers(
-    results: Results,
-    usable: NDArray[np.bool_],
-    method: str,
-    target: Target,
-    groups: NDArray[np.int64] | None,
-    folds: Sequence[Fold],
-) -> tuple[dict[int, NDArray[np.float32]], "pl.DataFrame"]:
-    """Returns each layer's direction, and the table of scores. A head that the dump lacks gets zeros."""
+def _read_layer(results: Results, layer: int, usable: NDArray[np.bool_]) -> "NDArray[np.float32] | csr_matrix":
+    """Returns the examples' states at one layer, or their features: [examples, width]."""
+    if results.manifest.request.get("encode"):
+        return _read_features(results, usable).activations
+    return results.states([layer])[usable, 0]
+
+
+def _read_features(results: Results, usable: NDArray[np.bool_]) -> _ActiveFeatures:
+    rows = results.scan().select("features", "activations").collect().filter(usable)
+    numbers = rows["features"].explode(empty_as_null=False).unique().sort().to_numpy()
+    if not len(numbers):
+        raise SteerlineError("no feature is active in any state of the dump")
+    return _ActiveFeatures(numbers, examples.feature_matrix(rows, numbers))
+
+
+def _fit_layers(problem: _Problem, name: str) -> Fitted:
+    """Returns a direction for each layer, made of its heads' if it has any. A head that the dump lacks gets zeros."""
+    manifest = problem.results.manifest
+    heads = heads_in(manifest)
+    directions = {}
+    parts = []
+    for layer, all_states in _states_by_layer(problem.results, len(problem.usable)):
+        states = all_states[problem.usable]  # [examples, width]
+        if heads:
+            by_head = states.reshape(len(states), len(heads), -1)  # [examples, heads, head's width]
+            probes = {head: problem.probe_of(by_head[:, place]) for place, head in enumerate(heads)}
+            direction = np.zeros((manifest.model_heads, by_head.shape[-1]))
+            direction[heads] = [probe.direction for probe in probes.values()]
+            directions[layer] = direction.ravel()
+            parts += [_part(probe, layer, head, directions[layer]) for head, probe in probes.items()]
+        else:
+            probe = problem.probe_of(states)
+            directions[layer] = probe.direction
+            parts.append(_part(probe, layer, None, probe.direction))
+    if not any(direction.any() for direction in directions.values()):
+        raise SteerlineError(_ALL_ALIKE)
+    return Fitted({name: directions}, problem.metadata(parts), site=manifest.request.get("site", DEFAULT_SITE))
+
+
+def _fit_features(problem: _Problem) -> FeatureProbe:
+    """Returns the probe of a dump of features, with the table of what each adds to it."""
     import polars as pl
 
-    from steerline.probes import LabelledStates, cross_validated
+    from steerline.probes import mean_state
 
-    manifest = results.manifest
-    dumped_heads = manifest.request.get("heads") or range(manifest.model_heads)
-    heads = dumped_heads or [0]  # the state of a site without heads is fitted whole, as if it were one head
-    directions = {}
-    scores = []
-    for layer, states in _states_by_layer(results, len(usable)):
-        by_head = states[usable].reshape(len(target), len(heads), -1)  # [examples, heads, head's width]
-        direction = np.zeros((max(manifest.model_heads, 1), by_head.shape[-1]), np.float32)
-        for place, head in enumerate(heads):
-            examples = LabelledStates(by_head[:, place].astype(np.float64), target, groups)
-            direction[head], head_scores = cross_validated(method, examples, folds)
-            scores.append({"layer": layer, "head": head, **head_scores})
-        directions[layer] = direction.ravel()
-    table = pl.DataFrame(scores, schema_overrides={"auroc": pl.Float64})
-    return directions, table if dumped_heads else table.drop("head")
+    numbers, activations = _read_features(problem.results, problem.usable)
+    probe = problem.probe_of(activations)
+    if not probe.direction.any():
+        raise SteerlineError(_ALL_ALIKE)
+    weights = (probe.scale * probe.direction).astype(np.float32)  # [features]
+
+    # The output's covariance with the target is the sum of each feature's, times its weight.
+    activations = activations.astype(np.float64)
+    target = problem.target.values.astype(np.float64)
+    covariances = activations.T @ (target - target.mean()) / len(target)  # [features]
+    contributions = weights * covariances
+    variances = mean_state(activations.power(2)) - mean_state(activations) ** 2
+    spreads = np.sqrt(variances.clip(0)) * target.std()
+    features = pl.DataFrame(
+        {
+            "feature": numbers,
+            "share": contributions / contributions.sum(),
+            "weight": weights,
+            "correlation": np.divide(covariances, spreads, out=np.zeros_like(spreads), where=spreads > 0),
+            "active": activations.getnnz(axis=0) / len(target),
+        }
+    )
+    [layer] = examples.layers_of(problem.results)
+    part = _part(probe._replace(scale=1.0), layer, None, weights)
+    return FeatureProbe(features, problem.metadata([part]))
 
 
-def _states_by_layer(results: Results, examples: int) -> Iterator[tuple[int, NDArray[np.float32]]]:
-    """Yields each layer with its states [examples, width], reading as many layers at once as `_BYTES_AT_ONCE` holds."""
+def _part(probe: "ValidatedProbe", layer: int, head: int | None, row: NDArray[np.floating]) -> Part:
+    """Returns what a file keeps of a probe. `row` is its whole layer's."""
+    return Part(
+        layer=layer,
+        head=head,
+        row_hash=row_hash(row),
+        scale=probe.scale,
+        bias=probe.bias,
+        norm=float(np.linalg.norm(probe.direction)),
+        held_out=probe.held_out,
+    )
+
+
+def _states_by_layer(results: Results, count: int) -> Iterator[tuple[int, NDArray[np.float32]]]:
+    """Yields each layer with its states [count, width], reading as many layers at once as `_BYTES_AT_ONCE` holds."""
     import polars as pl
 
     activation = results.scan().collect_schema()["activation"]
     assert isinstance(activation, pl.Array)
-    layer_bytes = examples * activation.size * np.dtype(np.float32).itemsize
+    layer_bytes = count * activation.size * np.dtype(np.float32).itemsize
     at_once = max(_BYTES_AT_ONCE // layer_bytes, 1)
     layers: list[int] = list(results.manifest.request["layers"])
     for start in range(0, len(layers), at_once):
         batch = layers[start : start + at_once]
         yield from zip(batch, results.states(batch).swapaxes(0, 1), strict=True)
-
-
-def _independent_examples(target: Target, groups: NDArray[np.int64]) -> int:
-    if target.dtype == bool:
-        return balanced_count(target.astype(bool), groups)
-    return len(np.unique(groups))

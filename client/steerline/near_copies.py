@@ -4,6 +4,7 @@
 side, and a good direction scores far below chance. The labels play no part here, so they cannot leak into a score.
 """
 
+import hashlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -27,10 +28,21 @@ def near_copies_by_text(prompts: Sequence[Prompt]) -> NDArray[np.int64]:
     return _mutually_nearest(runs)[text_of_prompt]
 
 
-def near_copies_by_state(states: NDArray[np.float32]) -> NDArray[np.int64]:
-    """Returns a group for each prompt, from `states` [prompts, hidden]."""
-    distinct, state_of_prompt = np.unique(states, axis=0, return_inverse=True)
+def near_copies_by_state(states: "NDArray[np.float32] | csr_matrix") -> NDArray[np.int64]:
+    """Returns a group for each prompt, from `states` [prompts, hidden], or from their sparse features."""
+    if isinstance(states, np.ndarray):
+        distinct, state_of_prompt = np.unique(states, axis=0, return_inverse=True)
+    else:
+        _, first_copies, state_of_prompt = np.unique(state_hashes(states), return_index=True, return_inverse=True)
+        distinct = states[first_copies]
     return _mutually_nearest(distinct)[state_of_prompt]
+
+
+def state_hashes(states: "NDArray[np.float32] | csr_matrix") -> list[str]:
+    """Returns a hash of each row, by which exact copies are known."""
+    if isinstance(states, np.ndarray):
+        return [hashlib.sha256(state.data).hexdigest() for state in states]
+    return [hashlib.sha256(state.indices.tobytes() + state.data.tobytes()).hexdigest() for state in states]
 
 
 def _mutually_nearest(features: "NDArray[np.float32] | csr_matrix") -> NDArray[np.int64]:

@@ -2,25 +2,32 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
+from scipy.sparse.linalg import aslinearoperator, svds
 from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.metrics import balanced_accuracy_score, r2_score, roc_auc_score
+from sklearn.model_selection import KFold
 from sklearn.preprocessing import StandardScaler
 
+from steerline.probing.record import HeldOut
 from steerline_data.folds import Fold, held_out_predictions
 
 _LOGISTIC_STEPS = 1000
 _RIDGE_PENALTIES = np.logspace(-1, 6, 15)
+# Leaving out one example at a time takes a dense square matrix, as wide as the examples or the features are few.
+_WIDEST_SQUARE = 4096
+_PENALTY_FOLDS = 3
 
 
 @dataclass(frozen=True)
 class LabelledStates:
-    states: NDArray[np.float64]
-    """[examples, width]"""
+    states: "NDArray[np.float64] | sparse.csr_matrix"
+    """[examples, width]. An SAE's features are sparse, and stay so."""
     target: NDArray[np.bool_ | np.float64]
     """[examples]: booleans for two classes, or else numbers."""
     groups: NDArray[np.int64] | None = None
@@ -46,40 +53,41 @@ class LinearProbe:
     """[width]"""
     bias: float
 
-    def predict(self, states: NDArray[np.float64]) -> NDArray[np.float64]:
+    def predict(self, states: "NDArray[np.float64] | sparse.csr_matrix") -> NDArray[np.float64]:
         """Returns a number for each state: the target's value, or a margin that is above 0 for the positive class."""
-        return states @ self.weights + self.bias
+        predicted: NDArray[np.float64] = states @ self.weights + self.bias
+        return predicted
 
 
-class ProbeScores(TypedDict):
-    """The columns of `Fitted.scores` that follow the layer and the head."""
+class ValidatedProbe(NamedTuple):
+    """The probe from all examples, whose output is `scale * (state @ direction) + bias`."""
 
-    metric: str
-    score: float
-    auroc: float | None
-    norm: float
+    direction: NDArray[np.float64]  # [width]
+    scale: float
+    bias: float
+    held_out: HeldOut
 
 
-def cross_validated(
-    method: str, examples: LabelledStates, folds: Sequence[Fold]
-) -> tuple[NDArray[np.float64], ProbeScores]:
-    """Returns the direction [width] from all examples, and the scores of their held-out predictions."""
+def cross_validated(method: str, examples: LabelledStates, folds: Sequence[Fold]) -> ValidatedProbe:
+    """Returns the probe from all examples, and the scores of their held-out predictions."""
 
     def predict(fold: Fold) -> NDArray[np.float64]:
         probe = _fit_probe(method, examples.subset(fold.train))
         return probe.predict(examples.states[fold.held_out])
 
     predicted = held_out_predictions(folds, predict)
-    weights = _fit_probe(method, examples).weights
-    unit = weights / (np.linalg.norm(weights) or 1)
-    norm = abs(_move_per_unit_of_target(examples, unit))
     if examples.has_classes:
         accuracy = balanced_accuracy_score(examples.target, predicted > 0)
-        auroc = _mean_auroc(examples.positive, predicted, folds)
-        scores = ProbeScores(metric="balanced accuracy", score=accuracy, auroc=auroc, norm=norm)
+        auroc = mean_auroc(examples.positive, predicted, folds)
+        held_out = HeldOut(score=accuracy, auroc=auroc, balanced_accuracy=accuracy)
     else:
-        scores = ProbeScores(metric="r2", score=r2_score(examples.target, predicted), auroc=None, norm=norm)
-    return unit * norm, scores
+        held_out = HeldOut(score=r2_score(examples.target, predicted), auroc=None, balanced_accuracy=None)
+
+    probe = _fit_probe(method, examples)
+    length = float(np.linalg.norm(probe.weights))
+    unit = probe.weights / (length or 1)
+    norm = abs(_move_per_unit_of_target(examples, unit))
+    return ValidatedProbe(unit * norm, length / norm if norm else 0.0, probe.bias, held_out)
 
 
 def _move_per_unit_of_target(examples: LabelledStates, unit: NDArray[np.float64]) -> float:
@@ -90,7 +98,7 @@ def _move_per_unit_of_target(examples: LabelledStates, unit: NDArray[np.float64]
     return float(np.cov(projections, examples.target)[0, 1] / examples.target.var(ddof=1))
 
 
-def _mean_auroc(positive: NDArray[np.bool_], margins: NDArray[np.float64], folds: Sequence[Fold]) -> float | None:
+def mean_auroc(positive: NDArray[np.bool_], margins: NDArray[np.float64], folds: Sequence[Fold]) -> float | None:
     """Averages over the folds that hold out both classes. They are not pooled, since their margins differ in scale."""
     aurocs = [
         roc_auc_score(positive[fold.held_out], margins[fold.held_out])
@@ -102,38 +110,50 @@ def _mean_auroc(positive: NDArray[np.bool_], margins: NDArray[np.float64], folds
 
 def _fit_probe(method: str, examples: LabelledStates) -> LinearProbe:
     states = examples.states
-    if (states == states[0]).all():  # as the embedding of one and the same last token is
+    if not (states.max(axis=0) != states.min(axis=0)).sum():  # as the embedding of one and the same last token is
         bias = 0.0 if examples.has_classes else float(examples.target.mean())
         return LinearProbe(np.zeros(states.shape[1]), bias)
     return METHODS[method](examples)
 
 
+def mean_state(states: "NDArray[np.float64] | sparse.csr_matrix") -> NDArray[np.float64]:
+    """Returns the mean [width] of the states [examples, width]."""
+    return np.asarray(states.mean(axis=0)).ravel()
+
+
 def _mean_difference(examples: LabelledStates) -> LinearProbe:
     states, positive = examples.states, examples.positive
-    difference = states[positive].mean(axis=0) - states[~positive].mean(axis=0)
-    return _threshold_at_midpoint(difference, examples)
+    difference = mean_state(states[positive]) - mean_state(states[~positive])
+    return _threshold_at_midpoint(difference / (np.linalg.norm(difference) or 1), examples)
 
 
 def _first_component(examples: LabelledStates) -> LinearProbe:
     """Takes the first principal component. Where every group has both classes, each group is centred first."""
     states = examples.states
+    count, width = states.shape
+    if width == 1:
+        return _threshold_at_midpoint(np.ones(1), examples)
     groups = examples.groups
-    if groups is not None and set(groups[examples.positive]) == set(groups[~examples.positive]):
-        _, group_of_example, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-        sums = np.zeros((len(sizes), states.shape[1]))  # [groups, width]
-        np.add.at(sums, group_of_example, states)
-        means = sums / sizes[:, None]
-        states = states - means[group_of_example]
-    [component] = PCA(1, random_state=0).fit(states).components_
+    if groups is None or set(groups[examples.positive]) != set(groups[~examples.positive]):
+        groups = np.zeros(count, np.int64)
+    _, group_of_example, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    membership = sparse.csr_matrix((np.ones(count), (np.arange(count), group_of_example)))  # [examples, groups]
+    means = sparse.diags(1 / sizes) @ membership.T @ states  # [groups, width]
+    if sparse.issparse(states):
+        # The centred states would be dense, so they are only ever multiplied by.
+        centred = aslinearoperator(states) - aslinearoperator(membership) @ aslinearoperator(means)
+        _, _, [component] = svds(centred, k=1, random_state=0)
+    else:
+        [component] = PCA(1, random_state=0).fit(states - means[group_of_example]).components_
     return _threshold_at_midpoint(component, examples)
 
 
-def _threshold_at_midpoint(direction: NDArray[np.float64], examples: LabelledStates) -> LinearProbe:
-    """Returns the probe that points along `direction` to the positive class, and is 0 between the classes' means."""
-    positive_mean = examples.states[examples.positive].mean(axis=0) @ direction
-    negative_mean = examples.states[~examples.positive].mean(axis=0) @ direction
+def _threshold_at_midpoint(unit: NDArray[np.float64], examples: LabelledStates) -> LinearProbe:
+    """Returns the probe that gives the distance along `unit` from between the classes' means, toward the positive."""
+    positive_mean = mean_state(examples.states[examples.positive]) @ unit
+    negative_mean = mean_state(examples.states[~examples.positive]) @ unit
     sign = -1 if positive_mean < negative_mean else 1
-    return LinearProbe(sign * direction, -sign * (positive_mean + negative_mean) / 2)
+    return LinearProbe(sign * unit, -sign * float(positive_mean + negative_mean) / 2)
 
 
 def _logistic(examples: LabelledStates) -> LinearProbe:
@@ -141,16 +161,26 @@ def _logistic(examples: LabelledStates) -> LinearProbe:
 
 
 def _ridge(examples: LabelledStates) -> LinearProbe:
+    states = examples.states
+    if sparse.issparse(states) and min(states.shape) > _WIDEST_SQUARE:
+        return _fit_to_z_scores(
+            RidgeCV(_RIDGE_PENALTIES, cv=KFold(_PENALTY_FOLDS, shuffle=True, random_state=0)), examples
+        )
     return _fit_to_z_scores(RidgeCV(_RIDGE_PENALTIES), examples)
 
 
 def _fit_to_z_scores(model: LogisticRegression | RidgeCV, examples: LabelledStates) -> LinearProbe:
-    """Fits `model` to the standardised states, and returns it as a probe of the states as they are."""
-    scaler = StandardScaler().fit(examples.states)
+    """Fits `model` to the standardised states, and returns it as a probe of the states as they are.
+
+    Sparse states are scaled and not centred. That is the same fit, since the intercept has no penalty.
+    """
+    scaler = StandardScaler(with_mean=not sparse.issparse(examples.states)).fit(examples.states)
     model.fit(scaler.transform(examples.states), examples.target)
     weights = model.coef_.ravel() / scaler.scale_
     [intercept] = np.ravel(model.intercept_)
-    return LinearProbe(weights, float(intercept - weights @ scaler.mean_))
+    if scaler.with_mean:
+        intercept -= weights @ scaler.mean_
+    return LinearProbe(weights, float(intercept))
 
 
 METHODS: dict[str, Callable[[LabelledStates], LinearProbe]] = {

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from steerline.fitted import Fitted
+from steerline.probing.probe import Probe
 from steerline_data.errors import SteerlineError
 from steerline_data.store.results import Results
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from steerline_data.summaries.summary import Summary
 
-    Table = pl.DataFrame | pl.LazyFrame | Results | Fitted
+    Table = pl.DataFrame | pl.LazyFrame | Results | Probe
 
 
 def summary(table: "Table", by: str | Sequence[str] | None = None) -> "pl.DataFrame":
@@ -24,8 +24,15 @@ def summary(table: "Table", by: str | Sequence[str] | None = None) -> "pl.DataFr
 
 def plot(table: "Table", path: str | os.PathLike[str] | None = None, by: str | Sequence[str] | None = None) -> "Figure":
     """Draws the summary, and saves it if given a .png, .svg or .pdf."""
+    import polars as pl
+
+    from steerline.probing.picture import is_evaluation, plot_evaluation
     from steerline_data.summaries.plot import plot_summary
 
+    if isinstance(table, pl.DataFrame) and is_evaluation(table):
+        if by is not None:
+            raise SteerlineError("what `evaluate` returned is drawn by set and layer; leave `by` out")
+        return plot_evaluation(table, path)
     return plot_summary(_summarised(table, by), path)
 
 
@@ -36,7 +43,7 @@ def _summarised(table: "Table", by: str | Sequence[str] | None) -> "Summary":
 
     if isinstance(table, Results):
         return summarise(table.scan(), by)
-    frame = table.scores if isinstance(table, Fitted) else table
+    frame = table.scores if isinstance(table, Probe) else table
     if not isinstance(frame, pl.DataFrame | pl.LazyFrame):
         raise SteerlineError(f"give a polars frame, or what a call or `load` returned; not {type(table).__name__}")
     return summarise(frame, by)

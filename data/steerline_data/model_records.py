@@ -17,6 +17,12 @@ def model_record(metadata: Mapping[str, str]) -> dict[str, str]:
     return record
 
 
+def without_model(metadata: Mapping[str, str]) -> dict[str, str]:
+    """Returns the metadata less all that says which model it is of."""
+    of_the_model = ("model", "revision", "architecture", "model_layers", MODEL_HINT)
+    return {key: value for key, value in metadata.items() if key not in of_the_model}
+
+
 def joined_record(first: Mapping[str, str], second: Mapping[str, str]) -> dict[str, str]:
     """Returns the record of a set that is made of two. It has room for one model, so it warns if they name two."""
     if "architecture" in second and "architecture" not in first:  # the fuller record is the one to keep

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from steerline_data.errors import SteerlineError, check_format, error_context
 from steerline_data.files import atomic_write
 from steerline_data.layers import LayerSpec, format_layers, parse_layers
-from steerline_data.model_records import joined_record, model_record
+from steerline_data.model_records import joined_record, model_record, without_model
 from steerline_data.readers.vectors.arrays import as_float32
 from steerline_data.readers.vectors.formats import read_vector_file
 from steerline_data.readers.vectors.gguf_files import MODEL_HINT, NO_HINT, write_gguf
@@ -182,9 +182,7 @@ class Vectors(Mapping[str, Rows]):
 
     def for_any_model(self) -> "Vectors":
         """Returns the same vectors without the record of their model, so that they steer any model that they fit."""
-        of_the_model = ("model", "revision", "architecture", "model_layers", MODEL_HINT)
-        metadata = {key: value for key, value in self.metadata.items() if key not in of_the_model}
-        return Vectors(self, metadata, site=self.site)
+        return Vectors(self, without_model(self.metadata), site=self.site)
 
     def check_made_for(self, model: str, architecture: str, layers: int) -> None:
         """Refuses a model of another architecture or depth than the one recorded. A fine-tune has the same."""

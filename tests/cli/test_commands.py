@@ -103,6 +103,10 @@ def test_dump_defaults_to_the_last_token_of_every_layer_and_can_stop_at_a_total(
     assert sl.load(server.data_dir / "two").scan().collect()["label"].to_list() == [1] * 4 + [0] * 4
 
 
+def held_out_accuracy(contrast, states):
+    return np.array([of_layer.score for of_layer in contrast.held_out_scores(states)])
+
+
 def test_extract_writes_the_mean_difference_from_pairs_labels_or_two_files(run, steerline, last_states, tmp_path):
     cats = [f"{number} the cat" for number in range(10)]
     dogs = [f"{number} the dog" for number in range(10)]
@@ -136,7 +140,7 @@ def test_twins_on_opposite_sides_stay_in_one_fold_by_their_texts_or_by_their_gro
 
     def accuracy(group_column):
         contrast = read_contrast(path, None, PromptFormat(), label_column="side", group_column=group_column)
-        return contrast.held_out_accuracy(states)
+        return held_out_accuracy(contrast, states)
 
     together = accuracy("pair")
     assert accuracy("alone").mean() < 0.3
@@ -152,9 +156,9 @@ def test_held_out_accuracy_finds_a_planted_direction_and_is_chance_on_noise_even
     prompts = [sl.Prompt(str(row % 100)) for row in range(200)]
     for paired in (True, False):
         contrast = Contrast(prompts, np.arange(200) % 2 == 0, paired)
-        assert 0.4 < contrast.held_out_accuracy(states).mean() < 0.6
+        assert 0.4 < held_out_accuracy(contrast, states).mean() < 0.6
         planted = states + 50 + contrast.positive[:, None, None]
-        assert (contrast.held_out_accuracy(planted) == 1).all()
+        assert (held_out_accuracy(contrast, planted) == 1).all()
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from steerline.extraction import Contrast
+from steerline.probing.examples import as_label
+from steerline.probing.record import Sides
 from steerline_data.errors import SteerlineError
 from steerline_data.prompt import EmptyRow, Prompt
 from steerline_data.readers.formats.inputs import STANDARD_INPUT, Input
@@ -36,7 +38,11 @@ def read_contrast(
         labelled = read_labelled([file], form, label_column, positive_label)
         groups = labelled.groups(group_column)
         is_positive = np.array(labelled.positive)
-        return Contrast(labelled.prompts, is_positive, paired=False, skipped=labelled.skipped, groups=groups)
+        labels = labelled.table.column(label_column)
+        sides = Sides(positive=as_label(labels[is_positive.argmax()]), negative=as_label(labels[is_positive.argmin()]))
+        return Contrast(
+            labelled.prompts, is_positive, paired=False, skipped=labelled.skipped, groups=groups, sides=sides
+        )
     if negatives:
         return _from_two_files(file, negatives, form)
     return _from_pairs(file, form)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from steerline_data.errors import SteerlineError
 
+FEATURE_PROBE = "steerline_feature_probe"  # in the metadata of a probe of an SAE's features
 _LENGTH_BYTES = 8
 _DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
 
@@ -22,15 +23,26 @@ def is_safetensors(path: Path) -> bool:
 
 def parse_safetensors(data: bytes) -> tuple[dict[str, NDArray[np.floating]], dict[str, str]]:
     """Returns the tensors, in the order of their names, and the metadata."""
-    tensors = {}
     try:
-        for name, tensor in sorted(safetensors.deserialize(data)):
-            tensors[name] = _numbers(name, tensor["dtype"], tensor["data"]).reshape(tensor["shape"])
+        stored = sorted(safetensors.deserialize(data))
+        metadata = _metadata(data)
+        if FEATURE_PROBE in metadata:
+            raise SteerlineError(
+                "it is a probe of an SAE's features, and no direction among states; `vectors evaluate` and "
+                '`Fitted.load` read it, and a steer takes one of its features as {"sae": NAME, "feature": N}'
+            )
+        tensors = {
+            name: _numbers(name, tensor["dtype"], tensor["data"]).reshape(tensor["shape"]) for name, tensor in stored
+        }
     except (safetensors.SafetensorError, ValueError) as error:
         raise SteerlineError(f"not a safetensors file ({error})") from None
+    return tensors, metadata
+
+
+def _metadata(data: bytes) -> dict[str, str]:
     header_length = int.from_bytes(data[:_LENGTH_BYTES], "little")
     header = json.loads(data[_LENGTH_BYTES : _LENGTH_BYTES + header_length])
-    return tensors, header.get("__metadata__") or {}
+    return header.get("__metadata__") or {}
 
 
 def _numbers(name: str, dtype: str, data: bytes) -> NDArray[np.floating]:
