@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 
-import jinja2
 import polars as pl
 
 from steerline_analysis.report.figures.canvas import SavedFigure
@@ -11,21 +10,14 @@ from steerline_analysis.report.wording import INTERVENTIONS, interval, number
 from steerline_analysis.run.folder import RunFolder
 from steerline_analysis.study.file import to_yaml
 from steerline_analysis.summary_fields import QuestionShift
-from steerline_data.display import visible
 from steerline_data.layers import format_layers
+from steerline_data.pages import environment
 
 
 def render(template: str, **values: object) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("steerline_analysis.report"),
-        autoescape=True,
-        finalize=_visible_if_text,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"interval": interval, "number": number, "layers": format_layers}
-    return environment.get_template(template).render(values)
+    templates = environment("steerline_analysis.report")
+    templates.filters |= {"interval": interval, "number": number, "layers": format_layers}
+    return templates.get_template(template).render(values)
 
 
 def render_report(run: RunFolder, findings: Findings, pictures: Mapping[str, SavedFigure]) -> str:
@@ -44,11 +36,6 @@ def render_report(run: RunFolder, findings: Findings, pictures: Mapping[str, Sav
         study_file=to_yaml(run.study.spec),
         manifest=run.manifest,
     )
-
-
-def _visible_if_text(value: object) -> object:
-    """Makes unseen characters visible in a user's text. Markup, a subclass of str, is ours and stays as it is."""
-    return visible(value) if type(value) is str else value
 
 
 def _held_out_pushes(findings: Findings) -> list[dict[str, object]]:

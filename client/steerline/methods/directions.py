@@ -2,16 +2,14 @@
 
 import asyncio
 from collections.abc import Hashable, Iterable, Sequence
-from contextlib import aclosing
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-import pyarrow as pa
-
-from steerline import calibration, extraction, wire
+from steerline import calibration, extraction
 from steerline.calibration import Calibration
 from steerline.fitted import Fitted
 from steerline.methods.common import Methods
+from steerline.methods.lens import lens_table
 from steerline.runner import checks, sinks
 from steerline.runner.block import PromptBlock, Prompts
 from steerline.runner.runner import VectorSets
@@ -80,13 +78,7 @@ class DirectionMethods(Methods):
             tokens=check_lens(tokens),
             vector_sets=[vector_set.hash for vector_set in sets],
         )
-
-        async def attempt() -> list[pa.Table]:
-            async with aclosing(self.runner.connection.stream("Lens", lambda: request, sets)) as replies:
-                return [wire.table_from_wire(reply.arrow) async for reply in replies if reply.arrow]
-
-        tables = await self.runner.connection.retry(attempt)
-        return to_frame(pa.concat_tables(tables))
+        return to_frame(await lens_table(self.runner.connection, request, sets))
 
     async def calibrate(
         self,

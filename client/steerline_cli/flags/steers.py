@@ -88,10 +88,10 @@ def load_sets(
         if key in by_space_and_width:
             vectors = by_space_and_width[key] | vectors
         by_space_and_width[key] = vectors
-    return [*by_space_and_width.values(), *map(_load_sae, saes or ())]
+    return [*by_space_and_width.values(), *map(load_sae, saes or ())]
 
 
-def _load_sae(text: str) -> "sl.Sae":
+def load_sae(text: str) -> "sl.Sae":
     from steerline_data.sae import Sae
 
     match = _SAE.fullmatch(text)

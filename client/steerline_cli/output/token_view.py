@@ -1,4 +1,4 @@
-"""Showing generations as they stream, shaded by the first monitor's reading."""
+"""Showing shaded tokens: generations as they stream, by the first monitor's reading, and features' contexts."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,12 +10,11 @@ from rich.table import Table
 from rich.text import Text
 
 from steerline import Monitor, Prompt, Steer, Token
-from steerline_data.display import visible
+from steerline_data.display import shade, visible
+from steerline_data.features.report import Features
+from steerline_data.features.text import as_text
 from steerline_data.prompt import message_text
 
-# Red, green and blue. The two differ in lightness as well as in hue.
-_PALE_BLUE = (235, 242, 250)
-_ORANGE = (240, 130, 30)
 _LEGEND_SHARES = (0, 0.25, 0.5, 0.75, 1)
 
 
@@ -75,7 +74,7 @@ class _ColourScale:
         return _shade((token.readings[0] - self.lowest) / (self.highest - self.lowest))
 
     def legend(self, monitor: Monitor) -> Text:
-        name = visible(f"{monitor.vector} at layer {monitor.layer}")
+        name = visible(monitor.name if monitor.sae else f"{monitor.name} at layer {monitor.layer}")
         swatches = [("  ", _shade(share)) for share in _LEGEND_SHARES]
         return Text.assemble(f"{name}: {self.lowest:.3g} ", *swatches, f" {self.highest:.3g}")
 
@@ -107,13 +106,18 @@ def _styled_text(prefill: str, column: TextColumn, monitors: Sequence[Monitor], 
             style += " underline"
         text.append(visible(token.text), style)
         if token.monitor is not None:
-            name = monitors[token.monitor].vector
+            name = monitors[token.monitor].name
             reading = token.readings[token.monitor]
             text.append(visible(f" [stopped: {name} read {reading:.3g}]"), "bold")
     return text
 
 
 def _shade(share: float) -> str:
-    """Returns the style whose background is that share of the way from pale blue to orange."""
-    red, green, blue = (round(low + (high - low) * share) for low, high in zip(_PALE_BLUE, _ORANGE, strict=True))
-    return f"black on rgb({red},{green},{blue})"
+    return f"black on {shade(share)}"
+
+
+def show_features(features: Features) -> None:
+    """Prints them in colour where the terminal has enough colours to tell the shades apart, and else with marks."""
+    console = Console(highlight=False)
+    coloured = console.color_system in ("256", "truecolor") and not console.no_color
+    console.print(as_text(features.title, features.notes, features.values(), coloured), soft_wrap=True)

@@ -124,7 +124,7 @@ class Results:
         projected_on = self.manifest.request.get("project")
         rows_per_layer = len(projected_on) if projected_on else 1
         rows_per_token = len(stored_layers) * rows_per_layer
-        groups = self._row_groups()
+        groups = self.row_groups()
         tokens = sum(group.rows for group in groups) // rows_per_token
         states = None  # [tokens, wanted layers, vectors, width], made once the width is known
         first_row = 0
@@ -166,8 +166,8 @@ class Results:
         if size < 1:
             raise SteerlineError(f"a batch's size must be 1 or more, not {size}")
         if arrays:
-            return Batches(self._row_groups(), size, shuffle, to_arrays)
-        return Batches(self._row_groups(), size, shuffle, to_frame)
+            return Batches(self.row_groups(), size, shuffle, to_arrays)
+        return Batches(self.row_groups(), size, shuffle, to_frame)
 
     def _frames(
         self, columns: list[str] | None, predicate: "pl.Expr | None", limit: int | None, _batch_size: int | None
@@ -177,7 +177,7 @@ class Results:
         needed_columns = None
         if columns is not None:
             needed_columns = _each_once([*columns, *tested_columns]) or ["row"]  # a count of rows asks for none
-        for group in self._row_groups():
+        for group in self.row_groups():
             if _may_match(group, predicate, tested_columns):
                 frame = to_frame(group.read(needed_columns)).slice(0, limit)
                 if predicate is not None:
@@ -196,7 +196,8 @@ class Results:
         last_without_gaps = self.manifest.shards()[len(self._rows) - 1]
         return last != shard_path(last.parent, last_without_gaps)
 
-    def _row_groups(self) -> list[RowGroup]:
+    def row_groups(self) -> list[RowGroup]:
+        """Returns the table's parts, in order, for a caller that reads one at a time."""
         if not isinstance(self._rows, list):
             return [RowGroup(len(batch), functools.partial(_select, batch)) for batch in self._rows.to_batches()]
         groups = []

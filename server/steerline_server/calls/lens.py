@@ -1,15 +1,18 @@
 """Lens: the tokens that directions of the residual stream promote."""
 
+import re
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from steerline_data import schemas
 from steerline_data.errors import SteerlineError
 from steerline_data.layers import LayerSpec, model_layers
-from steerline_data.sites import Site
+from steerline_data.sites import STREAM, Site, space_of
 from steerline_data.specs import check_lens
 from steerline_server.calls.common import Backend, NextRows
 from steerline_server.engines.edits.edit import CaseList
@@ -18,25 +21,58 @@ from steerline_server.engines.items import Item
 from steerline_server.engines.readouts.direction_lens import DirectionLens, TopTokens
 from steerline_server.scheduling.chunks import Usage
 
+_FEATURE = re.compile(r"(?P<sae>.+)/(?P<feature>[0-9]{1,10})", re.DOTALL)  # as `feature_name` writes it
+
+
+class _Directions(NamedTuple):
+    """What one name stands for."""
+
+    layers: Sequence[int]
+    units: NDArray[np.float32] | None  # [layers, hidden], or None for a feature that is no direction of the stream
+
 
 async def lens(
     backend: Backend, resolver: VectorResolver, names: Sequence[str], layers: LayerSpec, count: int, usage: Usage
 ) -> AsyncGenerator[NextRows]:
-    """Yields a table for each vector. `layers="all"` means those at which it has a row."""
+    """Yields a table for each name: a vector's, or `SAE/N` for the decoder row of that SAE's feature N.
+
+    `layers="all"` means those at which a vector has a row. A feature is read at its SAE's layer.
+    """
     check_count(backend, check_lens(count))
-    layers_by_vector = {
-        name: resolver.layers(name) if layers == "all" else model_layers(layers, backend.model.layers) for name in names
-    }
-    if not layers_by_vector or not all(layers_by_vector.values()):
+    by_name = {name: _of_feature(resolver, name) or _of_vector(backend, resolver, name, layers) for name in names}
+    if not by_name or not all(directions.layers for directions in by_name.values()):
         raise SteerlineError("the lens needs one or more vectors, none of which is zero at every layer")
-    for done, (name, vector_layers) in enumerate(layers_by_vector.items(), 1):
-        directions = [resolver.direction(name, Site(layer)).direction.unit for layer in vector_layers]
-        item = Item((), CaseList([()]), (DirectionLens(np.array(directions), count),))
-        async with aclosing(backend.scheduler.run([item], usage)) as stream:
-            [output] = await anext(stream)
-        keys = [pa.repeat(name, len(vector_layers)), np.array(vector_layers, np.int32)]
-        table = pa.table([*keys, *lens_columns(backend, output.of(TopTokens))], schema=schemas.VECTOR_LENS)
-        yield NextRows(table, done)
+    for done, (name, directions) in enumerate(by_name.items(), 1):
+        if directions.units is None:
+            tops = TopTokens(np.empty((1, 0), np.float32), np.empty((1, 0), np.int32))
+        else:
+            item = Item((), CaseList([()]), (DirectionLens(directions.units, count),))
+            async with aclosing(backend.scheduler.run([item], usage)) as stream:
+                [output] = await anext(stream)
+            tops = output.of(TopTokens)
+        keys = [pa.repeat(name, len(directions.layers)), np.array(directions.layers, np.int32)]
+        yield NextRows(pa.table([*keys, *lens_columns(backend, tops)], schema=schemas.VECTOR_LENS), done)
+
+
+def _of_vector(backend: Backend, resolver: VectorResolver, name: str, layers: LayerSpec) -> _Directions:
+    chosen = resolver.layers(name) if layers == "all" else model_layers(layers, backend.model.layers)
+    return _Directions(chosen, np.array([resolver.direction(name, Site(layer)).direction.unit for layer in chosen]))
+
+
+def _of_feature(resolver: VectorResolver, name: str) -> _Directions | None:
+    """Returns None unless the name is that of a known SAE and a number."""
+    match = _FEATURE.fullmatch(name)
+    if not match:
+        return None
+    try:
+        sae = resolver.sae(match["sae"])
+    except SteerlineError:
+        return None
+    feature = int(match["feature"])
+    if feature < sae.features and (space_of(sae.site) != STREAM or not sae.weights["w_dec"][feature].any()):
+        return _Directions([sae.layer], None)
+    unit = resolver.decoder_row(sae.name, feature).direction.unit  # which refuses a feature that is out of range
+    return _Directions([sae.layer], unit[np.newaxis])
 
 
 def check_count(backend: Backend, count: int) -> None:

@@ -1,0 +1,1 @@
+"""What an SAE's features mean: reading a dump of them, and showing what was found."""
