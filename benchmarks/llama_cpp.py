@@ -28,7 +28,7 @@ class LlamaCpp:
         self._folder = folder
         self._files = {name: folder / f"{name}.gguf" for name in _FILE_TYPES}
         for name, path in self._files.items():
-            _write_model(hooks, path, name)
+            write_model(hooks.model, hooks.tokenizer, path, name)
         self.file_type = None  # the fastest, once it has generated
 
     def generate(self, prompt, steer, new_tokens):
@@ -51,8 +51,9 @@ class LlamaCpp:
         return Timed(ran.stdout, sum(map(float, milliseconds)) / 1000)
 
 
-def _write_model(hooks, path, file_type):
-    config = hooks.model.config
+def write_model(model, tokenizer, path, file_type):
+    """Writes one of transformers' SmolLM2 models as GGUF, with its matrices in a type of `_FILE_TYPES`."""
+    config = model.config
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
@@ -62,10 +63,10 @@ def _write_model(hooks, path, file_type):
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    _add_tokenizer(writer, hooks.tokenizer)
+    _add_tokenizer(writer, tokenizer)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, parameter in hooks.model.named_parameters():
+    for name, parameter in model.named_parameters():
         weight = parameter.detach().float()
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # transformers turns each number with the one half a head further on, and llama.cpp with its neighbour.

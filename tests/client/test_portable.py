@@ -166,7 +166,7 @@ def test_a_baked_model_equals_the_hooks_for_every_op_that_is_exact(bake, tiny_mo
 
 def test_a_bake_that_keeps_too_little_is_refused_and_leaves_nothing(bake, tmp_path):
     (tmp_path / "baked").mkdir()
-    with pytest.raises(sl.SteerlineError, match=r"(?s)would keep .* 99% is needed.*earlier layers lack it too"):
+    with pytest.raises(sl.SteerlineError, match=r"(?s)would keep .* 99% is needed.*not out of the whole stream"):
         bake(sl.Steer("a", [2], op="project_out"), min_kept=0.99)
     assert list(tmp_path.rglob("*")) == [tmp_path / "baked"]
 

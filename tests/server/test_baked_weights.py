@@ -89,12 +89,28 @@ def test_a_projected_stream_is_the_ablation_of_every_writer_with_the_head_left_w
 
 
 @pytest.mark.parametrize(
+    ("site", "writers"),
+    [
+        (Site(2, "resid_post"), {"attn_out": [2], "mlp_out": [2]}),
+        (Site(2, "resid_mid"), {"mlp_out": [1], "attn_out": [2]}),
+        (Site(2, "resid_pre"), {"attn_out": [1], "mlp_out": [1]}),
+        (Site(0, "resid_mid"), {"resid_pre": [0], "attn_out": [0]}),
+    ],
+)
+def test_a_projection_at_one_layer_is_made_by_the_nearest_writers(site, writers, tiny_model, tmp_path):
+    done = bake(tiny_model(), [Projection(site, UNITS[[2]], alpha=1)], tmp_path / "baked")
+    steers = [sl.Steer("v", layers, op="project_out", from_layer=2, site=own) for own, layers in writers.items()]
+    assert_behaves_as(tmp_path / "baked", tiny_model(), steers)
+    assert "not out of the whole stream" in done.differences[0]
+
+
+@pytest.mark.parametrize(
     ("family", "site", "reason"),
     [
         ("gemma2", Site(1), "norms what its blocks write"),
         ("mixtral", Site(1), "has experts"),
-        ("cohere", Site(1), "embeddings are its head too"),
-        ("opt-350m", Site(1), "not as wide as its stream"),
+        ("cohere", Site(0), "embeddings are its head too"),
+        ("opt-350m", Site(0), "not as wide as its stream"),
     ],
 )
 def test_a_projection_that_the_weights_cannot_hold_is_refused(family, site, reason, tiny_model):
@@ -102,14 +118,14 @@ def test_a_projection_that_the_weights_cannot_hold_is_refused(family, site, reas
         baker_of(tiny_model(family)).check([Projection(site, UNITS[[0]], alpha=1)])
 
 
-def test_a_stream_that_is_clamped_at_several_layers_has_that_value_at_each(tiny_model, tmp_path):
+def test_a_stream_that_is_clamped_from_layer_0_on_has_that_value_at_each(tiny_model, tmp_path):
     edits = []
-    for layer, value in {1: 5.0, 2: -3.0}.items():
+    for layer, value in {0: 5.0, 1: -3.0}.items():
         edits += [Projection(Site(layer), UNITS[[0]], alpha=1), Addition(Site(layer), value * UNITS[0])]
     bake(tiny_model(), edits, tmp_path / "baked")
     readings = loaded_whole(tmp_path / "baked").states(IDS) @ UNITS[0]  # [layers, tokens]
-    np.testing.assert_allclose(readings[1], 5, atol=1e-4)
-    np.testing.assert_allclose(readings[2], -3, atol=1e-4)
+    np.testing.assert_allclose(readings[0], 5, atol=1e-4)
+    np.testing.assert_allclose(readings[1], -3, atol=1e-4)
 
 
 def test_only_the_recorded_tensors_differ_and_they_keep_their_dtype(tiny_model, tmp_path):

@@ -17,7 +17,7 @@ from steerline_data.steer import Steer
 from steerline_data.validation import listed
 from steerline_data.vectors import Vectors
 
-DEFAULT_MIN_KEPT = 0.5
+DEFAULT_MIN_KEPT = 0.7
 OnStage = Callable[[str, int, int | None], None]  # is told a stage's name, how much of it is done, and of how much
 
 

@@ -39,8 +39,8 @@ class Portable:
         if self.dtype != "float32":
             lines.append(f"- In {self.dtype}, rounding counts as lost. --dtype float32 measures without it.")
         lines.append(
-            "An absolute steer at the positions all loses least, and `tune --portable` finds one. "
-            "To accept this result, lower min_kept (--min-kept)."
+            "An absolute addition at the positions all is kept whole, and `tune --portable` finds one. So is a "
+            "projection at attn_out and mlp_out. To accept this result, lower min_kept (--min-kept)."
         )
         raise SteerlineError("\n".join(lines))
 

@@ -32,7 +32,7 @@ class _MeasureFlags:
         Option(metavar="FILE", help="Measure on the replies to these. Default: neutral questions. May be repeated."),
     ] = None
     min_kept: Annotated[
-        float | None, Option(help="Refuse a result that keeps a smaller share of the steer's effect. Default: 0.5.")
+        float | None, Option(help="Refuse a result that keeps a smaller share of the steer's effect. Default: 0.7.")
     ] = None
 
 

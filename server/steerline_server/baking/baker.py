@@ -15,13 +15,11 @@ from steerline_server.baking.plan import EditedModule, Plan, make_plan
 from steerline_server.baking.stored_tensors import list_tensors, read_tensor, write_tensors
 from steerline_server.baking.writers import is_of_the_stream
 from steerline_server.engines.checkpoint import find_checkpoint
-from steerline_server.engines.checkpoint.model_files import SETTINGS_FILES
+from steerline_server.engines.checkpoint.model_files import PROCESSOR_FILES, SETTINGS_FILES
 
 _CONFIG = "config.json"
-_ALSO_COPIED = ("preprocessor_config.json", "processor_config.json", "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
-_PROJECTED_EARLY = (
-    "The direction is taken out of all that writes to the stream before the steer, so earlier layers lack it too."
-)
+_ALSO_COPIED = (*PROCESSOR_FILES, "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
+_NOT_OF_THE_STREAM = "It takes the direction out of what the steered layers write, and not out of the whole stream."
 
 
 class CheckpointBaker:
@@ -69,7 +67,7 @@ class CheckpointBaker:
             config_changes=plan.config_changes,
             changed_tensors=list(plan.edited),
             new_tensors=[name for name in plan.tensors if name not in self._tensors],
-            differences=[_PROJECTED_EARLY] if projects_the_stream else [],
+            differences=[_NOT_OF_THE_STREAM] if projects_the_stream else [],
         )
 
     def _tensor(self, name: str, plan: Plan) -> torch.Tensor:

@@ -44,8 +44,8 @@ def edits_by_writer(edits: Sequence[FixedEdit]) -> dict[Writer, WriterEdits]:
     """Returns what each writer must do.
 
     An edit of one writer's input or output is exact. So is an addition to the stream, which the last writer before it
-    makes. A projection of the stream is made by all the writers before it. It is not exact, since the blocks between
-    them then read a stream that is already projected.
+    makes. A projection of the stream is not: it is made by the two writers before it, and what earlier layers wrote
+    stays. Editing those too would change all that their blocks compute, which was measured to keep less.
     """
     by_writer: dict[Writer, WriterEdits] = defaultdict(WriterEdits)
     stream_additions: list[Addition] = []
@@ -61,8 +61,8 @@ def edits_by_writer(edits: Sequence[FixedEdit]) -> dict[Writer, WriterEdits]:
         elif isinstance(edit, Addition):
             stream_additions.append(edit)
         else:
-            for earlier in _writers_up_to(writer):
-                by_writer[earlier].of_output.append(edit)
+            for nearest in _nearest_writers(writer):
+                by_writer[nearest].of_output.append(edit)
             if stream_additions:
                 stream_additions.append(_taken_out_of(stream_additions, edit))
 
@@ -93,8 +93,9 @@ def _last_writer(site: Site) -> Writer:
     return Writer("mlp", site.layer)
 
 
-def _writers_up_to(last: Writer) -> list[Writer]:
-    writers = [EMBEDDINGS]
-    for layer in range(last.layer + 1):
-        writers += [Writer("attention", layer), Writer("mlp", layer)]
-    return writers[: writers.index(last) + 1]
+def _nearest_writers(last: Writer) -> list[Writer]:
+    """Returns the writer and the one before it. Those of layer 0 come with the embeddings."""
+    if last.layer == 0:
+        return [EMBEDDINGS, last] if last.kind == "attention" else [EMBEDDINGS, Writer("attention", 0), last]
+    before = Writer("mlp", last.layer - 1) if last.kind == "attention" else Writer("attention", last.layer)
+    return [before, last]

@@ -42,6 +42,8 @@ SETTINGS_FILES = (
     "chat_template.*",
     "additional_chat_templates/*.jinja",
 )
+# vLLM reads these for a model with a vision tower, even when it is given only text.
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
 class ModelFiles(ABC):

@@ -24,6 +24,7 @@ from steerline_data.errors import SteerlineError
 from steerline_server.engines.checkpoint import Checkpoint, find_checkpoint
 from steerline_server.engines.checkpoint.dtypes import stored_dtype
 from steerline_server.engines.checkpoint.errors import cannot_load, loading
+from steerline_server.engines.checkpoint.model_files import PROCESSOR_FILES
 from steerline_server.engines.torch.models.fit import check_fit
 from steerline_server.engines.torch.models.loading import default_dtype, dtype_named, load_model
 from steerline_server.engines.torch.models.model_class import auto_class, outline
@@ -41,8 +42,6 @@ _RESERVED_FLAGS = {
     "tokenizer": "Steerline tokenises with the model's own",
     "logprobs_mode": "logprobs are always the model's own",
 }
-# vLLM reads these for a model with a vision tower, even when it is given only text.
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
 @contextmanager
@@ -55,7 +54,7 @@ def merged(checkpoint: Checkpoint, dtype: str | None) -> Iterator[Checkpoint]:
         with loading(checkpoint.name, "it could not be saved for vLLM with its adapter merged; set TMPDIR"):
             load_model(checkpoint, dtype or _default_dtype(checkpoint), "cpu").save_pretrained(folder)
             checkpoint.tokenizer.save_pretrained(folder)
-            for name in _PROCESSOR_FILES:
+            for name in PROCESSOR_FILES:
                 if file := checkpoint.base.file(name):
                     shutil.copyfile(file, Path(folder, name))
         gc.collect()  # vLLM sizes its cache by the memory that is free
