@@ -16,6 +16,8 @@ from steerline_data.prompt import Prompt
 if TYPE_CHECKING:
     from scipy.sparse import csr_matrix
 
+_DISTANCES_MIB = 64  # held at once, between sparse rows
+
 
 def near_copies_by_text(prompts: Sequence[Prompt]) -> NDArray[np.int64]:
     """Returns a group for each prompt, by the runs of three characters that it shares with the others."""
@@ -50,12 +52,14 @@ def _mutually_nearest(features: "NDArray[np.float32] | csr_matrix") -> NDArray[n
 
     The rows must be distinct, since an exact copy would be nearer than the near one.
     """
+    from sklearn import config_context
     from sklearn.neighbors import NearestNeighbors
 
     rows = np.arange(features.shape[0])
     if len(rows) == 1:
         return rows
     neighbours = NearestNeighbors(n_neighbors=1).fit(features)
-    nearest = neighbours.kneighbors(return_distance=False).ravel()  # [rows]: the nearest row other than itself
+    with config_context(working_memory=_DISTANCES_MIB):
+        nearest = neighbours.kneighbors(return_distance=False).ravel()  # [rows]: the nearest row other than itself
     is_mutual = nearest[nearest] == rows
     return np.where(is_mutual, np.minimum(rows, nearest), rows)

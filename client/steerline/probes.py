@@ -157,30 +157,38 @@ def _threshold_at_midpoint(unit: NDArray[np.float64], examples: LabelledStates) 
 
 
 def _logistic(examples: LabelledStates) -> LinearProbe:
-    return _fit_to_z_scores(LogisticRegression(class_weight="balanced", max_iter=_LOGISTIC_STEPS), examples)
+    model = LogisticRegression(class_weight="balanced", max_iter=_LOGISTIC_STEPS)
+    return _fit_to_features(model, examples) if sparse.issparse(examples.states) else _fit_to_z_scores(model, examples)
 
 
 def _ridge(examples: LabelledStates) -> LinearProbe:
-    states = examples.states
-    if sparse.issparse(states) and min(states.shape) > _WIDEST_SQUARE:
-        return _fit_to_z_scores(
-            RidgeCV(_RIDGE_PENALTIES, cv=KFold(_PENALTY_FOLDS, shuffle=True, random_state=0)), examples
-        )
-    return _fit_to_z_scores(RidgeCV(_RIDGE_PENALTIES), examples)
+    if not sparse.issparse(examples.states):
+        return _fit_to_z_scores(RidgeCV(_RIDGE_PENALTIES), examples)
+    folds = None  # which leaves out one example at a time
+    if min(examples.states.shape) > _WIDEST_SQUARE:
+        folds = KFold(_PENALTY_FOLDS, shuffle=True, random_state=0)
+    return _fit_to_features(RidgeCV(_RIDGE_PENALTIES, cv=folds), examples)
 
 
 def _fit_to_z_scores(model: LogisticRegression | RidgeCV, examples: LabelledStates) -> LinearProbe:
-    """Fits `model` to the standardised states, and returns it as a probe of the states as they are.
-
-    Sparse states are scaled and not centred. That is the same fit, since the intercept has no penalty.
-    """
-    scaler = StandardScaler(with_mean=not sparse.issparse(examples.states)).fit(examples.states)
+    """Fits `model` to the standardised states, and returns it as a probe of the states as they are."""
+    scaler = StandardScaler().fit(examples.states)
     model.fit(scaler.transform(examples.states), examples.target)
     weights = model.coef_.ravel() / scaler.scale_
     [intercept] = np.ravel(model.intercept_)
-    if scaler.with_mean:
-        intercept -= weights @ scaler.mean_
-    return LinearProbe(weights, float(intercept))
+    return LinearProbe(weights, float(intercept - weights @ scaler.mean_))
+
+
+def _fit_to_features(model: LogisticRegression | RidgeCV, examples: LabelledStates) -> LinearProbe:
+    """Fits `model` to an SAE's features, all divided by one typical activation, and returns it as a probe of them.
+
+    Standardised each by itself, a feature that was active once would be huge there. Thousands of those would tell the
+    training examples apart, and drown the few features that hold on others.
+    """
+    typical = np.sqrt(np.mean(np.square(examples.states.data)))  # of the active features
+    model.fit(examples.states / typical, examples.target)
+    [intercept] = np.ravel(model.intercept_)
+    return LinearProbe(model.coef_.ravel() / typical, float(intercept))
 
 
 METHODS: dict[str, Callable[[LabelledStates], LinearProbe]] = {

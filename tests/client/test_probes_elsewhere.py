@@ -15,7 +15,7 @@ from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.metrics import balanced_accuracy_score, r2_score, roc_auc_score
 from sklearn.neighbors import NearestCentroid
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 import steerline as sl
 from steerline.probing import metrics
@@ -74,14 +74,15 @@ NEW, NEW_SIDE = planted(1, count=400, shift=0.4)  # more than a probe reads at o
 NEW_DUMP = states_dump(NEW, {"side": NEW_SIDE})
 
 
-def by_sklearn(method, old, target, new):
+def by_sklearn(method, old, target, new, scaler=None):
     """Returns the outputs for `new` [examples, width] of scikit-learn's model of `old`, and what it predicts."""
     old = old.astype(float)
+    scaler = scaler or StandardScaler()
     if method == "ridge":
-        numbers = make_pipeline(StandardScaler(), RidgeCV(PENALTIES)).fit(old, target).predict(new.astype(float))
+        numbers = make_pipeline(scaler, RidgeCV(PENALTIES)).fit(old, target).predict(new.astype(float))
         return numbers, numbers
     if method == "logistic":
-        model = make_pipeline(StandardScaler(), LogisticRegression(class_weight="balanced")).fit(old, target)
+        model = make_pipeline(scaler, LogisticRegression(class_weight="balanced")).fit(old, target)
         return model.decision_function(new.astype(float)), model.predict(new)
     if method == "pca":
         component = PCA(1).fit(old)
@@ -403,10 +404,11 @@ def test_a_probe_of_features_names_those_that_carry_it_and_predicts_as_on_dense_
     assert first["active"] == (old.toarray()[:, 7] > 0).mean()
     assert loaded.features["share"].sum() == pytest.approx(1)
 
-    expected, _ = by_sklearn(method, old.toarray(), old_side, new.toarray()[:, :30])
+    typical = np.sqrt((old.data.astype(float) ** 2).mean())
+    scaler = FunctionTransformer(lambda activations: activations / typical)
+    expected, _ = by_sklearn(method, old.toarray(), old_side, new.toarray()[:, :30], scaler)
     dump = features_dump(new, {"side": new_side})
-    # Logistic regression stops near its optimum, and comes at it another way when its input is not centred.
-    np.testing.assert_allclose(outputs(loaded.predict(dump)), expected, atol=0.05 if method == "logistic" else 1e-5)
+    np.testing.assert_allclose(outputs(loaded.predict(dump)), expected, atol=1e-5)
     assert loaded.evaluate(dump, "side")["r2" if method == "ridge" else "auroc"].item() > 0.6
 
 
@@ -420,7 +422,7 @@ def test_pca_of_sparse_pairs_is_that_of_dense_ones():
 
 
 @pytest.mark.parametrize("method", ["pca", "logistic", "ridge"])
-def test_many_features_are_never_made_dense(method, monkeypatch):
+def test_many_rare_features_are_never_made_dense_and_drown_nothing(method, monkeypatch):
     """As a dense array, the features that are ever active would take 90 MB, and all million of them 8 GB."""
     monkeypatch.setattr("steerline.probes._WIDEST_SQUARE", 100)
     monkeypatch.setattr("steerline.probes._RIDGE_PENALTIES", [1.0, 100.0])
@@ -436,6 +438,7 @@ def test_many_features_are_never_made_dense(method, monkeypatch):
     tracemalloc.stop()
     assert peak < 20e6
     assert fitted.features["feature"][0] == 7 * 33_333
+    assert fitted.features["share"][0] > 0.5
 
 
 @pytest.mark.parametrize(
