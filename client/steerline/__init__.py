@@ -11,11 +11,13 @@ from steerline.fitting import fit
 from steerline.portable.baking import bake
 from steerline.portable.exporting import export
 from steerline.portable.result import Portable
+from steerline.probing.features import FeatureProbe
 from steerline.records import Info, Tokens
 from steerline.studies import StudyRun, run_study
 from steerline.summaries import plot, summary
 from steerline.trained import Trained
 from steerline_data.errors import ChanceWarning, LowMassWarning, SteerlineError
+from steerline_data.features.report import Features
 from steerline_data.generating import Monitor, Token
 from steerline_data.prompt import Prompt
 from steerline_data.sae import Sae
@@ -32,6 +34,8 @@ __all__ = [
     "Calibration",
     "ChanceWarning",
     "Client",
+    "FeatureProbe",
+    "Features",
     "Fitted",
     "Info",
     "LowMassWarning",

@@ -36,6 +36,7 @@ def write_random_sae(folder):
         "suppress_jealousy",
         "indirect_object_heads",
         "head_probes",
+        "probe_transfer",
         "sae_features",
     ],
 )
@@ -47,3 +48,12 @@ def test_a_recipe_is_short_and_draws_its_picture(name, tmp_path):
     write_random_sae(sae)
     subprocess.run([sys.executable, recipe, "openai-community/gpt2", sae], cwd=tmp_path, check=True)
     assert (tmp_path / f"{name}.png").exists()
+    if name == "sae_features":
+        assert 'class="peak"' in (tmp_path / "sae_features.html").read_text()
+
+
+def test_the_baked_pirate_replies_in_transformers_as_the_live_one_does(tmp_path):
+    recipe = ROOT / "examples/take_a_steer_away.py"
+    printed = subprocess.run([sys.executable, recipe], cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True)
+    replies = dict(line.split(maxsplit=1) for line in printed.stdout.splitlines()[-3:])
+    assert replies["baked"] == replies["live"] != replies["unsteered"]

@@ -1,7 +1,8 @@
 """Baked checkpoints in stock vLLM, with our plugin off, against the reference's hooks on the source."""
 
+import numpy as np
 import pytest
-from offline import assert_equals_reference, engine, generate, random_ids
+from offline import engine, generate, random_ids
 
 import steerline as sl
 from support import tiny
@@ -29,9 +30,15 @@ EVERYTHING = ABLATION + ADDITIONS + ZEROED_HEAD
 )
 def test_vllm_loads_new_biases_and_a_head_that_was_tied(family, steers, vectors, tmp_path):
     source = tmp_path / "source"
-    sizes = {"num_attention_heads": 2} if family == "gpt2" else {"num_attention_heads": 2, "head_dim": 32}
-    tiny.save(family, source, tie_word_embeddings=True, **sizes)  # vLLM needs heads of that width
+    for_vllm = {"scale_attn_by_inverse_layer_idx": False} if family == "gpt2" else {"head_dim": 32}
+    tiny.save(family, source, tie_word_embeddings=True, num_attention_heads=2, **for_vllm)
+    prompt = random_ids(20, seed=0)
+    # This comes first, since vLLM changes the class of a model that it runs on transformers' code.
+    expected = Reference(source).run(prompt, len(prompt), steers, vectors).logprobs[-1]
+
     baked = sl.bake(source, steers, vectors=vectors, prompts=["the cat sat"], out=tmp_path / "baked")
     with engine(baked.path) as llm:
-        [output] = generate(llm, [(random_ids(20, seed=0), [])])
-    assert_equals_reference(Reference(source), vectors, steers, output)
+        [output] = generate(llm, [(prompt, [])], count=1)
+    [likeliest] = output.outputs[0].logprobs
+    logprobs = [candidate.logprob for candidate in likeliest.values()]
+    np.testing.assert_allclose(logprobs, expected[list(likeliest)], atol=1e-3, rtol=0)

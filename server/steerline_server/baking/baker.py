@@ -91,7 +91,7 @@ class CheckpointBaker:
 
         dtype = self._tensors.get(name, self._tensors[module.names.weight]).dtype
         edited = (weight if name == module.names.weight else bias).to(dtype)
-        if not edited.isfinite().all():
+        if not all(extreme.isfinite() for extreme in edited.aminmax()):  # `isfinite` itself would copy the tensor
             raise SteerlineError(f"with the steer, {name} does not fit in {dtype}; lower the steer's alpha")
         return edited
 
