@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import sys
 from collections.abc import Callable
 
 import grpc
@@ -107,5 +108,8 @@ def _event_set_by_signals() -> asyncio.Event:
     loop = asyncio.get_running_loop()
     event = asyncio.Event()
     for number in _SIGNALS:
-        signal.signal(number, lambda *_: loop.call_soon_threadsafe(event.set))
+        if sys.platform == "win32":  # whose loop has no `add_signal_handler`, and wakes for any signal
+            signal.signal(number, lambda *_: loop.call_soon_threadsafe(event.set))
+        else:  # a plain handler would not wake an idle loop when the signal reaches another thread
+            loop.add_signal_handler(number, event.set)
     return event

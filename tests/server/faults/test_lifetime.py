@@ -1,6 +1,8 @@
 """A server from its start to its end, and what its callers see of that."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -8,6 +10,7 @@ from pathlib import Path
 
 import grpc
 import numpy as np
+import psutil
 import pytest
 
 import steerline as sl
@@ -45,6 +48,20 @@ def test_health_follows_loading_and_draining_and_sigterm_finishes_accepted_work_
             assert server.wait(60) == 0
             with pytest.raises(grpc.RpcError):
                 list(stalled)
+
+
+def blocks_no_signal(thread_id):
+    return "SigBlk:\t0000000000000000" in Path(f"/proc/{thread_id}/status").read_text()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux takes a thread's id for a process's")
+def test_an_idle_server_stops_whichever_of_its_threads_gets_the_signal(tiny_model):
+    with serve(tiny_model()) as server:
+        process = psutil.Process(server.pid)
+        until(lambda: process.cpu_percent(interval=0.2) == 0)
+        others = [thread.id for thread in process.threads() if thread.id != server.pid]
+        os.kill(next(filter(blocks_no_signal, others)), signal.SIGTERM)
+        assert server.wait(30) == 0
 
 
 def test_a_failed_batch_leaves_the_server_up_and_a_dead_engine_ends_it(tiny_model):
