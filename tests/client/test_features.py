@@ -256,6 +256,13 @@ def test_tokens_that_share_a_character_are_one_piece_and_a_cut_character_is_left
     assert context.start == 12
 
 
+def test_characters_that_take_several_tokens_are_shown_whole(client):
+    described = client.features(client.capture(["é 日"], encode=SAE, positions="all"))
+    for feature in described.values():
+        [context] = feature.strongest
+        assert [piece.text for piece in context.pieces[1:]] == ["é", " ", "日"]
+
+
 class Page(HTMLParser):
     """A page's tags, and the text of its contexts."""
 

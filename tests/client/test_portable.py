@@ -1,7 +1,6 @@
 """`export` and `bake` from end to end, on the tiny Llama."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -254,12 +253,11 @@ def test_a_killed_writer_leaves_no_folder_and_the_next_clears_up_after_it(tmp_pa
     assert not (tmp_path / "baked").exists()
     with new_folder(tmp_path / "baked") as unfinished:
         (unfinished / "whole").touch()
-    assert os.listdir(tmp_path) == ["baked"]
-    assert os.listdir(tmp_path / "baked") == ["whole"]
+    assert sorted(tmp_path.rglob("*")) == [tmp_path / "baked", tmp_path / "baked/whole"]
 
 
 def test_a_folder_that_is_filled_meanwhile_is_kept(tmp_path):
     with pytest.raises(sl.SteerlineError, match="cannot write"), new_folder(tmp_path / "baked"):
         (tmp_path / "baked").mkdir()
         (tmp_path / "baked/mine").touch()
-    assert os.listdir(tmp_path / "baked") == ["mine"]
+    assert sorted(tmp_path.rglob("*")) == [tmp_path / "baked", tmp_path / "baked/mine"]

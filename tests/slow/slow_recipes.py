@@ -37,6 +37,7 @@ def write_random_sae(folder):
         "indirect_object_heads",
         "head_probes",
         "probe_transfer",
+        "served_monitor",
         "sae_features",
     ],
 )

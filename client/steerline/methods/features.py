@@ -135,7 +135,7 @@ class FeatureMethods(Methods):
             request = pb.TokenizeRequest(prompts=[prompt], pieces=True)
             reply = await self.runner.connection.unary("Tokenize", request, info.fingerprint)
             [tokens] = reply.results
-            spellings.update(zip(tokens.token_ids, map(str.encode, tokens.pieces), strict=True))
+            spellings.update(zip(tokens.token_ids, tokens.piece_bytes, strict=True))
         return spellings
 
 

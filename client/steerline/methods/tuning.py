@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, cast
 from steerline.judging.chats import takes_system_prompts
 from steerline.judging.judges import JudgeLike, open_judge
 from steerline.methods.common import Folder, Methods
+from steerline.staged_progress import OnStage
 from steerline_data.specs import TemplateOptions
 from steerline_data.trait import Trait
 from steerline_data.tuning import DEFAULT_MAX_TOKENS, TuneSpec
 
 if TYPE_CHECKING:
     from steerline.async_client import AsyncClient
-    from steerline.tuning.workbench import OnStage
     from steerline_data.tuned.record import Tuned
 
 
@@ -33,7 +33,7 @@ class TuningMethods(Methods):
         portable: bool = False,
         template_options: TemplateOptions = None,
         bos: bool = False,
-        progress: "OnStage | None" = None,
+        progress: OnStage | None = None,
     ) -> "Tuned":
         """Searches for a steer that gives replies a trait, and tests it on questions that the search has not seen.
 

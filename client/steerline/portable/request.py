@@ -1,15 +1,15 @@
 """The arguments that `export` and `bake` share, and all that can be refused of them without a model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from numbers import Real
 
 from steerline.client import LaunchOptions
 from steerline.methods.options import TextOptions, check_keywords, only
 from steerline.runner.block import PromptBlock, Prompts
-from steerline.runner.runner import VectorSets
+from steerline.runner.runner import VectorSets, distinct_sets
 from steerline.runner.task import OnProgress
+from steerline.staged_progress import OnStage, begin_stage
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.prompt import Prompt
 from steerline_data.sae import Sae
@@ -18,7 +18,6 @@ from steerline_data.validation import listed
 from steerline_data.vectors import Vectors
 
 DEFAULT_MIN_KEPT = 0.7
-OnStage = Callable[[str, int, int | None], None]  # is told a stage's name, how much of it is done, and of how much
 
 
 class PortableOptions(TextOptions, LaunchOptions, total=False):
@@ -52,7 +51,7 @@ class Request:
             raise SteerlineError(f"min_kept must be a share from 0 to 1, not {min_kept!r:.40}")
         return cls(
             steers=steers,
-            sets=_sets(options.get("vectors"), steers),
+            sets=distinct_sets(options.get("vectors"), [steer.sae for steer in steers]),
             prompts=_read_prompts(options.get("prompts")),
             min_kept=min_kept,
             text_options=only(TextOptions, options),
@@ -61,11 +60,7 @@ class Request:
         )
 
     def progress(self, stage: str) -> OnProgress | None:
-        """Announces a stage, and returns the function that reports how far it is."""
-        if self.on_stage is None:
-            return None
-        self.on_stage(stage, 0, None)
-        return partial(self.on_stage, stage)
+        return begin_stage(self.on_stage, stage)
 
 
 def _check_same_for_every_token(steer: Steer) -> None:
@@ -94,12 +89,3 @@ def _read_prompts(given: Prompts | None) -> list[Prompt] | None:
     if any(prompt.steers for prompt in prompts):
         raise SteerlineError("a prompt has steers of its own, which are not taken away; leave them out")
     return prompts
-
-
-def _sets(vectors: VectorSets, steers: Sequence[Steer]) -> list[Vectors | Sae]:
-    if isinstance(vectors, Vectors | Sae):
-        vectors = [vectors]
-    return [
-        *listed(vectors or (), Vectors | Sae, "vectors", "Vectors"),
-        *(s.sae for s in steers if isinstance(s.sae, Sae)),
-    ]

@@ -80,12 +80,16 @@ class Runner:
 
 
 def _sets_of(spec: Spec, steers: Sequence[Steer], vectors: VectorSets) -> tuple[Vectors | Sae, ...]:
-    """Returns the sets that are given, and the SAEs that the call holds itself, each once."""
-    if isinstance(vectors, Vectors | Sae):
-        vectors = [vectors]
     saes_or_names = [steer.sae for steer in steers] + [monitor.sae for monitor in monitors_of(spec)]
     if isinstance(spec, CaptureSpec):
         saes_or_names.append(spec.encode)
+    return distinct_sets(vectors, saes_or_names)
+
+
+def distinct_sets(vectors: VectorSets, saes_or_names: Sequence[Sae | str | None]) -> tuple[Vectors | Sae, ...]:
+    """Returns the sets that are given, and the SAEs that a call holds itself and does not just name, each once."""
+    if isinstance(vectors, Vectors | Sae):
+        vectors = [vectors]
     sets = list(listed(vectors or (), Vectors | Sae, "vectors", "Vectors"))
     sets += [sae for sae in saes_or_names if isinstance(sae, Sae)]
     by_hash = {vector_set.hash: vector_set for vector_set in sets}

@@ -1,8 +1,7 @@
 """What every step of a search works with: the model, the judge, and the ways to have replies made and measured."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING
 
 import polars as pl
@@ -12,6 +11,7 @@ from steerline.judging.chats import chat
 from steerline.judging.running import Judging
 from steerline.methods.options import TextOptions
 from steerline.runner.task import OnProgress
+from steerline.staged_progress import OnStage, begin_stage
 from steerline.tuning.stages import Stages
 from steerline_data.cases import NamedCases
 from steerline_data.errors import SteerlineError
@@ -24,7 +24,6 @@ from steerline_data.vectors import Vectors
 if TYPE_CHECKING:
     from steerline.async_client import AsyncClient
 
-OnStage = Callable[[str, int, int | None], None]  # is told a stage's name, how much of it is done, and of how much
 TEMPERATURE = 0.7
 TOP_P = 0.9
 _MOST_UNREAD = 0.1  # the share of a judge's answers that may be unreadable
@@ -51,11 +50,7 @@ class Workbench:
         return chat(f"{system}\n\n{question}")
 
     def progress(self, stage: str) -> OnProgress | None:
-        """Announces a stage, and returns the function that reports how far it is."""
-        if self.on_stage is None:
-            return None
-        self.on_stage(stage, 0, None)
-        return partial(self.on_stage, stage)
+        return begin_stage(self.on_stage, stage)
 
     async def replies(
         self,

@@ -308,7 +308,7 @@ class TokenizeResponse(_message.Message):
     def __init__(self, results: _Optional[_Iterable[_Union[Tokens, _Mapping]]] = ...) -> None: ...
 
 class Tokens(_message.Message):
-    __slots__ = ("count", "choice_tokens", "token_ids", "pieces", "too_long", "spans", "source", "encoding")
+    __slots__ = ("count", "choice_tokens", "token_ids", "pieces", "too_long", "spans", "source", "encoding", "piece_bytes")
     COUNT_FIELD_NUMBER: _ClassVar[int]
     CHOICE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -317,6 +317,7 @@ class Tokens(_message.Message):
     SPANS_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     ENCODING_FIELD_NUMBER: _ClassVar[int]
+    PIECE_BYTES_FIELD_NUMBER: _ClassVar[int]
     count: int
     choice_tokens: _containers.RepeatedScalarFieldContainer[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -325,7 +326,8 @@ class Tokens(_message.Message):
     spans: _containers.RepeatedCompositeFieldContainer[Span]
     source: Tokens
     encoding: Encoding
-    def __init__(self, count: _Optional[int] = ..., choice_tokens: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., pieces: _Optional[_Iterable[str]] = ..., too_long: bool = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., source: _Optional[_Union[Tokens, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, _Mapping]] = ...) -> None: ...
+    piece_bytes: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, count: _Optional[int] = ..., choice_tokens: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., pieces: _Optional[_Iterable[str]] = ..., too_long: bool = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., source: _Optional[_Union[Tokens, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, _Mapping]] = ..., piece_bytes: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class ScoreRequest(_message.Message):
     __slots__ = ("prompts", "choices", "values", "steers", "vector_sets", "first_row", "template_options", "bos")

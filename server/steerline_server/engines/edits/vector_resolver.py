@@ -13,12 +13,12 @@ from steerline_data.layers import format_layers
 from steerline_data.sae import Sae, check_feature
 from steerline_data.sites import Site, space_of
 from steerline_data.steer import Steer
+from steerline_data.subspaces import orthonormal_basis
 from steerline_data.vectors import Vectors
 from steerline_server.engines.base import ModelInfo
 from steerline_server.engines.edits.operators import Direction
 
 Held = TypeVar("Held", bound=Vectors | Sae)
-_RANK_TOLERANCE = 1e-5  # a singular value below this share of the largest is float32's rounding
 _NAMES_LISTED = 20  # in an error
 
 
@@ -88,9 +88,8 @@ class VectorResolver:
 
     def basis(self, names: Sequence[str], site: Site) -> Direction:
         """Returns orthonormal rows that span these vectors."""
-        rows = np.array([self.direction(name, site).direction.unit for name in names], np.float64)
-        _, singular_values, basis = np.linalg.svd(rows, full_matrices=False)
-        return _keyed(basis[singular_values > _RANK_TOLERANCE * singular_values[0]])
+        units = [self.direction(name, site).direction.unit for name in names]
+        return _keyed(orthonormal_basis(units))
 
     def decoder_row(self, name: str, feature: int) -> PolarVector:
         sae = self.sae(name)

@@ -57,6 +57,7 @@ def _describe(backend: Backend, spec: TokenizeSpec, prompt: CheckedPrompt, resul
     if spec.pieces:
         result.token_ids.extend(prompt.context)
         result.pieces.extend(map(backend.tokenizer.text, prompt.context))
+        result.piece_bytes.extend(map(backend.tokenizer.spelling.bytes_of, prompt.context))
 
 
 def _add_encoding(prompt: CheckedPrompt, result: pb.Tokens, room: int) -> int:
