@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from steerline.chance import balanced_count
 from steerline.fitted import Fitted
 from steerline.near_copies import near_copies_by_text
-from steerline.probing.record import HeldOut, Part, ProbeRecord, Sides, Source, row_hash
+from steerline.probing.record import HeldOut, ProbeRecord, Sides, Source, StoredProbe, row_hash
 from steerline.runner.given import is_batch, read_given
 from steerline.runner.padding import UnmaskedIds
 from steerline_data.errors import SteerlineError
@@ -88,7 +88,7 @@ class Contrast:
         biases = -np.einsum("lh,lh->l", midpoints, units)
         held_out = self.held_out_scores(states)
         parts = [
-            Part(
+            StoredProbe(
                 layer=layer,
                 head=None,
                 row_hash=row_hash(rows[place]),

@@ -17,7 +17,7 @@ from steerline.near_copies import near_copies_by_state, state_hashes
 from steerline.probing import examples
 from steerline.probing.examples import Column, Target
 from steerline.probing.features import FeatureProbe
-from steerline.probing.record import Part, ProbeRecord, Source, row_hash
+from steerline.probing.record import ProbeRecord, Source, StoredProbe, row_hash
 from steerline.probing.states import heads_in
 from steerline_data.errors import SteerlineError
 from steerline_data.folds import Fold, linked_groups, split_by_group
@@ -54,7 +54,7 @@ class _Problem:
         labelled = LabelledStates(states.astype(np.float64), self.target.values, named_groups)
         return cross_validated(self.method, labelled, self.folds)
 
-    def metadata(self, parts: list[Part]) -> dict[str, str]:
+    def metadata(self, parts: list[StoredProbe]) -> dict[str, str]:
         manifest = self.results.manifest
         values = self.target.values
         has_classes = values.dtype == bool
@@ -191,11 +191,11 @@ def _fit_layers(problem: _Problem, name: str) -> Fitted:
             direction = np.zeros((manifest.model_heads, by_head.shape[-1]))
             direction[heads] = [probe.direction for probe in probes.values()]
             directions[layer] = direction.ravel()
-            parts += [_part(probe, layer, head, directions[layer]) for head, probe in probes.items()]
+            parts += [_stored_probe(probe, layer, head, directions[layer]) for head, probe in probes.items()]
         else:
             probe = problem.probe_of(states)
             directions[layer] = probe.direction
-            parts.append(_part(probe, layer, None, probe.direction))
+            parts.append(_stored_probe(probe, layer, None, probe.direction))
     if not any(direction.any() for direction in directions.values()):
         raise SteerlineError(_ALL_ALIKE)
     return Fitted({name: directions}, problem.metadata(parts), site=manifest.request.get("site", DEFAULT_SITE))
@@ -230,13 +230,13 @@ def _fit_features(problem: _Problem) -> FeatureProbe:
         }
     )
     [layer] = examples.layers_of(problem.results)
-    part = _part(probe._replace(scale=1.0), layer, None, weights)
+    part = _stored_probe(probe._replace(scale=1.0), layer, None, weights)
     return FeatureProbe(features, problem.metadata([part]))
 
 
-def _part(probe: "ValidatedProbe", layer: int, head: int | None, row: NDArray[np.floating]) -> Part:
+def _stored_probe(probe: "ValidatedProbe", layer: int, head: int | None, row: NDArray[np.floating]) -> StoredProbe:
     """Returns what a file keeps of a probe. `row` is its whole layer's."""
-    return Part(
+    return StoredProbe(
         layer=layer,
         head=head,
         row_hash=row_hash(row),

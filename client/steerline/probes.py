@@ -87,7 +87,8 @@ def cross_validated(method: str, examples: LabelledStates, folds: Sequence[Fold]
     length = float(np.linalg.norm(probe.weights))
     unit = probe.weights / (length or 1)
     norm = abs(_move_per_unit_of_target(examples, unit))
-    return ValidatedProbe(unit * norm, length / norm if norm else 0.0, probe.bias, held_out)
+    scale = length / norm if norm else 0.0
+    return ValidatedProbe(direction=unit * norm, scale=scale, bias=probe.bias, held_out=held_out)
 
 
 def _move_per_unit_of_target(examples: LabelledStates, unit: NDArray[np.float64]) -> float:
@@ -110,7 +111,8 @@ def mean_auroc(positive: NDArray[np.bool_], margins: NDArray[np.float64], folds:
 
 def _fit_probe(method: str, examples: LabelledStates) -> LinearProbe:
     states = examples.states
-    if not (states.max(axis=0) != states.min(axis=0)).sum():  # as the embedding of one and the same last token is
+    varying_columns = (states.max(axis=0) != states.min(axis=0)).sum()  # a sparse matrix has no `any`
+    if varying_columns == 0:  # as in the embedding of one and the same last token
         bias = 0.0 if examples.has_classes else float(examples.target.mean())
         return LinearProbe(np.zeros(states.shape[1]), bias)
     return METHODS[method](examples)
@@ -164,6 +166,7 @@ def _logistic(examples: LabelledStates) -> LinearProbe:
 def _ridge(examples: LabelledStates) -> LinearProbe:
     if not sparse.issparse(examples.states):
         return _fit_to_z_scores(RidgeCV(_RIDGE_PENALTIES), examples)
+    # Either way, groups are not kept together. That bears only on the penalty: held-out scores have their own folds.
     folds = None  # which leaves out one example at a time
     if min(examples.states.shape) > _WIDEST_SQUARE:
         folds = KFold(_PENALTY_FOLDS, shuffle=True, random_state=0)

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.readers.saes.formats import read_sae
 from steerline_data.sae_settings import SaeSettings
+from steerline_data.sites import Site
 
 KEY = "steerline_sae"  # in the metadata of its safetensors, which only ever travel to a server
 
@@ -44,6 +45,11 @@ class Sae:
         self.site = settings.site
         self.layer = settings.layer
         self.name = name or f"sae-{self.content[:8]}"
+
+    @property
+    def layer_site(self) -> Site:
+        """Returns where it reads: its `site` in its `layer`."""
+        return Site(self.layer, self.site)
 
     def __repr__(self) -> str:
         return f"Sae({self.name!r}: {self.features} features of {self.site} at layer {self.layer}, width {self.width})"

@@ -163,6 +163,7 @@ def test_only_the_dump_s_own_sae_gives_promoted_tokens(client, tiny_model, tmp_p
         assert holder.features(of_held, [3])[3].promotes == client.features(of_held, [3], sae=held)[3].promotes
         with pytest.raises(sl.SteerlineError, match="feature 9999 is out of range"):
             holder.features(of_held, [9999])
+        assert "may be one that the SAE lacks" in str(holder.features(of_other, [9999]))
         without = holder.features(of_other, [3])
     assert without[3].promotes is None
     assert "takes the dump's SAE, 'mine'" in str(without)

@@ -226,6 +226,7 @@ def test_a_moved_model_is_the_same_and_a_fine_tune_is_taken_on_request(probe):
     [
         ({"positions": "-2"}, "positions '-2', and the probe's at 'last'"),
         ({"bos": True}, "with a start token"),
+        ({"template_options": {"enable_thinking": True}}, "template options {'enable_thinking': True}"),
         ({"steers": [{"vector": "v"}]}, "under other steers"),
         ({"layers": [2, 9, 0]}, "lacks the probe's layers 1"),
     ],

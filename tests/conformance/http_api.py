@@ -176,8 +176,9 @@ class HttpConformance:
         assert [(choice.ids, choice.endings) for choice in without] == [(each.ids, each.endings) for each in guarded]
         blinding = {"vector": "b", "layers": [2], "op": "project_out"}
         for body, cause in [
-            (steered_by([blinding]), "own steers or vectors could get round"),
-            (watched_by([], vectors={"b": {2: [1] * 64}}), "own steers or vectors could get round"),
+            (steered_by([blinding]), "own steers, vectors or monitors could get round"),
+            (watched_by([], vectors={"b": {2: [1] * 64}}), "own steers, vectors or monitors could get round"),
+            (watched_by([READ_ONLY]), "own steers, vectors or monitors could get round"),
             ({"echo": True}, "does not watch a prompt's logprobs"),
             ({"prompt_logprobs": 1}, "does not watch a prompt's logprobs"),
         ]:

@@ -39,6 +39,7 @@ def test_presets_have_their_monitors_in_json_parquet_and_csv(tmp_path):
     ("fields", "cause"),
     [
         ({"steers": [], "monitor": MONITORS[0]}, 'a preset has "monitors", which is a list'),
+        ({"steers": [], "moniters": MONITORS}, "has a column 'moniters'"),
         ({"monitors": MONITORS[0]}, "line 1: monitors must be a list of monitors"),
         ({"monitors": [MONITORS[0] | {"abve": 1}]}, "line 1: monitor 0: a monitor has no field 'abve'"),
         ({"monitors": [{"vector": "a"}]}, "line 1: monitor 0: a layer is a whole number"),

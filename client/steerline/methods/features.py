@@ -98,7 +98,11 @@ class FeatureMethods(Methods):
             )
             for number in numbers
         ]
-        return Features(described, dumps.title(dump), [*dumps.notes(dump.manifest, totals), *promoted.notes])
+        notes = [*dumps.notes(dump.manifest, totals), *promoted.notes]
+        numbers_were_checked = sae is not None or bool(promoted.tokens)
+        if not numbers_were_checked and not all(feature.active for feature in described):
+            notes.append("A feature that is never active may be one that the SAE lacks; give the SAE to check that.")
+        return Features(described, dumps.title(dump), notes)
 
     async def _promoted(self, info: Info, manifest: Manifest, sae: Sae | None, numbers: Sequence[int]) -> _Promoted:
         """Returns the lens of the features' decoder rows, where it is certain that they are of the dump's own SAE."""
@@ -152,7 +156,7 @@ def _sets_to_hold(info: Info, manifest: Manifest) -> list[str]:
     A manifest lists the hashes of all the sets that its job could draw on, and not which is the SAE. If the server
     started with none but those, its SAE of that name is the dump's. Otherwise it must have them all.
     """
-    recorded = set(manifest.vectors_hash.split("+"))
+    recorded = set(manifest.set_hashes)
     if manifest.request["encode"] in info.saes and recorded.issuperset(info.vectors_hash.split("+")):
         return []
     return sorted(recorded)

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Unpack
 
 from steerline.client import Client, client_of, launch
+from steerline.portable.measured_steer import MeasuredSteer
 from steerline.portable.measuring import reply_logprobs
 from steerline.portable.new_folder import check_new_folder, new_folder
-from steerline.portable.original import Original
-from steerline.portable.parts import parts_of
 from steerline.portable.request import PortableOptions, Request
 from steerline.portable.result import Portable
+from steerline.portable.site_steers import site_steers_of
 from steerline_data.extras import require_extra
 from steerline_data.fixed_edits import Baker
 from steerline_data.steer import Steer
@@ -42,21 +42,22 @@ def bake(
         info = client.info()
         baker = _baker_of(info.model, info.revision)
         baker.check_outside(folder)
-        parts = parts_of(client, request)
-        baker.check([edit for part in parts for edit in part.fixed_edits()])  # which does not depend on the doses
-        original = Original.measure(client, request, parts)
+        site_steers = site_steers_of(client, request)
+        # Whether the weights can express an edit does not depend on its dose, which takes longer to find.
+        baker.check([edit for site_steer in site_steers for edit in site_steer.fixed_edits(state_norm=1)])
+        measured = MeasuredSteer.measure(client, request, site_steers)
 
     with new_folder(folder) as unfinished:
-        baked = baker.write(original.fixed.edits, unfinished, request.progress("writing the weights"))
+        baked = baker.write(measured.absolute.edits, unfinished, request.progress("writing the weights"))
         # A model that was launched here has ended by now, so that the two need not fit in memory together.
         launch_options = request.launch_options | {"revision": None, "dtype": info.dtype}
         with launch(unfinished, **launch_options) as client:
             progress = request.progress("measuring the baked model")
-            logprobs = reply_logprobs(client, original.effect.replies, progress=progress)
-        result = original.compared_with(logprobs, folder, baked.differences)
+            logprobs = reply_logprobs(client, measured.effect.replies, progress=progress)
+        result = measured.compared_with(logprobs, folder, baked.differences)
         record = {
             "format_version": _FORMAT,
-            **original.record(result),
+            **measured.record(result),
             "config_changes": baked.config_changes,
             "changed_tensors": baked.changed_tensors,
             "new_tensors": baked.new_tensors,

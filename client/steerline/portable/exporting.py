@@ -9,11 +9,11 @@ from typing import Unpack
 import numpy as np
 
 from steerline.client import Client, client_of
+from steerline.portable.measured_steer import MeasuredSteer
 from steerline.portable.measuring import reply_logprobs
-from steerline.portable.original import Original
-from steerline.portable.parts import Part, parts_of
 from steerline.portable.request import PortableOptions, Request
 from steerline.portable.result import Portable
+from steerline.portable.site_steers import SiteSteer, site_steers_of
 from steerline.records import Info
 from steerline_data.errors import SteerlineError
 from steerline_data.fixed_edits import Addition, FixedEdit
@@ -43,21 +43,21 @@ def export(
     path = Path(out)
     _check_new_file(path)
     with client_of(model, **request.launch_options) as client:
-        parts = parts_of(client, request)
-        _check_additions(parts)
-        original = Original.measure(client, request, parts)
-        control = _control_vector(original.fixed.edits, original.info)
+        site_steers = site_steers_of(client, request)
+        _check_additions(site_steers)
+        measured = MeasuredSteer.measure(client, request, site_steers)
+        control = _control_vector(measured.absolute.edits, measured.info)
         at_scale_1 = Steer(_NAME, control.layers(_NAME))
         progress = request.progress("measuring the control vector")
-        logprobs = reply_logprobs(client, original.effect.replies, [at_scale_1], control, progress)
-    result = original.compared_with(logprobs, path, _moves(parts))
+        logprobs = reply_logprobs(client, measured.effect.replies, [at_scale_1], control, progress)
+    result = measured.compared_with(logprobs, path, _moves(site_steers))
 
-    info = original.info
+    info = measured.info
     metadata = {
         "model": info.model,
         "architecture": info.architecture,
         "model_layers": str(info.layers),
-        "export": json.dumps(original.record(result)),
+        "export": json.dumps(measured.record(result)),
     }
     _check_new_file(path)  # again, since that took a while
     write_gguf(path, control[_NAME], info.architecture, metadata)
@@ -71,13 +71,15 @@ def _check_new_file(path: Path) -> None:
         raise SteerlineError(f"{path} exists; delete it, or choose another name")
 
 
-def _check_additions(parts: Sequence[Part]) -> None:
-    for part in parts:
-        if part.steer.op != "add":
-            raise SteerlineError(f"a control vector can only add, and a steer has the op {part.steer.op!r}; bake it")
-        if space_of(part.site.component) != STREAM:
+def _check_additions(site_steers: Sequence[SiteSteer]) -> None:
+    for site_steer in site_steers:
+        if site_steer.steer.op != "add":
             raise SteerlineError(
-                f"a control vector adds to {STREAM}, and a steer acts on the {part.site.component}; bake it"
+                f"a control vector can only add, and a steer has the op {site_steer.steer.op!r}; bake it"
+            )
+        if space_of(site_steer.site.component) != STREAM:
+            raise SteerlineError(
+                f"a control vector adds to {STREAM}, and a steer acts on the {site_steer.site.component}; bake it"
             )
 
 
@@ -95,9 +97,9 @@ def _layer_for(site: Site) -> int:
     return max(layer, _LOWEST_LAYER)
 
 
-def _moves(parts: Sequence[Part]) -> list[str]:
+def _moves(site_steers: Sequence[SiteSteer]) -> list[str]:
     """Describes the additions that `_layer_for` moves past some of the model's work."""
-    sites = [part.site for part in parts]
+    sites = [site_steer.site for site_steer in site_steers]
     moves = []
     if any(site.order < Site(_LOWEST_LAYER, "attn_out").order for site in sites):
         moves.append("What was added below layer 1 is added after it, since llama.cpp cannot add earlier.")

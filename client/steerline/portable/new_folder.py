@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from steerline_data.errors import SteerlineError
-from steerline_data.files import PARTIAL, writing
+from steerline_data.errors import CannotWrite, SteerlineError
+from steerline_data.files import PARTIAL
 from steerline_data.store.folder import locked
 
 
@@ -32,18 +32,19 @@ def new_folder(folder: Path) -> Iterator[Path]:
     target = folder.resolve()
     aside = target.with_name(f".{target.name}{PARTIAL}")
     unfinished = aside / "unfinished"
-    with writing(folder):
+    try:
         aside.mkdir(parents=True, exist_ok=True)
-    with locked(aside):
-        try:
-            with writing(folder):
+        with locked(aside):
+            try:
                 shutil.rmtree(unfinished, ignore_errors=True)
                 unfinished.mkdir()
                 yield unfinished
                 _sync_files(unfinished)
                 unfinished.rename(target)  # which fails if `folder` has been given something meanwhile
-        finally:
-            shutil.rmtree(aside, ignore_errors=True)
+            finally:
+                shutil.rmtree(aside, ignore_errors=True)
+    except OSError as error:
+        raise CannotWrite(f"cannot write {folder}, and nothing of it is kept: {error}") from None
 
 
 def _sync_files(folder: Path) -> None:

@@ -37,8 +37,10 @@ class Reply(NamedTuple):
 
     def _as_slices(self, steer: Steer) -> str:
         length = len(self.prompt_ids)
-        prefill = {"reply": range(length - self.prefill_tokens, length)} if self.prefill_tokens else {}
-        in_prompt = steer.parsed_positions().bound(prefill).ranges(length)
+        spans = {}
+        if self.prefill_tokens:  # the position `reply` then starts before the prefill, which begins the reply
+            spans["reply"] = range(length - self.prefill_tokens, length)
+        in_prompt = steer.parsed_positions().bound(spans).ranges(length)
         slices = [f"{positions.start}:{positions.stop}" for positions in in_prompt]
         return ",".join([*slices, f"{length}:"])
 
@@ -78,6 +80,8 @@ def _neutral_prompts(client: Client) -> list[Prompt]:
     chats = [chat(question) for question in questions]
     try:
         client.tokenize(chats)
-    except SteerlineError:
+    except SteerlineError as error:
+        if "no chat template" not in str(error):
+            raise
         return [Prompt(f"Question: {question}\nAnswer:") for question in questions]
     return chats

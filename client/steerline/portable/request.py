@@ -11,13 +11,12 @@ from steerline.runner.runner import VectorSets, distinct_sets
 from steerline.runner.task import OnProgress
 from steerline.staged_progress import OnStage, begin_stage
 from steerline_data.errors import SteerlineError, error_context
+from steerline_data.portable import DEFAULT_MIN_KEPT
 from steerline_data.prompt import Prompt
 from steerline_data.sae import Sae
 from steerline_data.steer import Steer
 from steerline_data.validation import listed
 from steerline_data.vectors import Vectors
-
-DEFAULT_MIN_KEPT = 0.7
 
 
 class PortableOptions(TextOptions, LaunchOptions, total=False):

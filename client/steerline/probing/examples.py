@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from steerline.probing.record import Sides
 from steerline_data.errors import SteerlineError
 from steerline_data.store.results import Results
+from steerline_data.two_labels import NEGATIVE_LABELS, POSITIVE_LABELS, as_label, ask_for_positive
 
 if TYPE_CHECKING:
     import polars as pl
@@ -24,7 +25,6 @@ Column = str | Sequence[object]
 
 _LABELS_SHOWN = 8
 _FEATURE_READINGS = ["features", "activations", "squared_error", "squared_deviation"]  # the last two from format 3 on
-_NEGATIVE_LABELS = {"0", "0.0", "false", "no", "negative", "neg"}
 _YES_AND_NO = Sides(positive="yes", negative="no")
 
 
@@ -126,7 +126,7 @@ def target_to_fit(column: "pl.Series", positive: object, numeric: bool) -> Targe
     else:
         matching = [label for label in labels if label == as_label(positive)]
     if len(matching) != 1:
-        raise SteerlineError(_ask_for_positive(labels))
+        raise SteerlineError(ask_for_positive(labels))
     return _classes(column, labels, matching[0], numeric)
 
 
@@ -144,27 +144,28 @@ def target_as_fitted(column: "pl.Series", positive: object, numeric: bool, fitte
             )
         return Target(column.to_numpy().astype(np.float64), sides=None)
     labels = _two_labels(column, remedy="a score needs both sides, and `predict` takes any states")
-    if positive is not None:
-        if as_label(positive) not in labels:
-            raise SteerlineError(f"{column.name!r} has no label {as_label(positive)!r}; {_ask_for_positive(labels)}")
-        return _classes(column, labels, as_label(positive), numeric)
+    return _classes(column, labels, _positive_as_fitted(column.name, labels, positive, fitted), numeric)
+
+
+def _positive_as_fitted(column: str, labels: list[str], named: object, fitted: Sides | None) -> str:
+    """Returns the positive one of two labels: the one that is named, or else the one that means what it did."""
+    if named is not None:
+        if as_label(named) not in labels:
+            raise SteerlineError(f"{column!r} has no label {as_label(named)!r}; {ask_for_positive(labels)}")
+        return as_label(named)
 
     sides = fitted or _YES_AND_NO
     if set(labels) == {sides.positive, sides.negative}:
-        return _classes(column, labels, sides.positive, numeric)
+        return sides.positive
     label_by_meaning = {_meaning(label): label for label in labels}
     if len(label_by_meaning) == 2 and set(label_by_meaning) == {_meaning(sides.positive), _meaning(sides.negative)}:
-        return _classes(column, labels, label_by_meaning[_meaning(sides.positive)], numeric)
+        return label_by_meaning[_meaning(sides.positive)]
     if fitted is None:
-        raise SteerlineError(_ask_for_positive(labels))
+        raise SteerlineError(ask_for_positive(labels))
     raise SteerlineError(
         f"the probe was fitted to {fitted.positive!r} as the positive side against {fitted.negative!r}, and "
-        f"{column.name!r} has other labels; {_ask_for_positive(labels)}"
+        f"{column!r} has other labels; {ask_for_positive(labels)}"
     )
-
-
-def as_label(value: object) -> str:
-    return str(value).strip().lower()
 
 
 def _two_labels(column: "pl.Series", remedy: str) -> list[str]:
@@ -178,11 +179,9 @@ def _two_labels(column: "pl.Series", remedy: str) -> list[str]:
 
 def _meaning(label: str) -> str:
     """Returns "yes" or "no" for the usual ways to write those, and any other label as it is."""
-    from steerline_data.readers.prompts.labels import POSITIVE_LABELS
-
     if label in POSITIVE_LABELS:
         return "yes"
-    return "no" if label in _NEGATIVE_LABELS else label
+    return "no" if label in NEGATIVE_LABELS else label
 
 
 def _classes(column: "pl.Series", labels: list[str], positive: str, numeric: bool) -> Target:
@@ -190,8 +189,3 @@ def _classes(column: "pl.Series", labels: list[str], positive: str, numeric: boo
     is_positive = np.array([as_label(value) == positive for value in column])
     values = is_positive.astype(np.float64) if numeric else is_positive
     return Target(values, Sides(positive=positive, negative=negative))
-
-
-def _ask_for_positive(labels: list[str]) -> str:
-    first, second = labels
-    return f"say with --positive which label is the positive side: {first!r} or {second!r}"

@@ -80,6 +80,10 @@ def warn_of_differences(fitted: Source, dumped: Source) -> None:
         differences.append("was made with a start token (--bos), and the probe's without")
     if fitted.bos and not dumped.bos:
         differences.append("was made without a start token (--bos), and the probe's with one")
+    if fitted.template_options != dumped.template_options:
+        differences.append(
+            f"has the template options {dumped.template_options}, and the probe's had {fitted.template_options}"
+        )
     if fitted.steers != dumped.steers:
         differences.append(
             "was made under other steers than the probe's" if dumped.steers else "lacks the probe's steers"

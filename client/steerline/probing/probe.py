@@ -135,7 +135,7 @@ class Probe(ABC):
         elif len(results) > 1 and not (isinstance(target, str) and isinstance(groups, str | None)):
             raise SteerlineError("for several dumps, target and groups must name columns; capture with labels=")
         else:
-            for name, dump in results.items():  # so that no long dump is read before another is refused
+            for name, dump in results.items():  # so that no long dump is read before one of another model is refused
                 with _about(name):
                     self._check_for_scores(dump)
             tables = []
@@ -183,8 +183,8 @@ class Probe(ABC):
         labels = examples.target_as_fitted(
             examples.read_column(index, target, prompts), positive, numeric, fitted_sides
         )
-        group_of_prompt = index["row"] if groups is None else examples.read_column(index, groups, prompts)
-        group_of_example = (group_of_prompt.rank("dense") - 1).to_numpy().astype(np.int64)
+        given_groups = index["row"] if groups is None else examples.read_column(index, groups, prompts)
+        group_of_example = (given_groups.rank("dense") - 1).to_numpy().astype(np.int64)
 
         places, values = self._outputs(results)
         scores = [
@@ -214,7 +214,8 @@ def _scores(
             f"held_out_{name}": when_held_out,
         }
 
-    if held_out is not None and target.values.dtype != bool:
+    is_a_number = target.values.dtype != bool  # as it is for `ridge` alone
+    if held_out is not None and is_a_number:
         return columns("r2", metrics.r_squared(target.values.astype(np.float64), outputs, groups), held_out.score)
     positive = target.values.astype(bool)
     auroc = metrics.auroc(positive, outputs, groups)

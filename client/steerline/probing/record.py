@@ -41,6 +41,7 @@ class Source(_Stored, frozen=True):
     positions: str
     pool: str | None
     bos: bool
+    template_options: dict[str, pydantic.JsonValue]
     steers: list[pydantic.JsonValue]
     input_hash: str  # '' for a streamed input
     sae: str | None  # the name of the SAE whose features the dump holds
@@ -55,10 +56,11 @@ class Source(_Stored, frozen=True):
             positions=request.get("positions", "last"),
             pool=request.get("pool"),
             bos=request.get("bos", False),
+            template_options=request.get("template_options") or {},
             steers=request.get("steers", []),
             input_hash=manifest.input_hash,
             sae=sae,
-            set_hashes=manifest.vectors_hash.split("+") if sae else [],
+            set_hashes=manifest.set_hashes if sae else [],
         )
 
     def describe(self) -> str:
@@ -77,7 +79,7 @@ class HeldOut(_Stored, frozen=True):
     balanced_accuracy: float | None
 
 
-class Part(_Stored, frozen=True):
+class StoredProbe(_Stored, frozen=True):
     """The probe of one layer, or of one head there. Its output is `scale * (state @ row) + bias`.
 
     That holds only for the row that was fitted. Metadata can outlive its rows, as when they are moved to other layers
@@ -99,7 +101,7 @@ class ProbeRecord(_Stored, frozen=True):
     sides: Sides | None  # None for a target of numbers, and for prompts that came as two sides without labels
     examples: int  # the independent ones that were held out
     source: Source
-    parts: list[Part]
+    parts: list[StoredProbe]
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str]) -> "ProbeRecord | None":

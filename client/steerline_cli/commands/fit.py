@@ -73,6 +73,6 @@ def print_features(probe: "FeatureProbe") -> None:
     shown = probe.features.head(_FEATURES_SHOWN)
     echo(
         f"Of the {len(probe.features):,} features of the SAE {probe.record.source.sae!r} that were active, "
-        f"these {len(shown)} carry {shown['share'].sum():.0%} of the probe:"
+        f"these {len(shown)} have a net share of {shown['share'].sum():.0%} of the probe:"
     )
     echo_table(shown)

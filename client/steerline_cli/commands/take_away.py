@@ -15,6 +15,7 @@ from steerline_cli.flags.steers import SteerFlags
 from steerline_cli.output.stages import staged_progress
 from steerline_cli.output.terminal import echo
 from steerline_data.errors import SteerlineError
+from steerline_data.portable import DEFAULT_MIN_KEPT
 
 if TYPE_CHECKING:
     import steerline as sl
@@ -31,9 +32,9 @@ class _MeasureFlags:
         list[Path] | None,
         Option(metavar="FILE", help="Measure on the replies to these. Default: neutral questions. May be repeated."),
     ] = None
-    min_kept: Annotated[
-        float | None, Option(help="Refuse a result that keeps a smaller share of the steer's effect. Default: 0.7.")
-    ] = None
+    min_kept: Annotated[float, Option(help="Refuse a result that keeps a smaller share of the steer's effect.")] = (
+        DEFAULT_MIN_KEPT
+    )
 
 
 @with_flag_groups
@@ -79,8 +80,6 @@ def _take_away(
     launch_flags: ModelFlags,
     prompt_flags: PromptFlags,
 ) -> None:
-    from steerline.portable.request import DEFAULT_MIN_KEPT
-
     with staged_progress() as report:
         result = write(
             model,
@@ -88,7 +87,7 @@ def _take_away(
             out=out,
             vectors=steer_flags.load_sets(),
             prompts=_read_prompts(measure_flags.prompts, prompt_flags),
-            min_kept=DEFAULT_MIN_KEPT if measure_flags.min_kept is None else measure_flags.min_kept,
+            min_kept=measure_flags.min_kept,
             template_options=prompt_flags.template_options,
             bos=prompt_flags.bos,
             progress=report,

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from steerline.extraction import Contrast
-from steerline.probing.examples import as_label
 from steerline.probing.record import Sides
 from steerline_data.errors import SteerlineError
 from steerline_data.prompt import EmptyRow, Prompt
@@ -15,6 +14,7 @@ from steerline_data.readers.prompts.labels import read_labelled
 from steerline_data.readers.prompts.pairs import read_pairs
 from steerline_data.readers.prompts.prompt_format import PromptFormat
 from steerline_data.readers.prompts.reader import read_prompt_table, read_prompts
+from steerline_data.two_labels import as_label
 
 
 def read_contrast(

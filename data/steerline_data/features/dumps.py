@@ -57,7 +57,7 @@ def identifies_its_sae(manifest: Manifest) -> bool:
 def check_sae(manifest: Manifest, sae: Sae, features: Sequence[int]) -> None:
     """Refuses an SAE other than the dump's, whatever its name is now, and a feature that it lacks."""
     name = manifest.request["encode"]
-    if identifies_its_sae(manifest) and sae.hash_if_named(name) not in manifest.vectors_hash:
+    if identifies_its_sae(manifest) and sae.hash_if_named(name) not in manifest.set_hashes:
         raise SteerlineError(
             f"this SAE is not the one that the dump was made with, {name!r}; give the same files, and load them with "
             "the same site, layer, center and bos"

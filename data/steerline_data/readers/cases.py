@@ -3,6 +3,7 @@
 Where the cases are a server's presets, a row may have `monitors` in place of a system prompt.
 """
 
+import difflib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,9 +11,12 @@ from steerline_data.cases import CaseFields, Preset
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.generating import Monitor, monitor_from_fields
 from steerline_data.readers.formats.cells import check_characters, is_blank, is_text_or_integer, list_cell
+from steerline_data.readers.formats.columns import UserTable
 from steerline_data.readers.formats.tables import read_table
 from steerline_data.steer import Steer, steer_from_fields
 
+_COLUMNS = ["case", "steers"]
+_ALIKE = 0.8  # by difflib's ratio: a letter or two apart
 _HINT = '; each line is {"case": NAME, "steers": [...]}'
 _OPS_WITH_A_DOSE = (None, "add", "clamp")  # without an op, a steer adds
 
@@ -25,8 +29,13 @@ class _CaseRow(NamedTuple):
 
 def read_presets(path: Path, encoding: str | None = None) -> dict[str, Preset]:
     """Returns each of a server's presets by its name. Refuses a system prompt."""
+    table = read_table([path], _COLUMNS, encoding)
+    # Other columns are notes, but a misspelling of this one would leave a preset unwatched.
+    others = [column for column in table.columns if column != "monitors"]
+    if alike := difflib.get_close_matches("monitors", others, cutoff=_ALIKE):
+        raise SteerlineError(f'{path} has a column {alike[0]!r}; a preset has "monitors", which is a list')
     presets = {}
-    for name, row in _read_rows(path, encoding).items():
+    for name, row in _read_rows(table).items():
         if row.system is not None:
             raise SteerlineError(f"{path}: preset {name!r} cannot have a system prompt; send that with each request")
         presets[name] = Preset(row.steers, row.monitors)
@@ -36,7 +45,7 @@ def read_presets(path: Path, encoding: str | None = None) -> dict[str, Preset]:
 def read_cases(path: Path, encoding: str | None = None) -> dict[str, list[Steer] | CaseFields]:
     """Returns each case by its name, in the order of the file: its steers or, if it has a system prompt, its fields."""
     cases: dict[str, list[Steer] | CaseFields] = {}
-    for name, row in _read_rows(path, encoding).items():
+    for name, row in _read_rows(read_table([path], _COLUMNS, encoding)).items():
         if row.monitors:
             raise SteerlineError(
                 f"{path}: case {name!r} has monitors, which only `steerline serve --presets` takes from a file; take "
@@ -46,11 +55,8 @@ def read_cases(path: Path, encoding: str | None = None) -> dict[str, list[Steer]
     return cases
 
 
-def _read_rows(path: Path, encoding: str | None) -> dict[str, _CaseRow]:
-    table = read_table([path], ["case", "steers"], encoding)
+def _read_rows(table: UserTable) -> dict[str, _CaseRow]:
     names = table.column("case", _HINT)
-    if "monitor" in table.columns:  # other columns are notes, but this one would leave a preset unwatched
-        raise SteerlineError(f'{path} has a column "monitor"; a preset has "monitors", which is a list')
     blanks = [None] * len(names)
     systems = table.column("system") if "system" in table.columns else blanks
     monitor_cells = table.column("monitors") if "monitors" in table.columns else blanks

@@ -38,6 +38,11 @@ class Manifest(pydantic.BaseModel, frozen=True):
     skipped: dict[int, str] = {}  # the ids of the rows that were too long or empty, by row
     complete: bool = False
 
+    @property
+    def set_hashes(self) -> list[str]:
+        """Returns the hash of each vector set and SAE that the job could draw on."""
+        return self.vectors_hash.split("+")
+
     def shards(self) -> list[range]:
         """Returns the input rows that each shard covers. A range that was skipped whole has no shard."""
         return [rows for rows in self.cut_into_shards(range(self.rows)) if not all(row in self.skipped for row in rows)]

@@ -19,7 +19,10 @@ from steerline_server.engines.checkpoint.model_files import PROCESSOR_FILES, SET
 
 _CONFIG = "config.json"
 _ALSO_COPIED = (*PROCESSOR_FILES, "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
-_NOT_OF_THE_STREAM = "It takes the direction out of what the steered layers write, and not out of the whole stream."
+_NOT_OF_THE_STREAM = (
+    "It takes the direction out of what the attention and the MLP before each steered site write (at layer 0, of the "
+    "embeddings too), and not out of the whole stream."
+)
 
 
 class CheckpointBaker:
@@ -81,7 +84,7 @@ class CheckpointBaker:
         return torch.zeros(plan.tensors[name].shape, dtype=plan.tensors[name].dtype)
 
     def _edited(self, name: str, module: EditedModule) -> torch.Tensor:
-        """Returns the module's weight or its bias, whichever has that name."""
+        """Returns the module's weight or its bias, whichever has that name. Each is folded anew, so none is kept."""
         weight = self._read(module.names.weight).float()
         as_linear = weight.T if module.names.is_transposed else weight  # [hidden, inputs], in the same memory
         bias = torch.zeros(len(as_linear))

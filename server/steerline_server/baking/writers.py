@@ -46,6 +46,9 @@ def edits_by_writer(edits: Sequence[FixedEdit]) -> dict[Writer, WriterEdits]:
     An edit of one writer's input or output is exact. So is an addition to the stream, which the last writer before it
     makes. A projection of the stream is not: it is made by the two writers before it, and what earlier layers wrote
     stays. Editing those too would change all that their blocks compute, which was measured to keep less.
+
+    For example, a projection at `resid_post` of layer 5 goes to that layer's attention and MLP, and an addition there
+    to its MLP alone.
     """
     by_writer: dict[Writer, WriterEdits] = defaultdict(WriterEdits)
     stream_additions: list[Addition] = []

@@ -9,7 +9,6 @@ import numpy as np
 
 from steerline_data.errors import error_context
 from steerline_data.layers import model_layers
-from steerline_data.sites import Site
 from steerline_data.specs import CaptureSpec
 from steerline_server import metrics
 from steerline_server.calls.capture_tables import Reading, Values, capture_table
@@ -119,7 +118,7 @@ def _readout(backend: Backend, spec: CaptureSpec, request: Request) -> States:
     if spec.sae_name:
         model.require("features")
         sae = request.resolver.sae(spec.sae_name)
-        return States((Site(sae.layer, sae.site),), (), Features(sae), pooled)
+        return States((sae.layer_site,), (), Features(sae), pooled)
     if spec.lens:
         check_count(backend, spec.lens)
     sites = tuple(model.site(layer, spec.site, spec.heads) for layer in model_layers(spec.layers, model.layers))

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from steerline_data import schemas
 from steerline_data.errors import SteerlineError
 from steerline_data.layers import LayerSpec, model_layers
+from steerline_data.sae import check_feature
 from steerline_data.sites import STREAM, Site, space_of
 from steerline_data.specs import check_lens
 from steerline_server.calls.common import Backend, NextRows
@@ -69,9 +70,10 @@ def _of_feature(resolver: VectorResolver, name: str) -> _Directions | None:
     except SteerlineError:
         return None
     feature = int(match["feature"])
-    if feature < sae.features and (space_of(sae.site) != STREAM or not sae.weights["w_dec"][feature].any()):
+    check_feature(sae.name, feature, sae.features)
+    if space_of(sae.site) != STREAM or not sae.weights["w_dec"][feature].any():
         return _Directions([sae.layer], None)
-    unit = resolver.decoder_row(sae.name, feature).direction.unit  # which refuses a feature that is out of range
+    unit = resolver.decoder_row(sae.name, feature).direction.unit
     return _Directions([sae.layer], unit[np.newaxis])
 
 

@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 
 from steerline_data.prompt import Prompt
 from steerline_data.sae import Sae
-from steerline_data.sites import Site
 from steerline_server.engines.edits.edit import CaseList
 from steerline_server.engines.items import Item
 from steerline_server.engines.readouts.sae_reading import SaeReading
@@ -55,7 +54,7 @@ async def _fit(scheduler: Scheduler, tokens: Ids, trial: Sae) -> SaeReading:
 
 async def _mean(scheduler: Scheduler, tokens: Ids, sae: Sae, encoded: bool) -> NDArray[np.float32]:
     """Returns the mean, without position 0, of the states at the SAE's site, or of what the SAE reads from them."""
-    sites = (Site(sae.layer, sae.site),)
+    sites = (sae.layer_site,)
     view = Features(sae) if encoded else Activations(scheduler.engine.info.width(sites[0]))
     wanted = States(sites, range(1, len(tokens)), view, pooled=True)
     async with aclosing(scheduler.run([Item(tokens, CaseList([()]), (wanted,))], Usage())) as stream:

@@ -50,7 +50,7 @@ class MonitorFeature(NamedTuple):
 
     @property
     def site(self) -> Site:
-        return Site(self.sae.layer, self.sae.site)
+        return self.sae.layer_site
 
 
 Monitored = MonitorDirection | MonitorFeature

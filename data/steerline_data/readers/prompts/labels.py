@@ -13,8 +13,8 @@ from steerline_data.readers.formats.columns import UserTable
 from steerline_data.readers.formats.inputs import Input
 from steerline_data.readers.prompts.prompt_format import PromptFormat
 from steerline_data.readers.prompts.reader import read_prompt_table, read_prompts
+from steerline_data.two_labels import POSITIVE_LABELS, as_label, ask_for_positive
 
-POSITIVE_LABELS = {"1", "1.0", "true", "yes", "positive", "pos"}
 # An exponent needs a point or a sign: 12e3 may well be a code.
 _PLAIN_NUMBER = re.compile(r"\s*-?(0|[1-9][0-9]{0,15})(\.[0-9]+([eE][-+]?[0-9]+)?|[eE][-+][0-9]+)?\s*", re.ASCII)
 # Such as 1.234,5 or 0,5, or full-width digits.
@@ -96,7 +96,7 @@ def read_labelled(inputs: Sequence[Input], form: PromptFormat, column: str, posi
 
 
 def _are_positive(table: UserTable, column: str, positive_label: str | None) -> list[bool]:
-    labels = [_as_label(cell) for cell in table.column(column)]
+    labels = [as_label(cell) for cell in table.column(column)]
     if "" in labels:
         raise SteerlineError(f"{table.where(labels.index(''))}: its {column!r} is empty")
     distinct = sorted(set(labels))
@@ -105,14 +105,10 @@ def _are_positive(table: UserTable, column: str, positive_label: str | None) -> 
             f"column {column!r} must hold two labels, and holds {len(distinct)}: {distinct[:_SHOWN_LABELS]!r:.400}"
         )
     first, second = distinct
-    positive = POSITIVE_LABELS if positive_label is None else {_as_label(positive_label)}
+    positive = POSITIVE_LABELS if positive_label is None else {as_label(positive_label)}
     if (first in positive) == (second in positive):
-        raise SteerlineError(f"say with --positive which label is the positive side: {first!r} or {second!r}")
+        raise SteerlineError(ask_for_positive(distinct))
     return [label in positive for label in labels]
-
-
-def _as_label(cell: object) -> str:
-    return "" if cell is None else str(cell).strip().lower()
 
 
 def _numbers_if_plain(table: UserTable, name: str, cells: Sequence[object]) -> list[object] | None:

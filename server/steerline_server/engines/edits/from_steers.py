@@ -62,7 +62,7 @@ def _edits(steer: Steer, resolver: VectorResolver, number: int) -> Iterator[Edit
 def _sites(steer: Steer, resolver: VectorResolver) -> list[Site]:
     if steer.sae_name:
         sae = resolver.sae(steer.sae_name)
-        return [Site(sae.layer, sae.site)]
+        return [sae.layer_site]
     assert steer.layers is not None
     layers = model_layers(steer.layers, resolver.model.layers)
     checked = resolver.model.site(layers[0], steer.site, steer.heads)

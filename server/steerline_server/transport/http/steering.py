@@ -84,13 +84,13 @@ def _own_spec(backend: Backend, body: GeneratingBody) -> RequestSpec:
 def _check_does_not_evade(body: GeneratingBody, own: RequestSpec) -> None:
     """Refuses what would take a request round a preset's threshold.
 
-    A steer can set a reading to anything. Readings along vectors of the request's choice can spell out the state that
-    made a withheld token. And a prompt's logprobs say what the model would write, where no monitor reads.
+    A steer can set a reading to anything. Readings of the request's choice can spell out the state that made a
+    withheld token. And a prompt's logprobs say what the model would write, where no monitor reads.
     """
-    if own.steers or own.sets:
+    if own.steers or own.sets or own.monitors:
         raise SteerlineError(
-            "it has a monitor with a threshold, which a request's own steers or vectors could get round; leave them "
-            "out, or name the served model itself and give all steers and monitors in vllm_xargs"
+            "it has a monitor with a threshold, which a request's own steers, vectors or monitors could get round; "
+            "leave them out, or name the served model itself and give all steers and monitors in vllm_xargs"
         )
     if body.scores_prompt:
         raise SteerlineError(

@@ -1,5 +1,6 @@
 """Computes monitors' readings on either path, with one read for all that watch one site in the same way."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -60,7 +61,7 @@ class MonitorReadings:
 
     def by_step(self) -> list[list[float]]:
         """Returns, after the pass, each step's reading for each of its monitors."""
-        by_step = [[0.0] * len(monitors) for monitors in self._monitors]
+        by_step = [[math.nan] * len(monitors) for monitors in self._monitors]  # so that a missed one is an error
         if self._names:
             for name, value in zip(self._names, torch.cat(self._values).tolist(), strict=True):
                 by_step[name.step][name.monitor] = value
@@ -88,7 +89,7 @@ class MonitorReadings:
         def activations(states: torch.Tensor) -> torch.Tensor:
             return encoder.encode_only(states, chosen).take(places)
 
-        return MonitorRead(Site(sae.layer, sae.site), steps.tolist(), partial(self._take, list(monitors), activations))
+        return MonitorRead(sae.layer_site, steps.tolist(), partial(self._take, list(monitors), activations))
 
     def _take(self, names: list[_Reading], measure: _Measure, states: torch.Tensor) -> None:
         self._names += names

@@ -1,4 +1,4 @@
-"""From steers to fixed edits: each steer is cut into parts, one for each site, and each part's op is written out."""
+"""From steers to fixed edits: each steer is cut into one for each of its sites, and its op is written out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -23,7 +23,7 @@ _ANY_PROMPT = Prompt(token_ids=[0, 0, 0])
 
 
 @dataclass(frozen=True)
-class Part:
+class SiteSteer:
     """What one steer does at one site: one layer and, if it chooses heads, one head."""
 
     steer: Steer  # which acts there alone
@@ -35,8 +35,8 @@ class Part:
     def is_relative(self) -> bool:
         return self.steer.scale == "relative"
 
-    def fixed_edits(self, state_norm: float = 1.0) -> list[FixedEdit]:
-        """Returns the op's equation from docs/steering.md, with `state_norm` in place of each state's own norm."""
+    def fixed_edits(self, state_norm: float) -> list[FixedEdit]:
+        """Returns the op's equation from docs/steering.md. A relative dose takes `state_norm` as every state's norm."""
         steer = self.steer
         site = self.site.whole
         if steer.op == "zero":
@@ -58,31 +58,34 @@ class Part:
         return [addition]
 
 
-def parts_of(client: Client, request: Request) -> list[Part]:
-    """Returns the parts of the request's steers, in the order in which they act."""
-    # The server refuses a steer that does not fit its model or its vectors, so that the rest need not check again.
+def site_steers_of(client: Client, request: Request) -> list[SiteSteer]:
+    """Returns the request's steers site by site, in the order in which they act."""
+    _let_the_server_check(client, request)
+    info = client.info()
+    site_steers = []
+    for steer in request.steers:
+        if steer.sae_name:
+            site_steers.append(_along_a_feature(steer, request.sets))
+        else:
+            site_steers += _along_vectors(steer, request.sets, info)
+    return sorted(site_steers, key=lambda site_steer: site_steer.site.order)
+
+
+def _let_the_server_check(client: Client, request: Request) -> None:
+    """Runs the steers once. The server refuses one that does not fit its model or its vectors, so we need not."""
     anywhere = [replace(steer, positions="all") for steer in request.steers]
     client.loss([_ANY_PROMPT], steers=anywhere, vectors=request.sets)
 
-    info = client.info()
-    parts = []
-    for steer in request.steers:
-        if steer.sae_name:
-            parts.append(_along_a_feature(steer, request.sets))
-        else:
-            parts += _along_vectors(steer, request.sets, info)
-    return sorted(parts, key=lambda part: part.site.order)
 
-
-def _along_a_feature(steer: Steer, sets: Sequence[Vectors | Sae]) -> Part:
+def _along_a_feature(steer: Steer, sets: Sequence[Vectors | Sae]) -> SiteSteer:
     for sae in sets:
         if isinstance(sae, Sae) and sae.name == steer.sae_name:
             decoder_row = sae.weights["w_dec"][steer.feature]
-            return Part(steer, Site(sae.layer, sae.site), slice(None), decoder_row.reshape(1, -1))
+            return SiteSteer(steer, sae.layer_site, slice(None), decoder_row.reshape(1, -1))
     raise SteerlineError(f"only the server has the SAE {steer.sae_name!r}; give it to this call too")
 
 
-def _along_vectors(steer: Steer, sets: Sequence[Vectors | Sae], info: Info) -> list[Part]:
+def _along_vectors(steer: Steer, sets: Sequence[Vectors | Sae], info: Info) -> list[SiteSteer]:
     assert steer.layers is not None
     component = check_site(steer.site)
     width = info.site_widths[component]
@@ -94,7 +97,7 @@ def _along_vectors(steer: Steer, sets: Sequence[Vectors | Sae], info: Info) -> l
         head_size = width // info.heads
         columns_by_heads = {(head,): slice(head * head_size, (head + 1) * head_size) for head in heads}
 
-    parts = []
+    site_steers = []
     for layer in model_layers(steer.layers, info.layers):
         row_layer = layer if steer.from_layer is None else steer.from_layer
         for own_heads, columns in columns_by_heads.items():
@@ -102,8 +105,8 @@ def _along_vectors(steer: Steer, sets: Sequence[Vectors | Sae], info: Info) -> l
             for row, vector in zip(rows, vectors, strict=True):
                 row[columns] = vector[row_layer, columns]
             alone = replace(steer, layers=[layer], heads=own_heads)
-            parts.append(Part(alone, Site(layer, component, own_heads), columns, rows))
-    return parts
+            site_steers.append(SiteSteer(alone, Site(layer, component, own_heads), columns, rows))
+    return site_steers
 
 
 def _vector_named(name: str, sets: Sequence[Vectors | Sae]) -> NDArray[np.float32]:

@@ -7,30 +7,30 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from steerline.client import Client
-from steerline.portable.doses import Fixed, with_absolute_doses
+from steerline.portable.doses import AbsoluteEdits, with_absolute_doses
 from steerline.portable.measuring import LiveEffect, Logprobs
-from steerline.portable.parts import Part
 from steerline.portable.replies import generate_replies
 from steerline.portable.request import Request
 from steerline.portable.result import Portable
+from steerline.portable.site_steers import SiteSteer
 from steerline.records import Info
 from steerline_data.layers import format_layers
 from steerline_data.vectors import combined_hash
 
 
 @dataclass(frozen=True)
-class Original:
+class MeasuredSteer:
     request: Request
     info: Info
     effect: LiveEffect
-    fixed: Fixed
+    absolute: AbsoluteEdits
 
     @classmethod
-    def measure(cls, client: Client, request: Request, parts: Sequence[Part]) -> "Original":
+    def measure(cls, client: Client, request: Request, site_steers: Sequence[SiteSteer]) -> "MeasuredSteer":
         replies = generate_replies(client, request)
         effect = LiveEffect.measure(client, request, replies)
-        fixed = with_absolute_doses(client, request, parts, replies)
-        return cls(request, client.info(), effect, fixed)
+        absolute = with_absolute_doses(client, request, site_steers, replies)
+        return cls(request, client.info(), effect, absolute)
 
     def compared_with(self, logprobs: Logprobs, path: Path, own_differences: Sequence[str]) -> Portable:
         """Returns the result whose replies have these logprobs, or refuses it if it keeps too little."""
@@ -52,7 +52,7 @@ class Original:
         """Returns what a file says of how it was made."""
         state_norms: list[JsonValue] = [
             {"layer": site.layer, "site": site.component, "heads": list(site.heads), "norm": norm}
-            for site, norm in self.fixed.state_norms
+            for site, norm in self.absolute.state_norms
         ]
         return {
             "model": self.info.model,
@@ -73,9 +73,9 @@ class Original:
         differences = []
         if narrower := sorted({repr(steer.positions) for steer in steers if steer.positions != "all"}):
             differences.append(f"It acts at every position, and the live steer at {' and '.join(narrower)}.")
-        if self.fixed.state_norms:
-            layers = sorted({site.layer for site, _ in self.fixed.state_norms})
-            norms = sorted(norm for _, norm in self.fixed.state_norms)
+        if self.absolute.state_norms:
+            layers = sorted({site.layer for site, _ in self.absolute.state_norms})
+            norms = sorted(norm for _, norm in self.absolute.state_norms)
             span = f"{norms[0]:.4g}" if len(norms) == 1 else f"{norms[0]:.4g} to {norms[-1]:.4g}"
             differences.append(
                 f"Its dose is absolute: the relative one times the states' median norm, {span} at "
