@@ -41,6 +41,15 @@ def writing(path: Path) -> Iterator[None]:
         ) from None
 
 
+def check_can_be_made(path: Path) -> None:
+    """Refuses a new path that lies under a file, or in a folder that cannot be written to. It writes nothing."""
+    nearest = next(parent for parent in path.absolute().parents if parent.exists())
+    if not nearest.is_dir():
+        raise CannotWrite(f"cannot write {path}: {nearest} is a file")
+    if not os.access(nearest, os.W_OK):
+        raise CannotWrite(f"cannot write {path}: there is no permission to write to {nearest}")
+
+
 async def in_thread(function: Callable[..., Result], *args: object) -> Result:
     """Runs file work off the event loop. If cancelled, waits for it, so that nothing closes a file under its writer."""
     task = asyncio.ensure_future(asyncio.to_thread(function, *args))

@@ -185,7 +185,7 @@ def test_an_export_that_keeps_too_little_is_refused_by_default(export, tmp_path)
         ([sl.Steer("a", [1]), sl.Steer("a", [1], positions="last")], {}, "steer 1 .* 'last', end with the prompt"),
         ([sl.Steer(sae=SAE, feature=1, op="clamp")], {}, "runs the SAE on every token"),
         ([], {}, "there is no steer"),
-        ([sl.Steer("a", [1])], {"min_kept": 80}, "a share from 0 to 1"),
+        ([sl.Steer("a", [1])], {"min_kept": 80}, "a share of at most 1"),
         ([sl.Steer("a", [1])], {"prompts": [sl.Prompt("a", steers=[sl.Steer("a", [1])])]}, "steers of its own"),
     ],
 )
@@ -228,7 +228,9 @@ def test_nothing_is_written_over_or_into_the_source(bake, export, tiny_model, tm
     source_files = set(tiny_model().iterdir())
     reasons = {
         tmp_path / "mine": r"holds something \(.notes\)",
-        tmp_path / "model.gguf": "is a file",
+        tmp_path / "mine/.notes": "is a file; choose",
+        tmp_path / "mine/.notes/baked": r"cannot write .*\.notes is a file",
+        tmp_path / "new.gguf": "for a control vector, export",
         tiny_model(): "holds something",
         tmp_path / "link/steered": "lies in the model's own folder",
     }
@@ -237,6 +239,8 @@ def test_nothing_is_written_over_or_into_the_source(bake, export, tiny_model, tm
             bake(steer, out=out)
     with pytest.raises(sl.SteerlineError, match="exists; delete it"):
         export(steer, out=tmp_path / "model.gguf")
+    with pytest.raises(sl.SteerlineError, match=r"\.notes is a file"):
+        export(steer, out=tmp_path / "mine/.notes/control.gguf")
     assert set(tiny_model().iterdir()) == source_files
     assert (tmp_path / "mine/.notes").read_text() == (tmp_path / "model.gguf").read_text() == "mine"
 

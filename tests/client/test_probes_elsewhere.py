@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -344,6 +345,21 @@ def test_what_extract_returns_predicts_from_the_midpoint(client, reference, site
     if site == "heads":
         with pytest.raises(sl.SteerlineError, match="all of a layer's heads together"):
             extracted.predict(client.capture(TOKEN_IDS[20:], site=site, heads=[1]))
+
+
+def test_a_steered_capture_is_read_alike_in_memory_and_from_a_folder(client, vectors, tmp_path):
+    steered = {"layers": [2], "steers": [sl.Steer("a", [1])], "vectors": vectors}
+    fitted = sl.fit(client.capture(TOKEN_IDS[:20], **steered), SIDES, folds=2)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        in_memory = fitted.predict(client.capture(TOKEN_IDS[20:], **steered))
+        from_a_folder = fitted.predict(client.capture(TOKEN_IDS[20:], out=tmp_path / "new", **steered))
+    assert_frame_equal(in_memory, from_a_folder, abs_tol=1e-4)
+
+
+def test_the_positive_label_may_be_named_by_another_word_for_it(probe):
+    dump = states_dump(NEW, {"side": NEW_SIDE.astype(int)})
+    assert_frame_equal(probe.evaluate(dump, "side", positive=False), probe.evaluate(dump, "side", positive=0))
 
 
 def test_a_score_on_the_fitted_prompts_is_called_too_high(client):

@@ -204,6 +204,7 @@ class HttpConformance:
     def test_a_preset_lists_its_monitors_in_the_order_of_the_readings(self, http):
         listed = [sl.Monitor(**monitor) for monitor in http.api.models.retrieve("guarded").monitors]
         assert listed == [sl.Monitor(**READ_ONLY), sl.Monitor(**THRESHOLD)]
+        assert http.api.models.retrieve(http.model).monitors == []
 
     @pytest.mark.parametrize("stream", [False, True])
     @pytest.mark.parametrize("route", ["completions", "chat"])

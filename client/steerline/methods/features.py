@@ -68,6 +68,7 @@ class FeatureMethods(Methods):
         dump = load(results) if isinstance(results, str | os.PathLike) else results
         dumps.check_has_features(dump)
         info = await self.runner.info()
+        checks.check_server(info)
         dumps.check_model(dump.manifest, info.model, info.revision)
         if sae:
             await asyncio.to_thread(dumps.check_sae, dump.manifest, sae, asked.features or ())

@@ -14,8 +14,10 @@ from steerline.portable.new_folder import check_new_folder, new_folder
 from steerline.portable.request import PortableOptions, Request
 from steerline.portable.result import Portable
 from steerline.portable.site_steers import site_steers_of
+from steerline_data.errors import SteerlineError
 from steerline_data.extras import require_extra
 from steerline_data.fixed_edits import Baker
+from steerline_data.readers.vectors.writable import is_gguf
 from steerline_data.steer import Steer
 
 RECORD = "steerline_bake.json"
@@ -37,6 +39,10 @@ def bake(
     request = Request.of("bake", steers, options)
     require_extra("server")
     folder = Path(out)
+    if is_gguf(folder):
+        raise SteerlineError(
+            f"bake writes a folder, and {folder} is named as a GGUF file; for a control vector, export"
+        )
     check_new_folder(folder)
     with client_of(model, **request.launch_options) as client:
         info = client.info()

@@ -16,6 +16,7 @@ from steerline.portable.result import Portable
 from steerline.portable.site_steers import SiteSteer, site_steers_of
 from steerline.records import Info
 from steerline_data.errors import SteerlineError
+from steerline_data.files import check_can_be_made
 from steerline_data.fixed_edits import Addition, FixedEdit
 from steerline_data.readers.vectors.gguf_files import write_gguf
 from steerline_data.readers.vectors.writable import is_gguf
@@ -69,6 +70,7 @@ def _check_new_file(path: Path) -> None:
         raise SteerlineError(f"a control vector's file ends in .gguf, and {path} does not")
     if path.exists():
         raise SteerlineError(f"{path} exists; delete it, or choose another name")
+    check_can_be_made(path)
 
 
 def _check_additions(site_steers: Sequence[SiteSteer]) -> None:

@@ -7,14 +7,18 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from steerline_data.errors import CannotWrite, SteerlineError
-from steerline_data.files import PARTIAL
+from steerline_data.files import PARTIAL, check_can_be_made
 from steerline_data.store.folder import locked
 
 
 def check_new_folder(folder: Path) -> None:
     """Refuses a path that `new_folder` could not fill. It writes nothing, so it can come before any work."""
-    if not folder.exists():
-        return
+    if folder.exists():
+        _check_can_be_replaced(folder)
+    check_can_be_made(folder.resolve())
+
+
+def _check_can_be_replaced(folder: Path) -> None:
     if not folder.is_dir():
         raise SteerlineError(f"{folder} is a file; choose a new or empty folder")
     if held := sorted(path.name for path in folder.iterdir()):

@@ -39,15 +39,15 @@ class Request:
     @classmethod
     def of(cls, function: str, steers: Sequence[Steer], options: PortableOptions) -> "Request":
         check_keywords(function, options, PortableOptions)
-        steers = listed(steers, Steer, "steers", "Steer objects")
+        steers = listed(steers, Steer, "steers", "Steer objects, such as a Tuned's `steers`")
         if not steers:
             raise SteerlineError(f"there is no steer to {function}; give steers (--steer or --tuned)")
         for number, steer in enumerate(steers):
             with error_context(f"steer {number} cannot be taken away"):
                 _check_same_for_every_token(steer)
         min_kept = options.get("min_kept", DEFAULT_MIN_KEPT)
-        if not isinstance(min_kept, Real) or not 0 <= min_kept <= 1:
-            raise SteerlineError(f"min_kept must be a share from 0 to 1, not {min_kept!r:.40}")
+        if not isinstance(min_kept, Real) or not min_kept <= 1:  # which NaN fails too
+            raise SteerlineError(f"min_kept must be a share of at most 1, not {min_kept!r:.40}")
         return cls(
             steers=steers,
             sets=distinct_sets(options.get("vectors"), [steer.sae for steer in steers]),

@@ -149,15 +149,18 @@ def target_as_fitted(column: "pl.Series", positive: object, numeric: bool, fitte
 
 def _positive_as_fitted(column: str, labels: list[str], named: object, fitted: Sides | None) -> str:
     """Returns the positive one of two labels: the one that is named, or else the one that means what it did."""
+    label_by_meaning = {_meaning(label): label for label in labels}
     if named is not None:
-        if as_label(named) not in labels:
-            raise SteerlineError(f"{column!r} has no label {as_label(named)!r}; {ask_for_positive(labels)}")
-        return as_label(named)
+        label = as_label(named)
+        if label in labels:
+            return label
+        if len(label_by_meaning) == 2 and _meaning(label) in label_by_meaning:
+            return label_by_meaning[_meaning(label)]
+        raise SteerlineError(f"{column!r} has no label {label!r}; {ask_for_positive(labels)}")
 
     sides = fitted or _YES_AND_NO
     if set(labels) == {sides.positive, sides.negative}:
         return sides.positive
-    label_by_meaning = {_meaning(label): label for label in labels}
     if len(label_by_meaning) == 2 and set(label_by_meaning) == {_meaning(sides.positive), _meaning(sides.negative)}:
         return label_by_meaning[_meaning(sides.positive)]
     if fitted is None:

@@ -45,7 +45,7 @@ def check_same_sae(fitted: Source, dumped: Source) -> None:
     if dumped.sae != fitted.sae:
         raise SteerlineError(
             f"the probe reads the features of the SAE {fitted.sae!r}, and the dump holds those of {dumped.sae!r}; "
-            "dump with the same SAE, under the same name"
+            f"dump with the same SAE, under the same name: Sae.load(PATH, {fitted.sae!r}), or --sae {fitted.sae}=PATH"
         )
     fitted_hashes = set(fitted.set_hashes)
     dumped_hashes = set(dumped.set_hashes)

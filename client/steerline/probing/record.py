@@ -49,7 +49,7 @@ class Source(_Stored, frozen=True):
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Source":
-        request = manifest.request
+        request = manifest.model_dump(mode="json")["request"]  # as a folder has it; in memory, its lists are tuples
         sae = request.get("encode")
         return cls(
             site=request.get("site", DEFAULT_SITE),

@@ -91,17 +91,15 @@ class Routes:
         await exchange.reply(self._described(exchange.backend, name))
 
     def _described(self, backend: Backend, name: str) -> ModelJson:
-        described: ModelJson = {
+        return {
             "id": name,
             "object": "model",
             "created": self._started,
             "owned_by": "steerline",
             "root": self._models.name,
             "max_model_len": backend.tokenizer.max_tokens,
+            "monitors": [monitor.describe() for monitor in self._models.by_name[name].monitors],
         }
-        if monitors := self._models.by_name[name].monitors:
-            described["monitors"] = [monitor.describe() for monitor in monitors]
-        return described
 
     async def _tokenize(self, exchange: Exchange) -> None:
         def tokenized() -> TokenizedJson:
