@@ -10,7 +10,7 @@ from steerline_data.cases import Preset
 from steerline_data.readers.cases import read_presets
 
 STEER = {"vector": "a", "layers": [1]}
-MONITORS = [{"vector": "a", "layer": 1, "above": 3.5}, {"sae": "s", "feature": 0}]
+MONITORS = [{"vector": "a", "layer": 1, "above": 3.5}, {"sae": "s", "feature": 0, "below": 1.5}]
 ROWS = [
     {"case": "steered", "steers": [STEER]},
     {"case": "watched", "monitors": MONITORS},
@@ -43,6 +43,7 @@ def test_presets_have_their_monitors_in_json_parquet_and_csv(tmp_path):
         ({"monitors": MONITORS[0]}, "line 1: monitors must be a list of monitors"),
         ({"monitors": [MONITORS[0] | {"abve": 1}]}, "line 1: monitor 0: a monitor has no field 'abve'"),
         ({"monitors": [{"vector": "a"}]}, "line 1: monitor 0: a layer is a whole number"),
+        ({"monitors": [MONITORS[0] | {"above": None}]}, "line 1: monitor 0: its threshold is null"),
         ({"monitors": []}, "line 1: steers must be a list"),
     ],
 )

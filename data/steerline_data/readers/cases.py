@@ -96,7 +96,13 @@ def _read_monitors(cell: object) -> list[Monitor]:
     monitors = []
     for index, fields in enumerate(given):
         with error_context(f"monitor {index}"):
-            monitors.append(monitor_from_fields(_without_nulls(fields)))
+            monitor = monitor_from_fields(_without_nulls(fields))
+            if not monitor.can_trip and ("above" in fields or "below" in fields):
+                raise SteerlineError(
+                    "its threshold is null, which is how pandas writes NaN, so it would never trip; give a number or, "
+                    "for readings alone, write the monitor in JSON without `above` and `below`"
+                )
+            monitors.append(monitor)
     return monitors
 
 
