@@ -17,7 +17,6 @@ from tokenizers import processors
 from typer.testing import CliRunner
 
 import steerline as sl
-from steerline.studies import running
 from steerline.studies.model_work import label_choices
 from steerline_analysis.run.jobs import rate_job, read_jobs
 from steerline_analysis.study.contrasts import contrasts_of
@@ -83,7 +82,7 @@ def launches(monkeypatch):
         asked.append(options)
         raise RunStopped
 
-    monkeypatch.setattr(running, "launch", launch)
+    monkeypatch.setattr("steerline.client.launch", launch)
     return asked
 
 

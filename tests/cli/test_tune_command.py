@@ -55,7 +55,8 @@ def test_each_flag_reaches_the_search_and_each_stage_is_shown(run, server, monke
 
     monkeypatch.setattr(sl.Client, "tune", tune)
     flags = ["--method", "train", "--method", "means", "--seed", 7, "--max-tokens", 9, "--judge", server.address]
-    printed = run("tune", "is gloomy", *flags, "--bos", "--template-option", "a=true", "--out", tmp_path / "a b")
+    flags += ["--portable", "--bos", "--template-option", "a=true"]
+    printed = run("tune", "is gloomy", *flags, "--out", tmp_path / "a b")
     assert asked == {
         "trait": sl.Trait("is gloomy"),
         "judge": server.address,
@@ -63,6 +64,7 @@ def test_each_flag_reaches_the_search_and_each_stage_is_shown(run, server, monke
         "out": tmp_path / "a b",
         "seed": 7,
         "max_tokens": 9,
+        "portable": True,
         "template_options": {"a": True},
         "bos": True,
     }

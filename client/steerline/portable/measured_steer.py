@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from steerline.client import Client
-from steerline.portable.doses import AbsoluteEdits, with_absolute_doses
+from steerline.portable.doses import AbsoluteEdits, StateNorm, with_absolute_doses
 from steerline.portable.measuring import LiveEffect, Logprobs
 from steerline.portable.replies import generate_replies
 from steerline.portable.request import Request
@@ -74,13 +74,15 @@ class MeasuredSteer:
         if narrower := sorted({repr(steer.positions) for steer in steers if steer.positions != "all"}):
             differences.append(f"It acts at every position, and the live steer at {' and '.join(narrower)}.")
         if self.absolute.state_norms:
-            layers = sorted({site.layer for site, _ in self.absolute.state_norms})
-            norms = sorted(norm for _, norm in self.absolute.state_norms)
-            span = f"{norms[0]:.4g}" if len(norms) == 1 else f"{norms[0]:.4g} to {norms[-1]:.4g}"
-            differences.append(
-                f"Its dose is absolute: the relative one times the states' median norm, {span} at "
-                f"{'layer' if len(layers) == 1 else 'layers'} {format_layers(layers)}."
-            )
+            differences.append(_absolute_dose_in_words(self.absolute.state_norms))
         if any(steer.keep_norm for steer in steers):
             differences.append("It does not keep the states' norms.")
         return differences
+
+
+def _absolute_dose_in_words(state_norms: Sequence[StateNorm]) -> str:
+    layers = sorted({state_norm.site.layer for state_norm in state_norms})
+    where = f"layer {layers[0]}" if len(layers) == 1 else f"layers {format_layers(layers)}"
+    norms = sorted(state_norm.norm for state_norm in state_norms)
+    how_large = f"{norms[0]:.4g}" if len(norms) == 1 else f"{norms[0]:.4g} to {norms[-1]:.4g}"
+    return f"Its dose is absolute: the relative one times the states' median norm, {how_large} at {where}."
