@@ -59,7 +59,7 @@ class Environment:
         calls = [
             ["score", questions, *choices, *vectors, *steer, "--out", "scores.parquet"],
             ["sweep", questions, *choices, *vectors, "--alphas=-4,4", "--positions", "last", "--out", "sweep"],
-            ["dump", facts, "--layers", "1-2", "--out", "acts"],
+            ["dump", facts, "--layers", "1-2", "--keep", "true", "--out", "acts"],
             ["generate", questions, *vectors, *steer, *monitor, "--max-tokens", 8, "--out", "answers.parquet"],
             ["calibrate", EXAMPLES / "monitor_texts.csv", *vectors, *monitor, *labels, "--positions", "1:"],
             STUDY,
@@ -69,6 +69,11 @@ class Environment:
             printed = {}
             for command, *arguments in calls:
                 printed[command] = self.run("steerline", command, *arguments, "--server", server.address)
+
+        assert "AUROC" in self.run("steerline", "vectors", "evaluate", "truth.safetensors", "acts", "--target", "true")
+        for command, out in {"export": "truth.gguf", "bake": "baked"}.items():
+            measured_on = ["--prompt", "The cat sat on"]
+            assert " keeps " in self.run("steerline", command, model, *vectors, *steer, *measured_on, "--out", out)
 
         for results in ("scores.parquet", "sweep/*.parquet", "acts/*.parquet", "answers.parquet"):
             assert len(pl.read_parquet(self.folder / results)) >= len(questions.read_text().splitlines())
