@@ -47,6 +47,7 @@ def reading_of(monitor: Monitor) -> "pl.Expr":
 
     if monitor.feature is None:
         return pl.col("projection")
+    # The feature's place in the row's list, which is null where it is not active.
     place = pl.col("features").list.eval(pl.element().index_of(monitor.feature)).list.first()
     return pl.col("activations").list.get(place).fill_null(0)
 

@@ -4,9 +4,9 @@ probing/examples.py says what an example and `index` are.
 """
 
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from steerline.chance import balanced_count
 from steerline.fitted import Fitted
 from steerline.near_copies import near_copies_by_state, state_hashes
 from steerline.probing import examples
-from steerline.probing.examples import Column, Target
+from steerline.probing.examples import Column, Examples, Target
 from steerline.probing.features import FeatureProbe
 from steerline.probing.record import ProbeRecord, Source, StoredProbe, row_hash
 from steerline.probing.states import heads_in
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from scipy.sparse import csr_matrix
 
     from steerline.probes import ValidatedProbe
+
+    _States: TypeAlias = NDArray[np.float32] | csr_matrix  # [examples, width], which is sparse for features
 
 _BYTES_AT_ONCE = 1 << 30
 _ALL_ALIKE = "the states are the same whatever the target is"
@@ -46,7 +48,7 @@ class _Problem:
     groups_are_named: bool
     folds: Sequence[Fold]
 
-    def probe_of(self, states: "NDArray[np.float32] | csr_matrix") -> "ValidatedProbe":
+    def probe_of(self, states: "_States") -> "ValidatedProbe":
         """Fits and cross-validates a probe of `states` [examples, width]."""
         from steerline.probes import LabelledStates, cross_validated
 
@@ -99,17 +101,20 @@ def fit(
     if method not in METHODS:
         raise SteerlineError(f"method {method!r:.40} is unknown; use one of {', '.join(METHODS)}")
     examples.check_is_dump(results, "fit")
-    prompts = results.manifest.rows
-    whole_index = examples.read_index(results)
-    usable = examples.clear_of_the_sink(whole_index)
-    index = whole_index.filter(usable)
-    labels = examples.target_to_fit(examples.read_column(index, target, prompts), positive, numeric=method == "ridge")
+    dumped = Examples.of(results)
+    labels = examples.target_to_fit(dumped.column(target), positive, numeric=method == "ridge")
+    given_groups = dumped.groups(groups)
+    features = _read_features(results, dumped.usable) if results.manifest.sae_name else None
 
-    given_groups = index["row"] if groups is None else examples.read_column(index, groups, prompts)
-    linked = _link_exact_copies(results, index, usable, given_groups)
+    def states_at(layer: int) -> "_States":
+        """Returns the examples' states at a layer. A dump of features has only one, which is in memory already."""
+        return features.activations if features else results.states([layer])[dumped.usable, 0]
+
+    layers = examples.layers_of(results)
+    linked = _link_exact_copies(dumped.table, given_groups, lambda: states_at(layers[-1]))
     splits = split_by_group(labels.values, linked, folds, seed)
     if groups is None:
-        with_near_copies = _link_near_copies(results, index, usable, linked)
+        with_near_copies = _link_near_copies(dumped.table, linked, states_at(layers[len(layers) // 2]))
         try:
             splits = split_by_group(labels.values, with_near_copies, folds, seed)
         except SteerlineError:
@@ -119,54 +124,42 @@ def fit(
                 stacklevel=1,
             )
 
-    problem = _Problem(results, usable, method, labels, linked, groups_are_named=groups is not None, folds=splits)
+    problem = _Problem(
+        results, dumped.usable, method, labels, linked, groups_are_named=groups is not None, folds=splits
+    )
     if not name:
         name = target if isinstance(target, str) else "direction"
-    fitted = _fit_features(problem) if results.manifest.request.get("encode") else _fit_layers(problem, name)
+    fitted = _fit_features(problem, features) if features else _fit_layers(problem, name)
     fitted.warn_of_chance()
     return fitted
 
 
 def _link_exact_copies(
-    results: Results, index: "pl.DataFrame", usable: NDArray[np.bool_], groups: "pl.Series"
+    index: "pl.DataFrame", groups: "pl.Series", read_last_layer: "Callable[[], _States]"
 ) -> NDArray[np.int64]:
     """Returns each example's group, with the groups that share a prompt joined.
 
     A prompt that is in the dump twice would otherwise be on both sides of a fold. A dump has no texts, so where each
     prompt has one state, its copies are known by their states at the last layer.
     """
-    prompts: Sequence[Hashable]
+    prompts: Sequence[Hashable] = index["row"].to_list()
     if index["row"].is_unique().all():
-        last_layer = examples.layers_of(results)[-1]
-        prompts = state_hashes(_read_layer(results, last_layer, usable))
-    else:
-        prompts = index["row"].to_list()
+        prompts = state_hashes(read_last_layer())
     return linked_groups(
         [[("group", group), ("prompt", prompt)] for group, prompt in zip(groups, prompts, strict=True)]
     )
 
 
-def _link_near_copies(
-    results: Results, index: "pl.DataFrame", usable: NDArray[np.bool_], groups: NDArray[np.int64]
-) -> NDArray[np.int64]:
+def _link_near_copies(index: "pl.DataFrame", groups: NDArray[np.int64], states: "_States") -> NDArray[np.int64]:
     """Returns each example's group, with the groups of near copies joined.
 
-    Prompts are compared by the state of their last example, at the dump's middle layer.
+    Prompts are compared by the state of their last example. `states` are those at the dump's middle layer.
     """
-    layers = examples.layers_of(results)
-    states = _read_layer(results, layers[len(layers) // 2], usable)
     prompt_of_example = np.unique_inverse(index["row"].to_numpy()).inverse_indices
     last_example = np.zeros(prompt_of_example.max() + 1, np.int64)  # [prompts]
     np.maximum.at(last_example, prompt_of_example, np.arange(len(index)))
     copies = near_copies_by_state(states[last_example])[prompt_of_example]
     return linked_groups([[("group", group), ("copy", copy)] for group, copy in zip(groups, copies, strict=True)])
-
-
-def _read_layer(results: Results, layer: int, usable: NDArray[np.bool_]) -> "NDArray[np.float32] | csr_matrix":
-    """Returns the examples' states at one layer, or their features: [examples, width]."""
-    if results.manifest.request.get("encode"):
-        return _read_features(results, usable).activations
-    return results.states([layer])[usable, 0]
 
 
 def _read_features(results: Results, usable: NDArray[np.bool_]) -> _ActiveFeatures:
@@ -201,20 +194,19 @@ def _fit_layers(problem: _Problem, name: str) -> Fitted:
     return Fitted({name: directions}, problem.metadata(parts), site=manifest.request.get("site", DEFAULT_SITE))
 
 
-def _fit_features(problem: _Problem) -> FeatureProbe:
+def _fit_features(problem: _Problem, active: _ActiveFeatures) -> FeatureProbe:
     """Returns the probe of a dump of features, with the table of what each adds to it."""
     import polars as pl
 
     from steerline.probes import mean_state
 
-    numbers, activations = _read_features(problem.results, problem.usable)
-    probe = problem.probe_of(activations)
+    probe = problem.probe_of(active.activations)
     if not probe.direction.any():
         raise SteerlineError(_ALL_ALIKE)
     weights = (probe.scale * probe.direction).astype(np.float32)  # [features]
 
     # The output's covariance with the target is the sum of each feature's, times its weight.
-    activations = activations.astype(np.float64)
+    activations = active.activations.astype(np.float64)
     target = problem.target.values.astype(np.float64)
     covariances = activations.T @ (target - target.mean()) / len(target)  # [features]
     contributions = weights * covariances
@@ -222,7 +214,7 @@ def _fit_features(problem: _Problem) -> FeatureProbe:
     spreads = np.sqrt(variances.clip(0)) * target.std()
     features = pl.DataFrame(
         {
-            "feature": numbers,
+            "feature": active.numbers,
             "share": contributions / contributions.sum(),
             "weight": weights,
             "correlation": np.divide(covariances, spreads, out=np.zeros_like(spreads), where=spreads > 0),
@@ -249,11 +241,7 @@ def _stored_probe(probe: "ValidatedProbe", layer: int, head: int | None, row: ND
 
 def _states_by_layer(results: Results, count: int) -> Iterator[tuple[int, NDArray[np.float32]]]:
     """Yields each layer with its states [count, width], reading as many layers at once as `_BYTES_AT_ONCE` holds."""
-    import polars as pl
-
-    activation = results.scan().collect_schema()["activation"]
-    assert isinstance(activation, pl.Array)
-    layer_bytes = count * activation.size * np.dtype(np.float32).itemsize
+    layer_bytes = count * examples.state_width(results) * np.dtype(np.float32).itemsize
     at_once = max(_BYTES_AT_ONCE // layer_bytes, 1)
     layers: list[int] = list(results.manifest.request["layers"])
     for start in range(0, len(layers), at_once):

@@ -137,7 +137,7 @@ def _first_component(examples: LabelledStates) -> LinearProbe:
         return _threshold_at_midpoint(np.ones(1), examples)
     groups = examples.groups
     if groups is None or set(groups[examples.positive]) != set(groups[~examples.positive]):
-        groups = np.zeros(count, np.int64)
+        groups = np.zeros(count, np.int64)  # all are one group, and so are centred together
     _, group_of_example, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     membership = sparse.csr_matrix((np.ones(count), (np.arange(count), group_of_example)))  # [examples, groups]
     means = sparse.diags(1 / sizes) @ membership.T @ states  # [groups, width]

@@ -20,7 +20,7 @@ from steerline_data.field_types import (
 )
 from steerline_data.generating import Monitor
 from steerline_data.layers import GridLayerSpec, LayerSpec, model_layers, parse_grid_layers, parse_layers
-from steerline_data.sae import Sae, feature_name
+from steerline_data.sae import feature_name, name_of
 from steerline_data.sites import DEFAULT_SITE, check_heads, described_site
 from steerline_data.steer import OpName, ScaleName, Steer, SteerList
 from steerline_data.validation import checked_as, list_of, listed, record, refusal, such_that, tuple_of
@@ -190,7 +190,7 @@ class Cases:
 
     @property
     def sae_name(self) -> str | None:
-        return self.sae.name if isinstance(self.sae, Sae) else self.sae
+        return name_of(self.sae)
 
     @property
     def prompted(self) -> list[PromptedCase]:

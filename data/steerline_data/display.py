@@ -26,5 +26,10 @@ def shade(share: float) -> str:
     return f"rgb({red},{green},{blue})"
 
 
+def shaded_style(share: float) -> str:
+    """Returns rich's style for a token on that `shade`."""
+    return f"black on {shade(share)}"
+
+
 def _escaped(match: re.Match[str]) -> str:
     return repr(match[0])[1:-1]

@@ -25,7 +25,7 @@ from steerline_data.field_types import (
     checked_float,
     not_a_float32,
 )
-from steerline_data.sae import Sae, feature_name
+from steerline_data.sae import feature_name, name_of
 from steerline_data.sites import DEFAULT_SITE, check_heads, described_site
 from steerline_data.validation import checked_as, list_of, record, refusal, such_that
 
@@ -84,7 +84,7 @@ class Monitor:
     @property
     def encoder(self) -> str | None:
         """Names the SAE whose encoder the monitor runs, if any."""
-        return self.sae.name if isinstance(self.sae, Sae) else self.sae
+        return name_of(self.sae)
 
     @property
     def name(self) -> str:

@@ -102,6 +102,7 @@ class Sae:
         return self.hash_if_named(self.name)
 
     def hash_if_named(self, name: str) -> str:
+        """Returns the `hash` that it would have under another name, such as the one that a dump records."""
         return hashlib.sha256(f"{self.content} {name}".encode()).hexdigest()
 
     def _to_bytes(self) -> bytes:
@@ -114,6 +115,11 @@ class Sae:
         except pydantic.ValidationError as error:
             raise SteerlineError(f"the SAE's settings are not understood ({error})") from None
         return cls(weights, settings, metadata.get("name"))
+
+
+def name_of(sae: Sae | str | None) -> str | None:
+    """Returns the name in a field that holds an SAE or only names one."""
+    return sae.name if isinstance(sae, Sae) else sae
 
 
 def feature_name(sae: str, feature: int) -> str:

@@ -33,7 +33,7 @@ from steerline_data.generating import Monitor, Sampling
 from steerline_data.json_values import json_copy
 from steerline_data.layers import INDEX_LIMIT, model_layers
 from steerline_data.positions import Positions, Spans, parse_positions
-from steerline_data.sae import Sae
+from steerline_data.sae import name_of
 from steerline_data.sites import DEFAULT_SITE, STREAM, check_heads, described_site, space_of
 from steerline_data.steer import Steer, SteerList
 from steerline_data.validation import checked_as, list_of, record, refusal, such_that
@@ -170,7 +170,7 @@ class CaptureSpec(ScoreSpec):
 
     @property
     def sae_name(self) -> str | None:
-        return self.encode.name if isinstance(self.encode, Sae) else self.encode
+        return name_of(self.encode)
 
     def parsed_positions(self) -> Positions:
         return parse_positions(self.where, skip_sink=bool(self.pool))

@@ -27,7 +27,7 @@ from steerline_data.field_types import (
 )
 from steerline_data.layers import model_layers
 from steerline_data.positions import Positions, parse_positions
-from steerline_data.sae import Sae
+from steerline_data.sae import name_of
 from steerline_data.sites import DEFAULT_SITE, check_heads, described_site
 from steerline_data.validation import checked_as, list_of, one_of, record, refusal, such_that
 
@@ -113,7 +113,7 @@ class Steer:
 
     @property
     def sae_name(self) -> str | None:
-        return self.sae.name if isinstance(self.sae, Sae) else self.sae
+        return name_of(self.sae)
 
     @property
     def encoder(self) -> str | None:

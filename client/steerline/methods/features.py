@@ -111,7 +111,7 @@ class FeatureMethods(Methods):
             return _without_tokens("a dump of format 2 does not identify its SAE; make the dump again")
         if "lens" not in info.readouts:
             return _without_tokens(f"the {info.engine} engine has no lens; use the torch engine")
-        name = sae.name if sae else manifest.request["encode"]
+        name = sae.name if sae else manifest.sae_name
         sets = [sae] if sae else []
         checks.check_sets(info, sets)
         request = pb.LensRequest(
@@ -158,7 +158,7 @@ def _sets_to_hold(info: Info, manifest: Manifest) -> list[str]:
     started with none but those, its SAE of that name is the dump's. Otherwise it must have them all.
     """
     recorded = set(manifest.set_hashes)
-    if manifest.request["encode"] in info.saes and recorded.issuperset(info.vectors_hash.split("+")):
+    if manifest.sae_name in info.saes and recorded.issuperset(info.vectors_hash.split("+")):
         return []
     return sorted(recorded)
 

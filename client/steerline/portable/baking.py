@@ -50,7 +50,8 @@ def bake(
         baker.check_outside(folder)
         site_steers = site_steers_of(client, request)
         # Whether the weights can express an edit does not depend on its dose, which takes longer to find.
-        baker.check([edit for site_steer in site_steers for edit in site_steer.fixed_edits(state_norm=1)])
+        at_any_dose = [edit for site_steer in site_steers for edit in site_steer.fixed_edits(state_norm=1)]
+        baker.check(at_any_dose)
         measured = MeasuredSteer.measure(client, request, site_steers)
 
     with new_folder(folder) as unfinished:

@@ -71,7 +71,8 @@ class MeasuredSteer:
     def _differences(self) -> list[str]:
         steers = self.request.steers
         differences = []
-        if narrower := sorted({repr(steer.positions) for steer in steers if steer.positions != "all"}):
+        narrower = sorted({repr(steer.positions) for steer in steers if steer.positions != "all"})
+        if narrower:
             differences.append(f"It acts at every position, and the live steer at {' and '.join(narrower)}.")
         if self.absolute.state_norms:
             differences.append(_absolute_dose_in_words(self.absolute.state_norms))

@@ -76,7 +76,8 @@ def generate_replies(client: Client, request: Request) -> list[Reply]:
 def _neutral_prompts(client: Client) -> list[Prompt]:
     """Returns some of `tune`'s questions: as chats or, for a model without a chat template, as texts."""
     every_question = neutral_questions()
-    questions = every_question[:: len(every_question) // _QUESTIONS][:_QUESTIONS]
+    step = len(every_question) // _QUESTIONS  # so that they come from all over the list
+    questions = every_question[::step][:_QUESTIONS]
     chats = [chat(question) for question in questions]
     try:
         client.tokenize(chats)

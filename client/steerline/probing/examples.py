@@ -35,6 +35,27 @@ class Target(NamedTuple):
     """The labels, unless the column held numbers that are taken as they are."""
 
 
+class Examples(NamedTuple):
+    """A dump's states that a probe is fitted to or scored on: all but those at position 0."""
+
+    table: "pl.DataFrame"  # their rows of the `index`
+    usable: NDArray[np.bool_]  # [the dump's states at one layer]: which of them are examples
+    prompts: int  # in the dump
+
+    @classmethod
+    def of(cls, results: Results) -> "Examples":
+        whole_index = read_index(results)
+        usable = clear_of_the_sink(whole_index)
+        return cls(whole_index.filter(usable), usable, results.manifest.rows)
+
+    def column(self, given: Column) -> "pl.Series":
+        return _read_column(self.table, given, self.prompts)
+
+    def groups(self, given: Column | None) -> "pl.Series":
+        """Returns each example's group, which by default is its prompt."""
+        return self.table["row"] if given is None else self.column(given)
+
+
 def check_is_dump(results: object, call: str) -> None:
     """Refuses anything but a dump of states or of an SAE's features."""
     if not isinstance(results, Results):
@@ -53,10 +74,19 @@ def layers_of(results: Results) -> list[int]:
     return list(results.manifest.request["layers"]) or [results.scan().select("layer").head(1).collect().item()]
 
 
+def state_width(results: Results) -> int:
+    """Returns the width of a dump's states, without reading any."""
+    import polars as pl
+
+    activation = results.scan().collect_schema()["activation"]
+    assert isinstance(activation, pl.Array)
+    return activation.size
+
+
 def read_index(results: Results) -> "pl.DataFrame":
     import polars as pl
 
-    readings = _FEATURE_READINGS if results.manifest.request.get("encode") else ["activation"]
+    readings = _FEATURE_READINGS if results.manifest.sae_name else ["activation"]
     at_one_layer = results.scan().filter(pl.col("layer") == layers_of(results)[0])
     return at_one_layer.drop(readings, strict=False).collect()
 
@@ -92,7 +122,7 @@ def feature_matrix(rows: "pl.DataFrame", features: NDArray[np.int32]) -> "csr_ma
     return csr_matrix((activation[known], (row[known], column)), shape=(len(rows), len(features)))
 
 
-def read_column(index: "pl.DataFrame", given: Column, prompts: int) -> "pl.Series":
+def _read_column(index: "pl.DataFrame", given: Column, prompts: int) -> "pl.Series":
     """Returns a value for each example, from a kept column's name or from a value for each prompt."""
     import polars as pl
 

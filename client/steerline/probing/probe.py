@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from steerline.chance import chance_warning
 from steerline.probing import examples, matching
-from steerline.probing.examples import Column, Target
+from steerline.probing.examples import Column, Examples, Target
 from steerline.probing.record import HeldOut, ProbeRecord, Source, scores_table
 from steerline_data.errors import ChanceWarning, SteerlineError, error_context
 from steerline_data.store.results import Results
@@ -174,27 +174,21 @@ class Probe(ABC):
         """Returns the rows of one checked dump."""
         import polars as pl
 
-        whole_index = examples.read_index(results)
-        usable = examples.clear_of_the_sink(whole_index)
-        index = whole_index.filter(usable)
-        prompts = results.manifest.rows
+        tested = Examples.of(results)
         numeric = self.record is not None and self.record.metric == "r2"
         fitted_sides = self.record.sides if self.record else None
-        labels = examples.target_as_fitted(
-            examples.read_column(index, target, prompts), positive, numeric, fitted_sides
-        )
-        given_groups = index["row"] if groups is None else examples.read_column(index, groups, prompts)
-        group_of_example = (given_groups.rank("dense") - 1).to_numpy().astype(np.int64)
+        labels = examples.target_as_fitted(tested.column(target), positive, numeric, fitted_sides)
+        group_of_example = (tested.groups(groups).rank("dense") - 1).to_numpy().astype(np.int64)
 
         places, values = self._outputs(results)
         scores = [
-            _scores(labels, outputs[usable], group_of_example, place.held_out)
+            _scores(labels, outputs[tested.usable], group_of_example, place.held_out)
             for place, outputs in zip(places, values.T, strict=True)
         ]
         return _table_of_places(places).select(
             pl.lit(name).alias("set"),
             pl.all(),
-            pl.lit(len(index), pl.Int64).alias("states"),
+            pl.lit(len(tested.table), pl.Int64).alias("states"),
             pl.lit(labels.sides.positive if labels.sides else None, pl.String).alias("positive"),
             *pl.DataFrame(scores, schema=dict.fromkeys(scores[0], pl.Float64)),
         )

@@ -50,7 +50,6 @@ class Source(_Stored, frozen=True):
     @classmethod
     def of(cls, manifest: Manifest) -> "Source":
         request = manifest.model_dump(mode="json")["request"]  # as a folder has it; in memory, its lists are tuples
-        sae = request.get("encode")
         return cls(
             site=request.get("site", DEFAULT_SITE),
             positions=request.get("positions", "last"),
@@ -59,8 +58,8 @@ class Source(_Stored, frozen=True):
             template_options=request.get("template_options") or {},
             steers=request.get("steers", []),
             input_hash=manifest.input_hash,
-            sae=sae,
-            set_hashes=manifest.set_hashes if sae else [],
+            sae=manifest.sae_name or None,
+            set_hashes=manifest.set_hashes if manifest.sae_name else [],
         )
 
     def describe(self) -> str:
@@ -163,8 +162,15 @@ def scores_table(record: ProbeRecord | None) -> "pl.DataFrame":
     rows = []
     if record is not None:
         rows = [
-            (part.layer, part.head, record.metric, part.held_out.score, part.held_out.auroc, part.norm)
+            {
+                "layer": part.layer,
+                "head": part.head,
+                "metric": record.metric,
+                "score": part.held_out.score,
+                "auroc": part.held_out.auroc,
+                "norm": part.norm,
+            }
             for part in record.parts
         ]
-    table = pl.DataFrame(rows, schema, orient="row")
+    table = pl.DataFrame(rows, schema)
     return table.drop("head") if table["head"].is_null().all() else table

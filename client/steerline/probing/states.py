@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from steerline.probing.examples import state_width
 from steerline.probing.probe import ROWS_AT_ONCE, Outputs, Place
 from steerline_data.errors import SteerlineError
 from steerline_data.layers import format_layers
@@ -31,10 +32,8 @@ def heads_in(manifest: Manifest) -> list[int]:
 
 def check_same_site(site: str | None, hidden: int, results: Results) -> None:
     """Refuses a dump of features, of another site than the set's if it records one, or of another width."""
-    import polars as pl
-
     manifest = results.manifest
-    if sae := manifest.request.get("encode"):
+    if sae := manifest.sae_name:
         raise SteerlineError(
             f"the probe reads states, and the dump holds the features of the SAE {sae!r}; dump without --encode"
         )
@@ -43,9 +42,7 @@ def check_same_site(site: str | None, hidden: int, results: Results) -> None:
         raise SteerlineError(
             f"the probe was fitted at the site {site!r}, and the dump is of {dumped_site!r}; dump with --site {site}"
         )
-    activation = results.scan().collect_schema()["activation"]
-    assert isinstance(activation, pl.Array)
-    width = activation.size
+    width = state_width(results)
     if manifest.model_heads:
         width = width // len(heads_in(manifest)) * manifest.model_heads
     if width != hidden:

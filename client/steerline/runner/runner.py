@@ -80,7 +80,9 @@ class Runner:
 
 
 def _sets_of(spec: Spec, steers: Sequence[Steer], vectors: VectorSets) -> tuple[Vectors | Sae, ...]:
-    saes_or_names = [steer.sae for steer in steers] + [monitor.sae for monitor in monitors_of(spec)]
+    """Returns the sets that are given, and the SAEs in the call's steers, monitors and `encode`."""
+    saes_or_names = [steer.sae for steer in steers]
+    saes_or_names += [monitor.sae for monitor in monitors_of(spec)]
     if isinstance(spec, CaptureSpec):
         saes_or_names.append(spec.encode)
     return distinct_sets(vectors, saes_or_names)

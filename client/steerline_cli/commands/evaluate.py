@@ -38,8 +38,7 @@ def evaluate(
     fitted = sl.Fitted.load(probe, name=name)
     if any_model:
         fitted = fitted.for_any_model()
-    names_differ = len({dump.name for dump in dumps if dump.name}) == len(dumps)
-    sets = {dump.name if names_differ else str(dump): sl.load(dump) for dump in dumps}
+    sets = {set_name: sl.load(dump) for set_name, dump in zip(_set_names(dumps), dumps, strict=True)}
     scores = fitted.evaluate(sets, target, positive=positive, groups=group_column)
     for rows in scores.partition_by("set"):
         _print_set(rows)
@@ -49,6 +48,14 @@ def evaluate(
     if plot:
         sl.plot(scores, plot)
         echo(f"Wrote {plot}")
+
+
+def _set_names(dumps: list[Path]) -> list[str]:
+    """Returns the folders' own names or, unless each has one that no other has, their paths."""
+    names = [dump.name for dump in dumps]
+    if all(names) and len(set(names)) == len(names):
+        return names
+    return [str(dump) for dump in dumps]
 
 
 def _print_set(rows: "pl.DataFrame") -> None:

@@ -40,7 +40,7 @@ def fit(
 
     states = sl.load(dump)
     request = states.manifest.request
-    if out and request.get("encode"):
+    if out and states.manifest.sae_name:
         check_writable(out, features.SPACE)
     elif out:
         check_vectors_out(out, request.get("site", DEFAULT_SITE), request.get("layers") or "all")

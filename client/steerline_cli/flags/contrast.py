@@ -39,7 +39,9 @@ def read_contrast(
         groups = labelled.groups(group_column)
         is_positive = np.array(labelled.positive)
         labels = labelled.table.column(label_column)
-        sides = Sides(positive=as_label(labels[is_positive.argmax()]), negative=as_label(labels[is_positive.argmin()]))
+        a_positive_row = labelled.positive.index(True)
+        a_negative_row = labelled.positive.index(False)
+        sides = Sides(positive=as_label(labels[a_positive_row]), negative=as_label(labels[a_negative_row]))
         return Contrast(
             labelled.prompts, is_positive, paired=False, skipped=labelled.skipped, groups=groups, sides=sides
         )

@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Self, TypedDict
+from typing import TYPE_CHECKING, Annotated, Self
 
 from typer import Option
 
@@ -12,6 +12,7 @@ from steerline_data.extras import require_extra
 
 if TYPE_CHECKING:
     import steerline as sl
+    from steerline.client import LaunchOptions
 
 Dtype = Annotated[
     str | None,
@@ -20,15 +21,6 @@ Dtype = Annotated[
 Engine = Annotated[str | None, Option("--engine", help="torch or vllm.")]
 Device = Annotated[str | None, Option("--device", help="cpu, cuda, cuda:1, mps. Default: an accelerator, if any.")]
 Revision = Annotated[str | None, Option("--revision", help="A hub model's branch, tag or commit. Default: main.")]
-
-
-class LaunchKeywords(TypedDict):
-    """The keywords of `steerline.launch`."""
-
-    dtype: str | None
-    device: str | None
-    engine: str | None
-    revision: str | None
 
 
 @dataclass(frozen=True)
@@ -47,8 +39,8 @@ class ModelFlags:
     revision: Revision = None
 
     @property
-    def launch_keywords(self) -> LaunchKeywords:
-        return LaunchKeywords(dtype=self.dtype, device=self.device, engine=self.engine, revision=self.revision)
+    def launch_keywords(self) -> "LaunchOptions":
+        return {"dtype": self.dtype, "device": self.device, "engine": self.engine, "revision": self.revision}
 
     def resuming(self, folder: Path | None) -> Self:
         """Returns flags that load the commit which `folder` began with, unless --revision names another."""

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from steerline import Monitor, Prompt, Steer, Token
-from steerline_data.display import shade, visible
+from steerline_data.display import shaded_style, visible
 from steerline_data.features.report import Features
 from steerline_data.features.text import as_text
 from steerline_data.prompt import message_text
@@ -70,12 +70,12 @@ class _ColourScale:
 
     def style(self, token: Token) -> str:
         if self.highest == self.lowest:
-            return _shade(0)
-        return _shade((token.readings[0] - self.lowest) / (self.highest - self.lowest))
+            return shaded_style(0)
+        return shaded_style((token.readings[0] - self.lowest) / (self.highest - self.lowest))
 
     def legend(self, monitor: Monitor) -> Text:
         name = visible(monitor.name if monitor.sae else f"{monitor.name} at layer {monitor.layer}")
-        swatches = [("  ", _shade(share)) for share in _LEGEND_SHARES]
+        swatches = [("  ", shaded_style(share)) for share in _LEGEND_SHARES]
         return Text.assemble(f"{name}: {self.lowest:.3g} ", *swatches, f" {self.highest:.3g}")
 
 
@@ -110,10 +110,6 @@ def _styled_text(prefill: str, column: TextColumn, monitors: Sequence[Monitor], 
             reading = token.readings[token.monitor]
             text.append(visible(f" [stopped: {name} read {reading:.3g}]"), "bold")
     return text
-
-
-def _shade(share: float) -> str:
-    return f"black on {shade(share)}"
 
 
 def show_features(features: Features) -> None:

@@ -16,7 +16,7 @@ def check_has_features(dump: Results) -> None:
     if not isinstance(dump, Results):
         raise SteerlineError(f"give what `capture` or `load` returned, or a dump's folder; not {type(dump).__name__}")
     manifest = dump.manifest
-    if not manifest.request.get("encode"):
+    if not manifest.sae_name:
         raise SteerlineError(
             f"this {manifest.kind} holds no SAE's features; make a dump with encode= (--encode) and {_EVERY_POSITION}"
         )
@@ -56,7 +56,7 @@ def identifies_its_sae(manifest: Manifest) -> bool:
 
 def check_sae(manifest: Manifest, sae: Sae, features: Sequence[int]) -> None:
     """Refuses an SAE other than the dump's, whatever its name is now, and a feature that it lacks."""
-    name = manifest.request["encode"]
+    name = manifest.sae_name
     if identifies_its_sae(manifest) and sae.hash_if_named(name) not in manifest.set_hashes:
         raise SteerlineError(
             f"this SAE is not the one that the dump was made with, {name!r}; give the same files, and load them with "
@@ -68,7 +68,7 @@ def check_sae(manifest: Manifest, sae: Sae, features: Sequence[int]) -> None:
 
 def title(dump: Results) -> str:
     site, layer = dump.scan().select("site", "layer").head(1).collect().row(0)
-    return f"Features of {dump.manifest.request['encode']}, at {site} of layer {layer} in {dump.manifest.model}"
+    return f"Features of {dump.manifest.sae_name}, at {site} of layer {layer} in {dump.manifest.model}"
 
 
 def notes(manifest: Manifest, totals: Totals) -> list[str]:

@@ -52,8 +52,18 @@ class Features(Mapping[int, Feature]):
                 "promotes": pl.List(pl.String),
             }
         )
-        rows = [(one.number, one.mean, one.max, one.share, one.active, one.promotes) for one in self.values()]
-        return pl.DataFrame(rows, schema, orient="row")
+        rows = [
+            {
+                "feature": feature.number,
+                "mean": feature.mean,
+                "max": feature.max,
+                "share": feature.share,
+                "active": feature.active,
+                "promotes": feature.promotes,
+            }
+            for feature in self.values()
+        ]
+        return pl.DataFrame(rows, schema)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one HTML page, which needs no script and no other file."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from rich.text import Text
 
-from steerline_data.display import on_one_line, shade
+from steerline_data.display import on_one_line, shaded_style
 from steerline_data.features.contexts import Context, Piece
 from steerline_data.features.record import Feature
 
@@ -27,7 +27,7 @@ def _legend(coloured: bool) -> Text:
         return Text(
             f"After a token, {' '.join(_MARKS)} mean up to 25, 50, 75 and 100% of its feature's highest activation."
         )
-    swatches = [(f" {strength:.0%} ", _style(strength)) for strength in _LEGEND_STRENGTHS]
+    swatches = [(f" {strength:.0%} ", shaded_style(strength)) for strength in _LEGEND_STRENGTHS]
     return Text.assemble(*swatches, " of a feature's highest activation")
 
 
@@ -53,7 +53,7 @@ def _context_line(feature: Feature, context: Context, coloured: bool) -> Text:
 
 
 def _coloured(piece: Piece, strength: float) -> Text:
-    style = _style(strength) if strength else ""
+    style = shaded_style(strength) if strength else ""
     if piece.is_peak:
         style += " bold underline"
     return Text(on_one_line(piece.text), style)
@@ -68,7 +68,3 @@ def _marked(piece: Piece, strength: float) -> Text:
     if strength:
         text += _MARKS[math.ceil(strength * len(_MARKS)) - 1]
     return Text(text)
-
-
-def _style(strength: float) -> str:
-    return f"black on {shade(strength)}"

@@ -72,8 +72,10 @@ def _read_rows(table: UserTable) -> dict[str, _CaseRow]:
             check_characters(name)
             system = _read_system(systems[index], table.untyped)
             monitors = _read_monitors(monitor_cells[index])
-            needs_steers = system is None and not monitors
-            steers = _read_steers(steer_cells[index]) if needs_steers or not is_blank(steer_cells[index]) else []
+            may_lack_steers = system is not None or bool(monitors)
+            steers = []
+            if not (may_lack_steers and is_blank(steer_cells[index])):
+                steers = _read_steers(steer_cells[index])
             rows[str(name)] = _CaseRow(steers, system, monitors)
     return rows
 

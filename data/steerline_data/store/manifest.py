@@ -39,6 +39,11 @@ class Manifest(pydantic.BaseModel, frozen=True):
     complete: bool = False
 
     @property
+    def sae_name(self) -> str:
+        """Names the SAE whose features a dump holds. It is '' for any other result."""
+        return str(self.request.get("encode") or "")
+
+    @property
     def set_hashes(self) -> list[str]:
         """Returns the hash of each vector set and SAE that the job could draw on."""
         return self.vectors_hash.split("+")

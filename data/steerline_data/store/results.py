@@ -84,7 +84,7 @@ class Results:
         """
         if self.manifest.kind != "dump":
             raise SteerlineError(f"a {self.manifest.kind} has no activations; read it with scan()")
-        if self.manifest.request.get("lens") or self.manifest.request.get("encode"):
+        if self.manifest.request.get("lens") or self.manifest.sae_name:
             raise SteerlineError("this dump holds lists of tokens or features, and no array; read it with scan()")
         if skipped := self.manifest.skipped:
             warnings.warn(

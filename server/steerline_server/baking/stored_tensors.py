@@ -82,4 +82,10 @@ def _write_file(path: Path, tensors: Mapping[str, Stored], tensor_named: Callabl
         file.write(struct.pack("<Q", len(encoded)))
         file.write(encoded)
         for name in names:
-            file.write(tensor_named(name).reshape(-1).view(torch.uint8).numpy().data)
+            file.write(_bytes_of(tensor_named(name)))
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    """Returns the tensor's memory, without a copy. It is viewed as bytes first, since NumPy has no bfloat16."""
+    as_bytes = tensor.reshape(-1).view(torch.uint8)
+    return as_bytes.numpy().data

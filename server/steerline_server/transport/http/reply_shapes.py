@@ -123,7 +123,7 @@ class ModelJson(TypedDict):
     owned_by: str
     root: str  # the served model, of which `id` may be a preset
     max_model_len: int
-    monitors: NotRequired[list[dict[str, object]]]  # the preset's, in the order of a token's readings
+    monitors: list[dict[str, object]]  # the preset's, in the order of a token's readings
 
 
 class TokenizedJson(TypedDict):
