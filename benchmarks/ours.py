@@ -62,7 +62,9 @@ class Ours:
         """Dumps states into a folder. Answers with the slice `checked` of them, as [tokens, layers, hidden]."""
         with tempfile.TemporaryDirectory() as out:
             results, seconds = timed(self.client.dump, prompts, out, layers=layers, positions=positions)
-            return Timed(results.to_numpy()[checked].copy(), seconds)
+            first_rows = results.scan().head(checked.stop * len(layers)).collect()  # the whole may take many GB
+        states = first_rows["activation"].to_numpy().reshape(checked.stop, len(layers), -1)
+        return Timed(states[checked], seconds)
 
     def patch(self, prompts, sources, site, axis):
         """Patches a grid of layers by `axis`. Answers with the table of the patched runs."""

@@ -93,7 +93,8 @@ def test_the_operations_that_a_gpu_uses_equal_the_reference(name, tiny_model, ve
     monkeypatch.setattr(onednn, "supports", lambda *_: False)
     served = InProcess(tiny_model(name), vectors)
     reference = Reference(tiny_model(name))
-    assert (served.info.kernels, served.info.path_reason) == (("torch-linear", "torch-attention"), "")
+    attention = "triton-attention" if torch.cuda.is_available() else "torch-attention"
+    assert (served.info.kernels, served.info.path_reason) == (("torch-linear", attention), "")
     assert InProcess(tiny_model(name), vectors, "bfloat16").info.path_reason == ""
     assert_generations_equal(served, reference)
     assert_scores_and_states_equal(served, reference)

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 import transformers as tf
-from bitsandbytes.functional import dequantize_4bit, has_avx512bf16
 
 import steerline as sl
 from steerline_server.engines.edits.edit import CaseList
@@ -110,11 +109,11 @@ def test_gradients_equal_autograds_on_the_other_products(name, products, tiny_mo
     monkeypatch.setenv("CC", "no-such-compiler")
     if products == "torch-linear":
         monkeypatch.setattr(onednn, "supports", lambda *_: False)
-    served = InProcess(tiny_model(name), vectors)
+    served = InProcess(tiny_model(name), vectors, device="cpu")
     reference = Reference(tiny_model(name))
     assert served.info.kernels[0] == products
     assert_gradients_equal(served, reference)
-    assert_gradients_equal(InProcess(tiny_model(name), vectors, "bfloat16"), reference, **COARSE)
+    assert_gradients_equal(InProcess(tiny_model(name), vectors, "bfloat16", "cpu"), reference, **COARSE)
 
 
 @pytest.mark.parametrize("half", ["bfloat16", "float16"])
@@ -144,6 +143,7 @@ def test_a_packed_layer_passes_the_gradient_back_through_its_panels(layer_count,
 def test_a_model_quantised_with_bitsandbytes_has_its_own_weights_gradients_or_is_refused(
     name, bits, on_bfloat16_units, tiny_model, vectors, tmp_path, monkeypatch
 ):
+    bitsandbytes = pytest.importorskip("bitsandbytes")  # which `make gpu-check` does not need
     shutil.copytree(tiny_model(name), tmp_path, dirs_exist_ok=True)
     settings = tf.BitsAndBytesConfig(load_in_8bit=bits == 8, load_in_4bit=bits == 4)
     model = tf.AutoModelForCausalLM.from_pretrained(tiny_model(name), quantization_config=settings, device_map="cpu")
@@ -151,10 +151,12 @@ def test_a_model_quantised_with_bitsandbytes_has_its_own_weights_gradients_or_is
     reference = Reference(tiny_model(name))
     for path, weight in model.named_parameters():
         if weight.dtype == torch.uint8:
-            reference.model.get_parameter(path).data = dequantize_4bit(weight.data, weight.quant_state)
+            reference.model.get_parameter(path).data = bitsandbytes.functional.dequantize_4bit(
+                weight.data, weight.quant_state
+            )
         elif weight.dtype == torch.int8:
             reference.model.get_parameter(path).data = weight.data * weight.SCB[:, None] / 127
-    if on_bfloat16_units and not has_avx512bf16():
+    if on_bfloat16_units and not bitsandbytes.functional.has_avx512bf16():
         pytest.skip("this CPU has no bfloat16 units")
     monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: on_bfloat16_units)
     served = InProcess(tmp_path, vectors)

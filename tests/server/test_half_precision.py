@@ -10,6 +10,7 @@ from conformance.half_precision import PROMPTS, HalfPrecisionConformance, assert
 from conformance.scores import Served
 from steerline_server.engines.readouts.choices import ChoiceLogprobs
 from steerline_server.engines.readouts.states import StateValues
+from steerline_server.engines.torch.readouts.head import all_float32_logits
 from support.forked import forked_client
 from support.in_process import InProcess, reference_logprobs
 from support.reference import Reference
@@ -56,7 +57,7 @@ def test_a_model_whose_blocks_cannot_take_a_float32_stream_keeps_its_own(tiny_mo
     choices = [[9], [10]]
 
     def multiplies_the_stream_itself(block, stream, **keywords):
-        identity = torch.eye(64, dtype=block.mlp.dense_h_to_4h.weight.dtype)
+        identity = torch.eye(64).to(block.mlp.dense_h_to_4h.weight)
         return forward(block, stream @ identity, **keywords)
 
     def reference_scores(dtype):
@@ -68,3 +69,22 @@ def test_a_model_whose_blocks_cannot_take_a_float32_stream_keeps_its_own(tiny_mo
     outputs = served.run([served.item(prompt, choices=choices) for prompt in PROMPTS])
     ours = [output.of(ChoiceLogprobs).logprobs[0] for output in outputs]
     assert_as_close_as_transformers(ours, reference_scores(torch.bfloat16), reference_scores(torch.float32))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_half_precision_head_rounds_neither_its_input_nor_its_logits(dtype, bias):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.manual_seed(0)
+    head = torch.nn.Linear(4096, 1501, bias, device, dtype).requires_grad_(False)
+    states = torch.randn(1, 37, 4096, device=device)
+    states[..., 5] = 300  # as real models have a few very large entries
+
+    def in_float64(inputs):
+        return torch.nn.functional.linear(inputs.double(), head.weight.double(), head.bias.double() if bias else None)
+
+    def error(logits):
+        return (logits - in_float64(states)).norm() / in_float64(states).norm()
+
+    assert error(all_float32_logits(head, states)) < 1e-5
+    assert error(in_float64(states.to(dtype))) > 3e-5

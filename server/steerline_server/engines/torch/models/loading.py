@@ -18,6 +18,7 @@ from steerline_server.engines.checkpoint.dtypes import stored_dtype
 from steerline_server.engines.checkpoint.errors import cannot_load, loading
 from steerline_server.engines.torch.allocator import return_freed_memory
 from steerline_server.engines.torch.copies import use_device
+from steerline_server.engines.torch.kernels.tensor_cores import FIRST_WITH_BFLOAT16
 from steerline_server.engines.torch.memory import memory_errors
 from steerline_server.engines.torch.models.fit import check_fit, remedy
 from steerline_server.engines.torch.models.half_loading import building_matrices_in, dtype_to_keep, present_as_float32
@@ -26,7 +27,6 @@ from steerline_server.engines.torch.models.weights import read_weights
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _BITSANDBYTES_PANEL = 32  # how many outputs its 4-bit kernel for bfloat16 units packs together
-_FIRST_WITH_BFLOAT16 = (8, 0)  # the compute capability of Ampere
 
 
 class _LoadingOptions(TypedDict):
@@ -95,7 +95,7 @@ def default_dtype(checkpoint: Checkpoint, device: torch.device) -> str:
     if stored not in _DTYPES.values():
         return "float32"
     is_cuda_bfloat16 = stored == torch.bfloat16 and device.type == "cuda"
-    if is_cuda_bfloat16 and torch.cuda.get_device_capability(device) < _FIRST_WITH_BFLOAT16:
+    if is_cuda_bfloat16 and torch.cuda.get_device_capability(device) < FIRST_WITH_BFLOAT16:
         return "float32"
     return str(stored).removeprefix("torch.")
 

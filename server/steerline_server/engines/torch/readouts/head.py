@@ -8,8 +8,10 @@ import torch
 from steerline_server.engines.torch.kernels.frozen import frozen_product
 from steerline_server.engines.torch.kernels.half_weights import HalfWeight
 from steerline_server.engines.torch.kernels.softmax import Softmax
+from steerline_server.engines.torch.kernels.tensor_cores import has_tensor_cores, product_of_float32
 
 _LOGITS_AT_ONCE = 1 << 24
+_TIMES_AS_MANY_ON_A_GPU = 4  # with fewer rows, it spends its time on launches and on reading the head's weights
 _WEIGHTS_AT_ONCE = 1 << 22
 
 
@@ -52,9 +54,11 @@ def float32_logits(head: torch.nn.Linear, states: torch.Tensor, tokens: torch.Te
 
 
 def all_float32_logits(head: torch.nn.Linear, states: torch.Tensor) -> torch.Tensor:
-    """Widens the weights a few tokens at a time, so that there is never a second copy of them."""
+    """Returns what `float32_logits` would for every token, without a second copy of the weights."""
     if states.requires_grad:  # autograd would keep all the widened weights
         return frozen_product(states, partial(all_float32_logits, head), partial(_gradient_of_states, head))
+    if has_tensor_cores(head.weight):
+        return product_of_float32(states, head)
     logits = torch.empty(*states.shape[:-1], head.out_features, device=states.device)
     for tokens in _token_runs(head):
         logits[..., tokens] = float32_logits(head, states, tokens)
@@ -77,6 +81,8 @@ def _token_runs(head: torch.nn.Linear) -> list[slice]:
 
 def rows_at_once(head: Head) -> int:
     """Says how many rows' logits may be in memory together."""
+    if head.device.type == "cuda":
+        return _TIMES_AS_MANY_ON_A_GPU * _LOGITS_AT_ONCE // head.logit_count
     return _LOGITS_AT_ONCE // head.logit_count
 
 
