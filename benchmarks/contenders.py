@@ -52,9 +52,11 @@ class Contenders(ExitStack):
         self._args = args
         self._peers = {}  # by name; None for one that is not installed
         self._steers_at_once = {}  # by the number of prompts
+        # A GPU loads a kernel for each size of product, and takes memory, on first use. So it warms up at full size.
+        self._warm_up_prompts = rating_prompts(8 if args.device == "cpu" else self.sized(24), _WARM_UP_SEED)
 
         self.ours = self.enter_context(closing(OursWithServer(model, args.dtype, args.device)))
-        _warm_up_steerline(self.ours)
+        self._warm_up_steerline(self.ours)
         self.layers = self.ours.layers
         self.hooks = Hooks(model, args.dtype, args.device)
         self._warm_up_peer(self.hooks)
@@ -78,7 +80,7 @@ class Contenders(ExitStack):
         args = self._args
         environment = importing_from(args.release)
         release = self._start_remote(sys.executable, environment, "ours.Ours", args.device)
-        _warm_up_steerline(release)
+        self._warm_up_steerline(release)
         return release
 
     @cached_property
@@ -181,9 +183,8 @@ class Contenders(ExitStack):
         return self.enter_context(closing(remote))
 
     def _warm_up_peer(self, peer):
-        peer.score(rating_prompts(8, _WARM_UP_SEED), self.unit_steer(0, "last"))
+        peer.score(self._warm_up_prompts, self.unit_steer(0, "last"))
 
-
-def _warm_up_steerline(version):
-    steer = UnitSteer(unit=None, layer=0, alpha=0.5, positions="last")
-    version.sweep(rating_prompts(8, _WARM_UP_SEED), 1, [steer.alpha], steer, {})
+    def _warm_up_steerline(self, version):
+        steer = UnitSteer(unit=None, layer=0, alpha=0.5, positions="last")
+        version.sweep(self._warm_up_prompts, 1, [steer.alpha], steer, {})

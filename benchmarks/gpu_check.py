@@ -17,37 +17,49 @@ import transformers
 
 ROOT = Path(__file__).parents[1]
 _TESTS = [
-    "test_engine.py::TestTinyModels",
-    "test_families.py",
-    "test_sites.py",
-    "test_patch.py",
-    "test_experiments.py",
-    "test_no_read_back.py",
-    "cache/test_sliding_windows.py",
+    "server/test_engine.py::TestTinyModels",
+    "server/test_families.py",
+    "server/test_sites.py",
+    "server/test_patch.py",
+    "server/test_experiments.py",
+    "server/test_half_precision.py",
+    "server/test_gradients.py",
+    "server/test_generate.py",
+    "server/test_plain_sequences.py",
+    "server/test_adapters.py",
+    "server/test_no_read_back.py",
+    "server/cache",
+    "conformance/test_train.py",
+    "client/test_noise.py",
+    "client/test_sampling.py",
+    "client/test_sae_fit.py",
+    "client/test_feature_monitors_and_grids.py",
 ]
 _REHEARSED = "gemma2 and (its_peculiarity or two_sums or a_sweep_equals or seeded)"
 _WORKLOADS = ["last-token-sweep", "kl-sweep", "all-position-sweep", "last-token-dump", "every-token-dump", "64-steers"]
+_MOST_TEST_PROCESSES = 16
 _STEP_SECONDS = 900
 _REPORTED_CHARACTERS = 20_000  # of a step's output, from its end
 
 
 def steps(device, out):
     """Returns each step's command, by its title."""
-    pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short"]
-    tests = [*pytest, *(f"tests/server/{name}" for name in _TESTS)]
+    pytest = ["env", "OMP_NUM_THREADS=1", sys.executable, "-m", "pytest", "-q", "--tb=short", "--show-capture=no"]
+    in_parallel = ["--numprocesses", str(min(os.cpu_count(), _MOST_TEST_PROCESSES)), "--dist", "worksteal"]
+    tests = [*pytest, *(f"tests/{name}" for name in _TESTS)]
     bench = [sys.executable, "benchmarks/run.py", "--device", device, "--rounds", "1", "--out", out]
     bench += ["--only", *_WORKLOADS]
     if device == "cpu":
         tests += ["-k", _REHEARSED]
         bench += ["--model", "random-small", "--scale", "0.1", "--dtype", "float32"]
     else:
-        tests += ["--numprocesses", str(min(os.cpu_count(), 8)), "--dist", "worksteal"]
+        tests += in_parallel
         bench += ["--model", "random-llama-8b", "--scale", "16"]
     attention = [sys.executable, "benchmarks/attention_kernels.py", "--device", device]
     commands = {"Against the reference": tests, "Attention's speed": attention, "Speed": bench}
     if device == "cpu":  # where `make test-triton` has those tests
         return commands
-    return {"The Triton kernel": [*pytest, "tests/gpu/test_triton_attention.py"], **commands}
+    return {"The Triton kernel": [*pytest, *in_parallel, "tests/gpu/test_triton_attention.py"], **commands}
 
 
 def run(command, environment):
