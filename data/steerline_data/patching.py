@@ -1,9 +1,46 @@
-"""Which position of a source goes to which position of its prompt."""
+"""What a patch covers: the points of its grid, and which position of a source goes to which of its prompt."""
 
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Annotated, NamedTuple
+
+from pydantic import Field, TypeAdapter, ValidationError
 
 from steerline_data.errors import SteerlineError, error_context
+from steerline_data.field_types import Index, Name
 from steerline_data.positions import OWN_REPLY, Spans, parse_positions, split_parts
+
+HeadSets = Mapping[str, Sequence[tuple[int, int]]]  # by name: each head's layer, and its number there
+_StrictIndex = Annotated[Index, Field(strict=True)]
+_HEAD_SETS = TypeAdapter[HeadSets](dict[Name, tuple[tuple[_StrictIndex, _StrictIndex], ...]])
+
+
+class GridPoint(NamedTuple):
+    """A point of a grid, named alike in every pair. What is no axis of the grid is None."""
+
+    cell: str | None = None  # the name of a set of heads
+    layer: int | None = None
+    head: int | None = None
+    neuron: int | None = None
+    position: int | None = None  # None too for a span's token, which pairs of different lengths have elsewhere
+    span: str | None = None
+
+    def describe(self) -> dict[str, object]:
+        return {axis: place for axis, place in self._asdict().items() if place is not None}
+
+
+def parse_head_sets(given: object) -> HeadSets:
+    """Reads a patch's `cells`."""
+    try:
+        head_sets = _HEAD_SETS.validate_python({} if given is None else given)
+    except ValidationError:
+        raise SteerlineError(
+            f"cells must give each name a list of (layer, head), counted from 0, as in {{'movers': [(9, 6), (9, 9)]}}; "
+            f"not {given!r:.80}"
+        ) from None
+    for name, heads in head_sets.items():
+        if not heads or len(set(heads)) < len(heads):
+            raise SteerlineError(f"cell {name!r} must list at least one head, and each once")
+    return head_sets
 
 
 class Tokenised(NamedTuple):
@@ -32,6 +69,15 @@ def align(positions: str | None, prompt: Tokenised, source: Tokenised) -> list[M
                     f"its position {match.position} would take two of its source's; let no spans overlap"
                 )
     return sorted(matches.values())
+
+
+def check_equally_long(prompt_length: int, source_length: int, subject: str) -> None:
+    """Refuses a pair for something, named by `subject`, that sets the two side by side."""
+    if prompt_length != source_length:
+        raise SteerlineError(
+            f"it has {prompt_length} tokens and its source has {source_length}, and {subject} compares them token by "
+            "token; choose words of as many tokens"
+        )
 
 
 def _shared_spans(prompt: Tokenised, source: Tokenised) -> str:

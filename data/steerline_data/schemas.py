@@ -12,6 +12,7 @@ _SCORE = [_PROBS, _LOGPROBS, _MASS, _EXPECTED]
 _VECTOR = ("vector", pa.string())
 _LAYER = ("layer", pa.int32())
 _TOKEN = [("position", pa.int32()), ("token_id", pa.int32())]
+_HEAD = ("head", pa.int32())
 _PLACE = [_LAYER, *_TOKEN]
 _CASE = ("case", pa.string())
 _SITE = ("site", pa.string())
@@ -29,13 +30,34 @@ GRID_POINT = pa.schema(
         ("run", pa.string()),
         _SITE,
         _LAYER,
-        ("head", pa.int32()),
+        _HEAD,
         ("position", pa.int32()),
         ("token", pa.string()),
         ("span", pa.string()),
     ]
 )
 PATCH = pa.schema([*_KEY, *GRID_POINT, *_SCORE])
+# These follow where a patch has them: the name of a set of heads, a neuron, and an estimated change in the log-odds.
+CELL = pa.field("cell", pa.string())
+NEURON = pa.field("neuron", pa.int32())
+CHANGE = pa.field("change", pa.float64())
+
+_ATTENDING = [*_KEY, _LAYER, _HEAD, *_TOKEN, ("token", pa.string())]
+ATTENTION = pa.schema([*_ATTENDING, ("weights", pa.list_(pa.float32()))])
+ATTENTION_TO_KEYS = pa.schema([*_ATTENDING, ("weight", pa.float32())])
+LOGIT_ATTRIBUTION = pa.schema([*_KEY, _SITE, _LAYER, _HEAD, ("effect", pa.float64())])
+EDGE = pa.schema([("source", pa.string()), ("target", pa.string()), ("input", pa.string())])
+EDGE_SCORES = pa.schema([*EDGE, ("score", pa.float64()), ("pairs", pa.int64())])
+FAITHFULNESS = pa.schema(
+    [
+        *_KEY,
+        ("edges", pa.int32()),
+        ("measure", pa.string()),
+        ("prompt", pa.float64()),
+        ("source", pa.float64()),
+        ("circuit", pa.float64()),
+    ]
+)
 
 # In half precision, a sweep, a loss and a patch end with what a few pushes too small to matter did: rounding alone.
 PUSHES = 3

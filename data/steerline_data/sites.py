@@ -10,6 +10,7 @@ from steerline_data.layers import LayerSpec, parse_layers
 Component = Literal["resid_pre", "heads", "attn_out", "resid_mid", "neurons", "mlp_out", "resid_post"]
 COMPONENTS: tuple[Component, ...] = get_args(Component)  # in the order that a block computes them
 DEFAULT_SITE: Component = "resid_post"
+SITES_WITH_HEADS = ("q", "k", "v", "heads")
 STREAM = "the residual stream"
 HeadSpec = LayerSpec
 

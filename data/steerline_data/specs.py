@@ -12,17 +12,20 @@ from pydantic import (
     Field,
     InstanceOf,
     JsonValue,
+    PlainValidator,
     TypeAdapter,
     model_validator,
 )
 
 from steerline_data.cases import Cases
+from steerline_data.edges import Edge
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.field_types import (
     ChoiceTexts,
     ChoiceValues,
     Flag,
     HeadList,
+    Index,
     LayerList,
     PositionsText,
     SaeOrName,
@@ -32,14 +35,18 @@ from steerline_data.field_types import (
 from steerline_data.generating import Monitor, Sampling
 from steerline_data.json_values import json_copy
 from steerline_data.layers import INDEX_LIMIT, model_layers
+from steerline_data.patching import GridPoint, HeadSets, parse_head_sets
 from steerline_data.positions import Positions, Spans, parse_positions
 from steerline_data.sae import name_of
-from steerline_data.sites import DEFAULT_SITE, STREAM, check_heads, described_site, space_of
+from steerline_data.sites import DEFAULT_SITE, SITES_WITH_HEADS, STREAM, check_heads, described_site, space_of
 from steerline_data.steer import Steer, SteerList
-from steerline_data.validation import checked_as, list_of, record, refusal, such_that
+from steerline_data.validation import checked_as, list_of, one_of, record, refusal, such_that
 
 TemplateOptions = Mapping[str, object] | None
-_AXES = ("layer", "head", "position")  # by which a patch may be laid out
+_AXES = ("layer", "head", "neuron", "position")  # by which a patch may be laid out
+ESTIMATING_METHODS = ("gradient", "integrated")
+MOST_CIRCUIT_EDGES = 100_000  # so many fit a request
+MOST_CIRCUIT_SIZES = 64
 _MOST_LENS_TOKENS = 100
 
 
@@ -268,35 +275,131 @@ class LossSpec(CasesSpec):
 
 
 @record(kw_only=True)
-class PatchSpec(Spec):
+class PairSpec(Spec):
+    """A call whose prompts each have a source, and whose choices follow both."""
+
     choices: ChoiceTexts = ()
     values: ChoiceValues = ()
+
+    def describe(self, layers: int) -> dict[str, object]:
+        return {"choices": self.choices, "values": self.values, **super().describe(layers)}
+
+
+@record(kw_only=True)
+class PatchSpec(PairSpec):
     site: SiteName = DEFAULT_SITE
     by: _Axes = ("layer", "position")
     layers: LayerList = "all"
     heads: HeadList = ()
     positions: PositionsText | None = None
     steers: SteerList = ()  # act on every run, the source's too
+    method: Annotated[str, one_of(("exact", *ESTIMATING_METHODS))] = "exact"
+    cells: Annotated[HeadSets, PlainValidator(parse_head_sets)] = field(default_factory=dict, hash=False)
+    points: Annotated[Sequence[GridPoint], list_of(InstanceOf[GridPoint], "points")] = ()  # if any, only these are run
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
-        if "head" in self.by and self.site != "heads":
-            raise SteerlineError(f"by 'head' goes with the site 'heads', not {self.site!r}")
+        if self.site not in SITES_WITH_HEADS and ("head" in self.by or self.cells):
+            subject = "cells go" if self.cells else "by 'head' goes"
+            raise SteerlineError(f"{subject} with the site 'heads', 'q', 'k' or 'v', not {self.site!r}")
         check_heads(self.heads, self.site)
+        if self.cells and (self.layers != "all" or self.heads or set(self.by) - {"position"}):
+            raise SteerlineError(
+                "cells name their own layers and heads; leave those out, and let by be position or nothing"
+            )
         return self
 
+    @model_validator(mode="after")
+    def _check_method(self) -> Self:
+        if "neuron" in self.by and self.site != "neurons":
+            raise SteerlineError(f"by 'neuron' goes with the site 'neurons', not {self.site!r}")
+        if "neuron" in self.by and not self.is_estimated and not self.points:
+            raise SteerlineError("there are too many neurons to run each; use the method 'gradient' or 'integrated'")
+        if self.points and self.is_estimated:
+            raise SteerlineError("points are run exactly; leave the method out")
+        return self
+
+    @property
+    def is_estimated(self) -> bool:
+        return self.method != "exact"
+
     def describe(self, layers: int) -> dict[str, object]:
-        return {
-            "choices": self.choices,
-            "values": self.values,
+        described: dict[str, object] = {
             "site": self.site,
             "by": self.by,
             "heads": self.heads,
             "positions": self.positions,
+            "layers": () if self.cells else model_layers(self.layers, layers),
+            "steers": [steer.describe(layers) for steer in self.steers],
+        }
+        if self.is_estimated:
+            described["method"] = self.method
+        if self.cells:
+            described["cells"] = [
+                {"name": name, "heads": [{"layer": layer, "head": head} for layer, head in heads]}
+                for name, heads in self.cells.items()
+            ]
+        if self.points:
+            described["points"] = [point.describe() for point in self.points]
+        return described | super().describe(layers)
+
+
+@record(kw_only=True)
+class EdgeScoresSpec(PairSpec):
+    method: Annotated[str, one_of(ESTIMATING_METHODS)] = "integrated"
+
+    def describe(self, layers: int) -> dict[str, object]:
+        return {"method": self.method, **super().describe(layers)}
+
+
+@record(kw_only=True)
+class FaithfulnessSpec(PairSpec):
+    """Each of `sizes` is a circuit, of so many of the first `edges`."""
+
+    edges: Annotated[Sequence[Edge], list_of(InstanceOf[Edge], "edges")]
+    sizes: Annotated[Sequence[int], list_of(Index, "numbers of edges")]
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        if not 1 <= len(self.sizes) <= MOST_CIRCUIT_SIZES:
+            raise SteerlineError(f"give from 1 to {MOST_CIRCUIT_SIZES} sizes, not {len(self.sizes)}")
+        if len(self.edges) > MOST_CIRCUIT_EDGES:
+            raise SteerlineError(f"a circuit may have up to {MOST_CIRCUIT_EDGES} edges, not {len(self.edges)}")
+        if max(self.sizes) > len(self.edges):
+            raise SteerlineError(f"the size {max(self.sizes)} is more than the {len(self.edges)} edges that there are")
+        return self
+
+    def describe(self, layers: int) -> dict[str, object]:
+        return {"edges": [edge._asdict() for edge in self.edges], "sizes": self.sizes, **super().describe(layers)}
+
+
+@record(kw_only=True)
+class AttentionSpec(Spec):
+    layers: LayerList = "all"
+    heads: HeadList = ()
+    positions: PositionsText = "last"  # the tokens that attend
+    keys: PositionsText | None = None  # with these, each row's weights on them are summed
+    steers: SteerList = ()
+
+    def describe(self, layers: int) -> dict[str, object]:
+        return {
             "layers": model_layers(self.layers, layers),
+            "heads": self.heads,
+            "positions": self.positions,
+            "keys": self.keys,
             "steers": [steer.describe(layers) for steer in self.steers],
             **super().describe(layers),
         }
+
+
+@record(kw_only=True)
+class LogitAttributionSpec(Spec):
+    choices: ChoiceTexts = ()
+    steers: SteerList = ()
+
+    def describe(self, layers: int) -> dict[str, object]:
+        steers = [steer.describe(layers) for steer in self.steers]
+        return {"choices": self.choices, "steers": steers, **super().describe(layers)}
 
 
 @record()
@@ -326,16 +429,34 @@ class GenerateSpec(Spec):
         return described | super().describe(layers)
 
 
-RunSpec = ScoreSpec | CaptureSpec | SweepSpec | LossSpec | PatchSpec | GenerateSpec  # the specs that run the model
+CircuitSpec = EdgeScoresSpec | FaithfulnessSpec
+# The specs that run the model.
+RunSpec = (
+    ScoreSpec
+    | CaptureSpec
+    | SweepSpec
+    | LossSpec
+    | PatchSpec
+    | AttentionSpec
+    | LogitAttributionSpec
+    | CircuitSpec
+    | GenerateSpec
+)
 
 
 def choices_of(spec: Spec) -> Sequence[str]:
-    return spec.choices if isinstance(spec, ScoreSpec | SweepSpec | PatchSpec | TokenizeSpec) else ()
+    if isinstance(spec, ScoreSpec | SweepSpec | PairSpec | LogitAttributionSpec | TokenizeSpec):
+        return spec.choices
+    return ()
+
+
+def values_of(spec: Spec) -> Sequence[float]:
+    return spec.values if isinstance(spec, ScoreSpec | SweepSpec | PairSpec) else ()
 
 
 def steers_of(spec: Spec) -> list[Steer]:
     """Lists a spec's steers and those of its cases, where a grid's first vector and alpha stand for the others."""
-    if not isinstance(spec, RunSpec):
+    if not isinstance(spec, RunSpec) or isinstance(spec, CircuitSpec):
         return []
     if isinstance(spec, GenerateSpec) and spec.cases:
         return [*spec.steers, *spec.cases.steers]

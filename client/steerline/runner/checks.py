@@ -16,15 +16,17 @@ from steerline.v1 import steerline_pb2 as pb
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.generating import Monitor
 from steerline_data.model_records import model_record, same_family
-from steerline_data.patching import Tokenised, align
-from steerline_data.positions import OWN_REPLY, Positions, Spans
+from steerline_data.patching import Tokenised, align, check_equally_long
+from steerline_data.positions import OWN_REPLY, Positions, Spans, parse_positions
 from steerline_data.prompt import Prompt
 from steerline_data.prompted_size import MOST_PROMPTED_BYTES
 from steerline_data.readers.vectors.gguf_files import MODEL_HINT
 from steerline_data.sae import Sae, check_feature
 from steerline_data.specs import (
+    AttentionSpec,
     CaptureSpec,
     CasesSpec,
+    CircuitSpec,
     GenerateSpec,
     LossSpec,
     PatchSpec,
@@ -35,6 +37,7 @@ from steerline_data.specs import (
     check_acts_before,
     choices_of,
     steers_of,
+    values_of,
     window_of,
 )
 from steerline_data.steer import Steer
@@ -294,10 +297,17 @@ def _check_row(spec: RunSpec, steered: set[Positions], prompt: Prompt, tokens: p
         if spec.window:
             return  # positions are then chosen in each piece
         spec.parsed_positions().bound(_spans(tokens)).check(tokens.count)
+    elif isinstance(spec, AttentionSpec):
+        for chosen in filter(None, (spec.positions, spec.keys)):
+            parse_positions(chosen).bound(_spans(tokens)).check(tokens.count)
     elif not prompt.choices and not spec.choices:
         raise SteerlineError("it has no choices; give some for the call, or for each prompt")
-    _check_values(spec.choices, spec.values, prompt)
+    _check_values(choices_of(spec), values_of(spec), prompt)
+    if isinstance(spec, CircuitSpec):
+        check_equally_long(tokens.count, tokens.source.count, "a circuit")
     if isinstance(spec, PatchSpec):
+        if spec.method == "integrated":
+            check_equally_long(tokens.count, tokens.source.count, "the method 'integrated'")
         align(spec.positions, _tokenised_run(tokens), _tokenised_run(tokens.source))
     _check_steers("a steer", positions, tokens, continued=_has_long_choice(tokens))
     if isinstance(spec, PatchSpec):

@@ -11,8 +11,12 @@ from steerline import wire
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data import schemas
 from steerline_data.specs import (
+    AttentionSpec,
     CaptureSpec,
+    EdgeScoresSpec,
+    FaithfulnessSpec,
     GenerateSpec,
+    LogitAttributionSpec,
     LossSpec,
     PatchSpec,
     ScoreSpec,
@@ -28,10 +32,24 @@ SpecMessage = (
     | pb.SweepRequest
     | pb.LossRequest
     | pb.PatchRequest
+    | pb.AttentionRequest
+    | pb.LogitAttributionRequest
+    | pb.ScoreEdgesRequest
+    | pb.FaithfulnessRequest
     | pb.CaptureRequest
     | pb.GenerateRequest
 )
-TableReply = pb.ScoreResponse | pb.SweepResponse | pb.LossResponse | pb.PatchResponse | pb.CaptureResponse
+TableReply = (
+    pb.ScoreResponse
+    | pb.SweepResponse
+    | pb.LossResponse
+    | pb.PatchResponse
+    | pb.AttentionResponse
+    | pb.LogitAttributionResponse
+    | pb.ScoreEdgesResponse
+    | pb.FaithfulnessResponse
+    | pb.CaptureResponse
+)
 
 
 class Rpc(NamedTuple):
@@ -45,6 +63,10 @@ RPCS: dict[type[Spec], Rpc] = {
     SweepSpec: Rpc("Sweep", pb.SweepRequest),
     LossSpec: Rpc("Loss", pb.LossRequest),
     PatchSpec: Rpc("Patch", pb.PatchRequest),
+    AttentionSpec: Rpc("Attention", pb.AttentionRequest),
+    LogitAttributionSpec: Rpc("LogitAttribution", pb.LogitAttributionRequest),
+    EdgeScoresSpec: Rpc("ScoreEdges", pb.ScoreEdgesRequest),
+    FaithfulnessSpec: Rpc("Faithfulness", pb.FaithfulnessRequest),
     CaptureSpec: Rpc("Capture", pb.CaptureRequest),
     GenerateSpec: Rpc("Generate", pb.GenerateRequest),
 }
@@ -52,6 +74,10 @@ _KINDS: dict[type[TableReply], Kind] = {
     pb.SweepResponse: "sweep",
     pb.LossResponse: "loss",
     pb.PatchResponse: "patch",
+    pb.AttentionResponse: "attention",
+    pb.LogitAttributionResponse: "logit_attribution",
+    pb.ScoreEdgesResponse: "edges",
+    pb.FaithfulnessResponse: "faithfulness",
     pb.CaptureResponse: "dump",
 }
 

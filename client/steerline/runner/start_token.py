@@ -13,7 +13,16 @@ from steerline_data.errors import SteerlineError, error_context
 from steerline_data.positions import Positions, parse_positions
 from steerline_data.prompt import Prompt
 from steerline_data.sae import Sae
-from steerline_data.specs import CaptureSpec, CasesSpec, GenerateSpec, LossSpec, PatchSpec, Spec, monitors_of
+from steerline_data.specs import (
+    AttentionSpec,
+    CaptureSpec,
+    CasesSpec,
+    GenerateSpec,
+    LossSpec,
+    PatchSpec,
+    Spec,
+    monitors_of,
+)
 from steerline_data.steer import Steer
 from steerline_data.vectors import Vectors
 
@@ -86,6 +95,8 @@ def _positions_of(spec: Spec, steers: Sequence[Steer]) -> list[Positions]:
     positions = [steer.parsed_positions() for steer in steers]
     if isinstance(spec, CaptureSpec):
         positions.append(spec.parsed_positions())
+    elif isinstance(spec, AttentionSpec):
+        positions += [parse_positions(chosen) for chosen in (spec.positions, spec.keys) if chosen]
     elif isinstance(spec, LossSpec):
         positions.append(parse_positions(spec.on))
     elif isinstance(spec, PatchSpec) and spec.positions:

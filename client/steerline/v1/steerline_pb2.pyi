@@ -144,7 +144,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("model", "revision", "layers", "hidden", "dtype", "engine", "path", "device", "limits", "vectors", "vectors_hash", "fingerprint", "results_format", "path_reason", "kernels", "sites", "operators", "readouts", "cache", "site_widths", "heads", "saes", "architecture", "adds_bos", "saes_with_bos", "pad_tokens", "kernels_reason", "weights_dtype", "sae_features")
+    __slots__ = ("model", "revision", "layers", "hidden", "dtype", "engine", "path", "device", "limits", "vectors", "vectors_hash", "fingerprint", "results_format", "path_reason", "kernels", "sites", "operators", "readouts", "cache", "site_widths", "heads", "saes", "architecture", "adds_bos", "saes_with_bos", "pad_tokens", "kernels_reason", "weights_dtype", "sae_features", "kv_heads")
     class SiteWidthsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -188,6 +188,7 @@ class InfoResponse(_message.Message):
     KERNELS_REASON_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_DTYPE_FIELD_NUMBER: _ClassVar[int]
     SAE_FEATURES_FIELD_NUMBER: _ClassVar[int]
+    KV_HEADS_FIELD_NUMBER: _ClassVar[int]
     model: str
     revision: str
     layers: int
@@ -217,7 +218,8 @@ class InfoResponse(_message.Message):
     kernels_reason: str
     weights_dtype: str
     sae_features: _containers.ScalarMap[str, int]
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., layers: _Optional[int] = ..., hidden: _Optional[int] = ..., dtype: _Optional[str] = ..., engine: _Optional[str] = ..., path: _Optional[str] = ..., device: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., vectors: _Optional[_Iterable[_Union[VectorInfo, _Mapping]]] = ..., vectors_hash: _Optional[str] = ..., fingerprint: _Optional[str] = ..., results_format: _Optional[int] = ..., path_reason: _Optional[str] = ..., kernels: _Optional[_Iterable[str]] = ..., sites: _Optional[_Iterable[str]] = ..., operators: _Optional[_Iterable[str]] = ..., readouts: _Optional[_Iterable[str]] = ..., cache: _Optional[_Union[CacheInfo, _Mapping]] = ..., site_widths: _Optional[_Mapping[str, int]] = ..., heads: _Optional[int] = ..., saes: _Optional[_Iterable[str]] = ..., architecture: _Optional[str] = ..., adds_bos: bool = ..., saes_with_bos: _Optional[_Iterable[str]] = ..., pad_tokens: _Optional[_Iterable[int]] = ..., kernels_reason: _Optional[str] = ..., weights_dtype: _Optional[str] = ..., sae_features: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    kv_heads: int
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., layers: _Optional[int] = ..., hidden: _Optional[int] = ..., dtype: _Optional[str] = ..., engine: _Optional[str] = ..., path: _Optional[str] = ..., device: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., vectors: _Optional[_Iterable[_Union[VectorInfo, _Mapping]]] = ..., vectors_hash: _Optional[str] = ..., fingerprint: _Optional[str] = ..., results_format: _Optional[int] = ..., path_reason: _Optional[str] = ..., kernels: _Optional[_Iterable[str]] = ..., sites: _Optional[_Iterable[str]] = ..., operators: _Optional[_Iterable[str]] = ..., readouts: _Optional[_Iterable[str]] = ..., cache: _Optional[_Union[CacheInfo, _Mapping]] = ..., site_widths: _Optional[_Mapping[str, int]] = ..., heads: _Optional[int] = ..., saes: _Optional[_Iterable[str]] = ..., architecture: _Optional[str] = ..., adds_bos: bool = ..., saes_with_bos: _Optional[_Iterable[str]] = ..., pad_tokens: _Optional[_Iterable[int]] = ..., kernels_reason: _Optional[str] = ..., weights_dtype: _Optional[str] = ..., sae_features: _Optional[_Mapping[str, int]] = ..., kv_heads: _Optional[int] = ...) -> None: ...
 
 class CacheInfo(_message.Message):
     __slots__ = ("kv_cache_bytes", "prefix_cache_bytes", "used_bytes", "queried_tokens", "hit_tokens")
@@ -492,7 +494,7 @@ class LossResponse(_message.Message):
     def __init__(self, arrow: _Optional[bytes] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., warning: _Optional[str] = ..., prompts_done: _Optional[int] = ...) -> None: ...
 
 class PatchRequest(_message.Message):
-    __slots__ = ("prompts", "choices", "values", "site", "by", "layers", "heads", "positions", "steers", "vector_sets", "first_row", "template_options", "bos")
+    __slots__ = ("prompts", "choices", "values", "site", "by", "layers", "heads", "positions", "steers", "vector_sets", "first_row", "template_options", "bos", "method", "cells", "points")
     PROMPTS_FIELD_NUMBER: _ClassVar[int]
     CHOICES_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
@@ -506,6 +508,9 @@ class PatchRequest(_message.Message):
     FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
     TEMPLATE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     BOS_FIELD_NUMBER: _ClassVar[int]
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    CELLS_FIELD_NUMBER: _ClassVar[int]
+    POINTS_FIELD_NUMBER: _ClassVar[int]
     prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
     choices: _containers.RepeatedScalarFieldContainer[str]
     values: _containers.RepeatedScalarFieldContainer[float]
@@ -519,9 +524,182 @@ class PatchRequest(_message.Message):
     first_row: int
     template_options: str
     bos: bool
-    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., choices: _Optional[_Iterable[str]] = ..., values: _Optional[_Iterable[float]] = ..., site: _Optional[str] = ..., by: _Optional[_Iterable[str]] = ..., layers: _Optional[_Iterable[int]] = ..., heads: _Optional[_Iterable[int]] = ..., positions: _Optional[str] = ..., steers: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., vector_sets: _Optional[_Iterable[str]] = ..., first_row: _Optional[int] = ..., template_options: _Optional[str] = ..., bos: bool = ...) -> None: ...
+    method: str
+    cells: _containers.RepeatedCompositeFieldContainer[HeadSet]
+    points: _containers.RepeatedCompositeFieldContainer[GridPoint]
+    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., choices: _Optional[_Iterable[str]] = ..., values: _Optional[_Iterable[float]] = ..., site: _Optional[str] = ..., by: _Optional[_Iterable[str]] = ..., layers: _Optional[_Iterable[int]] = ..., heads: _Optional[_Iterable[int]] = ..., positions: _Optional[str] = ..., steers: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., vector_sets: _Optional[_Iterable[str]] = ..., first_row: _Optional[int] = ..., template_options: _Optional[str] = ..., bos: bool = ..., method: _Optional[str] = ..., cells: _Optional[_Iterable[_Union[HeadSet, _Mapping]]] = ..., points: _Optional[_Iterable[_Union[GridPoint, _Mapping]]] = ...) -> None: ...
+
+class Head(_message.Message):
+    __slots__ = ("layer", "head")
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    HEAD_FIELD_NUMBER: _ClassVar[int]
+    layer: int
+    head: int
+    def __init__(self, layer: _Optional[int] = ..., head: _Optional[int] = ...) -> None: ...
+
+class HeadSet(_message.Message):
+    __slots__ = ("name", "heads")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    HEADS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    heads: _containers.RepeatedCompositeFieldContainer[Head]
+    def __init__(self, name: _Optional[str] = ..., heads: _Optional[_Iterable[_Union[Head, _Mapping]]] = ...) -> None: ...
+
+class GridPoint(_message.Message):
+    __slots__ = ("cell", "layer", "head", "neuron", "position", "span")
+    CELL_FIELD_NUMBER: _ClassVar[int]
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    HEAD_FIELD_NUMBER: _ClassVar[int]
+    NEURON_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    SPAN_FIELD_NUMBER: _ClassVar[int]
+    cell: str
+    layer: int
+    head: int
+    neuron: int
+    position: int
+    span: str
+    def __init__(self, cell: _Optional[str] = ..., layer: _Optional[int] = ..., head: _Optional[int] = ..., neuron: _Optional[int] = ..., position: _Optional[int] = ..., span: _Optional[str] = ...) -> None: ...
 
 class PatchResponse(_message.Message):
+    __slots__ = ("arrow", "usage", "warning", "prompts_done")
+    ARROW_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
+    WARNING_FIELD_NUMBER: _ClassVar[int]
+    PROMPTS_DONE_FIELD_NUMBER: _ClassVar[int]
+    arrow: bytes
+    usage: Usage
+    warning: str
+    prompts_done: int
+    def __init__(self, arrow: _Optional[bytes] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., warning: _Optional[str] = ..., prompts_done: _Optional[int] = ...) -> None: ...
+
+class AttentionRequest(_message.Message):
+    __slots__ = ("prompts", "layers", "heads", "positions", "keys", "steers", "vector_sets", "first_row", "template_options", "bos")
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    HEADS_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    STEERS_FIELD_NUMBER: _ClassVar[int]
+    VECTOR_SETS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+    TEMPLATE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    BOS_FIELD_NUMBER: _ClassVar[int]
+    prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
+    layers: _containers.RepeatedScalarFieldContainer[int]
+    heads: _containers.RepeatedScalarFieldContainer[int]
+    positions: str
+    keys: str
+    steers: _containers.RepeatedCompositeFieldContainer[Steer]
+    vector_sets: _containers.RepeatedScalarFieldContainer[str]
+    first_row: int
+    template_options: str
+    bos: bool
+    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., layers: _Optional[_Iterable[int]] = ..., heads: _Optional[_Iterable[int]] = ..., positions: _Optional[str] = ..., keys: _Optional[str] = ..., steers: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., vector_sets: _Optional[_Iterable[str]] = ..., first_row: _Optional[int] = ..., template_options: _Optional[str] = ..., bos: bool = ...) -> None: ...
+
+class AttentionResponse(_message.Message):
+    __slots__ = ("arrow", "usage", "warning", "prompts_done")
+    ARROW_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
+    WARNING_FIELD_NUMBER: _ClassVar[int]
+    PROMPTS_DONE_FIELD_NUMBER: _ClassVar[int]
+    arrow: bytes
+    usage: Usage
+    warning: str
+    prompts_done: int
+    def __init__(self, arrow: _Optional[bytes] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., warning: _Optional[str] = ..., prompts_done: _Optional[int] = ...) -> None: ...
+
+class LogitAttributionRequest(_message.Message):
+    __slots__ = ("prompts", "choices", "steers", "vector_sets", "first_row", "template_options", "bos")
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    STEERS_FIELD_NUMBER: _ClassVar[int]
+    VECTOR_SETS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+    TEMPLATE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    BOS_FIELD_NUMBER: _ClassVar[int]
+    prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
+    choices: _containers.RepeatedScalarFieldContainer[str]
+    steers: _containers.RepeatedCompositeFieldContainer[Steer]
+    vector_sets: _containers.RepeatedScalarFieldContainer[str]
+    first_row: int
+    template_options: str
+    bos: bool
+    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., choices: _Optional[_Iterable[str]] = ..., steers: _Optional[_Iterable[_Union[Steer, _Mapping]]] = ..., vector_sets: _Optional[_Iterable[str]] = ..., first_row: _Optional[int] = ..., template_options: _Optional[str] = ..., bos: bool = ...) -> None: ...
+
+class LogitAttributionResponse(_message.Message):
+    __slots__ = ("arrow", "usage", "warning", "prompts_done")
+    ARROW_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
+    WARNING_FIELD_NUMBER: _ClassVar[int]
+    PROMPTS_DONE_FIELD_NUMBER: _ClassVar[int]
+    arrow: bytes
+    usage: Usage
+    warning: str
+    prompts_done: int
+    def __init__(self, arrow: _Optional[bytes] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., warning: _Optional[str] = ..., prompts_done: _Optional[int] = ...) -> None: ...
+
+class ScoreEdgesRequest(_message.Message):
+    __slots__ = ("prompts", "choices", "values", "method", "first_row", "template_options", "bos")
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+    TEMPLATE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    BOS_FIELD_NUMBER: _ClassVar[int]
+    prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
+    choices: _containers.RepeatedScalarFieldContainer[str]
+    values: _containers.RepeatedScalarFieldContainer[float]
+    method: str
+    first_row: int
+    template_options: str
+    bos: bool
+    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., choices: _Optional[_Iterable[str]] = ..., values: _Optional[_Iterable[float]] = ..., method: _Optional[str] = ..., first_row: _Optional[int] = ..., template_options: _Optional[str] = ..., bos: bool = ...) -> None: ...
+
+class ScoreEdgesResponse(_message.Message):
+    __slots__ = ("arrow", "usage", "warning", "prompts_done")
+    ARROW_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
+    WARNING_FIELD_NUMBER: _ClassVar[int]
+    PROMPTS_DONE_FIELD_NUMBER: _ClassVar[int]
+    arrow: bytes
+    usage: Usage
+    warning: str
+    prompts_done: int
+    def __init__(self, arrow: _Optional[bytes] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., warning: _Optional[str] = ..., prompts_done: _Optional[int] = ...) -> None: ...
+
+class Edge(_message.Message):
+    __slots__ = ("source", "target", "input")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    INPUT_FIELD_NUMBER: _ClassVar[int]
+    source: str
+    target: str
+    input: str
+    def __init__(self, source: _Optional[str] = ..., target: _Optional[str] = ..., input: _Optional[str] = ...) -> None: ...
+
+class FaithfulnessRequest(_message.Message):
+    __slots__ = ("prompts", "choices", "values", "edges", "sizes", "first_row", "template_options", "bos")
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    EDGES_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+    TEMPLATE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    BOS_FIELD_NUMBER: _ClassVar[int]
+    prompts: _containers.RepeatedCompositeFieldContainer[Prompt]
+    choices: _containers.RepeatedScalarFieldContainer[str]
+    values: _containers.RepeatedScalarFieldContainer[float]
+    edges: _containers.RepeatedCompositeFieldContainer[Edge]
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    first_row: int
+    template_options: str
+    bos: bool
+    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., choices: _Optional[_Iterable[str]] = ..., values: _Optional[_Iterable[float]] = ..., edges: _Optional[_Iterable[_Union[Edge, _Mapping]]] = ..., sizes: _Optional[_Iterable[int]] = ..., first_row: _Optional[int] = ..., template_options: _Optional[str] = ..., bos: bool = ...) -> None: ...
+
+class FaithfulnessResponse(_message.Message):
     __slots__ = ("arrow", "usage", "warning", "prompts_done")
     ARROW_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]

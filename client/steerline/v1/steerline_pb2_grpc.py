@@ -28,8 +28,9 @@ if _version_not_supported:
 class SteerlineServiceStub(object):
     """Reads and steers one language model's hidden states.
 
-    Layer l is decoder block l, counted from 0. A site is a place in it: "resid_pre", "heads", "attn_out", "resid_mid",
-    "neurons", "mlp_out", or by default "resid_post", the residual stream that leaves it, before any final norm.
+    Layer l is decoder block l, counted from 0. A site is a place in it: "resid_pre", "q", "k", "v", "heads",
+    "attn_out", "resid_mid", "neurons", "mlp_out", or by default "resid_post", the residual stream that leaves it, before
+    any final norm.
     No message is over gRPC's default 4 MB, and no request may be. A field that the server does not know is an error.
     Errors are INVALID_ARGUMENT unless said otherwise, and name the prompt, the field and the remedy.
     A result that holds NaN or infinity fails its call with OUT_OF_RANGE.
@@ -80,6 +81,26 @@ class SteerlineServiceStub(object):
                 request_serializer=steerline_dot_v1_dot_steerline__pb2.PatchRequest.SerializeToString,
                 response_deserializer=steerline_dot_v1_dot_steerline__pb2.PatchResponse.FromString,
                 _registered_method=True)
+        self.Attention = channel.unary_stream(
+                '/steerline.v1.SteerlineService/Attention',
+                request_serializer=steerline_dot_v1_dot_steerline__pb2.AttentionRequest.SerializeToString,
+                response_deserializer=steerline_dot_v1_dot_steerline__pb2.AttentionResponse.FromString,
+                _registered_method=True)
+        self.LogitAttribution = channel.unary_stream(
+                '/steerline.v1.SteerlineService/LogitAttribution',
+                request_serializer=steerline_dot_v1_dot_steerline__pb2.LogitAttributionRequest.SerializeToString,
+                response_deserializer=steerline_dot_v1_dot_steerline__pb2.LogitAttributionResponse.FromString,
+                _registered_method=True)
+        self.ScoreEdges = channel.unary_stream(
+                '/steerline.v1.SteerlineService/ScoreEdges',
+                request_serializer=steerline_dot_v1_dot_steerline__pb2.ScoreEdgesRequest.SerializeToString,
+                response_deserializer=steerline_dot_v1_dot_steerline__pb2.ScoreEdgesResponse.FromString,
+                _registered_method=True)
+        self.Faithfulness = channel.unary_stream(
+                '/steerline.v1.SteerlineService/Faithfulness',
+                request_serializer=steerline_dot_v1_dot_steerline__pb2.FaithfulnessRequest.SerializeToString,
+                response_deserializer=steerline_dot_v1_dot_steerline__pb2.FaithfulnessResponse.FromString,
+                _registered_method=True)
         self.Lens = channel.unary_stream(
                 '/steerline.v1.SteerlineService/Lens',
                 request_serializer=steerline_dot_v1_dot_steerline__pb2.LensRequest.SerializeToString,
@@ -115,8 +136,9 @@ class SteerlineServiceStub(object):
 class SteerlineServiceServicer(object):
     """Reads and steers one language model's hidden states.
 
-    Layer l is decoder block l, counted from 0. A site is a place in it: "resid_pre", "heads", "attn_out", "resid_mid",
-    "neurons", "mlp_out", or by default "resid_post", the residual stream that leaves it, before any final norm.
+    Layer l is decoder block l, counted from 0. A site is a place in it: "resid_pre", "q", "k", "v", "heads",
+    "attn_out", "resid_mid", "neurons", "mlp_out", or by default "resid_post", the residual stream that leaves it, before
+    any final norm.
     No message is over gRPC's default 4 MB, and no request may be. A field that the server does not know is an error.
     Errors are INVALID_ARGUMENT unless said otherwise, and name the prompt, the field and the remedy.
     A result that holds NaN or infinity fails its call with OUT_OF_RANGE.
@@ -171,6 +193,34 @@ class SteerlineServiceServicer(object):
 
     def Patch(self, request, context):
         """Scores each prompt with its source's states put in, one point of a grid at a time.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Attention(self, request, context):
+        """Gives the weights with which heads attend to each prompt's tokens.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LogitAttribution(self, request, context):
+        """Gives what each head and each MLP adds directly to the difference between the choices' logits.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ScoreEdges(self, request, context):
+        """Estimates by gradients how far each edge between heads and MLPs carries a prompt's answer to its source's.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Faithfulness(self, request, context):
+        """Runs each pair with only some edges carrying the source's tokens, and gives the measure.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -258,6 +308,26 @@ def add_SteerlineServiceServicer_to_server(servicer, server):
                     request_deserializer=steerline_dot_v1_dot_steerline__pb2.PatchRequest.FromString,
                     response_serializer=steerline_dot_v1_dot_steerline__pb2.PatchResponse.SerializeToString,
             ),
+            'Attention': grpc.unary_stream_rpc_method_handler(
+                    servicer.Attention,
+                    request_deserializer=steerline_dot_v1_dot_steerline__pb2.AttentionRequest.FromString,
+                    response_serializer=steerline_dot_v1_dot_steerline__pb2.AttentionResponse.SerializeToString,
+            ),
+            'LogitAttribution': grpc.unary_stream_rpc_method_handler(
+                    servicer.LogitAttribution,
+                    request_deserializer=steerline_dot_v1_dot_steerline__pb2.LogitAttributionRequest.FromString,
+                    response_serializer=steerline_dot_v1_dot_steerline__pb2.LogitAttributionResponse.SerializeToString,
+            ),
+            'ScoreEdges': grpc.unary_stream_rpc_method_handler(
+                    servicer.ScoreEdges,
+                    request_deserializer=steerline_dot_v1_dot_steerline__pb2.ScoreEdgesRequest.FromString,
+                    response_serializer=steerline_dot_v1_dot_steerline__pb2.ScoreEdgesResponse.SerializeToString,
+            ),
+            'Faithfulness': grpc.unary_stream_rpc_method_handler(
+                    servicer.Faithfulness,
+                    request_deserializer=steerline_dot_v1_dot_steerline__pb2.FaithfulnessRequest.FromString,
+                    response_serializer=steerline_dot_v1_dot_steerline__pb2.FaithfulnessResponse.SerializeToString,
+            ),
             'Lens': grpc.unary_stream_rpc_method_handler(
                     servicer.Lens,
                     request_deserializer=steerline_dot_v1_dot_steerline__pb2.LensRequest.FromString,
@@ -299,8 +369,9 @@ def add_SteerlineServiceServicer_to_server(servicer, server):
 class SteerlineService(object):
     """Reads and steers one language model's hidden states.
 
-    Layer l is decoder block l, counted from 0. A site is a place in it: "resid_pre", "heads", "attn_out", "resid_mid",
-    "neurons", "mlp_out", or by default "resid_post", the residual stream that leaves it, before any final norm.
+    Layer l is decoder block l, counted from 0. A site is a place in it: "resid_pre", "q", "k", "v", "heads",
+    "attn_out", "resid_mid", "neurons", "mlp_out", or by default "resid_post", the residual stream that leaves it, before
+    any final norm.
     No message is over gRPC's default 4 MB, and no request may be. A field that the server does not know is an error.
     Errors are INVALID_ARGUMENT unless said otherwise, and name the prompt, the field and the remedy.
     A result that holds NaN or infinity fails its call with OUT_OF_RANGE.
@@ -489,6 +560,114 @@ class SteerlineService(object):
             '/steerline.v1.SteerlineService/Patch',
             steerline_dot_v1_dot_steerline__pb2.PatchRequest.SerializeToString,
             steerline_dot_v1_dot_steerline__pb2.PatchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Attention(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/steerline.v1.SteerlineService/Attention',
+            steerline_dot_v1_dot_steerline__pb2.AttentionRequest.SerializeToString,
+            steerline_dot_v1_dot_steerline__pb2.AttentionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LogitAttribution(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/steerline.v1.SteerlineService/LogitAttribution',
+            steerline_dot_v1_dot_steerline__pb2.LogitAttributionRequest.SerializeToString,
+            steerline_dot_v1_dot_steerline__pb2.LogitAttributionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ScoreEdges(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/steerline.v1.SteerlineService/ScoreEdges',
+            steerline_dot_v1_dot_steerline__pb2.ScoreEdgesRequest.SerializeToString,
+            steerline_dot_v1_dot_steerline__pb2.ScoreEdgesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Faithfulness(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/steerline.v1.SteerlineService/Faithfulness',
+            steerline_dot_v1_dot_steerline__pb2.FaithfulnessRequest.SerializeToString,
+            steerline_dot_v1_dot_steerline__pb2.FaithfulnessResponse.FromString,
             options,
             channel_credentials,
             insecure,

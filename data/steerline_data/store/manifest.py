@@ -12,7 +12,9 @@ from steerline_data.files import atomic_write
 FORMAT = 3
 MANIFEST = "_manifest.json"
 SHARD_ROWS = 256
-Kind = Literal["score", "sweep", "dump", "generate", "loss", "patch"]
+Kind = Literal[
+    "score", "sweep", "dump", "generate", "loss", "patch", "attention", "logit_attribution", "edges", "faithfulness"
+]
 # A message names these fields, since their values would tell a user nothing.
 _NAMES_OF_OPAQUE_FIELDS = {"input_hash": "prompts or labels", "vectors_hash": "vectors", "skipped": "skipped rows"}
 

@@ -11,9 +11,12 @@ from steerline_data.errors import SteerlineError, error_context
 from steerline_data.positions import Spans, parse_positions
 from steerline_data.prompt import Choice, Prompt
 from steerline_data.specs import (
+    AttentionSpec,
     CaptureSpec,
     CasesSpec,
+    LogitAttributionSpec,
     LossSpec,
+    PairSpec,
     PatchSpec,
     ScoreSpec,
     Spec,
@@ -22,6 +25,7 @@ from steerline_data.specs import (
     choices_of,
     monitors_of,
     steers_of,
+    values_of,
     window_of,
 )
 from steerline_data.steer import Steer
@@ -101,7 +105,7 @@ class _PromptChecker:
         self._request = request
         self._continued = continued
         self._choices = choices_of(spec)
-        self._values = spec.values if isinstance(spec, ScoreSpec | SweepSpec | PatchSpec) else ()
+        self._values = values_of(spec)
         self._windowed = window_of(spec) is not None
         self._any_length = self._windowed or isinstance(spec, TokenizeSpec)
         self._needs_choices = _needs_choices(spec, request.prompts)
@@ -179,7 +183,7 @@ class _PromptChecker:
 def _needs_choices(spec: Spec, prompts: Sequence[AnyPrompt]) -> bool:
     if isinstance(spec, CaptureSpec):  # it scores every prompt, or none
         return bool(spec.choices) or any(prompt.choices for prompt in prompts)
-    return isinstance(spec, ScoreSpec | SweepSpec | PatchSpec)
+    return isinstance(spec, ScoreSpec | SweepSpec | PairSpec | LogitAttributionSpec)
 
 
 def _reads_spans(spec: Spec) -> bool:
@@ -188,7 +192,7 @@ def _reads_spans(spec: Spec) -> bool:
         return spec.parsed_positions().needs_spans
     if isinstance(spec, LossSpec):
         return parse_positions(spec.on).needs_spans
-    return isinstance(spec, PatchSpec | TokenizeSpec)
+    return isinstance(spec, PatchSpec | AttentionSpec | TokenizeSpec)
 
 
 def _name_spans(steers: Sequence[Steer]) -> bool:

@@ -17,7 +17,18 @@ from steerline_server.scheduling.chunks import Usage
 from steerline_server.tokenization.tokens import Tokenizer
 from steerline_server.transport.grpc.calls import Context
 
-Reply = TypeVar("Reply", pb.SweepResponse, pb.LossResponse, pb.PatchResponse, pb.LensResponse, pb.CaptureResponse)
+Reply = TypeVar(
+    "Reply",
+    pb.SweepResponse,
+    pb.LossResponse,
+    pb.PatchResponse,
+    pb.AttentionResponse,
+    pb.LogitAttributionResponse,
+    pb.ScoreEdgesResponse,
+    pb.FaithfulnessResponse,
+    pb.LensResponse,
+    pb.CaptureResponse,
+)
 _GRPC_MESSAGE_BYTES = 4 << 20  # the most that a client takes by default
 _MOST_HELD_BYTES = 4 << 10  # of one call's tokens on the wire, which is some hundreds without monitors
 

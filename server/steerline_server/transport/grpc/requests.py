@@ -11,7 +11,7 @@ from steerline.v1 import steerline_pb2 as pb
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.positions import OWN_REPLY
 from steerline_data.prompt import check_values
-from steerline_data.specs import PatchSpec, Spec, TokenizeSpec
+from steerline_data.specs import PairSpec, Spec, TokenizeSpec
 from steerline_server.calls.common import AnyPrompt, Backend, Request, prompt_name
 from steerline_server.tokenization.choice_tokens import PromptTokens
 from steerline_server.tokenization.encoding import EncodedPrompt, Encoding
@@ -41,7 +41,7 @@ def read_request(
         raise SteerlineError(f"first_row must be 0 or more, not {first_row}")
     with error_context("template_options"):
         backend.tokenizer.chat.check_options(spec.template_options or {})
-    takes_sources = isinstance(spec, PatchSpec | TokenizeSpec)
+    takes_sources = isinstance(spec, PairSpec | TokenizeSpec)
     if not takes_sources and any(prompt.HasField("source") for prompt in prompts):
         raise SteerlineError("a prompt has a source, which only Patch takes")
     resolver = backend.vector_sets.resolver(vector_sets)

@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Container
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Container, Sequence
 from contextlib import aclosing
 from functools import partial
 from typing import TypeVar
@@ -11,12 +11,15 @@ from steerline.v1 import steerline_pb2 as pb
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.specs import Spec
 from steerline_data.vectors import combined_hash
+from steerline_server.calls.attention import attention
 from steerline_server.calls.capture import capture
+from steerline_server.calls.circuit import faithfulness, score_edges
 from steerline_server.calls.common import Backend, NextRows, Request
 from steerline_server.calls.dump import Destination, LabelledPrompts, dump
 from steerline_server.calls.entail import entail
 from steerline_server.calls.generate import generate
 from steerline_server.calls.lens import lens
+from steerline_server.calls.logit_attribution import logit_attribution
 from steerline_server.calls.loss import loss
 from steerline_server.calls.patch import patch
 from steerline_server.calls.score import score
@@ -30,7 +33,17 @@ from steerline_server.transport.grpc.requests import read_labels, read_prompts, 
 from steerline_server.transport.grpc.tokenizing import tokenize
 
 S = TypeVar("S", bound=Spec)
-TableRequest = TypeVar("TableRequest", bound=pb.SweepRequest | pb.LossRequest | pb.PatchRequest | pb.CaptureRequest)
+TableRequest = TypeVar(
+    "TableRequest",
+    bound=pb.SweepRequest
+    | pb.LossRequest
+    | pb.PatchRequest
+    | pb.AttentionRequest
+    | pb.LogitAttributionRequest
+    | pb.ScoreEdgesRequest
+    | pb.FaithfulnessRequest
+    | pb.CaptureRequest,
+)
 _DEFAULT_LENS_TOKENS = 10
 _SCORE_BYTES = 16  # of a reply, for each choice: its probability and its logprob
 
@@ -85,6 +98,24 @@ class Service:
     async def Patch(self, message: pb.PatchRequest, context: Context) -> None:
         async with self._admitted("Patch", context) as call:
             await _stream_tables(call, message, specs.patch_spec, patch, pb.PatchResponse)
+
+    async def Attention(self, message: pb.AttentionRequest, context: Context) -> None:
+        async with self._admitted("Attention", context) as call:
+            await _stream_tables(call, message, specs.attention_spec, attention, pb.AttentionResponse)
+
+    async def LogitAttribution(self, message: pb.LogitAttributionRequest, context: Context) -> None:
+        async with self._admitted("LogitAttribution", context) as call:
+            await _stream_tables(
+                call, message, specs.logit_attribution_spec, logit_attribution, pb.LogitAttributionResponse
+            )
+
+    async def ScoreEdges(self, message: pb.ScoreEdgesRequest, context: Context) -> None:
+        async with self._admitted("ScoreEdges", context) as call:
+            await _stream_tables(call, message, specs.edge_scores_spec, score_edges, pb.ScoreEdgesResponse)
+
+    async def Faithfulness(self, message: pb.FaithfulnessRequest, context: Context) -> None:
+        async with self._admitted("Faithfulness", context) as call:
+            await _stream_tables(call, message, specs.faithfulness_spec, faithfulness, pb.FaithfulnessResponse)
 
     async def Lens(self, message: pb.LensRequest, context: Context) -> None:
         async with self._admitted("Lens", context) as call:
@@ -149,7 +180,8 @@ async def _stream_tables(
     """Runs the message's spec on its prompts, and writes the results as they come."""
     refuse_unknown_fields(message)
     spec = read_spec(message)
-    request = call.request(spec, message.prompts, message.first_row, message.vector_sets)
+    vector_sets: Sequence[str] = getattr(message, "vector_sets", ())  # a circuit takes no steers
+    request = call.request(spec, message.prompts, message.first_row, vector_sets)
     results = run(call.backend, spec, request, call.usage)
     await replies.send_tables(reply_type, results, call.usage, call.context)
 

@@ -6,11 +6,17 @@ from dataclasses import fields
 from steerline import wire
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.cases import CaseFields, Cases
+from steerline_data.edges import Edge
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.generating import Monitor, Sampling
+from steerline_data.patching import GridPoint, HeadSets
 from steerline_data.specs import (
+    AttentionSpec,
     CaptureSpec,
+    EdgeScoresSpec,
+    FaithfulnessSpec,
     GenerateSpec,
+    LogitAttributionSpec,
     LossSpec,
     PatchSpec,
     ScoreSpec,
@@ -60,9 +66,43 @@ def loss_spec(message: pb.LossRequest) -> LossSpec:
 
 def patch_spec(message: pb.PatchRequest) -> PatchSpec:
     return PatchSpec(
-        **wire.set_fields(message, "choices", "values", "site", "layers", "heads", "positions", "bos"),
+        **wire.set_fields(message, "choices", "values", "site", "layers", "heads", "positions", "method", "bos"),
         by=list(message.by),  # where it is empty, the spec's default does not apply: all is patched at once
+        cells=_head_sets(message.cells),
+        points=[GridPoint(**wire.set_fields(point)) for point in message.points],
         steers=wire.steers_from_wire(message.steers),
+        template_options=_options(message.template_options),
+    )
+
+
+def attention_spec(message: pb.AttentionRequest) -> AttentionSpec:
+    return AttentionSpec(
+        **wire.set_fields(message, "layers", "heads", "positions", "keys", "bos"),
+        steers=wire.steers_from_wire(message.steers),
+        template_options=_options(message.template_options),
+    )
+
+
+def logit_attribution_spec(message: pb.LogitAttributionRequest) -> LogitAttributionSpec:
+    return LogitAttributionSpec(
+        **wire.set_fields(message, "choices", "bos"),
+        steers=wire.steers_from_wire(message.steers),
+        template_options=_options(message.template_options),
+    )
+
+
+def edge_scores_spec(message: pb.ScoreEdgesRequest) -> EdgeScoresSpec:
+    return EdgeScoresSpec(
+        **wire.set_fields(message, "choices", "values", "method", "bos"),
+        template_options=_options(message.template_options),
+    )
+
+
+def faithfulness_spec(message: pb.FaithfulnessRequest) -> FaithfulnessSpec:
+    return FaithfulnessSpec(
+        **wire.set_fields(message, "choices", "values", "bos"),
+        edges=[Edge(edge.source, edge.target, edge.input or None) for edge in message.edges],
+        sizes=list(message.sizes),
         template_options=_options(message.template_options),
     )
 
@@ -100,6 +140,13 @@ def _cases(message: pb.SweepRequest | pb.LossRequest) -> Cases:
     with error_context("background"):
         background = wire.steers_from_wire(message.background)
     return Cases(**wire.set_fields(message, *_GRID), named=named or None, background=background)
+
+
+def _head_sets(messages: Sequence[pb.HeadSet]) -> HeadSets:
+    head_sets = {message.name: [(head.layer, head.head) for head in message.heads] for message in messages}
+    if len(head_sets) < len(messages):
+        raise SteerlineError("two cells have the same name")
+    return head_sets
 
 
 def _monitors(messages: Sequence[pb.Monitor]) -> list[Monitor]:

@@ -11,10 +11,10 @@ from steerline_server.engines.torch.kernels.parts import AttentionParts, NormWei
 class Linear(torch.nn.Module):
     def __init__(self, weights: LinearWeights) -> None:
         super().__init__()
-        self._weights = weights
+        self.weights = weights
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return linear(x, self._weights.weight, self._weights.bias)
+        return linear(x, self.weights.weight, self.weights.bias)
 
 
 class GatedLinear(Linear):

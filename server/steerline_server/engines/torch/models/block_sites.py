@@ -15,6 +15,10 @@ class BlockSites:
     neurons: str | None = None  # the module whose input they are
     mlp_out: str | None = None  # the module whose output it is
     multiplier: str | None = None  # the config's name for a factor on both outputs, as they are added to the stream
+    # How attention and the MLP read the stream, which only a circuit's edges need. None is for no norm.
+    attention_norm: str | None = "input_layernorm"
+    mlp_norm: str | None = "post_attention_layernorm"  # a block without this module gives its MLP attention's input
+    mlp_in: str = "mlp"  # the module whose input is the MLP's
 
     @property
     def norms_outputs(self) -> bool:
@@ -46,13 +50,22 @@ LLAMA = BlockSites(
     neurons="mlp.down_proj",
     mlp_out="mlp",
 )
-OLMO2 = replace(LLAMA, attn_out="post_attention_layernorm", resid_mid="mlp", mlp_out="post_feedforward_layernorm")
-GEMMA2 = replace(OLMO2, resid_mid="pre_feedforward_layernorm")
+_NORMED_OUTPUTS = replace(LLAMA, attn_out="post_attention_layernorm", mlp_out="post_feedforward_layernorm")
+OLMO2 = replace(_NORMED_OUTPUTS, resid_mid="mlp", attention_norm=None, mlp_norm=None)
+GEMMA2 = replace(_NORMED_OUTPUTS, resid_mid="pre_feedforward_layernorm", mlp_norm="pre_feedforward_layernorm")
 GLM4 = replace(LLAMA, attn_out="post_self_attn_layernorm", mlp_out="post_mlp_layernorm")
 GRANITE = replace(LLAMA, multiplier="residual_multiplier")
-GRANITE_MOE = replace(GRANITE, mlp_out="block_sparse_moe")
+GRANITE_MOE = replace(GRANITE, mlp_out="block_sparse_moe", mlp_in="block_sparse_moe")
 STARCODER2 = replace(LLAMA, neurons="mlp.c_proj")
-GPT2 = BlockSites(heads="attn.c_proj", attn_out="attn", resid_mid="ln_2", neurons="mlp.c_proj", mlp_out="mlp")
+GPT2 = BlockSites(
+    heads="attn.c_proj",
+    attn_out="attn",
+    resid_mid="ln_2",
+    neurons="mlp.c_proj",
+    mlp_out="mlp",
+    attention_norm="ln_1",
+    mlp_norm="ln_2",
+)
 GPT_NEOX = BlockSites(
     heads="attention.dense",
     attn_out="attention",
@@ -60,9 +73,18 @@ GPT_NEOX = BlockSites(
     neurons="mlp.dense_4h_to_h",
     mlp_out="mlp",
 )
-GPTJ = BlockSites(heads="attn.out_proj", attn_out="attn", resid_mid=None, neurons="mlp.fc_out", mlp_out="mlp")
+GPTJ = BlockSites(
+    heads="attn.out_proj", attn_out="attn", resid_mid=None, neurons="mlp.fc_out", mlp_out="mlp", attention_norm="ln_1"
+)
 OPT = BlockSites(
-    heads="self_attn.out_proj", attn_out="self_attn", resid_mid="final_layer_norm", neurons="fc2", mlp_out="fc2"
+    heads="self_attn.out_proj",
+    attn_out="self_attn",
+    resid_mid="final_layer_norm",
+    neurons="fc2",
+    mlp_out="fc2",
+    attention_norm="self_attn_layer_norm",
+    mlp_norm="final_layer_norm",
+    mlp_in="fc1",
 )
 PHI = BlockSites(heads="self_attn.dense", attn_out="self_attn", resid_mid=None, neurons="mlp.fc2", mlp_out="mlp")
 _LLAMA4 = replace(LLAMA, neurons="feed_forward.down_proj", mlp_out="feed_forward")

@@ -18,7 +18,7 @@ from steerline_server.engines.torch.models.architectures import attention_heads,
 from steerline_server.engines.torch.models.block_sites import BlockSites
 from steerline_server.engines.torch.models.own_pass import FAILURES, StatesFirst, trial_tokens
 
-# Is called with a site's states, [tokens, width], and may change them in place.
+# Is called with a site's states, [tokens, width], and may change them in place. Autograd follows that change.
 StatesCallback = Callable[[torch.Tensor], None]
 
 _INPUT_SITES = ("resid_pre", "heads", "resid_mid", "neurons")  # their modules' inputs; the other sites are outputs
@@ -46,8 +46,7 @@ class ModelSites(NamedTuple):
     def _attach(self, block: torch.nn.Module, component: Component, callback: StatesCallback) -> RemovableHandle:
         module = block.get_submodule(self.block.module(component))
         if component in _INPUT_SITES:
-            # A block's input is also the output of the block before, which an edit here must leave as it is.
-            hook = partial(_on_input, callback, copy=component == "resid_pre")
+            hook = partial(_on_input, callback, component)
             # It goes before the hook that rounds a module's input, so that it edits the stream itself.
             return module.register_forward_pre_hook(hook, prepend=True)
         if component != "resid_post" and self.multiplier != 1:
@@ -55,10 +54,12 @@ class ModelSites(NamedTuple):
         return module.register_forward_hook(partial(_on_output, callback))
 
 
-def _on_input(callback: StatesCallback, module: object, args: StatesFirst, *, copy: bool) -> StatesFirst:
+def _on_input(callback: StatesCallback, component: Component, module: object, args: StatesFirst) -> StatesFirst:
     states, *other_args = args
-    if copy:
+    if component == "resid_pre":  # also the output of the block before, which an edit here must leave as it is
         states = states.to(torch.float32, copy=True)
+    elif component != "resid_mid" and states.requires_grad:  # autograd may need it as it was, as it does ReLU's output
+        states = states.clone()
     return _called_on_rows(callback, states), *other_args
 
 
@@ -84,6 +85,9 @@ def _as_added_to_the_stream(callback: StatesCallback, multiplier: float, output:
     added = output.float() * multiplier
     edited = added.clone()
     callback(edited)
+    if edited.requires_grad:  # the choice below would pass no gradient to an edit that is as yet zero
+        output.copy_(edited / multiplier)
+        return
     # What was not edited keeps its bits, which multiplying and dividing could change.
     output.copy_(torch.where(edited == added, output, rounded(edited / multiplier, output.dtype)))
 

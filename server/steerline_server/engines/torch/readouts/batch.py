@@ -1,7 +1,8 @@
 """Which reader computes each type of readout, and the readers of one batch."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -18,7 +19,8 @@ from steerline_server.engines.torch.readouts.own_tokens import OwnTokensReader
 from steerline_server.engines.torch.readouts.reader import ForwardPass, Reader, Wanted
 from steerline_server.engines.torch.readouts.states import StatesReader
 
-ReaderTypes = dict[type[Readout], type[Reader[Readout]]]
+# Makes the reader of a batch's readouts of one type. That is usually the reader's class.
+ReaderTypes = dict[type[Readout], Callable[[Any, ForwardPass], Reader[Readout]]]
 
 # These serve both paths. Each path samples a generation's next token in a way of its own.
 READERS: ReaderTypes = {
