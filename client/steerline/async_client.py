@@ -7,6 +7,7 @@ from typing import Self
 
 from steerline.connection import RETRY_SECONDS, Addresses, Connection
 from steerline.local_server import LocalServer
+from steerline.methods.circuits import CircuitMethods
 from steerline.methods.common import Folder
 from steerline.methods.directions import DirectionMethods
 from steerline.methods.features import FeatureMethods
@@ -32,6 +33,7 @@ class AsyncClient(
     TrainingMethods,
     JudgingMethods,
     TuningMethods,
+    CircuitMethods,
 ):
     """A served model. Make it inside a running event loop. docs/python.md describes the arguments.
 
