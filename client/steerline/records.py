@@ -30,6 +30,7 @@ class Info:
     readouts: list[str]
     site_widths: dict[str, int]
     heads: int
+    kv_heads: int  # where the model has the sites "k" and "v", or else 0
     saes: list[str]
     saes_with_bos: list[str]
     sae_features: dict[str, int]  # how many features each of `saes` has

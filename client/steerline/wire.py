@@ -204,6 +204,7 @@ def info_from_wire(message: pb.InfoResponse) -> Info:
         readouts=list(message.readouts),
         site_widths={site: message.site_widths[site] for site in message.sites},
         heads=message.heads,
+        kv_heads=message.kv_heads,
         saes=list(message.saes),
         saes_with_bos=list(message.saes_with_bos),
         sae_features=dict(message.sae_features),

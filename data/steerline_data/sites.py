@@ -7,18 +7,20 @@ from typing import Literal, NamedTuple, get_args
 from steerline_data.errors import SteerlineError
 from steerline_data.layers import LayerSpec, parse_layers
 
-Component = Literal["resid_pre", "heads", "attn_out", "resid_mid", "neurons", "mlp_out", "resid_post"]
+Component = Literal["resid_pre", "q", "k", "v", "heads", "attn_out", "resid_mid", "neurons", "mlp_out", "resid_post"]
 COMPONENTS: tuple[Component, ...] = get_args(Component)  # in the order that a block computes them
 DEFAULT_SITE: Component = "resid_post"
 SITES_WITH_HEADS = ("q", "k", "v", "heads")
+KV_SITES = ("k", "v")  # whose heads are the key-value heads
 STREAM = "the residual stream"
+_SPACES = {"q": "the queries", "k": "the keys", "v": "the values", "heads": "the heads", "neurons": "the neurons"}
 HeadSpec = LayerSpec
 
 
 class Site(NamedTuple):
     layer: int
     component: Component = DEFAULT_SITE
-    heads: tuple[int, ...] = ()  # of the component "heads"; empty for all, as one vector
+    heads: tuple[int, ...] = ()  # empty for all, as one vector. In a patch of "neurons", these are neurons.
 
     @property
     def fork_layer(self) -> int:
@@ -58,14 +60,21 @@ def parse_heads(heads: HeadSpec | None) -> tuple[int, ...]:
 def check_heads(heads: HeadSpec | None, site: str) -> tuple[int, ...]:
     """Reads heads as `parse_heads` does, and refuses them at a site that has none."""
     chosen = parse_heads(heads)
-    if chosen and site != "heads":
-        raise SteerlineError(f"heads go with the site 'heads', not {site!r}")
+    if chosen and site not in SITES_WITH_HEADS:
+        raise SteerlineError(f"heads go with the site 'heads', 'q', 'k' or 'v', not {site!r}")
     return chosen
+
+
+def head_count(site: str, query_heads: int, kv_heads: int) -> int:
+    """Returns how many heads a site has in a model with these, which is 0 for most sites."""
+    if site not in SITES_WITH_HEADS:
+        return 0
+    return kv_heads if site in KV_SITES else query_heads
 
 
 def space_of(site: str) -> str:
     """Names a site's space. A vector may move among the sites of one space, such as all that add to the stream."""
-    return f"the {site}" if site in ("heads", "neurons") else STREAM
+    return _SPACES.get(site, STREAM)
 
 
 def described_site(site: str, heads: HeadSpec = ()) -> dict[str, object]:

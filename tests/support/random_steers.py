@@ -41,7 +41,11 @@ def random_steer(rng, info, saes):
     site = pick(*info.site_widths)
     layer_count = pick(1, 1, 1, 2)
     layers = rng.choice(info.layers, layer_count, replace=False).tolist()
-    heads = pick((), [1], [3, 0]) if site == "heads" else ()
+    heads = ()
+    if site in ("q", "heads"):
+        heads = pick((), [1], [3, 0])
+    elif site in ("k", "v"):
+        heads = pick((), [0], [info.kv_heads - 1])
     gate = {"vector": f"b-{site}", pick("above", "below"): 0.01}
     fields.update(layers=layers, site=site, heads=heads, when=pick(None, None, None, gate))
 

@@ -110,7 +110,8 @@ class Reference:
         """Returns a slice for each head that the steer names, or else one for the whole state."""
         if not steer.heads:
             return [slice(None)]
-        head_width = width // self.model.config.get_text_config().num_attention_heads
+        query_width = len(self._block_modules[0].qkv["q"].columns) if steer.site in ("k", "v") else width
+        head_width = query_width // self.model.config.get_text_config().num_attention_heads
         return [slice(head * head_width, (head + 1) * head_width) for head in steer.heads]
 
     @cached_property

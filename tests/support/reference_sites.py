@@ -1,4 +1,7 @@
-"""The reference's way to the sites inside a block. It knows no family: it watches which modules run, and on what."""
+"""The reference's way to the sites inside a block. It watches which modules run, and on what.
+
+All that it knows of any family is how that cuts a fused projection into queries, keys and values.
+"""
 
 from contextlib import ExitStack
 from functools import partial
@@ -18,9 +21,17 @@ class Sublayer(NamedTuple):
     last_module: torch.nn.Module  # whose output is added to the stream: the sublayer, or a norm that follows it
 
 
+class Columns(NamedTuple):
+    """Where `q`, `k` or `v` is among a module's outputs."""
+
+    module: torch.nn.Module
+    columns: torch.Tensor  # [the site's width]
+
+
 class Sublayers(NamedTuple):
     attention: Sublayer
     mlp: Sublayer
+    qkv: dict[str, Columns]
 
 
 class ModuleCall(NamedTuple):
@@ -67,7 +78,36 @@ def find_block_modules(model, blocks):
             for name, module in block.named_modules():
                 hooks.enter_context(module.register_forward_hook(partial(record, calls, name)))
         model(torch.tensor([[5, 6, 7]]), use_cache=False)
-    return [Sublayers(_sublayer(calls, _ATTENTION_NAMES), _sublayer(calls, _MLP_NAMES)) for calls in calls_by_block]
+    config = model.config.get_text_config()
+    return [
+        Sublayers(_sublayer(calls, _ATTENTION_NAMES), _sublayer(calls, _MLP_NAMES), _qkv(calls, config))
+        for calls in calls_by_block
+    ]
+
+
+def _qkv(calls, config):
+    """Finds each site's columns, by cutting the columns' numbers as the model's own code cuts its outputs."""
+    found = {}
+    for call in calls:
+        name = call.name.rpartition(".")[2]
+        if name in ("q_proj", "k_proj", "v_proj"):
+            found[name[0]] = Columns(call.module, torch.arange(call.output.shape[-1]))
+        elif name in ("qkv_proj", "c_attn", "query_key_value"):
+            parts = _cut_fused(torch.arange(call.output.shape[-1]), config)
+            found = {site: Columns(call.module, part.flatten()) for site, part in zip("qkv", parts, strict=True)}
+    return found
+
+
+def _cut_fused(columns, config):
+    heads = config.num_attention_heads
+    head_width = config.hidden_size // heads
+    if getattr(config, "new_decoder_architecture", False):  # Falcon's larger models
+        grouped = columns.view(config.num_kv_heads, -1, head_width)
+        return grouped[:, :-2], grouped[:, -2], grouped[:, -1]
+    if config.model_type in ("gpt2", "phi3") or getattr(config, "multi_query", False):
+        kv_width = (len(columns) - config.hidden_size) // 2
+        return columns.split([config.hidden_size, kv_width, kv_width])
+    return columns.view(heads, 3, head_width).unbind(1)
 
 
 def _sublayer(calls, name_endings):
@@ -108,7 +148,14 @@ def hook_inside(hooks, block, sublayers, multiplier, edit):
     def after_mlp(output):
         return edit("mlp_out", output * multiplier) / multiplier
 
+    def after_projection(site, columns, output):
+        edited = output.clone()
+        edited[..., columns] = edit(site, output[..., columns].contiguous())
+        return edited
+
     hooks.enter_context(on_input(block, before_block))
+    for site, (module, columns) in sublayers.qkv.items():
+        hooks.enter_context(on_output(module, partial(after_projection, site, columns)))
     hooks.enter_context(on_input(sublayers.attention.last_projection, partial(edit, "heads")))
     hooks.enter_context(on_output(sublayers.attention.last_module, after_attention))
     if sublayers.mlp.last_projection:

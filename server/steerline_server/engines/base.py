@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from steerline_data.errors import SteerlineError
-from steerline_data.sites import Component, HeadSpec, Site, check_heads, check_site
+from steerline_data.sites import KV_SITES, Component, HeadSpec, Site, check_heads, check_site, head_count
 from steerline_data.steer import OPS
 from steerline_server.engines.costs import Costs
 from steerline_server.engines.edits.edit import CaseList
@@ -45,6 +45,7 @@ class ModelInfo:
     device: str
     site_widths: Mapping[Component, int]
     heads: int = 0
+    kv_heads: int = 0
     module_outputs: bool = True  # attention and the MLP add to the stream just what their modules return
     rank_one_only: bool = False  # every other operator must be made of rank-1 edits, or refused
     rope_switch: int = 0  # the length past which LongRoPE changes its frequencies
@@ -62,9 +63,18 @@ class ModelInfo:
             subject = "the vllm engine" if self.engine == "vllm" else self.model
             raise SteerlineError(f"{subject} has no site {component!r}; its sites are {', '.join(self.site_widths)}")
         chosen = check_heads(heads, component)
-        if chosen and max(chosen) >= self.heads:
-            raise SteerlineError(f"head {max(chosen)} is out of range; this model's heads are 0-{self.heads - 1}")
-        return Site(layer, check_site(component), chosen)
+        site = Site(layer, check_site(component), chosen)
+        count = self.heads_at(site.component)
+        if chosen and max(chosen) >= count:
+            kind = "key-value heads" if component in KV_SITES else "heads"
+            raise SteerlineError(f"head {max(chosen)} is out of range; this model's {kind} are 0-{count - 1}")
+        return site
+
+    def heads_at(self, component: Component) -> int:
+        """Returns the number of parts that `Site.heads` indexes: heads, or neurons. Other sites have 0."""
+        if component == "neurons":
+            return self.site_widths[component]
+        return head_count(component, self.heads, self.kv_heads)
 
     def require(self, name: str) -> None:
         """Refuses an operator or a readout that the engine lacks."""
@@ -81,7 +91,7 @@ class ModelInfo:
         whole = self.site_widths[site.component]
         if not site.heads:
             return whole
-        return whole // self.heads * len(site.heads)
+        return whole // self.heads_at(site.component) * len(site.heads)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from steerline_data.errors import SteerlineError, error_context
 from steerline_data.generating import Monitor
 from steerline_data.layers import format_layers
 from steerline_data.sae import Sae, check_feature
-from steerline_data.sites import Site, space_of
+from steerline_data.sites import STREAM, Site, space_of
 from steerline_data.steer import Steer
 from steerline_data.subspaces import orthonormal_basis
 from steerline_data.vectors import Vectors
@@ -71,7 +71,7 @@ class VectorResolver:
         if (name, site) not in self._resolved:
             row = self._row(name, site)
             if site.heads:
-                row = row.reshape(self.model.heads, -1)[list(site.heads)].ravel()
+                row = row.reshape(self.model.heads_at(site.component), -1)[list(site.heads)].ravel()
                 if not row.any():
                     raise SteerlineError(f"vector {name!r} is zero for head {site.heads[0]} of layer {site.layer}")
             self._resolved[name, site] = _polar(row)
@@ -82,7 +82,7 @@ class VectorResolver:
         unit = self.direction(name, site).direction.unit
         if not site.heads:
             return unit
-        whole = np.zeros((self.model.heads, len(unit) // len(site.heads)), np.float32)
+        whole = np.zeros((self.model.heads_at(site.component), len(unit) // len(site.heads)), np.float32)
         whole[list(site.heads)] = unit.reshape(len(site.heads), -1)
         return whole.ravel()
 
@@ -148,7 +148,7 @@ def _check_vectors(vectors: Vectors, model: ModelInfo) -> None:
 
 def _expected_width(vectors: Vectors, model: ModelInfo) -> int:
     """Returns the width that the set must have. One that does not name its site may be as wide as any site."""
-    if vectors.site in ("heads", "neurons"):
+    if vectors.site and vectors.space != STREAM:
         with error_context(f"vector {next(iter(vectors))!r}"):
             return model.width(model.site(0, vectors.site))
     if vectors.site is None and vectors.hidden in model.site_widths.values():

@@ -51,8 +51,9 @@ class BatchedEdits:
         """The edits have the same `batching_key`. So each acts on the whole site, or each on a single head."""
         self.places = targets.places
         # An edit of one head sees the site's states as [rows * heads, a head's width], and acts on one such vector.
-        self._vectors_per_row = sites.heads if edits[0].site.heads else 1
-        self._width = sites.widths[edits[0].site.component] // self._vectors_per_row
+        site = edits[0].site
+        self._vectors_per_row = sites.heads_at(site.component) if site.heads else 1
+        self._width = sites.widths[site.component] // self._vectors_per_row
         head_of_edit = np.array([_only_head(edit) for edit in edits])
         head = head_of_edit[targets.edit]
         self._vector_places = upload(targets.places * self._vectors_per_row + head, device)

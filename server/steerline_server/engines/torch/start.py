@@ -95,6 +95,7 @@ def describe(checkpoint: Checkpoint, model: PreTrainedModel, sites: ModelSites) 
         device=str(model.device),
         site_widths=sites.widths,
         heads=sites.heads,
+        kv_heads=sites.kv_heads,
         module_outputs=sites.block.module_outputs,
         rope_switch=rope_switch(config),
     )

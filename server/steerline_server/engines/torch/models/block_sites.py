@@ -34,6 +34,8 @@ class BlockSites:
         """Returns the path of the site's module, which is "" for the block itself, or None if there is no such site."""
         if component in ("resid_pre", "resid_post"):
             return ""
+        if component in ("q", "k", "v"):  # which need not have a module each. `qkv_trial.py` finds them.
+            return None
         path: str | None = getattr(self, component)
         return path
 

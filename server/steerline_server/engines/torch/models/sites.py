@@ -11,12 +11,14 @@ from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from steerline_data.errors import SteerlineError
-from steerline_data.sites import COMPONENTS, Component
+from steerline_data.sites import COMPONENTS, Component, head_count
 from steerline_server.engines.edits.arithmetic import rounded
 from steerline_server.engines.torch.memory import is_out_of_memory
 from steerline_server.engines.torch.models.architectures import attention_heads, decoder_blocks
 from steerline_server.engines.torch.models.block_sites import BlockSites
 from steerline_server.engines.torch.models.own_pass import FAILURES, StatesFirst, trial_tokens
+from steerline_server.engines.torch.models.qkv import QKV, Projection, QkvLayout
+from steerline_server.engines.torch.models.qkv_trial import find_qkv
 
 # Is called with a site's states, [tokens, width], and may change them in place. Autograd follows that change.
 StatesCallback = Callable[[torch.Tensor], None]
@@ -34,6 +36,22 @@ class ModelSites(NamedTuple):
     widths: dict[Component, int]  # of the sites that the model has
     heads: int  # how many attention heads there are, or 0
     multiplier: float = 1.0  # by which a block scales what attention and the MLP return, as it adds that to the stream
+    qkv: QkvLayout | None = None  # if the model has the sites q, k and v
+
+    @property
+    def kv_heads(self) -> int:
+        return self.qkv.kv_heads if self.qkv else 0
+
+    def heads_at(self, component: Component) -> int:
+        """Returns the number of parts that `Site.heads` indexes: heads, or neurons. Other sites have 0."""
+        if component == "neurons":
+            return self.widths[component]
+        return head_count(component, self.heads, self.kv_heads)
+
+    def projection(self, block: torch.nn.Module, component: Component) -> Projection:
+        """Returns the linear module that now makes the block's `q`, `k` or `v`, and where that is in its outputs."""
+        assert self.qkv is not None
+        return self.qkv.projection(block, component)
 
     @contextmanager
     def hooks(self, block: torch.nn.Module, callbacks: Mapping[Component, StatesCallback]) -> Iterator[None]:
@@ -44,6 +62,9 @@ class ModelSites(NamedTuple):
             yield
 
     def _attach(self, block: torch.nn.Module, component: Component, callback: StatesCallback) -> RemovableHandle:
+        if component in QKV:
+            assert self.qkv is not None
+            return self.qkv.attach(block, component, callback)
         module = block.get_submodule(self.block.module(component))
         if component in _INPUT_SITES:
             hook = partial(_on_input, callback, component)
@@ -121,8 +142,26 @@ def find_sites(model: PreTrainedModel, candidates: Sequence[BlockSites]) -> Mode
             continue
         has_sums = block_sites.attn_out is not None
         if not has_sums or all(_sums_hold(trial) for trial in trials):
-            return sites._replace(widths=_widths(trials, heads))
+            return _with_qkv(model, sites._replace(widths=_widths(trials, heads)))
     return ModelSites(BlockSites(), widths={"resid_post": config.hidden_size}, heads=0)
+
+
+def _with_qkv(model: PreTrainedModel, sites: ModelSites) -> ModelSites:
+    """Adds `q`, `k` and `v`, if they pass their own trial, which watches the site `heads`."""
+    if "heads" not in sites.widths:
+        return sites
+    head_width = sites.widths["heads"] // sites.heads
+    try:
+        qkv = find_qkv(model, sites.block.module("heads"), sites.heads, head_width)
+    except FAILURES as error:
+        if is_out_of_memory(error):
+            raise
+        return sites
+    if qkv is None:
+        return sites
+    widths = sites.widths | {component: qkv.heads_at(component) * head_width for component in QKV}
+    in_order = {component: widths[component] for component in COMPONENTS if component in widths}
+    return sites._replace(widths=in_order, qkv=qkv)
 
 
 def _attempts(blocks: torch.nn.ModuleList, candidates: Sequence[BlockSites]) -> Iterator[BlockSites]:

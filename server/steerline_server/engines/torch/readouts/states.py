@@ -53,7 +53,7 @@ class _StateGroup:
         device = forward.head.device
         self._readout = readout
         self._position_counts = [len(asked.readout.positions) for asked in wanted]
-        self._heads_in_model = forward.model.heads
+        self._heads_at_site = forward.model.heads_at(readout.sites[0].component)
         self._chosen_heads = upload(np.array(readout.sites[0].heads), device) if readout.sites[0].heads else None
         self._encoder = on_device(readout.view.sae, device) if isinstance(readout.view, Features) else None
         self._viewer = _viewer(readout, forward)
@@ -71,7 +71,7 @@ class _StateGroup:
 
     def _take(self, site_number: int, states: torch.Tensor) -> None:
         if self._chosen_heads is not None:
-            by_head = states.unflatten(1, (self._heads_in_model, -1))
+            by_head = states.unflatten(1, (self._heads_at_site, -1))
             states = by_head.index_select(1, self._chosen_heads).flatten(1)
         if not self._readout.pooled:
             values = self._viewer(site_number, states)

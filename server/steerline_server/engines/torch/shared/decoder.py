@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from transformers import PreTrainedModel
 
-from steerline_data.sites import Component
+from steerline_data.sites import KV_SITES, Component
 from steerline_server.engines.torch.allocator import in_parts
 from steerline_server.engines.torch.attention.interface import (
     NAME,
@@ -31,7 +31,7 @@ from steerline_server.engines.torch.kernels.softmax import CompiledSoftmax, Soft
 from steerline_server.engines.torch.kernels.swap import Swapper
 from steerline_server.engines.torch.models.architectures import CannotShare, Family, decoder_blocks, kv_shape
 from steerline_server.engines.torch.models.float32_stream import cast_inputs_of_parts, in_dtype
-from steerline_server.engines.torch.models.sites import ModelSites
+from steerline_server.engines.torch.models.sites import ModelSites, StatesCallback
 from steerline_server.engines.torch.readouts.head import all_float32_logits, float32_logits, is_plain_linear
 from steerline_server.engines.torch.shared.attention_choice import choose_attention
 from steerline_server.engines.torch.site_hooks import SiteHook
@@ -152,27 +152,32 @@ class Decoder:
         pool:        this layer's part of the KV pool, [slots, 2 * kv heads * dim]. For a layer of full attention
                      among sliding ones it is several times as long, to hold the addresses of packed tokens too.
         pause:       is called before each chunk, and may run a more urgent batch through this same decoder
-        site_hooks:  steer and read the attending rows at sites inside the block
+        site_hooks:  steer and read at sites inside the block. Those at `k` and `v` see the KV-only rows and then the
+                     attending ones, and the others see only the attending rows.
         """
         # A row attends only to rows with lower numbers. So if the KV-only rows go first, and then the attending rows in
         # order, every key is in the buffer by the time that it is needed.
         buffer = torch.empty(layout.row_count, 2, *self.kv_shape, dtype=self.dtype, device=self.device)
         window = self.windows[layer]
+        kv_hooks = {component: hook for component, hook in site_hooks.items() if component in KV_SITES}
+        kv_only_done = 0
         for chunk, states in zip(layout.kv_only, _split(kv_only, layout.kv_only), strict=True):
-            pause()
+            pause()  # while no hook is attached, or it would steer the other batch
+            context = AttentionContext(self.attention, chunk, buffer, pool, window)
+            callbacks = {component: partial(hook, start=kv_only_done) for component, hook in kv_hooks.items()}
             with suppress(KeysStored):
-                self._run_chunk(layer, states, AttentionContext(self.attention, chunk, buffer, pool, window))
+                self._run_chunk(layer, states, context, callbacks)
+            kv_only_done += chunk.count
 
         rows_done = 0
         for chunk, states in zip(layout.attending, _split(attending, layout.attending), strict=True):
-            pause()  # while no hook is attached, or it would steer the other batch
+            pause()
             context = AttentionContext(self.attention, chunk, buffer, pool, window)
-            if site_hooks:
-                for_chunk = {component: partial(hook, start=rows_done) for component, hook in site_hooks.items()}
-                with self.sites.hooks(self._blocks[layer], for_chunk):
-                    output = self.block_on(layer, states, context)
-            else:
-                output = self._run_chunk(layer, states, context)
+            callbacks = {}
+            for component, hook in site_hooks.items():
+                start = kv_only_done + rows_done if component in KV_SITES else rows_done
+                callbacks[component] = partial(hook, start=start)
+            output = self._run_chunk(layer, states, context, callbacks)
             if len(layout.attending) == 1:
                 return BlockOutput(output, buffer)  # which saves the copy below
             states.copy_(output)  # `states` is a view of `attending`
@@ -243,8 +248,13 @@ class Decoder:
             raise CannotShare("its rotary embedding turns only a part of each head")
         return _RotaryTables((cos, sin), angles=torch.stack([cos[0], sin[0]], 1).float())
 
-    def _run_chunk(self, layer: int, states: torch.Tensor, context: AttentionContext) -> torch.Tensor:
-        """Does as `block_on` where no hook is attached. It may overwrite `states`, or raise KeysStored."""
+    def _run_chunk(
+        self, layer: int, states: torch.Tensor, context: AttentionContext, callbacks: Mapping[Component, StatesCallback]
+    ) -> torch.Tensor:
+        """Does as `block_on`, with these callbacks at their sites. It may overwrite `states`, or raise KeysStored."""
+        if callbacks:
+            with self.sites.hooks(self._blocks[layer], callbacks):
+                return self.block_on(layer, states, context)
         whole_block = self._whole_blocks.get(layer)
         if whole_block is None:
             return self.block_on(layer, states, context)

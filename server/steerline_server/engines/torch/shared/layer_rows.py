@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from steerline_data.sites import Component
+from steerline_data.sites import KV_SITES, Component
 from steerline_server.engines.planner.indices import EMBEDDING, NO_LAYER, Counts, Mask, Places, Rows
 from steerline_server.engines.planner.plan import Plan
 
@@ -39,6 +39,20 @@ class RowSet:
         return counts
 
 
+class RowsInTurn:
+    """Two sets of rows with no member in common, as they lie when all of the first come before the second."""
+
+    def __init__(self, first: RowSet, second: RowSet) -> None:
+        self._first = first
+        self._second = second
+        self.rows: Rows = np.concatenate([first.rows, second.rows])
+
+    def places(self, rows: Rows) -> Places:
+        """Returns the places of these members."""
+        after_the_first = len(self._first) + self._second.places(rows)
+        return np.where(self._first.is_member[rows], self._first.places(rows), after_the_first)
+
+
 class LayerRows(NamedTuple):
     """`entering` includes `running`, which includes `attending`."""
 
@@ -47,12 +61,15 @@ class LayerRows(NamedTuple):
     attending: RowSet  # those that go through the whole block. The other running rows are *KV-only*.
     leaving: RowSet  # those that are present afterwards: the attending rows, and those that fork after this layer
 
-    def at(self, component: Component) -> RowSet:
-        """Returns the rows whose states a site's hook sees."""
+    def at(self, component: Component) -> RowSet | RowsInTurn:
+        """Returns the rows whose states a site's hook sees, in the order in which it sees them."""
         if component == "resid_pre":
             return self.entering
         if component == "resid_post":
             return self.leaving
+        if component in KV_SITES:
+            kv_only = RowSet(self.running.is_member & ~self.attending.is_member)
+            return RowsInTurn(kv_only, self.attending)
         return self.attending
 
 

@@ -11,7 +11,7 @@ from steerline_server.engines.edits.edit import Edit
 from steerline_server.engines.planner.indices import NO_ENTRY
 from steerline_server.engines.planner.plan import Plan, Steering
 from steerline_server.engines.torch.batched_edits import EditTargets, batching_key
-from steerline_server.engines.torch.shared.layer_rows import RowSet
+from steerline_server.engines.torch.shared.layer_rows import RowSet, RowsInTurn
 
 
 class SiteEdits:
@@ -28,7 +28,7 @@ class SiteEdits:
             self.edits.append(edit)
         self._entry_of_steering[steering] = self._entry_of_effect[edit.effect]
 
-    def targets(self, plan: Plan, present: RowSet) -> EditTargets:
+    def targets(self, plan: Plan, present: RowSet | RowsInTurn) -> EditTargets:
         """Returns those of the rows at the site whose steering has one of these edits."""
         steering_of_row = plan.steering[present.rows]  # an unsteered row has a steering too, the empty one
         entries = self._entry_of_steering[steering_of_row]
