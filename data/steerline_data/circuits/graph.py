@@ -15,10 +15,11 @@ from steerline_data.circuits.layout import Box, Line, PlacedBox, lay_out
 from steerline_data.edges import Node, NodeKind
 
 _POINTS_PER_INCH = 72
-_THINNEST = 0.6  # points
-_THICKEST = 6.0
+_THINNEST = 0.8  # points
+_THICKEST = 8.0
+_PLAIN = 1.2  # of a line that has no score
 _BOX_HEIGHT = 0.19
-_ROW_HEIGHT = 0.56
+_ROW_HEIGHT = 0.52
 _WIDTH_OF_A_LETTER = 0.068
 _MARGIN = 0.1  # around the graph, and beside a label in its box
 _DASHED = (0, (2.5, 1.2))
@@ -84,7 +85,7 @@ class Graph:
         samples = [_sample(f"into a head's {name}", colour) for name, colour in _COLOUR_OF_INPUT.items()]
         samples.append(_sample("into an MLP or the logits", _GREY))
         if any(node.kind == "kv head" for node in self._nodes.values()):
-            samples.append(_sample("shared keys and values, to a head", "black", _THINNEST * 2, _DOTTED))
+            samples.append(_sample("shared keys and values, to a head", "black", _PLAIN, _DOTTED))
         strengths = self._edges["score"].abs().drop_nulls().to_list()
         if strengths:
             samples.append(_sample("positive: towards the source", "black"))
@@ -99,7 +100,7 @@ class Graph:
             if node.kind == "kv head":
                 readers = [Node("head", node.layer, head).name for head in self._group(node)]
                 drawn = [reader for reader in readers if reader in self._nodes]
-                ties += [_Stroke(name, reader, _THINNEST * 2, "black", _DOTTED) for reader in drawn]
+                ties += [_Stroke(name, reader, _PLAIN, "black", _DOTTED) for reader in drawn]
         return ties
 
     def _group(self, kv_head: Node) -> range:
@@ -135,7 +136,7 @@ def _strokes_of(edges: pl.DataFrame) -> list[_Stroke]:
 def _points(strength: float, strongest: float) -> float:
     """Returns a line's width, which is in proportion to its absolute score unless it would be too thin to see."""
     if not strongest:  # as for edges that were given without scores
-        return _THINNEST * 2
+        return _PLAIN
     return max(_THICKEST * strength / strongest, _THINNEST)
 
 

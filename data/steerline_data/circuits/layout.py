@@ -14,13 +14,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize, sparse
 
-_STARTS = 8  # random orders, each of which is then improved
+_STARTS = 24  # random orders, each of which is then improved
 _SWEEPS = 8  # from each start, up and down in turn
-_SPACE_BETWEEN_LINES = 0.05
-_SPACE_BESIDE_A_NODE = 0.1
+_SPACE_BETWEEN_LINES = 0.07
+_SPACE_BESIDE_A_NODE = 0.13
 # What it costs to move a line sideways by an inch, by how many of the step's two ends are lanes; and to widen it all.
 _COST_OF_A_BEND = (1, 2, 8)
-_COST_OF_WIDTH = 12
+_COST_OF_WIDTH = 4
 
 
 class Box(NamedTuple):

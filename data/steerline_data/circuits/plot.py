@@ -77,7 +77,7 @@ def _draw_faithfulness(axes: Axes, circuit: "Circuit", drawn: int) -> None:
     if len(sizes) <= _MOST_NAMED_SIZES:
         axes.set_xticks(sizes, [f"{size:,}" for size in sizes], fontsize=8)
         axes.xaxis.set_minor_locator(NullLocator())
-    axes.set(xlabel="edges", ylabel="share of the way from prompt to source")
+    axes.set(xlabel="edges", ylabel="share of the way to the source")
 
     at_drawn = table.filter(edges=drawn)["faithfulness"]
     mark = f"the {drawn} drawn: " + ("not measured" if at_drawn.is_empty() else f"{at_drawn[0]:.2f}")
