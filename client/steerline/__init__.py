@@ -14,7 +14,7 @@ from steerline.portable.result import Portable
 from steerline.probing.features import FeatureProbe
 from steerline.records import Info, Tokens
 from steerline.studies import StudyRun, run_study
-from steerline.summaries import plot, summary
+from steerline.summaries import agreement, plot, summary
 from steerline.trained import Trained
 from steerline_data.errors import ChanceWarning, LowMassWarning, SteerlineError
 from steerline_data.features.report import Features
@@ -23,16 +23,20 @@ from steerline_data.prompt import Prompt
 from steerline_data.sae import Sae
 from steerline_data.steer import Steer
 from steerline_data.store.results import Results, load
+from steerline_data.summaries.agreement import Agreement
 from steerline_data.trait import Trait
 from steerline_data.vectors import Vectors
 
 if TYPE_CHECKING:
+    from steerline_data.circuits.circuit import Circuit
     from steerline_data.tuned.record import Tuned
 
 __all__ = [
+    "Agreement",
     "AsyncClient",
     "Calibration",
     "ChanceWarning",
+    "Circuit",
     "Client",
     "FeatureProbe",
     "Features",
@@ -53,6 +57,7 @@ __all__ = [
     "Trait",
     "Tuned",
     "Vectors",
+    "agreement",
     "bake",
     "connect",
     "export",
@@ -68,10 +73,14 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> "type[Tuned]":
-    """Imports `Tuned` when it is first used. It needs polars, which is slow to load."""
-    if name != "Tuned":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from steerline_data.tuned.record import Tuned
+def __getattr__(name: str) -> "type[Circuit] | type[Tuned]":
+    """Imports these two when they are first used. They need polars, which is slow to load."""
+    if name == "Circuit":
+        from steerline_data.circuits.circuit import Circuit
 
-    return Tuned
+        return Circuit
+    if name == "Tuned":
+        from steerline_data.tuned.record import Tuned
+
+        return Tuned
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

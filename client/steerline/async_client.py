@@ -12,7 +12,9 @@ from steerline.methods.common import Folder
 from steerline.methods.directions import DirectionMethods
 from steerline.methods.features import FeatureMethods
 from steerline.methods.generation import GenerationMethods
+from steerline.methods.heads import HeadMethods
 from steerline.methods.judging import JudgingMethods
+from steerline.methods.patching import PatchMethods
 from steerline.methods.scores import ScoreMethods
 from steerline.methods.states import StateMethods
 from steerline.methods.training import TrainingMethods
@@ -26,6 +28,8 @@ from steerline_data.specs import TemplateOptions, TokenizeSpec
 
 class AsyncClient(
     ScoreMethods,
+    PatchMethods,
+    HeadMethods,
     StateMethods,
     DirectionMethods,
     FeatureMethods,

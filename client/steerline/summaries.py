@@ -1,4 +1,4 @@
-"""`summary` and `plot`, for whatever a call returned. What they need is imported only then."""
+"""`summary`, `plot` and `agreement`, for whatever a call returned. What they need is imported only then."""
 
 import os
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from steerline.probing.probe import Probe
 from steerline_data.errors import SteerlineError
 from steerline_data.store.results import Results
+from steerline_data.summaries.agreement import Agreement, has_estimates
 
 if TYPE_CHECKING:
     import polars as pl
@@ -34,6 +35,14 @@ def plot(table: "Table", path: str | os.PathLike[str] | None = None, by: str | S
             raise SteerlineError("what `evaluate` returned is drawn by set and layer; leave `by` out")
         return plot_evaluation(table, path)
     return plot_summary(_summarised(table, by), path)
+
+
+def agreement(table: "Table") -> Agreement:
+    """Returns how well a patch's estimates agree with the exact runs of the largest."""
+    summarised = _summarised(table, by=None).table
+    if not has_estimates(summarised):
+        raise SteerlineError("this table has no estimates; give a patch of the method 'gradient' or 'integrated'")
+    return Agreement.of(summarised)
 
 
 def _summarised(table: "Table", by: str | Sequence[str] | None) -> "Summary":

@@ -13,9 +13,11 @@ from steerline.runner.checks import check_padding
 from steerline.runner.corpus import Corpus
 from steerline.runner.padding import UnmaskedIds
 from steerline.runner.task import OnProgress, Task
+from steerline.runner.verification import Verification
 from steerline_cli.output.progress import progress
+from steerline_cli.output.stages import staged_progress
 from steerline_data.specs import RunSpec
-from steerline_data.store.manifest import Kind
+from steerline_data.store.manifest import Kind, Manifest
 from steerline_data.store.results import to_frame
 
 if TYPE_CHECKING:
@@ -27,6 +29,10 @@ class RowCounts(NamedTuple):
 
     ran: int
     skipped: int
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "RowCounts":
+        return cls(ran=manifest.rows - len(manifest.skipped), skipped=len(manifest.skipped))
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,15 @@ class CommandJob:
             if job is None:
                 job = wait(begin())
             manifest = wait(runner.to_folders(job, report))
-        return RowCounts(ran=manifest.rows - len(manifest.skipped), skipped=len(manifest.skipped))
+        return RowCounts.of(manifest)
+
+    def to_verified_folder(self, folder: Path, verified: int) -> RowCounts:
+        """Runs an estimated patch, and then exactly so many of its points."""
+        runner = self.client.runner
+        job = wait(runner.folder_job(self.spec, self.corpus, {"patch": folder}, self.sets, self.skip_too_long))
+        with staged_progress() as report:
+            manifest = wait(Verification(verified, report).to_folder(job, runner.fill))
+        return RowCounts.of(manifest)
 
     def to_file(self, kind: Kind, file: Path, doing: str) -> RowCounts:
         with progress(doing) as report:

@@ -10,9 +10,11 @@ import typer
 from steerline_cli.commands import (
     bench,
     calibrate,
+    circuit,
     dump,
     features,
     generate,
+    heads,
     judge,
     loss,
     patch,
@@ -40,6 +42,9 @@ app.command()(score.score)
 app.command()(sweep.sweep)
 app.command()(loss.loss)
 app.command()(patch.patch)
+app.command()(heads.attention)
+app.command()(heads.logit_attribution)
+app.command()(circuit.circuit)
 app.command()(dump.dump)
 app.command()(features.features)
 app.command()(generate.generate)

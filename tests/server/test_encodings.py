@@ -214,7 +214,7 @@ def test_the_command_says_a_sweeps_size_without_tokenising_again(
     replicas, vectors, tmp_path, monkeypatch, block_rows, size
 ):
     monkeypatch.setattr(corpus, "BLOCK_ROWS", block_rows)
-    monkeypatch.setattr("steerline.runner.task._SHARD_SCORES", 512)  # so that a block holds whole shards
+    monkeypatch.setattr("steerline.runner.shard_size._SHARD_SCORES", 512)  # so that a block holds whole shards
     monkeypatch.chdir(tmp_path)
     texts = [f"the cat sat {number}." for number in range(600)]
     Path("texts.txt").write_text("\n".join(texts))

@@ -12,6 +12,7 @@ from steerline.methods.options import CaseOptions, GridOptions, JobOptions, only
 from steerline.runner import sinks
 from steerline.runner.block import Prompts
 from steerline.runner.corpus import Corpus
+from steerline.runner.folders import FolderJob
 from steerline.runner.runner import Runner, VectorSets
 from steerline.runner.task import Task
 from steerline_data.cases import Cases
@@ -55,11 +56,12 @@ class Job:
 
     async def to_folders(self, folders: Mapping[Kind, Folder]) -> Results:
         """Writes the rows that the folders lack, and returns the first folder's results."""
+        await self.runner.to_folders(await self.folder_job(folders), self.options.get("progress"))
+        return load(next(iter(folders.values())))
+
+    async def folder_job(self, folders: Mapping[Kind, Folder]) -> FolderJob:
         paths = {kind: Path(folder) for kind, folder in folders.items()}
-        progress = self.options.get("progress")
-        job = await self.runner.folder_job(self.spec, self.corpus, paths, self.vectors, self._skips_too_long)
-        await self.runner.to_folders(job, progress)
-        return load(next(iter(paths.values())))
+        return await self.runner.folder_job(self.spec, self.corpus, paths, self.vectors, self._skips_too_long)
 
     async def task_for_memory(self) -> Task[RunSpec]:
         """Returns the task, with its rows checked unless that would only add a round trip to what may be a small call.

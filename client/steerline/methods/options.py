@@ -94,10 +94,13 @@ class CaptureOptions(StateOptions, JobOptions, total=False):
     vectors: VectorSets
 
 
-class ScoreOptions(JobOptions, total=False):
-    values: Sequence[float]
+class SteeredOptions(JobOptions, total=False):
     steers: Sequence[Steer]
     vectors: VectorSets
+
+
+class ScoreOptions(SteeredOptions, total=False):
+    values: Sequence[float]
 
 
 class SweepOptions(CaseOptions, JobOptions, total=False):

@@ -1,4 +1,4 @@
-"""Scores: of prompts, under many cases, of whole texts, and under patches."""
+"""Scores: of prompts, under many cases, and of whole texts."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Unpack
@@ -6,11 +6,8 @@ from typing import TYPE_CHECKING, Unpack
 from steerline.methods.common import Folder, GridVectors, Job, Methods, corpus_of, make_cases
 from steerline.methods.options import LossOptions, ScoreOptions, SweepOptions, TextOptions, check_keywords, only
 from steerline.runner.block import Prompts
-from steerline.runner.corpus import Corpus
 from steerline_data.errors import SteerlineError
-from steerline_data.layers import LayerSpec
-from steerline_data.sites import DEFAULT_SITE, HeadSpec
-from steerline_data.specs import LossSpec, PatchSpec, ScoreSpec, SweepSpec
+from steerline_data.specs import LossSpec, ScoreSpec, SweepSpec
 from steerline_data.steer import Steer
 from steerline_data.store.results import Results
 
@@ -121,38 +118,3 @@ class ScoreMethods(Methods):
         )
         corpus = await corpus_of(texts, options, out, scored=False)
         return await Job(self.runner, spec, corpus, sets, options).to_frame("loss", out)
-
-    async def patch(
-        self,
-        prompts: Prompts,
-        sources: Prompts,
-        choices: Sequence[str] = (),
-        *,
-        site: str = DEFAULT_SITE,
-        by: str | Sequence[str] = ("layer", "position"),
-        layers: LayerSpec = "all",
-        heads: HeadSpec = (),
-        positions: str | None = None,
-        reverse: bool = False,
-        out: Folder | None = None,
-        **options: Unpack[ScoreOptions],
-    ) -> "pl.DataFrame":
-        """Returns each prompt's scores with its source's states put in, at one point of a grid at a time.
-
-        `reverse` swaps the two texts.
-        """
-        check_keywords("patch", options, ScoreOptions)
-        spec = PatchSpec(
-            choices=choices,
-            values=options.get("values", ()),
-            site=site,
-            by=by,
-            layers=layers,
-            heads=heads,
-            positions=positions,
-            steers=options.get("steers", ()),
-            **only(TextOptions, options),
-        )
-        unpaired = await corpus_of(prompts, options)
-        corpus = Corpus.whole(unpaired.first.with_sources(sources, reverse))
-        return await Job(self.runner, spec, corpus, options.get("vectors"), options).to_frame("patch", out)

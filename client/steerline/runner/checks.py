@@ -28,6 +28,7 @@ from steerline_data.specs import (
     CasesSpec,
     CircuitSpec,
     GenerateSpec,
+    LogitAttributionSpec,
     LossSpec,
     PatchSpec,
     RunSpec,
@@ -303,6 +304,8 @@ def _check_row(spec: RunSpec, steered: set[Positions], prompt: Prompt, tokens: p
     elif not prompt.choices and not spec.choices:
         raise SteerlineError("it has no choices; give some for the call, or for each prompt")
     _check_values(choices_of(spec), values_of(spec), prompt)
+    if isinstance(spec, LogitAttributionSpec):
+        _check_choices_have_logits(tokens)
     if isinstance(spec, CircuitSpec):
         check_equally_long(tokens.count, tokens.source.count, "a circuit")
     if isinstance(spec, PatchSpec):
@@ -321,6 +324,14 @@ def _check_loss(spec: LossSpec, steered: set[Positions], tokens: pb.Tokens) -> N
     if predicted := spec.predicted(length, spans):
         for positions in steered:
             check_acts_before(positions.bound(spans), length, predicted[-1])
+
+
+def _check_choices_have_logits(tokens: pb.Tokens) -> None:
+    if len(tokens.choice_tokens) < 2 or _has_long_choice(tokens):
+        raise SteerlineError(
+            "a difference of logits takes two or more choices of one token each, and its choices have "
+            f"{list(tokens.choice_tokens)} tokens; give the token with which each answer begins"
+        )
 
 
 def _check_can_continue(prompt: Prompt) -> None:

@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequenc
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import pyarrow as pa
@@ -21,6 +22,7 @@ from steerline.runner.block import PromptBlock
 from steerline.runner.encodings import Encodings
 from steerline.runner.generations import Asked, CaseSamples
 from steerline.runner.messages import RPCS, SpecMessage, reply_tables, request_message
+from steerline.runner.shard_size import prompts_per_shard
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.cases import MOST_PROMPTED_RUNS, NamedCase
 from steerline_data.errors import LowMassWarning, SteerlineError, error_context
@@ -33,15 +35,13 @@ from steerline_data.specs import (
     CaptureSpec,
     CasesSpec,
     GenerateSpec,
-    LossSpec,
-    PatchSpec,
     Spec,
     TokenizeSpec,
     cases_in,
     choices_of,
 )
 from steerline_data.steer import Steer
-from steerline_data.store.manifest import SHARD_ROWS, Kind, Manifest
+from steerline_data.store.manifest import Kind, Manifest
 from steerline_data.vectors import Vectors, combined_hash
 
 S = TypeVar("S", bound=Spec, covariant=True)
@@ -49,8 +49,8 @@ S = TypeVar("S", bound=Spec, covariant=True)
 # caller who gives a list need not accept None.
 OnProgress = Callable[[int, Any], None]
 _PROMPTS_PER_CALL = 1024
-_SHARD_SCORES = 1 << 14
-_TYPICAL_TOKENS = 64  # in a prompt
+_PROMPTS_MEASURED = 64
+_BYTES_PER_TOKEN = 4  # of a typical text
 _LEAST_ROOM = 1024  # bytes of a request that its spec must leave for prompts
 # What a prompt takes in a reply to Score, beside its id.
 _BYTES_PER_RESULT = 64
@@ -371,15 +371,11 @@ class Task(Generic[S]):
         """Returns fewer prompts to a shard where each is slow, so that an interruption costs little."""
         if isinstance(self.spec, GenerateSpec):
             return max(generations.AT_ONCE // len(self._cases), 1) if self.spec.cases else 1
-        return min(SHARD_ROWS, max(_SHARD_SCORES // self._scores_per_prompt(), 1))
+        return prompts_per_shard(self.spec, self.info, self._mean_tokens())
 
-    def _scores_per_prompt(self) -> int:
-        """Estimates a prompt's work, where scoring it once is 1."""
-        spec = self.spec
-        if isinstance(spec, CasesSpec):
-            cases = max(spec.cases.count(self.info.layers), 1)
-            return cases * _TYPICAL_TOKENS if isinstance(spec, LossSpec) else cases
-        if isinstance(spec, PatchSpec):
-            sizes = {"layer": self.info.layers, "head": max(self.info.heads, 1), "position": _TYPICAL_TOKENS}
-            return math.prod(sizes[axis] for axis in spec.by)
-        return 1
+    def _mean_tokens(self) -> int:
+        """Returns a prompt's mean length. Before the check, it is guessed from the size of the first few."""
+        if self.token_total:
+            return math.ceil(self.token_total / (len(self.block) - len(self.skipped)))
+        sizes = [self._prompt(row).message.ByteSize() for row in islice(self.block.prompts, _PROMPTS_MEASURED)]
+        return math.ceil(sum(sizes) / max(len(sizes), 1) / _BYTES_PER_TOKEN)

@@ -1,21 +1,22 @@
 """`steerline patch`"""
 
-from pathlib import Path
+import re
 from typing import Annotated
 
 from typer import Option
 
-from steerline_cli.flags.capture import Heads, Layers, Site
+from steerline_cli.flags.capture import SITES_HELP, Heads, Layers
 from steerline_cli.flags.choices import ChoiceFlags
 from steerline_cli.flags.groups import with_flag_groups
 from steerline_cli.flags.model import ModelOrRayFlags
 from steerline_cli.flags.options import OutFolder, SkipTooLong
-from steerline_cli.flags.prompts import Keep, PromptFlags, PromptPaths, ShowTokens, kept_columns
+from steerline_cli.flags.pairs import SourceFlags
+from steerline_cli.flags.prompts import Keep, PromptFlags, PromptPaths, ShowTokens
 from steerline_cli.flags.steers import SteerFlags
 from steerline_cli.output.rows import say_written, show_first
 from steerline_data.errors import SteerlineError
-from steerline_data.readers.formats.inputs import Input, Typed
-from steerline_data.sites import DEFAULT_SITE
+
+_HEAD = re.compile(r"(?P<layer>[0-9]{1,9})\.(?P<head>[0-9]{1,9})")
 
 
 @with_flag_groups
@@ -23,24 +24,29 @@ def patch(
     files: PromptPaths = None,
     *,
     out: OutFolder,
-    source_column: Annotated[
-        str | None, Option(metavar="COL", help="The column of prompts to take states from.")
-    ] = None,
-    source_prompt: Annotated[
-        list[str] | None, Option(metavar="TEXT", help="The prompt to take states from, for each --prompt.")
-    ] = None,
+    source_flags: SourceFlags,
     choice_flags: ChoiceFlags,
-    site: Site = DEFAULT_SITE,
-    by: Annotated[str, Option(help="Any of layer, position and head. The rest is patched whole.")] = "layer,position",
+    site: Annotated[str | None, Option(help=f"{SITES_HELP} Default: resid_post; with --cells, heads.")] = None,
+    by: Annotated[
+        str | None,
+        Option(
+            help="Any of layer, head, neuron and position. The rest is patched whole. "
+            "Default: layer,position; with --cells, none."
+        ),
+    ] = None,
     layers: Layers = "all",
     heads: Heads = "",
+    cells: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=HEADS", help="Heads to patch together, such as movers=9.6,9.9,10.0. May be repeated."),
+    ] = None,
     positions: Annotated[
         str | None, Option(help="Such as last or @subject. Default: all or, at unequal lengths, the spans.")
     ] = None,
-    source_span: Annotated[
-        list[str] | None, Option(metavar="NAME=COL", help="A span's text in the source, where it is not --span's.")
+    method: Annotated[str, Option(help="exact runs each point; gradient and integrated estimate them all.")] = "exact",
+    verify: Annotated[
+        int | None, Option(min=0, metavar="N", help="Run the N largest estimates exactly too. Default: 20.")
     ] = None,
-    reverse: Annotated[bool, Option("--reverse", help="Swap each prompt with its source.")] = False,
     steer_flags: SteerFlags,
     skip_too_long: SkipTooLong = False,
     model_flags: ModelOrRayFlags,
@@ -48,53 +54,50 @@ def patch(
     keep: Keep = None,
     show_tokens: ShowTokens = False,
 ) -> None:
-    """Put each source's states into its prompt's run, one cell at a time, and score the choices."""
-    from steerline.runner.corpus import Corpus, table_block
+    """Put each source's states into its prompt's run, one point of a grid at a time, and score the choices."""
+    from steerline.methods.patching import default_axes, default_site
+    from steerline.runner.corpus import Corpus
+    from steerline.runner.verification import points_to_verify
     from steerline_cli.jobs import CommandJob
-    from steerline_data.readers.prompts.labels import LabelReader
-    from steerline_data.readers.prompts.reader import read_prompt_table
-    from steerline_data.readers.prompts.sources import read_sources
     from steerline_data.specs import PatchSpec
 
-    inputs, source_column = _inputs_with_sources(files, prompt_flags, source_column, source_prompt)
-    form = choice_flags.format(prompt_flags.format())
-    table = read_prompt_table(inputs, form)
-    block = table_block(table, form, LabelReader(kept_columns(keep)), 0)
-    sources = read_sources(table, form, source_column, source_span or ())
+    pairs = source_flags.read_pairs(files, prompt_flags, choice_flags, keep)
+    head_sets = _parse_cells(cells or [])
     spec = PatchSpec(
         choices=choice_flags.parse_choices(prompt_flags.escapes),
         values=choice_flags.parse_values(),
-        site=site,
-        by=by,
+        site=default_site(head_sets) if site is None else site,
+        by=default_axes(head_sets) if by is None else by,
         layers=layers,
         heads=heads,
+        cells=head_sets,
         positions=positions,
+        method=method,
         steers=steer_flags.steers(),
         template_options=prompt_flags.template_options,
         bos=prompt_flags.bos,
     )
-    choice_flags.check_used(block, prompt_flags.escapes)
-    sets = steer_flags.load_sets()
-    if sets and not spec.steers:
-        raise SteerlineError("--vectors or --sae alone steers nothing; add a --steer")
-    pairs = block.with_sources(sources, reverse)
+    verified = points_to_verify(spec, verify)
+    sets = steer_flags.load_steered_sets()
 
     with model_flags.resuming(out).open() as client:
         if show_tokens:
             show_first(client, pairs.listed(), spec, sets)
-        corpus = Corpus.whole(pairs)
-        rows = CommandJob(client, spec, corpus, sets, skip_too_long).to_folder("patch", out, "Patching")
+        job = CommandJob(client, spec, Corpus.whole(pairs), sets, skip_too_long)
+        rows = job.to_verified_folder(out, verified) if spec.is_estimated else job.to_folder("patch", out, "Patching")
     say_written(f"the patches of {rows.ran:,} pairs", out, rows.skipped)
 
 
-def _inputs_with_sources(
-    files: list[Path] | None, prompt_flags: PromptFlags, source_column: str | None, typed_sources: list[str] | None
-) -> tuple[list[Input], str]:
-    """Returns the inputs, and their column of sources. Typed prompts and sources become a table of two columns."""
-    inputs = prompt_flags.inputs(files)
-    typed_prompts = prompt_flags.prompt
-    if source_column and not typed_prompts and not typed_sources:
-        return inputs, source_column
-    if not source_column and typed_prompts and typed_sources and len(typed_prompts) == len(typed_sources):
-        return [Typed("--prompt and --source-prompt", {"text": typed_prompts, "source": typed_sources})], "source"
-    raise SteerlineError("give a file and its --source-column, or else one --source-prompt for each --prompt")
+def _parse_cells(texts: list[str]) -> dict[str, list[tuple[int, int]]]:
+    """Reads each `movers=9.6,9.9` as a name, and the layer and number of each of its heads."""
+    head_sets = {}
+    for text in texts:
+        name, _, listed = text.rpartition("=")
+        matches = [_HEAD.fullmatch(head.strip()) for head in listed.split(",")]
+        heads = [(int(match["layer"]), int(match["head"])) for match in matches if match]
+        if not name or len(heads) < len(matches):
+            raise SteerlineError(f"--cells takes NAME=LAYER.HEAD,..., as in movers=9.6,9.9,10.0; not {text!r:.80}")
+        if name in head_sets:
+            raise SteerlineError(f"two of --cells are named {name!r}; give each its own name")
+        head_sets[name] = heads
+    return head_sets

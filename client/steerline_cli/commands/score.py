@@ -13,7 +13,6 @@ from steerline_cli.flags.prompts import Keep, PromptFlags, PromptPaths, ShowToke
 from steerline_cli.flags.steers import SteerFlags
 from steerline_cli.output.rows import say_written, show_first
 from steerline_cli.output.terminal import echo_table
-from steerline_data.errors import SteerlineError
 
 
 @with_flag_groups
@@ -43,9 +42,7 @@ def score(
     corpus = read_corpus(inputs, choice_flags.format(prompt_flags.format(), side_flags), keep)
     choice_flags.check_used(corpus.first, prompt_flags.escapes)
     steers = steer_flags.steers()
-    sets = steer_flags.load_sets()
-    if sets and not steers:
-        raise SteerlineError("--vectors or --sae alone steers nothing; add a --steer")
+    sets = steer_flags.load_steered_sets()
     spec = ScoreSpec(
         choices=choice_flags.parse_choices(prompt_flags.escapes),
         values=choice_flags.parse_values(),

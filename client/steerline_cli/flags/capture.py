@@ -14,8 +14,9 @@ if TYPE_CHECKING:
     from steerline_data.specs import CaptureSpec
 
 Layers = Annotated[str, Option("--layers", help="all, or a list such as 3,5-9.")]
-Site = Annotated[str, Option("--site", help="resid_pre, heads, attn_out, resid_mid, neurons, mlp_out or resid_post.")]
-Heads = Annotated[str, Option("--heads", help="With --site heads: only these, such as 3,5-9.")]
+SITES_HELP = "resid_pre, q, k, v, heads, attn_out, resid_mid, neurons, mlp_out or resid_post."
+Site = Annotated[str, Option("--site", help=SITES_HELP)]
+Heads = Annotated[str, Option("--heads", help="With --site heads, q, k or v: only these, such as 3,5-9.")]
 Window = Annotated[int | None, Option("--window", help="Cut long documents into pieces of this many tokens.")]
 
 

@@ -46,6 +46,13 @@ class SteerFlags:
     def load_sets(self) -> list["sl.Vectors | sl.Sae"]:
         return load_sets(self.vectors, self.sae, self._tuned_by_name.values())
 
+    def load_steered_sets(self) -> list["sl.Vectors | sl.Sae"]:
+        """Does `load_sets` for a command in which only steers can use them."""
+        sets = self.load_sets()
+        if sets and not self.steers():
+            raise SteerlineError("--vectors or --sae alone steers nothing; add a --steer")
+        return sets
+
     @cached_property
     def _tuned_by_name(self) -> dict[str, "TunedSteer"]:
         return read_tuned(self.tuned)

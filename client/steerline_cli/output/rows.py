@@ -64,7 +64,7 @@ def say_written(what: str, where: object, skipped: int) -> None:
 
 def _starred_positions(spec: "RunSpec") -> list[Positions]:
     """Returns the positions that the spec reads, counts or patches; else those that it steers; else the last."""
-    from steerline_data.specs import CaptureSpec, LossSpec, PatchSpec, steers_of
+    from steerline_data.specs import AttentionSpec, CaptureSpec, LossSpec, PatchSpec, steers_of
 
     if isinstance(spec, CaptureSpec):
         return [spec.parsed_positions()]
@@ -72,5 +72,7 @@ def _starred_positions(spec: "RunSpec") -> list[Positions]:
         return [parse_positions(spec.on)]
     if isinstance(spec, PatchSpec):
         return [parse_positions(spec.positions or "all")]
+    if isinstance(spec, AttentionSpec):
+        return [parse_positions(chosen) for chosen in (spec.positions, spec.keys) if chosen]
     steered = [steer.parsed_positions() for steer in steers_of(spec)]
     return steered or [parse_positions("last")]

@@ -4,16 +4,20 @@ import polars as pl
 
 from steerline_cli.output.terminal import drop_null_columns, echo, echo_table
 from steerline_data.store.manifest import Manifest
+from steerline_data.summaries.agreement import Agreement, has_estimates
 from steerline_data.summaries.summary import Summary
 
 _POOR_FIT = 0.5  # of the variance that an SAE explains
 _SAID_BY_A_CASES_NAME = {"vector", "site", "layer", "op", "alpha"}
+_TITLES = {"attention": "The attention", "logit_attribution": "The direct effects"}
+_RANKED_BY = {"attention": "weight", "patterns": "top_weight"}  # or else by effect
 
 
 def print_summary(summary: Summary, manifest: Manifest, most_effects: int | None) -> None:
     """Prints what the results are, their table, and a note on rounding. A longer table keeps its largest effects."""
     prompts = manifest.rows - len(manifest.skipped)
-    echo(f"A {manifest.kind} of {prompts:,} prompts on {manifest.model} ({manifest.dtype})")
+    title = _TITLES.get(manifest.kind, f"A {manifest.kind}")
+    echo(f"{title} of {prompts:,} prompts on {manifest.model} ({manifest.dtype})")
     table = summary.table
     if "measure" in table.columns:
         measure = table["measure"][0].replace("expected", "expected value")
@@ -21,6 +25,12 @@ def print_summary(summary: Summary, manifest: Manifest, most_effects: int | None
         table = table.drop("measure")
     if summary.kind == "sweep" and table["kl"].is_not_null().any():
         echo("The kl is of the one token after the prompt. For a steer's cost as it generates, run loss on its texts.")
+    if summary.kind == "patch" and has_estimates(table):
+        echo(str(Agreement.of(table)))
+    if summary.kind == "patterns":
+        _explain_patterns(table)
+    if summary.kind == "logit_attribution" and not summary.by:
+        echo(f"The effects sum to {table['effect'].sum():.4f}, the first choice's logit less the mean of the others'.")
     if "variance_explained" in table.columns and not summary.by:
         _say_variance_explained(table["variance_explained"][0])
         table = table.drop("variance_explained")
@@ -32,12 +42,19 @@ def print_summary(summary: Summary, manifest: Manifest, most_effects: int | None
     if "case" in table.columns:
         table = table.drop(_SAID_BY_A_CASES_NAME - set(summary.by), strict=False)
         table = table.with_columns(pl.col("case").fill_null("(baseline)"))
-    if "effect" in table.columns and most_effects is not None and len(table) > most_effects:
-        echo(f"The {most_effects} largest effects of {len(table):,}; --all prints every row.")
-        table = table.sort(pl.col("effect").abs(), descending=True, nulls_last=True).head(most_effects)
+    ranked = _RANKED_BY.get(summary.kind, "effect")
+    if ranked in table.columns and most_effects is not None and len(table) > most_effects:
+        echo(f"The {most_effects} largest {ranked.replace('_', ' ')}s of {len(table):,}; --all prints every row.")
+        table = table.sort(pl.col(ranked).abs(), descending=True, nulls_last=True).head(most_effects)
     echo_table(table)
     if noise_note:
         echo(noise_note)
+
+
+def _explain_patterns(table: pl.DataFrame) -> None:
+    echo("A head's top is the token that it weighs most, other than the first.")
+    if table["top_token"].is_null().any():
+        echo("A token is named only if it also attends; with --positions all, every one does.")
 
 
 def _say_variance_explained(share: float | None) -> None:

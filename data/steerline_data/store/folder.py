@@ -43,8 +43,7 @@ class Store:
             if stored := check_folder(self.folder, self.manifest):
                 self.manifest = stored
             self._tidy()
-            input_may_go_on = self.manifest.streamed and not self.manifest.complete
-            if self.missing() or input_may_go_on:
+            if self.missing() or self.manifest.may_outlast_its_shards:
                 self._mark_unfinished()
             try:
                 self._verify()
@@ -71,6 +70,12 @@ class Store:
         grown = self.manifest.model_copy(update={"rows": max(self.manifest.rows, block.stop), "skipped": all_skipped})
         if grown != self.manifest:
             self.manifest = grown
+            self._mark_unfinished()
+
+    def expect_verified(self, points: int) -> None:
+        """Records how many of an estimated patch's points are run exactly. Another number leaves it unfinished."""
+        if points != self.manifest.verified:
+            self.manifest = self.manifest.model_copy(update={"verified": points})
             self._mark_unfinished()
 
     def finish_at(self, input_rows: int) -> None:

@@ -20,7 +20,7 @@ _NAMES_OF_OPAQUE_FIELDS = {"input_hash": "prompts or labels", "vectors_hash": "v
 
 
 class Manifest(pydantic.BaseModel, frozen=True):
-    """What a table holds and how it was made. Each shard carries it too, less `skipped` and `complete`."""
+    """What a table holds and how it was made. Each shard carries it too, less what `for_shard` leaves out."""
 
     format_version: int = FORMAT
     kind: Kind
@@ -38,7 +38,14 @@ class Manifest(pydantic.BaseModel, frozen=True):
     rows: int = 0  # of the input
     shard_rows: int = SHARD_ROWS
     skipped: dict[int, str] = {}  # the ids of the rows that were too long or empty, by row
+    verified: int = 0  # in an estimated patch, how many points are also run exactly
     complete: bool = False
+
+    @property
+    def may_outlast_its_shards(self) -> bool:
+        """Tells whether the job may go on when every shard is there: with more input, or to verify its estimates."""
+        is_estimated = self.kind == "patch" and "method" in self.request
+        return not self.complete and (self.streamed or is_estimated)
 
     @property
     def sae_name(self) -> str:
@@ -74,7 +81,7 @@ class Manifest(pydantic.BaseModel, frozen=True):
 
     def for_shard(self) -> str:
         """Returns the JSON that each shard carries, which leaves out what changes as the folder fills."""
-        changing = {"skipped", "complete"}
+        changing = {"skipped", "verified", "complete"}
         if self.streamed:
             changing.add("rows")
         return self.model_dump_json(exclude=changing)
@@ -95,7 +102,7 @@ class Manifest(pydantic.BaseModel, frozen=True):
 
     def _asked(self) -> dict[str, pydantic.JsonValue]:
         """Returns the fields in which a job must agree with a folder to resume it, the request's among them."""
-        not_asked = {"format_version", "complete", "shard_rows", "streamed", "architecture", "model_layers"}
+        not_asked = {"format_version", "complete", "shard_rows", "streamed", "architecture", "model_layers", "verified"}
         if self.streamed:
             not_asked |= {"rows", "skipped"}  # which are known only when the input ends
         asked = self.model_dump(mode="json", exclude=not_asked)

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from steerline_data.errors import SteerlineError
 from steerline_data.layers import format_layers
 from steerline_data.store.batches import Arrays, Batches, RowGroup, to_arrays
-from steerline_data.store.manifest import Manifest, read_manifest, shard_path
+from steerline_data.store.manifest import Manifest, begun_manifest, read_manifest, shard_path
 from steerline_data.store.shards import open_shard
+from steerline_data.store.verified import groups_with_exact_rows, verified_folder, with_exact_rows
 
 if TYPE_CHECKING:
     import polars as pl
@@ -34,14 +35,24 @@ def load(folder: str | os.PathLike[str], *, partial: bool = False) -> "Results":
     manifest = read_manifest(folder)
     shards = [shard_path(folder, rows) for rows in manifest.shards()]
     present = [shard for shard in shards if shard.exists()]
-    input_may_go_on = manifest.streamed and not manifest.complete
-    complete = present == shards and not input_may_go_on
+    verified = _finished_verification(folder, manifest)
+    lacks_verification = manifest.verified > 0 and verified is None
+    complete = present == shards and not manifest.may_outlast_its_shards and not lacks_verification
     if not complete and not (partial and present):
         raise _incomplete(folder, manifest, len(present))
     for shard in present:
         with open_shard(shard, manifest):  # which refuses a shard that is cut short, or another job's
             pass
-    return Results(manifest.model_copy(update={"complete": complete}), present)
+    return Results(manifest.model_copy(update={"complete": complete}), present, verified=verified)
+
+
+def _finished_verification(folder: Path, manifest: Manifest) -> "Results | None":
+    """Opens the exact rows of an estimated patch, if it has any and every pair has them."""
+    inner = verified_folder(folder, manifest.verified)
+    if not manifest.verified or not begun_manifest(inner):
+        return None
+    verified = load(inner, partial=True)
+    return verified if verified.manifest.complete else None
 
 
 def _incomplete(folder: Path, manifest: Manifest, present: int) -> SteerlineError:
@@ -51,17 +62,26 @@ def _incomplete(folder: Path, manifest: Manifest, present: int) -> SteerlineErro
     remedy = "run the same command again to finish it"
     if present:
         remedy += ", or read what is there with load(folder, partial=True)"
+    if present == len(manifest.shards()) and not manifest.streamed:
+        return SteerlineError(f"{folder} is incomplete, since its estimates are not yet verified; {remedy}")
     return SteerlineError(f"{folder} is incomplete, with {present} of {expected} shards; {remedy}")
 
 
 class Results:
     """A table in the input's order. After a capture with choices, `scores` holds the scores of the same pass."""
 
-    def __init__(self, manifest: Manifest, rows: list[Path] | pa.Table, scores: "pl.DataFrame | None" = None) -> None:
-        """`rows` is a folder's shards, or a table in memory."""
+    def __init__(
+        self,
+        manifest: Manifest,
+        rows: list[Path] | pa.Table,
+        scores: "pl.DataFrame | None" = None,
+        verified: "Results | None" = None,
+    ) -> None:
+        """`rows` is a folder's shards, or a table in memory. `verified` has the exact rows for shards of estimates."""
         self.manifest = manifest
         self.scores = scores
         self._rows = rows
+        self._verified = verified
 
     def __repr__(self) -> str:
         return f"Results({self.manifest.kind} of {self.manifest.rows} prompts on {self.manifest.model})"
@@ -72,9 +92,14 @@ class Results:
 
         if not isinstance(self._rows, list):
             return to_frame(self._rows).lazy()
+        return register_io_source(self._frames, schema=to_frame(self._no_rows()).schema)
+
+    def _no_rows(self) -> pa.Table:
+        """Returns an empty table with a folder's columns."""
+        assert isinstance(self._rows, list)
         with open_shard(self._rows[0], self.manifest) as file:
-            schema = to_frame(file.schema_arrow.empty_table()).schema
-        return register_io_source(self._frames, schema=schema)
+            empty = file.schema_arrow.empty_table()
+        return with_exact_rows(empty, self._verified._no_rows()) if self._verified else empty
 
     def to_numpy(self, layers: Sequence[int] | None = None) -> NDArray[np.float32]:
         """Returns [prompts, layers, hidden], or [prompts, layers, vectors] for projections.
@@ -206,6 +231,9 @@ class Results:
                 for index in range(file.num_row_groups):
                     read = functools.partial(_read_group, path, self.manifest, index)
                     groups.append(RowGroup(file.metadata.row_group(index).num_rows, read))
+        if self._verified:
+            exact = pa.concat_tables(group.read(None) for group in self._verified.row_groups())
+            return groups_with_exact_rows(groups, exact)
         return groups
 
 

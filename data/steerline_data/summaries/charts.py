@@ -8,11 +8,13 @@ import matplotlib as mpl
 import numpy as np
 import polars as pl
 from matplotlib.axes import Axes
+from matplotlib.image import AxesImage
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from steerline_data.display import visible
+from steerline_data.summaries.agreement import has_estimates
 
 
 class _Shade(TypedDict):
@@ -36,6 +38,13 @@ class Panel(NamedTuple):
     height: float = 3.4
 
 
+class MapRows(NamedTuple):
+    """A heat map's rows, where they are not layers."""
+
+    names: pl.Series  # for each of the table's rows, that of the map
+    title: str
+
+
 def lines(
     table: pl.DataFrame, x: str, y: str, measure: str, *, series: Sequence[str] = (), level: float | None = 0.0
 ) -> Panel:
@@ -54,6 +63,9 @@ def lines(
             low = floats(group, "low")
             high = floats(group, "high")
             axes.fill_between(group[x], low, high, color=line.get_color(), alpha=0.18, linewidth=0)
+        if has_estimates(table):
+            estimated = table.filter(~pl.col("exact"))
+            _draw_hollow(axes, floats(estimated, x), floats(estimated, y))
         if "noise" in table.columns:
             widest = table.drop_nulls("noise").group_by(x).agg(pl.col("noise").max()).sort(x)
             noise = floats(widest, "noise")
@@ -82,6 +94,9 @@ def dots(table: pl.DataFrame, names: Sequence[str], value: str, measure: str, *,
         places = np.arange(len(shown))
         axes.hlines(places, floats(table, "low")[shown], floats(table, "high")[shown], color=BLUE)
         axes.plot(floats(table, value)[shown], places, "o", color=BLUE, markersize=4)
+        if has_estimates(table):
+            is_estimated = ~table["exact"].to_numpy()[shown]
+            _draw_hollow(axes, floats(table, value)[shown][is_estimated], places[is_estimated])
         axes.set_yticks(places, [label(names[row]) for row in shown])
         if "noise" in table.columns and value == "effect":
             noise = floats(table, "noise")[shown]
@@ -94,40 +109,71 @@ def dots(table: pl.DataFrame, names: Sequence[str], value: str, measure: str, *,
     return Panel(draw, width=5.5, height=max(1.2 + 0.2 * len(shown), 2.4))
 
 
+def _draw_hollow(axes: Axes, x: ArrayLike, y: ArrayLike) -> None:
+    """Marks these points as estimates."""
+    axes.plot(x, y, "o", color=BLUE, markerfacecolor="white", markersize=4.5)
+    caption(axes, "filled: exact; hollow: estimated")
+
+
 def heat_map(
-    table: pl.DataFrame, column_name: pl.Expr, across: str, value: str, measure: str, *, centre: float = 0.0
+    table: pl.DataFrame,
+    column_name: pl.Expr,
+    across: str,
+    value: str,
+    measure: str,
+    *,
+    centre: float | None = 0.0,
+    rows: MapRows | None = None,
 ) -> Panel:
-    """Draws `value` with a row for each layer and a column for each `column_name`. `across` says what those are."""
-    layers = table["layer"] if "layer" in table.columns else pl.Series(["all"] * len(table))
+    """Draws `value` with a row for each layer and a column for each `column_name`. `across` says what those are.
+
+    Other `rows` are stacked in the table's order. Without a `centre`, the colours run from 0 up.
+    """
+    if rows is None:
+        layers = table["layer"] if "layer" in table.columns else pl.Series(["all"] * len(table))
+        rows = MapRows(layers, "layer")
+        stacked = layers.unique().sort()
+    else:
+        stacked = rows.names.unique(maintain_order=True)
     names = table.select(column_name).to_series()
-    row_of_layer = {layer: row for row, layer in enumerate(sorted(set(layers)))}
+    row_of_name = {name: row for row, name in enumerate(stacked)}
     column_of_name = {name: column for column, name in enumerate(names.unique(maintain_order=True))}
-    height = len(row_of_layer)
+    height = len(row_of_name)
     width = len(column_of_name)
     # Where each of the table's rows goes in the map: both are [table rows].
-    map_rows = np.array([row_of_layer[layer] for layer in layers])
+    map_rows = np.array([row_of_name[name] for name in rows.names])
     map_columns = np.array([column_of_name[name] for name in names])
     grid = np.full((height, width), np.nan)
     grid[map_rows, map_columns] = floats(table, value)
-    reach = float(np.nan_to_num(abs(grid - centre)).max()) or 1.0  # of the colour scale, to each side of the centre
 
     def draw(axes: Axes) -> None:
-        image = axes.imshow(
-            grid, cmap="RdBu_r", vmin=centre - reach, vmax=centre + reach, aspect="auto", origin="lower"
-        )
+        image = axes.imshow(grid, aspect="auto", origin="lower")
+        _choose_colours(image, grid, centre)
         axes.figure.colorbar(image, ax=axes, label=_on_two_lines(measure))
         if "within_noise" in table.columns:
             unclear = table["within_noise"].fill_null(False).to_numpy()
             for row, column in zip(map_rows[unclear], map_columns[unclear], strict=True):
                 axes.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, color="grey", alpha=0.15, linewidth=0))
             caption(axes, "grey: within rounding noise")
+        if has_estimates(table):
+            exact = table["exact"].to_numpy()
+            axes.scatter(map_columns[exact], map_rows[exact], s=10, c="black", edgecolors="white", linewidths=0.5)
+            caption(axes, "with a dot: exact; the rest is estimated" if exact.any() else "all is estimated")
         step = math.ceil(width / _MOST_NAMED_COLUMNS)
         labels = [label(name, SHORT_LABEL) for name in column_of_name]
         axes.set_xticks(range(0, width, step), labels[::step], rotation=0 if across == "head" else 90)
-        axes.set_yticks(range(height), [str(layer) for layer in row_of_layer])
-        axes.set(xlabel=across, ylabel="layer")
+        axes.set_yticks(range(height), [label(name, SHORT_LABEL) for name in row_of_name])
+        axes.set(xlabel=across, ylabel=rows.title)
 
     return Panel(draw, width=float(np.clip(2.4 + 0.2 * width, 5.5, 22)), height=max(1.8 + 0.16 * height, 4))
+
+
+def _choose_colours(image: AxesImage, grid: NDArray[np.float64], centre: float | None) -> None:
+    if centre is None:
+        image.set(cmap="Blues", clim=(0, float(np.nan_to_num(grid).max()) or 1.0))
+        return
+    reach = float(np.nan_to_num(abs(grid - centre)).max()) or 1.0  # to each side of the centre
+    image.set(cmap="RdBu_r", clim=(centre - reach, centre + reach))
 
 
 def token_rows(table: pl.DataFrame) -> Panel:
@@ -149,7 +195,9 @@ def label(text: object, longest: int = 40) -> str:
 
 
 def caption(axes: Axes, text: str) -> None:
-    axes.set_title(text, loc="right", fontsize=7, color="dimgrey")
+    """Adds a line of small print above the panel."""
+    with_earlier_lines = f"{axes.get_title(loc='right')}\n{text}".strip()
+    axes.set_title(with_earlier_lines, loc="right", fontsize=7, color="dimgrey")
 
 
 def alpha_colours(alphas: pl.Series, all_alphas: pl.Series) -> NDArray[np.float64]:

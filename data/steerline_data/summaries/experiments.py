@@ -1,4 +1,4 @@
-"""The summaries of scores, sweeps, losses, patches and generations. estimates.py explains `_amount` and `_weight`."""
+"""The summaries of scores, sweeps, losses and generations. estimates.py explains `_amount` and `_weight`."""
 
 import polars as pl
 
@@ -91,37 +91,6 @@ def _loss_by_case(texts: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
 
     keys = [*by, *_CASE_COLUMNS]
     return estimate(prompts, keys, "effect", total_tokens, mean_over_tokens("nll"), mean_over_tokens("kl"))
-
-
-def of_patch(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
-    """Returns how far each patch moves the first choice's log-odds, as a share of the way from prompt to source."""
-    rows = frame.with_columns(_value=_log_odds_of_first_choice()).collect()
-    rows = with_value_of("prompt", pl.col("run") == "prompt", rows)
-    rows = with_value_of("source", pl.col("run") == "source", rows)
-    change = pl.col("_value") - pl.col("_prompt")
-    gap = pl.col("_source") - pl.col("_prompt")
-
-    # Each pair is turned to face one way, or pairs whose answers are swapped would cancel.
-    patched = rows.filter(pl.col("run") == "patched")
-    patched = patched.with_columns(_change=change, _amount=change * gap.sign(), _weight=gap.abs())
-    patched = noise.scaled(noise.spread_pushes(patched, PUSH_EFFECTS), gap.sign())
-
-    # A span's token is known by its name alone, so that pairs of different lengths line up.
-    patched = patched.with_columns(position=pl.when(pl.col("span").is_null()).then("position"))
-    axes = [axis for axis in ("layer", "head", "position", "span") if patched[axis].is_not_null().any()]
-    more = []
-    if patched["token"].is_not_null().any():
-        more.append(pl.col("token").first())
-    more.append(pl.col("_change").mean().alias("change"))
-    return estimate(patched, [*by, "site", *axes], "effect", *more)
-
-
-def _log_odds_of_first_choice() -> pl.Expr:
-    """Returns the log-odds against the other choices together. A lone choice has its logprob."""
-    logprobs = pl.col("logprobs")
-    mass_of_others = logprobs.list.slice(1).list.eval(pl.element().exp()).list.sum()
-    logprob_of_others = pl.when(logprobs.list.len() > 1).then(mass_of_others.log()).otherwise(0)
-    return logprobs.list.first() - logprob_of_others
 
 
 def of_generations(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:

@@ -53,22 +53,6 @@ def _with_the_origin(cases: pl.DataFrame) -> pl.DataFrame:
     return pl.concat([cases, origins], how="diagonal")
 
 
-def of_patch(table: pl.DataFrame) -> list[Panel]:
-    """Shows a heat map where heads or tokens were patched one by one, and otherwise a line by layer, or one dot."""
-    measure = f"{table['site'][0]}: share of the way from prompt to source"
-    if "token" in table.columns:
-        places = [pl.col(column).cast(pl.String) for column in ("span", "position") if column in table.columns]
-        names = pl.format("{} {}", "token", pl.coalesce(places))
-        if "head" in table.columns:
-            names = pl.format("head {}, {}", "head", names)
-        return [charts.heat_map(table, names, "the first prompt's token, and its place", "effect", measure)]
-    if "head" in table.columns:
-        return [charts.heat_map(table, pl.col("head").cast(pl.String), "head", "effect", measure)]
-    if "layer" in table.columns:
-        return [charts.lines(table, "layer", "effect", measure)]
-    return [charts.dots(table, ["patched"], "effect", measure)]
-
-
 def of_probe(table: pl.DataFrame) -> list[Panel]:
     """Shows a fit's held-out score against chance, by layer or by layer and head."""
     metric = table["metric"][0]

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,18 +15,25 @@ from matplotlib.figure import Figure
 
 from steerline_data.errors import SteerlineError
 from steerline_data.files import atomic_write
-from steerline_data.summaries import judged, panels
+from steerline_data.summaries import head_panels, judged, panels, patch_panels
 from steerline_data.summaries.charts import Panel, label
 from steerline_data.summaries.summary import Summary, SummaryKind
 
 _MOST_ROWS = 12
 _STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
 _SHOWN_WITHIN_A_PANEL = ("case", "layer", "alpha", "head", "position")
+_SHOWN_BY_KIND: dict[SummaryKind, tuple[str, ...]] = {  # where those are others
+    "attention": ("layer", "head"),
+    "patterns": ("layer", "head"),
+    "logit_attribution": ("site", "layer", "head"),
+}
 # The other kinds have all of their groups in one panel.
 _PANELS: dict[SummaryKind, Callable[[pl.DataFrame], list[Panel]]] = {
     "sweep": panels.of_cases,
     "loss": panels.of_cases,
-    "patch": panels.of_patch,
+    "patch": patch_panels.of_patch,
+    "attention": head_panels.of_attention_to_keys,
+    "logit_attribution": head_panels.of_logit_attribution,
     "judge": judged.panels_of_judged,
     "probe": panels.of_probe,
     "lens": panels.of_lens,
@@ -48,10 +56,23 @@ class _PanelRow(NamedTuple):
     panels: list[Panel]
 
 
+class _Group(NamedTuple):
+    """The part of a summary that has one value in each column by which the figure is split."""
+
+    values: dict[str, object]  # by column
+    table: pl.DataFrame
+
+    @property
+    def title(self) -> str:
+        return ", ".join(f"{column} = {value}" for column, value in self.values.items())
+
+
 def plot_summary(summary: Summary, path: str | os.PathLike[str] | None = None) -> Figure:
     """Returns the summary's figure, and saves it if there is a path."""
-    if summary.kind in _PANELS:
-        rows = _row_for_each_group(summary)
+    if summary.kind == "patterns":
+        rows = _rows_of_patterns(summary)
+    elif summary.kind in _PANELS:
+        rows = [_PanelRow(group.title, _PANELS[summary.kind](group.table)) for group in _groups(summary)]
     else:
         rows = [_PanelRow("", panels.of_means(summary.table, summary.by))]
     with styled():
@@ -61,9 +82,21 @@ def plot_summary(summary: Summary, path: str | os.PathLike[str] | None = None) -
     return figure
 
 
-def _row_for_each_group(summary: Summary) -> list[_PanelRow]:
+def _rows_of_patterns(summary: Summary) -> list[_PanelRow]:
+    """Patterns are drawn from the table itself, since prompts of different lengths have no mean."""
+    rows = []
+    for group in _groups(summary):
+        of_group = summary.rows
+        for column, value in group.values.items():
+            of_group = of_group.filter(pl.col(column).eq_missing(pl.lit(value)))
+        rows += [_PanelRow(group.title, row) for row in head_panels.of_patterns(group.table, of_group)]
+    return rows
+
+
+def _groups(summary: Summary) -> list[_Group]:
     table = summary.table
-    by = [column for column in summary.by if column not in _SHOWN_WITHIN_A_PANEL]
+    within_a_panel = _SHOWN_BY_KIND.get(summary.kind, _SHOWN_WITHIN_A_PANEL)
+    by = [column for column in summary.by if column not in within_a_panel]
     may_split_by_vector = "vector" in table.columns and "vector" not in by
     if may_split_by_vector and (summary.kind == "lens" or panels.is_grid(table)):
         by.append("vector")
@@ -71,19 +104,17 @@ def _row_for_each_group(summary: Summary) -> list[_PanelRow]:
     groups = table.partition_by(by, as_dict=True) if by else {(): table}
     if len(groups) > _MOST_ROWS:
         raise SteerlineError(f"{len(groups)} values of {', '.join(by)} are too many for a figure; filter the table")
-    rows = []
-    for values, group in groups.items():
-        title = ", ".join(f"{column} = {value}" for column, value in zip(by, values, strict=True))
-        rows.append(_PanelRow(title, _PANELS[summary.kind](group)))
-    return rows
+    # Within its group, a label with the name of a patch's axis must not be drawn as that axis.
+    no_axes = {"cell", "neuron"}.intersection(by)
+    return [_Group(dict(zip(by, values, strict=True)), group.drop(no_axes)) for values, group in groups.items()]
 
 
 def _drawn(rows: list[_PanelRow]) -> Figure:
     heights = [max(panel.height for panel in row.panels) for row in rows]
-    width = max(sum(panel.width for panel in row.panels) for row in rows)
-    columns = max(len(row.panels) for row in rows)
-    figure = NotebookFigure(figsize=(width, sum(heights)), dpi=120, layout="constrained")
-    grid = figure.add_gridspec(len(rows), columns, height_ratios=heights)
+    columns = zip_longest(*(row.panels for row in rows))
+    widths = [max(panel.width for panel in column if panel) for column in columns]
+    figure = NotebookFigure(figsize=(sum(widths), sum(heights)), dpi=120, layout="constrained")
+    grid = figure.add_gridspec(len(rows), len(widths), height_ratios=heights, width_ratios=widths)
     for row_index, row in enumerate(rows):
         for column, panel in enumerate(row.panels):
             axes = figure.add_subplot(grid[row_index, column])

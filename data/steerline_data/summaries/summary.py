@@ -6,10 +6,23 @@ from typing import Literal, NamedTuple
 import polars as pl
 
 from steerline_data.errors import SteerlineError
-from steerline_data.summaries import dumps, experiments, judged
+from steerline_data.summaries import dumps, experiments, heads, judged, patches
 
 SummaryKind = Literal[
-    "patch", "sweep", "score", "loss", "judge", "generate", "states", "projections", "lens", "features", "probe"
+    "patch",
+    "sweep",
+    "score",
+    "loss",
+    "attention",
+    "patterns",
+    "logit_attribution",
+    "judge",
+    "generate",
+    "states",
+    "projections",
+    "lens",
+    "features",
+    "probe",
 ]
 
 
@@ -17,6 +30,7 @@ class Summary(NamedTuple):
     kind: SummaryKind
     table: pl.DataFrame
     by: list[str]
+    rows: pl.LazyFrame  # that were summarised
 
 
 class _KnownTable(NamedTuple):
@@ -32,11 +46,14 @@ def _of_probe(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
 
 # The first that fits is taken. A patch's table and a sweep's also have a score's columns, so they come before it.
 _KNOWN_TABLES = [
-    _KnownTable("patch", "row run site layer head position span token logprobs", experiments.of_patch),
+    _KnownTable("patch", "row run site layer head position span token logprobs", patches.of_patch),
     _KnownTable("sweep", "row vector layer op alpha probs", experiments.of_sweep),
     _KnownTable("score", "row probs mass expected", experiments.of_scores),
     _KnownTable("loss", "row case logprob greedy", experiments.of_token_losses),
     _KnownTable("loss", "row case tokens nll", experiments.of_text_losses),
+    _KnownTable("patterns", "row layer head position token weights", heads.of_patterns),
+    _KnownTable("attention", "row layer head position token weight", heads.of_attention_to_keys),
+    _KnownTable("logit_attribution", "row site layer head effect", heads.of_logit_attribution),
     _KnownTable("judge", "text trait fluency", judged.of_judged),
     _KnownTable("generate", "text token_ids finish_reason", experiments.of_generations),
     _KnownTable("states", "row layer activation", dumps.of_states),
@@ -60,7 +77,7 @@ def summarise(table: pl.DataFrame | pl.LazyFrame, by: str | Sequence[str] | None
         raise SteerlineError(f"cannot summarise this {known.kind} table by {groups}: {cause}") from None
     if summary.is_empty():
         raise SteerlineError("the table has no rows to summarise")
-    return Summary(known.kind, summary, groups)
+    return Summary(known.kind, summary, groups, frame)
 
 
 def _grouping_columns(by: str | Sequence[str] | None, schema: pl.Schema) -> list[str]:
