@@ -14,6 +14,7 @@ import psutil
 import torch
 
 from gpu_use import gpu_use
+from indirect_objects import WARM_UP_PAIRS
 from inputs import UnitSteer, rating_prompts
 from llama_cpp import LlamaCpp
 from peers import CachedHooks, Hooks, Nnsight
@@ -55,11 +56,15 @@ class Contenders(ExitStack):
         # A GPU loads a kernel for each size of product, and takes memory, on first use. So it warms up at full size.
         self._warm_up_prompts = rating_prompts(8 if args.device == "cpu" else self.sized(24), _WARM_UP_SEED)
 
-        self.ours = self.enter_context(closing(OursWithServer(model, args.dtype, args.device)))
+        self.ours = self.enter_context(self.new_server())
         self._warm_up_steerline(self.ours)
         self.layers = self.ours.layers
         self.hooks = Hooks(model, args.dtype, args.device)
         self._warm_up_peer(self.hooks)
+
+    def new_server(self):
+        """Returns a context that gives this checkout's Steerline, on a server that has done nothing yet."""
+        return closing(OursWithServer(self._model, self._args.dtype, self._args.device))
 
     def sized(self, count):
         """Scales a number of prompts by `--scale`: a GPU needs more to be timed, and a trial fewer."""
@@ -166,10 +171,14 @@ class Contenders(ExitStack):
             peer = self._start_remote(args.vllm, environment, "vllm_peers.VllmLens", self.hooks.choices)
             self._warm_up_peer(peer)
             return peer
-        if name == "TransformerLens" and args.transformer_lens:  # it warms itself up
-            environment = {"PYTHONPATH": args.transformer_lens, "WANDB_MODE": "disabled", "TQDM_DISABLE": "1"}
+        # These two warm themselves up.
+        with_its_hooks = {"PYTHONPATH": args.transformer_lens, "WANDB_MODE": "disabled", "TQDM_DISABLE": "1"}
+        if name == "TransformerLens" and args.transformer_lens:
             class_path = "patching_peers.TransformerLens"
-            return self._start_remote(sys.executable, environment, class_path, args.device, self.hooks.choices)
+            return self._start_remote(sys.executable, with_its_hooks, class_path, args.device, self.hooks.choices)
+        if name == "EAP-IG on TransformerLens" and args.transformer_lens:
+            class_path = "attribution_peers.EdgeAttribution"
+            return self._start_remote(sys.executable, with_its_hooks, class_path, args.device, WARM_UP_PAIRS)
         if name == "vLLM with our plugin" and args.vllm:
             peer = self._start_remote(args.vllm, vllm_environment, "vllm_peers.VllmWithPlugin")
             prompts = rating_prompts(32, _WARM_UP_SEED)

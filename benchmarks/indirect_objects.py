@@ -39,6 +39,10 @@ class Pair(NamedTuple):
     choices: list[str]  # the source's answer, and then the prompt's
 
 
+# No workload's pairs start as this one does.
+WARM_UP_PAIRS = [Pair("Tom met Anna. Anna waved to", "Tom met Anna. Tom waved to", [" Anna", " Tom"])]
+
+
 def pairs(count: int, seed: int, stories: list[str] = STORIES) -> list[Pair]:
     """Returns pairs that share no sentence. The source's answer is named first in every other one."""
     settings = list(product(stories, permutations(_NAMES, 2)))

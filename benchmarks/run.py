@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 import transformers
 
+import attribution
 import generation
 import host
 import patching
@@ -40,6 +41,21 @@ class Workload(NamedTuple):
     model: str
 
 
+class Check(NamedTuple):
+    run: Callable[[Contenders], dict]
+    model: str
+
+
+# These are written for GPT-2's tokens and modules, so --model leaves them out.
+INDIRECT_OBJECT_WORKLOADS = {
+    "gpt2-verified-estimates": Workload(attribution.verified_estimates, "scores", GPT2),
+    "gpt2-estimates": Workload(attribution.estimates, "scores", GPT2),
+    "gpt2-circuit": Workload(attribution.circuit, "pairs", GPT2),
+}
+INDIRECT_OBJECT_CHECKS = {
+    "gpt2-circuit-memory": Check(attribution.circuit_memory, GPT2),
+    "gpt2-held-out-circuit": Check(attribution.held_out_circuit, GPT2),
+}
 WORKLOADS = {
     "one-stream": Workload(generation.one_stream, "tokens", MEDIUM),
     "last-token-sweep": Workload(workloads.last_token_sweep, "scores", MEDIUM),
@@ -52,6 +68,7 @@ WORKLOADS = {
     "gpt2-sweep": Workload(workloads.small_sweep, "scores", GPT2),
     "gpt2-patching": Workload(patching.late_difference, "scores", GPT2),
     "gpt2-head-patching": Workload(patching.heads, "scores", GPT2),
+    **INDIRECT_OBJECT_WORKLOADS,
     "patching": Workload(patching.early_difference, "scores", MEDIUM),
     "generation": Workload(generation.unrelated_prompts, "tokens", SMALL),
     "generation-from-4-prompts": Workload(generation.shared_prompts, "tokens", SMALL),
@@ -60,13 +77,14 @@ WORKLOADS = {
     "host-dump": Workload(host.dump, "prompts", "near-empty"),
     "host-generation": Workload(host.generate, "tokens", "near-empty"),
 }
-# Each of these runs once, on the medium model, and returns figures of its own kind.
+# Each of these runs once, and returns figures of its own kind.
 CHECKS = {
-    "small-calls": workloads.small_calls,
-    "growth": growth,
-    "loss-memory": loss_memory,
-    "products": products,
-    "stream-memory": generation.stream_memory,
+    "small-calls": Check(workloads.small_calls, MEDIUM),
+    "growth": Check(growth, MEDIUM),
+    "loss-memory": Check(loss_memory, MEDIUM),
+    "products": Check(products, MEDIUM),
+    "stream-memory": Check(generation.stream_memory, MEDIUM),
+    **INDIRECT_OBJECT_CHECKS,
 }
 
 
@@ -77,7 +95,7 @@ def arguments():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scale", type=float, default=1, help="multiplies the prompts of sweeps and dumps")
-    parser.add_argument("--only", nargs="+", choices=[*WORKLOADS, *CHECKS], default=[*WORKLOADS, *CHECKS])
+    parser.add_argument("--only", nargs="+", choices=[*WORKLOADS, *CHECKS])
     parser.add_argument("--release", type=Path, help="a folder with the last release's source")
     parser.add_argument("--vllm", metavar="PYTHON", help="the Python that has vLLM")
     parser.add_argument("--lens", metavar="FOLDER", help="where vllm-lens is installed")
@@ -87,6 +105,9 @@ def arguments():
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
     args = parser.parse_args()
     args.dtype = args.dtype or native_dtype(args.device)
+    if not args.only:
+        left_out = [*INDIRECT_OBJECT_WORKLOADS, *INDIRECT_OBJECT_CHECKS] if args.model else []
+        args.only = [name for name in [*WORKLOADS, *CHECKS] if name not in left_out]
     return args
 
 
@@ -94,7 +115,7 @@ def names_by_model(args):
     """Returns the names of the chosen workloads and checks, grouped by the model that they run on."""
     groups = defaultdict(list)
     for name in args.only:
-        usual_model = WORKLOADS[name].model if name in WORKLOADS else MEDIUM
+        usual_model = (WORKLOADS | CHECKS)[name].model
         groups[args.model or usual_model].append(name)
     return groups
 
@@ -151,7 +172,7 @@ def measure(model, names, args, figures):
         }
         for name in check_names:
             with measuring(name, figures["failures"]):
-                figures[name] = CHECKS[name](contenders)
+                figures[name] = CHECKS[name].run(contenders)
         del contenders.hooks  # the rounds' truths keep `contenders` alive
 
     exact = Hooks(model, "float32", args.device)  # loaded last, when the contenders' memory is free

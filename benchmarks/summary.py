@@ -63,6 +63,8 @@ def disagreements(workloads, dtype):
     """Yields a line for each contender whose answers are too far from float32's."""
     for title, workload in workloads.items():
         errors = workload["errors"]
+        if not errors:  # the workload has compared its own answers
+            continue
         allowed = _FLOAT32_ERROR if dtype == "float32" else _TIMES_THE_HOOKS_ERROR * errors["hooks"]
         for name, error in errors.items():
             if not error <= allowed:  # which a NaN fails too
@@ -81,7 +83,7 @@ def lines(title, workload):
     if stages := workload["stages"]:
         yield "  processor seconds: " + ", ".join(f"{name} {seconds:.2f}" for name, seconds in stages.items())
     for name, figure in workload["figures"].items():
-        yield f"  {name}: {figure:.2f}"
+        yield f"  {name}: {figure:.3g}"
     if gpu := workload["gpu"]:
         yield f"  the GPU was busy {gpu['busy']:.0%} of the time, and held at most {gpu['peak_gb']:.1f} GB"
 
