@@ -73,6 +73,21 @@ class Reference:
         ids = self.encode(prompt) if isinstance(prompt, str) else list(prompt)
         return self.run(ids, len(ids), steers, vectors, site).states
 
+    def attention(self, prompt, steers=(), vectors=None):
+        """Returns transformers' own weights [the layers that give any, heads, queries, keys]."""
+        returned = []
+
+        def ask(model, args, named):
+            return args, named | {"output_attentions": True}
+
+        def keep(model, args, output):
+            tokens = output.logits.shape[1]  # MiniMax also returns the states of its recurrent layers
+            returned[:] = [weights for weights in output.attentions if weights.shape[2:] == (tokens, tokens)]
+
+        with self.model.register_forward_pre_hook(ask, with_kwargs=True), self.model.register_forward_hook(keep):
+            self.states(prompt, steers, vectors)
+        return torch.cat(returned).float().numpy()
+
     def split(self, prompt, choices):
         """Returns the ids that all choices follow, and each choice's ids. The prompt is a text or a list of ids."""
         if not isinstance(prompt, str):

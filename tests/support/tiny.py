@@ -120,6 +120,8 @@ _CONFIGS = {
     "exaone4": lambda: tf.Exaone4Config(**_MIXED),
     # These take the plain path.
     "falcon": lambda: tf.FalconConfig(**_SIZES),
+    "falcon-grouped": lambda: tf.FalconConfig(**_SIZES, new_decoder_architecture=True, num_kv_heads=2),
+    "falcon-alibi": lambda: tf.FalconConfig(**_SIZES, alibi=True, multi_query=False, parallel_attn=False),
     "bloom": lambda: tf.BloomConfig(vocab_size=VOCABULARY, hidden_size=HIDDEN, n_layer=LAYERS, n_head=16),
     "phi3-longrope": lambda: tf.Phi3Config(**_GROUPED, original_max_position_embeddings=16, rope_parameters=_LONGROPE),
     "llama4": lambda: tf.Llama4TextConfig(

@@ -46,6 +46,7 @@ class ModelInfo:
     site_widths: Mapping[Component, int]
     heads: int = 0
     kv_heads: int = 0
+    attention_layers: tuple[int, ...] = ()  # those whose attention weights can be read
     module_outputs: bool = True  # attention and the MLP add to the stream just what their modules return
     rank_one_only: bool = False  # every other operator must be made of rank-1 edits, or refused
     rope_switch: int = 0  # the length past which LongRoPE changes its frequencies
@@ -62,13 +63,17 @@ class ModelInfo:
         if component not in self.site_widths:
             subject = "the vllm engine" if self.engine == "vllm" else self.model
             raise SteerlineError(f"{subject} has no site {component!r}; its sites are {', '.join(self.site_widths)}")
+        checked = check_site(component)
+        return Site(layer, checked, self.checked_heads(checked, heads))
+
+    def checked_heads(self, component: Component, heads: HeadSpec) -> tuple[int, ...]:
+        """Returns the heads that a user has chosen, or refuses any that the site does not have."""
         chosen = check_heads(heads, component)
-        site = Site(layer, check_site(component), chosen)
-        count = self.heads_at(site.component)
+        count = self.heads_at(component)
         if chosen and max(chosen) >= count:
             kind = "key-value heads" if component in KV_SITES else "heads"
             raise SteerlineError(f"head {max(chosen)} is out of range; this model's {kind} are 0-{count - 1}")
-        return site
+        return chosen
 
     def heads_at(self, component: Component) -> int:
         """Returns the number of parts that `Site.heads` indexes: heads, or neurons. Other sites have 0."""

@@ -82,7 +82,7 @@ class _Pending:
     chunk: Chunk
     lease: int | None = None  # None until it is queued
     items_taken: int = 0
-    positions_taken: int = 0  # of the next item's long result
+    entries_taken: int = 0  # of the next item's long result
 
 
 class Delivery:
@@ -184,13 +184,13 @@ def _take(pending: _Pending, room: int) -> list[Output]:
     while pending.items_taken < len(outputs) and (room > 0 or not taken):
         output = outputs[pending.items_taken]
         if long_result := output.find(LongResult):
-            position_bytes = long_result.message_bytes // long_result.position_count
-            stop = pending.positions_taken + max(room // position_bytes, 1)
-            part = long_result.of_positions(slice(pending.positions_taken, stop))
-            if stop < long_result.position_count:
-                pending.positions_taken = stop
+            entry_bytes = long_result.message_bytes // long_result.entry_count
+            stop = pending.entries_taken + max(room // entry_bytes, 1)
+            part = long_result.of_entries(slice(pending.entries_taken, stop))
+            if stop < long_result.entry_count:
+                pending.entries_taken = stop
                 return [*taken, Output((part,))]
-            pending.positions_taken = 0
+            pending.entries_taken = 0
             output = Output(tuple(part if result is long_result else result for result in output.results))
         room -= sum(result.message_bytes for result in output.results)
         taken.append(output)

@@ -66,7 +66,7 @@ class Scheduler:
     def run(self, items: Iterable[Item | list[Item]], usage: Usage, bulk: bool = False) -> AsyncGenerator[list[Output]]:
         """Yields the items' outputs in order, a message's worth at a time. Items in a list stay in one batch.
 
-        An output with a `LongResult` may come as several, by position. Closing the generator withdraws what is left.
+        An output with a `LongResult` may come as several, in order. Closing the generator withdraws what is left.
         With `bulk`, the items are one step of a long job, and never count as a small call however few they are.
         """
         chunks = cut_into_chunks(items, usage, self.engine.costs, self.budget, self.results.chunk_bytes)

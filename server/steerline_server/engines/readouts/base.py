@@ -79,17 +79,20 @@ class CaseResult(Result):
 
 
 class LongResult(Result):
-    """A result that may exceed a message, and so reaches its caller a few positions at a time."""
+    """A result that may exceed a message, and so reaches its caller a few *entries* at a time.
+
+    Its entries are equally large, and it says itself what they are: positions, say, or the rows of a table.
+    """
 
     __slots__ = ()
 
     @property
     @abstractmethod
-    def position_count(self) -> int: ...
+    def entry_count(self) -> int: ...
 
     @abstractmethod
-    def of_positions(self, run: slice) -> Self:
-        """Returns a copy of the result for a run of its positions, which does not keep the whole in memory."""
+    def of_entries(self, run: slice) -> Self:
+        """Returns a copy of the result for a run of its entries, which does not keep the whole in memory."""
 
 
 def last_output(layers: int) -> Site:

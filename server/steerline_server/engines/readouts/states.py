@@ -90,6 +90,8 @@ class States(Readout):
 
 @dataclass(frozen=True, slots=True)
 class StateValues(LongResult):
+    """Its entries are its positions."""
+
     values: NDArray[np.float32]  # [positions (1 when pooled), sites, the view's width]
     view: View
 
@@ -105,8 +107,8 @@ class StateValues(LongResult):
         return int(self.values.nbytes + _TABLE_ROW_BYTES * table_rows)
 
     @property
-    def position_count(self) -> int:
+    def entry_count(self) -> int:
         return len(self.values)
 
-    def of_positions(self, run: slice) -> "StateValues":
+    def of_entries(self, run: slice) -> "StateValues":
         return StateValues(self.values[run].copy(), self.view)

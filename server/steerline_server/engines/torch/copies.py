@@ -26,7 +26,7 @@ class Download:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._host = torch.empty(shape, dtype=torch.float32, pin_memory=self._stream is not None)
 
-    def put(self, index: int, part: torch.Tensor) -> None:
+    def put(self, index: int | tuple[int, slice], part: torch.Tensor) -> None:
         """Starts to copy `part` to `array[index]`. Nothing may write to `part` afterwards."""
         if self._stream is None:
             self._host[index] = part

@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 import torch
@@ -30,6 +31,7 @@ from steerline_server.engines.torch.models.half_loading import weights_dtype
 from steerline_server.engines.torch.models.loading import load_model, memory_errors_while_loading
 from steerline_server.engines.torch.models.own_pass import FAILURES, own_pass
 from steerline_server.engines.torch.models.sites import ModelSites, find_sites
+from steerline_server.engines.torch.plain.attention_reads import layers_with_attention
 from steerline_server.engines.torch.plain.path import PlainPath
 from steerline_server.engines.torch.shared.block_check import checked_decoder
 from steerline_server.engines.torch.shared.decoder import Decoder
@@ -61,16 +63,23 @@ def load(checkpoint: Checkpoint, dtype: str | None, device: str | None) -> Loade
     try:
         family = family_of(model)
     except CannotShare as error:
-        return LoadedModel(model, sites, decoder=None, reason_for_plain_path=str(error))
+        return _for_plain_path(checkpoint, model, sites, reason=str(error))
     try:
         with memory_errors_while_loading(checkpoint.name, model.device, weights_dtype(model)):
             decoder = _decoder(model, family, sites, describe(checkpoint, model, sites))
+        sites = sites._replace(attention_layers=tuple(range(decoder.layers)))
         return LoadedModel(model, sites, decoder, reason_for_plain_path="")
     except CannotShare as error:
         reason = str(error)
     del model  # which has been taken apart, and must be loaded again
     gc.collect()
     model = _load_with_float32_stream(checkpoint, dtype, device)
+    return _for_plain_path(checkpoint, model, sites, reason)
+
+
+def _for_plain_path(checkpoint: Checkpoint, model: PreTrainedModel, sites: ModelSites, reason: str) -> LoadedModel:
+    with memory_errors_while_loading(checkpoint.name, model.device, weights_dtype(model)):
+        sites = sites._replace(attention_layers=layers_with_attention(model, sites.heads))
     return LoadedModel(model, sites, decoder=None, reason_for_plain_path=reason)
 
 
@@ -80,7 +89,7 @@ def describe(checkpoint: Checkpoint, model: PreTrainedModel, sites: ModelSites) 
     dtype = str(model.dtype).removeprefix("torch.")
     if checkpoint.quantization:
         dtype += f"+{checkpoint.quantization.get('quant_method', 'bitsandbytes')}"
-    return ModelInfo(
+    info = ModelInfo(
         model=checkpoint.name,
         revision=checkpoint.revision,
         architecture=config.model_type,
@@ -96,9 +105,13 @@ def describe(checkpoint: Checkpoint, model: PreTrainedModel, sites: ModelSites) 
         site_widths=sites.widths,
         heads=sites.heads,
         kv_heads=sites.kv_heads,
+        attention_layers=sites.attention_layers,
         module_outputs=sites.block.module_outputs,
         rope_switch=rope_switch(config),
     )
+    if not sites.attention_layers:
+        return replace(info, refusals={"attention": f"{info.model} has no attention whose weights can be read"})
+    return replace(info, readouts=(*info.readouts, "attention"))
 
 
 def checked_plain_path(model: PreTrainedModel, info: ModelInfo, sites: ModelSites, kv_cache_bytes: int) -> PlainPath:

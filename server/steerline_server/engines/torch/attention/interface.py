@@ -13,7 +13,7 @@ A block hands its `attention_mask` on to the attention function untouched. So we
 argument, and the block's own code needs no change.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -119,6 +119,16 @@ class AttentionContext:
     buffer: torch.Tensor
     pool: torch.Tensor  # [slots, 2 * kv heads * dim]: this layer's part of the KV pool
     window: int | None  # in a layer with a sliding window, how many tokens a row sees, itself included
+    # Where attention's weights are read, the block calls this once the chunk has attended, with this context and the
+    # chunk's queries as they were multiplied, [rows, query heads, dim].
+    read_queries: Callable[[torch.Tensor, "AttentionContext", Scoring], None] | None = None
+
+    def attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+        """Has the back end attend, and then shows the queries to any reader."""
+        output = self.backend.attend(q, k, v, self, scoring)
+        if self.read_queries:
+            self.read_queries(q, self, scoring)
+        return output
 
     def store(self, rows: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
         """Writes these rows' keys and values to the KV buffer. `k` and `v` are [rows, kv heads, dim]."""
@@ -157,7 +167,7 @@ def _tree_attention(
         raise TypeError("tree attention has no dropout")
     context = attention_mask
     q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))  # each [rows, heads, dim]
-    output = context.backend.attend(q, k, v, context, Scoring(scale=scaling, cap=softcap, sinks=s_aux))
+    output = context.attend(q, k, v, Scoring(scale=scaling, cap=softcap, sinks=s_aux))
     if not context.chunk.attends:
         raise KeysStored
     return output[None], None

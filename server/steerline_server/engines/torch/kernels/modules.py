@@ -69,4 +69,11 @@ class CompiledFusedAttention(FusedAttention):
             normed_k = self.head_norms.k(raw_k.unflatten(2, (-1, self._dim))).contiguous()
             q = StridedRows(normed_q.data_ptr(), q_width)
             k = StridedRows(normed_k.data_ptr(), kv_width)
-        return context.backend.attend_unchecked(q, k, v, self.query_heads, context, self.scoring, angles)
+        output = context.backend.attend_unchecked(q, k, v, self.query_heads, context, self.scoring, angles)
+        if context.read_queries:  # The C keeps no rotated query. So these are rotated again, in float32 as it does.
+            unrotated = normed_q if self.head_norms else qkv[..., :q_width]
+            queries = unrotated.reshape(-1, self.query_heads, self._dim).float()
+            if angles is not None:
+                queries = self._rotated(queries, angles, context.chunk)
+            context.read_queries(queries, context, self.scoring)
+        return output

@@ -77,12 +77,16 @@ class FusedAttention(torch.nn.Module):
             q, k = qk.split(q_and_k_heads, 1)
             qk = torch.cat([self.head_norms.q(q), self.head_norms.k(k)], 1)
         if angles is not None:
-            # With a head's halves as (a, b): (a cos - b sin, b cos + a sin) = (a, b) * cos + (b, a) * (-sin, sin)
-            cos, signed_sin = self._cos_and_signed_sin(angles, context.chunk, qk.dtype)
-            halves_swapped = qk.roll(self._dim // 2, 2)
-            qk = (qk * cos).addcmul_(halves_swapped, signed_sin)
+            qk = self._rotated(qk, angles, context.chunk)
         q, k = qk.split(q_and_k_heads, 1)
-        return context.backend.attend(q, k, v, context, self.scoring).flatten(1)[None]
+        return context.attend(q, k, v, self.scoring).flatten(1)[None]
+
+    def _rotated(self, heads: torch.Tensor, angles: torch.Tensor, chunk: RowChunk) -> torch.Tensor:
+        """Applies the rotary embedding to [rows, any heads, dim]."""
+        # With a head's halves as (a, b): (a cos - b sin, b cos + a sin) = (a, b) * cos + (b, a) * (-sin, sin)
+        cos, signed_sin = self._cos_and_signed_sin(angles, chunk, heads.dtype)
+        halves_swapped = heads.roll(self._dim // 2, 2)
+        return (heads * cos).addcmul_(halves_swapped, signed_sin)
 
     def _cos_and_signed_sin(
         self, angles: torch.Tensor, chunk: RowChunk, dtype: torch.dtype

@@ -37,6 +37,7 @@ class ModelSites(NamedTuple):
     heads: int  # how many attention heads there are, or 0
     multiplier: float = 1.0  # by which a block scales what attention and the MLP return, as it adds that to the stream
     qkv: QkvLayout | None = None  # if the model has the sites q, k and v
+    attention_layers: tuple[int, ...] = ()  # whose attention weights can be read. That depends on the model's path.
 
     @property
     def kv_heads(self) -> int:

@@ -12,7 +12,9 @@ from steerline_data.sites import Site
 from steerline_server.engines.base import ModelInfo
 from steerline_server.engines.planner.indices import Places, Positions, Rows
 from steerline_server.engines.readouts.base import last_output
+from steerline_server.engines.torch.attention.weights import TakeWeights
 from steerline_server.engines.torch.copies import upload
+from steerline_server.engines.torch.plain.attention_reads import AttentionRead
 from steerline_server.engines.torch.plain.sequences import TokenSequence
 from steerline_server.engines.torch.readouts.head import Head
 from steerline_server.engines.torch.readouts.reader import TakeStates
@@ -44,7 +46,7 @@ class _FinalStates:
 
 
 class PlainPass:
-    """Once the readers have asked, call `allocate_final_states`, and then run each sequence with its `reads`."""
+    """Once the readers have asked, call `allocate_final_states`, and then run each sequence with its reads."""
 
     items_run_together = False
 
@@ -52,6 +54,7 @@ class PlainPass:
         self.model = model
         self.head = head
         self.reads: dict[TokenSequence, list[SequenceRead]] = defaultdict(list)
+        self.attention_reads: dict[TokenSequence, list[AttentionRead]] = defaultdict(list)
         self._sequences = sequences
         self._first_rows = np.array([sequence.first_row for sequence in sequences], np.int64)
         self._final = _FinalStates()
@@ -61,6 +64,10 @@ class PlainPass:
         gathering = _Gathering(len(parts), take)
         for part in parts:
             self.reads[part.sequence].append(SequenceRead(site, part.positions, partial(gathering.put, part.places)))
+
+    def read_attention(self, layer: int, rows: Rows, heads: torch.Tensor | None, take: TakeWeights) -> None:
+        [part] = self._by_sequence(rows)
+        self.attention_reads[part.sequence].append(AttentionRead(layer, part.positions, heads, take))
 
     def keep_final(self, rows: Rows) -> Places:
         distinct, entry = np.unique(rows, return_inverse=True)

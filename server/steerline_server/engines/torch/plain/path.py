@@ -13,6 +13,7 @@ from steerline_server.engines.items import Item
 from steerline_server.engines.outputs import BatchOutput, Output
 from steerline_server.engines.torch.models.architectures import decoder_blocks, kv_shape
 from steerline_server.engines.torch.models.sites import ModelSites
+from steerline_server.engines.torch.plain.attention_reads import AttentionReads
 from steerline_server.engines.torch.plain.forward_pass import PlainPass, SequenceRead
 from steerline_server.engines.torch.plain.generation import PlainGenerator, PlainStream, TokenBudget
 from steerline_server.engines.torch.plain.head import PlainHead
@@ -99,7 +100,9 @@ class PlainPath:
         for number, sequence in enumerate(batch):
             for read in forward.reads[sequence]:
                 hooks.read(read.site, number, read.positions, partial(hold, read))
-        with hooks.attached():
+        attention_reads = [forward.attention_reads[sequence] for sequence in batch]
+        attention = AttentionReads(self._model, attention_reads, padded_width=len(batch[0].tokens))
+        with hooks.attached(), attention.attached():
             run_padded(self._model, [sequence.tokens for sequence in batch], self._blocks[depth - 1])
         for read, states in held:
             read.take(states)

@@ -8,11 +8,13 @@ import torch
 
 from steerline_server.engines.items import Item
 from steerline_server.engines.planner.indices import Rows
+from steerline_server.engines.readouts.attention import AttentionRows
 from steerline_server.engines.readouts.base import Readout, Result
 from steerline_server.engines.readouts.choices import Choices
 from steerline_server.engines.readouts.direction_lens import DirectionLens
 from steerline_server.engines.readouts.own_tokens import OwnTokens
 from steerline_server.engines.readouts.states import States
+from steerline_server.engines.torch.readouts.attention import AttentionReader
 from steerline_server.engines.torch.readouts.choices import ChoicesReader
 from steerline_server.engines.torch.readouts.direction_lens import DirectionLensReader
 from steerline_server.engines.torch.readouts.own_tokens import OwnTokensReader
@@ -24,6 +26,7 @@ ReaderTypes = dict[type[Readout], Callable[[Any, ForwardPass], Reader[Readout]]]
 
 # These serve both paths. Each path samples a generation's next token in a way of its own.
 READERS: ReaderTypes = {
+    AttentionRows: AttentionReader,
     Choices: ChoicesReader,
     DirectionLens: DirectionLensReader,
     OwnTokens: OwnTokensReader,

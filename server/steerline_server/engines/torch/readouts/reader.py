@@ -12,6 +12,7 @@ from steerline_server.engines.base import ModelInfo
 from steerline_server.engines.items import Item
 from steerline_server.engines.planner.indices import Places, Rows
 from steerline_server.engines.readouts.base import Readout, Result
+from steerline_server.engines.torch.attention.weights import TakeWeights
 from steerline_server.engines.torch.readouts.head import Head
 
 SomeReadout = TypeVar("SomeReadout", bound=Readout, covariant=True)
@@ -28,6 +29,13 @@ class ForwardPass(Protocol):
 
     def read(self, site: Site, rows: Rows, take: TakeStates) -> None:
         """Arranges that `take` gets a copy of these rows' states [rows, the site's width], after the site's edits."""
+        ...
+
+    def read_attention(self, layer: int, rows: Rows, heads: torch.Tensor | None, take: TakeWeights) -> None:
+        """Arranges that `take` gets the weights with which these rows attend to each token up to the last of them.
+
+        The rows are tokens of one sequence, in order. `heads` is the query heads, on the device, or None for all.
+        """
         ...
 
     def keep_final(self, rows: Rows) -> Places:

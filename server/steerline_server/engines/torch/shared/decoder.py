@@ -23,6 +23,7 @@ from steerline_server.engines.torch.attention.interface import (
     KeysStored,
     LayerLayout,
     RowChunk,
+    Scoring,
 )
 from steerline_server.engines.torch.kernels.block import WholeBlock, can_run_whole
 from steerline_server.engines.torch.kernels.library import Kernels, find_kernels
@@ -34,6 +35,7 @@ from steerline_server.engines.torch.models.float32_stream import cast_inputs_of_
 from steerline_server.engines.torch.models.sites import ModelSites, StatesCallback
 from steerline_server.engines.torch.readouts.head import all_float32_logits, float32_logits, is_plain_linear
 from steerline_server.engines.torch.shared.attention_choice import choose_attention
+from steerline_server.engines.torch.shared.attention_reads import AttentionRead
 from steerline_server.engines.torch.site_hooks import SiteHook
 
 _QUANTISED_HEAD_ROWS = 128  # how many rows' logits over the whole vocabulary are held at once
@@ -112,7 +114,7 @@ class Decoder:
         self._rotary_positions = 0  # so that the tables are made again, with the `angles` that a fused block takes
 
     def use_whole_block(self, layer: int) -> bool:
-        """After `use_kernels`, lets the block run in one call wherever it has no site hook. Says whether it can."""
+        """After `use_kernels`, lets the block run in one call wherever nothing is hooked or read. Says if it can."""
         block = self._blocks[layer]
         if can_run_whole(block):
             self._whole_blocks[layer] = WholeBlock(block)
@@ -144,6 +146,7 @@ class Decoder:
         pool: torch.Tensor,
         pause: Callable[[], None],
         site_hooks: Mapping[Component, SiteHook],
+        attention_reads: Sequence[AttentionRead] = (),
     ) -> BlockOutput:
         """Runs one layer's rows through its block, a chunk at a time.
 
@@ -172,7 +175,8 @@ class Decoder:
         rows_done = 0
         for chunk, states in zip(layout.attending, _split(attending, layout.attending), strict=True):
             pause()
-            context = AttentionContext(self.attention, chunk, buffer, pool, window)
+            read_queries = partial(_show_queries, attention_reads, rows_done) if attention_reads else None
+            context = AttentionContext(self.attention, chunk, buffer, pool, window, read_queries)
             callbacks = {}
             for component, hook in site_hooks.items():
                 start = kv_only_done + rows_done if component in KV_SITES else rows_done
@@ -256,7 +260,7 @@ class Decoder:
             with self.sites.hooks(self._blocks[layer], callbacks):
                 return self.block_on(layer, states, context)
         whole_block = self._whole_blocks.get(layer)
-        if whole_block is None:
+        if whole_block is None or context.read_queries:
             return self.block_on(layer, states, context)
         angles = self._rotary_tables[self._layer_types[layer]].angles
         assert angles is not None  # since the block is fused
@@ -272,6 +276,13 @@ class Decoder:
         if layer_type not in chunk.rotary:  # where the later layers that share the chunk will find them
             chunk.rotary[layer_type] = tuple(table.index_select(1, chunk.position) for table in tables.cos_and_sin)
         return chunk.rotary[layer_type]
+
+
+def _show_queries(
+    reads: Sequence[AttentionRead], start: int, q: torch.Tensor, context: AttentionContext, scoring: Scoring
+) -> None:
+    for read in reads:
+        read.apply(q, start, context, scoring)
 
 
 def _split(states: torch.Tensor, chunks: list[RowChunk]) -> Sequence[torch.Tensor]:

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from steerline_data.sites import Site
 from steerline_server.engines.base import ModelInfo
 from steerline_server.engines.planner.indices import Places, Rows
+from steerline_server.engines.torch.attention.weights import TakeWeights
 from steerline_server.engines.torch.readouts.head import Head
 from steerline_server.engines.torch.readouts.reader import TakeStates
+from steerline_server.engines.torch.shared.attention_reads import AttentionRead, QueryRows
 from steerline_server.engines.torch.shared.decoder import Decoder
 from steerline_server.engines.torch.shared.steps import LayerStep
 from steerline_server.engines.torch.site_hooks import StateRead
@@ -29,6 +32,14 @@ class SharedPass:
         """Arranges that `take` gets a copy of these rows' states at the site, after its edits."""
         hook = self._steps[site.layer].hook(site.component)
         hook.reads.append(StateRead(self._places(site, rows), take, self.decoder.device))
+
+    def read_attention(self, layer: int, rows: Rows, heads: torch.Tensor | None, take: TakeWeights) -> None:
+        """Arranges that `take` gets the weights with which these rows, of one sequence, attend to their history."""
+        step = self._steps[layer]
+        present = step.indices.rows
+        assert step.indices.forest is not None  # since these rows run
+        queries = QueryRows(rows=present.running.places(rows), places=present.attending.places(rows))
+        step.attention_reads.append(AttentionRead(step.indices.forest, queries, heads, take, self.decoder.device))
 
     def keep_final(self, rows: Rows) -> Places:
         """Returns the places of these rows among the final states. Those are all the rows that leave the last step."""

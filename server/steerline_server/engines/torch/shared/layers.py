@@ -33,7 +33,7 @@ def run_layers(plan: Plan, steps: Sequence[LayerStep], decoder: Decoder, pool: K
     states = decoder.embed(upload(plan.token[rows], decoder.device), upload(plan.position[rows], decoder.device))
     kv_buffer = states.new_empty(0)  # the keys and values of the latest block that ran
 
-    for layer, (indices, hooks) in enumerate(steps):
+    for layer, (indices, hooks, attention_reads) in enumerate(steps):
         if "resid_pre" in hooks:
             hooks["resid_pre"](states)
 
@@ -44,7 +44,9 @@ def run_layers(plan: Plan, steps: Sequence[LayerStep], decoder: Decoder, pool: K
             states = states.index_select(0, indices.attending_places)
         if indices.layout is not None:  # some row runs, and this has attention's indices
             inside = {component: hooks[component] for component in _INSIDE_A_BLOCK if component in hooks}
-            states, kv_buffer = decoder.block(layer, states, kv_only, indices.layout, pool.layers[layer], pause, inside)
+            states, kv_buffer = decoder.block(
+                layer, states, kv_only, indices.layout, pool.layers[layer], pause, inside, attention_reads
+            )
             if indices.kv_write is not None:
                 pool.store_kv(layer, kv_buffer, indices.kv_write)
 

@@ -29,6 +29,7 @@ from steerline_server.engines.torch.attention.interface import AttentionBackend,
 from steerline_server.engines.torch.batched_edits import BatchedEdits
 from steerline_server.engines.torch.copies import upload
 from steerline_server.engines.torch.models.sites import ModelSites
+from steerline_server.engines.torch.shared.attention_reads import AttentionRead
 from steerline_server.engines.torch.shared.kv_pool import PoolWrite
 from steerline_server.engines.torch.shared.layer_rows import LayerRows, RowSet, embedded_rows, layer_rows
 from steerline_server.engines.torch.shared.site_edits import edits_by_site
@@ -49,6 +50,7 @@ class LayerIndices(NamedTuple):
     rows: LayerRows
     kv_only_places: torch.Tensor | None  # among the entering rows; None if there is no KV-only row
     attending_places: torch.Tensor | None  # among the entering rows; None if all of them attend
+    forest: Forest | None  # of the running rows; None if there are none
     layout: LayerLayout | None  # None if no row runs
     kv_write: PoolWrite | None  # from places among the running rows
     forking: Forking | None  # None if no row forks
@@ -58,6 +60,7 @@ class LayerIndices(NamedTuple):
 class LayerStep(NamedTuple):
     indices: LayerIndices  # which consecutive layers may share
     hooks: dict[Component, SiteHook]  # for the sites at which something happens
+    attention_reads: list[AttentionRead]
 
     def hook(self, component: Component) -> SiteHook:
         """Returns the site's hook, after making it if there is none."""
@@ -76,7 +79,7 @@ def make_steps(
         if layer in layers_with_changes:  # as layer 0 always is. Any other layer takes the indices of the one before.
             indices = indexer.indices(layer, layer_rows(plan, layer, present))
             present = indices.rows.leaving
-        steps.append(LayerStep(indices, hooks={}))
+        steps.append(LayerStep(indices, hooks={}, attention_reads=[]))
     _add_edits(steps, plan, sites, device)
     return steps
 
@@ -132,6 +135,7 @@ class _Indexer:
         attending_places = None
         if len(rows.attending) < len(rows.entering):
             attending_places = self._upload(rows.entering.places(rows.attending.rows))
+        forest = None
         layout = None
         if len(rows.running):
             forest = self._forest(rows.running)
@@ -142,6 +146,7 @@ class _Indexer:
             rows=rows,
             kv_only_places=kv_only_places,
             attending_places=attending_places,
+            forest=forest,
             layout=layout,
             kv_write=self._kv_write(layer, rows.running),
             forking=self._forking(layer, rows),
