@@ -19,6 +19,8 @@ ARGUMENTS_AFTER_THE_PROMPTS = {
     "dump_sweep": [CHOICES, ["held"], "out"],
     "loss": [],
     "patch": [["b"], CHOICES],
+    "attention": [],
+    "logit_attribution": [CHOICES],
     "capture": [],
     "dump": ["out"],
     "dump_on_server": ["out"],

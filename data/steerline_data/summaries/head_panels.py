@@ -58,24 +58,24 @@ def of_patterns(table: pl.DataFrame, rows: pl.LazyFrame) -> list[list[Panel]]:
     heads = table.sort("top_weight", descending=True, maintain_order=True).select("layer", "head").head(most)
     of_heads = of_prompt.join(heads.lazy(), ["layer", "head"], how="semi").sort("layer", "head", "position")
     shown = of_heads.select("position", "weights", name=HEAD_NAME).collect()
-    note = f"the prompt of row {first_row}; white is a weight of 0, and dark blue of 1"
+    note = "White is a weight of 0, and dark blue of 1."
     if len(heads) < len(table):
-        note += f"\nthe {len(heads)} heads of {len(table)} that weigh one token most, other than the first"
+        note += f"\nThe {len(heads)} heads of {len(table)} that weigh one token most, other than the first."
 
     if len(positions) == 1:
-        title = f"from {charts.label(key_names[-1])}"
+        title = f"prompt {first_row}, from {key_names[-1]}"
         return [[_weights(shown, list(shown["name"]), "layer.head", key_names, title, note)]]
     panels: list[Panel] = []
     for (name,), of_head in shown.partition_by("name", as_dict=True).items():
         row_names = [key_names[position] for position in of_head["position"]]
-        panels.append(_weights(of_head, row_names, "from", key_names, f"head {name}", "" if panels else note))
+        panels.append(_weights(of_head, row_names, "from", key_names, f"prompt {first_row}, head {name}", note))
     return [panels[start : start + _PATTERNS_IN_A_ROW] for start in range(0, len(panels), _PATTERNS_IN_A_ROW)]
 
 
 def _weights(
     rows: pl.DataFrame, row_names: Sequence[str], down: str, key_names: Sequence[str], title: str, note: str
 ) -> Panel:
-    """Draws each row's `weights` as a line of shades. `down` says what the rows are."""
+    """Draws each row's `weights` as a line of shades. `down` says what the rows are, and `note` is the figure's."""
     grid: NDArray[np.float64] = np.full((len(rows), len(key_names)), np.nan)  # a later token has no weight
     for line, weights in zip(grid, rows["weights"], strict=True):
         line[: len(weights)] = weights.to_numpy()
@@ -87,8 +87,9 @@ def _weights(
         axes.set_facecolor("0.85")
         axes.set_xticks(named_keys, [charts.label(key_names[key], 16) for key in named_keys], rotation=90, fontsize=7)
         axes.set_yticks(named_rows, [charts.label(row_names[row], 16) for row in named_rows], fontsize=7)
-        axes.set(xlabel=f"{title}, to", ylabel=down)
-        charts.caption(axes, note)
+        axes.set(xlabel="to", ylabel=down)
+        axes.set_title(charts.label(title), loc="left")
+        axes.figure.supxlabel(note, fontsize=7, color="dimgrey")
 
     width = max(1.4 + _INCHES_PER_NAME * len(named_keys), 4)
     return Panel(draw, width=width, height=max(1.4 + _INCHES_PER_NAME * len(named_rows), 2.2))

@@ -119,8 +119,9 @@ def _drawn(rows: list[_PanelRow]) -> Figure:
         for column, panel in enumerate(row.panels):
             axes = figure.add_subplot(grid[row_index, column])
             panel.draw(axes)
-            if column == 0:
-                axes.set_title(label(row.title, longest=80), loc="left")
+            if column == 0 and row.title:
+                above_its_own = f"{label(row.title, longest=80)}\n{axes.get_title(loc='left')}"
+                axes.set_title(above_its_own.rstrip("\n"), loc="left")
     return figure
 
 
