@@ -24,6 +24,7 @@ _TESTS = [
     "server/test_experiments.py",
     "server/test_half_precision.py",
     "server/test_gradients.py",
+    "server/test_attribution.py",
     "server/test_generate.py",
     "server/test_plain_sequences.py",
     "server/test_adapters.py",

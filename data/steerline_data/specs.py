@@ -315,8 +315,8 @@ class PatchSpec(PairSpec):
             raise SteerlineError(f"by 'neuron' goes with the site 'neurons', not {self.site!r}")
         if "neuron" in self.by and not self.is_estimated and not self.points:
             raise SteerlineError("there are too many neurons to run each; use the method 'gradient' or 'integrated'")
-        if self.points and self.is_estimated:
-            raise SteerlineError("points are run exactly; leave the method out")
+        if self.is_estimated and (self.cells or self.points):
+            raise SteerlineError(f"{'cells' if self.cells else 'points'} are always run exactly; leave the method out")
         return self
 
     @property

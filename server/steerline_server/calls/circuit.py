@@ -1,15 +1,116 @@
-from collections.abc import AsyncGenerator
+"""ScoreEdges and Faithfulness: which edges carry a prompt's answer to its source's, and how far some of them do."""
 
-from steerline_data.specs import Spec
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import aclosing
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from steerline_data import schemas
+from steerline_data.errors import SteerlineError, error_context
+from steerline_data.specs import CircuitSpec, EdgeScoresSpec, FaithfulnessSpec
 from steerline_server.calls.common import Backend, NextRows, Request
+from steerline_server.calls.pairs import check_can_differentiate, check_pairs, run_pairs
+from steerline_server.calls.prompts import CheckedPrompt, key_columns
+from steerline_server.engines.edge_graph import EdgeGraph
+from steerline_server.engines.readouts.attribution import (
+    Circuits,
+    Pair,
+    PairMeasures,
+    PairReadout,
+    RunCircuits,
+    ScoreEdges,
+)
 from steerline_server.scheduling.chunks import Usage
 
+_LOG_ODDS = "first choice's log-odds"
+_EXPECTED = "expected"
 
-async def score_edges(backend: Backend, spec: Spec, request: Request, usage: Usage) -> AsyncGenerator[NextRows]:
+
+async def score_edges(
+    backend: Backend, spec: EdgeScoresSpec, request: Request, usage: Usage
+) -> AsyncGenerator[NextRows]:
     backend.model.require("edges")
-    yield NextRows(None, 0)
+    graph = EdgeGraph(backend.model)
+    make_readout = partial(ScoreEdges, edge_count=graph.edge_count, integrated=spec.method == "integrated")
+    prompts, readouts = await asyncio.to_thread(_checked, backend, spec, request, make_readout)
+    totals = np.zeros(graph.edge_count)
+    async with aclosing(run_pairs(backend, prompts, readouts, usage)) as outputs:
+        async for place, output in outputs:
+            measures = output.of(PairMeasures)
+            # Each pair is turned to face one way, or pairs whose answers are swapped would cancel.
+            totals += np.sign(measures.source - measures.prompt) * measures.asked
+            yield NextRows(None, prompts_done=place)
+    for table in _edge_tables(graph, totals / len(prompts), len(prompts)):
+        yield NextRows(table, prompts_done=len(prompts) - 1)
+    yield NextRows(None, prompts_done=len(prompts))
 
 
-async def faithfulness(backend: Backend, spec: Spec, request: Request, usage: Usage) -> AsyncGenerator[NextRows]:
+async def faithfulness(
+    backend: Backend, spec: FaithfulnessSpec, request: Request, usage: Usage
+) -> AsyncGenerator[NextRows]:
     backend.model.require("edges")
-    yield NextRows(None, 0)
+    edges = await asyncio.to_thread(EdgeGraph(backend.model).numbers, spec.edges)
+    make_readout = partial(RunCircuits, circuits=Circuits(edges, spec.sizes))
+    prompts, readouts = await asyncio.to_thread(_checked, backend, spec, request, make_readout)
+    count = len(spec.sizes)
+    async with aclosing(run_pairs(backend, prompts, readouts, usage)) as outputs:
+        async for place, output in outputs:
+            measures = output.of(PairMeasures)
+            columns = {
+                **key_columns([prompts[place]], count),
+                "edges": list(spec.sizes),
+                "measure": [_LOG_ODDS if readouts[place].pair.values is None else _EXPECTED] * count,
+                "prompt": [measures.prompt] * count,
+                "source": [measures.source] * count,
+                "circuit": measures.asked.tolist(),
+            }
+            yield NextRows(pa.table(columns, schemas.FAITHFULNESS), prompts_done=place + 1)
+
+
+def _checked(
+    backend: Backend, spec: CircuitSpec, request: Request, make_readout: Callable[[Pair], PairReadout]
+) -> tuple[list[CheckedPrompt], list[PairReadout]]:
+    prompts = []
+    readouts: list[PairReadout] = []
+    for given, pair in zip(request.prompts, check_pairs(backend, spec, request), strict=True):
+        request.check_cancelled()
+        # Choices that are numbers have those as their values, which count here only if they were given as such.
+        values = pair.prompt.values if spec.values or given.values else None
+        with error_context(str(pair.prompt)):
+            pair.check_side_by_side("a circuit")
+            if pair.prompt.case:
+                raise SteerlineError("a circuit has no edges for steers; leave its steers out")
+            _check_measure(values, readouts)
+            readout = make_readout(pair.for_gradients(pair.shared_start(backend.model), values))
+            check_can_differentiate(backend, readout)
+        prompts.append(pair.prompt)
+        readouts.append(readout)
+    return prompts, readouts
+
+
+def _check_measure(values: Sequence[float] | None, earlier: Sequence[PairReadout]) -> None:
+    if values is not None and len(values) == 1:
+        raise SteerlineError("the expected value of a lone choice never changes; give more choices, or no values")
+    if earlier and (values is None) != (earlier[0].pair.values is None):
+        raise SteerlineError(
+            "only some of the pairs have values, so they have no one measure; give values to all or none"
+        )
+
+
+def _edge_tables(graph: EdgeGraph, scores: NDArray[np.float64], pairs: int) -> Iterator[pa.Table]:
+    """Yields the edges into each group of inputs."""
+    writers = pa.array(graph.writers)
+    for group in graph.groups:
+        target, writer = np.indices((len(group.targets), group.writer_count)).reshape(2, -1)  # each [edges]
+        columns = {
+            "source": writers.take(writer),
+            "target": pa.array(group.targets).take(target),
+            "input": pa.repeat(pa.scalar(group.input_name, pa.string()), len(target)),
+            "score": scores[group.edges],
+            "pairs": pa.repeat(pairs, len(target)),
+        }
+        yield pa.table(columns, schemas.EDGE_SCORES)

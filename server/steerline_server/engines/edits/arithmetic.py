@@ -70,7 +70,8 @@ def steer(
 
     new_norm = _norms(moved)
     is_rescaled = (keep_norm > 0) & (new_norm > 0)
-    moved = moved * torch.where(is_rescaled, norm / new_norm, 1.0)
+    divisor = torch.where(is_rescaled, new_norm, 1.0)  # even an unused division by 0 would put NaN in a gradient
+    moved = moved * torch.where(is_rescaled, norm / divisor, 1.0)
 
     gate_reading = (h * gate_direction).sum(-1, keepdim=True)
     is_open = sign * gate_reading > bar
@@ -102,6 +103,9 @@ def rounded(states: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """
     if dtype == torch.float32:
         return states
+    if states.requires_grad:  # which cannot pass through bits, and so passes as through an ordinary rounding
+        nearest = states.to(dtype)
+        return nearest + (rounded(states.detach(), dtype) - nearest.detach())
     dropped_bits = DROPPED_BITS[dtype]
     columns = torch.arange(states.shape[-1], dtype=torch.int64, device=states.device)
     shares_of_a_step = (columns * _GOLDEN_STRIDE) & 0xFFFF  # in 16 bits

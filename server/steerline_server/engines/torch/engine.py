@@ -1,9 +1,12 @@
 """The torch engine: a model on one of its two paths, with a budget for keys and values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Literal
 
 import torch
+from transformers import PreTrainedModel
 
 from steerline_server.engines.base import (
     CacheInfo,
@@ -17,15 +20,29 @@ from steerline_server.engines.checkpoint import Checkpoint
 from steerline_server.engines.costs import SharedCosts, UnsharedCosts
 from steerline_server.engines.generation import Generation, Stream
 from steerline_server.engines.items import Item
-from steerline_server.engines.outputs import BatchOutput
-from steerline_server.engines.readouts.reply_likelihood import SteeredText
+from steerline_server.engines.outputs import BatchOutput, Output
+from steerline_server.engines.readouts.attribution import PairReadout
+from steerline_server.engines.readouts.logit_attribution import LogitAttribution
+from steerline_server.engines.readouts.reply_likelihood import ReplyLikelihood, SteeredText
 from steerline_server.engines.torch.allocator import return_freed_memory, reuse_freed_memory
+from steerline_server.engines.torch.attribution.batches import Attribution
+from steerline_server.engines.torch.attribution.direct_effects import DirectEffectsReader
+from steerline_server.engines.torch.attribution.open_block import OpenBlocks
+from steerline_server.engines.torch.attribution.plain_runs import PlainRunMaker
+from steerline_server.engines.torch.attribution.runs import RunMaker
+from steerline_server.engines.torch.attribution.shared_runs import SharedRunMaker
+from steerline_server.engines.torch.attribution.support import (
+    why_direct_effects_fail,
+    why_no_direct_effects,
+    why_no_edges,
+)
+from steerline_server.engines.torch.attribution.unembedding import Unembedding
 from steerline_server.engines.torch.copies import use_device
-from steerline_server.engines.torch.gradients.batches import Gradients, is_for_gradients
+from steerline_server.engines.torch.gradients.batches import Gradients
 from steerline_server.engines.torch.gradients.plain import PlainGradients
 from steerline_server.engines.torch.gradients.shared import SharedGradients
 from steerline_server.engines.torch.gradients.support import why_no_gradients
-from steerline_server.engines.torch.memory import batch_budget, kv_budgets, memory_errors
+from steerline_server.engines.torch.memory import attribution_budget, batch_budget, kv_budgets, memory_errors
 from steerline_server.engines.torch.models.half_loading import weights_dtype
 from steerline_server.engines.torch.models.loading import memory_errors_while_loading
 from steerline_server.engines.torch.plain.path import PlainPath, token_bytes
@@ -36,6 +53,7 @@ from steerline_server.limits import OverLimit
 
 # After a batch has run out of memory, so many must fit before the allocator keeps freed memory for reuse again.
 _RECOVERY_BATCHES = 8
+_Kind = Literal["ordinary", "training", "attribution"]  # of an item
 
 
 class TorchEngine(SteppedEngine):
@@ -70,17 +88,21 @@ class TorchEngine(SteppedEngine):
             prefix_cache_bytes = default_prefix_bytes
         self.longest_generation = kv_cache_bytes // self._token_bytes + 1  # the last token sampled takes no room
         self._path: SharedPath | PlainPath
+        run_maker: RunMaker
         with memory_errors_while_loading(checkpoint.name, model.device, weights_dtype(model)):
             if decoder is None:
                 self._path = checked_plain_path(model, self.info, sites, kv_cache_bytes)
                 self._gradients = Gradients(PlainGradients(model, self._path.head), self.info)
+                run_maker = PlainRunMaker(model, sites, self._path.head)
             else:
                 self._path = SharedPath(decoder, self.info, kv_cache_bytes, prefix_cache_bytes)
                 self._gradients = Gradients(SharedGradients(decoder, model), self.info)
-        if refusal := why_no_gradients(model, self.info.dtype):
-            self.info = replace(self.info, refusals={"gradients": refusal})
-        else:
-            self.info = replace(self.info, readouts=(*self.info.readouts, "gradients"))
+                run_maker = SharedRunMaker(decoder, model)
+            blocks = OpenBlocks(model, sites)
+            self._attribution = Attribution(run_maker, blocks, sites, self.info, attribution_budget(model.device))
+            self._offer("logit_attribution", self._add_direct_effects(model, blocks))
+        self._offer("gradients", why_no_gradients(model, self.info.dtype))
+        self._offer("edges", why_no_edges(self.info))
         self.batch_tokens = batch_budget(model, model.device)
         self._batches_until_recovered = 0
         return_freed_memory()  # what packing and the checks at the start have left in the heap
@@ -101,20 +123,29 @@ class TorchEngine(SteppedEngine):
         return batch
 
     def _run(self, items: Sequence[Item], pause: Pause, following: Following) -> BatchOutput:
-        """Runs the items that need no gradient on the model's path, and then the others on the differentiable pass."""
-        ordinary = _ordinary(items)
-        if len(ordinary) == len(items):
+        """Runs the items that need no gradient on the model's path, and the others on the differentiable pass."""
+        if len(_ordinary(items)) == len(items):
             with torch.inference_mode():
                 return self._path.run(items, pause, lambda: _ordinary(following()))
-        inferred = self._run(ordinary, pause, nothing_follows) if ordinary else BatchOutput([], work=0)
-        differentiated = self._gradients.run([item for item in items if is_for_gradients(item)], pause)
-        inferred_outputs = iter(inferred.outputs)
-        differentiated_outputs = iter(differentiated.outputs)
-        outputs = [next(differentiated_outputs if is_for_gradients(item) else inferred_outputs) for item in items]
-        return BatchOutput(outputs, inferred.work + differentiated.work)
+        runners: dict[_Kind, Callable[[Sequence[Item], Pause], BatchOutput]] = {
+            "ordinary": partial(self._run, following=nothing_follows),
+            "training": self._gradients.run,
+            "attribution": self._attribution.run,
+        }
+        outputs: dict[_Kind, Iterator[Output]] = {}
+        work = 0.0
+        for kind, run in runners.items():
+            if of_kind := [item for item in items if _kind_of(item) == kind]:
+                batch = run(of_kind, pause)
+                outputs[kind] = iter(batch.outputs)
+                work += batch.work
+        return BatchOutput([next(outputs[_kind_of(item)]) for item in items], work)
 
-    def check_gradient_fits(self, text: SteeredText) -> None:
-        self._gradients.check_fits(text)
+    def check_gradient_fits(self, work: SteeredText | PairReadout) -> None:
+        if isinstance(work, SteeredText):
+            self._gradients.check_fits(work)
+        else:
+            self._attribution.check_fits(work)
 
     def stream(self, generation: Generation) -> Stream:
         needed = generation.longest * self._token_bytes
@@ -129,6 +160,32 @@ class TorchEngine(SteppedEngine):
     def cache_info(self) -> CacheInfo:
         return self._path.cache_info()
 
+    def _offer(self, readout: str, refusal: str) -> None:
+        """Lists the readout in `info` or, if there is a refusal, says there why this model lacks it."""
+        if refusal:
+            self.info = replace(self.info, refusals={**self.info.refusals, readout: refusal})
+        else:
+            self.info = replace(self.info, readouts=(*self.info.readouts, readout))
+
+    def _add_direct_effects(self, model: PreTrainedModel, blocks: OpenBlocks) -> str:
+        """Gives the path its reader of direct effects. Returns the refusal if it cannot be used, and else ''."""
+        if refusal := why_no_direct_effects(model, self.info):
+            return refusal
+        reader = partial(DirectEffectsReader, blocks=blocks, unembedding=Unembedding(model))
+        self._path.reader_types[LogitAttribution] = reader
+        if isinstance(self._path, PlainPath):
+            return why_direct_effects_fail(model, self.info, self._path)
+        return ""
+
+
+def _kind_of(item: Item) -> _Kind:
+    for readout in item.readouts:
+        if isinstance(readout, ReplyLikelihood):
+            return "training"
+        if isinstance(readout, PairReadout):
+            return "attribution"
+    return "ordinary"
+
 
 def _ordinary(items: Sequence[Item]) -> list[Item]:
-    return [item for item in items if not is_for_gradients(item)]
+    return [item for item in items if _kind_of(item) == "ordinary"]

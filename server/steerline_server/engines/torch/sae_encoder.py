@@ -114,6 +114,7 @@ class Encoder:
 _ENCODERS: WeakKeyDictionary[Sae, Encoder] = WeakKeyDictionary()  # for as long as the server holds the SAE
 
 
+@torch.inference_mode(False)  # or no gradient could pass through a steer that uses it
 def on_device(sae: Sae, device: torch.device) -> Encoder:
     """Returns the SAE's encoder, whose weights are copied to the device only once."""
     if sae not in _ENCODERS:

@@ -1,9 +1,10 @@
-"""The shared path's attention for a differentiable pass: PyTorch's own operations, on one text at a time.
+"""The shared path's attention for a differentiable pass: PyTorch's own operations, on texts of one shape at a time.
 
 No row is shared between texts, since a shared row would get the sum of their gradients.
 """
 
 from collections.abc import Sequence
+from itertools import groupby
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -29,56 +30,72 @@ class TextAttention:
     ) -> torch.Tensor:
         """Takes and returns what `Attention.attend` does. The scores are float32 in a model of any dtype."""
         self.keys_and_values = torch.stack([k, v], 1)
-        queries_by_text = q.float().split(self._lengths)
+        alike = self._texts_of_one_shape()
+        row_counts = [len(texts) * self._lengths[texts[0]] for texts in alike]
+        by_shape = zip(alike, q.float().split(row_counts), self.keys_and_values.split(row_counts), strict=True)
         outputs = []
-        for number, keys_and_values in enumerate(self.keys_and_values.split(self._lengths)):
+        for texts, query_rows, kv_rows in by_shape:
+            queries = query_rows.unflatten(0, (len(texts), -1))  # [texts, queries, heads, dim]
+            keys_and_values = kv_rows.unflatten(0, (len(texts), -1))  # [texts, keys, 2, kv heads, dim]
             if self._earlier is not None:
-                keys_and_values = torch.cat([self._earlier[number], keys_and_values])
-            outputs += _attend_in_runs(queries_by_text[number], keys_and_values.float(), scoring, context.window)
+                earlier = torch.stack([self._earlier[text] for text in texts])
+                keys_and_values = torch.cat([earlier, keys_and_values], 1)
+            output = _attend_in_runs(queries, keys_and_values.float(), scoring, context.window)
+            outputs.append(output.flatten(0, 1))
         return torch.cat(outputs).to(v.dtype)
+
+    def _texts_of_one_shape(self) -> list[list[int]]:
+        """Cuts the texts' numbers into runs of those that have as many rows, and as many earlier tokens."""
+
+        def shape(text: int) -> tuple[int, int]:
+            return self._lengths[text], 0 if self._earlier is None else len(self._earlier[text])
+
+        return [list(texts) for _, texts in groupby(range(len(self._lengths)), shape)]
 
 
 def _attend_in_runs(
     queries: torch.Tensor, keys_and_values: torch.Tensor, scoring: Scoring, window: int | None
-) -> list[torch.Tensor]:
-    """Returns the output for each run of one text's queries, which are those of its last tokens."""
-    count, heads, _dim = queries.shape
-    run_length = max(SCORES_AT_ONCE // (heads * len(keys_and_values)), 1)
-    if count <= run_length:
-        return [_attend(queries, keys_and_values, scoring, window)]
+) -> torch.Tensor:
+    """Does what `_attend` does, for a run of each text's queries at a time."""
+    _texts, query_count, heads, _dim = queries.shape
+    key_count = keys_and_values.shape[1]
+    run_length = max(SCORES_AT_ONCE // (heads * key_count), 1)
+    if query_count <= run_length:
+        return _attend(queries, keys_and_values, scoring, window)
     outputs = []
-    stop = len(keys_and_values) - count
-    for run in queries.split(run_length):
-        stop += len(run)
-        if run.requires_grad:
-            outputs.append(checkpoint(_attend, run, keys_and_values[:stop], scoring, window, use_reentrant=False))
+    stop = key_count - query_count
+    for run in queries.split(run_length, 1):
+        stop += run.shape[1]
+        if torch.is_grad_enabled():
+            outputs.append(checkpoint(_attend, run, keys_and_values[:, :stop], scoring, window, use_reentrant=False))
         else:
-            outputs.append(_attend(run, keys_and_values[:stop], scoring, window))
-    return outputs
+            outputs.append(_attend(run, keys_and_values[:, :stop], scoring, window))
+    return torch.cat(outputs, 1)
 
 
 def _attend(queries: torch.Tensor, keys_and_values: torch.Tensor, scoring: Scoring, window: int | None) -> torch.Tensor:
-    """Returns [queries, heads, dim]. The last query is of the same token as the last key."""
-    positions = torch.arange(len(keys_and_values), device=queries.device)
-    distance = positions[-len(queries) :, None] - positions  # [queries, keys]: how far back the key lies
+    """Returns [texts, queries, heads, dim]. The last query is of the same token as the last key."""
+    text_count, query_count, heads, _dim = queries.shape
+    positions = torch.arange(keys_and_values.shape[1], device=queries.device)
+    distance = positions[-query_count:, None] - positions  # [queries, keys]: how far back the key lies
     visible = distance >= 0
     if window:
         visible &= distance < window
 
-    q = queries.transpose(0, 1)  # [heads, queries, dim]
-    k, v = keys_and_values.permute(1, 2, 0, 3)  # each [kv heads, keys, dim]
+    q = queries.transpose(1, 2)  # [texts, heads, queries, dim]
+    k, v = keys_and_values.permute(2, 0, 3, 1, 4)  # each [texts, kv heads, keys, dim]
     if scoring.cap is None and scoring.sinks is None:
-        output = scaled_dot_product_attention(q[None], k[None], v[None], visible, scale=scoring.scale, enable_gqa=True)
-        return output[0].transpose(0, 1)
+        output = scaled_dot_product_attention(q, k, v, visible, scale=scoring.scale, enable_gqa=True)
+        return output.transpose(1, 2)
 
-    heads_per_key = len(q) // len(k)
-    scores = q @ k.repeat_interleave(heads_per_key, 0).mT * scoring.scale  # [heads, queries, keys]
+    heads_per_key = heads // k.shape[1]
+    scores = q @ k.repeat_interleave(heads_per_key, 1).mT * scoring.scale  # [texts, heads, queries, keys]
     if scoring.cap is not None:
         scores = (scores / scoring.cap).tanh() * scoring.cap
     scores = scores.masked_fill(~visible, -torch.inf)
     if scoring.sinks is not None:
-        sinks = scoring.sinks.float()[:, None, None].expand(-1, len(queries), 1)
-        scores = torch.cat([scores, sinks], 2)
-    weights = scores.softmax(2)[..., : len(positions)]  # a sink takes its share, and has no value
-    output = torch.matmul(weights, v.repeat_interleave(heads_per_key, 0))
-    return output.transpose(0, 1)
+        sinks = scoring.sinks.float()[:, None, None].expand(text_count, heads, query_count, 1)
+        scores = torch.cat([scores, sinks], 3)
+    weights = scores.softmax(3)[..., : len(positions)]  # a sink takes its share, and has no value
+    output = torch.matmul(weights, v.repeat_interleave(heads_per_key, 1))
+    return output.transpose(1, 2)

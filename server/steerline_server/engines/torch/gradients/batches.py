@@ -26,10 +26,6 @@ class _Kind(NamedTuple):
     past_rope_switch: bool  # LongRoPE chooses its frequencies by the longest text of a pass
 
 
-def is_for_gradients(item: Item) -> bool:
-    return any(isinstance(readout, ReplyLikelihood) for readout in item.readouts)
-
-
 class Gradients:
     def __init__(self, differentiable: DifferentiablePass, info: ModelInfo) -> None:
         self._pass = differentiable
@@ -45,7 +41,7 @@ class Gradients:
             )
 
     def run(self, items: Sequence[Item], pause: Pause) -> BatchOutput:
-        """Runs items for which `is_for_gradients` holds. Autograd is off at every pause."""
+        """Runs items whose only readout is a `ReplyLikelihood`. Autograd is off at every pause."""
         readouts = [readout for item in items for readout in item.readouts if isinstance(readout, ReplyLikelihood)]
         results: dict[ReplyLikelihood, Likelihood] = {}
         work = 0.0

@@ -3,10 +3,13 @@
 With the head's logits and one layer's transposed weights, which come on top, the two budgets stay under 2 GB.
 """
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from transformers import PreTrainedConfig
 
+from steerline_server.engines.torch.gradients.attention import SCORES_AT_ONCE
 from steerline_server.engines.torch.models.architectures import attention_heads, kv_shape
 
 PASS_BYTES = 896 << 20  # for one pass
@@ -45,10 +48,12 @@ class Footprint(NamedTuple):
 
 
 class GraphSizes(NamedTuple):
-    """The bytes that one block's graph holds."""
+    """The bytes that a pass holds in one block."""
 
-    row: int  # for each token that passes through the block
-    score: int  # for each pair of a query and a key, if attention keeps its scores
+    row: int  # in its graph, for each token that passes through it
+    score: int  # in its graph, for each pair of a query and a key, if attention keeps its scores
+    state: int  # for one token's stream
+    key_and_value: int  # for one token
 
     @classmethod
     def of(cls, config: PreTrainedConfig) -> "GraphSizes":
@@ -57,6 +62,33 @@ class GraphSizes(NamedTuple):
         return cls(
             row=max(map(_row_floats, layers)) * FLOAT_BYTES,
             score=_SCORE_ARRAYS * max(map(attention_heads, layers)) * FLOAT_BYTES,
+            state=config.get_text_config().hidden_size * FLOAT_BYTES,
+            key_and_value=2 * max(math.prod(kv_shape(layer)) for layer in layers) * FLOAT_BYTES,
+        )
+
+    def on_shared_path(self, runs: Sequence[range], blocks: int) -> Footprint:
+        """Estimates a pass in which these positions of each text have a graph in so many blocks."""
+        most_score_bytes = SCORES_AT_ONCE * _SCORE_ARRAYS * FLOAT_BYTES
+        fixed = 0
+        block = 0
+        for run in runs:
+            varying = len(run)
+            earlier = run.start
+            fixed += varying * (2 * blocks + 4) * self.state  # each block's input and output, and a few copies
+            # The earlier tokens pass through each block once, without a graph, which takes about half as much.
+            fixed += earlier * (blocks * self.key_and_value + self.row // 2)
+            score_bytes = min(varying * run.stop * self.score, most_score_bytes)
+            block += varying * self.row + earlier * self.key_and_value + score_bytes
+        return Footprint(fixed, block, blocks)
+
+    def on_plain_path(self, lengths: Sequence[int], blocks: int) -> Footprint:
+        """Estimates a pass in which whole texts, padded to the longest, have a graph in so many blocks."""
+        width = max(lengths)
+        rows = len(lengths) * width
+        return Footprint(
+            fixed=rows * (blocks + 4) * self.state,  # each block's input, and a few copies
+            block=rows * (self.row + width * self.score),
+            blocks=blocks,
         )
 
 

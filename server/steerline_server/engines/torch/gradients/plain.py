@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from steerline_server.engines.base import Pause
 from steerline_server.engines.readouts.reply_likelihood import SteeredText
-from steerline_server.engines.torch.gradients.footprint import FLOAT_BYTES, Footprint, GraphSizes
+from steerline_server.engines.torch.gradients.footprint import Footprint, GraphSizes
 from steerline_server.engines.torch.gradients.passes import PassResults, score_replies, typical_norm
 from steerline_server.engines.torch.models.architectures import decoder_blocks
 from steerline_server.engines.torch.models.own_pass import StatesFirst, stream_of
@@ -28,17 +28,10 @@ class PlainGradients:
         self._head = head
         self._blocks = decoder_blocks(model)
         self._sizes = GraphSizes.of(model.config)
-        self._state_bytes = model.config.get_text_config().hidden_size * FLOAT_BYTES
 
     def footprint(self, texts: Sequence[SteeredText]) -> Footprint:
         blocks = len(self._blocks) - 1 - texts[0].layers[0]
-        width = max(len(text.tokens) for text in texts)
-        rows = len(texts) * width
-        return Footprint(
-            fixed=rows * (blocks + 4) * self._state_bytes,  # each block's input, and a few copies
-            block=rows * (self._sizes.row + width * self._sizes.score),
-            blocks=blocks,
-        )
+        return self._sizes.on_plain_path([len(text.tokens) for text in texts], blocks)
 
     def run(
         self, texts: Sequence[SteeredText], vectors: torch.Tensor, with_gradients: bool, pause: Pause
@@ -48,7 +41,7 @@ class PlainGradients:
         with torch.set_grad_enabled(with_gradients):
             # Each text gets its own copy of the vectors, and so its own gradient.
             copies = vectors.repeat(len(texts), 1, 1).requires_grad_(with_gradients)
-            with _recomputed(list(self._blocks)[texts[0].layers[0] + 1 :] if recomputes else []):
+            with recomputed(list(self._blocks)[texts[0].layers[0] + 1 :] if recomputes else []):
                 final, norms = self._through_blocks(texts, copies)
             predicting = [
                 states[text.predicting.start : text.predicting.stop] for text, states in zip(texts, final, strict=True)
@@ -86,7 +79,7 @@ class PlainGradients:
 
 
 @contextmanager
-def _recomputed(blocks: Sequence[torch.nn.Module]) -> Iterator[None]:
+def recomputed(blocks: Sequence[torch.nn.Module]) -> Iterator[None]:
     """Makes these blocks keep only their inputs, and run again in the backward pass."""
     originals = [block.forward for block in blocks]
     try:

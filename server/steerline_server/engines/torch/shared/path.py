@@ -16,7 +16,7 @@ from steerline_server.engines.planner.indices import Rows
 from steerline_server.engines.planner.phases import make_plan
 from steerline_server.engines.planner.plan import Plan
 from steerline_server.engines.readouts.next_token import NextToken
-from steerline_server.engines.torch.readouts.batch import READERS, BatchReaders, ReaderTypes
+from steerline_server.engines.torch.readouts.batch import READERS, BatchReaders
 from steerline_server.engines.torch.shared.decoder import Decoder
 from steerline_server.engines.torch.shared.forward_pass import SharedPass
 from steerline_server.engines.torch.shared.kv_pool import KVPool
@@ -45,15 +45,8 @@ class _PlannedBatch(NamedTuple):
 
 
 class SharedPath:
-    def __init__(
-        self,
-        decoder: Decoder,
-        model: ModelInfo,
-        kv_cache_bytes: int,
-        prefix_cache_bytes: int,
-        readers: ReaderTypes = READERS,
-    ) -> None:
-        self._reader_types = readers | {NextToken: NextTokenReader}
+    def __init__(self, decoder: Decoder, model: ModelInfo, kv_cache_bytes: int, prefix_cache_bytes: int) -> None:
+        self.reader_types = READERS | {NextToken: NextTokenReader}  # to which the engine may add
         self._decoder = decoder
         self._model = model
         self._pool = KVPool(decoder, kv_cache_bytes, prefix_cache_bytes)
@@ -78,7 +71,7 @@ class SharedPath:
             with metrics.stage("model"):
                 forward = SharedPass(batch.steps, self._model, self._decoder)
                 # As they are made, the readers add their reads to the steps' site hooks.
-                readers = BatchReaders(items, batch.rows_read(), forward, self._reader_types)
+                readers = BatchReaders(items, batch.rows_read(), forward, self.reader_types)
                 final = run_layers(batch.plan, batch.steps, self._decoder, self._pool, pause)
                 # A stored token that forked from the pool takes its lower layers from its unsteered twin's slot.
                 self._pool.copy(batch.cached.transfers.copies)

@@ -1,0 +1,1 @@
+"""Which parts of a model make its answer: direct effects, estimated patches, and the edges of a circuit."""
