@@ -66,7 +66,7 @@ class Fitted(Vectors, Probe):
     def best_heads(self, count: int) -> dict[int, list[int]]:
         """Returns the heads with the highest scores, by layer, as a steer's `layers` and `heads` take them."""
         if "head" not in self.scores.columns:
-            raise SteerlineError("best_heads needs a fit to a dump of the site 'heads'")
+            raise SteerlineError("best_heads needs a fit to a dump of the site 'heads', 'q', 'k' or 'v'")
         ranked = self.scores.sort("score", "auroc", descending=True, nulls_last=True, maintain_order=True)
         best = ranked.head(count).sort("layer", "head")
         return dict(best.group_by("layer", maintain_order=True).agg("head").rows())

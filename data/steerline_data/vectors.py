@@ -23,7 +23,7 @@ from steerline_data.readers.vectors.layout import Placed
 from steerline_data.readers.vectors.writable import check_writable, is_gguf
 from steerline_data.sites import DEFAULT_SITE, STREAM, check_site, space_of
 
-FORMAT = 2  # a set of heads or neurons has it, since a reader of version 1 would put those into the stream
+FORMAT = 2  # a set that is not of the stream has it, since a reader of version 1 would put it there
 _SITE = "steerline_site"  # in a file's metadata
 _LAYERS_OF = "steerline_layers_of."  # in a file's metadata, before a vector's name: "stated" or "assumed"
 _MOST_LAYERS = 10_000
@@ -89,7 +89,7 @@ class Vectors(Mapping[str, Rows]):
 
     @property
     def space(self) -> str:
-        """Names what the vectors are directions in: the residual stream, the heads or the neurons."""
+        """Names what the vectors are directions in: the residual stream, say, or the keys."""
         return space_of(self.site) if self.site else STREAM
 
     @property

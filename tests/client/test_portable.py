@@ -199,6 +199,7 @@ def test_what_no_model_could_express_is_refused_before_one_loads(function, steer
     [
         (sl.Steer("a", [1], op="project_out"), "can only add"),
         (sl.Steer("a", [1], site="heads"), "acts on the heads"),
+        (sl.Steer("a", [1], site="q"), "at the site 'q' can be neither exported nor baked; serve it"),
         (sl.Steer("a", [1], alpha=0), "too little to measure"),
         (sl.Steer("missing", [1]), "vector 'missing' is unknown"),
         (sl.Steer("held", [1]), "only the server has the vector 'held'"),
@@ -210,6 +211,8 @@ def test_export_refuses_with_the_reason(steer, reason, export):
 
 
 def test_bake_refuses_before_it_generates(bake):
+    with pytest.raises(sl.SteerlineError, match="at the site 'v' can be neither exported nor baked"):
+        bake(sl.Steer(layers=[1], site="v", heads=[1], op="zero"))
     stages = []
     refused = {"zero or replace the whole stream": sl.Steer(None, [1], op="zero")}
     refused["the embeddings have no bias"] = sl.Steer("a", [0], site="resid_pre")

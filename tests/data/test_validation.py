@@ -75,7 +75,7 @@ def test_a_field_has_one_normal_form(record, field, given, normal):
         (STEER, "scale", ["relative"], "scale ['relative'] is unknown; use one of absolute, relative"),
         (STEER, "keep_norm", 1, "keep_norm must be true or false, not 1"),
         (STEER, "from_layer", 1.0, "from_layer: a layer is a whole number counted from 0, not 1.0"),
-        (STEER, "heads", [1], "heads go with the site 'heads', not 'resid_post'"),
+        (STEER, "heads", [1], "heads go with the site 'heads', 'q', 'k' or 'v', not 'resid_post'"),
         (STEER, "when", {"vector": "b", "above": "1"}, "when.above must be a finite number that fits float32, not '1'"),
         (STEER, "when", {"vector": "b", "above": 1, "below": 0}, 'when must be {"vector": NAME, "above": NUMBER}, or'),
         (Steer(sae="s", feature=0), "feature", True, "feature must be a whole number counted from 0, not True"),

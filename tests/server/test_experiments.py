@@ -190,7 +190,7 @@ def test_a_job_resumes_with_only_its_missing_shard_and_refuses_another_request(c
         ({"vector": "a", "layers": [1], "site": "neurons"}, "has the width 64, and 'neurons' has 96"),
         ({"vector": "a", "layers": [1], "heads": [1]}, "heads go with the site 'heads'"),
         ({"vector": "h", "layers": [1], "site": "heads", "heads": [4]}, "heads are 0-3"),
-        ({"vector": "a", "layers": [1], "site": "hook_z"}, "use one of resid_pre, heads"),
+        ({"vector": "a", "layers": [1], "site": "hook_z"}, "use one of resid_pre, q, k, v, heads"),
         ({"vector": "a", "layers": [1], "op": "zero"}, "takes no vector"),
         ({"vector": ["a", "b"], "layers": [1]}, "go with op 'project_out'"),
         ({"sae": "other", "feature": 1}, "SAE 'other' is unknown"),
@@ -207,7 +207,7 @@ def test_a_steer_that_does_not_fit_is_refused(client, vectors, fields, cause):
 
 
 def test_a_site_that_the_model_lacks_is_refused_with_those_that_it_has(gptj):
-    cause = "no site 'resid_mid'; its sites are resid_pre, heads, attn_out, neurons, mlp_out, resid_post"
+    cause = "no site 'resid_mid'; its sites are resid_pre, q, k, v, heads, attn_out, neurons, mlp_out, resid_post"
     with pytest.raises(sl.SteerlineError, match=cause):
         gptj.capture(TEXTS, site="resid_mid")
 

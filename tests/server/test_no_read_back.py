@@ -6,10 +6,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from steerline_data.sites import Site
+from steerline_data.sites import QKV, Site
 from steerline_server.engines.edits.edit import CaseList
 from steerline_server.engines.generation import MonitorDirection, MonitorFeature
 from steerline_server.engines.items import Item
+from steerline_server.engines.readouts.attention import AttentionRows
 from steerline_server.engines.readouts.states import Activations, Features, StateLens, States
 from steerline_server.engines.torch.kernels import onednn
 from steerline_server.engines.torch.shared import path as shared_path
@@ -66,7 +67,7 @@ def test_no_family_reads_back_under_any_steer_or_readout(name, tiny_model, monke
     served, vectors = served_with_vectors(tiny_model(name))
     rng = np.random.default_rng(0)
     watched = []
-    widths = list(served.info.site_widths.items())[: len(KINDS)]
+    widths = [(site, width) for site, width in served.info.site_widths.items() if site not in QKV][: len(KINDS)]
     saes = [random_sae(site, layer=kind % 4, width=width, kind=kind) for kind, (site, width) in enumerate(widths)]
     served.sets += saes
     run_layers = shared_path.run_layers
@@ -83,11 +84,15 @@ def test_no_family_reads_back_under_any_steer_or_readout(name, tiny_model, monke
         States((Site(2),), [3, 5], Activations(served.info.hidden)),
         States((Site(2),), [3, 5], Activations(served.info.hidden), pooled=True),
         States((Site(2),), [3, 5], StateLens(2)),
+        States((Site(2, "k", (0,)),), [3, 5], Activations(served.info.width(Site(2, "k", (0,))))),
+        AttentionRows(layers=[0, 3], heads=range(4), positions=[3, 19]),
+        AttentionRows(layers=[1], heads=[2, 0], positions=[12], keys=[0, 4]),
     ]
     reads += [States((Site(sae.layer, sae.site),), [3], Features(sae)) for sae in saes]
     scored = served.item(STEM, cases, [[9], [10, 11]])
     captures = [Item(tuple(STEM), CaseList([()]), (read,)) for read in reads]
     served.run([scored, *captures])
+    served.run(captures)  # which now follow cached prefixes
     monitors = [MonitorDirection(Site(1), vectors["a-resid_post"][1])]
     monitors += [MonitorFeature(sae, 3) for sae in saes]
     served.generate([served.generation(STEM, case, 2, monitors=monitors) for case in cases[:4]])

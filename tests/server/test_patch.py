@@ -54,7 +54,7 @@ def test_random_grids_equal_the_reference(served, vectors, seed):
     client, reference = served
     rng = np.random.default_rng(seed)
     is_odd = seed % 2 == 1
-    sites = client.info().sites
+    sites = [site for site in client.info().sites if site not in ("q", "k", "v")]  # which test_qkv.py patches
     site = "heads" if seed >= 7 else sites[seed % len(sites)]
     axes = ["layer", "position", "head"] if site == "heads" else ["layer", "position"]
     by = [axis for axis in axes if rng.random() < 0.7]

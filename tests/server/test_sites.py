@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import steerline as sl
-from steerline_data.sites import COMPONENTS, Site
+from steerline_data.sites import COMPONENTS, QKV, Site
 from steerline_server.engines.edits.edit import CaseList
 from steerline_server.engines.generation import MonitorDirection
 from steerline_server.engines.items import Item
@@ -132,7 +132,7 @@ def deep(request, tmp_path_factory):
     assert served.info.path == ("plain" if forced_plain or name == "falcon" else "shared")
 
     saes = []  # one of each kind, each at another site and layer
-    sites = list(served.info.site_widths)
+    sites = [site for site in served.info.site_widths if site not in QKV]
     for kind in range(len(KINDS)):
         site = sites[kind]
         saes.append(random_sae(site, layer=2 * kind, width=served.info.site_widths[site], kind=kind))

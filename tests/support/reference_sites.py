@@ -112,7 +112,8 @@ def _cut_fused(columns, config):
 
 def _sublayer(calls, name_endings):
     """Finds the ends of the block's child of such a name, from the block's calls in the order that they ended."""
-    child = next(call for call in calls if "." not in call.name and call.name.endswith(name_endings))
+    children = [call for call in calls if "." not in call.name and not call.name.startswith("ln_")]  # as `ln_attn` does
+    child = next(call for call in children if call.name.endswith(name_endings))
 
     last_projection = None
     for call in calls:

@@ -18,6 +18,8 @@ class Suite(Conformance, CaseConformance, GenerationConformance):
         feature = sl.Monitor(sae=sae, feature=1)
         gated = sl.Steer(["a", "b"], [1], op="project_out", when={"vector": "a", "above": 0})
         for call, cause in [
+            (lambda: client.capture(TEXTS, site="k"), "has no site 'k'; its sites are resid_post"),
+            (lambda: client.attention(TEXTS), "does not support 'attention'"),
             (lambda: client.capture(TEXTS, site="heads"), "has no site 'heads'; its sites are resid_post"),
             (lambda: client.capture(TEXTS, lens=3), "does not support 'lens'"),
             (lambda: client.train(TEXTS), "does not support 'gradients'"),

@@ -14,7 +14,7 @@ from steerline_data.fixed_edits import Addition, FixedEdit, Projection, Zeroing
 from steerline_data.layers import model_layers
 from steerline_data.prompt import Prompt
 from steerline_data.sae import Sae
-from steerline_data.sites import Site, check_site, parse_heads
+from steerline_data.sites import QKV, Site, check_site, head_count, parse_heads
 from steerline_data.steer import Steer
 from steerline_data.subspaces import orthonormal_basis
 from steerline_data.vectors import Vectors
@@ -68,6 +68,11 @@ def site_steers_of(client: Client, request: Request) -> list[SiteSteer]:
             site_steers.append(_along_a_feature(steer, request.sets))
         else:
             site_steers += _along_vectors(steer, request.sets, info)
+    for site_steer in site_steers:
+        if site_steer.site.component in QKV:
+            raise SteerlineError(
+                f"a steer at the site {site_steer.site.component!r} can be neither exported nor baked; serve it"
+            )
     return sorted(site_steers, key=lambda site_steer: site_steer.site.order)
 
 
@@ -94,7 +99,7 @@ def _along_vectors(steer: Steer, sets: Sequence[Vectors | Sae], info: Info) -> l
 
     columns_by_heads: dict[tuple[int, ...], slice] = {(): slice(None)}
     if heads := parse_heads(steer.heads):
-        head_size = width // info.heads
+        head_size = width // head_count(component, info.heads, info.kv_heads)
         columns_by_heads = {(head,): slice(head * head_size, (head + 1) * head_size) for head in heads}
 
     site_steers = []

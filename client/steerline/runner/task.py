@@ -31,6 +31,7 @@ from steerline_data.labels import with_labels
 from steerline_data.prompt import Prompt
 from steerline_data.prompted_size import MOST_PROMPTED_BYTES, PromptedSize
 from steerline_data.sae import Sae
+from steerline_data.sites import head_count
 from steerline_data.specs import (
     CaptureSpec,
     CasesSpec,
@@ -137,7 +138,9 @@ class Task(Generic[S]):
         shard_rows = self._shard_rows()
         if streamed:  # a power of two, so that a block holds whole shards
             shard_rows = 2 ** (shard_rows.bit_length() - 1)
-        reads_heads = isinstance(self.spec, CaptureSpec) and self.spec.site == "heads"
+        model_heads = 0
+        if isinstance(self.spec, CaptureSpec):
+            model_heads = head_count(self.spec.site, self.info.heads, self.info.kv_heads)
         return Manifest(
             kind=kind,
             model=self.info.model,
@@ -150,7 +153,7 @@ class Task(Generic[S]):
             streamed=streamed,
             input_hash="" if streamed else self.input_hash,
             vectors_hash=combined_hash(self.info.vectors_hash, *(vectors.hash for vectors in self.sets)),
-            model_heads=self.info.heads if reads_heads else 0,
+            model_heads=model_heads,
             rows=0 if streamed else len(self.block),
             shard_rows=shard_rows,
             skipped={} if streamed else self.skipped,

@@ -33,7 +33,7 @@ class Manifest(pydantic.BaseModel, frozen=True):
     request: dict[str, Any]  # as its spec describes itself: each kind, and each format, has other fields
     input_hash: str
     vectors_hash: str = ""
-    model_heads: int = 0  # in a dump of the site "heads"
+    model_heads: int = 0  # in a dump of a site with heads: how many that site has
     streamed: bool = False  # then each shard has the hash of its own input, and `rows` grows until it is complete
     rows: int = 0  # of the input
     shard_rows: int = SHARD_ROWS

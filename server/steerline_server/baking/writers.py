@@ -93,6 +93,7 @@ def _last_writer(site: Site) -> Writer:
         return Writer("mlp", site.layer - 1) if site.layer else EMBEDDINGS
     if site.component in ("heads", "attn_out", "resid_mid"):
         return Writer("attention", site.layer)
+    assert site.component in ("neurons", "mlp_out", "resid_post")  # the SDK refuses q, k and v, which have no writer
     return Writer("mlp", site.layer)
 
 

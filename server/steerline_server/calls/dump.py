@@ -14,6 +14,7 @@ import pyarrow as pa
 from steerline_data.errors import CannotWrite, SteerlineError
 from steerline_data.files import in_thread
 from steerline_data.labels import with_labels
+from steerline_data.sites import head_count
 from steerline_data.specs import CaptureSpec
 from steerline_data.store.folder import Store
 from steerline_data.store.manifest import Manifest, has_shards
@@ -107,7 +108,7 @@ def _manifest(backend: Backend, spec: CaptureSpec, destination: Destination) -> 
         request=spec.describe(model.layers),
         input_hash=destination.input_hash,
         vectors_hash=destination.vectors_hash,
-        model_heads=model.heads if spec.site == "heads" else 0,
+        model_heads=head_count(spec.site, model.heads, model.kv_heads),
         rows=destination.rows,
         skipped=destination.skipped,
     )

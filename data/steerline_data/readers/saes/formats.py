@@ -10,7 +10,7 @@ from steerline_data.readers.saes.gemma_scope import read_gemma_scope
 from steerline_data.readers.saes.saelens import read_saelens
 from steerline_data.readers.saes.sparsify import read_sparsify
 from steerline_data.sae_settings import SaeSettings
-from steerline_data.sites import check_site
+from steerline_data.sites import SITES_WITH_HEADS, check_site
 
 _READERS = {  # by the name of the file of weights
     "sae_weights.safetensors": read_saelens,
@@ -28,7 +28,7 @@ def read_sae(
     if site is not None:
         _supply(stated, "site", check_site(site))
     _supply(stated, "layer", layer)
-    if stated.get("site") in ("heads", "neurons"):  # TransformerLens centres only what is written to the stream
+    if stated.get("site") in (*SITES_WITH_HEADS, "neurons"):  # TransformerLens centres only the stream's writers
         stated.pop("center", None)
     _supply(stated, "center", center)
     if bos is not None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from steerline_data.sites import Component
+from steerline_data.sites import QKV, Component
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class BlockSites:
         """Returns the path of the site's module, which is "" for the block itself, or None if there is no such site."""
         if component in ("resid_pre", "resid_post"):
             return ""
-        if component in ("q", "k", "v"):  # which need not have a module each. `qkv_trial.py` finds them.
+        if component in QKV:  # which need not have a module each. `qkv_trial.py` finds them.
             return None
         path: str | None = getattr(self, component)
         return path

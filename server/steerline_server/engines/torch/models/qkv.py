@@ -14,9 +14,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from steerline_data.sites import Component
+from steerline_data.sites import QKV, Component
 
-QKV: tuple[Component, ...] = ("q", "k", "v")
 Order = Literal["separate", "in turn", "by group"]
 OUR_FUSED_NAME = "qkv_proj"  # of the module with which FusedAttention replaces three separate ones
 

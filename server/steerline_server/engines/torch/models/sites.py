@@ -11,13 +11,13 @@ from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from steerline_data.errors import SteerlineError
-from steerline_data.sites import COMPONENTS, Component, head_count
+from steerline_data.sites import COMPONENTS, QKV, Component, head_count
 from steerline_server.engines.edits.arithmetic import rounded
 from steerline_server.engines.torch.memory import is_out_of_memory
 from steerline_server.engines.torch.models.architectures import attention_heads, decoder_blocks
 from steerline_server.engines.torch.models.block_sites import BlockSites
 from steerline_server.engines.torch.models.own_pass import FAILURES, StatesFirst, trial_tokens
-from steerline_server.engines.torch.models.qkv import QKV, Projection, QkvLayout
+from steerline_server.engines.torch.models.qkv import Projection, QkvLayout
 from steerline_server.engines.torch.models.qkv_trial import find_qkv
 
 # Is called with a site's states, [tokens, width], and may change them in place. Autograd follows that change.
