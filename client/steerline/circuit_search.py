@@ -23,6 +23,7 @@ from steerline_data.circuits.circuit import Circuit, write_circuit
 from steerline_data.circuits.folder import Description
 from steerline_data.errors import SteerlineError
 from steerline_data.files import in_thread
+from steerline_data.prompt import Prompt
 from steerline_data.specs import EdgeScoresSpec, FaithfulnessSpec, RunSpec
 from steerline_data.store.results import to_frame
 
@@ -57,8 +58,8 @@ class CircuitSearch:
         raise SteerlineError(f"edges must be a Circuit, its folder, or a polars frame of edges; not {edges!r:.60}")
 
     async def run(self, runner: Runner, pairs: PromptBlock, skip_too_long: bool, on_stage: OnStage | None) -> Circuit:
-        self._check_values(pairs)
         task = await runner.checked_task(self.spec, pairs, None, None, skip_too_long)
+        self._check_one_measure(pairs)
         self._check_model(task.info)
 
         edges = self.given_edges
@@ -72,14 +73,21 @@ class CircuitSearch:
             await in_thread(_save, circuit, self.out)
         return circuit
 
-    def _check_values(self, pairs: PromptBlock) -> None:
-        """Refuses the usual mixture of measures before any work. `Circuit` refuses any other."""
-        without_values = [row for row, prompt in pairs.prompts.items() if not prompt.values]
-        if not self.spec.values and 0 < len(without_values) < len(pairs.prompts):
+    def _check_one_measure(self, pairs: PromptBlock) -> None:
+        first_rows: dict[str, int] = {}  # by the measure's name
+        for row, prompt in pairs.prompts.items():
+            first_rows.setdefault(self._measure_of(prompt), row)
+        if len(first_rows) > 1:
+            described = [f"{pairs.name(row)} has {measure}" for measure, row in first_rows.items()]
             raise SteerlineError(
-                f"{pairs.name(without_values[0])} has no values and other pairs have, so their measures cannot be "
-                "averaged; give values for all or for none"
+                f"the pairs' measures cannot be averaged: {', and '.join(described)}; give values to all or to none, "
+                "and several choices to all or to none"
             )
+
+    def _measure_of(self, prompt: Prompt) -> str:
+        if prompt.values or self.spec.values:
+            return "an expected value"
+        return "a lone choice's logprob" if len(prompt.choices or self.spec.choices) == 1 else "log-odds"
 
     def _check_model(self, info: Info) -> None:
         """Refuses the edges of another kind of model. A fine-tune has the same graph."""

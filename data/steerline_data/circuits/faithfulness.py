@@ -11,13 +11,6 @@ _ROUNDING = 1e-5  # two measures that differ by less than this share are the sam
 
 def check_runs(runs: pl.DataFrame) -> None:
     """Refuses runs of which no share can be taken."""
-    measures = runs.unique("measure", keep="first", maintain_order=True)
-    if len(measures) > 1:
-        first, second = measures.head(2).iter_rows(named=True)
-        raise SteerlineError(
-            f"id {first['id']!r} is measured by {first['measure']} and id {second['id']!r} by {second['measure']}, "
-            "which cannot be averaged; give every pair the same kind of choices and values"
-        )
     if np.allclose(runs["prompt"], runs["source"], rtol=_ROUNDING, atol=0):
         raise SteerlineError(
             "every prompt has the same measure as its source, so there is no difference for a circuit to carry; "
