@@ -12,7 +12,7 @@ from steerline_data.layers import LayerSpec
 from steerline_data.patching import HeadSets, parse_head_sets
 from steerline_data.sites import DEFAULT_SITE, HeadSpec
 from steerline_data.specs import PatchSpec
-from steerline_data.store.results import load, to_frame
+from steerline_data.store.results import load
 
 if TYPE_CHECKING:
     import polars as pl
@@ -79,11 +79,11 @@ async def _estimate(job: Job, verified: int, out: Folder | None) -> "pl.DataFram
     progress = job.options.get("progress")
     verification = Verification(verified, as_one_stage(progress, verifies=verified > 0))
     if out is None:
-        table = to_frame(await verification.to_memory(await job.checked_task()))
+        results = await verification.to_memory(await job.checked_task())
     else:
         await verification.to_folder(await job.folder_job({"patch": out}), job.runner.fill)
-        table = load(out).scan().collect()
+        results = load(out)
     if progress:  # there may have been nothing to verify
         pairs = len(job.corpus.first)
         progress(pairs, pairs)
-    return table
+    return results.scan().collect()

@@ -1,6 +1,7 @@
 """How many prompts go to a shard: fewer where each is slow or gives much, so that an interruption costs little."""
 
 import math
+from collections.abc import Callable
 
 from steerline.records import Info
 from steerline_data.layers import model_layers
@@ -16,10 +17,10 @@ _WEIGHTS_PER_ROW = 10  # that would take the room of a row's other columns
 _TYPICAL_TOKENS = 64  # in a prompt
 
 
-def prompts_per_shard(spec: Spec, info: Info, prompt_tokens: int) -> int:
-    """`prompt_tokens` is about how long the job's prompts are. A generation's shards are sized by its task."""
+def prompts_per_shard(spec: Spec, info: Info, mean_tokens: Callable[[], int]) -> int:
+    """`mean_tokens` finds about how long the job's prompts are. A generation's shards are sized by its task."""
     if isinstance(spec, AttentionSpec):
-        fitting = _SHARD_WEIGHTS // _weights_per_prompt(spec, info, prompt_tokens)
+        fitting = _SHARD_WEIGHTS // _weights_per_prompt(spec, info, mean_tokens())
     elif isinstance(spec, PatchSpec) and spec.is_estimated:
         fitting = _SHARD_ESTIMATES // _points_per_pair(spec, info)
     else:

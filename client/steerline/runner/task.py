@@ -374,7 +374,7 @@ class Task(Generic[S]):
         """Returns fewer prompts to a shard where each is slow, so that an interruption costs little."""
         if isinstance(self.spec, GenerateSpec):
             return max(generations.AT_ONCE // len(self._cases), 1) if self.spec.cases else 1
-        return prompts_per_shard(self.spec, self.info, self._mean_tokens())
+        return prompts_per_shard(self.spec, self.info, self._mean_tokens)
 
     def _mean_tokens(self) -> int:
         """Returns a prompt's mean length. Before the check, it is guessed from the size of the first few."""

@@ -3,7 +3,6 @@
 estimate every point of every pair -> rank the points over all pairs -> run the first few, on the same tokens
 """
 
-import asyncio
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -25,13 +24,14 @@ from steerline_data.patching import GridPoint
 from steerline_data.specs import PatchSpec, RunSpec
 from steerline_data.store.manifest import Kind, Manifest, shard_path
 from steerline_data.store.results import Results
-from steerline_data.store.verified import verified_folder, with_exact_rows
+from steerline_data.store.verified import verified_folder
 from steerline_data.validation import refusal
 
 ESTIMATING = "Estimating"
 VERIFYING = "Verifying"
 _WHILE_VERIFYING = "verifying the largest estimates"
 _VERIFIED_BY_DEFAULT = 20
+_ROWS_IN_A_PART = 1 << 17
 _NOT_A_COUNT = refusal("verify is a number of points, 0 or more; not {given!r:.40}")
 _COUNT = TypeAdapter[int](Annotated[Index, _NOT_A_COUNT], config=ConfigDict(strict=True))
 
@@ -56,15 +56,19 @@ class Verification:
     count: int
     on_stage: OnStage | None
 
-    async def to_memory(self, task: Task[RunSpec]) -> pa.Table:
+    async def to_memory(self, task: Task[RunSpec]) -> Results:
         """Returns both stages' rows. `task` has been checked."""
+        manifest = task.manifest("patch")
         estimates = (await sinks.to_memory(self._in_stage(task, ESTIMATING)))["patch"]
-        points = await self._largest(Results(task.manifest("patch"), estimates))
+        # It comes as a part for each pair, and each part costs a query some milliseconds.
+        estimates = pa.Table.from_batches(estimates.combine_chunks().to_batches(_ROWS_IN_A_PART))
+        points = await self._largest(Results(manifest, estimates))
         if not points:
-            return estimates
+            return Results(manifest, estimates)
+        exact_task = self._exact_task(task, points)
         with error_context(_WHILE_VERIFYING):
-            exact = (await sinks.to_memory(self._exact_task(task, points)))["patch"]
-        return await asyncio.to_thread(with_exact_rows, estimates, exact)
+            exact = (await sinks.to_memory(exact_task))["patch"]
+        return Results(manifest, estimates, verified=Results(exact_task.manifest("patch"), exact))
 
     async def to_folder(self, job: FolderJob, fill: Fill) -> Manifest:
         """Writes what the job's folder lacks of either stage. It is locked, and unfinished, until both are done."""
@@ -88,7 +92,7 @@ class Verification:
             return []
         from steerline_data.summaries.patch_points import largest_estimates
 
-        largest = await in_thread(lambda: largest_estimates(estimates.scan(), self.count))
+        largest = await in_thread(lambda: largest_estimates(estimates.scan_in_parts(), self.count))
         return [GridPoint(**axes) for axes in largest.iter_rows(named=True)]
 
     def _exact_task(self, task: Task[RunSpec], points: list[GridPoint]) -> Task[RunSpec]:

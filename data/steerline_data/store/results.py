@@ -77,7 +77,7 @@ class Results:
         scores: "pl.DataFrame | None" = None,
         verified: "Results | None" = None,
     ) -> None:
-        """`rows` is a folder's shards, or a table in memory. `verified` has the exact rows for shards of estimates."""
+        """`rows` is a folder's shards, or a table in memory. `verified` has the exact rows for those estimates."""
         self.manifest = manifest
         self.scores = scores
         self._rows = rows
@@ -88,17 +88,23 @@ class Results:
 
     def scan(self) -> "pl.LazyFrame":
         """Reads only the columns that a query needs, and checks them against their checksums."""
+        if isinstance(self._rows, list) or self._verified:
+            return self.scan_in_parts()
+        return to_frame(self._rows).lazy()
+
+    def scan_in_parts(self) -> "pl.LazyFrame":
+        """Does `scan` a row group at a time, so that a query on a table in memory need not hold it twice."""
         from polars.io.plugins import register_io_source
 
-        if not isinstance(self._rows, list):
-            return to_frame(self._rows).lazy()
         return register_io_source(self._frames, schema=to_frame(self._no_rows()).schema)
 
     def _no_rows(self) -> pa.Table:
-        """Returns an empty table with a folder's columns."""
-        assert isinstance(self._rows, list)
-        with open_shard(self._rows[0], self.manifest) as file:
-            empty = file.schema_arrow.empty_table()
+        """Returns an empty table with these columns."""
+        if isinstance(self._rows, list):
+            with open_shard(self._rows[0], self.manifest) as file:
+                empty = file.schema_arrow.empty_table()
+        else:
+            empty = self._rows.schema.empty_table()
         return with_exact_rows(empty, self._verified._no_rows()) if self._verified else empty
 
     def to_numpy(self, layers: Sequence[int] | None = None) -> NDArray[np.float32]:
@@ -223,6 +229,12 @@ class Results:
 
     def row_groups(self) -> list[RowGroup]:
         """Returns the table's parts, in order, for a caller that reads one at a time."""
+        if self._verified is None:
+            return self._own_row_groups()
+        exact = pa.concat_tables(group.read(None) for group in self._verified.row_groups())
+        return groups_with_exact_rows(self._own_row_groups(), exact.combine_chunks())
+
+    def _own_row_groups(self) -> list[RowGroup]:
         if not isinstance(self._rows, list):
             return [RowGroup(len(batch), functools.partial(_select, batch)) for batch in self._rows.to_batches()]
         groups = []
@@ -231,9 +243,6 @@ class Results:
                 for index in range(file.num_row_groups):
                     read = functools.partial(_read_group, path, self.manifest, index)
                     groups.append(RowGroup(file.metadata.row_group(index).num_rows, read))
-        if self._verified:
-            exact = pa.concat_tables(group.read(None) for group in self._verified.row_groups())
-            return groups_with_exact_rows(groups, exact)
         return groups
 
 

@@ -26,8 +26,9 @@ def of_attention_to_keys(table: pl.DataFrame) -> list[Panel]:
 
 
 def of_logit_attribution(table: pl.DataFrame) -> list[Panel]:
-    """Shows one map, with a column for each head and then for each other part. What has no layer lies lowest."""
-    parts = table.sort("head", nulls_last=True, maintain_order=True).with_columns(pl.col("layer").fill_null(-1))
+    """Shows one map, with columns for the heads, the MLPs and each other part. What has no layer lies lowest."""
+    parts = table.sort("head", pl.col("site") != "mlp_out", nulls_last=True, maintain_order=True)
+    parts = parts.with_columns(pl.col("layer").fill_null(-1))
     column_name = pl.coalesce(pl.col("head").cast(pl.String), pl.col("site").replace(_NAMES_OF_PARTS))
     measure = "direct effect: mean difference of logits"
     panel = charts.heat_map(parts, column_name, "head, or other part", "effect", measure)
@@ -63,12 +64,13 @@ def of_patterns(table: pl.DataFrame, rows: pl.LazyFrame) -> list[list[Panel]]:
         note += f"\nThe {len(heads)} heads of {len(table)} that weigh one token most, other than the first."
 
     if len(positions) == 1:
-        title = f"prompt {first_row}, from {key_names[-1]}"
+        title = f"prompt {first_row}, as position {positions[0]} attends"
         return [[_weights(shown, list(shown["name"]), "layer.head", key_names, title, note)]]
     panels: list[Panel] = []
     for (name,), of_head in shown.partition_by("name", as_dict=True).items():
         row_names = [key_names[position] for position in of_head["position"]]
-        panels.append(_weights(of_head, row_names, "from", key_names, f"prompt {first_row}, head {name}", note))
+        title = f"prompt {first_row}, head {name}"
+        panels.append(_weights(of_head, row_names, "attending token", key_names, title, note))
     return [panels[start : start + _PATTERNS_IN_A_ROW] for start in range(0, len(panels), _PATTERNS_IN_A_ROW)]
 
 
@@ -87,7 +89,7 @@ def _weights(
         axes.set_facecolor("0.85")
         axes.set_xticks(named_keys, [charts.label(key_names[key], 16) for key in named_keys], rotation=90, fontsize=7)
         axes.set_yticks(named_rows, [charts.label(row_names[row], 16) for row in named_rows], fontsize=7)
-        axes.set(xlabel="to", ylabel=down)
+        axes.set(xlabel="attended token", ylabel=down)
         axes.set_title(charts.label(title), loc="left")
         axes.figure.supxlabel(note, fontsize=7, color="dimgrey")
 

@@ -28,7 +28,7 @@ def _effects(table: pl.DataFrame) -> Panel:
     if "token" in table.columns and "head" in table.columns:
         return _heads_by_token(table, measure)
     if "token" in table.columns:
-        rows = MapRows(table["cell"], "heads") if "cell" in table.columns else None
+        rows = MapRows(table["cell"], "set of heads") if "cell" in table.columns else None
         return charts.heat_map(table, _token_name(table), _TOKENS, "effect", measure, rows=rows)
     if "head" in table.columns:
         return charts.heat_map(table, pl.col("head").cast(pl.String), "head", "effect", measure)

@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from steerline_data.errors import SteerlineError
 from steerline_data.schemas import PUSH_EFFECTS
 from steerline_data.summaries import noise
 from steerline_data.summaries.estimates import distinct, estimate, has_columns, with_value_of
@@ -18,9 +19,16 @@ from steerline_data.summaries.patch_points import (
 
 def of_patch(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
     """Returns how far each patch moves the first choice's log-odds, as a share of the way from prompt to source."""
-    may_be_axes = naming_columns(frame.filter(IS_PROMPT).collect())
-    patched = _patched_rows(frame)
-    estimated = _estimated_rows(frame, [*by, "site", *may_be_axes, "token"])
+    scored = frame.filter(~IS_ESTIMATED).with_columns(_value=log_odds_of_first_choice()).collect()
+    scored = with_value_of("prompt", IS_PROMPT, scored)
+    scored = with_value_of("source", IS_SOURCE, scored)
+    scored = scored.with_columns(POSITION_UNLESS_IN_A_SPAN, _gap=pl.col("_source") - pl.col("_prompt"))
+    patched = scored.filter(IS_PATCHED).with_columns(_change=pl.col("_value") - pl.col("_prompt"))
+    patched = noise.scaled(noise.spread_pushes(patched, PUSH_EFFECTS), pl.col("_gap").sign())
+
+    prompts = scored.filter(IS_PROMPT)
+    may_be_axes = naming_columns(prompts)
+    estimated = _estimated_rows(frame, [*by, "site", *may_be_axes, "token"], prompts)
     every_point = patched if estimated is None else estimated
     axes = [axis for axis in may_be_axes if every_point[axis].is_not_null().any()]
     keys = distinct(*by, "site", *axes)
@@ -29,30 +37,16 @@ def of_patch(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
     return _exact_where_known(_by_point(estimated, keys), _by_point(patched, keys), keys)
 
 
-def _patched_rows(frame: pl.LazyFrame) -> pl.DataFrame:
-    rows = _with_gaps(frame.filter(~IS_ESTIMATED).with_columns(_value=log_odds_of_first_choice()).collect())
-    patched = rows.filter(IS_PATCHED).with_columns(
-        POSITION_UNLESS_IN_A_SPAN, _change=pl.col("_value") - pl.col("_prompt")
-    )
-    return noise.scaled(noise.spread_pushes(patched, PUSH_EFFECTS), pl.col("_gap").sign())
-
-
-def _estimated_rows(frame: pl.LazyFrame, columns: list[str]) -> pl.DataFrame | None:
-    """Returns the estimates, or None if there are none. They may be millions, so only `columns` are read."""
+def _estimated_rows(frame: pl.LazyFrame, columns: list[str], prompts: pl.DataFrame) -> pl.DataFrame | None:
+    """Returns the estimates, each with its prompt's `_gap`, or None. Of their many rows, it reads `columns`."""
     if not has_columns(frame, "change"):
         return None
-    rows = frame.filter(~IS_PATCHED).select(
-        *distinct("row", "run", *columns), _value=log_odds_of_first_choice(), _change="change"
-    )
-    estimated = _with_gaps(rows.collect()).filter(IS_ESTIMATED).with_columns(POSITION_UNLESS_IN_A_SPAN)
+    gap = pl.col("row").replace_strict(prompts["row"], prompts["_gap"], default=None, return_dtype=pl.Float64)
+    rows = frame.filter(IS_ESTIMATED).with_columns(POSITION_UNLESS_IN_A_SPAN)
+    estimated = rows.select(*distinct(*columns), _change="change", _gap=gap).collect()
+    if estimated["_gap"].is_null().any():
+        raise SteerlineError("an effect needs each pair's prompt and source rows; keep those when you filter")
     return None if estimated.is_empty() else estimated
-
-
-def _with_gaps(rows: pl.DataFrame) -> pl.DataFrame:
-    """Gives each row its pair's `_gap`: how far the source's `_value` lies above the prompt's."""
-    rows = with_value_of("prompt", IS_PROMPT, rows)
-    rows = with_value_of("source", IS_SOURCE, rows)
-    return rows.with_columns(_gap=pl.col("_source") - pl.col("_prompt"))
 
 
 def _by_point(rows: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
