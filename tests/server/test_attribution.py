@@ -42,14 +42,14 @@ SOURCE = (*PROMPT[:9], 40, *PROMPT[10:])
 SHORT = (PROMPT[:5], (41, *PROMPT[1:5]))  # a pair that shares its prompt's start with the first, and differs at once
 TOKENS = ((9,), (10,), (11,))
 WORDS = ((9,), (10, 11, 12), (10, 13), (14, 15))
-PLAIN = ["falcon", "bloom", "phi3-longrope", "llama4", "gemma4", "lfm2", "minimax", "mamba", "jamba", "qwen3_next"]
+PLAIN = ["falcon", "phi3-longrope", "llama4", "gemma4", "lfm2", "minimax", "mamba", "jamba", "qwen3_next"]
 HALF = {"tolerance": 0.1}
 
 
 def assert_close(ours, expected, tolerance=2e-4):
-    """Allows an error of a share of the largest entry."""
-    assert np.abs(expected).max() > 0
-    np.testing.assert_allclose(ours, expected, rtol=0, atol=tolerance * np.abs(expected).max())
+    """Allows an error of a share of the norm, as test_gradients.py does."""
+    assert np.shape(ours) == np.shape(expected)
+    assert np.linalg.norm(np.subtract(ours, expected)) < tolerance * np.linalg.norm(expected)
 
 
 def pair_of(served, prompt, source, choices=TOKENS, steers=(), values=None):
@@ -87,6 +87,15 @@ def test_direct_effects_equal_the_references_and_sum_to_the_whole_or_are_refused
     else:
         with pytest.raises(sl.SteerlineError, match=f"{name}.* does not support 'logit_attribution': it has no site"):
             served.info.require("logit_attribution")
+
+
+def test_blooms_parts_sum_to_the_whole_though_its_modules_add_the_stream_themselves(tiny_model, vectors):
+    readout = LogitAttribution(len(PROMPT) - 1, (9, 10), held_bytes=0)
+    [output] = InProcess(tiny_model("bloom"), vectors).run([Item(PROMPT, CaseList([()]), (readout,))])
+    ours = output.of(DirectEffects)
+    logits = Reference(tiny_model("bloom")).logits(PROMPT)[-1]
+    total = ours.embedding + ours.heads.sum() + ours.mlps.sum() + ours.biases
+    assert total == pytest.approx(logits[9] - logits[10], abs=1e-4)
 
 
 def test_a_model_that_does_something_unknown_to_its_logits_is_refused_direct_effects(tiny_model, vectors, monkeypatch):
@@ -127,7 +136,7 @@ def assert_estimates_equal(served, reference, site, choices=TOKENS, steers=(), i
                 np.testing.assert_allclose(scores.logprobs[0], expected, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("name", [*IGNORED, "falcon", "bloom", "llama4"])
+@pytest.mark.parametrize("name", [*IGNORED, "falcon", "llama4"])
 def test_estimates_equal_autograds_at_every_site_of_every_family(name, tiny_model, vectors):
     served = InProcess(tiny_model(name), vectors)
     reference = Reference(tiny_model(name))
@@ -135,7 +144,9 @@ def test_estimates_equal_autograds_at_every_site_of_every_family(name, tiny_mode
         assert_estimates_equal(served, reference, site, TOKENS[:2])
 
 
-@pytest.mark.parametrize("name", ["gemma4", "lfm2", "minimax", "mamba", "jamba", "qwen3_next", "phi3-longrope"])
+@pytest.mark.parametrize(
+    "name", ["bloom", "gemma4", "lfm2", "minimax", "mamba", "jamba", "qwen3_next", "phi3-longrope"]
+)
 def test_estimates_in_the_stream_are_the_slope_of_a_small_patch_in_any_model(name, tiny_model, vectors):
     served = InProcess(tiny_model(name), vectors)
     reference = Reference(tiny_model(name))

@@ -82,7 +82,8 @@ class _PlainRun:
             leaves = [probe for layer in layers for probe in probes.zeros[layer].values()]
             with hooked():  # for the blocks that run again
                 at_probes = iter(torch.autograd.grad(final, leaves, gradient))
-            self.work += self.rows.count * (1 - probes.layers[0] / len(self._blocks))
+            blocks_on_the_way_back = len(self._blocks) - probes.layers[0] + len(run_again)
+            self.work += self.rows.count * blocks_on_the_way_back / len(self._blocks)
             for layer in layers:
                 yield layer, {where: next(at_probes) for where in probes.zeros[layer]}
 

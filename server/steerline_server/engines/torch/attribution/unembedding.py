@@ -7,7 +7,7 @@ import torch
 from transformers import PreTrainedModel
 
 from steerline_server.engines.torch.attribution.linear_parts import HeldNorm
-from steerline_server.engines.torch.models.architectures import FAMILIES, Family
+from steerline_server.engines.torch.models.architectures import FAMILIES, Family, decoder_blocks
 from steerline_server.engines.torch.models.float32_stream import in_dtype
 
 # For a model of no known family. The check at the start finds out whether that is all that it does.
@@ -30,8 +30,10 @@ class Unembedding:
         self._head: torch.nn.Linear = model.get_output_embeddings()
         self._norm: torch.nn.Module | None = None
         self._projection: torch.nn.Linear | None = None  # to a head that is narrower than the stream
+        blocks = decoder_blocks(model)
+        backbone = next(module for module in model.modules() if blocks in list(module.children()))
         for name in family.after_blocks:
-            module = getattr(model.get_decoder(), name, None)
+            module = getattr(backbone, name, None)
             if isinstance(module, torch.nn.Linear):
                 self._projection = in_dtype(module, torch.float32)
             elif module is not None:

@@ -86,7 +86,7 @@ class Panels:
         """Returns the weights as they were given, [outputs, inputs]."""
         assert not self.gated
         by_output = self.weights.mT.reshape(-1, self.weights.shape[1])  # [outputs and the last panel's padding, words]
-        return by_output[: self.outputs].view(self.kernels.weights_dtype)
+        return by_output[: self.outputs].contiguous().view(self.kernels.weights_dtype)
 
     def _input_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
         """Takes the gradient of all the panels' columns, and returns that of their input, [..., inputs] in float32."""
