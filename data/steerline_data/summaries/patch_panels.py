@@ -14,7 +14,9 @@ _TOKENS = "the first prompt's token, and its place"
 
 
 def of_patch(table: pl.DataFrame) -> list[Panel]:
-    panels = [_effects(table)]
+    # `by` may have named an axis that the grid lacks.
+    lacking = [axis for axis in ("layer", "head", "token") if axis in table.columns and table[axis].is_null().all()]
+    panels = [_effects(table.drop(lacking))]
     if has_estimates(table) and table["exact"].any():
         panels.append(_estimated_against_exact(table))
     return panels
