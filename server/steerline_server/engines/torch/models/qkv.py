@@ -61,7 +61,7 @@ class QkvLayout(NamedTuple):
     def _part(self, component: Component, outputs: torch.Tensor) -> torch.Tensor:
         """Returns a view of the site's part of [..., outputs], as [..., groups, its heads in a group, head width]."""
         groups = self.kv_heads if self.order == "by group" else 1
-        heads = outputs.unflatten(-1, (groups, -1, self.head_width))
+        heads: torch.Tensor = outputs.unflatten(-1, (groups, -1, self.head_width))
         if self.order == "separate":
             return heads
         counts = [self.heads_at(each) // groups for each in QKV]
