@@ -9,6 +9,7 @@ import torch
 import steerline as sl
 from steerline_data.edges import Edge
 from steerline_data.patching import Match
+from steerline_server.calls.pairs import item_of
 from steerline_server.engines.edge_graph import EdgeGraph
 from steerline_server.engines.edits.edit import CaseList
 from steerline_server.engines.items import Item
@@ -59,7 +60,7 @@ def pair_of(served, prompt, source, choices=TOKENS, steers=(), values=None):
 
 
 def results_of(served, readouts, result_type, pause=lambda: None):
-    return [output.of(result_type) for output in served.run([readout.item() for readout in readouts], pause)]
+    return [output.of(result_type) for output in served.run(list(map(item_of, readouts)), pause)]
 
 
 # Direct effects
@@ -295,7 +296,7 @@ def test_with_no_memory_to_spare_each_block_is_run_again_and_gives_the_same(name
         return served.work
 
     work_with_room = work_of_estimates(InProcess(tiny_model(name), vectors))
-    monkeypatch.setattr("steerline_server.engines.torch.engine.attribution_budget", lambda device: 0)
+    monkeypatch.setattr("steerline_server.engines.torch.engine.attribution_budget", lambda *_: 0)
     monkeypatch.setattr(attention, "SCORES_AT_ONCE", 100)
     served = InProcess(tiny_model(name), vectors)
     assert_all_equal(served, Reference(tiny_model(name)))
@@ -322,7 +323,7 @@ def test_a_batch_in_a_pause_is_neither_steered_nor_read_and_changes_nothing(name
         readouts += [ScoreEdges(pair, graph.edge_count, False), RunCircuits(pair, Circuits(np.arange(200), [200]))]
     score = served.item(PROMPT, choices=TOKENS)
     [alone] = served.run([score])
-    items = [readout.item() for readout in readouts]
+    items = list(map(item_of, readouts))
     undisturbed = served.run(items)
     in_pauses = []
 

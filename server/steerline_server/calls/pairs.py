@@ -12,6 +12,8 @@ from steerline_server.calls.common import Backend, Request, prompt_name
 from steerline_server.calls.prompts import CheckedPrompt, check_prompts
 from steerline_server.engines.base import ModelInfo
 from steerline_server.engines.edits.coverage import cover
+from steerline_server.engines.edits.edit import CaseList
+from steerline_server.engines.items import Item
 from steerline_server.engines.outputs import Output
 from steerline_server.engines.readouts.attribution import Pair, PairReadout, ScoredPrompt
 from steerline_server.engines.tokens import common_prefix
@@ -73,12 +75,17 @@ def check_can_differentiate(backend: Backend, readout: PairReadout) -> None:
     backend.scheduler.engine.check_gradient_fits(readout)
 
 
+def item_of(readout: PairReadout) -> Item:
+    prompt = readout.pair.prompt
+    return Item(prompt.tokens, CaseList([prompt.case]), (readout,))
+
+
 async def run_pairs(
     backend: Backend, prompts: Sequence[CheckedPrompt], readouts: Sequence[PairReadout], usage: Usage
 ) -> AsyncGenerator[tuple[int, Output]]:
     """Yields each pair's place in the call with its output, which is finite, in order."""
     place = 0
-    async with aclosing(backend.scheduler.run((readout.item() for readout in readouts), usage)) as stream:
+    async with aclosing(backend.scheduler.run(map(item_of, readouts), usage)) as stream:
         async for outputs in stream:
             for output in outputs:
                 yield place, prompts[place].checked(output)

@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 
 from steerline_data.patching import Match
 from steerline_data.sites import Component, Site
-from steerline_server.engines.edits.edit import Case, CaseList
-from steerline_server.engines.items import Item
+from steerline_server.engines.edits.edit import Case
 from steerline_server.engines.readouts.base import Readout, Result, last_output
 from steerline_server.engines.readouts.choices import ChoiceLogprobs
 from steerline_server.engines.token_tree import token_tree
@@ -56,9 +55,6 @@ class PairReadout(Readout):
     @abstractmethod
     def kind(self) -> Hashable:
         """What the readouts of one type must have in common to share a pass."""
-
-    def item(self) -> Item:
-        return Item(self.pair.prompt.tokens, CaseList([self.pair.prompt.case]), (self,))
 
     def sites_read(self, layers: int) -> Sequence[Site]:
         return (last_output(layers),)

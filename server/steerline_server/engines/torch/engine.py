@@ -39,6 +39,7 @@ from steerline_server.engines.torch.attribution.support import (
 from steerline_server.engines.torch.attribution.unembedding import Unembedding
 from steerline_server.engines.torch.copies import use_device
 from steerline_server.engines.torch.gradients.batches import Gradients
+from steerline_server.engines.torch.gradients.footprint import PASS_BYTES
 from steerline_server.engines.torch.gradients.plain import PlainGradients
 from steerline_server.engines.torch.gradients.shared import SharedGradients
 from steerline_server.engines.torch.gradients.support import why_no_gradients
@@ -99,7 +100,8 @@ class TorchEngine(SteppedEngine):
                 self._gradients = Gradients(SharedGradients(decoder, model), self.info)
                 run_maker = SharedRunMaker(decoder, model)
             blocks = OpenBlocks(model, sites)
-            self._attribution = Attribution(run_maker, blocks, sites, self.info, attribution_budget(model.device))
+            pass_bytes = attribution_budget(model.device, PASS_BYTES)
+            self._attribution = Attribution(run_maker, blocks, sites, self.info, pass_bytes)
             self._offer("logit_attribution", self._add_direct_effects(model, blocks))
         self._offer("gradients", why_no_gradients(model, self.info.dtype))
         self._offer("edges", why_no_edges(self.info))

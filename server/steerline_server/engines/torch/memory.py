@@ -10,7 +10,6 @@ from transformers import PreTrainedModel
 
 from steerline_server.engines.base import OutOfMemory
 from steerline_server.engines.torch.allocator import return_freed_memory
-from steerline_server.engines.torch.gradients import footprint
 
 _MOST_POOL_TOKENS = 1 << 18  # by default, since each is an object for the garbage collector to visit
 _MOST_HOST_POOL_BYTES = 2 << 30
@@ -78,11 +77,11 @@ def batch_budget(model: PreTrainedModel, device: torch.device) -> int:
     return int(min(max(fitting, _FEWEST_GPU_BATCH_TOKENS), _MOST_GPU_BATCH_TOKENS))
 
 
-def attribution_budget(device: torch.device) -> int:
+def attribution_budget(device: torch.device, least_bytes: int) -> int:
     """Returns the bytes that one pass of estimated patches or of a circuit may take."""
     if device.type != "cuda":
-        return footprint.PASS_BYTES
-    return max(footprint.PASS_BYTES, _free_on_gpu(device) // 4)  # an urgent batch may take half, in its pauses
+        return least_bytes
+    return max(least_bytes, _free_on_gpu(device) // 4)  # an urgent batch may take half, in its pauses
 
 
 def _free_on_gpu(device: torch.device) -> int:
