@@ -97,7 +97,7 @@ def test_a_folder_opens_and_is_never_written_over(client, found, folder):
         ("_circuit.json", "[", "is damaged"),
         ("_circuit.json", json.dumps({"format_version": 2}), "upgrade Steerline"),
         ("edges.parquet", None, "it has no edges.parquet"),
-        ("runs.parquet", "PAR1", "it is no Parquet table"),
+        ("runs.parquet", "PAR1", "has changed since it was saved"),
     ],
 )
 def test_a_damaged_folder_is_refused(found, folder, tmp_path, name, content, message):

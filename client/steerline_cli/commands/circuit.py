@@ -85,11 +85,12 @@ def print_circuit(found: "Circuit") -> None:
     """Prints the first edges, and the faithfulness at each size."""
     description = found.description
     echo(f"A circuit of {found.pairs:,} pairs on {description.model} ({description.dtype})")
-    echo(f"The measure is {found.measure}. A positive score moves it towards the source's.")
+    measure = found.measure.replace("expected", "expected value")
+    echo(f"The measure is the {measure}. A positive score moves it towards the source's.")
     first = found.edges.head(_PRINTED_EDGES)
     echo(f"\nThe first {len(first)} of {len(found.edges):,} edges:")
     echo_table(drop_null_columns(first.with_columns(first["input"].fill_null(""))))
     echo("\nFaithfulness, as a share of the way from prompt to source, with its 95% interval:")
     echo_table(drop_null_columns(found.faithfulness))
     if found.is_scored_on_its_pairs:
-        echo("These pairs chose the edges, so this flatters. For held-out pairs, give --edges the folder of --out.")
+        echo("These pairs chose the edges, so this flatters. To check them, run other pairs with --edges DIR.")

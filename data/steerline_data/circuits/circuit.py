@@ -11,8 +11,7 @@ import polars as pl
 from steerline_data.circuits import folder as stored
 from steerline_data.circuits.faithfulness import check_runs, faithfulness_by_size
 from steerline_data.circuits.folder import Description
-from steerline_data.circuits.ranking import DRAWN_EDGES, checked_edges
-from steerline_data.errors import error_context
+from steerline_data.circuits.ranking import DRAWN_EDGES
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -62,11 +61,10 @@ class Circuit:
     def load(cls, folder: str | os.PathLike[str]) -> Self:
         """Reads what `circuit` with `out` has written."""
         folder = Path(folder)
-        description = stored.read_description(folder)
-        edges = stored.read_table(folder, stored.EDGES)
-        runs = stored.read_table(folder, stored.RUNS)
-        with error_context(f"{folder} is damaged"):
-            return cls(checked_edges(edges), runs, description)
+        record = stored.read_record(folder)
+        edges = stored.read_table(folder, stored.EDGES, record)
+        runs = stored.read_table(folder, stored.RUNS, record)
+        return cls(edges, runs, record.run)
 
     def __repr__(self) -> str:
         return f"Circuit({self.description.model!r}, {len(self.edges):,} edges, {self.pairs:,} pairs)"
@@ -75,8 +73,5 @@ class Circuit:
 def write_circuit(circuit: Circuit, folder: Path) -> None:
     """Fills an empty folder."""
     tables = {stored.EDGES: circuit.edges, stored.RUNS: circuit.runs, stored.FAITHFULNESS: circuit.faithfulness}
-    for name, table in tables.items():
-        with (folder / name).open("wb") as file:
-            table.write_parquet(file)
-    (folder / stored.DESCRIPTION).write_text(circuit.description.model_dump_json(indent=2), encoding="utf-8")
+    stored.write_tables(folder, tables, circuit.description)
     circuit.plot(folder / stored.PICTURE)

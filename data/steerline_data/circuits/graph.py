@@ -1,7 +1,7 @@
 """Drawing a circuit's strongest edges, with the layers from bottom to top. Lengths are in inches."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import polars as pl
@@ -19,7 +19,9 @@ _THINNEST = 0.8  # points
 _THICKEST = 8.0
 _PLAIN = 1.2  # of a line that has no score
 _BOX_HEIGHT = 0.19
-_ROW_HEIGHT = 0.52
+_LEAST_GAP = 0.2  # between two rows of boxes
+_GREATEST_GAP = 1.0
+_LEAST_SLOPE = 0.4  # of a line in a gap, unless that would take a greater one. Flat lines run into each other.
 _WIDTH_OF_A_LETTER = 0.068
 _MARGIN = 0.1  # around the graph, and beside a label in its box
 _DASHED = (0, (2.5, 1.2))
@@ -66,19 +68,21 @@ class Graph:
         lines = [Line(stroke.lower, stroke.upper, stroke.points / _POINTS_PER_INCH) for stroke in self._strokes]
         self._layout = lay_out(boxes, lines)
         self.width = self._layout.width + 2 * _MARGIN
-        self.height = (len(heights) - 1) * _ROW_HEIGHT + _BOX_HEIGHT + 2 * _MARGIN
+        self._row_middles = self._spaced_rows(len(heights))
+        self.height = self._row_middles[-1] + _BOX_HEIGHT + 2 * _MARGIN
 
     def draw(self, axes: Axes) -> None:
         axes.set_axis_off()
         bottom = -_BOX_HEIGHT / 2 - _MARGIN
         axes.set(xlim=(-_MARGIN, self.width - _MARGIN), ylim=(bottom, bottom + self.height))
         for stroke, route in zip(self._strokes, self._layout.routes, strict=True):
-            path = _path(route, self._layout.boxes[stroke.lower].row)
+            path = _path(route, self._row_middles[self._layout.boxes[stroke.lower].row :])
             line = PathPatch(path, fill=False, color=stroke.colour, linewidth=stroke.points, linestyle=stroke.style)
             line.set(alpha=0.85, gid=f"{stroke.lower} to {stroke.upper}")
             axes.add_patch(line)
         for name, node in self._nodes.items():
-            _draw_node(axes, self._layout.boxes[name], self._label(node), _FILLS[node.kind])
+            box = self._layout.boxes[name]
+            _draw_node(axes, box, self._row_middles[box.row], self._label(node), _FILLS[node.kind])
 
     def legend(self) -> list[Line2D]:
         """Returns a sample of each kind of line."""
@@ -93,6 +97,15 @@ class Graph:
             for strength in sorted({max(strengths), min(strengths)}, reverse=True):
                 samples.append(_sample(f"a score of ±{strength:.2g}", "black", _points(strength, max(strengths))))
         return samples
+
+    def _spaced_rows(self, row_count: int) -> list[float]:
+        """Returns the y of each row. Rows are further apart where a line between them goes far sideways."""
+        gaps = [_LEAST_GAP] * (row_count - 1)  # above each row
+        for stroke, route in zip(self._strokes, self._layout.routes, strict=True):
+            for row, (x_below, x_above) in enumerate(pairwise(route), self._layout.boxes[stroke.lower].row):
+                wanted = min(_LEAST_SLOPE * abs(x_above - x_below), _GREATEST_GAP)
+                gaps[row] = max(gaps[row], wanted)
+        return list(accumulate((gap + _BOX_HEIGHT for gap in gaps), initial=0.0))
 
     def _ties_to_heads(self) -> list[_Stroke]:
         ties = []
@@ -140,21 +153,20 @@ def _points(strength: float, strongest: float) -> float:
     return max(_THICKEST * strength / strongest, _THINNEST)
 
 
-def _path(route: Sequence[float], first_row: int) -> Path:
+def _path(route: Sequence[float], row_middles: Sequence[float]) -> Path:
     """Returns a line that rises straight through each row's band of boxes, and curves only between the bands."""
-    vertices = [(route[0], first_row * _ROW_HEIGHT + _BOX_HEIGHT / 2)]
+    vertices = [(route[0], row_middles[0] + _BOX_HEIGHT / 2)]
     codes = [Path.MOVETO]
-    for row, (x_below, x_above) in enumerate(pairwise(route), first_row):
-        start = row * _ROW_HEIGHT + _BOX_HEIGHT / 2
-        end = (row + 1) * _ROW_HEIGHT - _BOX_HEIGHT / 2
+    for row, (x_below, x_above) in enumerate(pairwise(route)):
+        start = row_middles[row] + _BOX_HEIGHT / 2
+        end = row_middles[row + 1] - _BOX_HEIGHT / 2
         middle = (start + end) / 2
         vertices += [(x_below, start), (x_below, middle), (x_above, middle), (x_above, end)]
         codes += [Path.LINETO, Path.CURVE4, Path.CURVE4, Path.CURVE4]
     return Path(vertices, codes)
 
 
-def _draw_node(axes: Axes, box: PlacedBox, label: str, fill: str) -> None:
-    y = box.row * _ROW_HEIGHT
+def _draw_node(axes: Axes, box: PlacedBox, y: float, label: str, fill: str) -> None:
     corner = (box.x - box.width / 2, y - _BOX_HEIGHT / 2)
     outline = FancyBboxPatch(corner, box.width, _BOX_HEIGHT, "round,pad=0,rounding_size=0.03")
     outline.set(facecolor=fill, edgecolor="#333333", linewidth=0.7, zorder=2)
