@@ -35,6 +35,7 @@ def write_random_sae(folder):
         "ablate_a_behaviour",
         "suppress_jealousy",
         "indirect_object_heads",
+        "indirect_object_circuit",
         "head_probes",
         "probe_transfer",
         "served_monitor",
@@ -49,6 +50,9 @@ def test_a_recipe_is_short_and_draws_its_picture(name, tmp_path):
     write_random_sae(sae)
     subprocess.run([sys.executable, recipe, "openai-community/gpt2", sae], cwd=tmp_path, check=True)
     assert (tmp_path / f"{name}.png").exists()
+    if name == "indirect_object_heads":
+        for step in ("stream", "on_answer", "on_repeat", "writing"):
+            assert (tmp_path / f"indirect_object_{step}.png").exists()
     if name == "sae_features":
         assert 'class="peak"' in (tmp_path / "sae_features.html").read_text()
 
