@@ -49,7 +49,7 @@ test-ray: $(INSTALLED)
 test-install: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -o faulthandler_timeout=900 tests/project/test_install.py
 
-test-slow: $(INSTALLED) $(LM_EVAL) $(INSPECT) $(LITELLM) $(LLAMA_CPP)
+test-slow: $(INSTALLED) $(LM_EVAL) $(INSPECT) $(LITELLM) $(LLAMA_CPP) $(TRANSFORMER_LENS)
 	$(BIN)/pytest -o faulthandler_timeout=1800 -rP tests/slow/slow_*.py
 
 test-vllm: test-vllm-default test-vllm-second-runner

@@ -43,7 +43,9 @@ NEURON = pa.field("neuron", pa.int32())
 CHANGE = pa.field("change", pa.float64())
 
 _ATTENDING = [*_KEY, _LAYER, _HEAD, *_TOKEN, ("token", pa.string())]
-ATTENTION = pa.schema([*_ATTENDING, ("weights", pa.list_(pa.float32()))])
+ATTENTION = pa.schema(
+    [*_ATTENDING, ("weights", pa.list_(pa.float32())), ("top_position", pa.int32()), ("top_token", pa.string())]
+)
 ATTENTION_TO_KEYS = pa.schema([*_ATTENDING, ("weight", pa.float32())])
 LOGIT_ATTRIBUTION = pa.schema([*_KEY, _SITE, _LAYER, _HEAD, ("effect", pa.float64())])
 EDGE = pa.schema([("source", pa.string()), ("target", pa.string()), ("input", pa.string())])

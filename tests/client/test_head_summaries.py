@@ -83,6 +83,10 @@ def test_one_attending_token_gives_a_row_for_each_head(client):
     [axes] = maps(sl.plot(table))
     assert names(axes.get_yticklabels()) == ["1.0", "1.2", "3.0", "3.2"]
     np.testing.assert_allclose(axes.images[0].get_array(), table.filter(row=0)["weights"].to_list())
+    spelled = client.attention(TEXTS[:1], layers=[0], heads=[0], positions="all")["token"]
+    for position, token in table.filter(row=0).select("top_position", "top_token").rows():
+        assert token == spelled[position]
+        assert f"{token} {position}" in names(axes.get_xticklabels())
 
 
 def test_the_mean_effects_sum_to_the_mean_difference_though_only_one_prompt_is_steered(client):

@@ -56,12 +56,17 @@ class Environment:
         steer = ["--steer", json.dumps({"vector": "truth", "layers": [2], "alpha": 4})]
         monitor = ["--monitor", json.dumps({"vector": "truth", "layer": 2})]
         labels = ["--label-column", "jealous", "--group-column", "pair"]
+        pair = ["--prompt", "The cat sat on the", "--source-prompt", "The cat sat in the", "--choices", "1,2"]
         calls = [
             ["score", questions, *choices, *vectors, *steer, "--out", "scores.parquet"],
             ["sweep", questions, *choices, *vectors, "--alphas=-4,4", "--positions", "last", "--out", "sweep"],
             ["dump", facts, "--layers", "1-2", "--keep", "true", "--out", "acts"],
             ["generate", questions, *vectors, *steer, *monitor, "--max-tokens", 8, "--out", "answers.parquet"],
             ["calibrate", EXAMPLES / "monitor_texts.csv", *vectors, *monitor, *labels, "--positions", "1:"],
+            ["attention", questions, "--layers", "1", "--out", "attention"],
+            ["logit-attribution", questions, "--choices", "1,2", "--out", "effects"],
+            ["patch", *pair, "--site", "heads", "--by", "layer,head", "--method", "gradient", "--out", "heads"],
+            ["circuit", *pair, "--out", "circuit"],
             STUDY,
         ]
         options = {"command": [self.bin / "steerline"], "cwd": self.folder, "env": self.variables}
@@ -77,6 +82,7 @@ class Environment:
 
         for results in ("scores.parquet", "sweep/*.parquet", "acts/*.parquet", "answers.parquet"):
             assert len(pl.read_parquet(self.folder / results)) >= len(questions.read_text().splitlines())
+        assert "faithfulness" in printed["circuit"]
         assert "above" in printed["calibrate"]
         assert "Verdicts" in printed["study"]
         assert self.findings()

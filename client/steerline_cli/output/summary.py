@@ -28,7 +28,7 @@ def print_summary(summary: Summary, manifest: Manifest, most_effects: int | None
     if summary.kind == "patch" and has_estimates(table):
         echo(str(Agreement.of(table)))
     if summary.kind == "patterns":
-        _explain_patterns(table)
+        echo("A head's top is the token that it weighs most, other than the first.")
     if summary.kind == "logit_attribution" and not summary.by:
         echo(f"The effects sum to {table['effect'].sum():.4f}, the first choice's logit less the mean of the others'.")
     if "variance_explained" in table.columns and not summary.by:
@@ -49,12 +49,6 @@ def print_summary(summary: Summary, manifest: Manifest, most_effects: int | None
     echo_table(table)
     if noise_note:
         echo(noise_note)
-
-
-def _explain_patterns(table: pl.DataFrame) -> None:
-    echo("A head's top is the token that it weighs most, other than the first.")
-    if table["top_token"].is_null().any():
-        echo("A token is named only if it also attends; with --positions all, every one does.")
 
 
 def _say_variance_explained(share: float | None) -> None:

@@ -51,8 +51,8 @@ def of_patterns(table: pl.DataFrame, rows: pl.LazyFrame) -> list[list[Panel]]:
     of_prompt = rows.filter(row=first_row)
     attending = of_prompt.select("position", "token").unique().sort("position").collect()
     positions = list(attending["position"])
-    spelled = dict(attending.iter_rows())
-    # A token that does not attend has no text in the table.
+    tops = of_prompt.select("top_position", "top_token").unique().collect()
+    spelled = dict(tops.iter_rows()) | dict(attending.iter_rows())  # the table has no text for the other tokens
     key_names = [f"{spelled.get(position, '')} {position}" for position in range(positions[-1] + 1)]
 
     most = _MOST_HEADS if len(positions) == 1 else _MOST_PATTERNS

@@ -25,11 +25,8 @@ def of_patterns(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
     means = pl.col(places).sum() / pl.col("_weight").sum()
     summary = estimate(prompts, keys, "top_weight", means)
 
-    # The table has a token's text only if that token also attends.
-    tokens = frame.select("row", top_position="position", top_token="token").unique().collect(engine="streaming")
-    by_top = rows.group_by(*keys, "top_position", maintain_order=True).agg(_count=pl.len(), _row=pl.col("row").first())
+    by_top = rows.group_by(*keys, "top_position", maintain_order=True).agg(pl.col("top_token").first(), _count=pl.len())
     commonest = by_top.sort("_count", descending=True, maintain_order=True).unique(keys, keep="first")
-    commonest = commonest.join(tokens.rename({"row": "_row"}), ["_row", "top_position"], how="left")
     summary = summary.join(commonest, keys, how="left", nulls_equal=True, maintain_order="left")
     return summary.select(*keys, "prompts", "top_weight", "low", "high", "top_position", "top_token", *places)
 
@@ -37,14 +34,11 @@ def of_patterns(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
 def _without_weights(frame: pl.LazyFrame, keys: list[str]) -> pl.DataFrame:
     """Returns the rows with what a summary needs of their weights. `_amount` is the weight at `top_position`.
 
-    Most heads rest on position 0, the attention sink, so it is no row's top. It can attend only to itself, so its
-    own rows are left out, unless they are all there is.
+    Position 0 can attend only to itself, so its rows are left out, unless they are all there is.
     """
-    top_position = (_WEIGHTS.list.slice(1).list.arg_max() + 1).fill_null(0).cast(pl.Int32)
     rows = frame.select(
-        *distinct("row", "position", *keys),
-        top_position=top_position,
-        _amount=_WEIGHTS.list.get(top_position).cast(pl.Float64),
+        *distinct("row", "position", "top_position", "top_token", *keys),
+        _amount=_WEIGHTS.list.get(pl.col("top_position")).cast(pl.Float64),
         on_first=_WEIGHTS.list.first().cast(pl.Float64),
         on_previous=_WEIGHTS.list.get(-2, null_on_oob=True).cast(pl.Float64),
         on_itself=_WEIGHTS.list.last().cast(pl.Float64),

@@ -51,7 +51,7 @@ _KNOWN_TABLES = [
     _KnownTable("score", "row probs mass expected", experiments.of_scores),
     _KnownTable("loss", "row case logprob greedy", experiments.of_token_losses),
     _KnownTable("loss", "row case tokens nll", experiments.of_text_losses),
-    _KnownTable("patterns", "row layer head position token weights", heads.of_patterns),
+    _KnownTable("patterns", "row layer head position token weights top_position top_token", heads.of_patterns),
     _KnownTable("attention", "row layer head position token weight", heads.of_attention_to_keys),
     _KnownTable("logit_attribution", "row site layer head effect", heads.of_logit_attribution),
     _KnownTable("judge", "text trait fluency", judged.of_judged),

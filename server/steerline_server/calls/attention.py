@@ -129,21 +129,33 @@ def _table(backend: Backend, excerpt: _Excerpt, first_row: int, weights: NDArray
     readout = excerpt.readout
     # Each is [rows]: the row's place among the readout's positions, its layers and its heads.
     of_position, of_layer, of_head = np.unravel_index(first_row + np.arange(len(weights)), excerpt.shape)
-    distinct_positions = readout.positions[of_position[0] : of_position[-1] + 1]
-    among_distinct = of_position - of_position[0]
-    token_ids = [excerpt.prompt.context[position] for position in distinct_positions]
-    positions = np.array(distinct_positions, np.int32)[among_distinct]
+    positions = np.array(readout.positions, np.int32)[of_position]
+    context = np.array(excerpt.prompt.context, np.int32)
     columns = {
         **key_columns([excerpt.prompt], len(weights)),
         "layer": np.array(readout.layers, np.int32)[of_layer],
         "head": np.array(readout.heads, np.int32)[of_head],
         "position": positions,
-        "token_id": np.array(token_ids, np.int32)[among_distinct],
-        "token": pa.array([backend.tokenizer.text(token) for token in token_ids]).take(among_distinct),
+        "token_id": context[positions],
+        "token": _spelled(backend, context[positions]),
     }
     if readout.keys is not None:
         return pa.table(columns | {"weight": weights[:, 0]}, schemas.ATTENTION_TO_KEYS)
     is_up_to_position = np.arange(readout.row_width) <= positions[:, None]  # [rows, row_width]
     offsets = np.concatenate([[0], np.cumsum(positions + 1)]).astype(np.int32)
     columns["weights"] = pa.ListArray.from_arrays(offsets, weights[is_up_to_position])
+    columns["top_position"] = _top_positions(weights, is_up_to_position)
+    columns["top_token"] = _spelled(backend, context[columns["top_position"]])
     return pa.table(columns, schemas.ATTENTION)
+
+
+def _top_positions(weights: NDArray[np.float32], is_up_to_position: NDArray[np.bool_]) -> NDArray[np.int32]:
+    """Returns where each row's weight is highest. Most heads rest on position 0, so that counts only if it is alone."""
+    candidates = np.where(is_up_to_position, weights, -1)
+    candidates[:, 0] = -1
+    return np.asarray(candidates.argmax(axis=1), np.int32)
+
+
+def _spelled(backend: Backend, token_ids: NDArray[np.int32]) -> pa.Array:
+    distinct, place = np.unique(token_ids, return_inverse=True)
+    return pa.array([backend.tokenizer.text(token) for token in distinct.tolist()]).take(place)

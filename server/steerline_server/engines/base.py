@@ -12,6 +12,7 @@ from steerline_server.engines.edits.edit import CaseList
 from steerline_server.engines.generation import Generation, SampledToken, Stream
 from steerline_server.engines.items import Item
 from steerline_server.engines.outputs import BatchOutput
+from steerline_server.engines.readouts.attribution import PairReadout
 from steerline_server.engines.readouts.choices import Choices
 from steerline_server.engines.readouts.reply_likelihood import SteeredText
 
@@ -135,8 +136,8 @@ class Engine(ABC):
     def cache_info(self) -> CacheInfo:
         """Returns the budgets and the use of the KV pool. Any thread may call it."""
 
-    def check_gradient_fits(self, text: SteeredText) -> None:
-        """Refuses a text whose gradient could never fit in memory, before it is queued. Any thread may call it.
+    def check_gradient_fits(self, work: SteeredText | PairReadout) -> None:
+        """Refuses work whose gradient could never fit in memory, before it is queued. Any thread may call it.
 
         Only an engine that has the readout "gradients" is asked.
         """

@@ -43,7 +43,7 @@ def read_request(
         backend.tokenizer.chat.check_options(spec.template_options or {})
     takes_sources = isinstance(spec, PairSpec | TokenizeSpec)
     if not takes_sources and any(prompt.HasField("source") for prompt in prompts):
-        raise SteerlineError("a prompt has a source, which only Patch takes")
+        raise SteerlineError("a prompt has a source, which only Patch, ScoreEdges and Faithfulness take")
     resolver = backend.vector_sets.resolver(vector_sets)
     rows = range(first_row, first_row + len(prompts))
     return Request(read_prompts(backend, prompts, rows), rows, resolver, ended)

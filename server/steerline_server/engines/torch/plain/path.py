@@ -41,6 +41,7 @@ class PlainPath:
         self._sites = sites
         self._blocks = decoder_blocks(model)
         self.head = PlainHead(model)
+        self.reader_types = dict(READERS)  # to which the engine may add
         self._generator = PlainGenerator(model, info, sites)
         self._token_bytes = token_bytes(model)
         self._kv_cache_bytes = kv_cache_bytes
@@ -76,7 +77,7 @@ class PlainPath:
         sequences = Sequences(self._info)
         rows = [sequences.add(item) for item in items]
         forward = PlainPass(sequences.all, self._info, self.head)
-        readers = BatchReaders(items, rows, forward, READERS)
+        readers = BatchReaders(items, rows, forward, self.reader_types)
         final_states = forward.allocate_final_states()
         work = 0.0
         for batch in sequences.batches():
