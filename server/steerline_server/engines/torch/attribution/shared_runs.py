@@ -61,7 +61,10 @@ class SharedRunMaker:
                 pause()
                 attention = TextAttention(blocks.rows.lengths)
                 with hooks.attached(layer, {}):
-                    states = blocks.run(layer, states, attention)
+                    if layer < decoder.layers - 1:
+                        states = blocks.run(layer, states, attention)
+                    else:
+                        blocks.run_to_keys(layer, states, attention)
                 by_text = attention.keys_and_values.split(blocks.rows.lengths)
                 for destination, keys_and_values in zip(destinations, by_text, strict=True):
                     destination[layer] = keys_and_values
@@ -107,7 +110,10 @@ class _SharedRun:
         def backward(gradient: torch.Tensor) -> Iterator[tuple[int, Gradients]]:
             for layer in reversed(with_graphs):
                 zeros = probes.zeros.get(layer, {})
-                gradient, *at_probes = graphs.backward(layer, gradient, list(zeros.values()))
+                if layer > lowest:
+                    gradient, *at_probes = graphs.backward(layer, gradient, list(zeros.values()))
+                else:
+                    at_probes = graphs.back_to_leaves(layer, gradient, list(zeros.values()))
                 self.work += self.rows.count / self._layers
                 if zeros:
                     yield layer, dict(zip(zeros, at_probes, strict=True))

@@ -5,13 +5,15 @@ keeping it.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from steerline_server.engines.base import Pause
 from steerline_server.engines.tokens import Ids
-from steerline_server.engines.torch.attention.interface import AttentionContext, RowChunk
+from steerline_server.engines.torch.attention.interface import AttentionContext, KeysStored, RowChunk
 from steerline_server.engines.torch.gradients.attention import TextAttention
 from steerline_server.engines.torch.gradients.rows import TextRows
 from steerline_server.engines.torch.shared.decoder import Decoder
@@ -35,8 +37,16 @@ class TextBlocks:
 
     def run(self, layer: int, states: torch.Tensor, attention: TextAttention) -> torch.Tensor:
         """Returns the block's output. It may change `states` in place."""
+        return self._run(layer, states, attention, self._chunk)
+
+    def run_to_keys(self, layer: int, states: torch.Tensor, attention: TextAttention) -> None:
+        """Runs the block only until `attention` has its keys and values."""
+        with suppress(KeysStored):
+            self._run(layer, states, attention, replace(self._chunk, attends=False))
+
+    def _run(self, layer: int, states: torch.Tensor, attention: TextAttention, chunk: RowChunk) -> torch.Tensor:
         unused = states.new_empty(0)  # this attention has neither a KV buffer nor a pool
-        context = AttentionContext(attention, self._chunk, unused, unused, self._decoder.windows[layer])
+        context = AttentionContext(attention, chunk, unused, unused, self._decoder.windows[layer])
         return self._decoder.block_on(layer, states, context)
 
 
@@ -61,11 +71,19 @@ class BlockGraphs:
 
     def backward(self, layer: int, gradient: torch.Tensor, leaves: Sequence[torch.Tensor] = ()) -> list[torch.Tensor]:
         """Takes the gradient by the block's output. Returns that by its input, and then by each of the `leaves`."""
+        graph = self._take_graph(layer)
+        return list(torch.autograd.grad(graph.output, [graph.input, *leaves], gradient))
+
+    def back_to_leaves(self, layer: int, gradient: torch.Tensor, leaves: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Does as `backward`, but for the gradient by the input. That spares all of the block below its leaves."""
+        return list(torch.autograd.grad(self._take_graph(layer).output, leaves, gradient))
+
+    def _take_graph(self, layer: int) -> _Graph:
         graph = self._graphs.pop(layer)
         if not self._keeps_graphs:
             graph = self._run(layer, graph.input, with_graph=True)
         self._pause()
-        return list(torch.autograd.grad(graph.output, [graph.input, *leaves], gradient))
+        return graph
 
     def _run(self, layer: int, states: torch.Tensor, with_graph: bool) -> _Graph:
         self._pause()
