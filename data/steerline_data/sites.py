@@ -10,7 +10,7 @@ from steerline_data.layers import LayerSpec, parse_layers
 Component = Literal["resid_pre", "q", "k", "v", "heads", "attn_out", "resid_mid", "neurons", "mlp_out", "resid_post"]
 COMPONENTS: tuple[Component, ...] = get_args(Component)  # in the order that a block computes them
 DEFAULT_SITE: Component = "resid_post"
-QKV: tuple[Component, ...] = ("q", "k", "v")
+QKV: tuple[Literal["q", "k", "v"], ...] = ("q", "k", "v")
 SITES_WITH_HEADS = (*QKV, "heads")
 KV_SITES = ("k", "v")  # whose heads are the key-value heads
 STREAM = "the residual stream"

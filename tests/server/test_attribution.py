@@ -14,11 +14,12 @@ from steerline_server.engines.edge_graph import EdgeGraph
 from steerline_server.engines.edits.edit import CaseList
 from steerline_server.engines.items import Item
 from steerline_server.engines.readouts.attribution import (
+    CircuitMeasures,
     Circuits,
+    EdgeScores,
     EstimatedGrid,
     EstimatePatches,
     Pair,
-    PairMeasures,
     PatchEstimates,
     RunCircuits,
     ScoredPrompt,
@@ -216,16 +217,16 @@ def assert_circuits_equal(served, reference, choices=TOKENS, values=None, integr
     expected = PairGraphs(reference, PROMPT, SOURCE, choices, not graph.mlp_reads_attention, values)
     ends = [expected.prompt_measure, expected.source_measure]
 
-    ours = results_of(served, [ScoreEdges(pair, graph.edge_count, integrated) for pair in pairs], PairMeasures)[1]
+    ours = results_of(served, [ScoreEdges(pair, graph.edge_count, integrated) for pair in pairs], EdgeScores)[1]
     scores = expected.scores(integrated)
     assert scores.keys() == set(edges)
-    assert_close(ours.asked * np.sign(ends[1] - ends[0]), [scores[edge] for edge in edges], tolerance)
+    assert_close(ours.scores * np.sign(ends[1] - ends[0]), [scores[edge] for edge in edges], tolerance)
 
     order = np.random.default_rng(0).permutation(len(edges))
     circuits = Circuits(graph.numbers([Edge(*edges[number]) for number in order]), [len(edges), 0, len(edges) // 2])
-    ours = results_of(served, [RunCircuits(pair, circuits) for pair in pairs], PairMeasures)[1]
+    ours = results_of(served, [RunCircuits(pair, circuits) for pair in pairs], CircuitMeasures)[1]
     with_half = expected.measure_with({edges[number] for number in order[: len(edges) // 2]})
-    assert_close([ours.prompt, ours.source, *ours.asked], [*ends, ends[1], ends[0], with_half], tolerance)
+    assert_close([ours.prompt, ours.source, *ours.circuits], [*ends, ends[1], ends[0], with_half], tolerance)
 
 
 @pytest.mark.parametrize("name", IGNORED)
@@ -332,5 +333,32 @@ def test_a_batch_in_a_pause_is_neither_steered_nor_read_and_changes_nothing(name
     for output in [*in_pauses, outputs[-1]]:
         np.testing.assert_allclose(output.of(ChoiceLogprobs).logprobs, alone.of(ChoiceLogprobs).logprobs, atol=1e-5)
     assert_close(outputs[0].of(PatchEstimates).changes, undisturbed[0].of(PatchEstimates).changes, 1e-6)
-    for ours, expected in zip(outputs[1:-1], undisturbed[1:], strict=True):
-        assert_close(ours.of(PairMeasures).asked, expected.of(PairMeasures).asked, 1e-6)
+    if name == "llama":
+        assert_close(outputs[1].of(EdgeScores).scores, undisturbed[1].of(EdgeScores).scores, 1e-6)
+        assert_close(outputs[2].of(CircuitMeasures).circuits, undisturbed[2].of(CircuitMeasures).circuits, 1e-6)
+
+
+def test_in_float16_a_pair_has_the_same_scores_beside_one_whose_gradient_is_far_larger(tiny_model, vectors):
+    served = InProcess(tiny_model(), vectors, "float16")
+    edge_count = EdgeGraph(served.info).edge_count
+    small, large = (
+        ScoreEdges(pair_of(served, PROMPT, SOURCE, values=(0, step, 2 * step)), edge_count, False) for step in (1, 1e7)
+    )
+    [alone] = results_of(served, [small], EdgeScores)
+    beside, scaled = results_of(served, [small, large], EdgeScores)
+    assert_close(beside.scores, alone.scores, 0.01)
+    assert_close(scaled.scores / 1e7, alone.scores, 0.01)
+
+
+def test_the_scheduler_is_told_all_the_work_of_pairs_though_their_prompts_are_the_same(tiny_model, vectors):
+    served = InProcess(tiny_model(), vectors)
+    pairs = [pair_of(served, PROMPT, (first, *PROMPT[1:]), WORDS) for first in (40, 41, 42)]
+    for make_readout in (
+        lambda pair: estimating(served, pair, "heads"),
+        lambda pair: estimating(served, pair, "heads", integrated=True),
+        lambda pair: ScoreEdges(pair, EdgeGraph(served.info).edge_count, integrated=True),
+        lambda pair: RunCircuits(pair, Circuits(np.arange(9), [1, 3, 9])),
+    ):
+        items = [item_of(make_readout(pair)) for pair in pairs]
+        served.run(items)
+        assert served.engine.costs.of(items).work == pytest.approx(served.work + len(PROMPT))

@@ -1,5 +1,7 @@
 """Direct effects, estimated patches, sets of heads and circuits against the reference, through a real server."""
 
+import shutil
+
 import grpc
 import numpy as np
 import polars as pl
@@ -11,6 +13,7 @@ from steerline import wire
 from steerline.v1 import steerline_pb2 as pb
 from support.attribution_reference import direct_effects, estimated_changes
 from support.edge_reference import PairGraphs
+from support.forked import forked_client
 from support.reference import assert_scores_equal
 
 PROMPT = np.random.default_rng(3).integers(2, 300, 8).tolist()
@@ -224,3 +227,26 @@ def test_a_circuit_that_cannot_be_run_is_refused(stub, prompt, edge, message):
     with pytest.raises(grpc.RpcError) as refusal:
         list(stub.Faithfulness(pb.FaithfulnessRequest(prompts=[pair], choices=YES_NO, edges=edges, sizes=[2])))
     assert message in refusal.value.details()
+
+
+def test_verifying_takes_only_its_own_points_states_from_the_source(tiny_model):
+    grid = {"site": "neurons", "by": "layer,neuron,position", "method": "gradient"}
+    with forked_client(tiny_model(), "--limit", "patch_bytes=1000") as limited:  # which one state of the site fits
+        table = limited.patch([ids(PROMPT)], [ids(SOURCE)], YES_NO, verify=1, **grid)
+    assert len(table.filter(run="patched")) == 1
+
+
+def test_the_exact_rows_of_another_job_are_never_read_with_a_folders_estimates(client, tmp_path):
+    def estimate(out, choices):
+        return client.patch([ids(PROMPT)], [ids(SOURCE)], choices, method="gradient", verify=3, out=tmp_path / out)
+
+    estimate("ours", YES_NO)
+    estimate("other", ["1", "2"])
+    shutil.copytree(tmp_path / "other/_verified-3", tmp_path / "ours/_verified-3", dirs_exist_ok=True)
+    refusal = r"_verified-3 holds the exact rows of another job \(choices"
+    with pytest.raises(sl.SteerlineError, match=refusal):
+        sl.load(tmp_path / "ours")
+    with pytest.raises(sl.SteerlineError, match=refusal):
+        estimate("ours", YES_NO)
+    shutil.rmtree(tmp_path / "ours/_verified-3")
+    assert len(estimate("ours", YES_NO).filter(run="patched")) == 3

@@ -24,7 +24,7 @@ from steerline_data.patching import GridPoint
 from steerline_data.specs import PatchSpec, RunSpec
 from steerline_data.store.manifest import Kind, Manifest, shard_path
 from steerline_data.store.results import Results
-from steerline_data.store.verified import verified_folder
+from steerline_data.store.verified import check_verified_folders, verified_folder
 from steerline_data.validation import refusal
 
 ESTIMATING = "Estimating"
@@ -75,8 +75,9 @@ class Verification:
         return await fill_folders(job, partial(self._fill_in_two_stages, fill))
 
     async def _fill_in_two_stages(self, fill: Fill, job: FolderJob, stores: Stores) -> int:
-        input_rows = await fill(replace(job, task=self._in_stage(job.task, ESTIMATING)), stores)
         store = stores["patch"]
+        await in_thread(check_verified_folders, store.folder, store.manifest)
+        input_rows = await fill(replace(job, task=self._in_stage(job.task, ESTIMATING)), stores)
         shards = [shard_path(store.folder, rows) for rows in store.manifest.shards()]
         points = await self._largest(Results(store.manifest, shards))
         await in_thread(store.expect_verified, len(points))

@@ -44,7 +44,7 @@ class Manifest(pydantic.BaseModel, frozen=True):
     @property
     def may_outlast_its_shards(self) -> bool:
         """Tells whether the job may go on when every shard is there: with more input, or to verify its estimates."""
-        is_estimated = self.kind == "patch" and "method" in self.request
+        is_estimated = self.kind == "patch" and "method" in self.request  # an exact patch records none
         return not self.complete and (self.streamed or is_estimated)
 
     @property

@@ -16,7 +16,12 @@ from steerline_data.layers import format_layers
 from steerline_data.store.batches import Arrays, Batches, RowGroup, to_arrays
 from steerline_data.store.manifest import Manifest, begun_manifest, read_manifest, shard_path
 from steerline_data.store.shards import open_shard
-from steerline_data.store.verified import groups_with_exact_rows, verified_folder, with_exact_rows
+from steerline_data.store.verified import (
+    check_verified_folders,
+    groups_with_exact_rows,
+    verified_folder,
+    with_exact_rows,
+)
 
 if TYPE_CHECKING:
     import polars as pl
@@ -51,6 +56,7 @@ def _finished_verification(folder: Path, manifest: Manifest) -> "Results | None"
     inner = verified_folder(folder, manifest.verified)
     if not manifest.verified or not begun_manifest(inner):
         return None
+    check_verified_folders(folder, manifest)
     verified = load(inner, partial=True)
     return verified if verified.manifest.complete else None
 

@@ -9,13 +9,29 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from steerline_data.errors import SteerlineError
 from steerline_data.schemas import CHANGE, PUSH_EFFECTS
 from steerline_data.store.batches import RowGroup
+from steerline_data.store.manifest import Manifest, begun_manifest
 
 
 def verified_folder(folder: Path, points: int) -> Path:
     """Returns where so many points' exact rows are. pandas passes over a name that starts with `_`, as a glob does."""
     return folder / f"_verified-{points}"
+
+
+def check_verified_folders(folder: Path, estimates: Manifest) -> None:
+    """Refuses a folder of estimates that has the exact rows of another job inside it."""
+    for inner in sorted(folder.glob("_verified-*")):
+        exact = begun_manifest(inner)
+        if exact is None:
+            continue
+        request = exact.request | {"method": estimates.request.get("method")}
+        request.pop("points", None)
+        if differences := exact.model_copy(update={"request": request}).differences(estimates):
+            raise SteerlineError(
+                f"{inner} holds the exact rows of another job ({'; '.join(differences)}); move it away"
+            )
 
 
 def with_exact_rows(estimates: pa.Table, exact: pa.Table) -> pa.Table:

@@ -72,7 +72,7 @@ def summarise(table: pl.DataFrame | pl.LazyFrame, by: str | Sequence[str] | None
     known = _recognise(schema)
     try:
         summary = known.summarise(frame, groups)
-    except (pl.exceptions.DuplicateError, pl.exceptions.ColumnNotFoundError) as error:
+    except (pl.exceptions.DuplicateError, pl.exceptions.ColumnNotFoundError, pl.exceptions.SchemaError) as error:
         cause, _, _ = str(error).partition("\n")
         raise SteerlineError(f"cannot summarise this {known.kind} table by {groups}: {cause}") from None
     if summary.is_empty():

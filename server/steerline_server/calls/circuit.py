@@ -17,17 +17,15 @@ from steerline_server.calls.pairs import check_can_differentiate, check_pairs, r
 from steerline_server.calls.prompts import CheckedPrompt, key_columns
 from steerline_server.engines.edge_graph import EdgeGraph
 from steerline_server.engines.readouts.attribution import (
+    CircuitMeasures,
     Circuits,
+    EdgeScores,
     Pair,
-    PairMeasures,
     PairReadout,
     RunCircuits,
     ScoreEdges,
 )
 from steerline_server.scheduling.chunks import Usage
-
-_LOG_ODDS = "first choice's log-odds"
-_EXPECTED = "expected"
 
 
 async def score_edges(
@@ -40,9 +38,9 @@ async def score_edges(
     totals = np.zeros(graph.edge_count)
     async with aclosing(run_pairs(backend, prompts, readouts, usage)) as outputs:
         async for place, output in outputs:
-            measures = output.of(PairMeasures)
+            of_pair = output.of(EdgeScores)
             # Each pair is turned to face one way, or pairs whose answers are swapped would cancel.
-            totals += np.sign(measures.source - measures.prompt) * measures.asked
+            totals += np.sign(of_pair.source - of_pair.prompt) * of_pair.scores
             yield NextRows(None, prompts_done=place)
     for table in _edge_tables(graph, totals / len(prompts), len(prompts)):
         yield NextRows(table, prompts_done=len(prompts) - 1)
@@ -59,14 +57,14 @@ async def faithfulness(
     count = len(spec.sizes)
     async with aclosing(run_pairs(backend, prompts, readouts, usage)) as outputs:
         async for place, output in outputs:
-            measures = output.of(PairMeasures)
+            measures = output.of(CircuitMeasures)
             columns = {
                 **key_columns([prompts[place]], count),
                 "edges": list(spec.sizes),
-                "measure": [_LOG_ODDS if readouts[place].pair.values is None else _EXPECTED] * count,
+                "measure": [_measure_of(readouts[place].pair)] * count,
                 "prompt": [measures.prompt] * count,
                 "source": [measures.source] * count,
-                "circuit": measures.asked.tolist(),
+                "circuit": measures.circuits.tolist(),
             }
             yield NextRows(pa.table(columns, schemas.FAITHFULNESS), prompts_done=place + 1)
 
@@ -84,20 +82,27 @@ def _checked(
             pair.check_side_by_side("a circuit")
             if pair.prompt.case:
                 raise SteerlineError("a circuit has no edges for steers; leave its steers out")
-            _check_measure(values, readouts)
             readout = make_readout(pair.for_gradients(pair.shared_start(backend.model), values))
+            _check_measure(readout.pair, readouts)
             check_can_differentiate(backend, readout)
         prompts.append(pair.prompt)
         readouts.append(readout)
     return prompts, readouts
 
 
-def _check_measure(values: Sequence[float] | None, earlier: Sequence[PairReadout]) -> None:
-    if values is not None and len(values) == 1:
+def _measure_of(pair: Pair) -> str:
+    if pair.values is not None:
+        return "expected"
+    return "logprob" if len(pair.prompt.choices) == 1 else "first choice's log-odds"
+
+
+def _check_measure(pair: Pair, earlier: Sequence[PairReadout]) -> None:
+    if pair.values is not None and len(pair.values) == 1:
         raise SteerlineError("the expected value of a lone choice never changes; give more choices, or no values")
-    if earlier and (values is None) != (earlier[0].pair.values is None):
+    if earlier and _measure_of(pair) != _measure_of(earlier[0].pair):
         raise SteerlineError(
-            "only some of the pairs have values, so they have no one measure; give values to all or none"
+            f"its measure is {_measure_of(pair)!r} and the first pair's {_measure_of(earlier[0].pair)!r}; give values "
+            "to all or to none, and several choices to all or to none"
         )
 
 

@@ -16,11 +16,10 @@ from steerline_server.calls.score import Scores, low_mass_warning
 from steerline_server.engines.base import ModelInfo
 from steerline_server.engines.edits.edit import CaseList
 from steerline_server.engines.items import Item
+from steerline_server.engines.readouts.base import FLOAT32_BYTES
 from steerline_server.engines.readouts.choices import Choices
 from steerline_server.engines.readouts.logit_attribution import DirectEffects, LogitAttribution
 from steerline_server.scheduling.chunks import Usage
-
-_FLOAT_BYTES = 4
 
 
 async def logit_attribution(
@@ -56,7 +55,7 @@ def _item(model: ModelInfo, prompt: CheckedPrompt) -> Item:
                     f"its choice {number} is {len(choice)} tokens, and only one token has a logit; give a choice's "
                     "first token, or words of one token"
                 )
-    held_bytes = _FLOAT_BYTES * model.layers * (model.site_widths["heads"] + model.hidden)
+    held_bytes = FLOAT32_BYTES * model.layers * (model.site_widths["heads"] + model.hidden)
     tokens = tuple(token for [token] in prompt.choices)
     attribution = LogitAttribution(len(prompt.context) - 1, tokens, held_bytes)
     return Item(prompt.context, CaseList([prompt.case]), (attribution, Choices(prompt.choices)))

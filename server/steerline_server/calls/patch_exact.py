@@ -30,7 +30,7 @@ class _SourceRun(NamedTuple):
     states: NDArray[np.float32] | None  # [positions, layers, width]; None if no patch would change anything
 
 
-class _Patched(NamedTuple):
+class _PairResults(NamedTuple):
     """One pair's results, with a case for each row of its table: its prompt, its source, and then each point."""
 
     output: Output
@@ -72,7 +72,7 @@ def _groups(grids: Sequence[PatchGrid], room: int) -> Iterator[Sequence[PatchGri
     yield group
 
 
-async def _run(backend: Backend, grids: Sequence[PatchGrid], usage: Usage) -> list[_Patched]:
+async def _run(backend: Backend, grids: Sequence[PatchGrid], usage: Usage) -> list[_PairResults]:
     sources = await _run_sources(backend, grids, usage)
     works = await asyncio.to_thread(_works, grids, sources)
     items = [work.item for work in works]
@@ -108,7 +108,7 @@ def _works(grids: Sequence[PatchGrid], sources: Sequence[_SourceRun]) -> list[Pa
     return [grid.work(source.states) for grid, source in zip(grids, sources, strict=True)]
 
 
-def _in_rows(runs: Sequence[CaseRun], source: _SourceRun, case_of_point: list[int]) -> _Patched:
+def _in_rows(runs: Sequence[CaseRun], source: _SourceRun, case_of_point: list[int]) -> _PairResults:
     case_of_row = [0, 0, *case_of_point]  # the source's row starts as a copy of the prompt's
     by_case = ChoiceLogprobs.joined([run.output.of(ChoiceLogprobs) for run in runs])
     logprobs = by_case.logprobs[case_of_row]  # [rows, choices]
@@ -116,4 +116,4 @@ def _in_rows(runs: Sequence[CaseRun], source: _SourceRun, case_of_point: list[in
     noise = None
     if noises := [run.noise.logprobs for run in runs if run.noise is not None]:
         noise = Noise(np.concatenate(noises)[case_of_row], kl=None)
-    return _Patched(Output((ChoiceLogprobs(logprobs, kl=None, top_token=by_case.top_token),)), noise)
+    return _PairResults(Output((ChoiceLogprobs(logprobs, kl=None, top_token=by_case.top_token),)), noise)

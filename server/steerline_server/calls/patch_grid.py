@@ -44,7 +44,7 @@ class PatchGrid:
             # A state from another position changes those after it, which are then no longer the source's.
             moved = [match.position for match in self.matches if match.position != match.source]
             self._first_difference = min([self._first_difference, *moved])
-        self.changing = [match for match in self.matches if not self._is_unchanged(match)]
+        self.changing = [match for match in self.points.matches_in_use() if not self._is_unchanged(match)]
         self._source_positions = sorted({match.source for match in self.changing})
 
         sites = tuple(Site(layer, axes.component) for layer in axes.layers)
@@ -78,8 +78,8 @@ class PatchGrid:
         """Returns the operator for each layer."""
         # [the prompt's tokens]: for each position that is patched, the place of its state among those that were read
         state_of = np.zeros(len(self.prompt.context), np.int64)
-        positions = [match.position for match in self.matches]
-        state_of[positions] = np.searchsorted(self._source_positions, [match.source for match in self.matches])
+        positions = [match.position for match in self.changing]
+        state_of[positions] = np.searchsorted(self._source_positions, [match.source for match in self.changing])
         return {layer: Patch(states[:, index], state_of) for index, layer in enumerate(self.axes.layers)}
 
     def _edits(self, point: Point, patches: dict[int, Patch]) -> list[Edit]:

@@ -93,8 +93,16 @@ class PairPoints:
                 continue
             layers = [axes.layers[place["layer"]]] if "layer" in place else axes.layers
             parts = [axes.parts[place[axes.part_axis]]] if axes.part_axis else axes.parts
-            each_part: list[tuple[int, ...]] = [(part,) for part in parts] or [()]
-            yield Point([Site(layer, axes.component, part) for layer in layers for part in each_part], matches)
+            if parts:
+                yield Point([Site(layer, axes.component, (part,)) for layer in layers for part in parts], matches)
+            else:
+                yield Point([Site(layer, axes.component) for layer in layers], matches)
+
+    def matches_in_use(self) -> Sequence[Match]:
+        """Returns the matches that some point patches, in order."""
+        if not self._axes.chosen or "position" not in self._axes.names:
+            return self._matches
+        return [self._matches[place] for place in np.unique(self._places()["position"])]
 
     def labels(self, run: str, spell: Callable[[int], str]) -> pa.Table:
         """Returns the columns that name the prompt's own run, its source's, and then each point.

@@ -46,7 +46,7 @@ class Costs(ABC):
         size = 0.0
         work = 0.0
         for item, before in with_previous(items, previous):
-            common = self.common(item, before)
+            common = self.common(item, before) + sum(readout.own_work for readout in item.readouts)
             cases = self.by_case(item, before)
             size += common + float(cases.size.sum())
             work += common + float(cases.work.sum())
@@ -60,9 +60,7 @@ class UnsharedCosts(Costs):
         return 0
 
     def by_case(self, item: Item, previous: Item | None) -> CaseCosts:
-        inner_nodes = set(item.tree.parents[1:])
-        branches = [path for node, path in enumerate(item.tree.paths) if node not in inner_nodes]
-        tokens = sum(len(item.tokens) + len(branch) for branch in branches)
+        tokens = sum(len(item.tokens) + len(branch) for branch in item.tree.branches)
         case_tokens = np.full(len(item.cases), float(tokens))
         return CaseCosts(size=case_tokens, work=case_tokens)
 

@@ -23,10 +23,10 @@ from numpy.typing import NDArray
 
 from steerline_data.edges import INPUT, LOGITS, Edge, Node
 from steerline_data.errors import SteerlineError
+from steerline_data.sites import QKV
 from steerline_server.engines.base import ModelInfo
 
 InputKind = Literal["q", "k", "v", "mlp", "logits"]
-HEAD_INPUTS: tuple[Literal["q", "k", "v"], ...] = ("q", "k", "v")
 
 
 class InputGroup(NamedTuple):
@@ -43,7 +43,7 @@ class InputGroup(NamedTuple):
     @property
     def input_name(self) -> str | None:
         """What an `Edge` has as its `input`."""
-        return self.kind if self.kind in HEAD_INPUTS else None
+        return self.kind if self.kind in QKV else None
 
 
 class EdgeGraph:

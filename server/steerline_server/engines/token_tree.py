@@ -29,6 +29,12 @@ class TokenTree:
         """The tokens of the nodes after node 0."""
         return tuple(path[-1] for path in self.paths[1:])
 
+    @cached_property
+    def branches(self) -> list[Ids]:
+        """The paths that no other goes on from. Every node lies on one of them."""
+        inner_nodes = set(self.parents[1:])
+        return [path for node, path in enumerate(self.paths) if node not in inner_nodes]
+
     def nodes_along(self, continuation: Ids) -> list[int]:
         """Lists node 0, and then the node of each of the continuation's tokens."""
         node = self._node_of_path[continuation]

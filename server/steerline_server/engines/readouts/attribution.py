@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from steerline_data.patching import Match
 from steerline_data.sites import Component, Site
 from steerline_server.engines.edits.edit import Case
-from steerline_server.engines.readouts.base import Readout, Result, last_output
+from steerline_server.engines.readouts.base import FLOAT32_BYTES, Readout, Result, last_output
 from steerline_server.engines.readouts.choices import ChoiceLogprobs
 from steerline_server.engines.token_tree import token_tree
 from steerline_server.engines.tokens import Ids
 
-_FLOAT_BYTES = 4
+INTEGRATION_STEPS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,9 +31,7 @@ class ScoredPrompt:
     @cached_property
     def continuations(self) -> list[Ids]:
         """The fewest runs of tokens after the prompt along which every token of every choice is predicted."""
-        tree = token_tree(tuple(choice[:-1] for choice in self.choices))
-        inner_nodes = set(tree.parents[1:])
-        return [path for node, path in enumerate(tree.paths) if node not in inner_nodes]
+        return token_tree(tuple(choice[:-1] for choice in self.choices)).branches
 
 
 @dataclass(frozen=True)
@@ -53,8 +51,22 @@ class PairReadout(Readout):
 
     @property
     @abstractmethod
-    def kind(self) -> Hashable:
+    def pass_key(self) -> Hashable:
         """What the readouts of one type must have in common to share a pass."""
+
+    @property
+    @abstractmethod
+    def prompt_passes(self) -> int:
+        """How often the prompt goes through the model, forwards or backwards. The source does so once."""
+
+    @property
+    def own_work(self) -> int:
+        pair = self.pair
+
+        def rows(scored: ScoredPrompt) -> int:
+            return sum(len(scored.tokens) - pair.start + len(ending) for ending in scored.continuations)
+
+        return pair.start + rows(pair.source) + self.prompt_passes * rows(pair.prompt)
 
     def sites_read(self, layers: int) -> Sequence[Site]:
         return (last_output(layers),)
@@ -85,8 +97,12 @@ class EstimatePatches(PairReadout):
     matches: Sequence[Match]  # none is before the pair's start
 
     @property
-    def kind(self) -> Hashable:
+    def pass_key(self) -> Hashable:
         return self.grid
+
+    @property
+    def prompt_passes(self) -> int:
+        return 1 + 2 * INTEGRATION_STEPS if self.grid.integrated else 2
 
     @property
     def position_count(self) -> int:
@@ -95,7 +111,7 @@ class EstimatePatches(PairReadout):
     @property
     def case_bytes(self) -> int:
         part_count = len(self.grid.parts) if self.grid.by_part else 1
-        return _FLOAT_BYTES * len(self.grid.layers) * part_count * self.position_count
+        return FLOAT32_BYTES * len(self.grid.layers) * part_count * self.position_count
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,18 +130,37 @@ class PatchEstimates(Result):
 
 @dataclass(frozen=True, eq=False)
 class ScoreEdges(PairReadout):
-    """Gives `PairMeasures`, with the estimated change that each edge of the `EdgeGraph` makes in the measure."""
+    """Gives `EdgeScores`."""
 
     edge_count: int
     integrated: bool
 
     @property
-    def kind(self) -> Hashable:
+    def pass_key(self) -> Hashable:
         return self.integrated
 
     @property
+    def prompt_passes(self) -> int:
+        steps = INTEGRATION_STEPS if self.integrated else 1
+        return 1 + 2 * steps
+
+    @property
     def case_bytes(self) -> int:
-        return _FLOAT_BYTES * self.edge_count
+        return FLOAT32_BYTES * self.edge_count
+
+
+@dataclass(frozen=True, slots=True)
+class EdgeScores(Result):
+    prompt: float  # the measure in the prompt's own run
+    source: float
+    scores: NDArray[np.float32]  # the estimated change in the measure, for each edge of the `EdgeGraph`
+
+    def is_finite(self) -> bool:
+        return bool(np.isfinite([self.prompt, self.source]).all() and np.isfinite(self.scores).all())
+
+    @property
+    def message_bytes(self) -> int:
+        return self.scores.nbytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,28 +173,32 @@ class Circuits:
 
 @dataclass(frozen=True, eq=False)
 class RunCircuits(PairReadout):
-    """Gives `PairMeasures`, with the measure in each circuit's run."""
+    """Gives `CircuitMeasures`."""
 
     circuits: Circuits
 
     @property
-    def kind(self) -> Hashable:
+    def pass_key(self) -> Hashable:
         return self.circuits
 
     @property
+    def prompt_passes(self) -> int:
+        return 1 + len(self.circuits.sizes)
+
+    @property
     def case_bytes(self) -> int:
-        return _FLOAT_BYTES * len(self.circuits.sizes)
+        return FLOAT32_BYTES * len(self.circuits.sizes)
 
 
 @dataclass(frozen=True, slots=True)
-class PairMeasures(Result):
+class CircuitMeasures(Result):
     prompt: float  # the measure in the prompt's own run
     source: float
-    asked: NDArray[np.float32]  # [edges] or [circuits], as the readout says
+    circuits: NDArray[np.float32]  # the measure in each circuit's run
 
     def is_finite(self) -> bool:
-        return bool(np.isfinite([self.prompt, self.source]).all() and np.isfinite(self.asked).all())
+        return bool(np.isfinite([self.prompt, self.source]).all() and np.isfinite(self.circuits).all())
 
     @property
     def message_bytes(self) -> int:
-        return self.asked.nbytes
+        return self.circuits.nbytes

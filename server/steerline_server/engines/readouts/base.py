@@ -7,6 +7,8 @@ from typing import ClassVar, Self
 from steerline_data.sites import Site
 from steerline_server.engines.tokens import Ids
 
+FLOAT32_BYTES = 4
+
 
 class Readout(ABC):
     """Something that an item wants from its pass through the model, under each of its cases.
@@ -37,6 +39,11 @@ class Readout(ABC):
     @abstractmethod
     def case_bytes(self) -> int:
         """The size of its result for one case."""
+
+    @property
+    def own_work(self) -> int:
+        """What it computes besides its item's pass, in tokens through the model. No other item shares that."""
+        return 0
 
     @property
     def compares_with_first_case(self) -> bool:

@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 from steerline_data.sae import Sae
 from steerline_data.sites import Site
 from steerline_server.engines.readouts import sae_reading
-from steerline_server.engines.readouts.base import LongResult, Readout
+from steerline_server.engines.readouts.base import FLOAT32_BYTES, LongResult, Readout
 
-_FLOAT_BYTES = 4
 _TABLE_ROW_BYTES = 48  # of a table's columns beside the values
 
 
@@ -79,7 +78,7 @@ class States(Readout):
 
     @property
     def position_bytes(self) -> int:
-        return _FLOAT_BYTES * len(self.sites) * self.view.width
+        return FLOAT32_BYTES * len(self.sites) * self.view.width
 
     @property
     def case_bytes(self) -> int:

@@ -43,14 +43,20 @@ class QueriesAndKeys(NamedTuple):
         to the scores.
         """
         grouped = self.q[run].unflatten(1, (self.k.shape[1], -1))  # [queries, kv heads, heads in a group, dim]
-        scores = torch.einsum("qhgd,khd->qhgk", grouped, self.k).flatten(1, 2) * self.scoring.scale
-        if self.scoring.cap:
-            scores = (scores / self.scoring.cap).tanh() * self.scoring.cap
-        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-        if self.scoring.sinks is None:
-            return scores.softmax(2)
-        sinks = self.scoring.sinks.float()[:, None].expand(len(scores), -1, 1)
-        return torch.cat([scores, sinks], 2).softmax(2)[..., :-1]
+        products = torch.einsum("qhgd,khd->qhgk", grouped, self.k).flatten(1, 2)
+        return weights_of(products, mask, self.scoring)
+
+
+def weights_of(products: torch.Tensor, mask: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+    """Turns the products of queries and keys, [..., query heads, keys], into weights of that shape."""
+    scores = products * scoring.scale
+    if scoring.cap:
+        scores = (scores / scoring.cap).tanh() * scoring.cap
+    scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+    if scoring.sinks is None:
+        return scores.softmax(-1)
+    sinks = scoring.sinks.float()[:, None].expand(*scores.shape[:-1], 1)
+    return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]  # a sink takes its share, and has no value
 
 
 def runs_of_queries(count: int, scores_of_each: int) -> Iterator[slice]:

@@ -81,7 +81,7 @@ class Attribution:
         for readout in readouts:
             # LongRoPE chooses its frequencies by the longest text of a run.
             past_rope_switch = tuple(map(self._info.is_past_rope_switch, _lengths(readout.pair)))
-            by_kind[type(readout), readout.kind, past_rope_switch].append(readout)
+            by_kind[type(readout), readout.pass_key, past_rope_switch].append(readout)
         for alike in by_kind.values():
             # Texts of one shape share their attention's operations, and little is padded.
             waiting = sorted(alike, key=lambda readout: (_lengths(readout.pair), readout.pair.start))
@@ -94,16 +94,20 @@ class Attribution:
         def peak(count: int) -> int:
             return self._footprint(waiting[:count]).with_all_graphs
 
-        return max(bisect_right(range(1, len(waiting) + 1), self._pass_bytes, key=peak), 1)
+        counts = range(1, len(waiting) + 1)
+        how_many_fit = bisect_right(counts, self._pass_bytes, key=peak)  # which is also the largest that does
+        return max(how_many_fit, 1)
 
     def _footprint(self, readouts: Sequence[PairReadout]) -> Footprint:
         pairs = [readout.pair for readout in readouts]
         prompts = prompt_texts(pairs)
         of_prompts = self._maker.footprint(prompts)
-        of_sources = self._maker.footprint(source_texts(pairs))  # which run with no graph, and may be the longer
+        of_sources = self._maker.footprint(source_texts(pairs))
         held = self._maker.row_count(prompts) * self._floats_held_per_row(readouts[0]) * FLOAT_BYTES
         result_bytes = sum(readout.case_bytes for readout in readouts)
-        fixed = max(of_prompts.fixed, of_sources.fixed + of_sources.block) + held + result_bytes
+        # The sources run first, with no graph, and their pass is over by the time that the prompts' has any states.
+        of_either_pass = max(of_prompts.fixed, of_sources.fixed + of_sources.block)
+        fixed = of_either_pass + held + result_bytes
         graphs = 0 if isinstance(readouts[0], RunCircuits) else of_prompts.blocks
         return Footprint(fixed, of_prompts.block, graphs)
 

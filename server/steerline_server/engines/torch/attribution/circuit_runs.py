@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from steerline_data.sites import Component
-from steerline_server.engines.edge_graph import HEAD_INPUTS, EdgeGraph, InputGroup
-from steerline_server.engines.readouts.attribution import Circuits, PairMeasures
+from steerline_data.sites import QKV, Component
+from steerline_server.engines.edge_graph import EdgeGraph, InputGroup
+from steerline_server.engines.readouts.attribution import CircuitMeasures, Circuits
 from steerline_server.engines.torch.attribution.open_block import OpenBlock, OpenBlocks
 from steerline_server.engines.torch.attribution.pair_pass import KeptStates, PairPass
 from steerline_server.engines.torch.attribution.texts import Callbacks, Hookable, no_callbacks
@@ -21,7 +21,7 @@ from steerline_server.engines.torch.copies import upload
 from steerline_server.engines.torch.models.sites import StatesCallback
 
 
-def run_circuits(circuits: Circuits, pairs: PairPass, graph: EdgeGraph, blocks: OpenBlocks) -> list[PairMeasures]:
+def run_circuits(circuits: Circuits, pairs: PairPass, graph: EdgeGraph, blocks: OpenBlocks) -> list[CircuitMeasures]:
     prompts = pairs.prompts
     sources = pairs.sources
     kept: list[Hookable] = ["resid_pre", "heads", "mlp_out"]
@@ -43,7 +43,9 @@ def run_circuits(circuits: Circuits, pairs: PairPass, graph: EdgeGraph, blocks: 
 
     prompt_measures = prompts.measure.of(own_final).tolist()
     source_measures = sources.measure.of(source_final).tolist()
-    return list(map(PairMeasures, prompt_measures, source_measures, torch.stack(by_circuit, 1).cpu().numpy()))
+    circuit_measures = torch.stack(by_circuit, 1).cpu().numpy()
+    by_pair = zip(prompt_measures, source_measures, circuit_measures, strict=True)
+    return [CircuitMeasures(prompt, source, circuits) for prompt, source, circuits in by_pair]
 
 
 class _Circuit:
@@ -89,7 +91,7 @@ class _Circuit:
             "mlp_in": feed_mlp,
             "mlp_out": note_mlp,
         }
-        for component in HEAD_INPUTS:
+        for component in QKV:
             edges = self._edges_into(groups[component])
             if edges.any():
                 callbacks[component] = partial(self._feed_heads, block, component, edges, own["resid_pre"])

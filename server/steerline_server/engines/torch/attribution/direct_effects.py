@@ -30,7 +30,10 @@ class DirectEffectsReader(Reader[LogitAttribution]):
         self._states: dict[Site, torch.Tensor] = {}  # each [prompts, the site's width]
         rows = np.stack([asked.rows[0, :, 0] for asked in wanted], axis=1)  # [sites, prompts]
         for site, site_rows in zip(self._sites, rows, strict=True):
-            forward.read(site, site_rows, partial(self._states.__setitem__, site))
+            forward.read(site, site_rows, partial(self._keep, site))
+
+    def _keep(self, site: Site, states: torch.Tensor) -> None:
+        self._states[site] = states
 
     def results(self, final_states: torch.Tensor) -> list[DirectEffects]:
         final = self._states[self._sites[-1]].float()
@@ -53,5 +56,14 @@ class DirectEffectsReader(Reader[LogitAttribution]):
         mlps = torch.stack(mlps_by_layer, 1)  # [prompts, layers]
         whole = effect(final) + constant
         rest = whole - embedding - heads.sum((1, 2)) - mlps.sum(1) - biases
-        by_field = (embedding.tolist(), heads.cpu().numpy(), mlps.cpu().numpy(), biases.tolist(), rest.tolist())
-        return list(map(DirectEffects, *by_field))
+        embedding, heads, mlps, biases, rest = (part.cpu() for part in (embedding, heads, mlps, biases, rest))
+        return [
+            DirectEffects(
+                embedding=embedding[prompt].item(),
+                heads=heads[prompt].numpy(),
+                mlps=mlps[prompt].numpy(),
+                biases=biases[prompt].item(),
+                rest=rest[prompt].item(),
+            )
+            for prompt in range(len(final))
+        ]

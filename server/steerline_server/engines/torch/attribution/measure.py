@@ -12,16 +12,16 @@ from steerline_server.engines.readouts.attribution import ScoredPrompt
 from steerline_server.engines.readouts.choices import ChoiceLogprobs
 from steerline_server.engines.tokens import Ids
 from steerline_server.engines.torch.copies import upload
-from steerline_server.engines.torch.gradients.passes import unit_of
 from steerline_server.engines.torch.gradients.rows import TextRows
 from steerline_server.engines.torch.readouts.head import Head, rows_at_once
 from steerline_server.engines.torch.readouts.logprobs import NO_KL, Questions, answer_over_vocabulary
 
 
 class MeasureGradient(NamedTuple):
-    measures: torch.Tensor  # [prompts]
-    by_final: torch.Tensor  # [rows, hidden]: of each row's own prompt's measure, divided by `unit`
-    unit: torch.Tensor  # one number
+    by_final: torch.Tensor  # [rows, hidden]: of each row's own prompt's measure, divided by that prompt's unit
+    # [prompts]: the largest size of an entry. So scaled, no prompt's gradient underflows on its way through a model in
+    # float16, however large another's is.
+    units: torch.Tensor
 
 
 class Measure:
@@ -36,7 +36,7 @@ class Measure:
 
         predicting_rows = []
         tokens: list[int] = []
-        cells = []  # in that table, flattened
+        table_entries = []  # in that table, flattened
         first_text = 0
         for number, prompt in enumerate(prompts):
             row_after = _rows_by_continuation(prompt, first_text, rows)
@@ -44,10 +44,11 @@ class Measure:
             for column, choice in enumerate(prompt.choices):
                 predicting_rows += [row_after[choice[:length]] for length in range(len(choice))]
                 tokens += choice
-                cells += [number * width + column] * len(choice)
+                table_entries += [number * width + column] * len(choice)
         self._rows = int_array(predicting_rows)  # each of these is [questions]
         self._tokens = int_array(tokens)
-        self._cells = int_array(cells)
+        self._table_entries = int_array(table_entries)
+        self._prompt_numbers = self._table_entries // width
 
         # A choice that is not there has no probability. But a lone choice's measure is its own logprob, which is its
         # log-odds against a second choice whose logprob is 0.
@@ -55,16 +56,21 @@ class Measure:
         self._values = np.zeros((len(prompts), width), np.float32)
         for number, count in enumerate(self._choice_counts):
             self._empty_table[number, max(count, 2) :] = -np.inf
-            self._values[number, :count] = values[number] or 0
+            if values[number] is not None:
+                self._values[number, :count] = values[number]
         self._has_values = np.array([of_prompt is not None for of_prompt in values])
         # Among several choices of one token each, the softmax's denominator cancels.
-        self._needs_vocabulary = min(self._choice_counts) == 1 or len(tokens) > sum(self._choice_counts)
+        has_lone_choice = min(self._choice_counts) == 1
+        has_long_choice = len(tokens) > sum(self._choice_counts)
+        self._needs_vocabulary = has_lone_choice or has_long_choice
 
     def of(self, final: torch.Tensor) -> torch.Tensor:
         """Returns [prompts]."""
         device = self._head.device
         table = upload(self._empty_table, device)
-        logprobs = table.flatten().index_add(0, upload(self._cells, device), self._token_logprobs(final)).view_as(table)
+        entries = upload(self._table_entries, device)
+        sums = table.flatten().index_add(0, entries, self._token_logprobs(final))
+        logprobs = sums.view_as(table)
         log_odds = logprobs[:, 0] - logprobs[:, 1:].logsumexp(1)
         expected = (logprobs.softmax(1) * upload(self._values, device)).sum(1)
         return torch.where(upload(self._has_values, device), expected, log_odds)
@@ -72,19 +78,22 @@ class Measure:
     def with_gradient(self, final: torch.Tensor) -> MeasureGradient:
         with torch.enable_grad():
             states = final.detach().requires_grad_()
-            measures = self.of(states)
-            [gradient] = torch.autograd.grad(measures.sum(), states)  # no row belongs to two prompts
-        unit = unit_of(gradient)
-        return MeasureGradient(measures.detach(), gradient / unit, unit)
+            [gradient] = torch.autograd.grad(self.of(states).sum(), states)  # no row belongs to two prompts
+        rows = upload(self._rows, final.device)
+        prompts = upload(self._prompt_numbers, final.device)
+        at_questions = gradient[rows]  # every other row's is 0
+        least = gradient.new_full([len(self._choice_counts)], torch.finfo(gradient.dtype).tiny)
+        units = least.scatter_reduce(0, prompts, at_questions.abs().amax(1), "amax")
+        gradient[rows] = at_questions / units[prompts, None]
+        return MeasureGradient(gradient, units)
 
     def choice_logprobs(self, final: torch.Tensor) -> list[ChoiceLogprobs]:
         """Returns each prompt's scores, as the readout `Choices` would give them."""
         questions = Questions(self._rows, self._tokens, baseline=np.full_like(self._rows, NO_KL))
         answers = answer_over_vocabulary(self._head, final, questions, top=1)
-        shape = self._empty_table.shape
-        logprobs = np.zeros(shape)
-        np.add.at(logprobs.reshape(-1), self._cells, answers.logprob)
-        first_questions = self._cells.searchsorted(np.arange(shape[0]) * shape[1])  # which follow the prompt's end
+        logprobs = np.zeros(self._empty_table.shape)
+        np.add.at(logprobs.reshape(-1), self._table_entries, answers.logprob)
+        first_questions = self._prompt_numbers.searchsorted(np.arange(len(logprobs)))  # each is about the prompt's end
         scores = []
         for of_prompt, count, question in zip(logprobs, self._choice_counts, first_questions, strict=True):
             top_token = int(answers.top_ids[question, 0])
@@ -100,7 +109,8 @@ class Measure:
         logits = head.logits_of(states, upload(distinct_tokens, head.device))  # [distinct rows, distinct tokens]
         if self._needs_vocabulary:
             # A few rows at a time, and again on the way back, so that no logits over the vocabulary are kept.
-            parts = states.split(max(rows_at_once(head) // 2, 1))
+            step = max(rows_at_once(head) // 2, 1)  # the logits' gradient takes as much room as they do
+            parts = states.split(step)
             denominators = [checkpoint(self._log_denominators, part, use_reentrant=False) for part in parts]
             logits = logits - torch.cat(denominators)
         return logits[upload(row_of_question, head.device), upload(token_of_question, head.device)]

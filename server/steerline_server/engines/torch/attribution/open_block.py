@@ -40,7 +40,8 @@ class OpenBlock:
         path = self._sites.block.mlp_norm
         if path is None:
             return torch.nn.Identity()
-        return getattr(self._block, path, None) or self.attention_norm
+        own_norm: torch.nn.Module | None = getattr(self._block, path)  # None where StableLM's blocks are parallel
+        return own_norm or self.attention_norm
 
     def reading_weights(self, component: Component) -> torch.Tensor:
         """Returns the weights of `q`, `k` or `v`, as [its heads, hidden, head width]."""

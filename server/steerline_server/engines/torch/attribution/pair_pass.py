@@ -7,12 +7,10 @@ from itertools import accumulate, pairwise
 import torch
 
 from steerline_server.engines.base import Pause
-from steerline_server.engines.readouts.attribution import Pair, ScoredPrompt
+from steerline_server.engines.readouts.attribution import INTEGRATION_STEPS, Pair, ScoredPrompt
 from steerline_server.engines.torch.attribution.measure import Measure
 from steerline_server.engines.torch.attribution.runs import RunMaker, TextRun
 from steerline_server.engines.torch.attribution.texts import Callbacks, Hookable, Text, texts_of
-
-INTEGRATION_STEPS = 5
 
 
 class Side:

@@ -1,21 +1,23 @@
 """Computes `EstimatePatches`, which is known as attribution patching."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
-from steerline_server.engines.readouts.attribution import EstimatePatches, PatchEstimates
-from steerline_server.engines.torch.attribution.pair_pass import INTEGRATION_STEPS, KeptStates, PairPass
+from steerline_server.engines.readouts.attribution import INTEGRATION_STEPS, EstimatePatches, PatchEstimates
+from steerline_server.engines.torch.attribution.pair_pass import KeptStates, PairPass
 from steerline_server.engines.torch.attribution.runs import Differentiated, Probes
 from steerline_server.engines.torch.attribution.texts import no_callbacks
 
 
-class _Patched(NamedTuple):
+class _PatchedTokens(NamedTuple):
     """Each is [the patched tokens of every text of the prompts]."""
 
     prompt_rows: torch.Tensor
     source_rows: torch.Tensor  # whose states would go there
+    pairs: torch.Tensor  # the place of each one's pair in the pass
     entries: torch.Tensor  # which estimate each counts towards: one of its pair's matches, or its pair
 
 
@@ -33,11 +35,12 @@ def estimate_patches(readouts: Sequence[EstimatePatches], pairs: PairPass, width
 
     def add_estimates(run: Differentiated, weight: float) -> None:
         seed = prompts.measure.with_gradient(run.final)
+        factors = weight * seed.units[patched.pairs, None]
         for layer, gradients in run.backward(seed.by_final):
             difference = of_sources.at[layer][grid.component] - of_prompts.at[layer][grid.component]
             products = difference * gradients[grid.component][patched.prompt_rows]  # [patched tokens, width]
             by_part = products.unflatten(1, (grid.part_count, width // grid.part_count)).sum(2)
-            changes[grid.layers.index(layer)].index_add_(0, patched.entries, by_part * (seed.unit * weight))
+            changes[grid.layers.index(layer)].index_add_(0, patched.entries, by_part * factors)
 
     source_final = pairs.sources.run.forward(of_sources)
     if grid.integrated:
@@ -55,13 +58,17 @@ def estimate_patches(readouts: Sequence[EstimatePatches], pairs: PairPass, width
     by_pair = of_patched_parts.mT.cpu().split(position_counts, 2)  # each [layers, parts, matches]
     prompt_scores = prompts.measure.choice_logprobs(prompt_final)
     source_scores = pairs.sources.measure.choice_logprobs(source_final)
-    return list(map(PatchEstimates, prompt_scores, source_scores, (of_pair.numpy() for of_pair in by_pair)))
+    return [
+        PatchEstimates(prompt=prompt_scores[pair], source=source_scores[pair], changes=of_pair.numpy())
+        for pair, of_pair in enumerate(by_pair)
+    ]
 
 
-def _patched_tokens(readouts: Sequence[EstimatePatches], pairs: PairPass) -> _Patched:
+def _patched_tokens(readouts: Sequence[EstimatePatches], pairs: PairPass) -> _PatchedTokens:
     """A prompt's token is in each of its texts, and its gradient is the sum of those that it has there."""
     prompt_rows = []
     source_rows = []
+    pair_numbers = []
     entries = []
     first_entry = 0
     for pair, readout in enumerate(readouts):
@@ -70,7 +77,8 @@ def _patched_tokens(readouts: Sequence[EstimatePatches], pairs: PairPass) -> _Pa
             for place, match in enumerate(readout.matches):
                 prompt_rows.append(pairs.prompts.run.rows.row(text, match.position))
                 source_rows.append(pairs.sources.run.rows.row(source_text, match.source))
+                pair_numbers.append(pair)
                 entries.append(first_entry + place if readout.grid.by_position else first_entry)
         first_entry += readout.position_count
-    table = torch.tensor([prompt_rows, source_rows, entries], dtype=torch.long, device=pairs.prompts.run.rows.device)
-    return _Patched(*table)
+    indices = partial(torch.tensor, dtype=torch.long, device=pairs.prompts.run.rows.device)
+    return _PatchedTokens(indices(prompt_rows), indices(source_rows), indices(pair_numbers), indices(entries))

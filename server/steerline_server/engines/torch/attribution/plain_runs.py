@@ -1,14 +1,14 @@
 """Runs of pairs on the plain path: the model's own forward pass on a padded batch of whole texts, with hooks."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
 from transformers import PreTrainedModel
 
 from steerline_server.engines.base import Pause
-from steerline_server.engines.torch.attribution.runs import Differentiated, Gradients, PairRuns, Probes
+from steerline_server.engines.torch.attribution.runs import BlockGradients, Differentiated, PairRuns, Probes
 from steerline_server.engines.torch.attribution.texts import CallbacksByLayer, Text, TextHooks
 from steerline_server.engines.torch.gradients.footprint import Footprint, GraphSizes
 from steerline_server.engines.torch.gradients.plain import recomputed
@@ -65,19 +65,13 @@ class _PlainRun:
     def differentiate(
         self, callbacks: CallbacksByLayer, probes: Probes, embeddings: torch.Tensor | None = None
     ) -> Differentiated:
-        def replace(states: torch.Tensor) -> None:
-            assert embeddings is not None
-            states.copy_(embeddings)
-
-        def hooked() -> AbstractContextManager[None]:
-            on_embeddings = None if embeddings is None else replace
-            return self._hooked(lambda layer: probes.after(callbacks(layer), layer), on_embeddings)
-
+        on_embeddings = None if embeddings is None else partial(_overwrite, embeddings)
+        hooked = partial(self._hooked, lambda layer: probes.after(callbacks(layer), layer), on_embeddings)
         run_again = [] if self._keeps_graphs else self._blocks[probes.layers[0] :]
         with hooked(), torch.enable_grad(), recomputed(run_again):
             final = self._through_blocks()
 
-        def backward(gradient: torch.Tensor) -> Iterator[tuple[int, Gradients]]:
+        def backward(gradient: torch.Tensor) -> Iterator[tuple[int, BlockGradients]]:
             layers = probes.layers[::-1]
             leaves = [probe for layer in layers for probe in probes.zeros[layer].values()]
             with hooked():  # for the blocks that run again
@@ -101,3 +95,7 @@ class _PlainRun:
     def _through_blocks(self) -> torch.Tensor:
         self.work += self.rows.count
         return run_padded(self._model, self._tokens, self._blocks[-1]).flatten(0, 1).float()
+
+
+def _overwrite(new_states: torch.Tensor, states: torch.Tensor) -> None:
+    states.copy_(new_states)

@@ -11,7 +11,7 @@ from steerline_server.engines.torch.gradients.footprint import Footprint
 from steerline_server.engines.torch.gradients.rows import TextRows
 from steerline_server.engines.torch.readouts.head import Head
 
-Gradients = dict[Hookable, torch.Tensor]  # in one block, each [rows, width]
+BlockGradients = dict[Hookable, torch.Tensor]  # each [rows, width]
 
 
 class Probes:
@@ -43,7 +43,7 @@ class Probes:
 class Differentiated(NamedTuple):
     final: torch.Tensor  # [rows, hidden]: the last block's output
     # Takes the gradient by `final`. Yields each probed layer with its gradients, from the last to the first.
-    backward: Callable[[torch.Tensor], Iterator[tuple[int, Gradients]]]
+    backward: Callable[[torch.Tensor], Iterator[tuple[int, BlockGradients]]]
 
 
 class TextRun(Protocol):

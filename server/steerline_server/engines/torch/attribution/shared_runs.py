@@ -5,14 +5,14 @@ once, for their keys and values. Every later token has a row of its own in each 
 would get the sum of their gradients.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 
 import torch
 from transformers import PreTrainedModel
 
 from steerline_server.engines.base import Pause
-from steerline_server.engines.torch.attribution.runs import Differentiated, Gradients, PairRuns, Probes
+from steerline_server.engines.torch.attribution.runs import BlockGradients, Differentiated, PairRuns, Probes
 from steerline_server.engines.torch.attribution.texts import CallbacksByLayer, Text, TextHooks
 from steerline_server.engines.torch.gradients.attention import TextAttention
 from steerline_server.engines.torch.gradients.blocks import BlockGraphs, TextBlocks
@@ -36,17 +36,20 @@ class SharedRunMaker:
         return sum(len(text.varying) for text in texts)
 
     def runs(self, prompts: Sequence[Text], sources: Sequence[Text], keeps_graphs: bool, pause: Pause) -> PairRuns:
-        earlier = self._earlier_keys_and_values([*prompts, *sources], pause)
-        run_of = partial(_SharedRun, self._decoder, self._modules, keeps_graphs, pause)
-        runs = PairRuns(run_of(prompts, earlier[: len(prompts)]), run_of(sources, earlier[len(prompts) :]))
-        runs.prompts.work += sum({text.beginning: text.start for text in prompts}.values())
+        of_beginning = self._earlier_keys_and_values([*prompts, *sources], pause)
+
+        def run_of(texts: Sequence[Text]) -> _SharedRun:
+            earlier = [of_beginning[text.beginning] for text in texts]
+            return _SharedRun(self._decoder, self._modules, keeps_graphs, pause, texts, earlier)
+
+        runs = PairRuns(run_of(prompts), run_of(sources))
+        runs.prompts.work += sum(keys_and_values.shape[1] for keys_and_values in of_beginning.values())
         return runs
 
-    def _earlier_keys_and_values(self, texts: Sequence[Text], pause: Pause) -> list[torch.Tensor]:
-        """Returns [layers, the tokens before its start, 2, kv heads, dim] for each text. Equal starts run once."""
+    def _earlier_keys_and_values(self, texts: Sequence[Text], pause: Pause) -> dict[Hashable, torch.Tensor]:
+        """Returns [layers, its tokens, 2, kv heads, dim] for each of the texts' distinct beginnings."""
         decoder = self._decoder
-        beginnings = [text.beginning for text in texts]
-        text_with = dict(zip(beginnings, texts, strict=True))
+        text_with = {text.beginning: text for text in texts}
         computed = {}
         for beginning, text in text_with.items():
             shape = (decoder.layers, text.start, 2, *decoder.kv_shape)
@@ -68,7 +71,7 @@ class SharedRunMaker:
                 by_text = attention.keys_and_values.split(blocks.rows.lengths)
                 for destination, keys_and_values in zip(destinations, by_text, strict=True):
                     destination[layer] = keys_and_values
-        return [computed[beginning] for beginning in beginnings]
+        return computed
 
 
 class _SharedRun:
@@ -107,7 +110,7 @@ class _SharedRun:
         for layer in with_graphs:
             states = graphs.forward(layer, states)
 
-        def backward(gradient: torch.Tensor) -> Iterator[tuple[int, Gradients]]:
+        def backward(gradient: torch.Tensor) -> Iterator[tuple[int, BlockGradients]]:
             for layer in reversed(with_graphs):
                 zeros = probes.zeros.get(layer, {})
                 if layer > lowest:

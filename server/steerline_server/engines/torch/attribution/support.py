@@ -3,8 +3,8 @@
 import torch
 from transformers import PreTrainedModel
 
+from steerline_data.sites import QKV
 from steerline_server.engines.base import ModelInfo, never_pause, nothing_follows
-from steerline_server.engines.edge_graph import HEAD_INPUTS
 from steerline_server.engines.edits.edit import CaseList
 from steerline_server.engines.items import Item
 from steerline_server.engines.readouts.logit_attribution import DirectEffects, LogitAttribution
@@ -58,7 +58,7 @@ def why_no_edges(info: ModelInfo) -> str:
         return info.refusals["gradients"]
     if info.path == "plain":
         return _refusal(info, "circuit", f"that needs the shared path, and {info.path_reason}")
-    if missing := [site for site in (*_WRITING_SITES, *HEAD_INPUTS) if site not in info.site_widths]:
+    if missing := [site for site in (*_WRITING_SITES, *QKV) if site not in info.site_widths]:
         return _refusal(info, "circuit", f"it has no site {missing[0]!r}")
     return ""
 

@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from steerline_server.engines.torch.attention.interface import AttentionContext, Scoring
+from steerline_server.engines.torch.attention.weights import causal_mask, weights_of
 
 # Pairs of a query and a key, over all heads. A text with more takes its queries in runs, and keeps none of its scores.
 SCORES_AT_ONCE = 1 << 22
@@ -75,27 +76,17 @@ def _attend_in_runs(
 
 def _attend(queries: torch.Tensor, keys_and_values: torch.Tensor, scoring: Scoring, window: int | None) -> torch.Tensor:
     """Returns [texts, queries, heads, dim]. The last query is of the same token as the last key."""
-    text_count, query_count, heads, _dim = queries.shape
-    positions = torch.arange(keys_and_values.shape[1], device=queries.device)
-    distance = positions[-query_count:, None] - positions  # [queries, keys]: how far back the key lies
-    visible = distance >= 0
-    if window:
-        visible &= distance < window
+    key_count = keys_and_values.shape[1]
+    positions = torch.arange(key_count - queries.shape[1], key_count, device=queries.device)
+    visible = causal_mask(positions, key_count, window)  # [queries, 1, keys]
 
     q = queries.transpose(1, 2)  # [texts, heads, queries, dim]
     k, v = keys_and_values.permute(2, 0, 3, 1, 4)  # each [texts, kv heads, keys, dim]
     if scoring.cap is None and scoring.sinks is None:
-        output = scaled_dot_product_attention(q, k, v, visible, scale=scoring.scale, enable_gqa=True)
+        output = scaled_dot_product_attention(q, k, v, visible[:, 0], scale=scoring.scale, enable_gqa=True)
         return output.transpose(1, 2)
 
-    heads_per_key = heads // k.shape[1]
-    scores = q @ k.repeat_interleave(heads_per_key, 1).mT * scoring.scale  # [texts, heads, queries, keys]
-    if scoring.cap is not None:
-        scores = (scores / scoring.cap).tanh() * scoring.cap
-    scores = scores.masked_fill(~visible, -torch.inf)
-    if scoring.sinks is not None:
-        sinks = scoring.sinks.float()[:, None, None].expand(text_count, heads, query_count, 1)
-        scores = torch.cat([scores, sinks], 3)
-    weights = scores.softmax(3)[..., : len(positions)]  # a sink takes its share, and has no value
-    output = torch.matmul(weights, v.repeat_interleave(heads_per_key, 1))
-    return output.transpose(1, 2)
+    heads_per_key = q.shape[1] // k.shape[1]
+    products = torch.einsum("thqd,thkd->tqhk", q, k.repeat_interleave(heads_per_key, 1))
+    weights = weights_of(products, visible, scoring)
+    return torch.einsum("tqhk,thkd->tqhd", weights, v.repeat_interleave(heads_per_key, 1))

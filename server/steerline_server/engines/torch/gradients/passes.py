@@ -34,7 +34,8 @@ class DifferentiablePass(Protocol):
 
 class ReplyScores(NamedTuple):
     logprobs: torch.Tensor  # [texts]: the mean over each reply
-    # The gradient of each state's own text's logprob, [states, hidden], divided by `unit`.
+    # The gradient of each state's own text's logprob, [states, hidden], divided by `unit`. So scaled, its largest entry
+    # is 1, and it does not underflow on its way back through a model in float16.
     gradient: torch.Tensor
     unit: torch.Tensor  # one number
 
@@ -64,14 +65,9 @@ def score_replies(
     lengths = [len(text.reply) for text in texts]
     for of_text in gradient.split(lengths):
         of_text /= len(of_text)
-    unit = unit_of(gradient)
+    unit = gradient.abs().max().clamp_min(torch.finfo(gradient.dtype).tiny)
     means = torch.stack([of_text.mean() for of_text in logprobs.split(lengths)])
     return ReplyScores(means, gradient / unit, unit)
-
-
-def unit_of(gradient: torch.Tensor) -> torch.Tensor:
-    """Returns the largest size of an entry. Divided by that, a gradient does not underflow in a float16 model."""
-    return gradient.abs().max().clamp_min(torch.finfo(gradient.dtype).tiny)
 
 
 def typical_norm(text: SteeredText, steered_states: torch.Tensor) -> torch.Tensor:

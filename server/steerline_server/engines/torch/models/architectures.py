@@ -63,7 +63,7 @@ class Family:
 
 
 _GRANITE = Family(embed=_multiplied, logits=lambda config, logits: logits / config.logits_scaling, block=sites.GRANITE)
-_COHERE = Family(logits=lambda config, logits: logits * config.logit_scale)
+_COHERE = Family(logits=lambda config, logits: logits * config.logit_scale, block=sites.COHERE)
 _GPT2 = Family(embed=_gpt2_positions, rotary="none", after_blocks=("ln_f",), block=sites.GPT2)
 
 # By transformers' model type. tests/server/test_families.py compares each with the reference, and fails on any without.

@@ -17,7 +17,7 @@ class BlockSites:
     multiplier: str | None = None  # the config's name for a factor on both outputs, as they are added to the stream
     # How attention and the MLP read the stream, which only a circuit's edges need. None is for no norm.
     attention_norm: str | None = "input_layernorm"
-    mlp_norm: str | None = "post_attention_layernorm"  # a block without this module gives its MLP attention's input
+    mlp_norm: str | None = "post_attention_layernorm"
     mlp_in: str = "mlp"  # the module whose input is the MLP's
 
     @property
@@ -58,6 +58,7 @@ GEMMA2 = replace(_NORMED_OUTPUTS, resid_mid="pre_feedforward_layernorm", mlp_nor
 GLM4 = replace(LLAMA, attn_out="post_self_attn_layernorm", mlp_out="post_mlp_layernorm")
 GRANITE = replace(LLAMA, multiplier="residual_multiplier")
 GRANITE_MOE = replace(GRANITE, mlp_out="block_sparse_moe", mlp_in="block_sparse_moe")
+COHERE = replace(LLAMA, mlp_norm="input_layernorm")
 STARCODER2 = replace(LLAMA, neurons="mlp.c_proj")
 GPT2 = BlockSites(
     heads="attn.c_proj",
@@ -76,7 +77,13 @@ GPT_NEOX = BlockSites(
     mlp_out="mlp",
 )
 GPTJ = BlockSites(
-    heads="attn.out_proj", attn_out="attn", resid_mid=None, neurons="mlp.fc_out", mlp_out="mlp", attention_norm="ln_1"
+    heads="attn.out_proj",
+    attn_out="attn",
+    resid_mid=None,
+    neurons="mlp.fc_out",
+    mlp_out="mlp",
+    attention_norm="ln_1",
+    mlp_norm="ln_1",
 )
 OPT = BlockSites(
     heads="self_attn.out_proj",
@@ -88,7 +95,14 @@ OPT = BlockSites(
     mlp_norm="final_layer_norm",
     mlp_in="fc1",
 )
-PHI = BlockSites(heads="self_attn.dense", attn_out="self_attn", resid_mid=None, neurons="mlp.fc2", mlp_out="mlp")
+PHI = BlockSites(
+    heads="self_attn.dense",
+    attn_out="self_attn",
+    resid_mid=None,
+    neurons="mlp.fc2",
+    mlp_out="mlp",
+    mlp_norm="input_layernorm",
+)
 _LLAMA4 = replace(LLAMA, neurons="feed_forward.down_proj", mlp_out="feed_forward")
 _FALCON = replace(GPT_NEOX, heads="self_attention.dense", attn_out="self_attention.dense", mlp_out="mlp.dense_4h_to_h")
 # Tried in turn on a model of no known family.

@@ -28,7 +28,7 @@ _TRIAL_TOKENS = 7  # which no head's width is, so that a recurrent layer's squar
 _SUM_TOLERANCE = 0.02  # by which a row that is rounded to half precision may exceed 1
 
 
-class AttentionRead(NamedTuple):
+class WantedWeights(NamedTuple):
     layer: int
     positions: Positions  # of the queries in their sequence, ascending
     heads: torch.Tensor | None  # on the device; None for all
@@ -41,7 +41,7 @@ class AttentionRead(NamedTuple):
 
 class _ReadOnDevice(NamedTuple):
     sequence: int  # its place in the batch
-    read: AttentionRead
+    read: WantedWeights
     positions: torch.Tensor
 
     def rows_of(self, table: torch.Tensor, run: slice) -> torch.Tensor:
@@ -53,7 +53,7 @@ class _ReadOnDevice(NamedTuple):
 class AttentionReads(TorchFunctionMode):
     """For one forward pass over a batch that is padded on the right."""
 
-    def __init__(self, model: PreTrainedModel, reads: Sequence[Sequence[AttentionRead]], padded_width: int) -> None:
+    def __init__(self, model: PreTrainedModel, reads: Sequence[Sequence[WantedWeights]], padded_width: int) -> None:
         """`reads` has each sequence's."""
         super().__init__()
         self._blocks = decoder_blocks(model)
@@ -140,7 +140,7 @@ def layers_with_attention(model: PreTrainedModel, heads: int) -> tuple[int, ...]
     def take(layer: int, run: slice, weights: torch.Tensor) -> None:
         seen[layer].append(weights)
 
-    reads = [AttentionRead(layer, np.arange(_TRIAL_TOKENS), None, partial(take, layer)) for layer in range(len(seen))]
+    reads = [WantedWeights(layer, np.arange(_TRIAL_TOKENS), None, partial(take, layer)) for layer in range(len(seen))]
     try:
         with AttentionReads(model, [reads], _TRIAL_TOKENS).attached():
             model(input_ids=trial_tokens(model, _TRIAL_TOKENS)[None], use_cache=False)

@@ -14,7 +14,7 @@ from steerline_server.engines.planner.indices import Places, Positions, Rows
 from steerline_server.engines.readouts.base import last_output
 from steerline_server.engines.torch.attention.weights import TakeWeights
 from steerline_server.engines.torch.copies import upload
-from steerline_server.engines.torch.plain.attention_reads import AttentionRead
+from steerline_server.engines.torch.plain.attention_reads import WantedWeights
 from steerline_server.engines.torch.plain.sequences import TokenSequence
 from steerline_server.engines.torch.readouts.head import Head
 from steerline_server.engines.torch.readouts.reader import TakeStates
@@ -54,7 +54,7 @@ class PlainPass:
         self.model = model
         self.head = head
         self.reads: dict[TokenSequence, list[SequenceRead]] = defaultdict(list)
-        self.attention_reads: dict[TokenSequence, list[AttentionRead]] = defaultdict(list)
+        self.attention_reads: dict[TokenSequence, list[WantedWeights]] = defaultdict(list)
         self._sequences = sequences
         self._first_rows = np.array([sequence.first_row for sequence in sequences], np.int64)
         self._final = _FinalStates()
@@ -67,7 +67,7 @@ class PlainPass:
 
     def read_attention(self, layer: int, rows: Rows, heads: torch.Tensor | None, take: TakeWeights) -> None:
         [part] = self._by_sequence(rows)
-        self.attention_reads[part.sequence].append(AttentionRead(layer, part.positions, heads, take))
+        self.attention_reads[part.sequence].append(WantedWeights(layer, part.positions, heads, take))
 
     def keep_final(self, rows: Rows) -> Places:
         distinct, entry = np.unique(rows, return_inverse=True)
