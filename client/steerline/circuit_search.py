@@ -1,6 +1,7 @@
 """Finding a circuit: one job scores the edges, and a second runs the first of them."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -61,6 +62,12 @@ class CircuitSearch:
         task = await runner.checked_task(self.spec, pairs, None, None, skip_too_long)
         self._check_one_measure(pairs)
         self._check_model(task.info)
+
+        if self.given_from and self.given_from.input_hash == task.input_hash:
+            warnings.warn(
+                "that circuit was run on these very pairs; if they chose its edges, their faithfulness flatters it",
+                stacklevel=1,
+            )
 
         edges = self.given_edges
         if edges is None:

@@ -1,6 +1,7 @@
 """The blocking client. It runs an AsyncClient on a thread of its own, so it works where a loop is running already."""
 
 import asyncio
+import concurrent.futures
 import functools
 import os
 import threading
@@ -15,6 +16,7 @@ from steerline_data.errors import SteerlineError
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_WAITING_SECONDS = 0.25  # at a time
 _CANCELLING_SECONDS = 15  # for interrupted work to withdraw its calls and release its folder
 
 
@@ -57,6 +59,9 @@ def wait(work: Coroutine[object, object, T]) -> T:
 
     future: Future[T] = asyncio.run_coroutine_threadsafe(watched(), loop)
     try:
+        # Once polars is loaded, the system resumes a wait that Ctrl-C has broken, unless it has a time limit.
+        while not future.done():
+            concurrent.futures.wait([future], _WAITING_SECONDS)
         return future.result()
     except KeyboardInterrupt:
         future.cancel()

@@ -48,8 +48,11 @@ def agreement(table: "Table") -> Agreement:
 def _summarised(table: "Table", by: str | Sequence[str] | None) -> "Summary":
     import polars as pl
 
+    from steerline_data.circuits.circuit import Circuit
     from steerline_data.summaries.summary import summarise
 
+    if isinstance(table, Circuit):
+        raise SteerlineError("a circuit has its own `edges`, `faithfulness` and `plot()`; use those")
     if isinstance(table, Results):
         return summarise(table.scan(), by)
     frame = table.scores if isinstance(table, Probe) else table

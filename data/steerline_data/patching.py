@@ -76,7 +76,7 @@ def check_equally_long(prompt_length: int, source_length: int, subject: str) -> 
     if prompt_length != source_length:
         raise SteerlineError(
             f"it has {prompt_length} tokens and its source has {source_length}, and {subject} compares them token by "
-            "token; choose words of as many tokens"
+            "token; choose words of as many tokens, or use `patch` with spans and the method 'exact' or 'gradient'"
         )
 
 

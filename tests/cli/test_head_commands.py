@@ -51,7 +51,7 @@ def test_a_token_cannot_command_the_terminal_or_the_figure(run, offline):
     shown = offline("show out --plot out.svg")
     assert "\x1b" not in shown
     assert r"\x1b" in shown
-    assert r"\x1b 1" in Path("out.svg").read_text()
+    assert r"1: \x1b" in Path("out.svg").read_text()
 
 
 def test_logit_attribution_and_the_sum_that_show_prints(run, offline, client):

@@ -72,7 +72,7 @@ def test_patterns_are_drawn_for_the_first_prompt_with_its_tokens_as_text(client,
         np.testing.assert_allclose(axes.images[0].get_array().compressed(), weights)
     spelled = patterns.filter(row=0, layer=0, head=0)["token"]
     assert len(spelled) == tokens.count
-    assert names(drawn[0].get_xticklabels()) == [f"{token} {position}" for position, token in enumerate(spelled)]
+    assert names(drawn[0].get_xticklabels()) == [f"{position}: {token}" for position, token in enumerate(spelled)]
 
     first, second = maps(sl.plot(patterns.filter(layer=1, head=2), by="case"))
     assert first.images[0].get_array().shape != second.images[0].get_array().shape
@@ -86,7 +86,7 @@ def test_one_attending_token_gives_a_row_for_each_head(client):
     spelled = client.attention(TEXTS[:1], layers=[0], heads=[0], positions="all")["token"]
     for position, token in table.filter(row=0).select("top_position", "top_token").rows():
         assert token == spelled[position]
-        assert f"{token} {position}" in names(axes.get_xticklabels())
+        assert f"{position}: {token}" in names(axes.get_xticklabels())
 
 
 def test_the_mean_effects_sum_to_the_mean_difference_though_only_one_prompt_is_steered(client):

@@ -250,3 +250,13 @@ def test_the_exact_rows_of_another_job_are_never_read_with_a_folders_estimates(c
         estimate("ours", YES_NO)
     shutil.rmtree(tmp_path / "ours/_verified-3")
     assert len(estimate("ours", YES_NO).filter(run="patched")) == 3
+
+
+def test_a_circuit_warns_of_unlikely_choices_and_of_a_check_on_its_own_pairs(client):
+    pair = [ids(PROMPT)], [ids(SOURCE)], YES_NO
+    with pytest.warns(sl.LowMassWarning, match="the choices hold only"):
+        found = client.circuit(*pair, method="gradient", sizes=[5])
+    with pytest.warns(UserWarning, match="was run on these very pairs"):
+        client.circuit(*pair, edges=found)
+    with pytest.raises(sl.SteerlineError, match="a circuit has its own"):
+        sl.plot(found)

@@ -25,6 +25,8 @@ def print_summary(summary: Summary, manifest: Manifest, most_effects: int | None
         table = table.drop("measure")
     if summary.kind == "sweep" and table["kl"].is_not_null().any():
         echo("The kl is of the one token after the prompt. For a steer's cost as it generates, run loss on its texts.")
+    if summary.kind == "patch" and manifest.request.get("values"):
+        echo("A patch's effect is in the first choice's log-odds. The values give only the table's column `expected`.")
     if summary.kind == "patch" and has_estimates(table):
         echo(str(Agreement.of(table)))
     if summary.kind == "patterns":

@@ -84,4 +84,5 @@ def _draw_faithfulness(axes: Axes, circuit: "Circuit", drawn: int) -> None:
     axes.annotate(mark, (1, 0.08), xycoords="axes fraction", ha="right", color=_MARK)
     pairs = f"{circuit.pairs:,} pair{'s' if circuit.pairs > 1 else ''}"
     where = f"the {pairs} that chose the edges" if circuit.is_scored_on_its_pairs else f"{pairs}, with the edges given"
-    axes.set_title(f"Faithfulness, with 95% intervals\non {where}", loc="left", fontsize=10)
+    intervals = ", with 95% intervals" if circuit.pairs > 1 else ""
+    axes.set_title(f"Faithfulness{intervals}\non {where}", loc="left", fontsize=10)

@@ -16,7 +16,13 @@ Kind = Literal[
     "score", "sweep", "dump", "generate", "loss", "patch", "attention", "logit_attribution", "edges", "faithfulness"
 ]
 # A message names these fields, since their values would tell a user nothing.
-_NAMES_OF_OPAQUE_FIELDS = {"input_hash": "prompts or labels", "vectors_hash": "vectors", "skipped": "skipped rows"}
+_NAMES_OF_OPAQUE_FIELDS = {
+    "input_hash": "prompts or labels",
+    "vectors_hash": "vectors",
+    "cells": "cells",
+    "points": "points",
+    "skipped": "skipped rows",
+}
 
 
 class Manifest(pydantic.BaseModel, frozen=True):

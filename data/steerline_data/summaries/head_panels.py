@@ -53,7 +53,7 @@ def of_patterns(table: pl.DataFrame, rows: pl.LazyFrame) -> list[list[Panel]]:
     positions = list(attending["position"])
     tops = of_prompt.select("top_position", "top_token").unique().collect()
     spelled = dict(tops.iter_rows()) | dict(attending.iter_rows())  # the table has no text for the other tokens
-    key_names = [f"{spelled.get(position, '')} {position}" for position in range(positions[-1] + 1)]
+    key_names = [f"{position}: {spelled.get(position, '')}" for position in range(positions[-1] + 1)]
 
     most = _MOST_HEADS if len(positions) == 1 else _MOST_PATTERNS
     heads = table.sort("top_weight", descending=True, maintain_order=True).select("layer", "head").head(most)

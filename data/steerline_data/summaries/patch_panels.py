@@ -3,6 +3,7 @@
 import polars as pl
 from matplotlib.axes import Axes
 
+from steerline_data.sites import KV_SITES
 from steerline_data.summaries import charts
 from steerline_data.summaries.agreement import Agreement, has_estimates
 from steerline_data.summaries.charts import BLUE, MapRows, Panel
@@ -33,7 +34,8 @@ def _effects(table: pl.DataFrame) -> Panel:
         rows = MapRows(table["cell"], "set of heads") if "cell" in table.columns else None
         return charts.heat_map(table, _token_name(table), _TOKENS, "effect", measure, rows=rows)
     if "head" in table.columns:
-        return charts.heat_map(table, pl.col("head").cast(pl.String), "head", "effect", measure)
+        kind = "key-value head" if table["site"][0] in KV_SITES else "head"
+        return charts.heat_map(table, pl.col("head").cast(pl.String), kind, "effect", measure)
     if "layer" in table.columns:
         return charts.lines(table, "layer", "effect", measure)
     names = list(table["cell"]) if "cell" in table.columns else ["patched"]

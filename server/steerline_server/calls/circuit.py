@@ -15,7 +15,9 @@ from steerline_data.specs import CircuitSpec, EdgeScoresSpec, FaithfulnessSpec
 from steerline_server.calls.common import Backend, NextRows, Request
 from steerline_server.calls.pairs import check_can_differentiate, check_pairs, run_pairs
 from steerline_server.calls.prompts import CheckedPrompt, key_columns
+from steerline_server.calls.score import Scores, low_mass_warning
 from steerline_server.engines.edge_graph import EdgeGraph
+from steerline_server.engines.outputs import Output
 from steerline_server.engines.readouts.attribution import (
     CircuitMeasures,
     Circuits,
@@ -55,9 +57,15 @@ async def faithfulness(
     make_readout = partial(RunCircuits, circuits=Circuits(edges, spec.sizes))
     prompts, readouts = await asyncio.to_thread(_checked, backend, spec, request, make_readout)
     count = len(spec.sizes)
+    warned = False
     async with aclosing(run_pairs(backend, prompts, readouts, usage)) as outputs:
         async for place, output in outputs:
             measures = output.of(CircuitMeasures)
+            own_run = Output((measures.own_scores,))
+            scores = Scores.of(prompts[place], own_run)
+            if not warned and (warning := low_mass_warning(backend, prompts[place], own_run, scores)):
+                warned = True
+                yield NextRows(None, place, warning)
             columns = {
                 **key_columns([prompts[place]], count),
                 "edges": list(spec.sizes),

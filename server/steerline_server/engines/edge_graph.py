@@ -79,7 +79,9 @@ class EdgeGraph:
             candidates = edges_into.get((edge.target, edge.input), range(0))
             writer = writer_numbers.get(edge.source)
             if writer is None or writer >= len(candidates):
-                raise SteerlineError(f"this model has no edge {_described(edge)}; was it found on another model?")
+                raise SteerlineError(
+                    f"this model has no edge {_described(edge)}; an edge runs from one of its nodes to a later one"
+                )
             if candidates[writer] in numbers:
                 raise SteerlineError(f"the edge {_described(edge)} is listed twice")
             numbers[candidates[writer]] = edge

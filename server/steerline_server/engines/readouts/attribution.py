@@ -195,6 +195,7 @@ class CircuitMeasures(Result):
     prompt: float  # the measure in the prompt's own run
     source: float
     circuits: NDArray[np.float32]  # the measure in each circuit's run
+    own_scores: ChoiceLogprobs  # of the prompt's own run
 
     def is_finite(self) -> bool:
         return bool(np.isfinite([self.prompt, self.source]).all() and np.isfinite(self.circuits).all())

@@ -44,8 +44,9 @@ def run_circuits(circuits: Circuits, pairs: PairPass, graph: EdgeGraph, blocks: 
     prompt_measures = prompts.measure.of(own_final).tolist()
     source_measures = sources.measure.of(source_final).tolist()
     circuit_measures = torch.stack(by_circuit, 1).cpu().numpy()
-    by_pair = zip(prompt_measures, source_measures, circuit_measures, strict=True)
-    return [CircuitMeasures(prompt, source, circuits) for prompt, source, circuits in by_pair]
+    own_scores = prompts.measure.choice_logprobs(own_final)
+    by_pair = zip(prompt_measures, source_measures, circuit_measures, own_scores, strict=True)
+    return [CircuitMeasures(prompt, source, circuits, scores) for prompt, source, circuits, scores in by_pair]
 
 
 class _Circuit:
