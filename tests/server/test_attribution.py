@@ -36,6 +36,7 @@ from support.attribution_reference import direct_effects, estimated_changes
 from support.edge_reference import PairGraphs
 from support.in_process import InProcess, reference_logprobs
 from support.peculiarities import IGNORED
+from support.quantising import save_quantised
 from support.random_saes import random_sae
 from support.reference import Reference
 
@@ -45,7 +46,7 @@ SHORT = (PROMPT[:5], (41, *PROMPT[1:5]))  # a pair that shares its prompt's star
 TOKENS = ((9,), (10,), (11,))
 WORDS = ((9,), (10, 11, 12), (10, 13), (14, 15))
 PLAIN = ["falcon", "phi3-longrope", "llama4", "gemma4", "lfm2", "minimax", "mamba", "jamba", "qwen3_next"]
-HALF = {"tolerance": 0.1}
+COARSE = {"tolerance": 0.1}  # for half precision and 8 bits
 
 
 def assert_close(ours, expected, tolerance=2e-4):
@@ -269,7 +270,7 @@ def assert_all_equal(served, reference, tolerance=2e-4):
 @pytest.mark.parametrize("half", ["bfloat16", "float16"])
 @pytest.mark.parametrize("name", ["gemma3", "gpt2", "falcon"])
 def test_half_precision_gives_the_same_within_its_rounding(name, half, tiny_model, vectors):
-    assert_all_equal(InProcess(tiny_model(name), vectors, half), Reference(tiny_model(name)), **HALF)
+    assert_all_equal(InProcess(tiny_model(name), vectors, half), Reference(tiny_model(name)), **COARSE)
 
 
 @pytest.mark.parametrize("products", ["onednn", "torch-linear"])
@@ -288,6 +289,22 @@ def test_weights_that_stay_in_half_precision_give_the_same(name, tiny_model, vec
     tiny.save(name, tmp_path)
     Reference(tmp_path).model.bfloat16().save_pretrained(tmp_path)
     assert_all_equal(InProcess(tmp_path, vectors, device="cpu"), Reference(tmp_path))
+
+
+def test_a_model_in_4_bits_gives_what_its_own_weights_do(tiny_model, vectors, tmp_path, monkeypatch):
+    reference = save_quantised(tiny_model("qwen2"), tmp_path, bits=4)
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
+    served = InProcess(tmp_path, vectors)
+    served.info.require("edges")
+    assert_all_equal(served, reference)
+
+
+def test_a_model_in_8_bits_does_within_the_rounding_of_its_layers_inputs(tiny_model, vectors, tmp_path):
+    reference = save_quantised(tiny_model("qwen2"), tmp_path, bits=8)
+    served = InProcess(tmp_path, vectors)
+    assert_direct_effects_equal(served, reference, **COARSE)
+    assert_estimates_equal(served, reference, "mlp_out", steers=[sl.Steer("b", [1], site="mlp_out")], **COARSE)
+    assert_circuits_equal(served, reference, **COARSE)
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "falcon"])

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import shutil
 import threading
 from contextlib import aclosing
 from types import SimpleNamespace
@@ -10,7 +9,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-import transformers as tf
 
 import steerline as sl
 from steerline_server.engines.edits.edit import CaseList
@@ -29,6 +27,7 @@ from support.checkpoints import save_adapter
 from support.in_process import InProcess
 from support.kernels import dtype, kernels  # noqa: F401
 from support.peculiarities import IGNORED
+from support.quantising import save_quantised
 from support.reference import Reference
 
 RANDOM = np.random.default_rng(0)
@@ -143,20 +142,8 @@ def test_a_packed_layer_passes_the_gradient_back_through_its_panels(layer_count,
 def test_a_model_quantised_with_bitsandbytes_has_its_own_weights_gradients_or_is_refused(
     name, bits, on_bfloat16_units, tiny_model, vectors, tmp_path, monkeypatch
 ):
-    bitsandbytes = pytest.importorskip("bitsandbytes")  # which `make gpu-check` does not need
-    shutil.copytree(tiny_model(name), tmp_path, dirs_exist_ok=True)
-    settings = tf.BitsAndBytesConfig(load_in_8bit=bits == 8, load_in_4bit=bits == 4)
-    model = tf.AutoModelForCausalLM.from_pretrained(tiny_model(name), quantization_config=settings, device_map="cpu")
-    model.save_pretrained(tmp_path)
-    reference = Reference(tiny_model(name))
-    for path, weight in model.named_parameters():
-        if weight.dtype == torch.uint8:
-            reference.model.get_parameter(path).data = bitsandbytes.functional.dequantize_4bit(
-                weight.data, weight.quant_state
-            )
-        elif weight.dtype == torch.int8:
-            reference.model.get_parameter(path).data = weight.data * weight.SCB[:, None] / 127
-    if on_bfloat16_units and not bitsandbytes.functional.has_avx512bf16():
+    reference = save_quantised(tiny_model(name), tmp_path, bits)
+    if on_bfloat16_units and not pytest.importorskip("bitsandbytes.functional").has_avx512bf16():
         pytest.skip("this CPU has no bfloat16 units")
     monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: on_bfloat16_units)
     served = InProcess(tmp_path, vectors)

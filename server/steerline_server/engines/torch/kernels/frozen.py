@@ -18,7 +18,7 @@ class _FrozenProduct(torch.autograd.Function):
     @staticmethod
     def forward(context: _Context, x: torch.Tensor, product: Product, transposed: Product) -> torch.Tensor:
         context.transposed = transposed
-        return product(x.detach()).detach()  # or, were it a view, no hook could change it in place
+        return product(x.detach())
 
     @staticmethod
     def backward(context: _Context, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:

@@ -80,8 +80,8 @@ def _on_input(callback: StatesCallback, component: Component, module: object, ar
     states, *other_args = args
     if component == "resid_pre":  # also the output of the block before, which an edit here must leave as it is
         states = states.to(torch.float32, copy=True)
-    elif component != "resid_mid" and states.requires_grad:  # autograd may need it as it was, as it does ReLU's output
-        states = states.clone()
+    elif component != "resid_mid":
+        states = _free_to_change(states)
     return _called_on_rows(callback, states), *other_args
 
 
@@ -89,9 +89,14 @@ def _on_output(
     callback: StatesCallback, module: object, args: object, output: torch.Tensor | StatesFirst
 ) -> torch.Tensor | StatesFirst:
     if isinstance(output, torch.Tensor):
-        return _called_on_rows(callback, output)
+        return _called_on_rows(callback, _free_to_change(output))
     states, *other_outputs = output
-    return _called_on_rows(callback, states), *other_outputs
+    return _called_on_rows(callback, _free_to_change(states)), *other_outputs
+
+
+def _free_to_change(states: torch.Tensor) -> torch.Tensor:
+    """Returns a copy under autograd, which needs ReLU's output as it was, and lets no custom function's view change."""
+    return states.clone() if states.requires_grad else states
 
 
 def _called_on_rows(callback: StatesCallback, states: torch.Tensor) -> torch.Tensor:
