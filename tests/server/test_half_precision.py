@@ -10,6 +10,7 @@ from conformance.half_precision import PROMPTS, HalfPrecisionConformance, assert
 from conformance.scores import Served
 from steerline_server.engines.readouts.choices import ChoiceLogprobs
 from steerline_server.engines.readouts.states import StateValues
+from steerline_server.engines.torch.kernels.tensor_cores import product_of_float32
 from steerline_server.engines.torch.readouts.head import all_float32_logits
 from support.forked import forked_client
 from support.in_process import InProcess, reference_logprobs
@@ -73,8 +74,10 @@ def test_a_model_whose_blocks_cannot_take_a_float32_stream_keeps_its_own(tiny_mo
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("bias", [False, True])
-def test_a_half_precision_head_rounds_neither_its_input_nor_its_logits(dtype, bias):
+def test_a_half_precision_head_rounds_neither_its_input_nor_its_logits(dtype, bias, monkeypatch):
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cpu":  # which has no product of half precision into float32
+        monkeypatch.setattr(torch, "mm", lambda left, right, out_dtype: left.to(out_dtype) @ right.to(out_dtype))
     torch.manual_seed(0)
     head = torch.nn.Linear(4096, 1501, bias, device, dtype).requires_grad_(False)
     states = torch.randn(1, 37, 4096, device=device)
@@ -87,4 +90,5 @@ def test_a_half_precision_head_rounds_neither_its_input_nor_its_logits(dtype, bi
         return (logits - in_float64(states)).norm() / in_float64(states).norm()
 
     assert error(all_float32_logits(head, states)) < 1e-5
+    assert error(product_of_float32(states, head)) < 1e-5
     assert error(in_float64(states.to(dtype))) > 3e-5
