@@ -14,7 +14,6 @@ from steerline.portable.new_folder import check_new_folder, new_folder
 from steerline.records import Info
 from steerline.runner import sinks
 from steerline.runner.block import PromptBlock
-from steerline.runner.encodings import Encodings
 from steerline.runner.in_flight import Advance, run_pieces
 from steerline.runner.runner import Runner
 from steerline.runner.task import Task
@@ -72,7 +71,7 @@ class CircuitSearch:
         edges = self.given_edges
         if edges is None:
             edges = await _ranked_edges(replace(task, progress=begin_stage(on_stage, "Scoring edges")))
-        measuring = _with_spec(task, self._faithfulness_spec(edges))
+        measuring = task.with_spec(self._faithfulness_spec(edges))
         tables = await sinks.to_memory(replace(measuring, progress=begin_stage(on_stage, "Running circuits")))
 
         circuit = Circuit(edges, to_frame(tables["faithfulness"]), self._description(task))
@@ -149,13 +148,6 @@ async def _ranked_edges(task: Task[RunSpec]) -> pl.DataFrame:
     calls = [rows for rows, _ in task.batches(task.rows)]
     await run_pieces(task, calls, add_a_call, rows_done=len(task.skipped))
     return scores.ranked()
-
-
-def _with_spec(checked: Task[RunSpec], spec: FaithfulnessSpec) -> Task[RunSpec]:
-    """Returns a task of the same pairs, which keeps their tokens. The two specs must tokenise alike."""
-    assert checked.encodings
-    encodings = Encodings(spec, checked.block, checked.encodings.of_rows(checked.rows))
-    return replace(checked, spec=spec, encodings=encodings)
 
 
 def _save(circuit: Circuit, out: Path) -> None:

@@ -381,6 +381,13 @@ class AttentionSpec(Spec):
     keys: PositionsText | None = None  # with these, each row's weights on them are summed
     steers: SteerList = ()
 
+    def positions_and_keys(self) -> list[Positions]:
+        """Returns the positions that attend and then, if it has any, the keys."""
+        attending = parse_positions(self.positions)
+        if not self.keys:
+            return [attending]
+        return [attending, parse_positions(self.keys)]
+
     def describe(self, layers: int) -> dict[str, object]:
         return {
             "layers": model_layers(self.layers, layers),

@@ -17,7 +17,7 @@ from steerline_data.errors import SteerlineError, error_context
 from steerline_data.generating import Monitor
 from steerline_data.model_records import model_record, same_family
 from steerline_data.patching import Tokenised, align, check_equally_long
-from steerline_data.positions import OWN_REPLY, Positions, Spans, parse_positions
+from steerline_data.positions import OWN_REPLY, Positions, Spans
 from steerline_data.prompt import Prompt
 from steerline_data.prompted_size import MOST_PROMPTED_BYTES
 from steerline_data.readers.vectors.gguf_files import MODEL_HINT
@@ -299,8 +299,8 @@ def _check_row(spec: RunSpec, steered: set[Positions], prompt: Prompt, tokens: p
             return  # positions are then chosen in each piece
         spec.parsed_positions().bound(_spans(tokens)).check(tokens.count)
     elif isinstance(spec, AttentionSpec):
-        for chosen in filter(None, (spec.positions, spec.keys)):
-            parse_positions(chosen).bound(_spans(tokens)).check(tokens.count)
+        for positions_read in spec.positions_and_keys():
+            positions_read.bound(_spans(tokens)).check(tokens.count)
     elif not prompt.choices and not spec.choices:
         raise SteerlineError("it has no choices; give some for the call, or for each prompt")
     _check_values(choices_of(spec), values_of(spec), prompt)

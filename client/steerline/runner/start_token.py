@@ -96,7 +96,7 @@ def _positions_of(spec: Spec, steers: Sequence[Steer]) -> list[Positions]:
     if isinstance(spec, CaptureSpec):
         positions.append(spec.parsed_positions())
     elif isinstance(spec, AttentionSpec):
-        positions += [parse_positions(chosen) for chosen in (spec.positions, spec.keys) if chosen]
+        positions += spec.positions_and_keys()
     elif isinstance(spec, LossSpec):
         positions.append(parse_positions(spec.on))
     elif isinstance(spec, PatchSpec) and spec.positions:

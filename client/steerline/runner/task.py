@@ -9,7 +9,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import pyarrow as pa
 
@@ -36,6 +36,7 @@ from steerline_data.specs import (
     CaptureSpec,
     CasesSpec,
     GenerateSpec,
+    RunSpec,
     Spec,
     TokenizeSpec,
     cases_in,
@@ -131,6 +132,12 @@ class Task(Generic[S]):
     @property
     def rows(self) -> range:
         return self.block.rows
+
+    def with_spec(self, spec: RunSpec) -> "Task[RunSpec]":
+        """Returns a task of the same prompts that keeps their check and tokens. The two specs must tokenise alike."""
+        tokens = self.encodings.of_rows(self.rows) if self.encodings else {}
+        same_prompts = cast("Task[RunSpec]", self)
+        return replace(same_prompts, spec=spec, encodings=Encodings(spec, self.block, tokens))
 
     def manifest(self, kind: Kind) -> Manifest:
         """Returns the manifest of a new folder. A streamed job's says nothing yet of its input."""

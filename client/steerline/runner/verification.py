@@ -13,7 +13,6 @@ from pydantic import ConfigDict, TypeAdapter
 
 from steerline.runner import sinks
 from steerline.runner.corpus import Corpus
-from steerline.runner.encodings import Encodings
 from steerline.runner.folders import Fill, FolderJob, Stores, fill_folders
 from steerline.runner.task import OnProgress, Task
 from steerline.staged_progress import OnStage
@@ -100,8 +99,7 @@ class Verification:
         """Returns the task that runs these points. It takes over the first stage's check and tokens."""
         assert isinstance(task.spec, PatchSpec)
         spec = replace(task.spec, method="exact", points=points)
-        tokens = task.encodings.of_rows(task.rows) if task.encodings else {}
-        return self._in_stage(replace(task, spec=spec, encodings=Encodings(spec, task.block, tokens)), VERIFYING)
+        return self._in_stage(task.with_spec(spec), VERIFYING)
 
     def _in_stage(self, task: Task[RunSpec], stage: str) -> Task[RunSpec]:
         return replace(task, progress=partial(self.on_stage, stage) if self.on_stage else None)

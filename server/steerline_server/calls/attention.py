@@ -21,7 +21,8 @@ from steerline_server.calls.prompts import CheckedPrompt, check_prompts, key_col
 from steerline_server.engines.base import ModelInfo
 from steerline_server.engines.edits.edit import CaseList
 from steerline_server.engines.items import Item
-from steerline_server.engines.readouts.attention import WEIGHT_BYTES, AttentionRows, AttentionWeights
+from steerline_server.engines.readouts.attention import AttentionRows, AttentionWeights
+from steerline_server.engines.readouts.base import FLOAT32_BYTES
 from steerline_server.limits import OverLimit
 from steerline_server.scheduling.chunks import Usage
 
@@ -108,13 +109,13 @@ def _check_size(backend: Backend, readout: AttentionRows) -> None:
     weights_of_a_head = len(readout.positions)
     if readout.keys is None:
         weights_of_a_head = sum(position + 1 for position in readout.positions)
-    size = WEIGHT_BYTES * len(readout.layers) * len(readout.heads) * weights_of_a_head
+    size = FLOAT32_BYTES * len(readout.layers) * len(readout.heads) * weights_of_a_head
     backend.limits.check("capture_bytes", size, "bytes of weights", "read fewer layers, heads or positions, give keys")
 
 
 def _within(readout: AttentionRows, most_bytes: int) -> Iterator[AttentionRows]:
     """Cuts the readout by its positions and, if even one position is too large, by its layers too."""
-    layer_bytes = WEIGHT_BYTES * len(readout.heads) * readout.row_width  # of one position
+    layer_bytes = FLOAT32_BYTES * len(readout.heads) * readout.row_width  # of one position
     layers_at_once = max(most_bytes // layer_bytes, 1)
     positions_at_once = max(layers_at_once // len(readout.layers), 1)
     for first_position in range(0, len(readout.positions), positions_at_once):

@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steerline_data.sites import Site
-from steerline_server.engines.readouts.base import LongResult, Readout
+from steerline_server.engines.readouts.base import FLOAT32_BYTES, LongResult, Readout
 
-WEIGHT_BYTES = 4
 _TABLE_ROW_BYTES = 56  # of a table's columns beside the weights
 
 
@@ -37,7 +36,7 @@ class AttentionRows(Readout):
 
     @property
     def case_bytes(self) -> int:
-        return WEIGHT_BYTES * len(self.positions) * len(self.layers) * len(self.heads) * self.row_width
+        return FLOAT32_BYTES * len(self.positions) * len(self.layers) * len(self.heads) * self.row_width
 
 
 @dataclass(frozen=True, slots=True)

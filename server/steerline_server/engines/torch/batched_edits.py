@@ -8,7 +8,7 @@ For an operator of rank one, the shift is a multiple of the direction, and the t
 computes its shift here.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple, cast
 
@@ -16,7 +16,8 @@ import numpy as np
 import torch
 
 from steerline_server.engines.edits.arithmetic import add, effect_tables, only_adds, rounded, steer
-from steerline_server.engines.edits.edit import Edit
+from steerline_server.engines.edits.coverage import cover
+from steerline_server.engines.edits.edit import Case, Edit
 from steerline_server.engines.edits.operators import Feature, Patch, Subspace
 from steerline_server.engines.planner.indices import Entries, Places, Positions
 from steerline_server.engines.torch.copies import upload
@@ -122,6 +123,23 @@ class BatchedEdits:
             new_states.append(state.reshape(self._vectors_per_row, -1)[its_head])
         on_the_device = upload(np.array(new_states), device)
         return lambda _, run: on_the_device[run]
+
+
+class EditOnRun(NamedTuple):
+    place: int  # of the edit in its case
+    positions: range  # which are all edited alike
+    applied: BatchedEdits
+
+
+def edits_of_sequence(
+    case: Case, prompt_length: int, fed: range, first_place: int, sites: ModelSites, device: torch.device
+) -> Iterator[EditOnRun]:
+    """Yields a case's edits, in order, for a sequence whose positions `fed` lie in turn from `first_place` on."""
+    for run, covering in cover(case, prompt_length).runs(fed.start, fed.stop):
+        positions = np.array(run)
+        targets = EditTargets(first_place + positions - fed.start, positions, edit=np.zeros_like(positions))
+        for place in covering:
+            yield EditOnRun(place, run, BatchedEdits([case[place]], targets, sites, device))
 
 
 def _only_head(edit: Edit) -> int:

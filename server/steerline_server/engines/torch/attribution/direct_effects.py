@@ -56,7 +56,13 @@ class DirectEffectsReader(Reader[LogitAttribution]):
         mlps = torch.stack(mlps_by_layer, 1)  # [prompts, layers]
         whole = effect(final) + constant
         rest = whole - embedding - heads.sum((1, 2)) - mlps.sum(1) - biases
-        embedding, heads, mlps, biases, rest = (part.cpu() for part in (embedding, heads, mlps, biases, rest))
+
+        # Each comes back from the device once, for all prompts.
+        embedding = embedding.cpu()
+        heads = heads.cpu()
+        mlps = mlps.cpu()
+        biases = biases.cpu()
+        rest = rest.cpu()
         return [
             DirectEffects(
                 embedding=embedding[prompt].item(),

@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Literal, NamedTuple
 
-import numpy as np
 import torch
 
 from steerline_data.sites import Component, Site
@@ -14,7 +13,7 @@ from steerline_server.engines.edits.coverage import cover
 from steerline_server.engines.edits.edit import Case
 from steerline_server.engines.readouts.attribution import ScoredPrompt
 from steerline_server.engines.tokens import Ids
-from steerline_server.engines.torch.batched_edits import BatchedEdits, EditTargets
+from steerline_server.engines.torch.batched_edits import BatchedEdits, edits_of_sequence
 from steerline_server.engines.torch.gradients.rows import TextRows
 from steerline_server.engines.torch.models.sites import ModelSites, StatesCallback
 
@@ -62,12 +61,10 @@ class TextHooks:
         self._sites = sites
         self._edits: dict[Site, list[BatchedEdits]] = defaultdict(list)
         for number, (text, run) in enumerate(zip(texts, rows.runs, strict=True)):
-            for edited, covering in cover(text.case, text.prompt_length).runs(run.start, run.stop):
-                positions = np.array(edited)
-                targets = EditTargets(positions + rows.row(number, 0), positions, edit=np.zeros_like(positions))
-                for place in covering:
-                    edit = text.case[place]
-                    self._edits[edit.site.whole].append(BatchedEdits([edit], targets, sites, rows.device))
+            first_row = rows.row(number, run.start)
+            for edit in edits_of_sequence(text.case, text.prompt_length, run, first_row, sites, rows.device):
+                site = text.case[edit.place].site
+                self._edits[site.whole].append(edit.applied)
 
     @contextmanager
     def attached(self, layer: int, callbacks: Callbacks, before_steers: StatesCallback | None = None) -> Iterator[None]:

@@ -39,7 +39,12 @@ class QkvLayout(NamedTuple):
 
     def projection(self, block: torch.nn.Module, component: Component) -> Projection:
         layout = self._as_it_is_in(block)
-        return Projection(layout._module(block, component), lambda of: layout._part(component, of).flatten(-3, -2))
+
+        def heads_of(outputs: torch.Tensor) -> torch.Tensor:
+            by_group = layout._part(component, outputs)
+            return by_group.flatten(-3, -2)
+
+        return Projection(layout._module(block, component), heads_of)
 
     def attach(
         self, block: torch.nn.Module, component: Component, callback: Callable[[torch.Tensor], None]

@@ -6,16 +6,14 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from transformers import PreTrainedModel
 
 from steerline_data.errors import SteerlineError
 from steerline_data.sites import Site
-from steerline_server.engines.edits.coverage import cover
 from steerline_server.engines.edits.edit import Case
 from steerline_server.engines.planner.indices import Places, Positions
-from steerline_server.engines.torch.batched_edits import BatchedEdits, EditTargets
+from steerline_server.engines.torch.batched_edits import BatchedEdits, edits_of_sequence
 from steerline_server.engines.torch.models.architectures import decoder_blocks
 from steerline_server.engines.torch.models.sites import ModelSites
 from steerline_server.engines.torch.readouts.reader import TakeStates
@@ -66,15 +64,13 @@ class PlainHooks:
 
     def _add_edits(self, sequence: int) -> None:
         fed = self._batch[sequence]
-        for run, covering in cover(fed.case, fed.prompt_length).runs(fed.positions.start, fed.positions.stop):
-            positions = np.array(run)
-            targets = EditTargets(self._places(sequence, positions), positions, edit=np.zeros_like(positions))
-            for place in covering:
-                edit = fed.case[place]
-                applied = BatchedEdits([edit], targets, self._sites, self._device)
-                self._hooks[edit.site.whole].edits.append(applied)
-                if run.stop == fed.positions.stop:
-                    self._on_last_position[sequence][place] = applied
+        first_place = sequence * self._padded_width
+        edits = edits_of_sequence(fed.case, fed.prompt_length, fed.positions, first_place, self._sites, self._device)
+        for edit in edits:
+            site = fed.case[edit.place].site
+            self._hooks[site.whole].edits.append(edit.applied)
+            if edit.positions.stop == fed.positions.stop:
+                self._on_last_position[sequence][edit.place] = edit.applied
 
     def _run_hook(self, hook: SiteHook, states: torch.Tensor) -> None:
         tokens = len(self._batch) * self._padded_width
