@@ -35,6 +35,7 @@ class Info:
     saes_with_bos: list[str]
     sae_features: dict[str, int]  # how many features each of `saes` has
     adds_bos: bool
+    has_chat_template: bool
     pad_tokens: list[int]  # the tokens with which a batch may be padded: the pad, end and unknown tokens
     cache: dict[str, int] = field(compare=False)
 

@@ -209,6 +209,7 @@ def info_from_wire(message: pb.InfoResponse) -> Info:
         saes_with_bos=list(message.saes_with_bos),
         sae_features=dict(message.sae_features),
         adds_bos=message.adds_bos,
+        has_chat_template=message.has_chat_template,
         pad_tokens=list(message.pad_tokens),
         cache={field.name: 0 for field in pb.CacheInfo.DESCRIPTOR.fields} | set_fields(message.cache),
     )

@@ -6,6 +6,7 @@ from steerline_data.errors import SteerlineError
 
 _MODULES = {
     "server": ("torch", "transformers", "grpc_health", "grpc_reflection", "prometheus_client", "psutil", "uvicorn"),
+    "play": ("nicegui", "fastapi", "uvicorn"),
     "vllm": ("vllm",),
     "ray": ("ray",),
 }

@@ -25,11 +25,11 @@ from steerline_data.field_types import (
     SiteName,
     not_a_float32,
 )
-from steerline_data.layers import model_layers
+from steerline_data.layers import format_layers, model_layers
 from steerline_data.positions import Positions, parse_positions
 from steerline_data.sae import name_of
 from steerline_data.sites import DEFAULT_SITE, check_heads, described_site
-from steerline_data.validation import checked_as, list_of, one_of, record, refusal, such_that
+from steerline_data.validation import checked_as, given_fields, list_of, one_of, record, refusal, such_that
 
 OPS = ("add", "project_out", "clamp", "replace", "zero")
 SCALES = ("absolute", "relative")
@@ -143,6 +143,18 @@ class Steer:
             **action,
             **described_site(self.site, self.heads),
         }
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns the fields that are not at their defaults, as `Steer(**fields)` and, in JSON, `--steer` take them.
+
+        Layers are in their short form, such as "3,5-9", and an SAE goes by its name.
+        """
+        given = given_fields(self)
+        if isinstance(self.layers, tuple):
+            given["layers"] = format_layers(self.layers)
+        if self.sae is not None:
+            given["sae"] = self.sae_name
+        return given
 
     @classmethod
     def from_json(cls, text: str) -> "Steer":

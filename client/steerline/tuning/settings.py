@@ -7,8 +7,8 @@ from steerline.records import Info
 from steerline.tuning.questions import Questions
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.trait import Trait
-from steerline_data.tuned.description import given_fields
 from steerline_data.tuning import METHODS, TuneSpec
+from steerline_data.validation import given_fields
 
 if TYPE_CHECKING:
     from steerline.async_client import AsyncClient

@@ -1,6 +1,5 @@
 """The names of a tuned folder's files, and its description. A server reads these, so polars stays out of here."""
 
-import dataclasses
 import hashlib
 import json
 import warnings
@@ -14,7 +13,6 @@ import pydantic
 from steerline_data.errors import SteerlineError, check_format, error_context
 from steerline_data.files import atomic_write
 from steerline_data.steer import Steer, steer_from_fields
-from steerline_data.trait import Trait
 from steerline_data.vectors import Vectors
 
 FORMAT = 1
@@ -123,16 +121,6 @@ def checked_file(folder: Path, name: str, description: Description) -> Path:
 
 def file_hash(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
-
-
-def given_fields(record: Steer | Trait) -> dict[str, object]:
-    """Returns the fields that differ from their defaults, which are enough to make the record again."""
-    given = {}
-    for field in dataclasses.fields(record):
-        value = getattr(record, field.name)
-        if value != field.default:
-            given[field.name] = value
-    return given
 
 
 def _damaged(path: Path, cause: str) -> SteerlineError:

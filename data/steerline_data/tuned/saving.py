@@ -21,10 +21,10 @@ from steerline_data.tuned.description import (
     VECTORS,
     Description,
     file_hash,
-    given_fields,
     write_description,
 )
 from steerline_data.tuned.text import replies_page
+from steerline_data.validation import given_fields
 
 if TYPE_CHECKING:
     from steerline_data.tuned.record import Tuned

@@ -13,7 +13,8 @@ from rich.text import Text
 from steerline_data.display import visible
 from steerline_data.layers import format_layers
 from steerline_data.steer import Steer
-from steerline_data.tuned.description import Outcome, given_fields
+from steerline_data.tuned.description import Outcome
+from steerline_data.validation import given_fields
 
 if TYPE_CHECKING:
     from steerline_data.tuned.record import Tuned
@@ -24,9 +25,21 @@ VERDICTS: Mapping[Outcome, str] = {
     "cannot act": "the model cannot act it when told to",
     "judge cannot tell": "no verdict, since the judge cannot tell",
 }
+HELD_OUT_CAPTION = "On held-out questions, with 95% intervals"
+ABOUT_THE_LEAD = "The lead counts the trait only in fluent replies."
 _WIDTH = 100  # columns
 _LONGEST_SHOWN = 240  # characters of a text, where it is printed
 _QUARTILES = (0.75, 0.5, 0.25)
+
+
+class Fact(NamedTuple):
+    label: str
+    text: str
+
+
+class TypicalReplies(NamedTuple):
+    caption: str
+    exchanges: list[pl.DataFrame]  # each has the replies to one question
 
 
 class _Reply(NamedTuple):
@@ -39,7 +52,12 @@ class _Reply(NamedTuple):
 
 def tuned_text(tuned: "Tuned") -> str:
     """Returns the verdict and its reason, the steer, the held-out table, and a few typical replies."""
-    return _rendered([*_findings(tuned), *_typical_replies(tuned.replies)])
+    paragraphs = _findings(tuned)
+    typical = typical_replies(tuned.replies)
+    if typical.exchanges:
+        paragraphs.append(Text(f"{typical.caption}."))
+        paragraphs += [_exchange(_replies(exchange), whole=False) for exchange in typical.exchanges]
+    return _rendered(paragraphs)
 
 
 def replies_page(tuned: "Tuned") -> str:
@@ -53,26 +71,29 @@ def replies_page(tuned: "Tuned") -> str:
 
 
 def _findings(tuned: "Tuned") -> list[RenderableType]:
-    verdict = _plain(f'"{_on_one_line(tuned.trait.description)}": {VERDICTS[tuned.outcome]}.\n{tuned.reason}')
-    if tuned.held_out.is_empty():
-        return [verdict, _facts(tuned)]
-    heading = Text("On held-out questions, with 95% intervals. The lead counts the trait only in fluent replies.")
-    return [verdict, _facts(tuned), heading, _held_out_table(tuned.held_out)]
+    labelled = _labelled_texts()
+    for fact in facts(tuned):
+        labelled.add_row(fact.label, _plain(fact.text))
+    findings: list[RenderableType] = [_plain(f"{verdict(tuned)}.\n{tuned.reason}"), labelled]
+    if not tuned.held_out.is_empty():
+        findings += [Text(f"{HELD_OUT_CAPTION}. {ABOUT_THE_LEAD}"), _held_out_table(tuned.held_out)]
+    return findings
 
 
-def _facts(tuned: "Tuned") -> Table:
+def verdict(tuned: "Tuned") -> str:
+    return f'"{_on_one_line(tuned.trait.description)}": {VERDICTS[tuned.outcome]}'
+
+
+def facts(tuned: "Tuned") -> list[Fact]:
+    """Returns the model, the judge, how much was tried, and the steers."""
     judge = tuned.judge
     if tuned.judge_auroc is not None:
         judge += f", with an AUROC of {tuned.judge_auroc:.2f} between told and untold replies"
-    facts = _labelled_texts()
-    facts.add_row("model", _plain(tuned.model))
-    facts.add_row("judge", _plain(judge))
+    found = [Fact("model", tuned.model), Fact("judge", judge)]
     if not tuned.trials.is_empty():
         generated = tuned.trials["trait"].count()  # one that was only screened has no trait
-        facts.add_row("trials", f"{len(tuned.trials)} screened, {generated} also tried by generating")
-    for steer in tuned.steers:
-        facts.add_row("steer" if tuned.works else "best try", _plain(_described(steer)))
-    return facts
+        found.append(Fact("trials", f"{len(tuned.trials)} screened, {generated} also tried by generating"))
+    return found + [Fact("steer" if tuned.works else "best try", _described(steer)) for steer in tuned.steers]
 
 
 def _described(steer: Steer) -> str:
@@ -84,54 +105,62 @@ def _described(steer: Steer) -> str:
     return ", ".join(f"{name} {value}" for name, value in shown.items())
 
 
+def held_out_in_words(held_out: pl.DataFrame) -> pl.DataFrame:
+    """Returns the held-out table with each measure and its interval as one text."""
+    rows = [
+        {
+            "case": row["case"],
+            "replies": row["replies"],
+            "trait": _estimate(row, "trait", ".2f"),
+            "fluency": _estimate(row, "fluency", ".2f"),
+            "KL": _estimate(row, "kl", ".2f"),
+            "the steer leads by": _estimate(row, "lead", "+.2f"),
+        }
+        for row in held_out.iter_rows(named=True)
+    ]
+    return pl.DataFrame(rows)
+
+
 def _held_out_table(held_out: pl.DataFrame) -> Table:
-    table = Table(
-        "case",
-        Column("replies", justify="right"),
-        "trait",
-        "fluency",
-        "KL",
-        "the steer leads by",
-        box=None,
-        pad_edge=False,
-    )
-    for row in held_out.iter_rows(named=True):
-        measures = [_estimate(row, measure, ".2f") for measure in ("trait", "fluency", "kl")]
-        table.add_row(_plain(row["case"]), str(row["replies"]), *measures, _estimate(row, "lead", "+.2f"))
+    in_words = held_out_in_words(held_out)
+    columns = [Column(name, justify="right" if name == "replies" else "left") for name in in_words.columns]
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in in_words.iter_rows():
+        table.add_row(*(_plain("" if cell is None else str(cell)) for cell in row))
     return table
 
 
-def _estimate(row: Mapping[str, float | None], measure: str, style: str) -> Text:
+def _estimate(row: Mapping[str, float | None], measure: str, style: str) -> str | None:
     """Returns a measure with its interval, as far as the row has them: "0.82 [0.70, 0.91]"."""
     value = row[measure]
     low = row[f"{measure}_low"]
     high = row[f"{measure}_high"]
     if value is None:
-        return Text()
+        return None
     if low is None or high is None:
-        return Text(f"{value:{style}}")
-    return Text(f"{value:{style}} [{low:{style}}, {high:{style}}]")
+        return f"{value:{style}}"
+    return f"{value:{style}} [{low:{style}}, {high:{style}}]"
 
 
-def _typical_replies(replies: pl.DataFrame) -> list[RenderableType]:
-    """Shows the steered replies at the quartiles of trait x fluency, each below an unsteered reply to its question.
+def typical_replies(replies: pl.DataFrame) -> TypicalReplies:
+    """Returns the steered replies at the quartiles of trait x fluency, each after an unsteered reply to its question.
 
     Where no steer was tried, the prompted replies stand for the steered.
     """
+    replies = replies.select(_Reply._fields)
     case = "steered" if "steered" in replies["case"] else "prompted"
-    ranked = _replies(replies.filter(case=case).sort(pl.col("trait") * pl.col("fluency"), maintain_order=True))
-    if not ranked:
-        return []
-    unsteered = _replies(replies.filter(case="unsteered"))
+    ranked = replies.filter(case=case).sort(pl.col("trait") * pl.col("fluency"), maintain_order=True)
+    caption = f"Typical replies: of the {len(ranked)} {case} ones, those at the quartiles of trait x fluency"
+    if ranked.is_empty():
+        return TypicalReplies(caption, [])
+    unsteered = replies.filter(case="unsteered")
     ranks = {round(quartile * (len(ranked) - 1)) for quartile in _QUARTILES}
-    shown: list[RenderableType] = [
-        Text(f"Typical replies: of the {len(ranked)} {case} ones, those at the quartiles of trait x fluency.")
-    ]
+    exchanges = []
     for rank in sorted(ranks, reverse=True):
-        after = ranked[rank]
-        before = [reply for reply in unsteered if reply.question == after.question]
-        shown.append(_exchange([*before[:1], after], whole=False))
-    return shown
+        after = ranked.slice(rank, 1)
+        before = unsteered.filter(pl.col("question").eq_missing(after["question"].item())).head(1)
+        exchanges.append(pl.concat([before, after]))
+    return TypicalReplies(caption, exchanges)
 
 
 def _exchange(replies: Sequence[_Reply], *, whole: bool) -> Table:

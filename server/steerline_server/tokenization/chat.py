@@ -95,9 +95,13 @@ class ChatTemplate:
             raise SteerlineError(problem) from None
         return str(text)
 
+    @property
+    def exists(self) -> bool:
+        return bool(self._tokenizer.chat_template)
+
     def source(self, options: Options) -> str:
         """Returns the template's Jinja. A model may have one for chats with tools, and another for the rest."""
-        if not self._tokenizer.chat_template:
+        if not self.exists:
             raise SteerlineError("this model has no chat template; send text, or use an instruction-tuned model")
         tools: Any = options.get("tools")  # as the user gave them; `apply` refuses those of a wrong type
         try:

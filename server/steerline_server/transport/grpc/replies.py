@@ -61,6 +61,7 @@ def info_reply(backend: Backend) -> pb.InfoResponse:
         saes_with_bos=[sae.name for sae in saes if sae.settings.bos],
         sae_features={sae.name: sae.features for sae in saes},
         adds_bos=backend.tokenizer.adds_bos,
+        has_chat_template=backend.tokenizer.chat.exists,
         pad_tokens=_pad_tokens(backend.tokenizer),
         vectors_hash=backend.vector_sets.preloaded_hash,
         fingerprint=backend.fingerprint,
