@@ -18,6 +18,7 @@ from steerline_cli.commands import (
     judge,
     loss,
     patch,
+    play,
     score,
     serve,
     show,
@@ -38,6 +39,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(serve.serve)
+app.command()(play.play)
 app.command()(score.score)
 app.command()(sweep.sweep)
 app.command()(loss.loss)

@@ -1,0 +1,1 @@
+"""The page of `steerline play`. `work/` computes, `page/` draws, and both have only the SDK's public names."""

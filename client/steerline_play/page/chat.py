@@ -1,0 +1,178 @@
+"""The part Chat."""
+
+from functools import partial
+
+from nicegui import ui
+
+import steerline as sl
+from steerline_play.page.code import CodeDialog
+from steerline_play.page.following import follow, redraw, show_while
+from steerline_play.page.widgets import (
+    box,
+    choices,
+    heading,
+    icon_button,
+    job_status,
+    live_text,
+    main_button,
+    outlined,
+    quiet_button,
+    text,
+)
+from steerline_play.work.chat import Chat, ReadingRange, Reply, Side
+from steerline_play.work.contrast import EXAMPLES
+from steerline_play.work.tab import Tab
+
+_SAMPLING_FIELDS = {
+    "seed": "Seed",
+    "max_tokens": "Most tokens",
+    "temperature": "Temperature",
+    "top_p": "Top p",
+    "repetition_penalty": "Repetition penalty",
+}
+# Enter sends the text as the browser has it, since the last keys may still be on their way. Shift and Enter breaks
+# the line, and an input method's Enter is its own.
+_ON_ENTER = """(event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    emit(event.target.value);
+}"""
+
+
+class Tokens(ui.element, component="tokens.js"):
+    def show(self, reply: Reply | None, readings: ReadingRange | None) -> None:
+        shown = []
+        for token in reply.tokens if reply else ():
+            share = None
+            detail = None
+            if readings and token.readings:
+                share = readings.share(token.readings[0])
+                detail = f"reading {token.readings[0]:.4f}"
+            shown.append({"text": sl.visible(token.text), "share": share, "detail": detail})
+        self.props["tokens"] = shown
+
+
+def chat_part(tab: Tab, code: CodeDialog) -> None:
+    chat = tab.chat
+    _welcome(tab)
+    job_status(tab.example_job)
+    with box("conversation") as conversation:
+        with box("sides"):
+            for side in chat.sides:
+                heading(side.title).classes(side.title.lower())
+        redraw(lambda: (chat.questions, chat.is_chat), lambda _: _turns(chat, code))
+        with box("sides"):
+            for side in chat.sides:
+                with box(f"stack status-{side.title.lower()}"):
+                    job_status(side.job)
+    show_while(conversation, lambda: chat.questions)
+    _composer(chat)
+
+
+def chat_settings(tab: Tab) -> None:
+    """Draws what goes under the steers."""
+    chat = tab.chat
+    redraw(lambda: tab.library.names, partial(_monitor, tab))
+    with ui.expansion("Sampling").props("dense").classes("settings"):
+        with box("fields"):
+            for name, label in _SAMPLING_FIELDS.items():
+                outlined(ui.number(label)).bind_value(chat.sampling, name).on_value_change(chat.refresh)
+        system = outlined(ui.textarea("System prompt")).props("autogrow debounce=400")
+        system.bind_value(chat, "system").on_value_change(chat.refresh)
+        show_while(system, lambda: chat.is_chat)
+
+    def choose(mode: str) -> None:
+        chat.is_chat = mode == "chat"
+        chat.refresh()
+
+    modes = {"chat": "Chat", "text": "Continue a text"}
+    choices(modes, lambda: "chat" if chat.is_chat else "text", choose, lacks={"chat": tab.model.lacks.chat})
+
+
+def _welcome(tab: Tab) -> None:
+    with box("card welcome") as welcome:
+        heading("Steer the model, and watch its words change", level=1)
+        text("Pick an example. The model answers twice, once as it is and once steered. Then move the dose.", "lead")
+        with box("line wrap"):
+            for example in EXAMPLES:
+                main_button(example.title, partial(tab.try_example, example))
+    show_while(welcome, lambda: not tab.chat.questions)
+
+
+def _turns(chat: Chat, code: CodeDialog) -> None:
+    for turn, question in enumerate(chat.questions):
+        with box("turn"):
+            with box("line asked"):
+                text(question, "question").props("dir=auto")
+                button = code.button(partial(chat.recipes, turn))
+                follow(partial(_has_replies, chat, turn), button.set_enabled)
+                icon_button("Remove this turn and those after it", "undo", partial(chat.keep_turns, turn))
+            with box("sides"):
+                for side in chat.sides:
+                    _reply(chat, side, turn)
+
+
+def _has_replies(chat: Chat, turn: int) -> bool:
+    return any(side.reply(turn) for side in chat.sides)
+
+
+def _reply(chat: Chat, side: Side, turn: int) -> None:
+    def ending() -> str:
+        reply = side.reply(turn)
+        if reply is None:
+            return chat.why_unsteered() if side is chat.steered else ""
+        if reply.finish_reason == "length":
+            return f"Cut at {len(reply.tokens)} tokens."
+        return "The reply is empty." if reply.finish_reason and not reply.text else ""
+
+    with box(f"reply {side.title.lower()}").props(f'role=group aria-label="{side.title} reply"'):
+        tokens = Tokens()
+        follow(lambda: (side.reply(turn), chat.reading_range()), lambda shown: tokens.show(*shown))
+        live_text(ending, "note")
+
+
+def _composer(chat: Chat) -> None:
+    def send(message: str) -> None:
+        chat.ask(message)
+        draft.set_value("")
+
+    with box("line composer"):
+        draft = outlined(ui.textarea()).props("autogrow").bind_value(chat, "draft")
+        draft.on("keydown", lambda event: send(event.args), js_handler=_ON_ENTER)
+        main_button("Send", lambda: send(chat.draft))
+        clear = quiet_button("Clear", partial(chat.keep_turns, 0))
+    show_while(clear, lambda: chat.questions)
+
+    def name_the_draft(is_chat: bool) -> None:
+        name = "Message" if is_chat else "A text to continue"
+        draft.props.update({"placeholder": name, "aria-label": name})
+
+    follow(lambda: chat.is_chat, name_the_draft)
+
+
+def _monitor(tab: Tab, names: list[str]) -> None:
+    chat = tab.chat
+    if not names:
+        return
+    heading("Monitor")
+    with box("line even"):
+        options = {"": "nothing"} | {name: sl.visible(name) for name in names}
+        vector = outlined(ui.select(options, label="Shade tokens by", value=chat.monitored or ""))
+        vector.on_value_change(lambda event: chat.shade_by(event.value or None))
+        redraw(lambda: chat.monitored, partial(_monitored_layer, tab))
+    redraw(chat.reading_range, _legend)
+
+
+def _monitored_layer(tab: Tab, vector: str | None) -> None:
+    if vector is not None:
+        layer = outlined(ui.select(tab.library.layers(vector), label="At layer", value=tab.chat.monitored_layer))
+        layer.classes("narrow").bind_value(tab.chat, "monitored_layer").on_value_change(tab.chat.refresh)
+
+
+def _legend(readings: ReadingRange | None) -> None:
+    if readings:
+        with box("line legend"):
+            text(f"{readings.lowest:.3g}", "note")
+            box("scale")
+            text(f"{readings.highest:.3g}", "note")
+        text("A shade is the projection on the vector of the state that gave the token.", "note")

@@ -1,0 +1,67 @@
+"""Drawing a finding: its verdict, its tables and its pictures."""
+
+import base64
+from collections.abc import Callable
+
+import polars as pl
+from nicegui import ui
+
+import steerline as sl
+from steerline_play.page.widgets import box, heading, main_button, sentence, text
+from steerline_play.work.findings import Finding, table_text
+from steerline_play.work.tab import Tab
+
+
+def finding_card(tab: Tab, finding: Finding, code_button: Callable[[], object], *, is_folded: bool = False) -> None:
+    """With `is_folded`, the tables and pictures are a click away."""
+    with box("card finding"):
+        with box("line spread"):
+            heading(finding.title)
+            code_button()
+        for note in finding.notes:
+            text(note)
+        if finding.tuned:
+            _take_button(tab, finding.tuned)
+        if is_folded and (finding.tables or finding.pictures):
+            with ui.expansion("The evidence").props("dense").classes("settings"):
+                _evidence(finding)
+        else:
+            _evidence(finding)
+
+
+def _take_button(tab: Tab, tuned: sl.Tuned) -> None:
+    def take() -> None:
+        assert tuned.vectors is not None
+        try:
+            tab.take_to_chat(list(tuned.steers), tuned.vectors)
+        except sl.SteerlineError as error:
+            problem.set_text(sl.visible(sentence(str(error))))
+            problem.set_visibility(True)
+
+    with box("line"):
+        main_button("Chat with this steer", take)
+        problem = text("", "error").props("role=alert")
+        problem.set_visibility(False)
+
+
+def _evidence(finding: Finding) -> None:
+    for caption, png in finding.pictures.items():
+        picture = box("picture", "img")
+        picture.props.update(src=f"data:image/png;base64,{base64.b64encode(png).decode()}", alt=sl.visible(caption))
+    for caption, table in finding.tables.items():
+        heading(caption, level=3)
+        _table(table)
+
+
+def _table(table: pl.DataFrame) -> None:
+    alignments = ["number" if dtype.is_numeric() else "words" for dtype in table.dtypes]
+    with box("table-scroll").props("tabindex=0"), box("table", "table"):
+        with ui.element("tr"):
+            for name, alignment in zip(table.columns, alignments, strict=True):
+                with box(alignment, "th"):
+                    text(name)
+        for row in table.iter_rows():
+            with ui.element("tr"):
+                for value, alignment in zip(row, alignments, strict=True):
+                    with box(alignment, "td"):
+                        text(table_text(value))

@@ -1,0 +1,1 @@
+"""What the page holds and computes. Nothing here knows of a browser."""

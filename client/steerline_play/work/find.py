@@ -1,0 +1,157 @@
+"""Finding a steer: from a trait, from two lists of examples, or from a file. Each way ends in a grid."""
+
+import asyncio
+from collections.abc import Sequence
+from functools import partial
+from typing import Literal
+
+import steerline as sl
+from steerline_play.work.contrast import Contrast, Example
+from steerline_play.work.findings import Finding
+from steerline_play.work.folder import Folder, own_path
+from steerline_play.work.grid import DEFAULT_DOSES, Grid, parse_doses, plain_replies
+from steerline_play.work.jobs import Job, Run
+from steerline_play.work.library import Library
+from steerline_play.work.maps import coarse_to_fine
+from steerline_play.work.model import Model
+from steerline_play.work.recipes import Call, Recipe
+from steerline_play.work.uploads import Upload, read_upload
+
+Source = Literal["trait", "examples", "file"]
+_OF_A_SEARCH = (
+    "Each cell steers one layer along the mean difference between the search's replies with the trait and without. "
+    "That is another vector than the tuned steer's, which has only its own layers."
+)
+_OF_EXAMPLES = "Each cell steers one layer. It is measured on the end of each list, which the vector never saw."
+_OF_A_FILE = "Each cell steers one of the layers that the file has."
+
+
+class Find:
+    def __init__(self, model: Model, folder: Folder, library: Library) -> None:
+        self._model = model
+        self._folder = folder
+        self._library = library
+        self._is_chat = not model.lacks.chat
+        # The form.
+        self.source: Source = "examples" if model.lacks.trait else "trait"
+        self.trait = ""
+        self.name = "mine"
+        self.wanted = ""
+        self.unwanted = ""
+        self.upload: Upload | None = None
+        self.upload_layers = ""
+        self.doses = DEFAULT_DOSES
+        # What has been found.
+        self.job = Job()
+        self.finding: Finding | None = None
+        self.recipe: Recipe | None = None  # of the finding
+        self.found: Sequence[str] = ()  # the vectors that a grid can be of
+        # Its grid.
+        self.grid_job = Job()
+        self.grid_vector = ""
+        self.grid_subject = ""  # what that vector is, and what it is measured on
+        self.grid: Grid | None = None
+        self._texts: Contrast | Sequence[sl.Prompt] = ()
+
+    def fill_in(self, example: Example) -> None:
+        self.source = "examples"
+        self.name = example.name
+        self.wanted = "\n".join(example.wanted)
+        self.unwanted = "\n".join(example.unwanted)
+
+    def start(self) -> None:
+        """Begins from the form as it stands, and drops what was found before."""
+        self._forget()
+        if self.source == "trait":
+            self.job.start(partial(self._search, self.trait))
+        elif self.source == "examples":
+            self.job.start(partial(self._extract, self.name, self.wanted, self.unwanted))
+        else:
+            self.job.start(partial(self._read, self.upload, self.upload_layers, self.wanted, self.unwanted))
+
+    def refuse(self, reason: str) -> None:
+        """Reports a file that the browser would not send."""
+        self._forget()
+        self.upload = None
+        self.job.fail(reason)
+
+    def measure(self) -> None:
+        """Starts the grid of `grid_vector`."""
+        self.grid = None
+        self.grid_job.start(partial(self._fill_grid, self.grid_vector, self.doses))
+
+    def _forget(self) -> None:
+        self.finding = None
+        self.recipe = None
+        self.found = ()
+        self.grid = None
+        self.grid_job.clear()
+
+    async def _search(self, description: str, run: Run) -> None:
+        trait = sl.Trait(description)  # a plain string could name a file
+        client = await self._model.client()
+        out = own_path(trait.description, identity=trait.description + self._model.info.fingerprint)
+        run.report("Waiting for the same search to end")
+        async with self._folder.writers[out]:
+            run.report("Loading the judge")
+            tuned = await client.tune(trait, out=self._folder.inside(out), progress=run.report)
+        run.report("Drawing the result")
+        self.finding = await asyncio.to_thread(lambda: Finding.of_overview(sl.overview(tuned), tuned))
+        self.recipe = Recipe(
+            title="The search, which is read from its folder now that it is finished",
+            call=Call("tune", [trait], {"out": str(out)}),
+            printing="print(result)",
+            command=["tune", f" {trait.description}" if trait.description.startswith("-") else trait.description],
+        )
+        if contrast := Contrast.of_search(tuned):
+            run.report("Reading the replies' states")
+            split = contrast.split()
+            call = split.fitted.extraction("replies").call
+            fitted = await client.extract(*call.arguments, **call.keywords)
+            self._offer([fitted], split.held_out, _OF_A_SEARCH)
+        else:
+            run.warn("There is no grid, since fewer than two of the search's replies are fluent and show the trait.")
+
+    async def _extract(self, name: str, wanted: str, unwanted: str, run: Run) -> None:
+        split = Contrast.of_lines(wanted, unwanted, is_chat=self._is_chat).split()
+        recipe = split.fitted.extraction(name.strip())
+        client = await self._model.client()
+        progress = partial(run.report, "Reading the examples' states")
+        fitted = await client.extract(*recipe.call.arguments, **recipe.call.keywords, progress=progress)
+        self._offer([fitted], split.held_out, _OF_EXAMPLES)
+        self.finding = Finding.of_fitted(fitted)
+        self.recipe = recipe
+
+    async def _read(self, upload: Upload | None, layers: str, wanted: str, unwanted: str, run: Run) -> None:
+        if upload is None:
+            raise sl.SteerlineError("choose a vector file first")
+        run.report("Reading the file")
+        vectors = await asyncio.to_thread(read_upload, upload, layers)
+        await self._model.check_fits(vectors)
+        texts: Contrast | list[sl.Prompt]
+        if wanted.strip() or unwanted.strip():
+            texts = Contrast.of_lines(wanted, unwanted, is_chat=self._is_chat).first_few()
+        else:
+            run.report("Generating plain replies to measure on")
+            texts = await plain_replies(await self._model.client(), is_chat=self._is_chat)
+        self._offer([vectors.only([name]) for name in vectors], texts, _OF_A_FILE)
+        self.finding = Finding(f"{upload.name} fits this model", [f"Its vectors here: {', '.join(self.found)}."])
+
+    def _offer(self, sets: Sequence[sl.Vectors], texts: Contrast | Sequence[sl.Prompt], subject: str) -> None:
+        """Keeps the vectors, and starts the first one's grid on those texts."""
+        self.found = [name for vectors in sets for name in self._library.add(vectors)]
+        self._texts = texts
+        self.grid_vector = self.found[0]
+        self.grid_subject = subject
+        self.measure()
+
+    async def _fill_grid(self, vector: str, doses: str, run: Run) -> None:
+        [vectors] = self._library.sets([vector])
+        grid = self.grid or Grid(vectors, parse_doses(doses), self._texts)  # one that was stopped goes on
+        self.grid = grid
+        client = await self._model.client()
+        for layers in coarse_to_fine(grid.layers):
+            run.report("Measuring every layer and dose", len(grid.points), len(grid.layers) * len(grid.doses))
+            if not any(point.layer in layers for point in grid.points):
+                grid = await grid.with_more_points(client, layers)
+                self.grid = grid

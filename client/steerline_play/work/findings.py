@@ -1,0 +1,59 @@
+"""What the page says of a search, a vector or a stored result."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Self
+
+import polars as pl
+
+import steerline as sl
+
+_DRAWING = threading.Lock()  # matplotlib's settings are global
+
+
+@dataclass(frozen=True, eq=False)
+class Finding:
+    title: str
+    notes: Sequence[str] = ()
+    tables: Mapping[str, pl.DataFrame] = field(default_factory=dict)  # by caption
+    pictures: Mapping[str, bytes] = field(default_factory=dict)  # PNGs, by caption
+    tuned: sl.Tuned | None = None  # if it has a steer that can be taken to the chat
+
+    @classmethod
+    def of_overview(cls, overview: sl.Overview, tuned: sl.Tuned | None = None) -> Self:
+        """Draws the pictures, which takes a second or more. Where that is refused, a note says why."""
+        notes = list(overview.notes)
+        pictures: Mapping[str, bytes] = {}
+        try:
+            with _DRAWING:
+                pictures = overview.pictures()
+        except sl.SteerlineError as error:
+            notes.append(f"There is no picture: {error}.")
+        has_steer = tuned is not None and bool(tuned.steers)
+        return cls(overview.title, notes, overview.tables, pictures, tuned if has_steer else None)
+
+    @classmethod
+    def of_fitted(cls, fitted: sl.Fitted) -> Self:
+        [name] = fitted
+        scores = fitted.scores["score"].drop_nulls().to_list()  # one for each layer
+        if not scores:
+            note = "Give more examples, and they can be tested for a difference that holds on new ones."
+            return cls(f"{name}: too few examples for a verdict", [note])
+        accuracy = (
+            f"In cross-validation, the vector puts {median(scores):.0%} of the examples in their own list at the "
+            f"median layer, and from {min(scores):.0%} to {max(scores):.0%} over all layers. Chance is 50%."
+        )
+        if fitted.doubt:
+            return cls(f"{name}: the lists are not shown to differ", [accuracy])
+        return cls(f"{name}: the model tells the two lists apart", [accuracy])
+
+
+def table_text(value: object) -> str:
+    """Returns a table's cell as `steerline show` prints it."""
+    if value is None:
+        return ""
+    if isinstance(value, float):
+        return f"{value:.4f}"
+    return str(value)

@@ -1,0 +1,57 @@
+"""The vectors that one tab can steer along, by name."""
+
+from collections.abc import Iterable
+from itertools import count
+
+import steerline as sl
+
+DEFAULT_SITE = "resid_post"
+MOST_VECTORS = 100  # of a tab's own
+
+
+class Library:
+    """Has the server's own vectors, and those that were found or uploaded here. Each of the latter is a set of one."""
+
+    def __init__(self, info: sl.Info) -> None:
+        self._layers_on_server = info.vectors
+        self._own: dict[str, sl.Vectors] = {}
+
+    @property
+    def names(self) -> list[str]:
+        return [*self._own, *self._layers_on_server]
+
+    def add(self, vectors: sl.Vectors) -> sl.Vectors:
+        """Takes a set of one, and returns it as it is kept: as `name-2` if another vector has its name."""
+        [given_name] = vectors
+        for number in count(1):
+            name = given_name if number == 1 else f"{given_name}-{number}"
+            renamed = vectors.renamed(name)
+            if name not in self.names or self._own.get(name) == renamed:
+                break
+        if name not in self._own and len(self._own) == MOST_VECTORS:
+            raise sl.SteerlineError(f"this tab holds {MOST_VECTORS} vectors, which is its limit; open another tab")
+        self._own[name] = renamed
+        return renamed
+
+    def is_on_server(self, name: str) -> bool:
+        return name in self._layers_on_server
+
+    def layers(self, name: str) -> list[int]:
+        """Returns the layers at which the vector has a row."""
+        if self.is_on_server(name):
+            return self._layers_on_server[name]
+        return self._own[name].layers(name)
+
+    def middle_layer(self, name: str) -> int:
+        layers = self.layers(name)
+        return layers[len(layers) // 2]
+
+    def site(self, name: str) -> str:
+        if self.is_on_server(name):
+            return DEFAULT_SITE
+        return self._own[name].site or DEFAULT_SITE
+
+    def sets(self, names: Iterable[str]) -> list[sl.Vectors]:
+        """Returns what a call that uses these vectors must bring with it."""
+        wanted = set(names)
+        return [vectors for name, vectors in self._own.items() if name in wanted]

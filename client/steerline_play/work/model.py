@@ -1,0 +1,82 @@
+"""The served model: how it was reached, and what it can do."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+import steerline as sl
+from steerline_play.work.library import DEFAULT_SITE
+
+_RETRY_SECONDS = 5  # someone is watching, and can ask again
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Either a `model` to launch with these `options` of `sl.launch`, or the addresses of running `servers`."""
+
+    model: str | None = None
+    options: Mapping[str, str] = field(default_factory=dict)
+    servers: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Lacks:
+    """For each thing that the page offers, why this model cannot do it, or else ""."""
+
+    chat: str
+    trait: str
+    cost: str
+    lens: str
+    attention: str
+    patching: str
+
+    @classmethod
+    def of(cls, info: sl.Info) -> "Lacks":
+        def unless(is_present: bool, reason: str) -> str:
+            return "" if is_present else reason
+
+        engine = f"the {info.engine} engine"
+        return cls(
+            chat=unless(info.has_chat_template, "This model has no chat template, so it continues a text."),
+            trait=unless(info.has_chat_template, "The search for a trait needs a chat model. Give examples instead."),
+            cost=unless("kl" in info.readouts, f"There is no cost, since {engine} gives no KL."),
+            lens=unless("lens" in info.readouts, f"There is no lens for this model on {engine}."),
+            attention=unless("attention" in info.readouts, f"This model's attention cannot be read on {engine}."),
+            patching=unless("patch" in info.operators, f"This model cannot be patched on {engine}."),
+        )
+
+
+class Model:
+    """What all tabs share of the server."""
+
+    def __init__(self, client: sl.AsyncClient, info: sl.Info, origin: Origin) -> None:
+        self._client = client
+        self.info = info
+        self.origin = origin
+        self.lacks = Lacks.of(info)
+
+    async def client(self) -> sl.AsyncClient:
+        """Returns the client, unless another model has taken the server's address since the page started."""
+        now = await self._client.info()
+        if now.fingerprint != self.info.fingerprint:
+            raise sl.SteerlineError(
+                f"the server has changed, and now runs {now.model} in {now.dtype}; start `steerline play` again"
+            )
+        return self._client
+
+    async def check_fits(self, vectors: sl.Vectors) -> None:
+        """Refuses a set of another model, width or depth, by having the server steer one token along each vector."""
+        site = vectors.site or DEFAULT_SITE
+        cases = {name: [sl.Steer(name, vectors.layers(name)[-1], site=site)] for name in vectors}
+        client = await self.client()
+        await client.complete(["Hello"], cases=cases, vectors=vectors, max_tokens=1)
+
+
+@asynccontextmanager
+async def open_model(origin: Origin) -> AsyncIterator[Model]:
+    if origin.model:
+        client = await sl.AsyncClient.launch(origin.model, **origin.options)
+    else:
+        client = sl.AsyncClient(origin.servers, retry_seconds=_RETRY_SECONDS)
+    async with client:
+        yield Model(client, await client.info(), origin)
