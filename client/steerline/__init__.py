@@ -8,17 +8,22 @@ from steerline.client import Client, connect, launch
 from steerline.files import read_cases, read_pairs, read_prompts
 from steerline.fitted import Fitted
 from steerline.fitting import fit
+from steerline.generation import Generation
+from steerline.overviews import overview
 from steerline.portable.baking import bake
 from steerline.portable.exporting import export
 from steerline.portable.result import Portable
 from steerline.probing.features import FeatureProbe
 from steerline.records import Info, Tokens
+from steerline.stored import stored_kind
 from steerline.studies import StudyRun, run_study
 from steerline.summaries import agreement, plot, summary
 from steerline.trained import Trained
+from steerline_data.display import visible
 from steerline_data.errors import ChanceWarning, LowMassWarning, SteerlineError
 from steerline_data.features.report import Features
 from steerline_data.generating import Monitor, Token
+from steerline_data.overviews.overview import Overview
 from steerline_data.prompt import Prompt
 from steerline_data.sae import Sae
 from steerline_data.steer import Steer
@@ -41,9 +46,11 @@ __all__ = [
     "FeatureProbe",
     "Features",
     "Fitted",
+    "Generation",
     "Info",
     "LowMassWarning",
     "Monitor",
+    "Overview",
     "Portable",
     "Prompt",
     "Results",
@@ -64,12 +71,15 @@ __all__ = [
     "fit",
     "launch",
     "load",
+    "overview",
     "plot",
     "read_cases",
     "read_pairs",
     "read_prompts",
     "run_study",
+    "stored_kind",
     "summary",
+    "visible",
 ]
 
 

@@ -5,14 +5,16 @@ import concurrent.futures
 import functools
 import os
 import threading
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Concatenate, NamedTuple, ParamSpec, Self, TypedDict, TypeVar, Unpack
+from typing import Concatenate, NamedTuple, ParamSpec, Self, TypedDict, TypeVar, Unpack, cast
 
 from steerline.async_client import AsyncClient
 from steerline.connection import RETRY_SECONDS, Addresses
+from steerline.generation import Generation
 from steerline_data.errors import SteerlineError
+from steerline_data.generating import Monitor, Token
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -81,23 +83,27 @@ def _blocking(
     return call
 
 
-def _iterated(
-    method: Callable[Concatenate[AsyncClient, P], AsyncGenerator[T]],
-) -> Callable[Concatenate["Client", P], Generator[T]]:
-    """Returns the method of `Client` that waits for each thing that this one of `AsyncClient` yields."""
+def _generating(
+    method: Callable[Concatenate[AsyncClient, P], AsyncGenerator[Token]],
+) -> Callable[Concatenate["Client", P], Generation]:
+    """Returns the method of `Client` that waits for each token that this one of `AsyncClient` yields."""
 
-    def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> Generator[T]:
-        stream = method(self._inner, *args, **kwargs)
-        try:
-            while True:
-                yield wait(stream.asend(None))
-        except StopAsyncIteration:
-            return
-        finally:  # not awaited, as the garbage collector may run this on the loop's own thread
-            asyncio.run_coroutine_threadsafe(_awaited(stream.aclose()), _background().loop)
+    def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> Generation:
+        monitors = cast(Sequence[Monitor], kwargs.get("monitors") or ())
+        return Generation(_waited_for(method(self._inner, *args, **kwargs)), monitors)
 
     functools.update_wrapper(call, method)
     return call
+
+
+def _waited_for(stream: AsyncGenerator[Token]) -> Generator[Token]:
+    try:
+        while True:
+            yield wait(stream.asend(None))
+    except StopAsyncIteration:
+        return
+    finally:  # not awaited, as the garbage collector may run this on the loop's own thread
+        asyncio.run_coroutine_threadsafe(_awaited(stream.aclose()), _background().loop)
 
 
 async def _awaited(work: Awaitable[None]) -> None:
@@ -135,7 +141,7 @@ class Client:
     dump_scores = _blocking(AsyncClient.dump_scores)
     dump_sweep = _blocking(AsyncClient.dump_sweep)
     dump_on_server = _blocking(AsyncClient.dump_on_server)
-    generate = _iterated(AsyncClient.generate)
+    generate = _generating(AsyncClient.generate)
     complete = _blocking(AsyncClient.complete)
     extract = _blocking(AsyncClient.extract)
     lens = _blocking(AsyncClient.lens)

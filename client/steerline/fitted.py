@@ -71,6 +71,13 @@ class Fitted(Vectors, Probe):
         best = ranked.head(count).sort("layer", "head")
         return dict(best.group_by("layer", maintain_order=True).agg("head").rows())
 
+    def _repr_html_(self) -> str:
+        from steerline.vector_overviews import FittedOverview
+        from steerline_data.overviews.notebook import displayed
+        from steerline_data.overviews.overview import NOTEBOOK_ROWS
+
+        return displayed(self, lambda: FittedOverview(self, NOTEBOOK_ROWS), with_picture=self.record is not None)
+
     def _check_reads(self, results: Results) -> None:
         if len(self) > 1:
             raise SteerlineError(f"the set has several vectors; choose one with --name: {', '.join(self)}")

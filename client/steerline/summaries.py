@@ -18,12 +18,22 @@ if TYPE_CHECKING:
     Table = pl.DataFrame | pl.LazyFrame | Results | Probe
 
 
-def summary(table: "Table", by: str | Sequence[str] | None = None) -> "pl.DataFrame":
-    """Returns a row for each case, grid point or layer, and each value of the columns `by`, with a 95% interval."""
-    return _summarised(table, by).table
+def summary(table: "Table", by: str | Sequence[str] | None = None, *, contrast: str | None = None) -> "pl.DataFrame":
+    """Returns a row for each case, grid point or layer, and each value of the columns `by`, with a 95% interval.
+
+    For a loss, `contrast` names a kept column that is true for the wanted texts and false for the others. The `effect`
+    is then the others' rise in nll less that of the wanted texts, so it is positive where a case favours the wanted.
+    """
+    return _summarised(table, by, contrast).table
 
 
-def plot(table: "Table", path: str | os.PathLike[str] | None = None, by: str | Sequence[str] | None = None) -> "Figure":
+def plot(
+    table: "Table",
+    path: str | os.PathLike[str] | None = None,
+    by: str | Sequence[str] | None = None,
+    *,
+    contrast: str | None = None,
+) -> "Figure":
     """Draws the summary, and saves it if given a .png, .svg or .pdf."""
     import polars as pl
 
@@ -31,21 +41,21 @@ def plot(table: "Table", path: str | os.PathLike[str] | None = None, by: str | S
     from steerline_data.summaries.plot import plot_summary
 
     if isinstance(table, pl.DataFrame) and is_evaluation(table):
-        if by is not None:
-            raise SteerlineError("what `evaluate` returned is drawn by set and layer; leave `by` out")
+        if by is not None or contrast is not None:
+            raise SteerlineError("what `evaluate` returned is drawn by set and layer; leave `by` out, and `contrast`")
         return plot_evaluation(table, path)
-    return plot_summary(_summarised(table, by), path)
+    return plot_summary(_summarised(table, by, contrast), path)
 
 
 def agreement(table: "Table") -> Agreement:
     """Returns how well a patch's estimates agree with the exact runs of the largest."""
-    summarised = _summarised(table, by=None).table
+    summarised = _summarised(table, by=None, contrast=None).table
     if not has_estimates(summarised):
         raise SteerlineError("this table has no estimates; give a patch of the method 'gradient' or 'integrated'")
     return Agreement.of(summarised)
 
 
-def _summarised(table: "Table", by: str | Sequence[str] | None) -> "Summary":
+def _summarised(table: "Table", by: str | Sequence[str] | None, contrast: str | None) -> "Summary":
     import polars as pl
 
     from steerline_data.circuits.circuit import Circuit
@@ -54,8 +64,8 @@ def _summarised(table: "Table", by: str | Sequence[str] | None) -> "Summary":
     if isinstance(table, Circuit):
         raise SteerlineError("a circuit has its own `edges`, `faithfulness` and `plot()`; use those")
     if isinstance(table, Results):
-        return summarise(table.scan(), by)
+        return summarise(table.scan(), by, contrast)
     frame = table.scores if isinstance(table, Probe) else table
     if not isinstance(frame, pl.DataFrame | pl.LazyFrame):
         raise SteerlineError(f"give a polars frame, or what a call or `load` returned; not {type(table).__name__}")
-    return summarise(frame, by)
+    return summarise(frame, by, contrast)

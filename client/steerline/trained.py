@@ -59,3 +59,10 @@ class Trained(Vectors):
 
     def summary(self) -> "pl.DataFrame":
         return self.history
+
+    def _repr_html_(self) -> str:
+        from steerline.vector_overviews import TrainedOverview
+        from steerline_data.overviews.notebook import displayed
+        from steerline_data.overviews.overview import NOTEBOOK_ROWS
+
+        return displayed(self, lambda: TrainedOverview(self, NOTEBOOK_ROWS))

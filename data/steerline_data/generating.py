@@ -94,6 +94,11 @@ class Monitor:
         return str(self.vector)
 
     @property
+    def label(self) -> str:
+        """Says what it reads and, for a vector, where: "jealousy at layer 12"."""
+        return self.name if self.sae else f"{self.name} at layer {self.layer}"
+
+    @property
     def can_trip(self) -> bool:
         return self.above is not None or self.below is not None
 
@@ -214,3 +219,8 @@ class Token:
     finish_reason: str | None = None  # on the last: "stop", "length" or "monitor"
     monitor: int | None = None  # the index of the monitor that tripped
     sample: int = 0  # which of the prompt's `n` samples it belongs to
+
+    def _repr_html_(self) -> str:
+        from steerline_data.overviews.of_tokens import tokens_html
+
+        return tokens_html([self])

@@ -82,6 +82,13 @@ class Vectors(Mapping[str, Rows]):
         shapes = ", ".join(f"{name}: {list(rows.shape)}" for name, rows in self.items())
         return f"Vectors({shapes})"
 
+    def _repr_html_(self) -> str:
+        from steerline_data.overviews.notebook import displayed
+        from steerline_data.overviews.of_vectors import VectorsOverview
+        from steerline_data.overviews.overview import NOTEBOOK_ROWS
+
+        return displayed(self, lambda: VectorsOverview(self, NOTEBOOK_ROWS), with_picture=False)
+
     def layers(self, name: str) -> list[int]:
         """Returns the layers at which the vector has a row."""
         has_a_row = self[name].any(axis=1)  # [layers]

@@ -119,13 +119,15 @@ def _cautions(runs: Sequence[_ComparedRun]) -> list[str]:
         for key, what in _DIFFERENCES.items()
         if any(_differ(run, runs[0], key) for run in runs)
     ]
-    cautions += [
-        f"The verdicts of {run.label} were given without manipulation checks or control questions, and may be wrong. "
-        f"`steerline study analyze {run.folder}` judges them again, with no model."
-        for run in runs
-        if run.summary["format_version"] == 1
-    ]
+    cautions += [format_1_caution(run.label, run.folder) for run in runs if run.summary["format_version"] == 1]
     return cautions
+
+
+def format_1_caution(label: str, folder: Path) -> str:
+    return (
+        f"The verdicts of {label} were given without manipulation checks or control questions, and may be wrong. "
+        f"`steerline study analyze {folder}` judges them again, with no model."
+    )
 
 
 def _table(folder: Path, name: str) -> pl.DataFrame:

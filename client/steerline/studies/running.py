@@ -36,6 +36,13 @@ class StudyRun:
         """Returns the claims in order, each with its `number`, `claim` and `verdict`."""
         return list(self.summary["claims"])
 
+    def _repr_html_(self) -> str:
+        from steerline.studies.overview import StudyOverview
+        from steerline_data.overviews.notebook import displayed
+        from steerline_data.overviews.overview import NOTEBOOK_ROWS
+
+        return displayed(self, lambda: StudyOverview(self.folder, self.summary, NOTEBOOK_ROWS))
+
 
 def run_study(
     study: str | os.PathLike[str],

@@ -1,7 +1,7 @@
 """`steerline circuit`"""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
@@ -13,13 +13,8 @@ from steerline_cli.flags.pairs import SourceFlags
 from steerline_cli.flags.prompts import PromptFlags, PromptPaths, ShowTokens
 from steerline_cli.output.rows import say_written, show_first
 from steerline_cli.output.stages import staged_progress
-from steerline_cli.output.terminal import drop_null_columns, echo, echo_table
+from steerline_cli.output.terminal import echo
 from steerline_data.errors import SteerlineError
-
-if TYPE_CHECKING:
-    from steerline_data.circuits.circuit import Circuit
-
-_PRINTED_EDGES = 20
 
 
 @with_flag_groups
@@ -47,6 +42,7 @@ def circuit(
     from steerline.circuit_search import CircuitSearch
     from steerline.client import wait
     from steerline_data.circuits.folder import PICTURE
+    from steerline_data.overviews.of_circuit import CircuitOverview
     from steerline_data.specs import EdgeScoresSpec
 
     # All that can be refused without a model is refused before one loads.
@@ -65,7 +61,7 @@ def circuit(
             show_first(client, pairs.listed(), spec)
         with staged_progress() as report:
             found = wait(search.run(client.runner, pairs, skip_too_long, report))
-    print_circuit(found)
+    echo(str(CircuitOverview(found, most_rows=None)))
     if out:
         say_written(f"the circuit and its picture, {PICTURE},", out, len(found.description.skipped))
 
@@ -79,18 +75,3 @@ def _parse_sizes(text: str | None) -> list[int] | None:
         raise SteerlineError(
             f"--sizes takes numbers of edges with commas between, such as 30,100; not {text!r}"
         ) from None
-
-
-def print_circuit(found: "Circuit") -> None:
-    """Prints the first edges, and the faithfulness at each size."""
-    description = found.description
-    echo(f"A circuit of {found.pairs:,} pairs on {description.model} ({description.dtype})")
-    measure = found.measure.replace("expected", "expected value")
-    echo(f"The measure is the {measure}. A positive score moves it towards the source's.")
-    first = found.edges.head(_PRINTED_EDGES)
-    echo(f"\nThe first {len(first)} of {len(found.edges):,} edges:")
-    echo_table(drop_null_columns(first.with_columns(first["input"].fill_null(""))))
-    echo("\nFaithfulness, as a share of the way from prompt to source, with its 95% interval:")
-    echo_table(drop_null_columns(found.faithfulness))
-    if found.is_scored_on_its_pairs:
-        echo("These pairs chose the edges, so this flatters. To check them, run other pairs with --edges DIR.")

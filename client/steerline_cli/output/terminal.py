@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 import typer
 
 from steerline_data.display import visible
+from steerline_data.table_text import drop_null_columns as drop_null_columns
+from steerline_data.table_text import table_text
 
 if TYPE_CHECKING:
     import polars as pl
-
-_NO_LIMIT = -1
 
 
 def echo(message: str, *, err: bool = False, bold: bool = False) -> None:
@@ -18,29 +18,4 @@ def echo(message: str, *, err: bool = False, bold: bool = False) -> None:
 
 
 def echo_table(table: "pl.DataFrame") -> None:
-    """Prints the whole table, without borders."""
-    import polars as pl
-
-    # A line break in a value would read as another row.
-    escapes = {"\n": r"\n", "\r": r"\r"}
-    shown = table.with_columns(
-        pl.col(pl.String).str.replace_many(escapes),
-        pl.col(pl.List(pl.String)).list.eval(pl.element().str.replace_many(escapes)),
-    )
-    with pl.Config(
-        tbl_hide_dataframe_shape=True,
-        tbl_hide_column_data_types=True,
-        tbl_formatting="NOTHING",
-        tbl_rows=_NO_LIMIT,
-        tbl_cols=_NO_LIMIT,
-        tbl_width_chars=_NO_LIMIT,
-        fmt_table_cell_list_len=_NO_LIMIT,
-        fmt_str_lengths=1000,
-        float_precision=4,
-    ):
-        echo(str(shown))
-
-
-def drop_null_columns(table: "pl.DataFrame") -> "pl.DataFrame":
-    """Returns the table without the columns that have nothing to show."""
-    return table.drop(column.name for column in table if column.is_null().all())
+    echo(table_text(table))

@@ -74,7 +74,7 @@ class _ColourScale:
         return shaded_style((token.readings[0] - self.lowest) / (self.highest - self.lowest))
 
     def legend(self, monitor: Monitor) -> Text:
-        name = visible(monitor.name if monitor.sae else f"{monitor.name} at layer {monitor.layer}")
+        name = visible(monitor.label)
         swatches = [("  ", shaded_style(share)) for share in _LEGEND_SHARES]
         return Text.assemble(f"{name}: {self.lowest:.3g} ", *swatches, f" {self.highest:.3g}")
 

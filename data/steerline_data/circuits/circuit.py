@@ -66,6 +66,13 @@ class Circuit:
         runs = stored.read_table(folder, stored.RUNS, record)
         return cls(edges, runs, record.run)
 
+    def _repr_html_(self) -> str:
+        from steerline_data.overviews.notebook import displayed
+        from steerline_data.overviews.of_circuit import CircuitOverview
+        from steerline_data.overviews.overview import NOTEBOOK_ROWS
+
+        return displayed(self, lambda: CircuitOverview(self, NOTEBOOK_ROWS))
+
     def __repr__(self) -> str:
         return f"Circuit({self.description.model!r}, {len(self.edges):,} edges, {self.pairs:,} pairs)"
 

@@ -92,6 +92,28 @@ class Results:
     def __repr__(self) -> str:
         return f"Results({self.manifest.kind} of {self.manifest.rows} prompts on {self.manifest.model})"
 
+    def _repr_html_(self) -> str:
+        from steerline_data.overviews.notebook import displayed
+        from steerline_data.overviews.of_results import quick_overview
+
+        return displayed(self, lambda: quick_overview(self))
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether these are the rows that an unfinished folder has. A file is whole, whatever its manifest says."""
+        return isinstance(self._rows, list) and not self.manifest.complete
+
+    def fits_in(self, *, stored_bytes: int, rows: int) -> bool:
+        """Tells whether the table is no larger than this. It reads no rows, and opens no file of a large folder."""
+        sizes = [shard.stat().st_size for shard in self._rows] if isinstance(self._rows, list) else [self._rows.nbytes]
+        return sum(sizes) <= stored_bytes and sum(group.rows for group in self._own_row_groups()) <= rows
+
+    def head(self, rows: int = 5) -> "pl.DataFrame":
+        """Returns at most so many of the first stored rows. Of a folder, it reads only the start of one shard."""
+        if not isinstance(self._rows, list):
+            return to_frame(self._rows.slice(0, rows))
+        return to_frame(_read_group(self._rows[0], self.manifest, 0, None).slice(0, rows))
+
     def scan(self) -> "pl.LazyFrame":
         """Reads only the columns that a query needs, and checks them against their checksums."""
         if isinstance(self._rows, list) or self._verified:
@@ -135,18 +157,24 @@ class Results:
             )
         return self.states(layers)
 
-    def summary(self, by: str | Sequence[str] | None = None) -> "pl.DataFrame":
+    def summary(self, by: str | Sequence[str] | None = None, *, contrast: str | None = None) -> "pl.DataFrame":
         """Returns a row for each case, grid point or layer, and each value of the columns `by`, with a 95% interval."""
         from steerline_data.summaries.summary import summarise
 
-        return summarise(self.scan(), by).table
+        return summarise(self.scan(), by, contrast).table
 
-    def plot(self, path: str | os.PathLike[str] | None = None, by: str | Sequence[str] | None = None) -> "Figure":
+    def plot(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        by: str | Sequence[str] | None = None,
+        *,
+        contrast: str | None = None,
+    ) -> "Figure":
         """Draws the summary, and saves it if given a .png, .svg or .pdf."""
         from steerline_data.summaries.plot import plot_summary
         from steerline_data.summaries.summary import summarise
 
-        return plot_summary(summarise(self.scan(), by), path)
+        return plot_summary(summarise(self.scan(), by, contrast), path)
 
     def states(self, layers: Sequence[int] | None) -> NDArray[np.float32]:
         """Returns what `to_numpy` does, for a caller that lines the rows up by `scan` and needs no warning.

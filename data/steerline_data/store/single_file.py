@@ -22,6 +22,10 @@ def work_folder(out: Path) -> Path:
     return out.with_name(f"{out.name}.unfinished")
 
 
+def is_shard(path: Path) -> bool:
+    return path.name.startswith("part-") and (path.parent / MANIFEST).exists()
+
+
 def load_file(path: Path) -> Results:
     try:
         with path.open("rb") as file:
@@ -32,7 +36,7 @@ def load_file(path: Path) -> Results:
         cause = "it has no manifest" if isinstance(error, pydantic.ValidationError) else str(error)
         raise SteerlineError(f"{path} is damaged, or is no file of Steerline results ({cause:.120})") from None
     check_format(manifest.format_version, FORMAT, path)
-    if path.name.startswith("part-") and (path.parent / MANIFEST).exists():
+    if is_shard(path):
         raise SteerlineError(f"{path} is only one shard; give its folder")
     return Results(manifest, table)
 

@@ -5,6 +5,7 @@ import polars as pl
 from steerline_data.errors import SteerlineError
 from steerline_data.schemas import PUSH_EFFECTS, PUSH_EXPECTED
 from steerline_data.summaries import noise
+from steerline_data.summaries.contrast import estimate_contrast
 from steerline_data.summaries.estimates import distinct, estimate, has_columns, with_value_of
 
 _CASE_COLUMNS = ["case", "vector", "site", "layer", "op", "alpha"]
@@ -47,23 +48,25 @@ def _measured(frame: pl.LazyFrame, columns: list[str]) -> pl.DataFrame:
     return noise.spread_pushes(rows, PUSH_EFFECTS)
 
 
-def of_text_losses(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
+def of_text_losses(frame: pl.LazyFrame, by: list[str], contrast: str | None = None) -> pl.DataFrame:
     """Returns each case's change in the nll of a token, given a row for each text and case."""
     texts = frame.drop_nulls("nll")  # a text with no token to predict has none
-    return _loss_by_case(noise.spread_pushes(texts, PUSH_EFFECTS), by)
+    return _loss_by_case(noise.spread_pushes(texts, PUSH_EFFECTS), by, contrast, ["nll", "kl"])
 
 
-def of_token_losses(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
-    """Returns what `of_text_losses` does, given a row for each token and case."""
+def of_token_losses(frame: pl.LazyFrame, by: list[str], contrast: str | None = None) -> pl.DataFrame:
+    """Returns what `of_text_losses` does and the share of `mispredicted` tokens, given a row for each token."""
     tokens = noise.spread_pushes(frame.drop_nulls("logprob"), PUSH_EFFECTS)
     if "position" in by:
         _check_tokens_line_up(tokens)
-    texts = tokens.group_by(*distinct("row", *by, *_CASE_COLUMNS), maintain_order=True).agg(
+    side = [] if contrast is None else [contrast]
+    texts = tokens.group_by(*distinct("row", *by, *side, *_CASE_COLUMNS), maintain_order=True).agg(
         pl.col("kl", *noise.spread_columns(tokens)).mean(),
         tokens=pl.len(),
         nll=-pl.col("logprob").mean(),
+        mispredicted=pl.col("greedy").not_().mean(),
     )
-    return _loss_by_case(texts, by)
+    return _loss_by_case(texts, by, contrast, ["nll", "kl", "mispredicted"])
 
 
 def _check_tokens_line_up(tokens: pl.LazyFrame) -> None:
@@ -76,7 +79,8 @@ def _check_tokens_line_up(tokens: pl.LazyFrame) -> None:
         )
 
 
-def _loss_by_case(texts: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
+def _loss_by_case(texts: pl.LazyFrame, by: list[str], contrast: str | None, averaged: list[str]) -> pl.DataFrame:
+    """Returns each case's effect, and the mean over its tokens of each of the columns `averaged`."""
     # Where `by` splits a text by its tokens, each piece has a baseline of its own.
     piece = ["row", *(column for column in by if column in ("position", "token_id"))]
     prompts = with_value_of("baseline", _IS_BASELINE, texts.with_columns(_value="nll").collect(), on=piece)
@@ -90,7 +94,10 @@ def _loss_by_case(texts: pl.LazyFrame, by: list[str]) -> pl.DataFrame:
         return pl.when(is_complete).then(pl.col(column).dot(tokens) / total_tokens).alias(column)
 
     keys = [*by, *_CASE_COLUMNS]
-    return estimate(prompts, keys, "effect", total_tokens, mean_over_tokens("nll"), mean_over_tokens("kl"))
+    means = [mean_over_tokens(column) for column in averaged]
+    if contrast is None:
+        return estimate(prompts, keys, "effect", total_tokens, *means)
+    return estimate_contrast(prompts, keys, contrast, total_tokens, *means)
 
 
 def of_generations(frame: pl.LazyFrame, by: list[str]) -> pl.DataFrame:

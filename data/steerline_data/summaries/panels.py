@@ -8,6 +8,7 @@ from steerline_data.summaries.effect_against_kl import effect_against_kl
 from steerline_data.summaries.estimates import distinct
 
 _WIDTH_WITH_A_LEGEND = 6.5  # in inches
+_LONGEST_CONTRAST = 16  # characters of its column's name, on an axis
 # A grid's layer or band, as text. The table has a band only in its case's name.
 _LAYERS = pl.coalesce(pl.col("layer").cast(pl.String), pl.col("case").str.extract(r" layer=([0-9,-]+) alpha=\S+$"))
 
@@ -21,7 +22,7 @@ def is_grid(table: pl.DataFrame) -> bool:
     return len(points) == len(cases) and len(cases) > cases["vector"].n_unique()
 
 
-def of_cases(table: pl.DataFrame) -> list[Panel]:
+def of_cases(table: pl.DataFrame, contrast: str | None) -> list[Panel]:
     """Shows a sweep or a loss: the cases' effects and, where KL was measured, their effects against it."""
     cases = table.filter(pl.col("case").is_not_null()).with_columns(layers=_LAYERS)
     if cases.is_empty():  # a loss with a baseline alone
@@ -30,6 +31,9 @@ def of_cases(table: pl.DataFrame) -> list[Panel]:
     is_sweep = "measure" in cases.columns
     measure = cases["measure"][0] if is_sweep else "nll, in nats a token"
     effect = f"change in {measure}"
+    if contrast is not None:
+        wanted = charts.label(contrast, _LONGEST_CONTRAST)
+        effect = f"favour for {wanted!r} texts, in nats a token\n(the others' rise in nll, less theirs)"
     grid = is_grid(table)
     if not grid:
         panels = [charts.dots(cases, list(cases["case"]), "effect", effect)]

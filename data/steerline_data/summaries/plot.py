@@ -2,6 +2,7 @@
 
 import io
 import os
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,16 +22,15 @@ from steerline_data.summaries.summary import Summary, SummaryKind
 
 _MOST_ROWS = 12
 _STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
+_STYLING = threading.RLock()  # matplotlib's settings are global, so one thread's end would undo another's style
 _SHOWN_WITHIN_A_PANEL = ("case", "layer", "alpha", "head", "position")
 _SHOWN_BY_KIND: dict[SummaryKind, tuple[str, ...]] = {  # where those are others
     "attention": ("layer", "head"),
     "patterns": ("layer", "head"),
     "logit_attribution": ("site", "layer", "head"),
 }
-# The other kinds have all of their groups in one panel.
+# Patterns, sweeps and losses are drawn from more than their table. The other kinds have all groups in one panel.
 _PANELS: dict[SummaryKind, Callable[[pl.DataFrame], list[Panel]]] = {
-    "sweep": panels.of_cases,
-    "loss": panels.of_cases,
     "patch": patch_panels.of_patch,
     "attention": head_panels.of_attention_to_keys,
     "logit_attribution": head_panels.of_logit_attribution,
@@ -71,10 +71,21 @@ def plot_summary(summary: Summary, path: str | os.PathLike[str] | None = None) -
     """Returns the summary's figure, and saves it if there is a path."""
     if summary.kind == "patterns":
         rows = _rows_of_patterns(summary)
+    elif summary.kind in ("sweep", "loss"):
+        rows = [_PanelRow(group.title, panels.of_cases(group.table, summary.contrast)) for group in _groups(summary)]
     elif summary.kind in _PANELS:
         rows = [_PanelRow(group.title, _PANELS[summary.kind](group.table)) for group in _groups(summary)]
     else:
         rows = [_PanelRow("", panels.of_means(summary.table, summary.by))]
+    return _plotted(rows, path)
+
+
+def plot_panel(panel: Panel, path: str | os.PathLike[str] | None = None) -> Figure:
+    """Returns a figure of one chart, and saves it if there is a path."""
+    return _plotted([_PanelRow("", [panel])], path)
+
+
+def _plotted(rows: list[_PanelRow], path: str | os.PathLike[str] | None) -> Figure:
     with styled():
         figure = _drawn(rows)
         if path is not None:
@@ -138,6 +149,6 @@ def check_picture_path(path: Path) -> None:
 
 @contextmanager
 def styled() -> Iterator[None]:
-    with mpl.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
+    with _STYLING, mpl.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")  # a token may be in any script
         yield

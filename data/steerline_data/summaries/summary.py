@@ -1,12 +1,14 @@
 """One row for each case, patch or layer of a table. docs/summaries.md defines the columns."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal, NamedTuple
 
 import polars as pl
 
 from steerline_data.errors import SteerlineError
 from steerline_data.summaries import dumps, experiments, heads, judged, patches
+from steerline_data.summaries.contrast import check_contrast
 
 SummaryKind = Literal[
     "patch",
@@ -31,6 +33,7 @@ class Summary(NamedTuple):
     table: pl.DataFrame
     by: list[str]
     rows: pl.LazyFrame  # that were summarised
+    contrast: str | None  # the column that marks the wanted texts, if the effects are contrasts
 
 
 class _KnownTable(NamedTuple):
@@ -64,20 +67,28 @@ _KNOWN_TABLES = [
 ]
 
 
-def summarise(table: pl.DataFrame | pl.LazyFrame, by: str | Sequence[str] | None = None) -> Summary:
+def summarise(
+    table: pl.DataFrame | pl.LazyFrame, by: str | Sequence[str] | None = None, contrast: str | None = None
+) -> Summary:
     """Returns a table's summary. The table is known by its columns, so it may have been filtered or joined."""
     frame = table.lazy()
     schema = frame.collect_schema()
     groups = _grouping_columns(by, schema)
     known = _recognise(schema)
+    of_table = known.summarise
+    if contrast is not None:
+        if known.kind != "loss":
+            raise SteerlineError(f"a contrast is for a table of `loss`, and this is a {known.kind} table; leave it out")
+        check_contrast(frame, contrast, groups)
+        of_table = partial(of_table, contrast=contrast)  # type: ignore[call-arg]  # which those of a loss take
     try:
-        summary = known.summarise(frame, groups)
+        summary = of_table(frame, groups)
     except (pl.exceptions.DuplicateError, pl.exceptions.ColumnNotFoundError, pl.exceptions.SchemaError) as error:
         cause, _, _ = str(error).partition("\n")
         raise SteerlineError(f"cannot summarise this {known.kind} table by {groups}: {cause}") from None
     if summary.is_empty():
         raise SteerlineError("the table has no rows to summarise")
-    return Summary(known.kind, summary, groups, frame)
+    return Summary(known.kind, summary, groups, frame, contrast)
 
 
 def _grouping_columns(by: str | Sequence[str] | None, schema: pl.Schema) -> list[str]:

@@ -167,6 +167,13 @@ class Tuned:
     def __str__(self) -> str:
         return tuned_text(self)
 
+    def _repr_html_(self) -> str:
+        from steerline_data.overviews.notebook import displayed
+        from steerline_data.overviews.of_tuned import TunedOverview
+        from steerline_data.overviews.overview import NOTEBOOK_ROWS
+
+        return displayed(self, lambda: TunedOverview(self, NOTEBOOK_ROWS))
+
     def __repr__(self) -> str:
         return f"Tuned({self.trait.description!r:.60}, outcome={self.outcome!r})"
 
