@@ -44,7 +44,7 @@ class Displayed(HTMLParser):
 def test_each_result_shows_its_table_and_picture_with_users_text_as_text(client):
     vectors = sl.Vectors({MARKUP: np.ones((4, 64))})
     sources = [ids[::-1] for ids in TEXTS]
-    chats = [[{"role": "user", "content": "the cat"}, {"role": "assistant", "content": "sat"}]] * 2
+    chats = [[{"role": "user", "content": pet}, {"role": "assistant", "content": "sat"}] for pet in ("cat", "dog")]
     tuned = replace(made_up_tuned(), trait=sl.Trait(MARKUP))
     for value, said, pictures in [
         (vectors, MARKUP, 0),
