@@ -30,13 +30,14 @@ _SAMPLING_FIELDS = {
     "top_p": "Top p",
     "repetition_penalty": "Repetition penalty",
 }
-# Enter sends the text as the browser has it, since the last keys may still be on their way. Shift and Enter breaks
-# the line, and an input method's Enter is its own.
+# Enter sends the message. With Shift it breaks the line, and an input method's Enter is its own.
 _ON_ENTER = """(event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
-    emit(event.target.value);
+    emit();
 }"""
+
+_SCROLL_TO_LAST_TURN = "document.querySelector('.turn:last-child')?.scrollIntoView({block: 'center'})"
 
 
 class Tokens(ui.element, component="tokens.js"):
@@ -110,6 +111,8 @@ def _turns(chat: Chat, code: CodeDialog) -> None:
             with box("sides"):
                 for side in chat.sides:
                     _reply(chat, side, turn)
+    if len(chat.questions) > 1:
+        ui.run_javascript(_SCROLL_TO_LAST_TURN)
 
 
 def _has_replies(chat: Chat, turn: int) -> bool:
@@ -132,14 +135,14 @@ def _reply(chat: Chat, side: Side, turn: int) -> None:
 
 
 def _composer(chat: Chat) -> None:
-    def send(message: str) -> None:
-        chat.ask(message)
+    def send() -> None:
+        chat.ask(chat.draft)
         draft.set_value("")
 
     with box("line composer"):
         draft = outlined(ui.textarea()).props("autogrow").bind_value(chat, "draft")
-        draft.on("keydown", lambda event: send(event.args), js_handler=_ON_ENTER)
-        main_button("Send", lambda: send(chat.draft))
+        draft.on("keydown", send, js_handler=_ON_ENTER)
+        main_button("Send", send)
         clear = quiet_button("Clear", partial(chat.keep_turns, 0))
     show_while(clear, lambda: chat.questions)
 
@@ -165,8 +168,8 @@ def _monitor(tab: Tab, names: list[str]) -> None:
 
 def _monitored_layer(tab: Tab, vector: str | None) -> None:
     if vector is not None:
-        layer = outlined(ui.select(tab.library.layers(vector), label="At layer", value=tab.chat.monitored_layer))
-        layer.classes("narrow").bind_value(tab.chat, "monitored_layer").on_value_change(tab.chat.refresh)
+        layer = outlined(ui.select(tab.library.layers(vector), label="Layer", value=tab.chat.monitored_layer))
+        layer.classes("narrow").on_value_change(lambda event: tab.chat.shade_at(event.value))
 
 
 def _legend(readings: ReadingRange | None) -> None:

@@ -126,13 +126,16 @@ def _grid(tab: Tab, code: CodeDialog) -> None:
         if grid := find.grid:
             tab.take_to_chat([grid.steer(grid.point_at(row, column))], grid.vectors)
 
+    def measure_again() -> None:
+        find.measure(find.grid_vector)
+
     with box("line wrap"):
-        heading("Every layer and dose")
+        live_text(lambda: f"Every layer and dose: {find.grid_vector}", "heading-2").props("role=heading aria-level=2")
         ui.space()
         redraw(lambda: find.found, partial(_vector_choice, find))
         doses = outlined(ui.input("Doses, as shares of the state's norm")).classes("doses").bind_value(find, "doses")
-        doses.on("keydown.enter", find.measure)
-        quiet_button("Measure", find.measure, icon="refresh")
+        doses.on("keydown.enter", measure_again)
+        quiet_button("Measure", measure_again, icon="refresh")
         button = code.button(lambda: [find.grid.recipe()] if find.grid else [])
         follow(lambda: find.grid is not None, button.set_enabled)
     live_text(lambda: find.grid_subject, "note")
@@ -160,4 +163,4 @@ def _vector_choice(find: Find, names: Sequence[str]) -> None:
     if len(names) > 1:
         options = {name: sl.visible(name) for name in names}
         select = outlined(ui.select(options, label="Vector", value=find.grid_vector))
-        select.bind_value(find, "grid_vector").on_value_change(find.measure)
+        select.on_value_change(lambda event: find.measure(event.value))

@@ -13,12 +13,12 @@ from steerline_play.work.tab import Tab
 
 
 def finding_card(tab: Tab, finding: Finding, code_button: Callable[[], object], *, is_folded: bool = False) -> None:
-    """With `is_folded`, the tables and pictures are a click away."""
+    """With `is_folded`, all that follows the first note is a click away."""
     with box("card finding"):
         with box("line spread"):
             heading(finding.title)
             code_button()
-        for note in finding.notes:
+        for note in finding.notes[:1]:
             text(note)
         if finding.tuned:
             _take_button(tab, finding.tuned)
@@ -45,7 +45,13 @@ def _take_button(tab: Tab, tuned: sl.Tuned) -> None:
 
 
 def _evidence(finding: Finding) -> None:
+    if remarks := finding.notes[1:]:
+        with box("remarks"):
+            for remark in remarks:
+                text(remark)
     for caption, png in finding.pictures.items():
+        if len(finding.pictures) > 1:
+            heading(caption, level=3)
         picture = box("picture", "img")
         picture.props.update(src=f"data:image/png;base64,{base64.b64encode(png).decode()}", alt=sl.visible(caption))
     for caption, table in finding.tables.items():

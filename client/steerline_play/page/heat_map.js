@@ -7,6 +7,7 @@ export default {
   data: () => ({ row: 0, column: 0, isPointedAt: false }),
   template: `
     <div class="heat-map">
+      <div class="heat-map-detail">{{ detail }}</div>
       <div class="heat-map-scroll" tabindex="-1">
         <table role="grid" :aria-label="label" :class="{ pickable: canPick }" @keydown="onKey">
           <thead>
@@ -27,7 +28,6 @@ export default {
           </tbody>
         </table>
       </div>
-      <div class="heat-map-detail">{{ detail }}</div>
     </div>`,
   computed: {
     detail() {

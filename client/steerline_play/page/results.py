@@ -49,7 +49,7 @@ def _entries(results: StoredResults, listing: Listing | None) -> None:
 
 
 def _entry(results: StoredResults, entry: Stored) -> None:
-    with quiet_button("", partial(results.open, entry.path)).classes("entry").props("align=left") as button:
+    with quiet_button("", partial(results.open, entry.path)).classes("entry").props(remove="no-wrap") as button:
         text(entry.path, "path")
         text(_KINDS[entry.kind], "note")
 

@@ -8,12 +8,10 @@ import steerline as sl
 from steerline_play.page.following import follow, redraw, show_while
 from steerline_play.page.widgets import box, heading, icon_button, live_text, outlined, quiet_button, sentence, text
 from steerline_play.work.folder import own_path
-from steerline_play.work.steering import OPS, OPS_WITHOUT_SCALE, SteerForm
+from steerline_play.work.steering import OPS, OPS_WITHOUT_SCALE, SCALES, SteerForm
 from steerline_play.work.tab import Tab
 
 _SLIDER_STEPS = 100  # on either side of 0
-_OP_LABELS = {"add": "add", "project_out": "project out", "clamp": "clamp", "replace": "replace", "zero": "zero"}
-_SCALE_LABELS = {"absolute": "the vector", "relative": "the state's norm"}
 
 
 def steers_panel(tab: Tab) -> None:
@@ -108,15 +106,21 @@ def _layers(tab: Tab, form: SteerForm) -> None:
 
 
 def _action(tab: Tab, form: SteerForm) -> None:
-    info = tab.model.info
-    ops = {op: _OP_LABELS[op] for op in OPS if op in info.operators}
+    def choose_op(event: events.ValueChangeEventArguments[str]) -> None:
+        form.choose_op(event.value)
+        tab.refresh()
+
+    def choose_scale(event: events.ValueChangeEventArguments[str]) -> None:
+        if event.value != form.scale:  # or else the control only follows the form
+            form.choose_scale(event.value)
+            tab.refresh()
+
     with box("line even"):
-        outlined(ui.select(ops, label="Op", value=form.op)).bind_value(form, "op").on_value_change(tab.refresh)
-        scale = outlined(ui.select(_SCALE_LABELS, label="Dose times", value=form.scale))
-        scale.bind_value(form, "scale").on_value_change(tab.refresh)
-        show_while(scale, lambda: form.op not in OPS_WITHOUT_SCALE)
+        outlined(ui.select(list(OPS), label="Op", value=form.op, on_change=choose_op))
+        scale = outlined(ui.select(list(SCALES), label="Scale", value=form.scale, on_change=choose_scale))
+    follow(lambda: form.scale, scale.set_value)
+    show_while(scale, lambda: form.op not in OPS_WITHOUT_SCALE)
     outlined(ui.input("Positions")).bind_value(form, "positions").on_value_change(tab.refresh)
-    if missing := [_OP_LABELS[op] for op in OPS if op not in ops]:
-        text(f"The {info.engine} engine cannot {' or '.join(missing)}.", "note")
+    live_text(lambda: form.meaning, "note")
     if form.other_fields:
         text(", ".join(f"{name}: {value}" for name, value in form.other_fields.items()), "note")

@@ -171,6 +171,10 @@ class Chat:
         self.monitored_layer = None if vector is None else self._layer_to_monitor(vector)
         self.refresh()
 
+    def shade_at(self, layer: int) -> None:
+        self.monitored_layer = layer
+        self.refresh()
+
     def why_unsteered(self) -> str:
         """Returns why the steered side has no replies, or ""."""
         if self._steering.has_problem:

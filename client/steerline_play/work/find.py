@@ -18,6 +18,7 @@ from steerline_play.work.recipes import Call, Recipe
 from steerline_play.work.uploads import Upload, read_upload
 
 Source = Literal["trait", "examples", "file"]
+_LONGEST_NAME = 40
 _OF_A_SEARCH = (
     "Each cell steers one layer along the mean difference between the search's replies with the trait and without. "
     "That is another vector than the tuned steer's, which has only its own layers."
@@ -75,10 +76,11 @@ class Find:
         self.upload = None
         self.job.fail(reason)
 
-    def measure(self) -> None:
-        """Starts the grid of `grid_vector`."""
+    def measure(self, vector: str) -> None:
+        """Starts the grid of one of the vectors that were found."""
+        self.grid_vector = vector
         self.grid = None
-        self.grid_job.start(partial(self._fill_grid, self.grid_vector, self.doses))
+        self.grid_job.start(partial(self._fill_grid, vector, self.doses))
 
     def _forget(self) -> None:
         self.finding = None
@@ -106,7 +108,7 @@ class Find:
         if contrast := Contrast.of_search(tuned):
             run.report("Reading the replies' states")
             split = contrast.split()
-            call = split.fitted.extraction("replies").call
+            call = split.fitted.extraction(f"{trait.description[:_LONGEST_NAME]} (means)").call
             fitted = await client.extract(*call.arguments, **call.keywords)
             self._offer([fitted], split.held_out, _OF_A_SEARCH)
         else:
@@ -139,11 +141,10 @@ class Find:
 
     def _offer(self, sets: Sequence[sl.Vectors], texts: Contrast | Sequence[sl.Prompt], subject: str) -> None:
         """Keeps the vectors, and starts the first one's grid on those texts."""
-        self.found = [name for vectors in sets for name in self._library.add(vectors)]
+        self.found = [self._library.add(vectors) for vectors in sets]
         self._texts = texts
-        self.grid_vector = self.found[0]
         self.grid_subject = subject
-        self.measure()
+        self.measure(self.found[0])
 
     async def _fill_grid(self, vector: str, doses: str, run: Run) -> None:
         [vectors] = self._library.sets([vector])

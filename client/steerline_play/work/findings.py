@@ -36,18 +36,17 @@ class Finding:
 
     @classmethod
     def of_fitted(cls, fitted: sl.Fitted) -> Self:
-        [name] = fitted
         scores = fitted.scores["score"].drop_nulls().to_list()  # one for each layer
         if not scores:
             note = "Give more examples, and they can be tested for a difference that holds on new ones."
-            return cls(f"{name}: too few examples for a verdict", [note])
+            return cls("There are too few examples for a verdict", [note])
         accuracy = (
             f"In cross-validation, the vector puts {median(scores):.0%} of the examples in their own list at the "
             f"median layer, and from {min(scores):.0%} to {max(scores):.0%} over all layers. Chance is 50%."
         )
         if fitted.doubt:
-            return cls(f"{name}: the lists are not shown to differ", [accuracy])
-        return cls(f"{name}: the model tells the two lists apart", [accuracy])
+            return cls("The lists are not shown to differ", [accuracy])
+        return cls("The model tells the two lists apart", [accuracy])
 
 
 def table_text(value: object) -> str:

@@ -108,12 +108,13 @@ async def attention(client: sl.AsyncClient, request: Request) -> Picture:
 
 async def patching(client: sl.AsyncClient, request: Request, depth: int, run: Run) -> AsyncGenerator[Picture]:
     """Yields the map again whenever a few more layers are patched."""
-    tokens = await _token_labels(client, request.prompt)
-    source_tokens = await _token_labels(client, request.source)
     if request.prompt == request.source:
         raise sl.SteerlineError("the two prompts are the same; change a word in the second")
     source_answer, prompt_answer = await _answers(client, request)
     prompt = replace(request.prompt, choices=[source_answer, prompt_answer])
+    # An answer may take the prompt's last token into its own first, as after a final space.
+    tokens = await _token_labels(client, prompt)
+    source_tokens = await _token_labels(client, replace(request.source, choices=prompt.choices))
     lined_up = min(len(tokens), len(source_tokens))  # tokens, counted from the end
     keywords = {"positions": f"-{lined_up}:", **request.applied.keywords()}
     call = Call("patch", [[prompt], [request.source]], keywords)

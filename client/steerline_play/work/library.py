@@ -20,8 +20,8 @@ class Library:
     def names(self) -> list[str]:
         return [*self._own, *self._layers_on_server]
 
-    def add(self, vectors: sl.Vectors) -> sl.Vectors:
-        """Takes a set of one, and returns it as it is kept: as `name-2` if another vector has its name."""
+    def add(self, vectors: sl.Vectors) -> str:
+        """Takes a set of one, and returns the name that it is kept under: `name-2`, if another vector has its own."""
         [given_name] = vectors
         for number in count(1):
             name = given_name if number == 1 else f"{given_name}-{number}"
@@ -31,7 +31,7 @@ class Library:
         if name not in self._own and len(self._own) == MOST_VECTORS:
             raise sl.SteerlineError(f"this tab holds {MOST_VECTORS} vectors, which is its limit; open another tab")
         self._own[name] = renamed
-        return renamed
+        return name
 
     def is_on_server(self, name: str) -> bool:
         return name in self._layers_on_server

@@ -4,7 +4,7 @@ import io
 import json
 import tempfile
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +13,9 @@ import steerline as sl
 from steerline_play.work.library import Library
 
 OPS = ("add", "project_out", "clamp", "replace", "zero")
+SCALES = ("absolute", "relative")
 OPS_WITHOUT_SCALE = ("project_out", "zero")
+_FIELDS_WITH_CONTROLS = ("vector", "layers", "alpha", "op", "scale", "positions")
 _FIRST_DOSE = 0.3  # of the state's norm
 _WIDEST_RELATIVE_DOSE = 1.0
 _WIDEST_OVER_FIRST = 3  # how far the slider of an absolute dose reaches
@@ -37,7 +39,7 @@ class SteerForm:
     def of(cls, steer: sl.Steer) -> Self:
         fields = steer.to_dict()
         form = cls(str(steer.vector), fields["layers"], steer.alpha, steer.op, steer.scale, steer.positions)
-        form.other_fields = {name: value for name, value in fields.items() if not hasattr(form, name)}
+        form.other_fields = {name: value for name, value in fields.items() if name not in _FIELDS_WITH_CONTROLS}
         if steer.scale == "absolute" and steer.alpha:
             form.first_alpha = abs(steer.alpha)
         return form
@@ -48,6 +50,33 @@ class SteerForm:
         if self.op == "project_out" or self.scale == "relative":
             return _WIDEST_RELATIVE_DOSE
         return _WIDEST_OVER_FIRST * self.first_alpha
+
+    def choose_op(self, op: str) -> None:
+        """Clamping and replacing start as relative, since nobody knows a state's size by heart."""
+        self.op = op
+        self.choose_scale("relative" if op in ("clamp", "replace") else self.scale)
+
+    def choose_scale(self, scale: str) -> None:
+        """Starts from a moderate dose, since the number that was there meant something else."""
+        self.scale = scale
+        if self.op == "project_out":
+            self.alpha = 1.0
+        else:
+            self.alpha = _FIRST_DOSE if scale == "relative" else self.first_alpha
+
+    @property
+    def meaning(self) -> str:
+        """Says what the steer does to a state."""
+        length = "dose times its norm" if self.scale == "relative" else "dose"
+        addend = "dose times its norm, along the vector" if self.scale == "relative" else "dose times the vector"
+        meanings = {
+            "add": f"Adds to each state: {addend}.",
+            "project_out": "Takes this share of each state's part along the vector away.",
+            "clamp": f"Sets each state's part along the vector to: {length}.",
+            "replace": f"Puts in each state's place: {addend}.",
+            "zero": "Sets each state to zero.",
+        }
+        return meanings[self.op]
 
     def listed_layers(self) -> tuple[int, ...]:
         """Returns the layers that the text lists, or none if it is no list."""
@@ -111,8 +140,8 @@ class Steering:
         """Makes these the only steers that are on. They replace any along the same vectors, and the rest stay, off."""
         kept_names = {}
         for name in vectors:
-            [kept_names[name]] = self.library.add(vectors.only([name]))
-        taken = [SteerForm.of(replace(steer, vector=kept_names[str(steer.vector)])) for steer in steers]
+            kept_names[name] = self.library.add(vectors.only([name]))
+        taken = [SteerForm.of(_renamed(steer, kept_names)) for steer in steers]
         others = [form for form in self.forms if form.vector not in kept_names.values()]
         for form in others:
             form.is_on = False
@@ -152,6 +181,14 @@ class Steering:
         names = [str(steer.vector) for steer in steers if steer.vector]
         names += [steer.when["vector"] for steer in steers if steer.when]
         return Applied(steers, self.library.sets(names))
+
+
+def _renamed(steer: sl.Steer, new_names: Mapping[str, str]) -> sl.Steer:
+    """Returns the steer with its vector, and its gate's, under their new names."""
+    gate = steer.when
+    if gate:
+        gate = {**gate, "vector": new_names.get(gate["vector"], gate["vector"])}
+    return replace(steer, vector=new_names[str(steer.vector)], when=gate)
 
 
 def _check_has_rows(steer: sl.Steer, layers_with_rows: list[int]) -> None:
