@@ -58,7 +58,7 @@ class Generation(Generator[Token]):
     ) -> Token:
         """Ends the stream with this error. `Generator` makes `close` of it."""
         self._stream.close()
-        return super().throw(error, value, trace)  # type: ignore[arg-type, safe-super]
+        return super().throw(error, value, trace)  # type: ignore[arg-type]
 
     def __repr__(self) -> str:
         return f"Generation({len(self.tokens)} tokens so far)"

@@ -77,6 +77,15 @@ def test_noise_covers_the_error_and_is_not_far_above_it(exact, dtype, request):
             assert ((summary["kl"] - truth["kl"]).abs() <= summary["kl_noise"]).filter(moved).mean() >= 0.85, name
 
 
+def test_noise_covers_the_error_of_a_contrast(exact, bfloat16):
+    labels = {"wanted": [True] * 3 + [False] * 5}
+    summary = sl.summary(bfloat16.loss(UNRELATED, labels=labels, **GRID), contrast="wanted")[1:]
+    truth = sl.summary(exact.loss(UNRELATED, labels=labels, **GRID), contrast="wanted")[1:]
+    shares_of_the_bound = (summary["effect"] - truth["effect"]).abs() / summary["noise"]
+    assert (shares_of_the_bound <= 1).mean() >= 0.85
+    assert shares_of_the_bound.quantile(0.9) > 0.1
+
+
 def test_noise_covers_the_error_of_a_grid_that_has_only_the_last_layer(exact, bfloat16):
     summary = sl.summary(bfloat16.loss(UNRELATED, layers=[3], **GRID))[1:]  # without the baseline
     truth = sl.summary(exact.loss(UNRELATED, layers=[3], **GRID))[1:]

@@ -166,7 +166,13 @@ def test_vectors_have_their_layers_and_norms():
 
 
 def test_what_has_no_overview_is_refused(stored, tmp_path):
+    manifest = json.loads((stored / "loss/_manifest.json").read_text())
+    for name, text in (("deep", "[" * 100_000), ("unsharded", json.dumps(manifest | {"shard_rows": 0}))):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "_manifest.json").write_text(text)
     for source, options, cause in [
+        (tmp_path / "deep", {}, "is damaged"),
+        (tmp_path / "unsharded", {}, "is damaged"),
         (tmp_path, {}, "not a folder of Steerline results"),
         (RELEASES / "16145fc/studies/unfinished-run", {}, "not a finished run"),
         (stored / "tuned", {"by": "case"}, "only a table of results"),

@@ -13,12 +13,14 @@ if TYPE_CHECKING:
     import polars as pl
 
 _LONGEST_TEXT = 400  # characters in a cell
+_LONGEST_UNWRAPPED = 40
 _MOST_ITEMS = 5  # of a list in a cell
 
 
 class Column(NamedTuple):
     name: str
     is_numeric: bool
+    wraps: bool = False
 
 
 class Table(NamedTuple):
@@ -56,8 +58,12 @@ def render(template: str, **values: object) -> str:
 
 
 def _in_words(caption: str, table: "pl.DataFrame") -> Table:
-    columns = [Column(name, dtype.is_numeric()) for name, dtype in table.schema.items()]
-    return Table(caption, columns, [[cell_text(value) for value in row] for row in table.iter_rows()])
+    rows = [[cell_text(value) for value in row] for row in table.iter_rows()]
+    columns = []
+    for place, (name, dtype) in enumerate(table.schema.items()):
+        longest = max(len(row[place]) for row in rows)
+        columns.append(Column(name, dtype.is_numeric(), wraps=longest > _LONGEST_UNWRAPPED))
+    return Table(caption, columns, rows)
 
 
 def cell_text(value: object) -> str:

@@ -42,7 +42,7 @@ class Manifest(pydantic.BaseModel, frozen=True):
     model_heads: int = 0  # in a dump of a site with heads: how many that site has
     streamed: bool = False  # then each shard has the hash of its own input, and `rows` grows until it is complete
     rows: int = 0  # of the input
-    shard_rows: int = SHARD_ROWS
+    shard_rows: pydantic.PositiveInt = SHARD_ROWS
     skipped: dict[int, str] = {}  # the ids of the rows that were too long or empty, by row
     verified: int = 0  # in an estimated patch, how many points are also run exactly
     complete: bool = False
@@ -143,7 +143,7 @@ def read_manifest(folder: Path) -> Manifest:
         return Manifest.model_validate(stored)
     except (FileNotFoundError, NotADirectoryError):
         raise SteerlineError(f"{folder} is not a folder of Steerline results: it has no {MANIFEST}") from None
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise SteerlineError(f"{path} is damaged ({error})") from None
 
 
