@@ -27,10 +27,12 @@ TRANSFORMER_LENS := .tools/transformer-lens-4.5.0
 LM_EVAL := .tools/lm-eval-0.4.13
 INSPECT := .tools/inspect-ai-0.3.299
 LITELLM := .tools/litellm-1.115.1
+# What an install beside vLLM gets.
+OLDEST_NICEGUI := .tools/nicegui-3.19.0
 LLAMA_CPP := .tools/llama.cpp
 RELEASE := .tools/release-098b7c4
 
-.PHONY: run test test-ray test-install test-slow test-vllm test-vllm-default test-vllm-second-runner test-vllm-slow
+.PHONY: run test test-browser test-ray test-install test-slow test-vllm test-vllm-default test-vllm-second-runner test-vllm-slow
 .PHONY: test-triton lint proto proto-released bench bench-http bench-steering bench-gpu bench-gpu-step gpu-check install install-all
 
 run: $(INSTALLED)
@@ -43,14 +45,18 @@ run: $(INSTALLED)
 test: $(INSTALLED) $(GRPCURL)
 	PATH="$$PATH:$(dir $(GRPCURL))" OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadscope
 
+test-browser: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/play/browser/test_*.py
+
 test-ray: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/cli/test_on_ray.py
 
 test-install: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -o faulthandler_timeout=900 tests/project/test_install.py
 
-test-slow: $(INSTALLED) $(LM_EVAL) $(INSPECT) $(LITELLM) $(LLAMA_CPP) $(TRANSFORMER_LENS)
+test-slow: $(INSTALLED) $(LM_EVAL) $(INSPECT) $(LITELLM) $(LLAMA_CPP) $(TRANSFORMER_LENS) $(OLDEST_NICEGUI)
 	$(BIN)/pytest -o faulthandler_timeout=1800 -rP tests/slow/slow_*.py
+	PYTHONPATH=$(CURDIR)/$(OLDEST_NICEGUI) $(MAKE) test-browser
 
 test-vllm: test-vllm-default test-vllm-second-runner
 
@@ -137,6 +143,9 @@ $(RELEASE):
 
 $(LENS): | $(VLLM_INSTALLED)
 	$(VLLM_BIN)/pip install --quiet --no-deps --ignore-requires-python --target $@ vllm-lens==1.3.0 zstandard==0.26.0
+
+$(OLDEST_NICEGUI): | $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --target $@ nicegui==3.19.0 fastapi==0.136.3
 
 $(NNSIGHT): | $(INSTALLED)
 	$(BIN)/pip install --quiet --no-deps --target $@ nnsight==0.8.1 cloudpickle==3.1.3 greenlet==3.5.6 httpcore==1.0.9 \

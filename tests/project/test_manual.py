@@ -18,7 +18,8 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 # These install, wait for a signal, or take minutes. Other tests run their like, and here they are parsed.
 NOT_RUN = re.compile(
-    r"(make|pip|git|cd|source|vllm|python (bench|examples)\S*|steerline (serve|study (run|analyze|compare)))(\s|$)"
+    r"(make|pip|git|cd|source|vllm|python (bench|examples)\S*"
+    r"|steerline (serve|play|study (run|analyze|compare)))(\s|$)"
 )
 CODE_BLOCK = re.compile(r"(?P<comment><!--.*-->\n)?```(?P<language>sh|python)\n(?P<code>(?s:.*?))```")
 LOCAL_LINK = re.compile(r"\]\((?!https?:)(?P<target>[^)#]*)#?(?P<anchor>[^)]*)\)")

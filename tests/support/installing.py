@@ -10,6 +10,7 @@ from pathlib import Path
 
 import polars as pl
 
+from support.playing import fetch_page, play
 from support.serving import serve
 
 ROOT = Path(__file__).parents[2]
@@ -74,6 +75,8 @@ class Environment:
             printed = {}
             for command, *arguments in calls:
                 printed[command] = self.run("steerline", command, *arguments, "--server", server.address)
+            with play("--server", server.address, stderr=log, **options) as page:
+                assert ".heat-map" in fetch_page(page)  # its style, which is a file of the package
 
         assert "AUROC" in self.run("steerline", "vectors", "evaluate", "truth.safetensors", "acts", "--target", "true")
         for command, out in {"export": "truth.gguf", "bake": "baked"}.items():

@@ -1,5 +1,7 @@
 """The vLLM engine against the reference, through a real server."""
 
+import asyncio
+
 import pytest
 from running import service
 from suite import Suite
@@ -7,6 +9,7 @@ from suite import Suite
 import steerline as sl
 from conformance.scores import Served
 from support import actor
+from support.playing import find_from_lists, finished, open_tab
 from support.reference import Reference
 
 
@@ -29,3 +32,21 @@ def test_tune_works_with_means_alone():
     assert tuned.works, tuned.reason
     assert set(tuned.trials["method"]) == {"means"}
     assert tuned.held_out.filter(case="steered")["kl"].item() is None  # which this engine does not give
+
+
+def test_the_page_has_a_chat_and_effects_and_says_what_it_lacks(tiny_model, tmp_path):
+    async def use(address):
+        async with open_tab(address, tmp_path) as tab:
+            grid = await find_from_lists(tab)
+            tab.take_to_chat([grid.steer(grid.point_at(0, 1))], grid.vectors)
+            await finished(tab.chat.plain.job, tab.chat.steered.job)
+            tab.show("inspect")
+            return tab, grid
+
+    with service(tiny_model(), "--enforce-eager") as client:
+        tab, grid = asyncio.run(use(client.address))
+    assert [measured.cost for measured in grid.points.values()] == [None] * 24
+    assert tab.chat.plain.replies[0].text != tab.chat.steered.replies[0].text
+    lacks = tab.model.lacks
+    assert all("the vllm engine" in reason for reason in (lacks.cost, lacks.lens, lacks.attention, lacks.patching))
+    assert tab.inspection.job.status.state == "idle"

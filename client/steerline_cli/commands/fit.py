@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from steerline_cli.flags.options import VECTORS_OUT, FoldGroupColumn, PositiveLabel, VectorName
-from steerline_cli.output.terminal import drop_null_columns, echo, echo_table
+from steerline_cli.output.terminal import echo, echo_table
+from steerline_data.table_text import drop_null_columns
 
 if TYPE_CHECKING:
     from steerline.probing.features import FeatureProbe

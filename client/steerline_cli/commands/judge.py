@@ -9,7 +9,8 @@ from steerline_cli.flags.groups import with_flag_groups
 from steerline_cli.flags.model import ModelFlags
 from steerline_cli.flags.options import OUT_FOLDER
 from steerline_cli.output.progress import progress
-from steerline_cli.output.terminal import drop_null_columns, echo, echo_table
+from steerline_cli.output.terminal import echo, echo_table
+from steerline_data.table_text import drop_null_columns
 
 JudgeAddress = Annotated[
     str | None,

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 import typer
 
 from steerline_data.display import visible
-from steerline_data.table_text import drop_null_columns as drop_null_columns
 from steerline_data.table_text import table_text
 
 if TYPE_CHECKING:

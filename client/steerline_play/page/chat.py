@@ -51,6 +51,7 @@ class Tokens(ui.element, component="tokens.js"):
                 detail = f"reading {token.readings[0]:.4f}"
             shown.append({"text": sl.visible(token.text), "share": share, "detail": detail})
         self.props["tokens"] = shown
+        self.props["aria-busy"] = "false" if reply and reply.finish_reason else "true"
 
 
 def chat_part(tab: Tab, code: CodeDialog) -> None:

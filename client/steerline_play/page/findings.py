@@ -8,7 +8,7 @@ from nicegui import ui
 
 import steerline as sl
 from steerline_play.page.widgets import box, heading, main_button, sentence, text
-from steerline_play.work.findings import Finding, table_text
+from steerline_play.work.findings import Finding, cell_text
 from steerline_play.work.tab import Tab
 
 
@@ -70,4 +70,4 @@ def _table(table: pl.DataFrame) -> None:
             with ui.element("tr"):
                 for value, alignment in zip(row, alignments, strict=True):
                     with box(alignment, "td"):
-                        text(table_text(value))
+                        text(cell_text(value))

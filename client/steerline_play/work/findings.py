@@ -1,6 +1,5 @@
 """What the page says of a search, a vector or a stored result."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
@@ -9,8 +8,6 @@ from typing import Self
 import polars as pl
 
 import steerline as sl
-
-_DRAWING = threading.Lock()  # matplotlib's settings are global
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +24,7 @@ class Finding:
         notes = list(overview.notes)
         pictures: Mapping[str, bytes] = {}
         try:
-            with _DRAWING:
-                pictures = overview.pictures()
+            pictures = overview.pictures()
         except sl.SteerlineError as error:
             notes.append(f"There is no picture: {error}.")
         has_steer = tuned is not None and bool(tuned.steers)
@@ -49,7 +45,7 @@ class Finding:
         return cls("The model tells the two lists apart", [accuracy])
 
 
-def table_text(value: object) -> str:
+def cell_text(value: object) -> str:
     """Returns a table's cell as `steerline show` prints it."""
     if value is None:
         return ""

@@ -67,9 +67,11 @@ class Model:
     async def check_fits(self, vectors: sl.Vectors) -> None:
         """Refuses a set of another model, width or depth, by having the server steer one token along each vector."""
         site = vectors.site or DEFAULT_SITE
-        cases = {name: [sl.Steer(name, vectors.layers(name)[-1], site=site)] for name in vectors}
         client = await self.client()
-        await client.complete(["Hello"], cases=cases, vectors=vectors, max_tokens=1)
+        for name in vectors:
+            steer = sl.Steer(name, vectors.layers(name)[0], site=site)
+            async for _ in client.generate("Hello", steers=[steer], vectors=vectors, max_tokens=1):
+                pass
 
 
 @asynccontextmanager
