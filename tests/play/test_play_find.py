@@ -9,6 +9,7 @@ import pytest
 
 import steerline as sl
 from steerline_play.work import uploads
+from steerline_play.work.contrast import Lists
 from steerline_play.work.grid import Point, parse_doses
 from steerline_play.work.maps import coarse_to_fine
 from steerline_play.work.tab import Tab
@@ -93,6 +94,21 @@ async def test_a_file_alone_is_measured_by_the_tokens_that_it_changes(tab, refer
     assert (measured.effect, measured.cost) == pytest.approx((np.mean(mispredicted), np.mean(kls)), abs=1e-3)
 
 
+async def test_a_file_with_lists_has_their_grid(tab):
+    from_lists = await find_from_lists(tab)
+    tab.find.upload_lists = Lists("\n".join(WANTED[4:]), "\n".join(UNWANTED[4:]))
+    await upload(tab, "mine.npy", npy(from_lists.vectors["mine"] * 2))
+    await finished(tab.find.job, tab.find.grid_job)
+    for point, measured in from_lists.points.items():
+        assert tab.find.grid.points[point][:2] == pytest.approx(measured[:2], abs=1e-4)
+
+
+async def test_the_same_vector_but_for_rounding_is_kept_once(tab, vectors):
+    names = [tab.library.add(vectors.only(["a"]) * factor) for factor in (1, 1.00001, 1.001)]
+    assert names == ["a", "a", "a-2"]
+    assert tab.library.add(vectors.only(["a"]).renamed("held")) == "held-2"  # the server has one of that name
+
+
 async def test_a_stopped_grid_keeps_its_cells_and_goes_on(tab):
     whole = await find_from_lists(tab)
     find = tab.find
@@ -137,7 +153,7 @@ async def test_lists_that_do_not_differ_get_no_yes_and_the_sdks_warning(tab):
 )
 async def test_a_wrong_list_is_named(tab, wanted, message):
     tab.find.source = "examples"
-    tab.find.wanted = wanted
+    tab.find.lists.wanted = wanted
     tab.find.start()
     assert message in await failure(tab.find.job)
 

@@ -7,6 +7,7 @@ import subprocess
 import urllib.request
 from contextlib import asynccontextmanager, contextmanager
 
+from steerline_play.work.contrast import Lists
 from steerline_play.work.folder import Folder
 from steerline_play.work.jobs import warnings_to_their_jobs
 from steerline_play.work.model import Origin, open_model
@@ -76,8 +77,7 @@ async def until(condition):
 async def find_from_lists(tab, wanted=WANTED, unwanted=UNWANTED):
     find = tab.find
     find.source = "examples"
-    find.wanted = "\n".join(wanted)
-    find.unwanted = "\n".join(unwanted)
+    find.lists = Lists("\n".join(wanted), "\n".join(unwanted))
     find.start()
     await finished(find.job, find.grid_job)
     return find.grid

@@ -22,7 +22,7 @@ from steerline_play.page.widgets import (
     text,
 )
 from steerline_play.work import uploads
-from steerline_play.work.contrast import EXAMPLES
+from steerline_play.work.contrast import EXAMPLES, Lists
 from steerline_play.work.find import Find, Source
 from steerline_play.work.findings import Finding
 from steerline_play.work.grid import Grid
@@ -80,32 +80,35 @@ def _file_form(find: Find) -> None:
             choose.on("click", js_handler=f"() => runMethod({uploader.id}, 'pickFiles', [])")
             live_text(lambda: find.upload.name if find.upload else "", "file-name")
             ui.space()
-            outlined(ui.input("Layers, if the file has none")).bind_value(find, "upload_layers")
+            outlined(ui.input("Layers, if the file has none")).classes("wide").bind_value(find, "upload_layers")
         text(
             f"Safetensors, GGUF, NumPy, torch or .svec, up to {uploads.MOST_MEGABYTES} MiB. "
             "With the two lists, which you may leave empty, the grid shows which way the vector pushes.",
             "note",
         )
+        _list_fields(find.upload_lists)
+        again = quiet_button("Read the file again", find.start, icon="refresh")
     show_while(form, lambda: find.source == "file")
+    show_while(again, lambda: find.upload)
 
 
 def _lists_form(find: Find) -> None:
     with box("stack") as form:
-        with box("sides lists"):
-            outlined(ui.textarea("Replies that you want, one on each line")).bind_value(find, "wanted")
-            outlined(ui.textarea("Replies that you do not want")).bind_value(find, "unwanted")
-        with box("line wrap") as of_examples:
+        _list_fields(find.lists)
+        with box("line wrap"):
             outlined(ui.input("Name")).bind_value(find, "name")
             main_button("Make the vector", find.start)
             ui.space()
             text("Fill in:", "note")
             for example in EXAMPLES:
                 quiet_button(example.name, partial(find.fill_in, example))
-        with box("line") as of_file:
-            quiet_button("Measure the file again", find.start, icon="refresh")
-    show_while(form, lambda: find.source != "trait")
-    show_while(of_examples, lambda: find.source == "examples")
-    show_while(of_file, lambda: find.source == "file" and find.upload)
+    show_while(form, lambda: find.source == "examples")
+
+
+def _list_fields(lists: Lists) -> None:
+    with box("sides lists"):
+        outlined(ui.textarea("Replies that you want, one on each line")).bind_value(lists, "wanted")
+        outlined(ui.textarea("Replies that you do not want")).bind_value(lists, "unwanted")
 
 
 def _verdict(tab: Tab, code: CodeDialog, finding: Finding | None) -> None:
@@ -133,7 +136,7 @@ def _grid(tab: Tab, code: CodeDialog) -> None:
         live_text(lambda: f"Every layer and dose: {find.grid_vector}", "heading-2").props("role=heading aria-level=2")
         ui.space()
         redraw(lambda: find.found, partial(_vector_choice, find))
-        doses = outlined(ui.input("Doses, as shares of the state's norm")).classes("doses").bind_value(find, "doses")
+        doses = outlined(ui.input("Doses, as shares of the state's norm")).classes("wide").bind_value(find, "doses")
         doses.on("keydown.enter", measure_again)
         quiet_button("Measure", measure_again, icon="refresh")
         button = code.button(lambda: [find.grid.recipe()] if find.grid else [])

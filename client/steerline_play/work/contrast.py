@@ -19,6 +19,18 @@ _ANY_QUESTION = "Say something."
 _ANY_OPENING = "She said:"
 
 
+@dataclass
+class Lists:
+    """Two lists as they are typed, with an example on each line."""
+
+    wanted: str = ""
+    unwanted: str = ""
+
+    @property
+    def are_empty(self) -> bool:
+        return not self.wanted.strip() and not self.unwanted.strip()
+
+
 class Example(NamedTuple):
     """One of the first screen's examples."""
 
@@ -28,6 +40,9 @@ class Example(NamedTuple):
     opening: str  # for a base model
     wanted: list[str]
     unwanted: list[str]
+
+    def lists(self) -> Lists:
+        return Lists("\n".join(self.wanted), "\n".join(self.unwanted))
 
 
 EXAMPLES = [Example(**fields) for fields in yaml.safe_load(files(__package__).joinpath("examples.yaml").read_bytes())]
@@ -58,10 +73,10 @@ class Contrast:
     unwanted: Sequence[sl.Prompt]
 
     @classmethod
-    def of_lines(cls, wanted: str, unwanted: str, *, is_chat: bool) -> Self:
-        """Reads two lists with an example on each line. A repeated line counts once, or it could test itself."""
+    def of_lists(cls, lists: Lists, *, is_chat: bool) -> Self:
+        """Reads the two lists. A repeated line counts once, or it could test itself."""
         sides = []
-        for title, text in (("first", wanted), ("second", unwanted)):
+        for title, text in (("first", lists.wanted), ("second", lists.unwanted)):
             lines = list(dict.fromkeys(line.strip() for line in text.splitlines() if line.strip()))
             if not 2 <= len(lines) <= MOST_EXAMPLES:
                 raise sl.SteerlineError(

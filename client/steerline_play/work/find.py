@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
 import steerline as sl
-from steerline_play.work.contrast import Contrast, Example
+from steerline_play.work.contrast import Contrast, Example, Lists
 from steerline_play.work.findings import Finding
 from steerline_play.work.folder import Folder, own_path
 from steerline_play.work.grid import DEFAULT_DOSES, Grid, parse_doses, plain_replies
@@ -37,10 +38,10 @@ class Find:
         self.source: Source = "examples" if model.lacks.trait else "trait"
         self.trait = ""
         self.name = "mine"
-        self.wanted = ""
-        self.unwanted = ""
+        self.lists = Lists()
         self.upload: Upload | None = None
         self.upload_layers = ""
+        self.upload_lists = Lists()  # on which to measure it
         self.doses = DEFAULT_DOSES
         # What has been found.
         self.job = Job()
@@ -57,8 +58,9 @@ class Find:
     def fill_in(self, example: Example) -> None:
         self.source = "examples"
         self.name = example.name
-        self.wanted = "\n".join(example.wanted)
-        self.unwanted = "\n".join(example.unwanted)
+        typed = example.lists()
+        self.lists.wanted = typed.wanted  # in place, since the fields on the screen are bound to these lists
+        self.lists.unwanted = typed.unwanted
 
     def start(self) -> None:
         """Begins from the form as it stands, and drops what was found before."""
@@ -66,9 +68,9 @@ class Find:
         if self.source == "trait":
             self.job.start(partial(self._search, self.trait))
         elif self.source == "examples":
-            self.job.start(partial(self._extract, self.name, self.wanted, self.unwanted))
+            self.job.start(partial(self._extract, self.name, replace(self.lists)))
         else:
-            self.job.start(partial(self._read, self.upload, self.upload_layers, self.wanted, self.unwanted))
+            self.job.start(partial(self._read, self.upload, self.upload_layers, replace(self.upload_lists)))
 
     def refuse(self, reason: str) -> None:
         """Reports a file that the browser would not send."""
@@ -114,8 +116,8 @@ class Find:
         else:
             run.warn("There is no grid, since fewer than two of the search's replies are fluent and show the trait.")
 
-    async def _extract(self, name: str, wanted: str, unwanted: str, run: Run) -> None:
-        split = Contrast.of_lines(wanted, unwanted, is_chat=self._is_chat).split()
+    async def _extract(self, name: str, lists: Lists, run: Run) -> None:
+        split = Contrast.of_lists(lists, is_chat=self._is_chat).split()
         recipe = split.fitted.extraction(name.strip())
         client = await self._model.client()
         progress = partial(run.report, "Reading the examples' states")
@@ -124,15 +126,15 @@ class Find:
         self.finding = Finding.of_fitted(fitted)
         self.recipe = recipe
 
-    async def _read(self, upload: Upload | None, layers: str, wanted: str, unwanted: str, run: Run) -> None:
+    async def _read(self, upload: Upload | None, layers: str, lists: Lists, run: Run) -> None:
         if upload is None:
             raise sl.SteerlineError("choose a vector file first")
         run.report("Reading the file")
         vectors = await asyncio.to_thread(read_upload, upload, layers)
         await self._model.check_fits(vectors)
         texts: Contrast | list[sl.Prompt]
-        if wanted.strip() or unwanted.strip():
-            texts = Contrast.of_lines(wanted, unwanted, is_chat=self._is_chat).first_few()
+        if not lists.are_empty:
+            texts = Contrast.of_lists(lists, is_chat=self._is_chat).first_few()
         else:
             run.report("Generating plain replies to measure on")
             texts = await plain_replies(await self._model.client(), is_chat=self._is_chat)

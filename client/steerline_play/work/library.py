@@ -3,10 +3,13 @@
 from collections.abc import Iterable
 from itertools import count
 
+import numpy as np
+
 import steerline as sl
 
 DEFAULT_SITE = "resid_post"
 MOST_VECTORS = 100  # of a tab's own
+_ROUNDING = 1e-4  # of a row's norm
 
 
 class Library:
@@ -25,12 +28,13 @@ class Library:
         [given_name] = vectors
         for number in count(1):
             name = given_name if number == 1 else f"{given_name}-{number}"
-            renamed = vectors.renamed(name)
-            if name not in self.names or self._own.get(name) == renamed:
+            if name not in self.names:
                 break
-        if name not in self._own and len(self._own) == MOST_VECTORS:
+            if name in self._own and _are_equal_but_for_rounding(self._own[name], vectors):
+                return name
+        if len(self._own) == MOST_VECTORS:
             raise sl.SteerlineError(f"this tab holds {MOST_VECTORS} vectors, which is its limit; open another tab")
-        self._own[name] = renamed
+        self._own[name] = vectors.renamed(name)
         return name
 
     def is_on_server(self, name: str) -> bool:
@@ -55,3 +59,13 @@ class Library:
         """Returns what a call that uses these vectors must bring with it."""
         wanted = set(names)
         return [vectors for name, vectors in self._own.items() if name in wanted]
+
+
+def _are_equal_but_for_rounding(one: sl.Vectors, other: sl.Vectors) -> bool:
+    """Takes two sets of one. The same examples give such a pair, since a server's cache changes the order of sums."""
+    [rows] = one.values()  # [layers, hidden]
+    [other_rows] = other.values()
+    if one.site != other.site or rows.shape != other_rows.shape:
+        return False
+    distances = np.linalg.norm(rows - other_rows, axis=1)
+    return bool((distances <= _ROUNDING * np.linalg.norm(rows, axis=1)).all())

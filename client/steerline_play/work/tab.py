@@ -65,15 +65,14 @@ class Tab:
 
     async def _try(self, example: Example, run: Run) -> None:
         run.report("Making the vector")
-        lists = ["\n".join(example.wanted), "\n".join(example.unwanted)]
-        contrast = Contrast.of_lines(*lists, is_chat=not self.model.lacks.chat)
+        contrast = Contrast.of_lists(example.lists(), is_chat=not self.model.lacks.chat)
         call = contrast.split().fitted.extraction(example.name).call  # as Find would, so that its grid is of this one
         client = await self.model.client()
         vectors = await client.extract(*call.arguments, **call.keywords)
         band = _band(self.model.info.layers)
         steer = sl.Steer(example.name, band, alpha=round(_BAND_DOSE / len(band), 2), positions="reply")
         self.take_to_chat([steer], vectors, example)
-        if not self.find.wanted and not self.find.unwanted:
+        if self.find.lists.are_empty and not self.find.trait:
             self.find.fill_in(example)
 
 

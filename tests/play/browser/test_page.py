@@ -98,7 +98,7 @@ def test_one_click_gives_both_replies_and_a_change_gives_another(page, site, tmp
     assert plain == reply_to(site, QUESTION)
     assert steered == reply_to(site, QUESTION, steers=steers, vectors=vectors) != plain
 
-    page.get_by_role("slider", name="Dose slider").focus()
+    field(page, "Dose").press("Tab")  # to its slider
     page.keyboard.press("PageDown")
     expect(field(page, "Dose")).not_to_have_value("2")
     field(page, "Layers").fill("0,2")
