@@ -8,13 +8,13 @@ import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Concatenate, NamedTuple, ParamSpec, Self, TypedDict, TypeVar, Unpack, cast
+from typing import Concatenate, NamedTuple, ParamSpec, Self, TypedDict, TypeVar, Unpack
 
 from steerline.async_client import AsyncClient
 from steerline.connection import RETRY_SECONDS, Addresses
 from steerline.generation import Generation
 from steerline_data.errors import SteerlineError
-from steerline_data.generating import Monitor, Token
+from steerline_data.generating import Token
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -89,7 +89,8 @@ def _generating(
     """Returns the method of `Client` that waits for each token that this one of `AsyncClient` yields."""
 
     def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> Generation:
-        monitors = cast(Sequence[Monitor], kwargs.get("monitors") or ())
+        given = kwargs.get("monitors")
+        monitors = given if isinstance(given, Sequence) else ()  # an iterator is left for the call to read
         return Generation(_waited_for(method(self._inner, *args, **kwargs)), monitors)
 
     functools.update_wrapper(call, method)

@@ -23,11 +23,14 @@ class Generation(Generator[Token]):
                 "`[token async for token in stream]`"
             )
         self.monitors = monitors
+        self.tokens: list[Token] = []
         self._is_streamed = isinstance(tokens, Iterator)
-        self.tokens: list[Token] = [] if self._is_streamed else list(tokens)
+        if not self._is_streamed:
+            tokens = list(tokens)
+            self.tokens = tokens
         if others := [token for token in self.tokens if not isinstance(token, Token)]:
             raise SteerlineError(f"a generation is made of `Token`s, not of {type(others[0]).__name__}")
-        self._stream = tokens if isinstance(tokens, Generator) else _each(tokens if self._is_streamed else self.tokens)
+        self._stream = tokens if isinstance(tokens, Generator) else _each(tokens)
         self._failure: Exception | None = None
 
     @property

@@ -13,7 +13,7 @@ from steerline_play.guard import Access, Guard, in_a_url
 from steerline_play.page.frame import add_page
 from steerline_play.work.folder import Folder
 from steerline_play.work.jobs import warnings_to_their_jobs
-from steerline_play.work.model import Origin, open_model
+from steerline_play.work.model import ModelLocation, open_model
 from steerline_play.work.tab import Tabs
 
 _FAVICON = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 16 16"><path d="M2 13Q9 13 14 3" fill="none" '
@@ -23,11 +23,11 @@ _CLOSING_SECONDS = 2
 
 
 async def serve(
-    origin: Origin, host: str, port: int, allowed_hosts: Sequence[str], on_ready: Callable[[str], object]
+    location: ModelLocation, host: str, port: int, allowed_hosts: Sequence[str], on_ready: Callable[[str], object]
 ) -> None:
     """Serves the page on the current folder until it is interrupted. `on_ready` gets its address and token."""
     with _listen(host, port) as listener:  # before the model loads, so that a port that is taken is reported at once
-        async with open_model(origin) as model:
+        async with open_model(location) as model:
             tabs = Tabs(model, Folder(Path.cwd()))
             access = Access(hosts=[in_a_url(host), *allowed_hosts])
             config = uvicorn.Config(

@@ -6,8 +6,13 @@ import zipfile
 import pytest
 
 import steerline as sl
-from steerline_play.work.contrast import EXAMPLES
-from steerline_play.work.tab import Tab, Tabs
+from steerline_data import steer
+from steerline_data.summaries import judged
+from steerline_play.work import steering
+from steerline_play.work.contrast import JUDGES_THRESHOLD
+from steerline_play.work.examples import EXAMPLES
+from steerline_play.work.library import DEFAULT_SITE
+from steerline_play.work.tab import Tabs
 from support.forked import forked_server
 from support.playing import failure, finished, open_tab, until
 from support.serving import free_port
@@ -162,8 +167,8 @@ async def test_another_vector_of_the_same_name_keeps_its_own_rows_and_gate(steer
 async def test_the_servers_own_vector_steers(tab, client):
     tab.steering.add("held")
     await talk(tab, "the cat")
-    steer = sl.Steer("held", [2], alpha=0.3, scale="relative", positions="reply")
-    assert texts(tab.chat.steered) == conversation(client, ["the cat"], steers=[steer])
+    expected = sl.Steer("held", [2], alpha=0.3, scale="relative", positions="reply")
+    assert texts(tab.chat.steered) == conversation(client, ["the cat"], steers=[expected])
 
 
 async def test_a_download_is_the_steer(steered, vectors, tmp_path):
@@ -215,9 +220,16 @@ async def test_a_tab_comes_back_until_too_many_others_have_closed(tab):
     tabs = Tabs(tab.model, tab.folder)
     first = tabs.load("first", open_ids=set())
     second = tabs.load("second", open_ids={"first"})
-    assert isinstance(first, Tab)
+    first.chat.ask("the cat")
     assert tabs.load("first", open_ids=set()) is first is not second
     for number in range(Tabs.MOST_CLOSED + 1):
         tabs.load(str(number), open_ids={"second"})
     assert tabs.load("second", open_ids=set()) is second
     assert tabs.load("first", open_ids=set()) is not first
+    assert first.chat.plain.job.status.state == "stopped"
+
+
+def test_what_the_page_repeats_of_the_manual_is_as_the_sdk_has_it():
+    assert (steering.OPS, steering.SCALES) == (steer.OPS, steer.SCALES)
+    assert sl.Steer("a", [0]).site == DEFAULT_SITE
+    assert JUDGES_THRESHOLD == judged.THRESHOLD

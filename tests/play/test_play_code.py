@@ -1,7 +1,10 @@
 """Copied code is run as it stands, by Python and by a shell, and gives what the page shows."""
 
 import ast
+import json
+import math
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -15,7 +18,7 @@ from hypothesis import strategies as st
 import steerline as sl
 from steerline_play.work import uploads
 from steerline_play.work.folder import Folder
-from steerline_play.work.model import Origin
+from steerline_play.work.model import ModelLocation
 from steerline_play.work.recipes import Call, Recipe, row_of
 from steerline_play.work.snippets import snippets_of, snippets_to_open
 from support.playing import MARKUP, find_from_lists, finished, open_tab
@@ -33,7 +36,7 @@ def run(folder, program, code):
 
 def both(tab, recipes):
     """Runs the Python and the commands. Returns what each printed."""
-    snippets = snippets_of(recipes, tab.model.origin, tab.folder)
+    snippets = snippets_of(recipes, tab.model.location, tab.folder)
     assert all(line.isprintable() for code in snippets for line in code.split("\n"))
     printed = (
         run(tab.folder.root, [sys.executable], snippets.python),
@@ -90,13 +93,15 @@ async def test_a_vector_and_its_grid(server, base_server, tmp_path, kind):
 async def test_a_files_grid(tab, vectors, tmp_path):
     vectors.save(tmp_path / "two.safetensors")
     find = tab.find
-    find.source = "file"
+    find.way = "file"
     find.upload = uploads.Upload("two.safetensors", (tmp_path / "two.safetensors").read_bytes())
     find.start()
     await finished(find.job)
     find.measure("b")
     await finished(find.grid_job)
-    both(tab, [find.grid.recipe()])
+    python, _ = both(tab, [find.grid.recipe()])
+    printed = [tuple(map(float, line.split()[2:])) for line in python.splitlines()[1:]]
+    assert printed == [pytest.approx(find.grid.points[point][:2], abs=1e-4) for point in sorted(find.grid.points)]
     summary = written(tab).summary().drop_nulls("case")
     assert summary["vector"].to_list() == ["b"] * 24
     for layer, dose, *measures in summary.select("layer", "alpha", "mispredicted", "kl").rows():
@@ -130,14 +135,27 @@ async def test_a_picture(tab, vectors, view):
         else:
             from_the_command = sl.summary(table).sort("layer", "position")["effect"]
     assert from_the_command.to_list() == pytest.approx(on_the_page, abs=1e-4)
-    assert len(python.splitlines()) >= len(cells)
+    assert first_numbers(view, python) == pytest.approx(on_the_page, abs=1e-4)
+
+
+def first_numbers(view, printed):
+    """Reads each cell's value from the lines that a picture's Python prints, in the order of layer and position."""
+    if view == "attention":
+        return [
+            weight for listed in re.findall(r"\[[-\d.e, ]+\]$", printed, re.MULTILINE) for weight in json.loads(listed)
+        ]
+    if view == "lens":
+        rows = sorted(printed.splitlines(), key=lambda row: [int(word) for word in row.split()[:2]])
+        return [math.exp(json.loads(row[row.rindex("[") :])[0]) for row in rows]
+    found = re.findall(r"^(\d+) (\d+) (?s:.*?) (-?\d\S*)$", printed, re.MULTILINE)
+    return [float(effect) for *_, effect in sorted(found, key=lambda row: (int(row[0]), int(row[1])))]
 
 
 @given(st.text(min_size=1), st.text(min_size=1).filter(lambda text: "\0" not in text))
 def test_any_text_reaches_python_and_the_shell_as_it_is(text, word):
     prompt = sl.Prompt(text)
     recipe = Recipe("A title", Call("score", [prompt], {}), "pass", command=["score", word], rows=[row_of(prompt)])
-    snippets = snippets_of([recipe], Origin(servers=["a:1"]), Folder(Path()))
+    snippets = snippets_of([recipe], ModelLocation(servers=["a:1"]), Folder(Path()))
     constants = [node.value for node in ast.walk(ast.parse(snippets.python)) if isinstance(node, ast.Constant)]
     assert constants == ["a:1", text]
     stand_in = "steerline() { printf '%s\\0' \"$2\"; cat; }\n"
@@ -149,7 +167,7 @@ def test_any_text_reaches_python_and_the_shell_as_it_is(text, word):
 
 def test_code_launches_the_model_as_the_page_did():
     recipe = Recipe("A title", Call("info", [], {}), "pass", command=["score"])
-    snippets = snippets_of([recipe], Origin("my model", {"dtype": "bfloat16"}), Folder(Path()))
+    snippets = snippets_of([recipe], ModelLocation("my model", {"dtype": "bfloat16"}), Folder(Path()))
     assert "with sl.launch('my model', dtype='bfloat16') as model:" in snippets.python
     words = shlex.split(snippets.command.replace("\\\n", ""), comments=True)
     assert words == ["steerline", "score", "--model", "my model", "--dtype", "bfloat16"]

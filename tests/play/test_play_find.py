@@ -11,7 +11,8 @@ import steerline as sl
 from steerline_play.work import uploads
 from steerline_play.work.contrast import Lists
 from steerline_play.work.grid import Point, parse_doses
-from steerline_play.work.maps import coarse_to_fine
+from steerline_play.work.grid_maps import cost_map, effect_map, point_at
+from steerline_play.work.layer_order import coarse_to_fine
 from steerline_play.work.tab import Tab
 from support import actor
 from support.forked import forked_server
@@ -52,7 +53,7 @@ def npy(array):
 
 
 async def upload(tab, name, content, layers=""):
-    tab.find.source = "file"
+    tab.find.way = "file"
     tab.find.upload = uploads.Upload(name, content)
     tab.find.upload_layers = layers
     tab.find.start()
@@ -68,13 +69,13 @@ async def test_every_cell_is_the_references_on_examples_that_the_vector_never_sa
         return np.mean([reference.states(ids)[:, start:].mean(axis=1) for ids, start in replies], axis=0)
 
     np.testing.assert_allclose(grid.vectors["mine"], mean_state(WANTED[:4]) - mean_state(UNWANTED[:4]), atol=1e-3)
-    effects = grid.effect_map()
-    costs = grid.cost_map()
+    effects = effect_map(grid)
+    costs = cost_map(grid)
     assert (effects.rows, effects.columns) == (["0.5", "-0.3"], ["0", "1", "2", "3"])
     for row, dose in enumerate((0.5, -0.3)):
         for layer in range(4):
             steer = sl.Steer("mine", [layer], alpha=dose, scale="relative", positions="reply")
-            assert grid.steer(grid.point_at(row, layer)) == steer
+            assert grid.steer(point_at(grid, row, layer)) == steer
             wanted, unwanted = (
                 measures(reference, [reply_ids(reference, text) for text in side[4:]], steer, grid.vectors)
                 for side in (WANTED, UNWANTED)
@@ -84,11 +85,13 @@ async def test_every_cell_is_the_references_on_examples_that_the_vector_never_sa
 
 
 async def test_a_file_alone_is_measured_by_the_tokens_that_it_changes(tab, reference, vectors):
+    tab.find.doses = "0, 0.6"
     await upload(tab, "mine.npy", npy(vectors["a"][0]), layers="1,2")
     await finished(tab.find.job, tab.find.grid_job)
     grid = tab.find.grid
     assert grid.layers == [1, 2]
-    replies = [reply_ids(reference, prompt.prefill, prompt.messages[0]["content"]) for prompt in grid.texts]
+    replies = [(list(prompt.token_ids), prompt.spans["reply"][0]) for prompt in grid.yardstick.prompts]
+    assert grid.points[Point(2, 0)].effect == 0 < grid.points[Point(2, 0.6)].effect
     _, kls, mispredicted = measures(reference, replies, grid.steer(Point(2, 0.6)), grid.vectors)
     measured = grid.points[Point(2, 0.6)]
     assert (measured.effect, measured.cost) == pytest.approx((np.mean(mispredicted), np.mean(kls)), abs=1e-3)
@@ -118,16 +121,36 @@ async def test_a_stopped_grid_keeps_its_cells_and_goes_on(tab):
     await find.grid_job.ended()
     first = dict(find.grid.points)
     assert {point.layer for point in first} == {0, 2}
-    assert find.grid.effect_map().cells[0][1] is None
+    assert effect_map(find.grid).cells[0][1] is None
     find.grid_job.start_again()
     await finished(find.grid_job)
     assert find.grid.points.keys() == whole.points.keys()
     assert all(find.grid.points[point] is measured for point, measured in first.items())
 
 
+async def test_a_grid_that_is_tried_again_has_the_doses_on_the_screen(tab):
+    await find_from_lists(tab)
+    tab.find.doses = "much"
+    tab.find.measure("mine")
+    await failure(tab.find.grid_job)
+    tab.find.doses = "0.7"
+    tab.find.grid_job.start_again()
+    await finished(tab.find.grid_job)
+    assert {point.dose for point in tab.find.grid.points} == {0.7}
+
+
+async def test_lists_that_differ_get_a_yes_and_each_effect_its_interval(tab):
+    wanted = [f"the cat sat on the mat {number}" for number in range(12)]
+    grid = await find_from_lists(tab, wanted, unwanted=[f"Yes No High Low {number}" for number in range(12)])
+    assert tab.find.finding.title == "The model tells the two lists apart"
+    assert all(measured.low < measured.effect < measured.high for measured in grid.points.values())
+    assert "95% interval" in effect_map(grid).cells[0][0].detail
+
+
 async def test_a_new_search_drops_the_grid_under_way(tab):
     await find_from_lists(tab)
     tab.find.measure("mine")
+    await until(lambda: tab.find.grid and tab.find.grid.points)
     grid = await find_from_lists(tab, wanted=UNWANTED, unwanted=WANTED)
     assert grid.name == "mine-2"
     np.testing.assert_allclose(grid.vectors["mine-2"], -tab.library.sets(["mine"])[0]["mine"], atol=1e-4)
@@ -152,7 +175,7 @@ async def test_lists_that_do_not_differ_get_no_yes_and_the_sdks_warning(tab):
     ids=["repeated", "many", "long"],
 )
 async def test_a_wrong_list_is_named(tab, wanted, message):
-    tab.find.source = "examples"
+    tab.find.way = "examples"
     tab.find.lists.wanted = wanted
     tab.find.start()
     assert message in await failure(tab.find.job)
@@ -187,7 +210,7 @@ async def test_a_set_of_another_model_is_refused(tab, tmp_path, vectors):
     assert "was made on other" in await failure(tab.find.job)
 
 
-@pytest.mark.parametrize("text", ["", "much", "1, nan", ", ".join(map(str, range(13)))])
+@pytest.mark.parametrize("text", ["", "much", "1, nan", "0,1 0,3", ", ".join(map(str, range(13)))])
 def test_wrong_doses_are_refused(text):
     with pytest.raises(sl.SteerlineError, match="from 1 to 12 doses"):
         parse_doses(text)
@@ -202,7 +225,7 @@ def test_every_layer_is_measured_once_and_the_first_calls_span_the_model():
 async def test_a_base_model_has_a_grid_and_no_search(base_server, tmp_path):
     async with open_tab(base_server.address, tmp_path) as tab:
         assert "needs a chat model" in tab.model.lacks.trait
-        assert tab.find.source == "examples"
+        assert tab.find.way == "examples"
         grid = await find_from_lists(tab)
     assert len(grid.points) == 4 * 6
 
@@ -212,10 +235,12 @@ async def test_in_half_precision_a_cell_that_rounding_could_give_is_marked(tiny_
         async with open_tab(server.address, tmp_path) as tab:
             tab.find.doses = "1e-6, 1"
             grid = await find_from_lists(tab)
-    large, tiny = grid.cost_map().cells
+    large, tiny = cost_map(grid).cells
     assert [cell.is_noise for cell in large] == [False] * 4
     assert [cell.is_noise for cell in tiny] == [True] * 4
     assert "within rounding noise" in tiny[0].detail
+    large, tiny = effect_map(grid).cells
+    assert sum(cell.is_noise for cell in tiny) > sum(cell.is_noise for cell in large)
 
 
 async def test_two_tabs_search_for_one_trait_and_each_gets_its_verdict_and_grid(tmp_path, monkeypatch):
@@ -237,7 +262,7 @@ async def test_two_tabs_search_for_one_trait_and_each_gets_its_verdict_and_grid(
             await finished(tab.find.job, other.find.job, tab.find.grid_job, other.find.grid_job)
             tuned = tab.find.finding.tuned
             assert tab.find.finding.title == other.find.finding.title == f'"{actor.PIRATE}": the steer works'
-            towards, *_, away = tab.find.grid.effect_map().cells
+            towards, *_, away = effect_map(tab.find.grid).cells
             assert sum(cell.value for cell in towards) > sum(cell.value for cell in away)
 
             tab.chat.ask(actor.QUESTIONS[0])

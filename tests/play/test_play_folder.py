@@ -1,5 +1,6 @@
 """Results in the page's folder, and nothing outside it."""
 
+import os
 import shutil
 
 import pytest
@@ -78,6 +79,14 @@ async def test_nothing_outside_is_opened_or_listed(tab, tmp_path, outside, way):
     assert "leads outside the folder" in error or "holds a link to a folder" in error
     if way in ("linked folder", "linked manifest"):
         assert tab.folder.listing().entries == []
+
+
+async def test_a_pipe_in_a_folder_is_refused_and_not_waited_on(tab, tmp_path):
+    made_up_tuned().save(tmp_path / "pirate")
+    (tmp_path / "pirate/vectors.safetensors").unlink()
+    os.mkfifo(tmp_path / "pirate/vectors.safetensors")
+    tab.results.open("pirate")
+    assert "vectors.safetensors" in await failure(tab.results.job)
 
 
 def test_nothing_is_written_through_a_link(tmp_path, outside, vectors):

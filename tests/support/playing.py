@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, contextmanager
 from steerline_play.work.contrast import Lists
 from steerline_play.work.folder import Folder
 from steerline_play.work.jobs import warnings_to_their_jobs
-from steerline_play.work.model import Origin, open_model
+from steerline_play.work.model import ModelLocation, open_model
 from steerline_play.work.tab import Tab
 from support.serving import COMMAND
 
@@ -45,7 +45,7 @@ def without_chat_template(model, folder):
 
 @asynccontextmanager
 async def open_tab(address, folder):
-    async with open_model(Origin(servers=[address])) as model:
+    async with open_model(ModelLocation(servers=[address])) as model:
         tab = Tab(model, Folder(folder))
         tab.chat.sampling.max_tokens = 8
         try:
@@ -76,7 +76,7 @@ async def until(condition):
 
 async def find_from_lists(tab, wanted=WANTED, unwanted=UNWANTED):
     find = tab.find
-    find.source = "examples"
+    find.way = "examples"
     find.lists = Lists("\n".join(wanted), "\n".join(unwanted))
     find.start()
     await finished(find.job, find.grid_job)

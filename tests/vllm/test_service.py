@@ -8,6 +8,7 @@ from suite import Suite
 
 import steerline as sl
 from conformance.scores import Served
+from steerline_play.work.grid_maps import point_at
 from support import actor
 from support.playing import find_from_lists, finished, open_tab
 from support.reference import Reference
@@ -38,7 +39,7 @@ def test_the_page_has_a_chat_and_effects_and_says_what_it_lacks(tiny_model, tmp_
     async def use(address):
         async with open_tab(address, tmp_path) as tab:
             grid = await find_from_lists(tab)
-            tab.take_to_chat([grid.steer(grid.point_at(0, 1))], grid.vectors)
+            tab.take_to_chat([grid.steer(point_at(grid, 0, 1))], grid.vectors)
             await finished(tab.chat.plain.job, tab.chat.steered.job)
             tab.show("inspect")
             return tab, grid

@@ -34,7 +34,7 @@ def play(
         raise SteerlineError("--dtype, --engine, --device and --revision go with a MODEL; a server has its own")
     require_extra("play")
     from steerline_play.serving import serve
-    from steerline_play.work.model import Origin
+    from steerline_play.work.model import ModelLocation
 
     def say_ready(address: str) -> None:
         if host != _LOOPBACK:
@@ -44,6 +44,6 @@ def play(
 
     if model:
         echo(f"Loading {model}", err=True)
-    origin = Origin(model, options, model_flags.server or ())
+    location = ModelLocation(model, options, model_flags.server or ())
     with suppress(KeyboardInterrupt):
-        asyncio.run(serve(origin, host, port, allow_host or (), say_ready))
+        asyncio.run(serve(location, host, port, allow_host or (), say_ready))

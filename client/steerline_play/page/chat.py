@@ -20,7 +20,7 @@ from steerline_play.page.widgets import (
     text,
 )
 from steerline_play.work.chat import Chat, ReadingRange, Reply, Side
-from steerline_play.work.contrast import EXAMPLES
+from steerline_play.work.examples import EXAMPLES
 from steerline_play.work.tab import Tab
 
 _SAMPLING_FIELDS = {

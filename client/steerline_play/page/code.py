@@ -36,7 +36,7 @@ class CodeDialog:
                 copy.on("click", lambda: self._note.set_text("Copied."), js_handler=_COPY)
 
     def button(self, recipes: Callable[[], Sequence[Recipe]]) -> ui.button:
-        return self.button_for(lambda: snippets_of(recipes(), self._tab.model.origin, self._tab.folder))
+        return self.button_for(lambda: snippets_of(recipes(), self._tab.model.location, self._tab.folder))
 
     def button_for(self, snippets: Callable[[], Snippets]) -> ui.button:
         return quiet_button("Code", partial(self._open, snippets), icon="code")

@@ -22,30 +22,32 @@ from steerline_play.page.widgets import (
     text,
 )
 from steerline_play.work import uploads
-from steerline_play.work.contrast import EXAMPLES, Lists
-from steerline_play.work.find import Find, Source
+from steerline_play.work.contrast import Lists
+from steerline_play.work.examples import EXAMPLES
+from steerline_play.work.find import Find, Way
 from steerline_play.work.findings import Finding
 from steerline_play.work.grid import Grid
+from steerline_play.work.grid_maps import cost_map, effect_map, point_at
 from steerline_play.work.tab import Tab
 
-_SOURCES: dict[Source, str] = {"trait": "From a trait", "examples": "From two lists", "file": "From a file"}
+_WAYS: dict[Way, str] = {"trait": "From a trait", "examples": "From two lists", "file": "From a file"}
 _COST = "The KL from the plain model on the same replies, in nats a token. Look for effect at little cost."
 _HINT = "Point at a cell for its numbers. Click it, or press Enter, to chat under that steer."
 
 
 def find_part(tab: Tab, code: CodeDialog) -> None:
     find = tab.find
-    lacks: dict[Source, str] = {"trait": tab.model.lacks.trait}
+    lacks: dict[Way, str] = {"trait": tab.model.lacks.trait}
 
-    def choose(source: Source) -> None:
-        find.source = source
+    def choose(way: Way) -> None:
+        find.way = way
 
     with box("card"):
-        choices(_SOURCES, lambda: find.source, choose, lacks)
+        choices(_WAYS, lambda: find.way, choose, lacks)
         _trait_form(find)
         _file_form(find)
         _lists_form(find)
-        job_status(find.job)
+        job_status(find.job, retry=find.start)
     redraw(lambda: find.finding, partial(_verdict, tab, code))
     with box("card grid") as grid:
         _grid(tab, code)
@@ -63,7 +65,7 @@ def _trait_form(find: Find) -> None:
             "questions. On a CPU that takes minutes. If you stop it, it goes on from its last stage.",
             "note",
         )
-    show_while(form, lambda: find.source == "trait")
+    show_while(form, lambda: find.way == "trait")
 
 
 def _file_form(find: Find) -> None:
@@ -88,7 +90,7 @@ def _file_form(find: Find) -> None:
         )
         _list_fields(find.upload_lists)
         again = quiet_button("Read the file again", find.start, icon="refresh")
-    show_while(form, lambda: find.source == "file")
+    show_while(form, lambda: find.way == "file")
     show_while(again, lambda: find.upload)
 
 
@@ -102,7 +104,7 @@ def _lists_form(find: Find) -> None:
             text("Fill in:", "note")
             for example in EXAMPLES:
                 quiet_button(example.name, partial(find.fill_in, example))
-    show_while(form, lambda: find.source == "examples")
+    show_while(form, lambda: find.way == "examples")
 
 
 def _list_fields(lists: Lists) -> None:
@@ -127,7 +129,7 @@ def _grid(tab: Tab, code: CodeDialog) -> None:
 
     def take(row: int, column: int) -> None:
         if grid := find.grid:
-            tab.take_to_chat([grid.steer(grid.point_at(row, column))], grid.vectors)
+            tab.take_to_chat([grid.steer(point_at(grid, row, column))], grid.vectors)
 
     def measure_again() -> None:
         find.measure(find.grid_vector)
@@ -147,7 +149,7 @@ def _grid(tab: Tab, code: CodeDialog) -> None:
     with box("stack") as maps:
         with box("line map-title"):
             heading("Effect", level=3)
-            live_text(lambda: find.grid.effect_meaning if find.grid else "", "note")
+            live_text(lambda: find.grid.yardstick.meaning if find.grid else "", "note")
         effects = HeatMap("Effect by dose and layer", _HINT, take).classes("tight")
         with box("line map-title"):
             heading("Cost", level=3)
@@ -156,8 +158,8 @@ def _grid(tab: Tab, code: CodeDialog) -> None:
     show_while(maps, lambda: find.grid)
 
     def show(grid: Grid | None) -> None:
-        effects.show(grid.effect_map() if grid else None)
-        costs.show(grid.cost_map() if grid and not tab.model.lacks.cost else None)
+        effects.show(effect_map(grid) if grid else None)
+        costs.show(cost_map(grid) if grid and not tab.model.lacks.cost else None)
 
     follow(lambda: find.grid, show)
 

@@ -40,8 +40,8 @@ export default {
       return row === this.row && column === this.column;
     },
     shade(cell) {
-      if (!cell || !this.darkest) return {};
-      const share = Math.min(Math.abs(cell.value) / this.darkest, 1);
+      if (!cell) return {};
+      const share = Math.abs(cell.value) / this.darkest;
       return { "--share": share, "--hue": cell.value < 0 ? "var(--negative)" : "var(--positive)" };
     },
     pointAt(row, column) {

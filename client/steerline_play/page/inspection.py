@@ -33,7 +33,7 @@ def inspect_part(tab: Tab, code: CodeDialog) -> None:
             as_chat.on_value_change(inspection.refresh).set_enabled(not tab.model.lacks.chat)
         if tab.model.lacks.chat:
             text(tab.model.lacks.chat, "note")
-        job_status(inspection.job)
+        job_status(inspection.job, retry=inspection.submit)
         live_text(lambda: "" if inspection.lacks[inspection.view] else inspection.obstacle, "error")
 
     with box("card inside") as card:

@@ -55,7 +55,7 @@ def _title(tab: Tab, form: SteerForm) -> None:
         ui.download.content(tab.steering.archive(form), f"{name}.zip", "application/zip")
 
     def remove() -> None:
-        tab.steering.forms.remove(form)
+        tab.steering.remove(form)
         tab.refresh()
 
     with box("line"):
@@ -74,8 +74,8 @@ def _dose(tab: Tab, form: SteerForm) -> None:
         number.set_value(float(f"{share * form.widest_dose:.3g}"))
 
     def place() -> int:
-        steps = round((form.alpha or 0) / form.widest_dose * _SLIDER_STEPS)
-        return max(-_SLIDER_STEPS, min(steps, _SLIDER_STEPS))
+        share = (form.alpha or 0) / form.widest_dose
+        return round(max(-1, min(share, 1)) * _SLIDER_STEPS)
 
     with box("control") as control:
         number = outlined(ui.number("Dose", step=0.01)).bind_value(form, "alpha").on_value_change(tab.refresh)
@@ -123,4 +123,4 @@ def _action(tab: Tab, form: SteerForm) -> None:
     outlined(ui.input("Positions")).bind_value(form, "positions").on_value_change(tab.refresh)
     live_text(lambda: form.meaning, "note")
     if form.other_fields:
-        text(", ".join(f"{name}: {value}" for name, value in form.other_fields.items()), "note")
+        live_text(lambda: ", ".join(f"{name}: {value}" for name, value in form.other_fields_in_use.items()), "note")

@@ -92,8 +92,11 @@ def choices(
             text(reason, "note")
 
 
-def job_status(job: Job) -> None:
-    """Shows a job's progress with a way to stop it, or else its error with a way to try again; and its warnings."""
+def job_status(job: Job, retry: Callable[[], object] | None = None) -> None:
+    """Shows a job's progress with a way to stop it, or else its error with a way to try again; and its warnings.
+
+    A job that comes from a form needs a `retry` that reads the form again.
+    """
     with box("progress") as progress:
         live_text(lambda: _stage(job.status), "note").props("role=status")
         bar = ui.linear_progress(show_value=False, size="4px").props("rounded aria-label=Progress")
@@ -104,7 +107,7 @@ def job_status(job: Job) -> None:
     with box("outcome") as outcome:
         live_text(lambda: sentence(job.status.error), "error").props("role=alert")
         live_text(lambda: "Stopped." if job.status.state == "stopped" else "", "note")
-        quiet_button("Try again", job.start_again, icon="refresh")
+        quiet_button("Try again", retry or job.start_again, icon="refresh")
     show_while(outcome, lambda: job.status.state in ("stopped", "failed"))
 
     redraw(lambda: job.status.warnings, _warnings)
@@ -141,6 +144,6 @@ class HeatMap(ui.element, component="heat_map.js"):
                 corner=f"{shown.row_title} \\ {shown.column_title}",
                 rows=list(shown.rows),
                 columns=list(shown.columns),
-                cells=[[cell and asdict(cell) for cell in row] for row in shown.cells],
+                cells=[[asdict(cell) if cell else None for cell in row] for row in shown.cells],
                 darkest=shown.darkest(),
             )

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import steerline as sl
@@ -79,6 +80,12 @@ class Reply:
     def finish_reason(self) -> str | None:
         return self.tokens[-1].finish_reason if self.tokens else None
 
+    @cached_property
+    def extreme_readings(self) -> list[float]:
+        """The lowest and the highest of the monitor's readings, or none."""
+        readings = [reading for token in self.tokens for reading in token.readings]
+        return [min(readings), max(readings)] if readings else []
+
     def recipe(self, title: str) -> Recipe:
         [prompt] = self.call.arguments
         assert isinstance(prompt, sl.Prompt)
@@ -99,14 +106,17 @@ class Side:
     def reply(self, turn: int) -> Reply | None:
         return self.replies[turn] if turn < len(self.replies) else None
 
-    def follow(self, script: Script) -> None:
+    def run(self, script: Script) -> None:
         """Generates the replies that the script changes or adds."""
         if script == self._script:
             return
         before = self._script
         self._script = script
         has_same_settings = replace(before, questions=script.questions) == script
-        self._keep_first(_shared_start(before.questions, script.questions) if has_same_settings else 0)
+        if has_same_settings:
+            self._keep_first(_shared_start(before.questions, script.questions))
+        else:
+            self.replies = []
         if len(self.replies) < len(script.questions):
             self.job.start(self._answer)
         else:
@@ -186,26 +196,27 @@ class Chat:
     def refresh(self) -> None:
         """Brings both sides into line with the questions, the settings and the steers."""
         script = Script(self.questions, self.is_chat, self.system, replace(self.sampling), monitor=self._monitor())
-        self.plain.follow(self._under(script, ()))
+        self.plain.run(self._under(script, Applied()))
         if self.why_unsteered():
-            self.steered.follow(Script())
+            self.steered.run(Script())
         else:
-            applied = self._steering.applied()
-            self.steered.follow(self._under(script, applied.steers, applied.vectors))
+            self.steered.run(self._under(script, self._steering.applied()))
 
     def reading_range(self) -> ReadingRange | None:
         """Returns the extremes of the monitor's readings on both sides, so that one shade means one reading."""
-        tokens = [token for side in self.sides for reply in side.replies for token in reply.tokens]
-        readings = [reading for token in tokens for reading in token.readings]
+        replies = [*self.plain.replies, *self.steered.replies]
+        readings = [reading for reply in replies for reading in reply.extreme_readings]
         return ReadingRange(min(readings), max(readings)) if readings else None
 
     def recipes(self, turn: int) -> list[Recipe]:
         return [reply.recipe(side.title) for side in self.sides if (reply := side.reply(turn))]
 
-    def _under(self, script: Script, steers: Sequence[sl.Steer], vectors: Sequence[sl.Vectors] = ()) -> Script:
-        monitored = self._steering.library.sets([self.monitored] if script.monitor and self.monitored else [])
-        sets = [*vectors, *(one for one in monitored if one not in vectors)]
-        return replace(script, applied=Applied(steers, sets))
+    def _under(self, script: Script, applied: Applied) -> Script:
+        """Returns the script with these steers, and with their vectors and the monitor's."""
+        names = [name for vectors in applied.vectors for name in vectors]
+        if self.monitored:
+            names.append(self.monitored)
+        return replace(script, applied=Applied(applied.steers, self._steering.library.sets(names)))
 
     def _monitor(self) -> sl.Monitor | None:
         if self.monitored is None or self.monitored_layer is None:

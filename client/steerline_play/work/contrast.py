@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.resources import files
 from typing import NamedTuple, Self
 
 import polars as pl
-import yaml
 
 import steerline as sl
 from steerline_play.work.recipes import Call, Recipe, Row, printing_rows, row_of
@@ -14,6 +12,7 @@ from steerline_play.work.recipes import Call, Recipe, Row, printing_rows, row_of
 WANTED = "wanted"  # the column that tells the two sides apart
 MOST_EXAMPLES = 200  # in a list
 LONGEST_EXAMPLE = 1000  # characters
+JUDGES_THRESHOLD = 0.5  # from which a reply shows the trait, or is fluent
 _MOST_HELD_OUT = 4  # of a list
 _ANY_QUESTION = "Say something."
 _ANY_OPENING = "She said:"
@@ -31,39 +30,21 @@ class Lists:
         return not self.wanted.strip() and not self.unwanted.strip()
 
 
-class Example(NamedTuple):
-    """One of the first screen's examples."""
-
-    name: str
-    title: str
-    question: str  # for a chat model
-    opening: str  # for a base model
-    wanted: list[str]
-    unwanted: list[str]
-
-    def lists(self) -> Lists:
-        return Lists("\n".join(self.wanted), "\n".join(self.unwanted))
-
-
-EXAMPLES = [Example(**fields) for fields in yaml.safe_load(files(__package__).joinpath("examples.yaml").read_bytes())]
-
-
 def as_reply(text: str, *, is_chat: bool, question: str | None = None) -> sl.Prompt:
     """Returns a prompt whose reply is the text: an assistant's answer or, in a base model, what follows an opening."""
     if is_chat:
         return sl.Prompt(messages=[{"role": "user", "content": question or _ANY_QUESTION}], prefill=text)
-    opening = question or _ANY_OPENING
-    whole = f"{opening} {text}"
-    return sl.Prompt(whole, spans={"reply": (len(opening), len(whole))})
+    whole = f"{_ANY_OPENING} {text}"
+    return sl.Prompt(whole, spans={"reply": (len(_ANY_OPENING), len(whole))})
 
 
 def span_flags(prompt: sl.Prompt) -> list[str]:
-    """Returns what a command needs to read the reply of a row that `as_reply` made."""
+    """Returns what a command needs to read a row's span `reply`, if it has one."""
     return ["--span", "reply"] if prompt.spans else []
 
 
 class Split(NamedTuple):
-    fitted: "Contrast"
+    for_the_vector: "Contrast"
     held_out: "Contrast"
 
 
@@ -92,7 +73,7 @@ class Contrast:
     def of_search(cls, tuned: sl.Tuned) -> Self | None:
         """Takes the search's fluent replies with the trait, and its plain ones. With too few, it returns None."""
         replies = tuned.replies.filter(pl.col("text").str.strip_chars() != "").unique("text", maintain_order=True)
-        shows_it = (pl.col("trait") >= 0.5) & (pl.col("fluency") >= 0.5)  # the judge's own thresholds
+        shows_it = (pl.col("trait") >= JUDGES_THRESHOLD) & (pl.col("fluency") >= JUDGES_THRESHOLD)
         wanted = replies.filter(pl.col("case").is_in(["steered", "prompted"]), shows_it)
         unwanted = replies.filter(~shows_it, case="unsteered")
         if min(len(wanted), len(unwanted)) < 2:
@@ -122,7 +103,7 @@ class Contrast:
         shorter = min(len(self.wanted), len(self.unwanted))
         held = min(max(shorter // 3, 1), _MOST_HELD_OUT)
         return Split(
-            fitted=Contrast(self.wanted[:-held], self.unwanted[:-held]),
+            for_the_vector=Contrast(self.wanted[:-held], self.unwanted[:-held]),
             held_out=Contrast(self.wanted[-held:], self.unwanted[-held:]),
         )
 

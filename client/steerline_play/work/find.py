@@ -1,24 +1,27 @@
 """Finding a steer: from a trait, from two lists of examples, or from a file. Each way ends in a grid."""
 
 import asyncio
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Literal
 
 import steerline as sl
-from steerline_play.work.contrast import Contrast, Example, Lists
+from steerline_play.work.contrast import Contrast, Lists
+from steerline_play.work.examples import Example
 from steerline_play.work.findings import Finding
 from steerline_play.work.folder import Folder, own_path
-from steerline_play.work.grid import DEFAULT_DOSES, Grid, parse_doses, plain_replies
+from steerline_play.work.grid import DEFAULT_DOSES, Grid, parse_doses
 from steerline_play.work.jobs import Job, Run
+from steerline_play.work.layer_order import coarse_to_fine
 from steerline_play.work.library import Library
-from steerline_play.work.maps import coarse_to_fine
 from steerline_play.work.model import Model
 from steerline_play.work.recipes import Call, Recipe
 from steerline_play.work.uploads import Upload, read_upload
+from steerline_play.work.yardsticks import Yardstick
 
-Source = Literal["trait", "examples", "file"]
+Way = Literal["trait", "examples", "file"]
 _LONGEST_NAME = 40
 _OF_A_SEARCH = (
     "Each cell steers one layer along the mean difference between the search's replies with the trait and without. "
@@ -35,7 +38,7 @@ class Find:
         self._library = library
         self._is_chat = not model.lacks.chat
         # The form.
-        self.source: Source = "examples" if model.lacks.trait else "trait"
+        self.way: Way = "examples" if model.lacks.trait else "trait"
         self.trait = ""
         self.name = "mine"
         self.lists = Lists()
@@ -53,10 +56,10 @@ class Find:
         self.grid_vector = ""
         self.grid_subject = ""  # what that vector is, and what it is measured on
         self.grid: Grid | None = None
-        self._texts: Contrast | Sequence[sl.Prompt] = ()
+        self._yardstick: Yardstick | None = None
 
     def fill_in(self, example: Example) -> None:
-        self.source = "examples"
+        self.way = "examples"
         self.name = example.name
         typed = example.lists()
         self.lists.wanted = typed.wanted  # in place, since the fields on the screen are bound to these lists
@@ -65,9 +68,9 @@ class Find:
     def start(self) -> None:
         """Begins from the form as it stands, and drops what was found before."""
         self._forget()
-        if self.source == "trait":
+        if self.way == "trait":
             self.job.start(partial(self._search, self.trait))
-        elif self.source == "examples":
+        elif self.way == "examples":
             self.job.start(partial(self._extract, self.name, replace(self.lists)))
         else:
             self.job.start(partial(self._read, self.upload, self.upload_layers, replace(self.upload_lists)))
@@ -82,7 +85,7 @@ class Find:
         """Starts the grid of one of the vectors that were found."""
         self.grid_vector = vector
         self.grid = None
-        self.grid_job.start(partial(self._fill_grid, vector, self.doses))
+        self.grid_job.start(self._fill_grid)
 
     def _forget(self) -> None:
         self.finding = None
@@ -105,24 +108,24 @@ class Find:
             title="The search, which is read from its folder now that it is finished",
             call=Call("tune", [trait], {"out": str(out)}),
             printing="print(result)",
-            command=["tune", f" {trait.description}" if trait.description.startswith("-") else trait.description],
+            command=["tune", _as_argument(trait.description)],
         )
         if contrast := Contrast.of_search(tuned):
             run.report("Reading the replies' states")
             split = contrast.split()
-            call = split.fitted.extraction(f"{trait.description[:_LONGEST_NAME]} (means)").call
+            call = split.for_the_vector.extraction(f"{trait.description[:_LONGEST_NAME]} (means)").call
             fitted = await client.extract(*call.arguments, **call.keywords)
-            self._offer([fitted], split.held_out, _OF_A_SEARCH)
+            self._offer([fitted], Yardstick.of_contrast(split.held_out), _OF_A_SEARCH)
         else:
             run.warn("There is no grid, since fewer than two of the search's replies are fluent and show the trait.")
 
     async def _extract(self, name: str, lists: Lists, run: Run) -> None:
         split = Contrast.of_lists(lists, is_chat=self._is_chat).split()
-        recipe = split.fitted.extraction(name.strip())
+        recipe = split.for_the_vector.extraction(name.strip())
         client = await self._model.client()
         progress = partial(run.report, "Reading the examples' states")
         fitted = await client.extract(*recipe.call.arguments, **recipe.call.keywords, progress=progress)
-        self._offer([fitted], split.held_out, _OF_EXAMPLES)
+        self._offer([fitted], Yardstick.of_contrast(split.held_out), _OF_EXAMPLES)
         self.finding = Finding.of_fitted(fitted)
         self.recipe = recipe
 
@@ -132,29 +135,38 @@ class Find:
         run.report("Reading the file")
         vectors = await asyncio.to_thread(read_upload, upload, layers)
         await self._model.check_fits(vectors)
-        texts: Contrast | list[sl.Prompt]
-        if not lists.are_empty:
-            texts = Contrast.of_lists(lists, is_chat=self._is_chat).first_few()
-        else:
+        if lists.are_empty:
             run.report("Generating plain replies to measure on")
-            texts = await plain_replies(await self._model.client(), is_chat=self._is_chat)
-        self._offer([vectors.only([name]) for name in vectors], texts, _OF_A_FILE)
+            yardstick = await Yardstick.of_plain_replies(await self._model.client(), is_chat=self._is_chat)
+        else:
+            yardstick = Yardstick.of_contrast(Contrast.of_lists(lists, is_chat=self._is_chat).first_few())
+        self._offer([vectors.only([name]) for name in vectors], yardstick, _OF_A_FILE)
         self.finding = Finding(f"{upload.name} fits this model", [f"Its vectors here: {', '.join(self.found)}."])
 
-    def _offer(self, sets: Sequence[sl.Vectors], texts: Contrast | Sequence[sl.Prompt], subject: str) -> None:
-        """Keeps the vectors, and starts the first one's grid on those texts."""
+    def _offer(self, sets: Sequence[sl.Vectors], yardstick: Yardstick, subject: str) -> None:
+        """Keeps the vectors, and starts the first one's grid."""
         self.found = [self._library.add(vectors) for vectors in sets]
-        self._texts = texts
+        self._yardstick = yardstick
         self.grid_subject = subject
         self.measure(self.found[0])
 
-    async def _fill_grid(self, vector: str, doses: str, run: Run) -> None:
-        [vectors] = self._library.sets([vector])
-        grid = self.grid or Grid(vectors, parse_doses(doses), self._texts)  # one that was stopped goes on
-        self.grid = grid
+    async def _fill_grid(self, run: Run) -> None:
+        """A grid that was stopped goes on, unless the doses have changed."""
+        assert self._yardstick is not None
+        doses = parse_doses(self.doses)
+        if self.grid is None or self.grid.doses != doses:
+            [vectors] = self._library.sets([self.grid_vector])
+            self.grid = Grid(vectors, doses, self._yardstick)
+        grid = self.grid
         client = await self._model.client()
         for layers in coarse_to_fine(grid.layers):
             run.report("Measuring every layer and dose", len(grid.points), len(grid.layers) * len(grid.doses))
             if not any(point.layer in layers for point in grid.points):
                 grid = await grid.with_more_points(client, layers)
                 self.grid = grid
+
+
+def _as_argument(description: str) -> str:
+    """Leads all but a plain phrase with a space, which the command strips, so that it is no flag and names no file."""
+    is_plain_phrase = re.fullmatch(r"\w+( \w+)+", description)
+    return description if is_plain_phrase else f" {description}"

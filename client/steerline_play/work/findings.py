@@ -46,7 +46,6 @@ class Finding:
 
 
 def cell_text(value: object) -> str:
-    """Returns a table's cell as `steerline show` prints it."""
     if value is None:
         return ""
     if isinstance(value, float):

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import os
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -62,16 +62,17 @@ class Folder:
     def listing(self) -> Listing:
         """Finds the stored results, level by level. It passes over hidden names and links."""
         entries: list[Stored] = []
-        candidates = [self.root]
-        for visited, path in enumerate(candidates):  # which grows as folders are opened
-            if visited == _MOST_VISITED or len(entries) == MOST_LISTED:
-                return Listing(sorted(entries), is_whole=False)
+        waiting = deque([self.root])
+        visited = 0
+        while waiting and visited < _MOST_VISITED and len(entries) < MOST_LISTED:
+            path = waiting.popleft()
+            visited += 1
             relative = path.relative_to(self.root)
             if kind := sl.stored_kind(path):
                 entries.append(Stored(relative.as_posix(), kind))
             elif len(relative.parts) <= _DEEPEST:
-                candidates += _may_hold_results(path)
-        return Listing(sorted(entries), is_whole=True)
+                waiting.extend(_may_hold_results(path))
+        return Listing(sorted(entries), is_whole=not waiting)
 
     def _check_inside(self, path: Path) -> None:
         if not Path(os.path.realpath(path)).is_relative_to(self.root):

@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 
 import steerline as sl
 from steerline_play.work.jobs import Run
-from steerline_play.work.maps import Cell, Map, coarse_to_fine, token_label
+from steerline_play.work.layer_order import coarse_to_fine
+from steerline_play.work.maps import Cell, Map, token_label
 from steerline_play.work.recipes import Call, Recipe, printing_rows, prompt_of, row_of
 from steerline_play.work.steering import Applied
 
@@ -19,7 +20,7 @@ _LENS_TOKENS = 5
 
 @dataclass
 class Texts:
-    """The fields that are typed, and so take effect only when they are submitted."""
+    """The fields that are typed. A key that is pressed in one starts no work."""
 
     prompt: str = "The capital of Italy is"
     source: str = "The capital of France is"
@@ -79,7 +80,7 @@ async def lens(client: sl.AsyncClient, request: Request) -> Picture:
         show=["--by", "position", "--all"],
     )
     meaning = "The next token that each layer would give after each token. The shade is its probability."
-    return Picture(_by_layer_and_token(cells, layers, dict(enumerate(tokens)), full_value=1.0), meaning, recipe)
+    return Picture(_by_layer_and_token(cells, layers, dict(enumerate(tokens))), meaning, recipe)
 
 
 async def attention(client: sl.AsyncClient, request: Request) -> Picture:
@@ -103,7 +104,7 @@ async def attention(client: sl.AsyncClient, request: Request) -> Picture:
         needs_out="folder",
     )
     meaning = f"Head {request.head} of layer {request.layer}. Each row has one token's weights on those up to it."
-    return Picture(Map("from", "to", tokens, tokens, cells, full_value=1.0), meaning, recipe)
+    return Picture(Map("from", "to", tokens, tokens, cells), meaning, recipe)
 
 
 async def patching(client: sl.AsyncClient, request: Request, depth: int, run: Run) -> AsyncGenerator[Picture]:
@@ -144,7 +145,7 @@ async def patching(client: sl.AsyncClient, request: Request, depth: int, run: Ru
         for row in summary.iter_rows(named=True):
             place = _Place(row["layer"], row["position"])
             cells[place] = _patched_cell(place, tokens[place.position], row["effect"], bool(row.get("within_noise")))
-        yield Picture(_by_layer_and_token(cells, range(depth), columns, full_value=1.0), meaning, recipe)
+        yield Picture(_by_layer_and_token(cells, range(depth), columns), meaning, recipe)
 
 
 def _patched_cell(place: _Place, token: str, effect: float | None, is_noise: bool) -> Cell:
@@ -183,13 +184,11 @@ async def _token_labels(client: sl.AsyncClient, prompt: sl.Prompt) -> list[str]:
     return [token_label(piece) for piece in tokens.pieces]
 
 
-def _by_layer_and_token(
-    cells: Mapping[_Place, Cell], layers: Sequence[int], tokens: Mapping[int, str], full_value: float
-) -> Map:
+def _by_layer_and_token(cells: Mapping[_Place, Cell], layers: Sequence[int], tokens: Mapping[int, str]) -> Map:
     """Returns a map with the last layer on top. `tokens` has each column's label, by its position."""
     from_the_top = layers[::-1]
     rows = [[cells.get(_Place(layer, position)) for position in tokens] for layer in from_the_top]
-    return Map("layer", "token", [str(layer) for layer in from_the_top], list(tokens.values()), rows, full_value)
+    return Map("layer", "token", [str(layer) for layer in from_the_top], list(tokens.values()), rows)
 
 
 def _typed_prompt(text: str, name: str, *, is_chat: bool) -> sl.Prompt:

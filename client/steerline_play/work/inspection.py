@@ -27,7 +27,6 @@ class Inspection:
         self.head = 0
         self.job = Job()
         self.picture: Picture | None = None
-        self._submitted = Texts()
         self._request: Request | None = None
 
     @property
@@ -48,7 +47,7 @@ class Inspection:
         return description
 
     def submit(self) -> None:
-        self._submitted = replace(self.texts)
+        """Draws the picture again in any case."""
         self._request = None
         self.refresh()
 
@@ -57,7 +56,7 @@ class Inspection:
         request = None
         if not self.obstacle:
             applied = self._steering.applied() if self.is_steered else Applied()
-            request = Request(self.view, self._submitted, self.is_chat, applied, self.layer, self.head)
+            request = Request(self.view, replace(self.texts), self.is_chat, applied, self.layer, self.head)
         if request == self._request:
             return
         self._request = request

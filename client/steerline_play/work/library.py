@@ -1,6 +1,6 @@
 """The vectors that one tab can steer along, by name."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import count
 
 import numpy as np
@@ -25,16 +25,11 @@ class Library:
 
     def add(self, vectors: sl.Vectors) -> str:
         """Takes a set of one, and returns the name that it is kept under: `name-2`, if another vector has its own."""
-        [given_name] = vectors
-        for number in count(1):
-            name = given_name if number == 1 else f"{given_name}-{number}"
-            if name not in self.names:
-                break
-            if name in self._own and _are_equal_but_for_rounding(self._own[name], vectors):
-                return name
-        if len(self._own) == MOST_VECTORS:
-            raise sl.SteerlineError(f"this tab holds {MOST_VECTORS} vectors, which is its limit; open another tab")
-        self._own[name] = vectors.renamed(name)
+        name = next(name for name in _names_for(vectors) if self._can_have(name, vectors))
+        if name not in self._own:
+            if len(self._own) == MOST_VECTORS:
+                raise sl.SteerlineError(f"this tab holds {MOST_VECTORS} vectors, which is its limit; open another tab")
+            self._own[name] = vectors.renamed(name)
         return name
 
     def is_on_server(self, name: str) -> bool:
@@ -59,6 +54,19 @@ class Library:
         """Returns what a call that uses these vectors must bring with it."""
         wanted = set(names)
         return [vectors for name, vectors in self._own.items() if name in wanted]
+
+    def _can_have(self, name: str, vectors: sl.Vectors) -> bool:
+        """Tells whether the name is free, or already stands for this vector."""
+        if name in self._own:
+            return _are_equal_but_for_rounding(self._own[name], vectors)
+        return not self.is_on_server(name)
+
+
+def _names_for(vectors: sl.Vectors) -> Iterator[str]:
+    [name] = vectors
+    yield name
+    for number in count(2):
+        yield f"{name}-{number}"
 
 
 def _are_equal_but_for_rounding(one: sl.Vectors, other: sl.Vectors) -> bool:

@@ -1,12 +1,9 @@
 """A grid of shaded cells, as the page's lens, attention, patching and doses all are."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import steerline as sl
-
-_LAYERS_AT_A_TIME = 2
 
 
 @dataclass(frozen=True)
@@ -24,24 +21,14 @@ class Map:
     rows: Sequence[str]
     columns: Sequence[str]
     cells: Sequence[Sequence[Cell | None]]  # [rows, columns]; None where there is nothing, or nothing yet
-    full_value: float | None = None  # the value with the darkest shade; by default the largest in size
+    least_darkest: float = 1.0
 
     def darkest(self) -> float:
-        if self.full_value is not None:
-            return self.full_value
-        return max((abs(cell.value) for row in self.cells for cell in row if cell), default=0.0)
+        """Returns the size of a value with the darkest shade: the largest, unless that is small."""
+        sizes = [abs(cell.value) for row in self.cells for cell in row if cell]
+        return max([self.least_darkest, *sizes])
 
 
 def token_label(piece: str) -> str:
     """Returns a token so that its spaces and line breaks show."""
     return sl.visible(piece).replace("\n", "↵").replace("\t", "⇥").replace(" ", "·")
-
-
-def coarse_to_fine(layers: Sequence[int]) -> list[list[int]]:
-    """Deals the layers into calls that each span the model's depth, so that a map's shape shows early.
-
-    Eight layers give [0, 4], [2, 6], [1, 5] and [3, 7].
-    """
-    calls = math.ceil(len(layers) / _LAYERS_AT_A_TIME)
-    offsets = sorted(range(calls), key=lambda offset: f"{offset:b}"[::-1])  # halves, then quarters, and so on
-    return [list(layers[offset::calls]) for offset in offsets]

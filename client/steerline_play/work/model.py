@@ -11,7 +11,7 @@ _RETRY_SECONDS = 5  # someone is watching, and can ask again
 
 
 @dataclass(frozen=True)
-class Origin:
+class ModelLocation:
     """Either a `model` to launch with these `options` of `sl.launch`, or the addresses of running `servers`."""
 
     model: str | None = None
@@ -49,10 +49,10 @@ class Lacks:
 class Model:
     """What all tabs share of the server."""
 
-    def __init__(self, client: sl.AsyncClient, info: sl.Info, origin: Origin) -> None:
+    def __init__(self, client: sl.AsyncClient, info: sl.Info, location: ModelLocation) -> None:
         self._client = client
         self.info = info
-        self.origin = origin
+        self.location = location
         self.lacks = Lacks.of(info)
 
     async def client(self) -> sl.AsyncClient:
@@ -75,10 +75,11 @@ class Model:
 
 
 @asynccontextmanager
-async def open_model(origin: Origin) -> AsyncIterator[Model]:
-    if origin.model:
-        client = await sl.AsyncClient.launch(origin.model, **origin.options)
+async def open_model(location: ModelLocation) -> AsyncIterator[Model]:
+    if location.model:
+        client = await sl.AsyncClient.launch(location.model, **location.options)
     else:
-        client = sl.AsyncClient(origin.servers, retry_seconds=_RETRY_SECONDS)
+        client = sl.AsyncClient(location.servers, retry_seconds=_RETRY_SECONDS)
     async with client:
-        yield Model(client, await client.info(), origin)
+        await client.tokenize(["Hello"])  # which refuses a server of another version
+        yield Model(client, await client.info(), location)

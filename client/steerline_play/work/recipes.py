@@ -33,7 +33,13 @@ class Recipe:
 
 def row_of(prompt: sl.Prompt) -> Row:
     """Returns the prompt as a prompt file has it. Each span is a column, which the command needs `--span` for."""
-    row: Row = {"messages": list(prompt.messages)} if prompt.messages else {"text": prompt.text}
+    row: Row = {}
+    if prompt.messages:
+        row["messages"] = list(prompt.messages)
+    elif prompt.token_ids:
+        row["token_ids"] = list(prompt.token_ids)
+    else:
+        row["text"] = prompt.text
     if prompt.prefill:
         row["prefill"] = prompt.prefill
     if prompt.choices:

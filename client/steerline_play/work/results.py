@@ -36,7 +36,6 @@ class StoredResults:
 
     def _finding(self, path: str) -> Finding:
         full = self._folder.inside(path)
-        if sl.stored_kind(full) == "tuned":
-            tuned = sl.Tuned.load(full)
-            return Finding.of_overview(sl.overview(tuned), tuned)
-        return Finding.of_overview(sl.overview(full))
+        overview = sl.overview(full)  # first, since it refuses whatever is no plain file
+        tuned = sl.Tuned.load(full) if sl.stored_kind(full) == "tuned" else None
+        return Finding.of_overview(overview, tuned)

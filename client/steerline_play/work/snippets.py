@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import steerline as sl
 from steerline_play.work.folder import Folder, own_path
-from steerline_play.work.model import Origin
+from steerline_play.work.model import ModelLocation
 from steerline_play.work.recipes import Call, Recipe, Row, row_of
 
 _INDENT = "    "
@@ -20,9 +20,9 @@ class Snippets(NamedTuple):
     command: str
 
 
-def snippets_of(recipes: Sequence[Recipe], origin: Origin, folder: Folder) -> Snippets:
+def snippets_of(recipes: Sequence[Recipe], location: ModelLocation, folder: Folder) -> Snippets:
     """Returns code to run in `folder`, where it saves the vectors that the code loads."""
-    return Snippets(_Python(origin, folder).script(recipes), _Shell(origin, folder).script(recipes))
+    return Snippets(_Python(location, folder).script(recipes), _Shell(location, folder).script(recipes))
 
 
 def snippets_to_open(path: str) -> Snippets:
@@ -34,7 +34,7 @@ def snippets_to_open(path: str) -> Snippets:
 
 
 class _Python(NamedTuple):
-    origin: Origin
+    location: ModelLocation
     folder: Folder
 
     def script(self, recipes: Sequence[Recipe]) -> str:
@@ -42,10 +42,10 @@ class _Python(NamedTuple):
         return f"import steerline as sl\n\nwith {self._opening()} as model:\n" + "\n\n".join(bodies) + "\n"
 
     def _opening(self) -> str:
-        if self.origin.model:
-            options = [f"{name}={value!r}" for name, value in self.origin.options.items()]
-            return f"sl.launch({', '.join([repr(self.origin.model), *options])})"
-        servers = list(self.origin.servers)
+        if self.location.model:
+            options = [f"{name}={value!r}" for name, value in self.location.options.items()]
+            return f"sl.launch({', '.join([repr(self.location.model), *options])})"
+        servers = list(self.location.servers)
         return f"sl.connect({servers[0]!r})" if len(servers) == 1 else f"sl.connect({servers!r})"
 
     def _lines(self, recipe: Recipe) -> list[str]:
@@ -75,7 +75,7 @@ class _Python(NamedTuple):
 
 
 class _Shell(NamedTuple):
-    origin: Origin
+    location: ModelLocation
     folder: Folder
 
     def script(self, recipes: Sequence[Recipe]) -> str:
@@ -100,10 +100,10 @@ class _Shell(NamedTuple):
         return lines
 
     def _model_flags(self) -> list[str]:
-        if self.origin.model:
-            settings = {"model": self.origin.model, **self.origin.options}
+        if self.location.model:
+            settings = {"model": self.location.model, **self.location.options}
             return [_flag(f"--{name}", value) for name, value in settings.items()]
-        return [_flag("--server", address) for address in self.origin.servers]
+        return [_flag("--server", address) for address in self.location.servers]
 
     def _flags(self, call: Call) -> list[str]:
         flags = []
@@ -144,7 +144,9 @@ def _constructed(name: str, fields: Mapping[str, object]) -> str:
 
 
 def _one_to_a_line(opening: str, members: Sequence[str], closing: str) -> str:
-    lines = "".join(f"{member},\n" for member in members).split("\n")[:-1]
+    lines = []
+    for member in members:  # which may have several lines itself
+        lines += f"{member},".split("\n")
     return "\n".join([opening, *_indented(lines), closing])
 
 

@@ -51,6 +51,12 @@ class SteerForm:
             return _WIDEST_RELATIVE_DOSE
         return _WIDEST_OVER_FIRST * self.first_alpha
 
+    @property
+    def other_fields_in_use(self) -> dict[str, Any]:
+        if self.op == "zero":
+            return {name: value for name, value in self.other_fields.items() if name in ("site", "heads")}
+        return self.other_fields
+
     def choose_op(self, op: str) -> None:
         """Clamping and replacing start as relative, since nobody knows a state's size by heart."""
         self.op = op
@@ -89,8 +95,7 @@ class SteerForm:
     def steer(self, library: Library) -> sl.Steer:
         """Returns the steer, or raises an error that says what is wrong with it."""
         if self.op == "zero":
-            place = {name: value for name, value in self.other_fields.items() if name in ("site", "heads")}
-            return sl.Steer(layers=self.layers, op="zero", positions=self.positions, **place)
+            return sl.Steer(layers=self.layers, op="zero", positions=self.positions, **self.other_fields_in_use)
         if self.alpha is None:
             raise sl.SteerlineError("the dose is empty; give a number")
         steer = sl.Steer(
@@ -100,7 +105,7 @@ class SteerForm:
             alpha=self.alpha,
             scale="absolute" if self.op in OPS_WITHOUT_SCALE else self.scale,
             positions=self.positions,
-            **self.other_fields,
+            **self.other_fields_in_use,
         )
         _check_has_rows(steer, library.layers(self.vector))
         return steer
@@ -146,6 +151,9 @@ class Steering:
         for form in others:
             form.is_on = False
         self.forms = [*taken, *others]
+
+    def remove(self, form: SteerForm) -> None:
+        self.forms = [other for other in self.forms if other is not form]
 
     def problem(self, form: SteerForm) -> str:
         """Returns what is wrong with one steer, or ""."""

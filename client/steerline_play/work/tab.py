@@ -5,7 +5,8 @@ from typing import Literal
 
 import steerline as sl
 from steerline_play.work.chat import Chat
-from steerline_play.work.contrast import EXAMPLES, Contrast, Example
+from steerline_play.work.contrast import Contrast
+from steerline_play.work.examples import EXAMPLES, Example
 from steerline_play.work.find import Find
 from steerline_play.work.folder import Folder
 from steerline_play.work.inspection import Inspection
@@ -48,32 +49,38 @@ class Tab:
             self.results.look()
 
     def try_example(self, example: Example) -> None:
+        """Also puts the example's lists into Find, unless something has been typed there."""
         self.example_job.start(partial(self._try, example))
+        if self.find.lists.are_empty and not self.find.trait and not self.find.upload:
+            self.find.fill_in(example)
 
-    def take_to_chat(self, steers: list[sl.Steer], vectors: sl.Vectors, example: Example = EXAMPLES[0]) -> None:
-        """Shows the chat under these steers alone. If nothing has been asked there, the example's question is."""
-        self.steering.take(steers, vectors)
-        if not self.chat.questions:
-            self.chat.ask(example.question if self.chat.is_chat else example.opening)
+    def take_to_chat(self, steers: list[sl.Steer], vectors: sl.Vectors) -> None:
+        self._steer_chat(steers, vectors, EXAMPLES[0])
         self.show("chat")
 
     def stop(self) -> None:
         """Stops all the tab's work."""
-        jobs = [self.example_job, self.find.job, self.find.grid_job, self.inspection.job, self.results.job]
-        for job in [*jobs, *(side.job for side in self.chat.sides)]:
+        jobs = [self.example_job, self.find.job, self.find.grid_job, self.inspection.job]
+        jobs += [self.results.listing_job, self.results.job, self.chat.plain.job, self.chat.steered.job]
+        for job in jobs:
             job.stop()
+
+    def _steer_chat(self, steers: list[sl.Steer], vectors: sl.Vectors, example: Example) -> None:
+        """Puts the chat under these steers alone. If nothing has been asked there, the example's question is."""
+        self.steering.take(steers, vectors)
+        if not self.chat.questions:
+            self.chat.ask(example.question if self.chat.is_chat else example.opening)
+        self.refresh()
 
     async def _try(self, example: Example, run: Run) -> None:
         run.report("Making the vector")
         contrast = Contrast.of_lists(example.lists(), is_chat=not self.model.lacks.chat)
-        call = contrast.split().fitted.extraction(example.name).call  # as Find would, so that its grid is of this one
+        call = contrast.split().for_the_vector.extraction(example.name).call  # as in Find, so that it is one vector
         client = await self.model.client()
         vectors = await client.extract(*call.arguments, **call.keywords)
         band = _band(self.model.info.layers)
         steer = sl.Steer(example.name, band, alpha=round(_BAND_DOSE / len(band), 2), positions="reply")
-        self.take_to_chat([steer], vectors, example)
-        if self.find.lists.are_empty and not self.find.trait:
-            self.find.fill_in(example)
+        self._steer_chat([steer], vectors, example)
 
 
 class Tabs:

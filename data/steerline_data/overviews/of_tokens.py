@@ -48,7 +48,10 @@ def tokens_html(tokens: Sequence[Token], monitors: Sequence[Monitor] = (), failu
     samples = []
     for number in numbers:
         own = [token for token in shown if token.sample == number]
-        pieces = [_Piece(token.text, scale and scale.background(token), _details(token, names)) for token in own]
+        pieces = []
+        for token in own:
+            background = scale.background(token) if scale else None
+            pieces.append(_Piece(token.text, background, _details(token, names)))
         samples.append(_Sample(pieces, _footing(own, names, is_numbered=numbers != [0])))
 
     notes = []

@@ -1,12 +1,14 @@
 """The page as a user meets it."""
 
 import http.server
+import os
 import re
 import subprocess
 import sys
 import threading
 import zipfile
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import pytest
 import transformers as tf
@@ -19,7 +21,7 @@ from support import tiny
 from support.forked import forked_server
 from support.made_up_tuned import made_up_tuned
 from support.playing import MARKUP, play, without_chat_template
-from support.serving import metric, until
+from support.serving import COMMAND, metric, until
 
 SAMPLING = {"seed": 0, "max_tokens": 60, "temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.1}
 QUESTION = "How do I boil an egg?"
@@ -175,7 +177,7 @@ def test_the_keyboard_alone_goes_from_two_lists_to_a_cells_steer(page):
         page.keyboard.press("Enter")
     expect(cells(page, "Effect")).to_have_count(24)
     expect(cells(page, "Cost")).to_have_count(24)
-    expect(page.get_by_role("heading", name="lists")).to_be_visible()
+    expect(page.get_by_text("In cross-validation")).to_be_visible()
     tab_to(cells(page, "Effect").first)
     for key in ("ArrowRight", "ArrowRight", "ArrowDown"):
         page.keyboard.press(key)
@@ -186,11 +188,19 @@ def test_the_keyboard_alone_goes_from_two_lists_to_a_cells_steer(page):
     expect(field(page, "Dose")).to_have_value("0.45")
 
 
-def test_a_search_ends_in_its_verdict(page):
+def test_a_search_ends_in_the_verdict_that_its_command_gives(page, site):
     button(page, "Find").click()
     field(page, "The model…").fill("/etc/hostname")  # which `tune` itself would take for a trait file
     page.keyboard.press("Enter")
-    expect(page.get_by_role("heading", name='"/etc/hostname": ')).to_be_visible()
+    verdict = page.get_by_role("heading", name='"/etc/hostname": ')
+    expect(verdict).to_be_visible()
+    button(page, "Code").first.click()
+    button(page, "Command").click()
+    command = page.locator(".code").filter(has_text="steerline tune").text_content()
+    variables = os.environ | {"PATH": str(Path(COMMAND).parent)}
+    printed = subprocess.check_output(["/bin/bash", "-c", command], cwd=site.folder, env=variables, text=True)
+    assert printed.startswith(verdict.text_content())
+    button(page, "Close").click()
     button(page, "Results").click()
     expect(page.get_by_role("button", name="steerline-play/etc-hostname")).to_be_visible()
 
@@ -267,6 +277,14 @@ def test_a_mistake_stands_beside_its_cause(page, tmp_path):
     field(page, "Layers").fill("2")
     wait_for_replies(page, turns=1)
     expect(alerts(page)).to_have_count(0)
+
+    button(page, "Find").click()
+    field(page, "Name").fill(" ")
+    button(page, "Make the vector").click()
+    expect(alerts(page)).to_contain_text("cannot be a vector's name")
+    field(page, "Name").fill("mended")
+    button(page, "Try again").click()
+    expect(page.get_by_role("heading", name="Every layer and dose: mended")).to_be_visible()
 
     (tmp_path / "notes.txt").write_text("hello")
     upload(page, tmp_path / "notes.txt")
