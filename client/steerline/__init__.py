@@ -22,7 +22,7 @@ from steerline.trained import Trained
 from steerline_data.display import visible
 from steerline_data.errors import ChanceWarning, LowMassWarning, SteerlineError
 from steerline_data.features.report import Features
-from steerline_data.generating import Monitor, Token
+from steerline_data.generating import Monitor, Sampling, Token
 from steerline_data.overviews.overview import Overview
 from steerline_data.prompt import Prompt
 from steerline_data.sae import Sae
@@ -55,6 +55,7 @@ __all__ = [
     "Prompt",
     "Results",
     "Sae",
+    "Sampling",
     "Steer",
     "SteerlineError",
     "StudyRun",

@@ -8,6 +8,7 @@ _BREAKS = re.compile(r"[\t\n\u2028\u2029]")
 # Red, green and blue. The two differ in lightness as well as in hue.
 _PALE_BLUE = (235, 242, 250)
 _ORANGE = (240, 130, 30)
+_MOST_OPAQUE = 0.65  # through which both black and white text can be read
 
 
 def visible(text: str) -> str:
@@ -24,6 +25,12 @@ def shade(share: float) -> str:
     """Returns a token's background, that share of the way from pale blue to orange, as CSS and rich both read it."""
     red, green, blue = (round(low + (high - low) * share) for low, high in zip(_PALE_BLUE, _ORANGE, strict=True))
     return f"rgb({red},{green},{blue})"
+
+
+def see_through_shade(share: float) -> str:
+    """Returns a CSS background for a page that may be light or dark: none at 0, and mostly orange at 1."""
+    red, green, blue = _ORANGE
+    return f"rgba({red},{green},{blue},{_MOST_OPAQUE * share:.2f})"
 
 
 def shaded_style(share: float) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import steerline as sl
-from steerline_data.display import shade
+from steerline_data.display import see_through_shade
 from steerline_data.overviews import of_results
 from steerline_data.store import results
 from support.made_up_tuned import made_up_tuned
@@ -110,7 +110,7 @@ def test_a_generation_is_lazy_remembers_its_tokens_and_ends_when_displayed(clien
     readings = np.array([token.readings[0] for token in generation.tokens])
     shares = (readings - readings.min()) / np.ptp(readings)
     for piece, token, share in zip(pieces, generation.tokens, shares, strict=True):
-        assert piece["style"].endswith(shade(share))
+        assert piece["style"].endswith(see_through_shade(share))
         assert f"logprob {token.logprob:.4g}, held at layer 1: {token.readings[0]:.4g}" in piece["title"]
 
 

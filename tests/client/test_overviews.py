@@ -182,3 +182,11 @@ def test_what_has_no_overview_is_refused(stored, tmp_path):
     ]:
         with pytest.raises(sl.SteerlineError, match=cause):
             sl.overview(source, **options)
+
+
+def test_show_prints_the_tables_own_rows(client, tmp_path):
+    table = client.attention([list(range(2, 14))], layers=[1], positions="all", out=tmp_path)
+    assert "the first 40 rows" in show(tmp_path, "--rows")
+    printed = show(tmp_path, "--rows", "--all")
+    assert len([line for line in printed.splitlines() if "[" in line]) == 48
+    assert ", ".join(f"{weight:.4f}" for weight in table["weights"][-1]) in printed

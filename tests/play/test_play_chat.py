@@ -8,7 +8,7 @@ import pytest
 import steerline as sl
 from steerline_data import steer
 from steerline_data.summaries import judged
-from steerline_play.work import steering
+from steerline_play.work import steer_form
 from steerline_play.work.contrast import JUDGES_THRESHOLD
 from steerline_play.work.examples import EXAMPLES
 from steerline_play.work.library import DEFAULT_SITE
@@ -124,7 +124,7 @@ async def test_a_wrong_steer_says_why_and_shows_no_text(steered, field, value, m
     setattr(form, field, value)
     steered.refresh()
     assert message in steered.steering.problem(form)
-    assert steered.chat.why_unsteered() == "A steer needs mending."
+    assert steered.chat.why_silent(steered.chat.steered) == "A steer needs mending."
     assert steered.chat.steered.replies == []
     assert len(steered.chat.plain.replies) == 1
 
@@ -144,15 +144,31 @@ async def test_every_op_runs(steered, client, vectors, op, expected):
     assert texts(steered.chat.steered) == conversation(client, ["the cat"], steers=[expected], vectors=vectors)
 
 
-@pytest.mark.parametrize(("field", "value"), [("seed", None), ("seed", 0.5), ("temperature", -1), ("max_tokens", 1e6)])
+@pytest.mark.parametrize(("field", "value"), [("seed", None), ("seed", 0.5), ("temperature", -1), ("top_p", 2)])
 async def test_a_wrong_setting_is_named_and_the_chat_goes_on(steered, field, value):
     right = getattr(steered.chat.sampling, field)
     setattr(steered.chat.sampling, field, value)
     steered.chat.ask("the cat")
-    assert field in await failure(steered.chat.plain.job)
+    assert field in steered.chat.sampling.problem()
+    assert steered.chat.why_silent(steered.chat.plain) == "The sampling needs mending."
     setattr(steered.chat.sampling, field, right)
     steered.refresh()
     await talk(steered)
+
+
+async def test_a_reply_that_would_not_fit_is_refused_by_the_server(steered):
+    steered.chat.sampling.max_tokens = 1e6
+    steered.chat.ask("the cat")
+    assert "max_tokens" in await failure(steered.chat.plain.job)
+
+
+async def test_a_band_shares_a_new_dose_and_its_first_op_brings_its_first_dose_back(steered):
+    [form] = steered.steering.forms
+    form.choose_scale("relative")
+    assert form.alpha == 0.15
+    form.choose_op("clamp")
+    form.choose_op("add")
+    assert steered.steering.applied().steers == [STEER]
 
 
 async def test_another_vector_of_the_same_name_keeps_its_own_rows_and_gate(steered, vectors):
@@ -181,7 +197,7 @@ async def test_a_download_is_the_steer(steered, vectors, tmp_path):
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
 async def test_an_example_needs_one_click(tab, example):
     tab.try_example(example)
-    await finished(tab.example_job, tab.chat.plain.job, tab.chat.steered.job)
+    await finished(tab.intake, tab.chat.plain.job, tab.chat.steered.job)
     assert tab.chat.questions == (example.question,)
     assert texts(tab.chat.plain) != texts(tab.chat.steered)
 
@@ -190,7 +206,7 @@ async def test_a_base_model_continues_each_text_by_itself(base_server, tmp_path)
     async with open_tab(base_server.address, tmp_path) as tab:
         assert "no chat template" in tab.model.lacks.chat
         tab.try_example(EXAMPLES[0])
-        await finished(tab.example_job)
+        await finished(tab.intake)
         await talk(tab, "the dog")
     with sl.connect(base_server.address) as client:
         expected = [client.generate(text, **SAMPLING) for text in (EXAMPLES[0].opening, "the dog")]
@@ -230,6 +246,6 @@ async def test_a_tab_comes_back_until_too_many_others_have_closed(tab):
 
 
 def test_what_the_page_repeats_of_the_manual_is_as_the_sdk_has_it():
-    assert (steering.OPS, steering.SCALES) == (steer.OPS, steer.SCALES)
+    assert (steer_form.OPS, steer_form.SCALES) == (steer.OPS, steer.SCALES)
     assert sl.Steer("a", [0]).site == DEFAULT_SITE
     assert JUDGES_THRESHOLD == judged.THRESHOLD

@@ -68,7 +68,14 @@ async def test_a_turn(tab, vectors):
         _, _, python = python.partition(reply.text.replace("\r\n", "\n").replace("\r", "\n") + "\n[")
         readings = ast.literal_eval("[" + python.split("\n")[0])
         assert readings == pytest.approx([token.readings[0] for token in reply.tokens], abs=1e-4)
-        assert sl.visible(reply.text).split() and " ".join(sl.visible(reply.text).split()) in " ".join(command.split())
+    tables = [sl.load(tab.folder.root / stored.path).scan().collect() for stored in tab.folder.listing().entries]
+    assert sorted(table["text"].item() for table in tables) == sorted(side.replies[1].text for side in chat.sides)
+    assert all(f"[{table['readings'][0][0][0]:.4f}]" in command for table in tables)
+
+    chat.shade_by(None)
+    await finished(chat.plain.job, chat.steered.job)
+    _, command = both(tab, chat.recipes(1)[1:])
+    assert " ".join(command.split()).endswith(" ".join(sl.visible(chat.steered.replies[1].text).split()))
 
 
 @pytest.mark.parametrize("kind", ["chat", "base"])
@@ -88,6 +95,10 @@ async def test_a_vector_and_its_grid(server, base_server, tmp_path, kind):
         assert (effect, kl) == on_the_page
         assert tuple(map(float, printed[layer, dose])) == on_the_page
         assert f"{effect:.4f}" in command
+    tab.results.open(tab.folder.listing().entries[0].path)
+    await finished(tab.results.job)
+    [in_results] = tab.results.finding.tables.values()
+    assert set(summary["effect"].round(4)) <= set(in_results["effect"].round(4))
 
 
 async def test_a_files_grid(tab, vectors, tmp_path):
@@ -120,7 +131,7 @@ async def test_a_picture(tab, vectors, view):
     inspection.texts.prompt_answer = "No"
     inspection.submit()
     await finished(inspection.job)
-    python, _ = both(tab, [inspection.picture.recipe])
+    python, command = both(tab, [inspection.picture.recipe])
     cells = inspection.picture.map.cells
     table = written(tab).scan().collect()
     if view == "attention":
@@ -135,6 +146,8 @@ async def test_a_picture(tab, vectors, view):
         else:
             from_the_command = sl.summary(table).sort("layer", "position")["effect"]
     assert from_the_command.to_list() == pytest.approx(on_the_page, abs=1e-4)
+    printed_values = from_the_command.log() if view == "lens" else from_the_command
+    assert sum(f"{value:.4f}" in command for value in printed_values) >= len(on_the_page) - 2  # less any -0 or tie
     assert first_numbers(view, python) == pytest.approx(on_the_page, abs=1e-4)
 
 

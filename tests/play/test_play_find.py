@@ -115,7 +115,8 @@ async def test_the_same_vector_but_for_rounding_is_kept_once(tab, vectors):
 async def test_a_stopped_grid_keeps_its_cells_and_goes_on(tab):
     whole = await find_from_lists(tab)
     find = tab.find
-    find.measure("mine")
+    find.start()
+    await find.job.ended()
     await until(lambda: find.grid and find.grid.points)
     find.grid_job.stop()
     await find.grid_job.ended()
@@ -139,6 +140,18 @@ async def test_a_grid_that_is_tried_again_has_the_doses_on_the_screen(tab):
     assert {point.dose for point in tab.find.grid.points} == {0.7}
 
 
+async def test_a_mistake_leaves_what_was_found(tab):
+    grid = await find_from_lists(tab)
+    finding = tab.find.finding
+    await upload(tab, "row.npy", npy(np.ones(64)))
+    assert "Only at layers" in await failure(tab.find.job)
+    tab.find.doses = "much"
+    tab.find.measure("mine")
+    await failure(tab.find.grid_job)
+    assert tab.find.grid is grid
+    assert tab.find.finding is finding
+
+
 async def test_lists_that_differ_get_a_yes_and_each_effect_its_interval(tab):
     wanted = [f"the cat sat on the mat {number}" for number in range(12)]
     grid = await find_from_lists(tab, wanted, unwanted=[f"Yes No High Low {number}" for number in range(12)])
@@ -149,8 +162,9 @@ async def test_lists_that_differ_get_a_yes_and_each_effect_its_interval(tab):
 
 async def test_a_new_search_drops_the_grid_under_way(tab):
     await find_from_lists(tab)
+    tab.find.doses = "0.1, 0.2"
     tab.find.measure("mine")
-    await until(lambda: tab.find.grid and tab.find.grid.points)
+    await until(lambda: len(tab.find.grid.points) == 4)
     grid = await find_from_lists(tab, wanted=UNWANTED, unwanted=WANTED)
     assert grid.name == "mine-2"
     np.testing.assert_allclose(grid.vectors["mine-2"], -tab.library.sets(["mine"])[0]["mine"], atol=1e-4)

@@ -5,9 +5,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from steerline_cli.output.terminal import echo
+from steerline_cli.output.terminal import echo, echo_table
 from steerline_data.errors import SteerlineError
 from steerline_data.overviews.overview import MOST_ROWS
+from steerline_data.table_text import drop_null_columns
 
 
 def show(
@@ -24,6 +25,7 @@ def show(
     every_row: Annotated[
         bool, Option("--all", help=f"Print every row, and not the {MOST_ROWS} largest effects.")
     ] = False,
+    rows: Annotated[bool, Option("--rows", help="Print the table's own rows, in place of their summary.")] = False,
     partial: Annotated[bool, Option("--partial", help="Take the rows that an unfinished folder has.")] = False,
 ) -> None:
     """Summarise results: each case, point, head or layer, with its 95% interval."""
@@ -36,6 +38,11 @@ def show(
         made_by = "tune" if kind == "tuned" else kind
         raise SteerlineError(f"--by, --contrast, --all and --partial do not go with a folder of `{made_by}`")
     most_rows = None if every_row or is_a_finding else MOST_ROWS
+    if rows:
+        if is_a_finding or by or contrast is not None or plot:
+            raise SteerlineError("--rows goes with a table of results, and without --by, --contrast or --plot")
+        _print_rows(path, partial, most_rows)
+        return
     overview = overview_of_path(path, by, contrast, partial, most_rows, cuts_only_ranked=True)
     echo(str(overview))
     if overview.rows_left_out:
@@ -43,3 +50,17 @@ def show(
     if plot:
         overview.plot(plot)
         echo(f"Wrote {plot}")
+
+
+def _print_rows(path: Path, partial: bool, most_rows: int | None) -> None:
+    from steerline_data.store.results import load
+    from steerline_data.store.single_file import load_file
+
+    results = load_file(path) if path.is_file() else load(path, partial=partial)
+    table = results.scan()
+    if most_rows is not None:
+        table = table.head(most_rows + 1)  # the last shows whether there are more
+    frame = drop_null_columns(table.collect())
+    echo_table(frame[:most_rows])
+    if most_rows is not None and len(frame) > most_rows:
+        echo(f"These are the first {most_rows} rows; --all prints every row.")

@@ -9,7 +9,6 @@ from steerline_play.page.code import CodeDialog
 from steerline_play.page.following import follow, redraw, show_while
 from steerline_play.page.widgets import (
     box,
-    choices,
     heading,
     icon_button,
     job_status,
@@ -23,18 +22,14 @@ from steerline_play.work.chat import Chat, ReadingRange, Reply, Side
 from steerline_play.work.examples import EXAMPLES
 from steerline_play.work.tab import Tab
 
-_SAMPLING_FIELDS = {
-    "seed": "Seed",
-    "max_tokens": "Most tokens",
-    "temperature": "Temperature",
-    "top_p": "Top p",
-    "repetition_penalty": "Repetition penalty",
-}
 # Enter sends the message. With Shift it breaks the line, and an input method's Enter is its own.
+# The browser empties the field itself, or keys that are pressed before the server answers would be lost.
 _ON_ENTER = """(event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
-    emit();
+    emit(event.target.value);
+    event.target.value = "";
+    event.target.dispatchEvent(new Event("input"));
 }"""
 
 _SCROLL_TO_LAST_TURN = "document.querySelector('.turn:last-child')?.scrollIntoView({block: 'center'})"
@@ -57,38 +52,18 @@ class Tokens(ui.element, component="tokens.js"):
 def chat_part(tab: Tab, code: CodeDialog) -> None:
     chat = tab.chat
     _welcome(tab)
-    job_status(tab.example_job)
+    job_status(tab.intake)
     with box("conversation") as conversation:
-        with box("sides"):
+        with box("sides titles"):
             for side in chat.sides:
                 heading(side.title).classes(side.title.lower())
         redraw(lambda: (chat.questions, chat.is_chat), lambda _: _turns(chat, code))
         with box("sides"):
             for side in chat.sides:
-                with box(f"stack status-{side.title.lower()}"):
-                    job_status(side.job)
+                with box("stack"):
+                    job_status(side.job, retry=chat.try_again)
     show_while(conversation, lambda: chat.questions)
     _composer(chat)
-
-
-def chat_settings(tab: Tab) -> None:
-    """Draws what goes under the steers."""
-    chat = tab.chat
-    redraw(lambda: tab.library.names, partial(_monitor, tab))
-    with ui.expansion("Sampling").props("dense").classes("settings"):
-        with box("fields"):
-            for name, label in _SAMPLING_FIELDS.items():
-                outlined(ui.number(label)).bind_value(chat.sampling, name).on_value_change(chat.refresh)
-        system = outlined(ui.textarea("System prompt")).props("autogrow debounce=400")
-        system.bind_value(chat, "system").on_value_change(chat.refresh)
-        show_while(system, lambda: chat.is_chat)
-
-    def choose(mode: str) -> None:
-        chat.is_chat = mode == "chat"
-        chat.refresh()
-
-    modes = {"chat": "Chat", "text": "Continue a text"}
-    choices(modes, lambda: "chat" if chat.is_chat else "text", choose, lacks={"chat": tab.model.lacks.chat})
 
 
 def _welcome(tab: Tab) -> None:
@@ -124,7 +99,7 @@ def _reply(chat: Chat, side: Side, turn: int) -> None:
     def ending() -> str:
         reply = side.reply(turn)
         if reply is None:
-            return chat.why_unsteered() if side is chat.steered else ""
+            return chat.why_silent(side)
         if reply.finish_reason == "length":
             return f"Cut at {len(reply.tokens)} tokens."
         return "The reply is empty." if reply.finish_reason and not reply.text else ""
@@ -142,7 +117,7 @@ def _composer(chat: Chat) -> None:
 
     with box("line composer"):
         draft = outlined(ui.textarea()).props("autogrow").bind_value(chat, "draft")
-        draft.on("keydown", send, js_handler=_ON_ENTER)
+        draft.on("keydown", lambda event: chat.ask(event.args), js_handler=_ON_ENTER)
         main_button("Send", send)
         clear = quiet_button("Clear", partial(chat.keep_turns, 0))
     show_while(clear, lambda: chat.questions)
@@ -152,31 +127,3 @@ def _composer(chat: Chat) -> None:
         draft.props.update({"placeholder": name, "aria-label": name})
 
     follow(lambda: chat.is_chat, name_the_draft)
-
-
-def _monitor(tab: Tab, names: list[str]) -> None:
-    chat = tab.chat
-    if not names:
-        return
-    heading("Monitor")
-    with box("line even"):
-        options = {"": "nothing"} | {name: sl.visible(name) for name in names}
-        vector = outlined(ui.select(options, label="Shade tokens by", value=chat.monitored or ""))
-        vector.on_value_change(lambda event: chat.shade_by(event.value or None))
-        redraw(lambda: chat.monitored, partial(_monitored_layer, tab))
-    redraw(chat.reading_range, _legend)
-
-
-def _monitored_layer(tab: Tab, vector: str | None) -> None:
-    if vector is not None:
-        layer = outlined(ui.select(tab.library.layers(vector), label="Layer", value=tab.chat.monitored_layer))
-        layer.classes("narrow").on_value_change(lambda event: tab.chat.shade_at(event.value))
-
-
-def _legend(readings: ReadingRange | None) -> None:
-    if readings:
-        with box("line legend"):
-            text(f"{readings.lowest:.3g}", "note")
-            box("scale")
-            text(f"{readings.highest:.3g}", "note")
-        text("A shade is the projection on the vector of the state that gave the token.", "note")

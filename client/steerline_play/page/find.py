@@ -5,7 +5,6 @@ from functools import partial
 
 from nicegui import events, ui
 
-import steerline as sl
 from steerline_play.page.code import CodeDialog
 from steerline_play.page.findings import finding_card
 from steerline_play.page.following import follow, redraw, show_while
@@ -17,6 +16,7 @@ from steerline_play.page.widgets import (
     job_status,
     live_text,
     main_button,
+    name_options,
     outlined,
     quiet_button,
     text,
@@ -82,10 +82,10 @@ def _file_form(find: Find) -> None:
             choose.on("click", js_handler=f"() => runMethod({uploader.id}, 'pickFiles', [])")
             live_text(lambda: find.upload.name if find.upload else "", "file-name")
             ui.space()
-            outlined(ui.input("Layers, if the file has none")).classes("wide").bind_value(find, "upload_layers")
+            outlined(ui.input("Only at layers")).bind_value(find, "upload_layers")
         text(
-            f"Safetensors, GGUF, NumPy, torch or .svec, up to {uploads.MOST_MEGABYTES} MiB. "
-            "With the two lists, which you may leave empty, the grid shows which way the vector pushes.",
+            f"Safetensors, GGUF, NumPy, torch or .svec, up to {uploads.MOST_MEGABYTES} MiB. A single row needs its "
+            "layers. With the two lists, which you may leave empty, the grid shows which way the vector pushes.",
             "note",
         )
         _list_fields(find.upload_lists)
@@ -131,11 +131,14 @@ def _grid(tab: Tab, code: CodeDialog) -> None:
         if grid := find.grid:
             tab.take_to_chat([grid.steer(point_at(grid, row, column))], grid.vectors)
 
+    def title() -> str:
+        return f"Every layer and dose: {find.grid.name if find.grid else find.grid_vector}"
+
     def measure_again() -> None:
         find.measure(find.grid_vector)
 
     with box("line wrap"):
-        live_text(lambda: f"Every layer and dose: {find.grid_vector}", "heading-2").props("role=heading aria-level=2")
+        live_text(title, "heading-2").props("role=heading aria-level=2")
         ui.space()
         redraw(lambda: find.found, partial(_vector_choice, find))
         doses = outlined(ui.input("Doses, as shares of the state's norm")).classes("wide").bind_value(find, "doses")
@@ -166,6 +169,5 @@ def _grid(tab: Tab, code: CodeDialog) -> None:
 
 def _vector_choice(find: Find, names: Sequence[str]) -> None:
     if len(names) > 1:
-        options = {name: sl.visible(name) for name in names}
-        select = outlined(ui.select(options, label="Vector", value=find.grid_vector))
+        select = outlined(ui.select(name_options(names), label="Vector", value=find.grid_vector)).classes("wide")
         select.on_value_change(lambda event: find.measure(event.value))

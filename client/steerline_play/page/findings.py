@@ -2,12 +2,13 @@
 
 import base64
 from collections.abc import Callable
+from functools import partial
 
 import polars as pl
 from nicegui import ui
 
 import steerline as sl
-from steerline_play.page.widgets import box, heading, main_button, sentence, text
+from steerline_play.page.widgets import box, heading, main_button, text
 from steerline_play.work.findings import Finding, cell_text
 from steerline_play.work.tab import Tab
 
@@ -30,18 +31,13 @@ def finding_card(tab: Tab, finding: Finding, code_button: Callable[[], object], 
 
 
 def _take_button(tab: Tab, tuned: sl.Tuned) -> None:
-    def take() -> None:
-        assert tuned.vectors is not None
-        try:
-            tab.take_to_chat(list(tuned.steers), tuned.vectors)
-        except sl.SteerlineError as error:
-            problem.set_text(sl.visible(sentence(str(error))))
-            problem.set_visibility(True)
-
+    vectors = tuned.vectors
+    assert vectors is not None
     with box("line"):
-        main_button("Chat with this steer", take)
-        problem = text("", "error").props("role=alert")
-        problem.set_visibility(False)
+        button = main_button("Chat with this steer", partial(tab.take_to_chat, list(tuned.steers), vectors))
+        if not tab.model.is_made_for_it(vectors):
+            button.disable()
+            text(f"It was made on {tuned.model}, and would mean nothing in this model.", "note")
 
 
 def _evidence(finding: Finding) -> None:

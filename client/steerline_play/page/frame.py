@@ -4,7 +4,8 @@ from importlib.resources import files
 
 from nicegui import Client, app, ui
 
-from steerline_play.page.chat import chat_part, chat_settings
+from steerline_play.page.chat import chat_part
+from steerline_play.page.chat_settings import chat_settings
 from steerline_play.page.code import CodeDialog
 from steerline_play.page.find import find_part
 from steerline_play.page.following import redraw, show_while

@@ -2,13 +2,13 @@
 const MOVES = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
 
 export default {
-  props: ["label", "corner", "rows", "columns", "cells", "darkest", "hint", "canPick"],
+  props: ["label", "corner", "rows", "columns", "cells", "darkest", "hint", "canPick", "startsAtTheEnd"],
   emits: ["pick"],
   data: () => ({ row: 0, column: 0, isPointedAt: false }),
   template: `
     <div class="heat-map">
       <div class="heat-map-detail">{{ detail }}</div>
-      <div class="heat-map-scroll" tabindex="-1">
+      <div class="heat-map-scroll" tabindex="-1" ref="scroll">
         <table role="grid" :aria-label="label" :class="{ pickable: canPick }" @keydown="onKey">
           <thead>
             <tr>
@@ -35,7 +35,19 @@ export default {
       return this.isPointedAt && cell ? cell.detail : this.hint;
     },
   },
+  watch: {
+    columns(now, before) {
+      const areOthers = JSON.stringify(now) !== JSON.stringify(before);
+      if (areOthers) this.$nextTick(this.showStart);
+    },
+  },
+  mounted() {
+    this.showStart();
+  },
   methods: {
+    showStart() {
+      this.$refs.scroll.scrollLeft = this.startsAtTheEnd ? this.$refs.scroll.scrollWidth : 0;
+    },
     isCurrent(row, column) {
       return row === this.row && column === this.column;
     },

@@ -42,6 +42,7 @@ def inspect_part(tab: Tab, code: CodeDialog) -> None:
             code.button(lambda: [inspection.picture.recipe] if inspection.picture else [])
         live_text(inspection.describe_steers, "note")
         heat_map = HeatMap("Inside the model", "Point at a cell for its numbers.")
+        heat_map.props["startsAtTheEnd"] = True  # where a chat has the user's words, and a steer acts
         follow(lambda: inspection.picture, lambda picture: heat_map.show(picture.map if picture else None))
     show_while(card, lambda: inspection.picture)
 

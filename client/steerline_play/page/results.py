@@ -20,7 +20,7 @@ def results_part(tab: Tab, code: CodeDialog) -> None:
 
     def draw(finding: Finding | None) -> None:
         if finding and results.opened:
-            snippets = partial(snippets_to_open, results.opened)
+            snippets = partial(snippets_to_open, results.opened, results.contrast)
             finding_card(tab, finding, partial(code.button_for, snippets))
 
     with box("with-list"):

@@ -6,30 +6,39 @@ from nicegui import events, ui
 
 import steerline as sl
 from steerline_play.page.following import follow, redraw, show_while
-from steerline_play.page.widgets import box, heading, icon_button, live_text, outlined, quiet_button, sentence, text
+from steerline_play.page.widgets import (
+    box,
+    heading,
+    icon_button,
+    live_text,
+    name_options,
+    outlined,
+    quiet_button,
+    sentence,
+    text,
+)
 from steerline_play.work.folder import own_path
-from steerline_play.work.steering import OPS, OPS_WITHOUT_SCALE, SCALES, SteerForm
+from steerline_play.work.steer_form import OPS, OPS_WITHOUT_SCALE, SCALES, SteerForm
 from steerline_play.work.tab import Tab
 
 _SLIDER_STEPS = 100  # on either side of 0
 
 
 def steers_panel(tab: Tab) -> None:
-    with box("line spread"):
-        heading("Steers")
-        redraw(lambda: tab.library.names, partial(_add_menu, tab))
+    heading("Steers")
     redraw(lambda: list(tab.steering.forms), partial(_cards, tab))
+    redraw(lambda: tab.library.names, partial(_adder, tab))
 
 
-def _add_menu(tab: Tab, names: list[str]) -> None:
-    def add(name: str) -> None:
-        tab.steering.add(name)
-        tab.refresh()
+def _adder(tab: Tab, names: list[str]) -> None:
+    def add(event: events.ValueChangeEventArguments[str | None]) -> None:
+        if event.value is not None:
+            tab.steering.add(event.value)
+            tab.refresh()
+            select.set_value(None)
 
     if names:
-        with quiet_button("Add", lambda: None, icon="add"), ui.menu():
-            for name in names:
-                ui.menu_item(sl.visible(name), partial(add, name))
+        select = outlined(ui.select(name_options(names), label="Add a steer", on_change=add))
 
 
 def _cards(tab: Tab, forms: list[SteerForm]) -> None:
@@ -37,16 +46,18 @@ def _cards(tab: Tab, forms: list[SteerForm]) -> None:
         text("A steer adds a vector to the model's states as it writes. Try an example, or make your own.", "note")
         quiet_button("Find a steer", partial(tab.show, "find"), icon="search")
     for form in forms:
-        with box("card steer"):
-            _title(tab, form)
+        _card(tab, form)
+
+
+def _card(tab: Tab, form: SteerForm) -> None:
+    with box("card steer"):
+        _title(tab, form)
+        with box("stack") as controls:
             _dose(tab, form)
             _layers(tab, form)
             _action(tab, form)
-            _problem(tab, form)
-
-
-def _problem(tab: Tab, form: SteerForm) -> None:
-    live_text(lambda: sentence(tab.steering.problem(form)), "error").props("role=alert")
+            live_text(lambda: sentence(tab.steering.problem(form)), "error").props("role=alert")
+    show_while(controls, lambda: form.is_on)
 
 
 def _title(tab: Tab, form: SteerForm) -> None:
@@ -123,4 +134,4 @@ def _action(tab: Tab, form: SteerForm) -> None:
     outlined(ui.input("Positions")).bind_value(form, "positions").on_value_change(tab.refresh)
     live_text(lambda: form.meaning, "note")
     if form.other_fields:
-        live_text(lambda: ", ".join(f"{name}: {value}" for name, value in form.other_fields_in_use.items()), "note")
+        live_text(lambda: ", ".join(f"{name}: {value}" for name, value in form.other_fields.items()), "note")

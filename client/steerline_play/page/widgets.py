@@ -56,6 +56,11 @@ def outlined(field: Field) -> Field:
     return field.props("outlined dense hide-bottom-space")
 
 
+def name_options(names: Sequence[str]) -> dict[str, str]:
+    """Returns a select's options for users' names."""
+    return {name: sl.visible(name) for name in names}
+
+
 def main_button(label: str, on_click: Callable[[], object]) -> ui.button:
     return ui.button(label, on_click=lambda: on_click(), color=None).props("unelevated no-caps").classes("main")
 
@@ -107,7 +112,8 @@ def job_status(job: Job, retry: Callable[[], object] | None = None) -> None:
     with box("outcome") as outcome:
         live_text(lambda: sentence(job.status.error), "error").props("role=alert")
         live_text(lambda: "Stopped." if job.status.state == "stopped" else "", "note")
-        quiet_button("Try again", retry or job.start_again, icon="refresh")
+        again = quiet_button("Try again", retry or job.start_again, icon="refresh")
+    show_while(again, lambda: job.can_start_again)
     show_while(outcome, lambda: job.status.state in ("stopped", "failed"))
 
     redraw(lambda: job.status.warnings, _warnings)

@@ -1,11 +1,11 @@
 """A conversation with the plain and the steered model. Each side has its own history, and both have one seed."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import steerline as sl
 from steerline_play.work.jobs import Job, Run
@@ -19,7 +19,7 @@ _PRINTING_READINGS = "\nprint([token.readings[0] for token in tokens])"
 
 
 @dataclass
-class Sampling:
+class SamplingForm:
     """As the fields on the screen hold them. An empty one is None."""
 
     seed: float | None = 0
@@ -28,13 +28,21 @@ class Sampling:
     top_p: float | None = 0.9
     repetition_penalty: float | None = 1.1  # without it, small models soon loop
 
-    def keywords(self) -> dict[str, float]:
+    def keywords(self) -> dict[str, Any]:
         keywords = {}
         for name, value in asdict(self).items():
             if value is None:
                 raise sl.SteerlineError(f"{name} is empty; give a number")
             keywords[name] = int(value) if float(value).is_integer() else value
         return keywords
+
+    def problem(self) -> str:
+        """Returns what is wrong with the fields, or ""."""
+        try:
+            sl.Sampling(**self.keywords())
+        except sl.SteerlineError as error:
+            return str(error)
+        return ""
 
 
 @dataclass(frozen=True)
@@ -44,13 +52,13 @@ class Script:
     questions: tuple[str, ...] = ()
     is_chat: bool = True  # or else each question is a text to continue, by itself
     system: str = ""
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: Mapping[str, float] = field(default_factory=dict)
     applied: Applied = field(default_factory=Applied)
     monitor: sl.Monitor | None = None
 
     def call_after(self, earlier: Sequence["Reply"]) -> Call:
         """Returns the call for the turn that follows these replies."""
-        keywords: dict[str, object] = {**self.applied.keywords(), **self.sampling.keywords()}
+        keywords: dict[str, object] = {**self.applied.keywords(), **self.sampling}
         if self.monitor:
             keywords["monitors"] = [self.monitor]
         return Call("generate", [self._prompt_after(earlier)], keywords)
@@ -89,8 +97,10 @@ class Reply:
     def recipe(self, title: str) -> Recipe:
         [prompt] = self.call.arguments
         assert isinstance(prompt, sl.Prompt)
-        printing = _PRINTING + (_PRINTING_READINGS if "monitors" in self.call.keywords else "")
-        return Recipe(title, self.call, printing, command=["generate", "-"], rows=[row_of(prompt)])
+        recipe = Recipe(title, self.call, _PRINTING, command=["generate", "-"], rows=[row_of(prompt)])
+        if "monitors" in self.call.keywords:  # whose readings the command gives only in a table
+            return replace(recipe, printing=_PRINTING + _PRINTING_READINGS, needs_out="folder", show=["--rows"])
+        return recipe
 
 
 class Side:
@@ -156,7 +166,7 @@ class Chat:
         self.draft = ""
         self.is_chat = not model.lacks.chat
         self.system = ""
-        self.sampling = Sampling()
+        self.sampling = SamplingForm()
         self.monitored: str | None = None  # the vector by whose projection the tokens are shaded
         self.monitored_layer: int | None = None
         self.plain = Side("Plain", model)
@@ -185,22 +195,30 @@ class Chat:
         self.monitored_layer = layer
         self.refresh()
 
-    def why_unsteered(self) -> str:
-        """Returns why the steered side has no replies, or ""."""
-        if self._steering.has_problem:
+    def why_silent(self, side: Side) -> str:
+        """Returns why a side has no replies, or ""."""
+        if self.sampling.problem():
+            return "The sampling needs mending."
+        if side is self.steered and self._steering.has_problem:
             return "A steer needs mending."
-        if not self._steering.applied().steers:
+        if side is self.steered and not self._steering.applied().steers:
             return "No steer is on."
         return ""
 
     def refresh(self) -> None:
         """Brings both sides into line with the questions, the settings and the steers."""
-        script = Script(self.questions, self.is_chat, self.system, replace(self.sampling), monitor=self._monitor())
-        self.plain.run(self._under(script, Applied()))
-        if self.why_unsteered():
-            self.steered.run(Script())
-        else:
-            self.steered.run(self._under(script, self._steering.applied()))
+        for side in self.sides:
+            if self.why_silent(side):
+                side.run(Script())
+            elif side is self.steered:
+                side.run(self._script_under(self._steering.applied()))
+            else:
+                side.run(self._script_under(Applied()))
+
+    def try_again(self) -> None:
+        for side in self.sides:
+            if side.job.status.state in ("stopped", "failed"):
+                side.job.start_again()
 
     def reading_range(self) -> ReadingRange | None:
         """Returns the extremes of the monitor's readings on both sides, so that one shade means one reading."""
@@ -211,12 +229,19 @@ class Chat:
     def recipes(self, turn: int) -> list[Recipe]:
         return [reply.recipe(side.title) for side in self.sides if (reply := side.reply(turn))]
 
-    def _under(self, script: Script, applied: Applied) -> Script:
+    def _script_under(self, applied: Applied) -> Script:
         """Returns the script with these steers, and with their vectors and the monitor's."""
         names = [name for vectors in applied.vectors for name in vectors]
         if self.monitored:
             names.append(self.monitored)
-        return replace(script, applied=Applied(applied.steers, self._steering.library.sets(names)))
+        return Script(
+            questions=self.questions,
+            is_chat=self.is_chat,
+            system=self.system,
+            sampling=self.sampling.keywords(),
+            applied=Applied(applied.steers, self._steering.library.sets(names)),
+            monitor=self._monitor(),
+        )
 
     def _monitor(self) -> sl.Monitor | None:
         if self.monitored is None or self.monitored_layer is None:

@@ -28,7 +28,7 @@ _OF_A_SEARCH = (
     "That is another vector than the tuned steer's, which has only its own layers."
 )
 _OF_EXAMPLES = "Each cell steers one layer. It is measured on the end of each list, which the vector never saw."
-_OF_A_FILE = "Each cell steers one of the layers that the file has."
+_OF_A_FILE = "Each cell steers one of the vector's layers."
 
 
 class Find:
@@ -66,8 +66,7 @@ class Find:
         self.lists.unwanted = typed.unwanted
 
     def start(self) -> None:
-        """Begins from the form as it stands, and drops what was found before."""
-        self._forget()
+        """Begins from the form as it stands. What was found before stays until the form has passed its checks."""
         if self.way == "trait":
             self.job.start(partial(self._search, self.trait))
         elif self.way == "examples":
@@ -77,14 +76,12 @@ class Find:
 
     def refuse(self, reason: str) -> None:
         """Reports a file that the browser would not send."""
-        self._forget()
         self.upload = None
         self.job.fail(reason)
 
     def measure(self, vector: str) -> None:
         """Starts the grid of one of the vectors that were found."""
         self.grid_vector = vector
-        self.grid = None
         self.grid_job.start(self._fill_grid)
 
     def _forget(self) -> None:
@@ -97,6 +94,7 @@ class Find:
     async def _search(self, description: str, run: Run) -> None:
         trait = sl.Trait(description)  # a plain string could name a file
         client = await self._model.client()
+        self._forget()
         out = own_path(trait.description, identity=trait.description + self._model.info.fingerprint)
         run.report("Waiting for the same search to end")
         async with self._folder.writers[out]:
@@ -121,8 +119,11 @@ class Find:
 
     async def _extract(self, name: str, lists: Lists, run: Run) -> None:
         split = Contrast.of_lists(lists, is_chat=self._is_chat).split()
+        if not name.strip():
+            raise sl.SteerlineError("give the vector a name")
         recipe = split.for_the_vector.extraction(name.strip())
         client = await self._model.client()
+        self._forget()
         progress = partial(run.report, "Reading the examples' states")
         fitted = await client.extract(*recipe.call.arguments, **recipe.call.keywords, progress=progress)
         self._offer([fitted], Yardstick.of_contrast(split.held_out), _OF_EXAMPLES)
@@ -140,8 +141,12 @@ class Find:
             yardstick = await Yardstick.of_plain_replies(await self._model.client(), is_chat=self._is_chat)
         else:
             yardstick = Yardstick.of_contrast(Contrast.of_lists(lists, is_chat=self._is_chat).first_few())
+        self._forget()
         self._offer([vectors.only([name]) for name in vectors], yardstick, _OF_A_FILE)
-        self.finding = Finding(f"{upload.name} fits this model", [f"Its vectors here: {', '.join(self.found)}."])
+        note = f"Its vectors here: {', '.join(self.found)}."
+        if layers.strip():
+            note += f" As you asked, they have only the layers {layers.strip()}."
+        self.finding = Finding(f"{upload.name} fits this model", [note])
 
     def _offer(self, sets: Sequence[sl.Vectors], yardstick: Yardstick, subject: str) -> None:
         """Keeps the vectors, and starts the first one's grid."""
@@ -151,10 +156,10 @@ class Find:
         self.measure(self.found[0])
 
     async def _fill_grid(self, run: Run) -> None:
-        """A grid that was stopped goes on, unless the doses have changed."""
+        """A grid that was stopped goes on, unless the vector or the doses have changed."""
         assert self._yardstick is not None
         doses = parse_doses(self.doses)
-        if self.grid is None or self.grid.doses != doses:
+        if self.grid is None or (self.grid.name, self.grid.doses) != (self.grid_vector, doses):
             [vectors] = self._library.sets([self.grid_vector])
             self.grid = Grid(vectors, doses, self._yardstick)
         grid = self.grid

@@ -34,7 +34,7 @@ class Finding:
     def of_fitted(cls, fitted: sl.Fitted) -> Self:
         scores = fitted.scores["score"].drop_nulls().to_list()  # one for each layer
         if not scores:
-            note = "Give more examples, and they can be tested for a difference that holds on new ones."
+            note = "With about eight in each list, they can be tested for a difference that holds on new ones."
             return cls("There are too few examples for a verdict", [note])
         accuracy = (
             f"In cross-validation, the vector puts {median(scores):.0%} of the examples in their own list at the "

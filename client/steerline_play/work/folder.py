@@ -41,14 +41,16 @@ class Folder:
         self.writers: defaultdict[PurePosixPath, asyncio.Lock] = defaultdict(asyncio.Lock)  # one at a time for a path
 
     def inside(self, path: str | PurePosixPath) -> Path:
-        """Returns the full path, unless it leads out of the folder, or holds a link that does."""
+        """Returns the full path, unless it leads out of the folder, or holds what cannot be read safely."""
         full = self.root / path
         self._check_inside(full)
         for parent, folders, files in os.walk(full):
             for name in [*folders, *files]:
                 self._check_inside(Path(parent, name))
-                if name in folders and Path(parent, name).is_symlink():  # whose own links this walk would not see
-                    raise sl.SteerlineError(f"{path} holds a link to a folder, and the page follows none")
+            if any(Path(parent, name).is_symlink() for name in folders):  # whose own links this walk would not see
+                raise sl.SteerlineError(f"{path} holds a link to a folder, and the page follows none")
+            if odd := [name for name in files if not Path(parent, name).is_file()]:  # a pipe would never end
+                raise sl.SteerlineError(f"{path} holds {odd[0]}, which is no plain file")
         return full
 
     def keep(self, vectors: sl.Vectors) -> PurePosixPath:

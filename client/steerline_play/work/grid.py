@@ -88,7 +88,7 @@ class Grid:
             summary = f"sl.summary(result, contrast={yardstick.contrast!r})"
             show += ["--contrast", yardstick.contrast]
         return Recipe(
-            title="The grid",
+            title=f"The grid. Its effect is the column {yardstick.effect_column}, and its cost is kl",
             call=self._call(self.layers),
             printing=printing_rows(summary, "layer", "alpha", yardstick.effect_column, "kl"),
             command=["loss", "-", *span_flags(yardstick.prompts[0])],

@@ -71,13 +71,13 @@ async def lens(client: sl.AsyncClient, request: Request) -> Picture:
         cells[place] = Cell(probabilities[0], labels[0], detail)
     layers = sorted({place.layer for place in cells})
     recipe = Recipe(
-        title="The lens",
+        title="The lens, in logprobs. The page shows their exponentials, which are probabilities",
         call=call,
         printing=printing_rows("result.scan().collect()", "layer", "position", "top_tokens", "top_logprobs"),
         command=["dump", "-"],
         rows=[row_of(request.prompt)],
         needs_out="folder",
-        show=["--by", "position", "--all"],
+        show=["--rows", "--all"],
     )
     meaning = "The next token that each layer would give after each token. The shade is its probability."
     return Picture(_by_layer_and_token(cells, layers, dict(enumerate(tokens))), meaning, recipe)
@@ -102,6 +102,7 @@ async def attention(client: sl.AsyncClient, request: Request) -> Picture:
         command=["attention", "-"],
         rows=[row_of(request.prompt)],
         needs_out="folder",
+        show=["--rows", "--all"],
     )
     meaning = f"Head {request.head} of layer {request.layer}. Each row has one token's weights on those up to it."
     return Picture(Map("from", "to", tokens, tokens, cells), meaning, recipe)
@@ -130,8 +131,9 @@ async def patching(client: sl.AsyncClient, request: Request, depth: int, run: Ru
         show=["--all"],
     )
     meaning = (
-        f"One state at a time is taken from the second prompt. The number is how far that moves the answer from "
-        f"{token_label(prompt_answer)} (0) to {token_label(source_answer)} (1), in log-odds."
+        "One state at a time is taken from the second prompt. The number is how far that moves the log-odds of "
+        f"{token_label(source_answer)} against {token_label(prompt_answer)}, from the prompt's own (0) to the "
+        "second prompt's (1)."
     )
     if len(tokens) != len(source_tokens):
         meaning += f" The prompts differ in length, so their last {lined_up} tokens are lined up."

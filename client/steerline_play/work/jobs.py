@@ -54,6 +54,10 @@ class Job:
     def status(self) -> Status:
         return self._run.status
 
+    @property
+    def can_start_again(self) -> bool:
+        return self._work is not None
+
     def start(self, work: Work) -> None:
         """Runs `work` in the place of whatever is under way."""
         self.stop()

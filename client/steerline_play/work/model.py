@@ -64,6 +64,14 @@ class Model:
             )
         return self._client
 
+    def is_made_for_it(self, vectors: sl.Vectors) -> bool:
+        """Tells whether the set's record of its model, if it has one, allows this one. It needs no server."""
+        try:
+            vectors.check_made_for(self.info.model, self.info.architecture, self.info.layers)
+        except sl.SteerlineError:
+            return False
+        return True
+
     async def check_fits(self, vectors: sl.Vectors) -> None:
         """Refuses a set of another model, width or depth, by having the server steer one token along each vector."""
         site = vectors.site or DEFAULT_SITE

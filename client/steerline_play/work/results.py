@@ -2,8 +2,12 @@
 
 import asyncio
 from functools import partial
+from pathlib import Path
+
+import polars as pl
 
 import steerline as sl
+from steerline_play.work.contrast import WANTED
 from steerline_play.work.findings import Finding
 from steerline_play.work.folder import Folder, Listing
 from steerline_play.work.jobs import Job, Run
@@ -16,6 +20,7 @@ class StoredResults:
         self.listing: Listing | None = None
         self.job = Job()
         self.opened: str | None = None  # its path
+        self.contrast: str | None = None  # with which it is summarised
         self.finding: Finding | None = None
 
     def look(self) -> None:
@@ -32,10 +37,21 @@ class StoredResults:
 
     async def _open(self, path: str, run: Run) -> None:
         run.report("Summarising")
-        self.finding = await asyncio.to_thread(self._finding, path)
+        full = await asyncio.to_thread(self._folder.inside, path)
+        self.contrast = await asyncio.to_thread(_contrast_of, full)
+        self.finding = await asyncio.to_thread(_finding, full, self.contrast)
 
-    def _finding(self, path: str) -> Finding:
-        full = self._folder.inside(path)
-        overview = sl.overview(full)  # first, since it refuses whatever is no plain file
-        tuned = sl.Tuned.load(full) if sl.stored_kind(full) == "tuned" else None
-        return Finding.of_overview(overview, tuned)
+
+def _contrast_of(path: Path) -> str | None:
+    """Returns the grid's contrast for a loss that has its column, so that its effects are the ones that Find shows."""
+    if sl.stored_kind(path) != "results" or not path.is_dir():
+        return None
+    results = sl.load(path)
+    has_sides = results.scan().collect_schema().get(WANTED) == pl.Boolean
+    return WANTED if results.manifest.kind == "loss" and has_sides else None
+
+
+def _finding(path: Path, contrast: str | None) -> Finding:
+    overview = sl.overview(path, contrast=contrast)
+    tuned = sl.Tuned.load(path) if sl.stored_kind(path) == "tuned" else None
+    return Finding.of_overview(overview, tuned)

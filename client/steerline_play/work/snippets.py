@@ -25,11 +25,13 @@ def snippets_of(recipes: Sequence[Recipe], location: ModelLocation, folder: Fold
     return Snippets(_Python(location, folder).script(recipes), _Shell(location, folder).script(recipes))
 
 
-def snippets_to_open(path: str) -> Snippets:
+def snippets_to_open(path: str, contrast: str | None = None) -> Snippets:
     """Returns the code that prints a stored result."""
+    keyword = f", contrast={contrast!r}" if contrast else ""
+    flag = f"--contrast {contrast} " if contrast else ""
     return Snippets(
-        python=f"import steerline as sl\n\nprint(sl.overview({path!r}))\n",
-        command=f"steerline show -- {_quoted(path)}\n",
+        python=f"import steerline as sl\n\nprint(sl.overview({path!r}{keyword}))\n",
+        command=f"steerline show {flag}-- {_quoted(path)}\n",
     )
 
 
@@ -66,6 +68,8 @@ class _Python(NamedTuple):
                 return f"sl.Trait({value.description!r})"
             case sl.Prompt():
                 return _constructed("Prompt", _prompt_fields(value))
+            case [int() | float(), *_]:
+                return repr(value)
             case list():
                 members = [self._expression(member) for member in value]
                 on_one_line = f"[{', '.join(members)}]"

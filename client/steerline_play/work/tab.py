@@ -34,7 +34,7 @@ class Tab:
         self.find = Find(model, folder, self.library)
         self.inspection = Inspection(model, self.steering)
         self.results = StoredResults(folder)
-        self.example_job = Job()
+        self.intake = Job()  # which brings a steer into the chat
 
     def refresh(self) -> None:
         """Follows a change of the steers or of the part that is shown."""
@@ -50,17 +50,22 @@ class Tab:
 
     def try_example(self, example: Example) -> None:
         """Also puts the example's lists into Find, unless something has been typed there."""
-        self.example_job.start(partial(self._try, example))
+        self.intake.start(partial(self._try, example))
         if self.find.lists.are_empty and not self.find.trait and not self.find.upload:
             self.find.fill_in(example)
 
     def take_to_chat(self, steers: list[sl.Steer], vectors: sl.Vectors) -> None:
-        self._steer_chat(steers, vectors, EXAMPLES[0])
+        try:
+            self._steer_chat(steers, vectors, EXAMPLES[0])
+        except sl.SteerlineError as error:
+            self.intake.fail(str(error))
+        else:
+            self.intake.clear()
         self.show("chat")
 
     def stop(self) -> None:
         """Stops all the tab's work."""
-        jobs = [self.example_job, self.find.job, self.find.grid_job, self.inspection.job]
+        jobs = [self.intake, self.find.job, self.find.grid_job, self.inspection.job]
         jobs += [self.results.listing_job, self.results.job, self.chat.plain.job, self.chat.steered.job]
         for job in jobs:
             job.stop()

@@ -19,7 +19,7 @@ class Upload(NamedTuple):
 
 
 def read_upload(upload: Upload, layers: str) -> sl.Vectors:
-    """Returns the file's vectors. `layers`, unless it is empty, places rows whose layers the file does not give."""
+    """Returns the file's vectors. `layers`, unless it is empty, places bare rows, or else picks among the layers."""
     name = Path(upload.name).name  # a vector that has no name of its own gets its file's
     if name in ("", "..") or not name.isprintable() or len(name.encode()) > _LONGEST_NAME:
         raise sl.SteerlineError(f"the file's name {name!r:.60} cannot be used; give it a short and plain one")
@@ -31,7 +31,10 @@ def read_upload(upload: Upload, layers: str) -> sl.Vectors:
         try:
             vectors = sl.Vectors.load(path, layers=layers.strip() or None)
         except sl.SteerlineError as error:
-            raise sl.SteerlineError(str(error).replace(str(path), name)) from None
+            message = str(error).replace(str(path), name)
+            if "--layers" in message:
+                message += ". Here, type them into “Only at layers”"
+            raise sl.SteerlineError(message) from None
     if len(vectors) > _MOST_VECTORS:
         raise sl.SteerlineError(
             f"{name} has {len(vectors)} vectors, and the page takes {_MOST_VECTORS} at a time; "

@@ -25,8 +25,8 @@ class Yardstick:
     @classmethod
     def of_contrast(cls, contrast: Contrast) -> Self:
         meaning = (
-            f"How much likelier the steer makes {len(contrast.wanted)} wanted replies than "
-            f"{len(contrast.unwanted)} others, in nats a token."
+            f"How much likelier the steer makes the wanted replies ({len(contrast.wanted)}) than the others "
+            f"({len(contrast.unwanted)}), in nats a token."
         )
         return cls(
             prompts=contrast.prompts,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from steerline_data.display import shade
+from steerline_data.display import see_through_shade
 from steerline_data.generating import Monitor, Token
 from steerline_data.overviews.notebook import Column, Table, cell_text, render
 
@@ -33,8 +33,8 @@ class _Scale(NamedTuple):
         if not _has_a_reading(token):
             return None
         if self.highest == self.lowest:
-            return shade(0)
-        return shade((token.readings[0] - self.lowest) / (self.highest - self.lowest))
+            return see_through_shade(0)
+        return see_through_shade((token.readings[0] - self.lowest) / (self.highest - self.lowest))
 
 
 def tokens_html(tokens: Sequence[Token], monitors: Sequence[Monitor] = (), failure: Exception | None = None) -> str:
@@ -62,7 +62,7 @@ def tokens_html(tokens: Sequence[Token], monitors: Sequence[Monitor] = (), failu
     elif not tokens:
         notes.append("There are no tokens.")
     table = _table(shown, names)
-    return render("tokens.html", samples=samples, scale=scale, shade=shade, notes=notes, table=table)
+    return render("tokens.html", samples=samples, scale=scale, shade=see_through_shade, notes=notes, table=table)
 
 
 def _has_a_reading(token: Token) -> bool:

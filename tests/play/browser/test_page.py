@@ -111,6 +111,8 @@ def test_one_click_gives_both_replies_and_a_change_gives_another(page, site, tmp
 
     choose(page, "Shade tokens by", "pirate")
     expect(replies(page, "Steered").locator(".shaded")).not_to_have_count(0)
+    choose(page, "Add a steer", "pirate")
+    expect(page.locator(".steer")).to_have_count(2)
 
 
 def test_copied_code_gives_the_replies(page, context, site):
@@ -129,8 +131,8 @@ def test_copied_code_gives_the_replies(page, context, site):
 def test_a_reload_loses_nothing_and_another_tab_has_its_own(page, context, site):
     try_example(page)
     send(page, "And then?")
+    page.keyboard.type("half a thou")  # at once
     field(page, "Dose").fill("-3")
-    field(page, "Message").fill("half a thou")
     button(page, "Results").click()  # which comes after those, and so shows when they have arrived
     button(page, "Look again").wait_for()
     button(page, "Chat").first.click()
@@ -151,7 +153,7 @@ def test_a_reload_loses_nothing_and_another_tab_has_its_own(page, context, site)
 
 def test_long_work_outlasts_a_reload_and_stops_on_the_server_too(page, site):
     page.get_by_text("Sampling").click()
-    for label, value in (("Most tokens", "150000"), ("Temperature", "0"), ("Repetition penalty", "1")):  # so it loops
+    for label, value in (("max_tokens", "150000"), ("temperature", "0"), ("repetition_penalty", "1")):  # so it loops
         field(page, label).fill(value)
     send(page, "Go on for ever.")
     expect(replies(page, "Plain")).not_to_be_empty()
@@ -220,7 +222,7 @@ def test_inspect_draws_each_view(page):
     field(page, "The prompt's answer").fill(" No")
     field(page, "The second's answer").fill(" Yes")
     button(page, "Run").click()
-    expect(page.get_by_text("from ·No (0) to ·Yes (1)")).to_be_visible()
+    expect(page.get_by_text("log-odds of ·Yes against ·No")).to_be_visible()
     expect(cells(page, "Inside").nth(3)).to_have_text("1.00")  # the last layer's last state decides all
 
 
@@ -269,6 +271,15 @@ def test_users_text_is_shown_as_text_everywhere(page, site, vectors, tmp_path):
     assert_only_text(".steer", f"{MARKUP}-2")
 
 
+def test_another_models_tuned_steer_is_greyed(page, site, vectors):
+    record = {"model": "a/model", "architecture": "gpt2", "model_layers": "12"}
+    made_up_tuned(name="a", vectors=sl.Vectors(vectors, record)).save(site.folder / "foreign")
+    button(page, "Results").click()
+    page.get_by_role("button", name="foreign").click()
+    expect(button(page, "Chat with this steer")).to_be_disabled()
+    expect(page.get_by_text("It was made on a/model")).to_be_visible()
+
+
 def test_a_mistake_stands_beside_its_cause(page, tmp_path):
     try_example(page)
     field(page, "Layers").fill("7")
@@ -281,7 +292,7 @@ def test_a_mistake_stands_beside_its_cause(page, tmp_path):
     button(page, "Find").click()
     field(page, "Name").fill(" ")
     button(page, "Make the vector").click()
-    expect(alerts(page)).to_contain_text("cannot be a vector's name")
+    expect(alerts(page)).to_contain_text("Give the vector a name")
     field(page, "Name").fill("mended")
     button(page, "Try again").click()
     expect(page.get_by_role("heading", name="Every layer and dose: mended")).to_be_visible()
