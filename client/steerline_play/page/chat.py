@@ -58,12 +58,13 @@ def chat_part(tab: Tab, code: CodeDialog) -> None:
             for side in chat.sides:
                 heading(side.title).classes(side.title.lower())
         redraw(lambda: (chat.questions, chat.is_chat), lambda _: _turns(chat, code))
+    show_while(conversation, lambda: chat.questions)
+    with box("foot"):
         with box("sides"):
             for side in chat.sides:
                 with box("stack"):
                     job_status(side.job, retry=chat.try_again)
-    show_while(conversation, lambda: chat.questions)
-    _composer(chat)
+        _composer(chat)
 
 
 def _welcome(tab: Tab) -> None:

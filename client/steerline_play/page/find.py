@@ -109,8 +109,8 @@ def _lists_form(find: Find) -> None:
 
 def _list_fields(lists: Lists) -> None:
     with box("sides lists"):
-        outlined(ui.textarea("Replies that you want, one on each line")).bind_value(lists, "wanted")
-        outlined(ui.textarea("Replies that you do not want")).bind_value(lists, "unwanted")
+        outlined(ui.textarea("Wanted replies, one to a line")).bind_value(lists, "wanted")
+        outlined(ui.textarea("Unwanted replies")).bind_value(lists, "unwanted")
 
 
 def _verdict(tab: Tab, code: CodeDialog, finding: Finding | None) -> None:
