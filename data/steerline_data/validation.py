@@ -16,7 +16,7 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import UnionType
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar, dataclass_transform
+from typing import Annotated, Any, TypeVar, dataclass_transform
 
 import pydantic.dataclasses
 from pydantic import (
@@ -33,9 +33,6 @@ from pydantic import (
 )
 
 from steerline_data.errors import SteerlineError
-
-if TYPE_CHECKING:
-    from _typeshed import DataclassInstance
 
 Record = TypeVar("Record")
 Value = TypeVar("Value")
@@ -165,7 +162,7 @@ def _not_a_list(name: str, described: str) -> str:
     return name + " must be a list of " + described + ", not {given!r:.60}"
 
 
-def given_fields(instance: "DataclassInstance") -> dict[str, object]:
+def given_fields(instance: Any) -> dict[str, object]:
     """Returns the fields that differ from their defaults, which are enough to make a record again."""
     given = {}
     for field in dataclasses.fields(instance):

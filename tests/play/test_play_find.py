@@ -216,6 +216,12 @@ async def test_a_wrong_file_is_refused_and_nothing_is_kept(tab, name, content, m
     assert tab.library.names == ["held"]
 
 
+async def test_a_file_with_the_name_of_a_servers_vector_gets_another(tab, vectors):
+    await upload(tab, "held.npy", npy(vectors["a"]))
+    await finished(tab.find.job, tab.find.grid_job)
+    assert tab.find.grid.name == "held-2"
+
+
 async def test_a_set_of_another_model_is_refused(tab, tmp_path, vectors):
     sl.Vectors(vectors, {"model": "other", "architecture": "gpt2", "model_layers": "4"}).save(
         tmp_path / "v.safetensors"

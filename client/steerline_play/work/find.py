@@ -135,14 +135,16 @@ class Find:
             raise sl.SteerlineError("choose a vector file first")
         run.report("Reading the file")
         vectors = await asyncio.to_thread(read_upload, upload, layers)
-        await self._model.check_fits(vectors)
+        sets = [vectors.only([name]) for name in vectors]
+        for one in sets:
+            await self._model.check_fits(one.renamed(self._library.name_for(one)))
         if lists.are_empty:
             run.report("Generating plain replies to measure on")
             yardstick = await Yardstick.of_plain_replies(await self._model.client(), is_chat=self._is_chat)
         else:
             yardstick = Yardstick.of_contrast(Contrast.of_lists(lists, is_chat=self._is_chat).first_few())
         self._forget()
-        self._offer([vectors.only([name]) for name in vectors], yardstick, _OF_A_FILE)
+        self._offer(sets, yardstick, _OF_A_FILE)
         note = f"Its vectors here: {', '.join(self.found)}."
         if layers.strip():
             note += f" As you asked, they have only the layers {layers.strip()}."

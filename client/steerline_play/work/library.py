@@ -23,9 +23,13 @@ class Library:
     def names(self) -> list[str]:
         return [*self._own, *self._layers_on_server]
 
+    def name_for(self, vectors: sl.Vectors) -> str:
+        """Returns the name under which a set of one would be kept: `name-2`, if another vector has its own."""
+        return next(name for name in _possible_names(vectors) if self._can_have(name, vectors))
+
     def add(self, vectors: sl.Vectors) -> str:
-        """Takes a set of one, and returns the name that it is kept under: `name-2`, if another vector has its own."""
-        name = next(name for name in _names_for(vectors) if self._can_have(name, vectors))
+        """Keeps a set of one, and returns its name here."""
+        name = self.name_for(vectors)
         if name not in self._own:
             if len(self._own) == MOST_VECTORS:
                 raise sl.SteerlineError(f"this tab holds {MOST_VECTORS} vectors, which is its limit; open another tab")
@@ -62,7 +66,7 @@ class Library:
         return not self.is_on_server(name)
 
 
-def _names_for(vectors: sl.Vectors) -> Iterator[str]:
+def _possible_names(vectors: sl.Vectors) -> Iterator[str]:
     [name] = vectors
     yield name
     for number in count(2):

@@ -73,13 +73,12 @@ class Model:
         return True
 
     async def check_fits(self, vectors: sl.Vectors) -> None:
-        """Refuses a set of another model, width or depth, by having the server steer one token along each vector."""
-        site = vectors.site or DEFAULT_SITE
+        """Refuses a set of one that is of another model, width or depth, by having the server steer a token with it."""
+        [name] = vectors
+        steer = sl.Steer(name, vectors.layers(name)[0], site=vectors.site or DEFAULT_SITE)
         client = await self.client()
-        for name in vectors:
-            steer = sl.Steer(name, vectors.layers(name)[0], site=site)
-            async for _ in client.generate("Hello", steers=[steer], vectors=vectors, max_tokens=1):
-                pass
+        async for _ in client.generate("Hello", steers=[steer], vectors=vectors, max_tokens=1):
+            pass
 
 
 @asynccontextmanager
