@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -23,13 +23,20 @@ if TYPE_CHECKING:
 
 StoredKind = Literal["results", "tuned", "circuit", "study"]
 
-# The file that marks each kind of folder, and keys that it has had in every release. The modules that name the last
-# two files are slow to import.
-_MARKS: dict[StoredKind, tuple[str, set[str]]] = {
-    "circuit": ("_circuit.json", {"format_version", "run"}),
-    "tuned": (tuned_folder.DESCRIPTION, {"format_version", "outcome"}),
-    "results": (MANIFEST, {"format_version", "kind", "model"}),
-    "study": ("manifest.json", {"format_version", "model", "data_hashes"}),
+
+class _Mark(NamedTuple):
+    """The JSON file that marks a kind of folder."""
+
+    name: str
+    keys: set[str]  # that it has had in every release
+
+
+# The modules that name a circuit's file and a study's are slow to import.
+_MARKS: dict[StoredKind, _Mark] = {
+    "circuit": _Mark("_circuit.json", {"format_version", "run"}),
+    "tuned": _Mark(tuned_folder.DESCRIPTION, {"format_version", "outcome"}),
+    "results": _Mark(MANIFEST, {"format_version", "kind", "model"}),
+    "study": _Mark("manifest.json", {"format_version", "model", "data_hashes"}),
 }
 _LARGEST_MARK = 64 << 20  # bytes
 # Every name that opening results, a tuned folder or a circuit may read.
@@ -47,7 +54,7 @@ def stored_kind(path: str | os.PathLike[str]) -> StoredKind | None:
             return "results" if _is_file_of_results(path) else None
     except (OSError, ValueError, TypeError, pa.ArrowException):
         return None
-    return next((kind for kind, (name, keys) in _MARKS.items() if _is_mark(path, name, keys)), None)
+    return next((kind for kind, mark in _MARKS.items() if _has_mark(path, mark)), None)
 
 
 def _is_file_of_results(path: Path) -> bool:
@@ -57,15 +64,16 @@ def _is_file_of_results(path: Path) -> bool:
         return MANIFEST_KEY in (pq.read_metadata(file).metadata or {})
 
 
-def _is_mark(folder: Path, name: str, keys: set[str]) -> bool:
+def _has_mark(folder: Path, mark: _Mark) -> bool:
+    path = folder / mark.name
     try:
-        check_inside(folder, folder / name)
-        if (folder / name).stat().st_size > _LARGEST_MARK:
+        check_inside(folder, path)
+        if path.stat().st_size > _LARGEST_MARK:
             return False
-        stored = json.loads((folder / name).read_bytes())
+        stored = json.loads(path.read_bytes())
     except (SteerlineError, OSError, ValueError, RecursionError):
         return False
-    return isinstance(stored, dict) and keys <= stored.keys()
+    return isinstance(stored, dict) and mark.keys <= stored.keys()
 
 
 def open_stored(path: Path, kind: StoredKind | None, partial: bool) -> "Results | Tuned | Circuit":

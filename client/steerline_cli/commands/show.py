@@ -57,10 +57,10 @@ def _print_rows(path: Path, partial: bool, most_rows: int | None) -> None:
     from steerline_data.store.single_file import load_file
 
     results = load_file(path) if path.is_file() else load(path, partial=partial)
-    table = results.scan()
-    if most_rows is not None:
-        table = table.head(most_rows + 1)  # the last shows whether there are more
-    frame = drop_null_columns(table.collect())
-    echo_table(frame[:most_rows])
-    if most_rows is not None and len(frame) > most_rows:
+    if most_rows is None:
+        echo_table(drop_null_columns(results.scan().collect()))
+        return
+    first = results.head(most_rows + 1)  # the last shows whether there are more
+    echo_table(drop_null_columns(first.head(most_rows)))
+    if len(first) > most_rows:
         echo(f"These are the first {most_rows} rows; --all prints every row.")

@@ -18,8 +18,9 @@ from steerline_play.page.widgets import (
     quiet_button,
     text,
 )
-from steerline_play.work.chat import Chat, ReadingRange, Reply, Side
+from steerline_play.work.chat import Chat, ReadingRange
 from steerline_play.work.examples import EXAMPLES
+from steerline_play.work.side import Reply, Side
 from steerline_play.work.tab import Tab
 
 # Enter sends the message. With Shift it breaks the line, and an input method's Enter is its own.

@@ -2,7 +2,7 @@
 
 from importlib.resources import files
 
-from nicegui import Client, app, ui
+from nicegui import Client, app, events, ui
 
 from steerline_play.page.chat import chat_part
 from steerline_play.page.chat_settings import chat_settings
@@ -47,13 +47,18 @@ def _draw(tab: Tab) -> None:
 
 
 def _header(tab: Tab) -> None:
+    def switch_theme(event: events.GenericEventArguments) -> None:
+        is_dark_now = event.args  # only the browser knows, while the theme follows the system
+        tab.is_dark = not is_dark_now
+
     info = tab.model.info
     with box("top", "header"):
         text("Steerline", "brand")
         with box("parts", "nav"):
             choices(_PARTS, lambda: tab.part, tab.show, lacks={})
         with box("model"):
-            text(info.model, "model-name").props["title"] = info.model
+            name = text(info.model, "model-name")
+            name.props["title"] = info.model  # since a long one is cut
             text(f"{info.layers} layers · {info.dtype} · {info.engine} on {info.device}", "note")
         theme = icon_button("Switch between light and dark", "contrast", lambda: None)
-        theme.on("click", lambda event: setattr(tab, "is_dark", not event.args), js_handler=_IS_DARK_NOW)
+        theme.on("click", switch_theme, js_handler=_IS_DARK_NOW)

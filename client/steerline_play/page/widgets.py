@@ -62,6 +62,7 @@ def name_options(names: Sequence[str]) -> dict[str, str]:
 
 
 def main_button(label: str, on_click: Callable[[], object]) -> ui.button:
+    """The lambda, here and below, keeps NiceGUI from passing the click's event to a function that could take it."""
     return ui.button(label, on_click=lambda: on_click(), color=None).props("unelevated no-caps").classes("main")
 
 

@@ -57,6 +57,11 @@ class _Place(NamedTuple):
     position: int
 
 
+class _Answers(NamedTuple):
+    of_source: str
+    of_prompt: str
+
+
 async def lens(client: sl.AsyncClient, request: Request) -> Picture:
     tokens = await _token_labels(client, request.prompt)
     call = Call("capture", [[request.prompt]], {"positions": "all", "lens": _LENS_TOKENS, **request.applied.keywords()})
@@ -112,8 +117,8 @@ async def patching(client: sl.AsyncClient, request: Request, depth: int, run: Ru
     """Yields the map again whenever a few more layers are patched."""
     if request.prompt == request.source:
         raise sl.SteerlineError("the two prompts are the same; change a word in the second")
-    source_answer, prompt_answer = await _answers(client, request)
-    prompt = replace(request.prompt, choices=[source_answer, prompt_answer])
+    answers = await _answers(client, request)
+    prompt = replace(request.prompt, choices=[answers.of_source, answers.of_prompt])
     # An answer may take the prompt's last token into its own first, as after a final space.
     tokens = await _token_labels(client, prompt)
     source_tokens = await _token_labels(client, replace(request.source, choices=prompt.choices))
@@ -132,8 +137,8 @@ async def patching(client: sl.AsyncClient, request: Request, depth: int, run: Ru
     )
     meaning = (
         "One state at a time is taken from the second prompt. The number is how far that moves the log-odds of "
-        f"{token_label(source_answer)} against {token_label(prompt_answer)}, from the prompt's own (0) to the "
-        "second prompt's (1)."
+        f"{token_label(answers.of_source)} against {token_label(answers.of_prompt)}, from the prompt's own (0) to "
+        "the second prompt's (1)."
     )
     if len(tokens) != len(source_tokens):
         meaning += f" The prompts differ in length, so their last {lined_up} tokens are lined up."
@@ -159,8 +164,8 @@ def _patched_cell(place: _Place, token: str, effect: float | None, is_noise: boo
     return Cell(effect, f"{effect:z.2f}", detail, is_noise)
 
 
-async def _answers(client: sl.AsyncClient, request: Request) -> tuple[str, str]:
-    """Returns the source's answer and the prompt's. One that was not typed is the likeliest next token."""
+async def _answers(client: sl.AsyncClient, request: Request) -> _Answers:
+    """An answer that was not typed is the likeliest next token."""
     source_answer = request.texts.source_answer or await _next_token(client, request.source, request.applied)
     prompt_answer = request.texts.prompt_answer or await _next_token(client, request.prompt, request.applied)
     if source_answer == prompt_answer:
@@ -168,7 +173,7 @@ async def _answers(client: sl.AsyncClient, request: Request) -> tuple[str, str]:
             f"both prompts' answer is {prompt_answer!r}; type two answers that tell them apart, each with its "
             "leading space"
         )
-    return source_answer, prompt_answer
+    return _Answers(of_source=source_answer, of_prompt=prompt_answer)
 
 
 async def _next_token(client: sl.AsyncClient, prompt: sl.Prompt, applied: Applied) -> str:

@@ -3,6 +3,7 @@
 import json
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import steerline as sl
@@ -35,7 +36,8 @@ def snippets_to_open(path: str, contrast: str | None = None) -> Snippets:
     )
 
 
-class _Python(NamedTuple):
+@dataclass(frozen=True)
+class _Python:
     location: ModelLocation
     folder: Folder
 
@@ -78,7 +80,8 @@ class _Python(NamedTuple):
         return repr(value)
 
 
-class _Shell(NamedTuple):
+@dataclass(frozen=True)
+class _Shell:
     location: ModelLocation
     folder: Folder
 
@@ -161,7 +164,11 @@ def _indented(lines: Sequence[str]) -> list[str]:
 def _json(value: object) -> str:
     """Returns JSON in which any script is readable, and every character that does not print is an escape."""
     text = json.dumps(value, ensure_ascii=False)
-    return "".join(character if character.isprintable() else json.dumps(character)[1:-1] for character in text)
+    return "".join(character if character.isprintable() else _json_escape(character) for character in text)
+
+
+def _json_escape(character: str) -> str:
+    return json.dumps(character).strip('"')
 
 
 def _flag(name: str, value: str) -> str:
