@@ -194,6 +194,12 @@ async def test_a_download_is_the_steer(steered, vectors, tmp_path):
     assert sl.Vectors.load(tmp_path / "vectors.safetensors") == vectors.only(["a"])
 
 
+async def test_a_download_has_the_gates_vector_too(tab, vectors, tmp_path):
+    tab.steering.take([sl.Steer("a", [1], when={"vector": "b", "above": 0.0})], vectors)
+    zipfile.ZipFile(io.BytesIO(tab.steering.archive(tab.steering.forms[0]))).extractall(tmp_path)
+    assert sl.Vectors.load(tmp_path / "vectors.safetensors") == vectors
+
+
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
 async def test_an_example_needs_one_click(tab, example):
     tab.try_example(example)

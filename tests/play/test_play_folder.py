@@ -1,7 +1,9 @@
 """Results in the page's folder, and nothing outside it."""
 
+import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -41,6 +43,24 @@ async def test_each_kind_is_listed_and_opens_with_its_picture(tab, tmp_path, out
         assert (finding.tuned is not None) == (path == "pirate")
         if path != "klingon":
             assert next(iter(finding.pictures.values())).startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("wanted", "contrast"), [([True, False], "wanted"), ([True, True], None)])
+async def test_a_loss_is_contrasted_only_if_it_has_both_sides(tab, tmp_path, client, wanted, contrast):
+    client.loss(["the cat sat", "the dog ran"], labels={"wanted": wanted}, out=tmp_path / "loss")
+    tab.results.open("loss")
+    await finished(tab.results.job)
+    assert tab.results.contrast == contrast
+
+
+async def test_a_study_opens_with_its_verdicts(tab, tmp_path):
+    stored = max(Path(__file__).parents[1].glob("fixtures/releases/**/summary.json")).parent
+    shutil.copytree(stored, tmp_path / "study")
+    tab.results.open("study")
+    await finished(tab.results.job)
+    assert len(tab.results.finding.tables["Verdicts"]) == len(
+        json.loads((stored / "summary.json").read_text())["claims"]
+    )
 
 
 async def test_a_damaged_result_says_so_in_the_place_of_the_last(tab, tmp_path, outside):

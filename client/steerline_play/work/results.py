@@ -2,7 +2,7 @@
 
 import asyncio
 from functools import partial
-from pathlib import Path
+from typing import NamedTuple
 
 import polars as pl
 
@@ -11,6 +11,11 @@ from steerline_play.work.contrast import WANTED
 from steerline_play.work.findings import Finding
 from steerline_play.work.folder import Folder, Listing
 from steerline_play.work.jobs import Job, Run
+
+
+class _Summarised(NamedTuple):
+    finding: Finding
+    contrast: str | None = None
 
 
 class StoredResults:
@@ -37,21 +42,27 @@ class StoredResults:
 
     async def _open(self, path: str, run: Run) -> None:
         run.report("Summarising")
-        full = await asyncio.to_thread(self._folder.inside, path)
-        self.contrast = await asyncio.to_thread(_contrast_of, full)
-        self.finding = await asyncio.to_thread(_finding, full, self.contrast)
+        summarised = await asyncio.to_thread(self._summarise, path)
+        self.finding = summarised.finding
+        self.contrast = summarised.contrast
+
+    def _summarise(self, path: str) -> _Summarised:
+        full = self._folder.inside(path)
+        kind = sl.stored_kind(full)
+        if kind == "tuned":
+            tuned = sl.Tuned.load(full)
+            return _Summarised(Finding.of_overview(sl.overview(tuned), tuned))
+        if kind == "results" and full.is_dir():
+            results = sl.load(full)
+            contrast = _contrast_of(results)
+            return _Summarised(Finding.of_overview(sl.overview(results, contrast=contrast)), contrast)
+        return _Summarised(Finding.of_overview(sl.overview(full)))
 
 
-def _contrast_of(path: Path) -> str | None:
-    """Returns the grid's contrast for a loss that has its column, so that its effects are the ones that Find shows."""
-    if sl.stored_kind(path) != "results" or not path.is_dir():
+def _contrast_of(results: sl.Results) -> str | None:
+    """Returns the grid's contrast for a loss that has both its sides, so that its effects are those that Find shows."""
+    table = results.scan()
+    if results.manifest.kind != "loss" or table.collect_schema().get(WANTED) != pl.Boolean:
         return None
-    results = sl.load(path)
-    has_sides = results.scan().collect_schema().get(WANTED) == pl.Boolean
-    return WANTED if results.manifest.kind == "loss" and has_sides else None
-
-
-def _finding(path: Path, contrast: str | None) -> Finding:
-    overview = sl.overview(path, contrast=contrast)
-    tuned = sl.Tuned.load(path) if sl.stored_kind(path) == "tuned" else None
-    return Finding.of_overview(overview, tuned)
+    sides = table.select(WANTED).unique().collect()[WANTED]
+    return WANTED if set(sides) == {True, False} else None

@@ -2,10 +2,12 @@
 
 import io
 import json
+import operator
 import tempfile
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -81,9 +83,9 @@ class Steering:
         content = io.BytesIO()
         with zipfile.ZipFile(content, "w") as archive, tempfile.TemporaryDirectory() as scratch:
             archive.writestr("steer.jsonl", json.dumps(case) + "\n")
-            for vectors in applied.vectors:  # there is one, unless the server holds it
+            if applied.vectors:  # the steer's and its gate's, unless the server holds them
                 saved = Path(scratch, "vectors.safetensors")
-                vectors.save(saved)
+                reduce(operator.or_, applied.vectors).save(saved)
                 archive.write(saved, saved.name)
         return content.getvalue()
 
