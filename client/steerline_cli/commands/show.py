@@ -60,7 +60,7 @@ def _print_rows(path: Path, partial: bool, most_rows: int | None) -> None:
     if most_rows is None:
         echo_table(drop_null_columns(results.scan().collect()))
         return
-    first = results.head(most_rows + 1)  # the last shows whether there are more
+    first = results.scan().head(most_rows + 1).collect()  # the last shows whether there are more
     echo_table(drop_null_columns(first.head(most_rows)))
     if len(first) > most_rows:
         echo(f"These are the first {most_rows} rows; --all prints every row.")
