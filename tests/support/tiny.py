@@ -16,6 +16,7 @@ _TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content | trim }}{{ eos_token }}\n{% endfor %}"
     "{% if add_generation_prompt %}[assistant]\n{% endif %}"
 )
+_LEARNED_BUFFERS = ("layer_scalar", "e_score_correction_bias")  # Gemma 4's factor on a block, and DeepSeek's router's
 _CORPUS = "the cat sat on the mat and the dog ran in the park. Is it so? Yes No High Low Answer: rating "
 _SIZES = {
     "vocab_size": VOCABULARY,
@@ -48,6 +49,30 @@ _GRANITE = _GROUPED | {
     "logits_scaling": 0.5,
 }
 _LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_GEMMA4 = _MIXED | {"global_head_dim": 32, "vocab_size_per_layer_input": VOCABULARY, "final_logit_softcapping": 3.0}
+# Keys are wider than values, and both are made from a narrow latent. Layer 0 has an MLP, and the others experts.
+_DEEPSEEK = _SIZES | {
+    "intermediate_size": 96,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "n_group": 2,
+    "topk_group": 1,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1e4,
+        "factor": 32.0,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "original_max_position_embeddings": 32,
+    },
+}
 _LONGROPE = {
     "rope_type": "longrope",
     "rope_theta": 1e4,
@@ -124,11 +149,31 @@ _CONFIGS = {
     "falcon-alibi": lambda: tf.FalconConfig(**_SIZES, alibi=True, multi_query=False, parallel_attn=False),
     "bloom": lambda: tf.BloomConfig(vocab_size=VOCABULARY, hidden_size=HIDDEN, n_layer=LAYERS, n_head=16),
     "phi3-longrope": lambda: tf.Phi3Config(**_GROUPED, original_max_position_embeddings=16, rope_parameters=_LONGROPE),
+    # Layers 1 and 3 have experts. Layer 3 attends past its chunk, with no rotary embedding and a temperature.
     "llama4": lambda: tf.Llama4TextConfig(
-        **_MODERN, **_LOCAL_EXPERTS, intermediate_size_mlp=96, attention_chunk_size=8, floor_scale=4, attn_scale=1.0
+        **_MODERN,
+        **_LOCAL_EXPERTS,
+        intermediate_size_mlp=96,
+        interleave_moe_layer_step=2,
+        attention_chunk_size=WINDOW,
+        floor_scale=4,
+        attn_scale=1.0,
     ),
+    "deepseek_v3": lambda: tf.DeepseekV3Config(**_DEEPSEEK, q_lora_rank=24),
+    # As E2B and E4B: inputs for each layer, and layers 2 and 3 use the keys and values of layers 0 and 1.
     "gemma4": lambda: tf.Gemma4TextConfig(
-        **_MIXED, global_head_dim=32, vocab_size_per_layer_input=VOCABULARY, hidden_size_per_layer_input=8
+        **_GEMMA4, hidden_size_per_layer_input=8, num_kv_shared_layers=2, use_double_wide_mlp=True
+    ),
+    # As 26B-A4B: experts beside the MLP, and one projection for the keys and values of layers 1 and 3.
+    "gemma4-moe": lambda: tf.Gemma4TextConfig(
+        **_GEMMA4,
+        hidden_size_per_layer_input=0,
+        attention_k_eq_v=True,
+        num_global_key_value_heads=1,
+        enable_moe_block=True,
+        num_experts=4,
+        top_k_experts=2,
+        moe_intermediate_size=32,
     ),
     "lfm2": lambda: tf.Lfm2Config(**_GROUPED, layer_types=["conv", "full_attention"] * 2),
     "minimax": lambda: tf.MiniMaxConfig(**_MODERN, **_LOCAL_EXPERTS, block_size=8),
@@ -138,6 +183,13 @@ _CONFIGS = {
     ),
     "qwen3_next": lambda: tf.Qwen3NextConfig(**_MODERN, **_EXPERTS, **_LINEAR, shared_expert_intermediate_size=32),
     "qwen3_5": lambda: tf.Qwen3_5TextConfig(**_MODERN, **_LINEAR),
+    "qwen3_5_moe": lambda: tf.Qwen3_5MoeTextConfig(
+        **{name: size for name, size in _MODERN.items() if name != "intermediate_size"},
+        **_LINEAR,
+        **_EXPERTS,
+        shared_expert_intermediate_size=32,
+        layer_types=["linear_attention", "full_attention"] * 2,
+    ),
     # Its blocks pass four streams on, so Steerline can do nothing with it.
     "gemma3n": lambda: tf.Gemma3nTextConfig(
         **_MIXED,
@@ -165,6 +217,9 @@ def save(architecture, folder, **changes):
     with torch.no_grad():
         for weight in model.parameters():
             weight += torch.randn_like(weight) * (spread if weight.ndim >= 2 else 0.2)
+        for name, buffer in model.named_buffers():
+            if name.endswith(_LEARNED_BUFFERS):
+                buffer += torch.randn_like(buffer) * 0.2
     model.save_pretrained(folder)
     _tokenizer().save_pretrained(folder)
 
