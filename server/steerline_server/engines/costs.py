@@ -1,4 +1,4 @@
-"""What items take of a batch's token budget, on an engine that shares work and on one that does not."""
+"""What items take of a batch's token budget, by how much work their engine shares."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -66,6 +66,42 @@ class UnsharedCosts(Costs):
 
     def steered_alike(self, item: Item, previous: Item) -> float:
         return 0
+
+
+class CachedPrefixCosts(Costs):
+    """A prompt runs once, as far as it is not read. Each case runs from its first steered token, on a copy of that.
+
+    What prompts have in common is left out, since it is shared only where their cases share less.
+    """
+
+    def __init__(self, several_tokens: bool) -> None:
+        """Without `several_tokens`, only a single token can follow a copy."""
+        self._several_tokens = several_tokens
+
+    def common(self, item: Item, previous: Item | None) -> int:
+        return int(self._starts(item).max())
+
+    def by_case(self, item: Item, previous: Item | None) -> CaseCosts:
+        starts = self._starts(item)
+        branches = item.tree.branches
+        # A case's branches share its steered tokens too, up to the first that is read.
+        unread = item.read_span.start if self._several_tokens else starts
+        case_tokens = unread - starts + sum(len(item.tokens) + len(branch) - unread for branch in branches)
+        return CaseCosts(size=case_tokens.astype(np.float64), work=case_tokens.astype(np.float64))
+
+    def steered_alike(self, item: Item, previous: Item) -> float:
+        return 0
+
+    def _starts(self, item: Item) -> NDArray[np.int64]:
+        """Returns, for each case, the first position that it does not share with the first case."""
+        starts = np.full(len(item.cases), item.read_span.start)
+        edits = item.cases.own_edits
+        later = edits.case > 0
+        first_steered = np.array(cover_positions(item.cases.positions, len(item.tokens)).firsts, np.int64)
+        np.minimum.at(starts, edits.case[later], first_steered[edits.positions[later]])
+        if not self._several_tokens:
+            starts[starts < item.length_with_tree - 1] = 0
+        return starts
 
 
 class SharedCosts(Costs):

@@ -17,7 +17,7 @@ from steerline_server.engines.base import (
     nothing_follows,
 )
 from steerline_server.engines.checkpoint import Checkpoint
-from steerline_server.engines.costs import SharedCosts, UnsharedCosts
+from steerline_server.engines.costs import CachedPrefixCosts, SharedCosts, UnsharedCosts
 from steerline_server.engines.generation import Generation, Stream
 from steerline_server.engines.items import Item
 from steerline_server.engines.outputs import BatchOutput, Output
@@ -47,6 +47,7 @@ from steerline_server.engines.torch.memory import attribution_budget, batch_budg
 from steerline_server.engines.torch.models.half_loading import weights_dtype
 from steerline_server.engines.torch.models.loading import memory_errors_while_loading
 from steerline_server.engines.torch.plain.path import PlainPath, token_bytes
+from steerline_server.engines.torch.plain.sharing import Sharing
 from steerline_server.engines.torch.shared.kv_pool import slot_bytes
 from steerline_server.engines.torch.shared.path import SharedPath
 from steerline_server.engines.torch.start import affordable_tokens, checked_plain_path, describe, load
@@ -71,7 +72,6 @@ class TorchEngine(SteppedEngine):
         described = describe(checkpoint, model, sites)
         if decoder is None:
             self.info = replace(described, path="plain", path_reason=reason_for_plain_path)
-            self.costs = UnsharedCosts()
             self._token_bytes = token_bytes(model)
         else:
             self.info = replace(
@@ -93,6 +93,7 @@ class TorchEngine(SteppedEngine):
         with memory_errors_while_loading(checkpoint.name, model.device, weights_dtype(model)):
             if decoder is None:
                 self._path = checked_plain_path(model, self.info, sites, kv_cache_bytes)
+                self._adopt(self._path.sharing)
                 self._gradients = Gradients(PlainGradients(model, self._path.head), self.info)
                 run_maker = PlainRunMaker(model, sites, self._path.head)
             else:
@@ -161,6 +162,12 @@ class TorchEngine(SteppedEngine):
 
     def cache_info(self) -> CacheInfo:
         return self._path.cache_info()
+
+    def _adopt(self, sharing: Sharing) -> None:
+        """Takes the plain path's costs from what it can share on this model, and says in `info` what it cannot."""
+        self.costs = CachedPrefixCosts(sharing.several_tokens) if sharing.copies else UnsharedCosts()
+        if limits := sharing.limits():
+            self.info = replace(self.info, path_reason=f"{self.info.path_reason}; {limits}")
 
     def _offer(self, readout: str, refusal: str) -> None:
         """Lists the readout in `info` or, if there is a refusal, says there why this model lacks it."""

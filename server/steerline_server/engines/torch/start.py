@@ -30,7 +30,8 @@ from steerline_server.engines.torch.models.float32_stream import keep_stream_in_
 from steerline_server.engines.torch.models.half_loading import weights_dtype
 from steerline_server.engines.torch.models.loading import load_model, memory_errors_while_loading
 from steerline_server.engines.torch.models.own_pass import FAILURES, own_pass
-from steerline_server.engines.torch.models.sites import ModelSites, find_sites
+from steerline_server.engines.torch.models.site_trial import find_sites
+from steerline_server.engines.torch.models.sites import ModelSites
 from steerline_server.engines.torch.plain.attention_reads import layers_with_attention
 from steerline_server.engines.torch.plain.path import PlainPath
 from steerline_server.engines.torch.shared.block_check import checked_decoder
@@ -103,6 +104,7 @@ def describe(checkpoint: Checkpoint, model: PreTrainedModel, sites: ModelSites) 
         path="",  # which is known only after the check at the start
         device=str(model.device),
         site_widths=sites.widths,
+        layer_widths=sites.layer_widths,
         heads=sites.heads,
         kv_heads=sites.kv_heads,
         attention_layers=sites.attention_layers,
@@ -121,7 +123,7 @@ def checked_plain_path(model: PreTrainedModel, info: ModelInfo, sites: ModelSite
             advice = "; use --dtype bfloat16 or float32" if model.dtype == torch.float16 else ""
             raise SteerlineError(f"its own logits are not finite in {info.dtype}{advice}")
         pack_half_weights(model)
-        path = PlainPath(model, info, sites, kv_cache_bytes)
+        path = PlainPath(model, info, sites, kv_cache_bytes, models_own_pass.rounds_coarsely)
         if fault := wrong_answer(path, models_own_pass, info):
             raise SteerlineError(fault)
     return path

@@ -55,7 +55,7 @@ class PlainPass:
         self.head = head
         self.reads: dict[TokenSequence, list[SequenceRead]] = defaultdict(list)
         self.attention_reads: dict[TokenSequence, list[WantedWeights]] = defaultdict(list)
-        self._sequences = sequences
+        self.sequences = sequences
         self._first_rows = np.array([sequence.first_row for sequence in sequences], np.int64)
         self._final = _FinalStates()
 
@@ -86,7 +86,7 @@ class PlainPass:
     def _by_sequence(self, rows: Rows) -> Iterator[_RowsOfSequence]:
         sequence_numbers = self._first_rows.searchsorted(rows, "right") - 1
         for number in np.unique(sequence_numbers).tolist():
-            sequence = self._sequences[number]
+            sequence = self.sequences[number]
             places = np.flatnonzero(sequence_numbers == number)
             yield _RowsOfSequence(sequence, places, rows[places] - sequence.first_row)
 

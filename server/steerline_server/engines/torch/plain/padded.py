@@ -1,6 +1,6 @@
 """The model's own forward pass on a right-padded batch, as far as one of its blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import torch
@@ -21,6 +21,12 @@ def run_padded(model: PreTrainedModel, texts: Sequence[Ids], last_block: torch.n
     for number, tokens in enumerate(texts):
         ids[number, : len(tokens)] = torch.tensor(tokens)
         mask[number, : len(tokens)] = 1
+    inputs = {"input_ids": ids.to(model.device), "attention_mask": mask.to(model.device), "use_cache": False}
+    return run_as_far_as(model, inputs, last_block)
+
+
+def run_as_far_as(model: PreTrainedModel, inputs: Mapping[str, object], last_block: torch.nn.Module) -> torch.Tensor:
+    """Calls the model with these arguments, and leaves its pass with the output of `last_block`."""
     outputs = []
 
     def stop(module: object, args: object, output: torch.Tensor | StatesFirst) -> None:
@@ -28,5 +34,5 @@ def run_padded(model: PreTrainedModel, texts: Sequence[Ids], last_block: torch.n
         raise _DeepEnough
 
     with suppress(_DeepEnough), last_block.register_forward_hook(stop):
-        model(input_ids=ids.to(model.device), attention_mask=mask.to(model.device), use_cache=False)
+        model(**inputs)
     return outputs.pop()

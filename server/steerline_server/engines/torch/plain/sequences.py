@@ -1,6 +1,5 @@
-"""The sequences that an item takes on the plain path, and the padded batches that they run in."""
+"""The sequences that an item takes on the plain path."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,8 +11,6 @@ from steerline_server.engines.items import Item
 from steerline_server.engines.planner.indices import Rows
 from steerline_server.engines.readouts.base import Readout
 from steerline_server.engines.tokens import Ids
-
-_PADDED_TOKENS = 2048  # in one batch
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,17 +48,6 @@ class Sequences:
             rows.append(by_case[:, None].repeat(sites, axis=1))  # a row passes every site
         return rows
 
-    def batches(self) -> Iterator[Sequence[TokenSequence]]:
-        """Yields the sequences in batches, longest first, so that a batch's first sequence gives its width."""
-        batch: list[TokenSequence] = []
-        for sequence in sorted(self.all, key=lambda sequence: len(sequence.tokens), reverse=True):
-            if batch and not self._may_join(sequence, batch):
-                yield batch
-                batch = []
-            batch.append(sequence)
-        if batch:
-            yield batch
-
     def _add_case(self, item: Item, case: Case) -> dict[_Token, int]:
         """Adds the sequences that one case needs, and returns the row of each token in the first one that has it."""
         continuations = sorted(item.continuations, key=len, reverse=True)  # a long one may hold a shorter
@@ -94,9 +80,3 @@ class Sequences:
         """Lists the item's last token and then the continuation's, as they are when that continuation runs alone."""
         is_long = self._model.is_past_rope_switch(len(item.tokens) + len(continuation))
         return [_Token(continuation[:length], is_long) for length in range(len(continuation) + 1)]
-
-    def _may_join(self, sequence: TokenSequence, batch: Sequence[TokenSequence]) -> bool:
-        width = len(batch[0].tokens)
-        fits = (len(batch) + 1) * width <= _PADDED_TOKENS
-        is_long = self._model.is_past_rope_switch
-        return fits and is_long(len(sequence.tokens)) == is_long(width)

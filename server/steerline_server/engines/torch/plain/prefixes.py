@@ -1,0 +1,91 @@
+"""Which sequences of a batch start from a copy of one cached prefix. It needs no tensors.
+
+Sequences can share the tokens that they have alike, that are steered alike, and that nobody reads. That covers a
+prompt under its cases, a case under its choices, and prompts under one instruction. A recurrent state cannot be cut
+back to an earlier token, so a sequence has just one prefix, which is run from its start.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steerline_server.engines.edits.coverage import cover
+from steerline_server.engines.edits.edit import Case
+from steerline_server.engines.tokens import Ids
+
+PASS_TOKENS = 32  # a pass of its own costs about as much as so many more tokens in another
+
+_History = NDArray[np.int32]  # [tokens, 2]: each token, and a number for its steering
+
+
+class Candidate(NamedTuple):
+    tokens: Ids  # the leading ones that nobody reads
+    case: Case
+    prompt_length: int
+    share_of_layers: float = 1.0  # that it must pass through. A prefix passes through all.
+
+
+@dataclass(frozen=True, eq=False)
+class Prefix:
+    length: int
+    members: list[int]  # places among the candidates
+    saving: float  # in tokens through the whole model
+
+
+def find_prefixes(candidates: Sequence[Candidate], may_start_at: Callable[[int, int], bool]) -> list[Prefix]:
+    """Returns the prefixes that save work. `may_start_at` takes a candidate's place and the length of a prefix.
+
+    Sorted by their histories, sequences that start alike lie together. From the longest common start to the shortest,
+    each run of them may form a prefix, of those that gain by it. So of 10 prompts of 80 tokens that share 50, each
+    keeps its own prefix under 20 cases, and under 2 cases all take the one of 50.
+    """
+    steerings: dict[Hashable, int] = {}
+    histories = [_history(candidate, steerings) for candidate in candidates]
+    order = sorted(range(len(candidates)), key=lambda place: histories[place].tobytes())
+    in_common = np.array([_common_length(histories[a], histories[b]) for a, b in pairwise(order)], np.int64)
+
+    prefix_of = [Prefix(length=0, members=[place], saving=0) for place in range(len(candidates))]
+    for length in np.unique(in_common[in_common > 0])[::-1].tolist():
+        run_starts = np.flatnonzero(in_common < length) + 1
+        for start, stop in pairwise([0, *run_starts.tolist(), len(order)]):
+            if length in in_common[start : stop - 1]:
+                present = dict.fromkeys(prefix_of[place] for place in order[start:stop])
+                able = [old for old in present if all(may_start_at(place, length) for place in old.members)]
+                if merged := _merged(able, length, candidates):
+                    for place in merged.members:
+                        prefix_of[place] = merged
+    return [prefix for prefix in dict.fromkeys(prefix_of) if prefix.length]
+
+
+def _merged(present: Sequence[Prefix], length: int, candidates: Sequence[Candidate]) -> Prefix | None:
+    """Returns a shorter prefix for those of the present ones that gain by it, if together they gain what it costs."""
+    members = []
+    saving = -float(length + PASS_TOKENS)
+    given_up = 0.0
+    for old in present:
+        spared = length * sum(candidates[place].share_of_layers for place in old.members)
+        if spared > old.saving:
+            members += old.members
+            saving += spared
+            given_up += old.saving
+    return Prefix(length, members, saving) if saving > given_up else None
+
+
+def _history(candidate: Candidate, steerings: dict[Hashable, int]) -> _History:
+    """`steerings` numbers the distinct ways in which the batch's tokens are steered. New ones are added to it."""
+    history = np.empty((len(candidate.tokens), 2), np.int32)
+    history[:, 0] = candidate.tokens
+    for positions, covering in cover(candidate.case, candidate.prompt_length).runs(0, len(history)):
+        effects = tuple(candidate.case[place].effect for place in covering)
+        history[positions.start : positions.stop, 1] = steerings.setdefault(effects, len(steerings))
+    return history
+
+
+def _common_length(a: _History, b: _History) -> int:
+    length = min(len(a), len(b))
+    differences = np.flatnonzero((a[:length] != b[:length]).any(1))
+    return int(differences[0]) if len(differences) else length
