@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from steerline_data.sites import SiteWidths
+
 
 @dataclass(frozen=True)
 class Info:
@@ -38,6 +40,17 @@ class Info:
     has_chat_template: bool
     pad_tokens: list[int]  # the tokens with which a batch may be padded: the pad, end and unknown tokens
     cache: dict[str, int] = field(compare=False)
+    # For the sites that differ by layer: each layer's width, which is 0 where it lacks the site.
+    layer_widths: dict[str, list[int]] = field(default_factory=dict)
+    attention_layers: list[int] = field(default_factory=list)  # those whose attention weights can be read
+
+    @property
+    def by_layer(self) -> SiteWidths:
+        return SiteWidths(self.site_widths, self.layer_widths, self.heads)
+
+    def layers_with(self, site: str) -> list[int]:
+        """Returns the layers that have the site."""
+        return list(self.by_layer.layers_with(site, range(self.layers)))
 
 
 @dataclass(frozen=True, slots=True)

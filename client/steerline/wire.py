@@ -212,6 +212,8 @@ def info_from_wire(message: pb.InfoResponse) -> Info:
         has_chat_template=message.has_chat_template,
         pad_tokens=list(message.pad_tokens),
         cache={field.name: 0 for field in pb.CacheInfo.DESCRIPTOR.fields} | set_fields(message.cache),
+        layer_widths={site: list(layers.widths) for site, layers in sorted(message.layer_widths.items())},
+        attention_layers=list(message.attention_layers),
     )
 
 

@@ -21,7 +21,7 @@ from steerline_data.field_types import (
 from steerline_data.generating import Monitor
 from steerline_data.layers import GridLayerSpec, LayerSpec, model_layers, parse_grid_layers, parse_layers
 from steerline_data.sae import feature_name, name_of
-from steerline_data.sites import DEFAULT_SITE, check_heads, described_site
+from steerline_data.sites import DEFAULT_SITE, SiteWidths, check_heads, described_site
 from steerline_data.steer import OpName, ScaleName, Steer, SteerList
 from steerline_data.validation import checked_as, list_of, listed, record, refusal, such_that, tuple_of
 
@@ -36,7 +36,7 @@ class CaseFields(TypedDict, total=False):
 
 
 NamedCases = Mapping[str, Sequence[Steer] | CaseFields]
-LayersOf = Callable[[str], Sequence[int]]  # from a vector's name to the layers at which it has a row
+LayersOf = Callable[[str | None], Sequence[int]]  # from a vector's name, if the op takes one, to a grid's layers
 
 _VectorNames = Annotated[
     Sequence[str],
@@ -231,6 +231,15 @@ class Cases:
             raise SteerlineError("give either steers, or cases or a grid; a steer for every case is their background")
         return replace(self, named={"steered": steers})
 
+    def open_layers(self, widths: SiteWidths, layers: int, rows_of: Callable[[str], Sequence[int]]) -> LayersOf:
+        """Returns what "all" means in a model of so many layers: those that have the site, and a row of the vector."""
+
+        def layers_of(vector: str | None) -> Sequence[int]:
+            with_a_row = rows_of(vector) if vector else range(layers)
+            return widths.layers_with(self.site, with_a_row) or with_a_row  # if none has the site, a steer says so
+
+        return layers_of
+
     def count(self, layers: int, layers_of: LayersOf | None = None) -> int:
         """Counts the cases, less the baseline. Without `layers_of`, returns the most that there can be."""
         if not self.is_grid:
@@ -313,7 +322,7 @@ class Cases:
         in_the_model = model_layers(self._steered_layers(), layers)  # which refuses a layer that is out of range
         if self.layers != "all":
             return self._listed_layers()
-        chosen = layers_of(vector) if vector and layers_of else in_the_model
+        chosen = layers_of(vector) if layers_of else in_the_model
         if not chosen:
             raise SteerlineError(f"vector {vector!r} is zero at every layer")
         return chosen

@@ -1,8 +1,8 @@
 """Sites: the places in a model at which states are read and steered. docs/steering.md defines each."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from steerline_data.errors import SteerlineError
 from steerline_data.layers import LayerSpec, parse_layers
@@ -39,6 +39,37 @@ class Site(NamedTuple):
         return Site(self.layer, self.component)
 
 
+class SiteWidths(NamedTuple):
+    """Which layers of a model have each site, and how wide it is there."""
+
+    of_sites: Mapping[Any, int]  # by site: its width at the first layer that has it
+    by_layer: Mapping[Any, Sequence[int]]  # only for the sites that differ by layer: each layer's width, or 0
+    heads: int  # the query heads of a layer
+
+    def at(self, layer: int, site: str) -> int:
+        """Returns the site's width at the layer, or 0 if the layer lacks it."""
+        if site not in self.by_layer:
+            return self.of_sites.get(site, 0)
+        widths = self.by_layer[site]
+        return widths[layer] if layer < len(widths) else 0
+
+    def layers_with(self, site: str, layers: Iterable[int]) -> tuple[int, ...]:
+        """Returns those of the layers that have the site."""
+        return tuple(layer for layer in layers if self.at(layer, site))
+
+    def heads_at(self, layer: int, site: str) -> int:
+        """Returns how many heads the site has at the layer, which is 0 for most sites."""
+        if site not in SITES_WITH_HEADS or not self.at(layer, site):
+            return 0
+        if site in KV_SITES:  # whose heads are as wide as the queries'
+            return self.heads * self.at(layer, site) // self.at(layer, "q")
+        return self.heads
+
+    def parts_at(self, layer: int, site: str) -> int:
+        """Returns the number of parts that `Site.heads` indexes: heads, or neurons. Other sites have 0."""
+        return self.at(layer, site) if site == "neurons" else self.heads_at(layer, site)
+
+
 def check_site(site: object) -> Component:
     if not isinstance(site, str) or site not in COMPONENTS:
         raise SteerlineError(f"site {site!r:.40} is unknown; use one of {', '.join(COMPONENTS)}")
@@ -64,13 +95,6 @@ def check_heads(heads: HeadSpec | None, site: str) -> tuple[int, ...]:
     if chosen and site not in SITES_WITH_HEADS:
         raise SteerlineError(f"heads go with the site 'heads', 'q', 'k' or 'v', not {site!r}")
     return chosen
-
-
-def head_count(site: str, query_heads: int, kv_heads: int) -> int:
-    """Returns how many heads a site has in a model with these, which is 0 for most sites."""
-    if site not in SITES_WITH_HEADS:
-        return 0
-    return kv_heads if site in KV_SITES else query_heads
 
 
 def space_of(site: str) -> str:

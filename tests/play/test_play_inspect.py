@@ -6,7 +6,9 @@ import torch
 
 import steerline as sl
 from steerline_play.work.maps import token_label
-from support.playing import failure, finished
+from support.forked import forked_server
+from support.playing import failure, finished, open_tab
+from support.reference import Reference
 
 pytestmark = pytest.mark.anyio
 PROMPT = "the cat sat on the"
@@ -52,6 +54,14 @@ async def test_attention_is_the_chosen_heads_and_follows_the_steers(tab, referen
     await finished(tab.inspection.job)
     expected = reference.attention(PROMPT, [STEER], vectors)[2, 3]
     np.testing.assert_allclose(values(tab.inspection.picture), expected, atol=1e-4)
+
+
+async def test_a_hybrid_offers_only_its_layers_of_attention(tiny_model, tmp_path):
+    with forked_server(tiny_model("lfm2")) as server:
+        async with open_tab(server.address, tmp_path) as tab:
+            assert (tab.inspection.layers, tab.inspection.layer) == ([1, 3], 3)
+            shown = await picture(tab, "attention")
+    np.testing.assert_allclose(values(shown), Reference(tiny_model("lfm2")).attention(PROMPT)[-1, 0], atol=1e-4)
 
 
 @pytest.mark.parametrize(

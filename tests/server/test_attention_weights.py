@@ -46,7 +46,8 @@ def test_a_familys_weights_equal_the_references_with_and_without_steers(name, ti
     reference = Reference(tiny_model(name))
     steers = [sl.Steer("a-resid_post", [0], positions="2:")]
     if "k" in served.info.site_widths:
-        steers += [sl.Steer("a-k", [1, 3], site="k", positions="4:9"), sl.Steer("a-q", [2], site="q", heads=[1])]
+        key_layers = [0] if name == "gemma4" else [1, 3]  # whose only keys of the vector's width are there
+        steers += [sl.Steer("a-k", key_layers, site="k", positions="4:9"), sl.Steer("a-q", [2], site="q", heads=[1])]
     unsteered = reference.attention(STEM)
     steered = reference.attention(STEM, steers, vectors)
     assert np.abs(steered - unsteered).max() > 100 * TOLERANCE
@@ -186,7 +187,7 @@ def test_a_hybrids_other_layers_and_a_row_too_long_for_a_message_are_refused(tmp
     too_long = sl.Prompt(token_ids=[5] * (MOST_WEIGHTS_IN_A_ROW + 1))
     with forked_client(tmp_path, "--limit", f"prompt_tokens={1 << 20}") as client:
         with pytest.raises(sl.SteerlineError, match=r"layer 0 of .* has no attention .* among the layers 1,3"):
-            client.attention(["the cat"])
+            client.attention(["the cat"], layers="0-3")
         with pytest.raises(sl.SteerlineError, match="900001 weights, and a message holds a row of up to 900000; give"):
             client.attention([too_long], layers=[1])
 

@@ -9,6 +9,7 @@ import torch
 import steerline as sl
 from steerline_data.edges import Edge
 from steerline_data.patching import Match
+from steerline_data.sites import Site
 from steerline_server.calls.pairs import item_of
 from steerline_server.engines.edge_graph import EdgeGraph
 from steerline_server.engines.edits.edit import CaseList
@@ -84,7 +85,10 @@ def assert_direct_effects_equal(served, reference, tolerance=2e-4):
 @pytest.mark.parametrize("name", [*IGNORED, *PLAIN])
 def test_direct_effects_equal_the_references_and_sum_to_the_whole_or_are_refused(name, tiny_model, vectors):
     served = InProcess(tiny_model(name), vectors)
-    if "attn_out" in served.info.site_widths and "heads" in served.info.site_widths:
+    if name == "gemma4":
+        with pytest.raises(sl.SteerlineError, match="does not support 'logit_attribution': its site 'heads' is not"):
+            served.info.require("logit_attribution")
+    elif "attn_out" in served.info.site_widths and served.info.layers_with("heads") == tuple(range(tiny.LAYERS)):
         assert_direct_effects_equal(served, Reference(tiny_model(name)))
         served.info.require("logit_attribution")
     else:
@@ -119,7 +123,7 @@ def test_a_model_that_does_something_unknown_to_its_logits_is_refused_direct_eff
 
 def estimating(served, pair, site, integrated=False, layers=(0, 1, 2, 3)):
     """Returns the readout of every position, and of every head or neuron where the site has those."""
-    parts = served.info.heads_at(site) or 1
+    parts = served.info.heads_at(Site(layers[0], site)) or 1
     grid = EstimatedGrid(site, layers, parts, range(parts), by_part=True, by_position=True, integrated=integrated)
     positions = range(pair.start, len(pair.prompt.tokens))
     return EstimatePatches(pair, grid, [Match(position, position, None) for position in positions])
@@ -127,11 +131,14 @@ def estimating(served, pair, site, integrated=False, layers=(0, 1, 2, 3)):
 
 def assert_estimates_equal(served, reference, site, choices=TOKENS, steers=(), integrated=False, tolerance=2e-4):
     pairs = [pair_of(served, prompt, source, choices, steers) for prompt, source in [(PROMPT, SOURCE), SHORT]]
-    readouts = [estimating(served, pair, site, integrated) for pair in pairs]
+    layers = served.info.layers_with(site)
+    readouts = [estimating(served, pair, site, integrated, layers) for pair in pairs]
     for pair, ours in zip(pairs, results_of(served, readouts, PatchEstimates), strict=True):
         prompt, source = list(pair.prompt.tokens), list(pair.source.tokens)
-        products = estimated_changes(reference, prompt, source, choices, site, steers, served.vectors, integrated)
-        by_part = products.reshape(tiny.LAYERS, len(prompt), readouts[0].grid.part_count, -1).sum(3)
+        products = estimated_changes(
+            reference, prompt, source, choices, site, steers, served.vectors, integrated, layers=layers
+        )
+        by_part = products.reshape(len(layers), len(prompt), readouts[0].grid.part_count, -1).sum(3)
         assert_close(ours.changes, by_part[:, pair.start :].swapaxes(1, 2), tolerance)
         if tolerance < 1e-3:
             for scores, ids in ((ours.prompt, prompt), (ours.source, source)):
@@ -233,11 +240,12 @@ def assert_circuits_equal(served, reference, choices=TOKENS, values=None, integr
 @pytest.mark.parametrize("name", IGNORED)
 def test_edges_scores_and_circuits_equal_the_graph_written_out_in_every_family(name, tiny_model, vectors):
     served = InProcess(tiny_model(name), vectors)
-    if "attn_out" in served.info.site_widths:
+    lacking = {"opt-350m": "attn_out", "deepseek_v3": "q"}.get(name)
+    if not lacking:
         served.info.require("edges")
         assert_circuits_equal(served, Reference(tiny_model(name)))
     else:
-        with pytest.raises(sl.SteerlineError, match="does not support 'circuit': it has no site 'attn_out'"):
+        with pytest.raises(sl.SteerlineError, match=f"does not support 'circuit': it has no site '{lacking}'"):
             served.info.require("edges")
 
 

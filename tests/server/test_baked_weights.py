@@ -29,7 +29,7 @@ HEAD_1 = slice(16, 32)
 
 WITH_BIASES = {"llama", "granite", "smollm3", "gpt2", "gpt_bigcode", "gpt_neox", "gptj", "opt", "phi", "starcoder2"}
 WITH_NORMED_OUTPUTS = {"gemma2", "gemma3", "gemma3-vision", "olmo2", "olmo3", "exaone4", "glm4"}
-WITH_EXPERTS = {"mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "granitemoe", "gpt_oss"}
+WITH_EXPERTS = {"mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "granitemoe", "gpt_oss", "deepseek_v3"}
 ALWAYS_TIED = {"cohere", "cohere2"}
 EVERY_FAMILY = sorted(FAMILIES.keys() - {"gemma3_text"} | {"gemma3-vision"})
 

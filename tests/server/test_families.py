@@ -86,7 +86,7 @@ def test_a_family_shares_work_in_bfloat16_too(name, tiny_model, vectors):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama", "qwen2", "qwen3", "smollm3", "gemma3", "gemma2", "gpt2", "gpt_oss", "gpt_bigcode"]
+    "name", ["llama", "qwen2", "qwen3", "smollm3", "gemma3", "gemma2", "gpt2", "gpt_oss", "gpt_bigcode", "deepseek_v3"]
 )
 def test_the_operations_that_a_gpu_uses_equal_the_reference(name, tiny_model, vectors, monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")

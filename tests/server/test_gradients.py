@@ -74,7 +74,7 @@ def test_gradients_equal_autograds_in_every_family(name, tiny_model, vectors):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama", "llama-wide-heads", "gemma3", "gpt2", "olmo2", "mixtral", "gpt_oss", "mamba"]
+    "name", ["llama", "llama-wide-heads", "gemma3", "gpt2", "olmo2", "mixtral", "gpt_oss", "deepseek_v3", "mamba"]
 )
 def test_a_blocks_graph_takes_no_more_than_its_estimate(name, tiny_model, vectors):
     served = InProcess(tiny_model(name), vectors)

@@ -28,7 +28,10 @@ IN_FLOAT16 = ["llama", "gpt2", "gpt_neox", "mixtral", "bloom"]
 
 def saved_in(half, source, folder):
     shutil.copytree(source, folder, dirs_exist_ok=True)
-    tf.AutoModelForCausalLM.from_pretrained(source, dtype=half).save_pretrained(folder)
+    model = tf.AutoModelForCausalLM.from_pretrained(source, dtype=half)
+    for weight in model.parameters():  # transformers widens DeepSeek's router as it loads
+        weight.data = weight.data.to(getattr(torch, half))
+    model.save_pretrained(folder)
     return folder
 
 

@@ -68,7 +68,10 @@ def test_no_family_reads_back_under_any_steer_or_readout(name, tiny_model, monke
     rng = np.random.default_rng(0)
     watched = []
     widths = [(site, width) for site, width in served.info.site_widths.items() if site not in QKV][: len(KINDS)]
-    saes = [random_sae(site, layer=kind % 4, width=width, kind=kind) for kind, (site, width) in enumerate(widths)]
+    saes = []
+    for kind, (site, width) in enumerate(widths):
+        layers = served.info.layers_with(site)
+        saes.append(random_sae(site, layer=layers[kind % len(layers)], width=width, kind=kind))
     served.sets += saes
     run_layers = shared_path.run_layers
 
@@ -80,11 +83,12 @@ def test_no_family_reads_back_under_any_steer_or_readout(name, tiny_model, monke
 
     monkeypatch.setattr(shared_path, "run_layers", run_watched)
     cases = [[random_steer(rng, served.info, saes)] for _ in range(24)]
+    one_head = Site(2, "k" if "k" in served.info.site_widths else "heads", (0,))
     reads = [
         States((Site(2),), [3, 5], Activations(served.info.hidden)),
         States((Site(2),), [3, 5], Activations(served.info.hidden), pooled=True),
         States((Site(2),), [3, 5], StateLens(2)),
-        States((Site(2, "k", (0,)),), [3, 5], Activations(served.info.width(Site(2, "k", (0,))))),
+        States((one_head,), [3, 5], Activations(served.info.width(one_head))),
         AttentionRows(layers=[0, 3], heads=range(4), positions=[3, 19]),
         AttentionRows(layers=[1], heads=[2, 0], positions=[12], keys=[0, 4]),
     ]

@@ -10,7 +10,7 @@ from steerline_data.sites import QKV
 from steerline_server.engines.readouts.choices import ChoiceLogprobs
 from steerline_server.engines.readouts.states import StateValues
 from steerline_server.engines.torch.models.architectures import site_candidates
-from steerline_server.engines.torch.models.sites import find_sites
+from steerline_server.engines.torch.models.site_trial import find_sites
 from support import tiny
 from support.in_process import assert_greedy, reference_logprobs
 from support.random_steers import STEM, served_with_vectors

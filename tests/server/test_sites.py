@@ -32,6 +32,8 @@ DEPTH = 10  # the layers of a `DeepModel`
 def missing_sites(name):
     if name == "opt-350m":  # which norms the stream itself, so that nothing is only added to it
         return {"attn_out", "resid_mid", "mlp_out"}
+    if name == "deepseek_v3":  # whose attention makes them from latents
+        return set(QKV)
     if name in PARALLEL:
         return {"resid_mid"}
     if name in EXPERTS:
@@ -53,25 +55,30 @@ def test_a_family_has_its_sites_whose_two_sums_hold_and_which_equal_the_referenc
     reference = Reference(tiny_model(name))
     sites = list(served.info.site_widths)
     assert sites == [site for site in COMPONENTS if site not in missing_sites(name)]
+    assert served.info.layer_widths == ({"neurons": (96, 0, 0, 0)} if name == "deepseek_v3" else {})
+    layers = {site: served.info.layers_with(site) for site in sites}
 
     def checked_states(steers):
         """Returns each site's states [tokens, layers, width], which it has compared with the reference."""
-        outputs = served.run([served.item(STEM, [steers], layers=range(tiny.LAYERS), site=site) for site in sites])
+        outputs = served.run([served.item(STEM, [steers], layers=layers[site], site=site) for site in sites])
         states = {}
         for site, output in zip(sites, outputs, strict=True):
             states[site] = output.of(StateValues).values
-            assert_states_equal(states[site], reference.states(STEM, steers, vectors, site).swapaxes(0, 1))
+            assert_states_equal(
+                states[site], reference.states(STEM, steers, vectors, site, layers[site]).swapaxes(0, 1)
+            )
         return states
 
     unsteered = checked_states([])
     if name != "opt-350m":
         assert_the_two_sums_hold(unsteered)
-    checked_states([sl.Steer(f"a-{site}", [1], site=site, positions="3:") for site in sites])
+    steered_layers = {site: [1] if 1 in layers[site] else [0] for site in sites}
+    checked_states([sl.Steer(f"a-{site}", steered_layers[site], site=site, positions="3:") for site in sites])
 
 
 @pytest.mark.parametrize(
     ("name", "sites"),
-    [("bloom", COMPONENTS), ("mamba", ("resid_pre", "resid_post")), ("qwen3_5", ("resid_pre", "resid_post"))],
+    [("bloom", COMPONENTS), ("mamba", ("resid_pre", "resid_post")), ("qwen3_5", COMPONENTS)],
 )
 def test_a_model_of_no_known_family_has_the_sites_that_pass_the_check(name, sites, tiny_model):
     assert tuple(InProcess(tiny_model(name), None).info.site_widths) == sites

@@ -8,7 +8,7 @@ import pytest
 import steerline as sl
 from steerline_server.engines.torch.models.architectures import CannotShare, family_of, site_candidates
 from steerline_server.engines.torch.models.float32_stream import keep_stream_in_float32
-from steerline_server.engines.torch.models.sites import find_sites
+from steerline_server.engines.torch.models.site_trial import find_sites
 from steerline_server.engines.torch.shared import block_check
 from steerline_server.engines.torch.shared.decoder import Decoder
 from support import tiny

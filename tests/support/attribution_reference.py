@@ -41,11 +41,14 @@ def hooked_logits(reference, ids, edit):
         return reference.model(torch.tensor([ids]), use_cache=False).logits[0]
 
 
-def estimated_changes(reference, prompt, source, choices, site, steers=(), vectors=None, integrated=False, places=None):
+def estimated_changes(
+    reference, prompt, source, choices, site, steers=(), vectors=None, integrated=False, places=None, layers=None
+):
     """Returns (the source's state - the prompt's) * the log-odds' gradient, as [layers, the prompt's tokens, width].
 
-    `places` maps positions of the prompt to those of the source, where they differ.
+    `places` maps positions of the prompt to those of the source, where they differ. `layers` default to all.
     """
+    layers = layers or range(len(reference.layers))
 
     def run(ids, prompt_length, states, embeddings=None, probes=None):
         """Fills the dict `states` with the site's by layer, and the embeddings under "input"."""
@@ -58,12 +61,12 @@ def estimated_changes(reference, prompt, source, choices, site, steers=(), vecto
             for steer in steers:
                 if acts_at(steer, hooked_site, layer):
                     rows = _steered_rows(rows, steer, vectors, layer, prompt_length)
-            if hooked_site != site:
+            if hooked_site != site or layer not in layers:
                 return rows
             states[layer] = rows.detach()
             if probes is None:
                 return rows
-            return torch.cat([rows[:prompt_length] + probes[layer], rows[prompt_length:]])
+            return torch.cat([rows[:prompt_length] + probes[layers.index(layer)], rows[prompt_length:]])
 
         return hooked_logits(reference, ids, edit)
 
@@ -71,7 +74,6 @@ def estimated_changes(reference, prompt, source, choices, site, steers=(), vecto
     other = {}
     run(prompt, len(prompt), own)
     run(source, len(source), other)
-    layers = range(len(reference.layers))
     taken = [(places or {}).get(position, min(position, len(source) - 1)) for position in range(len(prompt))]
     difference = torch.stack([other[layer][taken] - own[layer] for layer in layers])
 

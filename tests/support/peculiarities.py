@@ -108,4 +108,10 @@ IGNORED = {
     "gpt_oss": [WIDE, FEWER_EXPERTS, no_sinks],
     "glm4": [WHOLE_ROPE],
     "exaone4": [WIDE],
+    "deepseek_v3": [
+        {"rope_interleave": False},
+        {"routed_scaling_factor": 1.0},
+        removed("kv_a_layernorm"),
+        heads_as_wide_as_the_stream,
+    ],
 }

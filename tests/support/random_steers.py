@@ -39,8 +39,8 @@ def random_steer(rng, info, saes):
         return sl.Steer(sae=sae, feature=feature, op=pick("add", "clamp", "clamp"), **fields)
 
     site = pick(*info.site_widths)
-    layer_count = pick(1, 1, 1, 2)
-    layers = rng.choice(info.layers, layer_count, replace=False).tolist()
+    layer_count = min(pick(1, 1, 1, 2), len(info.layers_with(site)))
+    layers = rng.choice(info.layers_with(site), layer_count, replace=False).tolist()
     heads = ()
     if site in ("q", "heads"):
         heads = pick((), [1], [3, 0])
@@ -53,7 +53,9 @@ def random_steer(rng, info, saes):
     if op == "zero":
         # The stream itself is never zeroed, since the next norm would blow its rounding up.
         inner_sites = [name for name in info.site_widths if not name.startswith("resid")]
-        return sl.Steer(layers=layers, site=pick(*inner_sites), op="zero", positions=positions)
+        site = pick(*inner_sites)
+        layers = info.by_layer.layers_with(site, layers) or info.layers_with(site)
+        return sl.Steer(layers=layers, site=site, op="zero", positions=positions)
     if op == "subspace":
         return sl.Steer([f"a-{site}", f"b-{site}", f"a-{site}"], op="project_out", **fields)
     scale = "absolute" if op == "project_out" else pick("absolute", "relative")

@@ -31,13 +31,14 @@ class Reference:
     def encode(self, text, special=True):
         return self.tokenizer(text, add_special_tokens=special)["input_ids"]
 
-    def run(self, ids, prompt_length, steers=(), vectors=None, site="resid_post", patch=None):
+    def run(self, ids, prompt_length, steers=(), vectors=None, site="resid_post", patch=None, layers=None):
         """Runs the model once on `ids`, of which the first `prompt_length` are the prompt, and returns the pass.
 
         `patch(layer, states)` may change the site's states [tokens, width] in place, after any steers.
+        The states are those of `layers`, or else of every layer that has the site.
         """
         self.acted = set()
-        states_by_layer = []
+        states_by_layer = {}
 
         def edit(layer, hooked_site, tensor):
             edited = tensor.clone()
@@ -50,7 +51,7 @@ class Reference:
             if hooked_site == site:
                 if patch:
                     patch(layer, states)
-                states_by_layer.append(states.float().clone())
+                states_by_layer[layer] = states.float().clone().numpy()
             return edited
 
         sites_in_use = {site, *map(site_of, steers)}
@@ -61,17 +62,18 @@ class Reference:
                     hook_inside(hooks, block, self._block_modules[layer], multiplier, partial(edit, layer))
                 hooks.enter_context(on_output(block, partial(edit, layer, "resid_post")))
             logits = self.model(torch.tensor([ids]), use_cache=False).logits[0]
-        return ReferencePass(torch.stack(states_by_layer).numpy(), logits.float().log_softmax(-1).numpy())
+        states = np.stack([states_by_layer[layer] for layer in layers or states_by_layer])
+        return ReferencePass(states, logits.float().log_softmax(-1).numpy())
 
     def logits(self, ids):
         """Returns the unsteered logits [tokens, vocabulary]."""
         with torch.no_grad():
             return self.model(torch.tensor([ids]), use_cache=False).logits[0].numpy()
 
-    def states(self, prompt, steers=(), vectors=None, site="resid_post"):
+    def states(self, prompt, steers=(), vectors=None, site="resid_post", layers=None):
         """Returns the site's states [layers, tokens, width], for a text or a list of ids."""
         ids = self.encode(prompt) if isinstance(prompt, str) else list(prompt)
-        return self.run(ids, len(ids), steers, vectors, site).states
+        return self.run(ids, len(ids), steers, vectors, site, layers=layers).states
 
     def attention(self, prompt, steers=(), vectors=None):
         """Returns transformers' own weights [the layers that give any, heads, queries, keys]."""
@@ -114,18 +116,18 @@ class Reference:
     def _steer_in_place(self, state, steer, vectors, layer):
         """Steers one token's state [width], or each head of it that the steer names. Returns whether any was."""
         acted = False
-        for columns in self._columns(steer, len(state)):
+        for columns in self._columns(steer, layer, len(state)):
             h = state[columns].float()
             if is_open(steer.when, h, vectors, layer, columns):
                 state[columns] = steered(h, steer, vectors, layer, columns)
                 acted = True
         return acted
 
-    def _columns(self, steer, width):
+    def _columns(self, steer, layer, width):
         """Returns a slice for each head that the steer names, or else one for the whole state."""
         if not steer.heads:
             return [slice(None)]
-        query_width = len(self._block_modules[0].qkv["q"].columns) if steer.site in ("k", "v") else width
+        query_width = len(self._block_modules[layer].qkv["q"].columns) if steer.site in ("k", "v") else width
         head_width = query_width // self.model.config.get_text_config().num_attention_heads
         return [slice(head * head_width, (head + 1) * head_width) for head in steer.heads]
 

@@ -11,6 +11,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 _ATTENTION_NAMES = ("attn", "attention")  # how the name of a block's child may end
+_OTHER_MIXER_NAMES = ("linear_attn", "conv", "mamba")  # which stand in attention's place, and have no heads
 _MLP_NAMES = ("mlp", "moe", "fc2", "feed_forward")
 
 
@@ -79,10 +80,21 @@ def find_block_modules(model, blocks):
                 hooks.enter_context(module.register_forward_hook(partial(record, calls, name)))
         model(torch.tensor([[5, 6, 7]]), use_cache=False)
     config = model.config.get_text_config()
-    return [
-        Sublayers(_sublayer(calls, _ATTENTION_NAMES), _sublayer(calls, _MLP_NAMES), _qkv(calls, config))
-        for calls in calls_by_block
-    ]
+    return [Sublayers(_attention(calls), _mlp(calls), _qkv(calls, config)) for calls in calls_by_block]
+
+
+def _attention(calls):
+    for call in calls:
+        if call.name in _OTHER_MIXER_NAMES:
+            return Sublayer(None, call.module)
+    return _sublayer(calls, _ATTENTION_NAMES)
+
+
+def _mlp(calls):
+    modules = {call.name: call.module for call in calls}
+    if "experts" in modules:  # Gemma 4 has them beside its MLP, and norms the sum of the two
+        return Sublayer(None, modules["post_feedforward_layernorm"])
+    return _sublayer(calls, _MLP_NAMES)
 
 
 def _qkv(calls, config):
@@ -95,6 +107,9 @@ def _qkv(calls, config):
         elif name in ("qkv_proj", "c_attn", "query_key_value"):
             parts = _cut_fused(torch.arange(call.output.shape[-1]), config)
             found = {site: Columns(call.module, part.flatten()) for site, part in zip("qkv", parts, strict=True)}
+    if config.model_type.startswith(("qwen3_5", "qwen3_next")) and found:  # each query head is followed by its gate
+        queries, _gates = found["q"].columns.view(config.num_attention_heads, -1).chunk(2, dim=1)
+        found["q"] = Columns(found["q"].module, queries.flatten())
     return found
 
 
@@ -157,7 +172,8 @@ def hook_inside(hooks, block, sublayers, multiplier, edit):
     hooks.enter_context(on_input(block, before_block))
     for site, (module, columns) in sublayers.qkv.items():
         hooks.enter_context(on_output(module, partial(after_projection, site, columns)))
-    hooks.enter_context(on_input(sublayers.attention.last_projection, partial(edit, "heads")))
+    if sublayers.attention.last_projection:
+        hooks.enter_context(on_input(sublayers.attention.last_projection, partial(edit, "heads")))
     hooks.enter_context(on_output(sublayers.attention.last_module, after_attention))
     if sublayers.mlp.last_projection:
         hooks.enter_context(on_input(sublayers.mlp.last_projection, partial(edit, "neurons")))

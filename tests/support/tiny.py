@@ -143,6 +143,7 @@ _CONFIGS = {
     "gpt_oss": lambda: tf.GptOssConfig(**_MIXED, **_LOCAL_EXPERTS),
     "glm4": lambda: tf.Glm4Config(**_MODERN, **_partial_rope(0.5)),
     "exaone4": lambda: tf.Exaone4Config(**_MIXED),
+    "deepseek_v3": lambda: tf.DeepseekV3Config(**_DEEPSEEK, q_lora_rank=24),
     # These take the plain path.
     "falcon": lambda: tf.FalconConfig(**_SIZES),
     "falcon-grouped": lambda: tf.FalconConfig(**_SIZES, new_decoder_architecture=True, num_kv_heads=2),
@@ -159,7 +160,6 @@ _CONFIGS = {
         floor_scale=4,
         attn_scale=1.0,
     ),
-    "deepseek_v3": lambda: tf.DeepseekV3Config(**_DEEPSEEK, q_lora_rank=24),
     # As E2B and E4B: inputs for each layer, and layers 2 and 3 use the keys and values of layers 0 and 1.
     "gemma4": lambda: tf.Gemma4TextConfig(
         **_GEMMA4, hidden_size_per_layer_input=8, num_kv_shared_layers=2, use_double_wide_mlp=True

@@ -24,6 +24,7 @@ _QWEN = _TEXT | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, 
 _LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_GEMMA4_TOWER = {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16}
 _QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": tiny.HIDDEN}
 _QWEN3_TOWER = _QWEN_TOWER | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
 
@@ -40,6 +41,9 @@ CONFIGS = {
     "qwen2_5_vl": lambda: tf.Qwen2_5_VLConfig(text_config=_QWEN, vision_config=_QWEN_TOWER),
     "qwen3_vl": lambda: tf.Qwen3VLConfig(text_config=_QWEN, vision_config=_QWEN3_TOWER),
     "qwen3_vl_moe": lambda: tf.Qwen3VLMoeConfig(text_config=_QWEN | _EXPERTS, vision_config=_QWEN3_TOWER),
+    "gemma4": lambda: tf.Gemma4Config(
+        text_config=tiny.config("gemma4", pad_token_id=0), vision_config=_TOWER | _GEMMA4_TOWER
+    ),
     "qwen3_5": lambda: tf.Qwen3_5Config(text_config=_TEXT | _LINEAR, vision_config=_QWEN_TOWER),
     "qwen3_5_moe": lambda: tf.Qwen3_5MoeConfig(
         text_config=_TEXT | _LINEAR | _EXPERTS | {"shared_expert_intermediate_size": 32}, vision_config=_QWEN_TOWER

@@ -14,7 +14,7 @@ from steerline_data.fixed_edits import Addition, FixedEdit, Projection, Zeroing
 from steerline_data.layers import model_layers
 from steerline_data.prompt import Prompt
 from steerline_data.sae import Sae
-from steerline_data.sites import QKV, Site, check_site, head_count, parse_heads
+from steerline_data.sites import QKV, Site, check_site, parse_heads
 from steerline_data.steer import Steer
 from steerline_data.subspaces import orthonormal_basis
 from steerline_data.vectors import Vectors
@@ -93,17 +93,16 @@ def _along_a_feature(steer: Steer, sets: Sequence[Vectors | Sae]) -> SiteSteer:
 def _along_vectors(steer: Steer, sets: Sequence[Vectors | Sae], info: Info) -> list[SiteSteer]:
     assert steer.layers is not None
     component = check_site(steer.site)
-    width = info.site_widths[component]
     names = [steer.vector] if isinstance(steer.vector, str) else list(steer.vector or ())
     vectors = [_vector_named(name, sets) for name in names]  # each [layers, width]
 
-    columns_by_heads: dict[tuple[int, ...], slice] = {(): slice(None)}
-    if heads := parse_heads(steer.heads):
-        head_size = width // head_count(component, info.heads, info.kv_heads)
-        columns_by_heads = {(head,): slice(head * head_size, (head + 1) * head_size) for head in heads}
-
     site_steers = []
-    for layer in model_layers(steer.layers, info.layers):
+    for layer in info.by_layer.layers_with(component, model_layers(steer.layers, info.layers)):
+        width = info.by_layer.at(layer, component)
+        columns_by_heads: dict[tuple[int, ...], slice] = {(): slice(None)}
+        if heads := parse_heads(steer.heads):
+            head_size = width // info.by_layer.heads_at(layer, component)
+            columns_by_heads = {(head,): slice(head * head_size, (head + 1) * head_size) for head in heads}
         row_layer = layer if steer.from_layer is None else steer.from_layer
         for own_heads, columns in columns_by_heads.items():
             rows = np.zeros((len(vectors), width), np.float32)

@@ -74,11 +74,12 @@ def cases_of(spec: GenerateSpec, info: Info, sets: Sequence[Vectors | Sae]) -> l
     for name in spec.cases.vectors:
         if name not in layers_by_vector:
             raise SteerlineError(f"vector {name!r} is unknown; known vectors: {', '.join(layers_by_vector) or 'none'}")
-    count = spec.cases.count(info.layers, layers_by_vector.__getitem__)
+    layers_of = spec.cases.open_layers(info.by_layer, info.layers, layers_by_vector.__getitem__)
+    count = spec.cases.count(info.layers, layers_of)
     limit = info.limits["sweep_grid"]
     if count > limit:
         raise SteerlineError(f"{count} cases are over the limit of {limit}; split them")
-    return list(spec.cases.expanded(info.layers, layers_by_vector.__getitem__))
+    return list(spec.cases.expanded(info.layers, layers_of))
 
 
 async def in_order(works: Iterable[Coroutine[object, None, T]]) -> AsyncGenerator[T]:

@@ -15,7 +15,7 @@ from steerline.runner.folders import Fill, FolderJob, fill_by_blocks, fill_folde
 from steerline.runner.start_token import sae_that_needs_bos, warn_of_start_token
 from steerline.runner.task import OnProgress, Task
 from steerline_data.sae import Sae
-from steerline_data.specs import CaptureSpec, RunSpec, Spec, monitors_of, steers_of
+from steerline_data.specs import AttentionSpec, CaptureSpec, PatchSpec, RunSpec, Spec, monitors_of, steers_of
 from steerline_data.steer import Steer
 from steerline_data.store.manifest import Kind, Manifest
 from steerline_data.validation import listed
@@ -49,7 +49,7 @@ class Runner:
         if sae := sae_that_needs_bos(spec, steers, sets, info):
             warn_of_start_token(sae, spec, steers)
             spec = replace(spec, bos=True)
-        return Task(self.connection, info, spec, block, sets, progress)
+        return Task(self.connection, info, _all_layers_named(spec, info), block, sets, progress)
 
     async def spec_as_run(self, spec: S, vectors: VectorSets) -> S:
         """Returns the spec that `task` would run, for prompts with no steers of their own. It warns of nothing."""
@@ -77,6 +77,18 @@ class Runner:
         """Writes the shards that the job's folders lack, and returns the first folder's manifest."""
         reporting = replace(job, task=replace(job.task, progress=progress))
         return await fill_folders(reporting, self.fill)
+
+
+def _all_layers_named(spec: S, info: Info) -> S:
+    """Where only some of the model's layers have what the spec reads, returns it with those in place of "all"."""
+    if not isinstance(spec, AttentionSpec | CaptureSpec | PatchSpec) or spec.layers != "all":
+        return spec
+    if isinstance(spec, PatchSpec) and spec.cells:  # which name their own layers
+        return spec
+    layers = info.attention_layers if isinstance(spec, AttentionSpec) else info.layers_with(spec.site)
+    if len(layers) in (0, info.layers):  # with none, the server says what the model has
+        return spec
+    return replace(spec, layers=layers)
 
 
 def _sets_of(spec: Spec, steers: Sequence[Steer], vectors: VectorSets) -> tuple[Vectors | Sae, ...]:

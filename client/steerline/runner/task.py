@@ -28,10 +28,10 @@ from steerline_data.cases import MOST_PROMPTED_RUNS, NamedCase
 from steerline_data.errors import LowMassWarning, SteerlineError, error_context
 from steerline_data.generating import Token
 from steerline_data.labels import with_labels
+from steerline_data.layers import model_layers
 from steerline_data.prompt import Prompt
 from steerline_data.prompted_size import MOST_PROMPTED_BYTES, PromptedSize
 from steerline_data.sae import Sae
-from steerline_data.sites import head_count
 from steerline_data.specs import (
     CaptureSpec,
     CasesSpec,
@@ -147,7 +147,8 @@ class Task(Generic[S]):
             shard_rows = 2 ** (shard_rows.bit_length() - 1)
         model_heads = 0
         if isinstance(self.spec, CaptureSpec):
-            model_heads = head_count(self.spec.site, self.info.heads, self.info.kv_heads)
+            first_layer = model_layers(self.spec.layers, self.info.layers)[0]
+            model_heads = self.info.by_layer.heads_at(first_layer, self.spec.site)
         return Manifest(
             kind=kind,
             model=self.info.model,

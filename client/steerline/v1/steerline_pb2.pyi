@@ -144,7 +144,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("model", "revision", "layers", "hidden", "dtype", "engine", "path", "device", "limits", "vectors", "vectors_hash", "fingerprint", "results_format", "path_reason", "kernels", "sites", "operators", "readouts", "cache", "site_widths", "heads", "saes", "architecture", "adds_bos", "saes_with_bos", "pad_tokens", "kernels_reason", "weights_dtype", "sae_features", "kv_heads", "has_chat_template")
+    __slots__ = ("model", "revision", "layers", "hidden", "dtype", "engine", "path", "device", "limits", "vectors", "vectors_hash", "fingerprint", "results_format", "path_reason", "kernels", "sites", "operators", "readouts", "cache", "site_widths", "heads", "saes", "architecture", "adds_bos", "saes_with_bos", "pad_tokens", "kernels_reason", "weights_dtype", "sae_features", "kv_heads", "has_chat_template", "layer_widths", "attention_layers")
     class SiteWidthsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -159,6 +159,13 @@ class InfoResponse(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class LayerWidthsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: LayerWidths
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[LayerWidths, _Mapping]] = ...) -> None: ...
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
@@ -190,6 +197,8 @@ class InfoResponse(_message.Message):
     SAE_FEATURES_FIELD_NUMBER: _ClassVar[int]
     KV_HEADS_FIELD_NUMBER: _ClassVar[int]
     HAS_CHAT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
+    LAYER_WIDTHS_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_LAYERS_FIELD_NUMBER: _ClassVar[int]
     model: str
     revision: str
     layers: int
@@ -221,7 +230,15 @@ class InfoResponse(_message.Message):
     sae_features: _containers.ScalarMap[str, int]
     kv_heads: int
     has_chat_template: bool
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., layers: _Optional[int] = ..., hidden: _Optional[int] = ..., dtype: _Optional[str] = ..., engine: _Optional[str] = ..., path: _Optional[str] = ..., device: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., vectors: _Optional[_Iterable[_Union[VectorInfo, _Mapping]]] = ..., vectors_hash: _Optional[str] = ..., fingerprint: _Optional[str] = ..., results_format: _Optional[int] = ..., path_reason: _Optional[str] = ..., kernels: _Optional[_Iterable[str]] = ..., sites: _Optional[_Iterable[str]] = ..., operators: _Optional[_Iterable[str]] = ..., readouts: _Optional[_Iterable[str]] = ..., cache: _Optional[_Union[CacheInfo, _Mapping]] = ..., site_widths: _Optional[_Mapping[str, int]] = ..., heads: _Optional[int] = ..., saes: _Optional[_Iterable[str]] = ..., architecture: _Optional[str] = ..., adds_bos: bool = ..., saes_with_bos: _Optional[_Iterable[str]] = ..., pad_tokens: _Optional[_Iterable[int]] = ..., kernels_reason: _Optional[str] = ..., weights_dtype: _Optional[str] = ..., sae_features: _Optional[_Mapping[str, int]] = ..., kv_heads: _Optional[int] = ..., has_chat_template: bool = ...) -> None: ...
+    layer_widths: _containers.MessageMap[str, LayerWidths]
+    attention_layers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., layers: _Optional[int] = ..., hidden: _Optional[int] = ..., dtype: _Optional[str] = ..., engine: _Optional[str] = ..., path: _Optional[str] = ..., device: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., vectors: _Optional[_Iterable[_Union[VectorInfo, _Mapping]]] = ..., vectors_hash: _Optional[str] = ..., fingerprint: _Optional[str] = ..., results_format: _Optional[int] = ..., path_reason: _Optional[str] = ..., kernels: _Optional[_Iterable[str]] = ..., sites: _Optional[_Iterable[str]] = ..., operators: _Optional[_Iterable[str]] = ..., readouts: _Optional[_Iterable[str]] = ..., cache: _Optional[_Union[CacheInfo, _Mapping]] = ..., site_widths: _Optional[_Mapping[str, int]] = ..., heads: _Optional[int] = ..., saes: _Optional[_Iterable[str]] = ..., architecture: _Optional[str] = ..., adds_bos: bool = ..., saes_with_bos: _Optional[_Iterable[str]] = ..., pad_tokens: _Optional[_Iterable[int]] = ..., kernels_reason: _Optional[str] = ..., weights_dtype: _Optional[str] = ..., sae_features: _Optional[_Mapping[str, int]] = ..., kv_heads: _Optional[int] = ..., has_chat_template: bool = ..., layer_widths: _Optional[_Mapping[str, LayerWidths]] = ..., attention_layers: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class LayerWidths(_message.Message):
+    __slots__ = ("widths",)
+    WIDTHS_FIELD_NUMBER: _ClassVar[int]
+    widths: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, widths: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class CacheInfo(_message.Message):
     __slots__ = ("kv_cache_bytes", "prefix_cache_bytes", "used_bytes", "queried_tokens", "hit_tokens")

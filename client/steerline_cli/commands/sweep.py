@@ -67,7 +67,8 @@ def sweep(
         if show_tokens:
             show_first(client, corpus.first.listed(), spec, sets)
         layers_by_vector = info.vectors | vector_layers(sets)
-        steered_cases = cases.count(info.layers, lambda name: layers_by_vector[name])
+        layers_of = cases.open_layers(info.by_layer, info.layers, layers_by_vector.__getitem__)
+        steered_cases = cases.count(info.layers, layers_of)
         if cases.vectors and not cases.background:
             sets = _with_only(sets, cases.vectors)  # so that it still resumes if the files' other vectors change
         job = CommandJob(client, spec, corpus, sets, skip_too_long)

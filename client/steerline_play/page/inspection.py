@@ -66,7 +66,8 @@ def _head_fields(tab: Tab) -> None:
     if inspection.lacks["attention"]:
         return
     with box("line") as fields:
-        for label, name, count in (("Layer", "layer", tab.model.info.layers), ("Head", "head", tab.model.info.heads)):
-            select = outlined(ui.select(list(range(count)), label=label, value=0)).classes("narrow")
+        heads = list(range(tab.model.info.heads))
+        for label, name, options in (("Layer", "layer", inspection.layers), ("Head", "head", heads)):
+            select = outlined(ui.select(options, label=label, value=options[0])).classes("narrow")
             select.bind_value(inspection, name).on_value_change(inspection.refresh)
     show_while(fields, lambda: inspection.view == "attention")

@@ -23,7 +23,9 @@ class Inspection:
         self.texts = Texts()
         self.is_chat = False
         self.is_steered = True
-        self.layer = model.info.layers // 2
+        # Those whose attention can be shown. A server of an earlier release does not name them.
+        self.layers = model.info.attention_layers or list(range(model.info.layers))
+        self.layer = self.layers[len(self.layers) // 2]
         self.head = 0
         self.job = Job()
         self.picture: Picture | None = None

@@ -18,7 +18,7 @@ from steerline_data.specs import AttentionSpec
 from steerline_server import metrics
 from steerline_server.calls.common import Backend, NextRows, Request
 from steerline_server.calls.prompts import CheckedPrompt, check_prompts, key_columns
-from steerline_server.engines.base import ModelInfo
+from steerline_server.engines.base import ModelInfo, checked_heads
 from steerline_server.engines.edits.edit import CaseList
 from steerline_server.engines.items import Item
 from steerline_server.engines.readouts.attention import AttentionRows, AttentionWeights
@@ -68,7 +68,7 @@ async def attention(backend: Backend, spec: AttentionSpec, request: Request, usa
 
 def _excerpts(backend: Backend, spec: AttentionSpec, request: Request) -> list[_Excerpt]:
     layers = _checked_layers(backend.model, spec)
-    heads = backend.model.checked_heads("heads", spec.heads) or range(backend.model.heads)
+    heads = checked_heads(spec.heads, "heads", backend.model.heads) or range(backend.model.heads)
     excerpts = []
     for prompt in check_prompts(backend, spec, request):
         request.check_cancelled()
@@ -86,6 +86,8 @@ def _excerpts(backend: Backend, spec: AttentionSpec, request: Request) -> list[_
 
 
 def _checked_layers(model: ModelInfo, spec: AttentionSpec) -> Sequence[int]:
+    if spec.layers == "all":
+        return model.attention_layers
     layers = model_layers(spec.layers, model.layers)
     for layer in layers:
         if layer not in model.attention_layers:

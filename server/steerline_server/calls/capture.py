@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from steerline_data.errors import error_context
-from steerline_data.layers import model_layers
 from steerline_data.specs import CaptureSpec
 from steerline_server import metrics
 from steerline_server.calls.capture_tables import Reading, Values, capture_table
@@ -121,7 +120,8 @@ def _readout(backend: Backend, spec: CaptureSpec, request: Request) -> States:
         return States((sae.layer_site,), (), Features(sae), pooled)
     if spec.lens:
         check_count(backend, spec.lens)
-    sites = tuple(model.site(layer, spec.site, spec.heads) for layer in model_layers(spec.layers, model.layers))
+    sites = model.sites(spec.layers, spec.site, spec.heads)
+    model.check_alike(sites, model.shape_of)  # since a table's states are of one shape
     if spec.lens:
         return States(sites, (), StateLens(spec.lens), pooled)
     if not spec.project:

@@ -14,7 +14,6 @@ import pyarrow as pa
 from steerline_data.errors import CannotWrite, SteerlineError
 from steerline_data.files import in_thread
 from steerline_data.labels import with_labels
-from steerline_data.sites import head_count
 from steerline_data.specs import CaptureSpec
 from steerline_data.store.folder import Store
 from steerline_data.store.manifest import Manifest, has_shards
@@ -97,6 +96,9 @@ def _folder(backend: Backend, destination: Destination) -> Path:
 
 def _manifest(backend: Backend, spec: CaptureSpec, destination: Destination) -> Manifest:
     model = backend.model
+    sites = model.sites(spec.layers, spec.site)
+    if not spec.encode:  # "all" is recorded as the layers that have the site
+        spec = replace(spec, layers=[site.layer for site in sites])
     return Manifest(
         kind="dump",
         model=model.model,
@@ -108,7 +110,7 @@ def _manifest(backend: Backend, spec: CaptureSpec, destination: Destination) -> 
         request=spec.describe(model.layers),
         input_hash=destination.input_hash,
         vectors_hash=destination.vectors_hash,
-        model_heads=head_count(spec.site, model.heads, model.kv_heads),
+        model_heads=model.by_layer.heads_at(sites[0].layer, spec.site),
         rows=destination.rows,
         skipped=destination.skipped,
     )

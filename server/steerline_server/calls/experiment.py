@@ -29,9 +29,10 @@ class _MadeCases:
     def __init__(self, backend: Backend, cases: Cases, request: Request) -> None:
         resolver = request.resolver
         layers = backend.model.layers
+        layers_of = cases.open_layers(backend.model.by_layer, layers, resolver.layers)
         per_site = backend.limits.steers_per_layer
         counted = "steers in the grid" if cases.is_grid else "cases"
-        backend.limits.check("sweep_grid", cases.count(layers, resolver.layers), counted, "split it")
+        backend.limits.check("sweep_grid", cases.count(layers, layers_of), counted, "split it")
         with error_context("background"):
             background = make_case(cases.background, resolver, per_site)
 
@@ -40,7 +41,7 @@ class _MadeCases:
         made: list[Case] = []
         self.prompted: dict[int, Case] = {}  # the cases that have a system prompt, by their places
         labels = []
-        for case in cases.expanded(layers, resolver.layers):
+        for case in cases.expanded(layers, layers_of):
             request.check_cancelled()
             subject = f"case {case.name!r}"
             with error_context(subject):

@@ -55,10 +55,13 @@ def _estimated_grid(model: ModelInfo, axes: GridAxes, integrated: bool) -> Estim
         )
     if integrated:
         model.site(0, "resid_pre")  # which are the embeddings
+    sites = model.sites(axes.layers, axes.component)
+    if axes.parts:
+        model.check_alike(sites, model.parts_of)
     return EstimatedGrid(
         component=axes.component,
         layers=tuple(axes.layers),
-        part_count=model.heads_at(axes.component) if axes.parts else 1,
+        part_count=model.heads_at(sites[0]) if axes.parts else 1,
         parts=axes.parts or (0,),
         by_part=axes.part_axis is not None,
         by_position="position" in axes.names,

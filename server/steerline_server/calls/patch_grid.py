@@ -48,7 +48,7 @@ class PatchGrid:
         self._source_positions = sorted({match.source for match in self.changing})
 
         sites = tuple(Site(layer, axes.component) for layer in axes.layers)
-        self._source_states = States(sites, self._source_positions, Activations(axes.width))
+        self._source_states = States(sites, self._source_positions, Activations(max(axes.widths)))
         self.state_bytes = self._source_states.case_bytes
 
     def source_item(self) -> Item:
@@ -80,7 +80,10 @@ class PatchGrid:
         state_of = np.zeros(len(self.prompt.context), np.int64)
         positions = [match.position for match in self.changing]
         state_of[positions] = np.searchsorted(self._source_positions, [match.source for match in self.changing])
-        return {layer: Patch(states[:, index], state_of) for index, layer in enumerate(self.axes.layers)}
+        patches = {}
+        for index, (layer, width) in enumerate(zip(self.axes.layers, self.axes.widths, strict=True)):
+            patches[layer] = Patch(states[:, index, :width], state_of)
+        return patches
 
     def _edits(self, point: Point, patches: dict[int, Patch]) -> list[Edit]:
         """Returns an edit for each of the point's sites at which it changes a state."""

@@ -21,22 +21,22 @@ class GridAxes:
     """What all pairs of a call have in common: the sites that may be patched, and which of that has an axis."""
 
     def __init__(self, model: ModelInfo, spec: PatchSpec) -> None:
-        site = model.site(0, spec.site, spec.heads)
-        self.component = site.component
-        self.width = model.width(site.whole)
         self.names = ("cell", *spec.by) if spec.cells else tuple(spec.by)  # in the order in which points are sorted
         self.part_axis = next((axis for axis in ("head", "neuron") if axis in spec.by), None)
+        sites = model.sites(spec.layers, spec.site, spec.heads)
+        self.component = sites[0].component
+        self.layers: Sequence[int] = [site.layer for site in sites]
         # The heads or neurons that are patched. Empty where the site is patched whole.
-        self.parts: tuple[int, ...] | range = site.heads
-        if self.part_axis and not site.heads:
-            self.parts = range(model.heads_at(site.component))
+        self.parts: tuple[int, ...] | range = sites[0].heads
+        if self.part_axis and not self.parts:
+            model.check_alike(sites, model.parts_of)
+            self.parts = range(model.heads_at(sites[0]))
 
         self.cells: dict[str, list[Site]] = {}
         for name, heads in spec.cells.items():
             with error_context(f"cell {name!r}"):
                 model_layers(sorted({layer for layer, _ in heads}), model.layers)
                 self.cells[name] = [model.site(layer, spec.site, (head,)) for layer, head in heads]
-        self.layers: Sequence[int] = model_layers(spec.layers, model.layers)
         if self.cells:
             self.layers = sorted({site.layer for sites in self.cells.values() for site in sites})
 
@@ -45,6 +45,7 @@ class GridAxes:
             self._check(point)
         if self.chosen and "layer" in self.names:
             self.layers = sorted({point.layer for point in self.chosen if point.layer is not None})
+        self.widths = [model.width(Site(layer, self.component)) for layer in self.layers]
 
     def members(self, axis: str) -> Sequence[int] | Sequence[str]:
         """Returns what lies along any axis but that of the positions, which differ from pair to pair."""

@@ -5,7 +5,8 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from steerline_data.errors import SteerlineError
-from steerline_data.sites import KV_SITES, Component, HeadSpec, Site, check_heads, check_site, head_count
+from steerline_data.layers import LayerSpec, format_layers, model_layers, parse_layers
+from steerline_data.sites import KV_SITES, Component, HeadSpec, Site, SiteWidths, check_heads, check_site
 from steerline_data.steer import OPS
 from steerline_server.engines.costs import Costs
 from steerline_server.engines.edits.edit import CaseList
@@ -58,29 +59,56 @@ class ModelInfo:
     operators: tuple[str, ...] = (*OPS, "subspace", "feature_add", "feature_clamp", "patch")
     readouts: tuple[str, ...] = ("choices", "states", "sample", "nll", "kl", "lens", "features")
     refusals: Mapping[str, str] = field(default_factory=dict)  # for what the engine has, and this model cannot use
+    layer_widths: Mapping[Component, tuple[int, ...]] = field(default_factory=dict)
+
+    @property
+    def by_layer(self) -> SiteWidths:
+        return SiteWidths(self.site_widths, self.layer_widths, self.heads)
 
     def site(self, layer: int, component: str, heads: HeadSpec = ()) -> Site:
-        """Returns the site, or refuses one that the model or the engine lacks."""
-        if component not in self.site_widths:
-            subject = "the vllm engine" if self.engine == "vllm" else self.model
-            raise SteerlineError(f"{subject} has no site {component!r}; its sites are {', '.join(self.site_widths)}")
-        checked = check_site(component)
-        return Site(layer, checked, self.checked_heads(checked, heads))
+        """Returns the site, or refuses one that the model, the engine or the layer lacks."""
+        checked = self._checked_component(component)
+        if not self.by_layer.at(layer, checked):
+            raise SteerlineError(
+                f"layer {layer} of {self.model} has no site {component!r}; "
+                f"choose among the layers {format_layers(self.layers_with(component))}"
+            )
+        return Site(layer, checked, checked_heads(heads, checked, self.by_layer.heads_at(layer, checked)))
 
-    def checked_heads(self, component: Component, heads: HeadSpec) -> tuple[int, ...]:
-        """Returns the heads that a user has chosen, or refuses any that the site does not have."""
-        chosen = check_heads(heads, component)
-        count = self.heads_at(component)
-        if chosen and max(chosen) >= count:
-            kind = "key-value heads" if component in KV_SITES else "heads"
-            raise SteerlineError(f"head {max(chosen)} is out of range; this model's {kind} are 0-{count - 1}")
-        return chosen
+    def sites(self, layers: LayerSpec, component: str, heads: HeadSpec = ()) -> tuple[Site, ...]:
+        """Returns the site at each of the layers, as `site` does. "all" stands for those that have it."""
+        chosen = self.layers_with(component) if parse_layers(layers) == "all" else model_layers(layers, self.layers)
+        return tuple(self.site(layer, component, heads) for layer in chosen)
 
-    def heads_at(self, component: Component) -> int:
+    def layers_with(self, component: str) -> tuple[int, ...]:
+        """Returns the layers that have the site, or refuses one that none has."""
+        return self.by_layer.layers_with(self._checked_component(component), range(self.layers))
+
+    def check_alike(self, sites: Sequence[Site], describe: Callable[[Site], str]) -> None:
+        """Refuses one site at several layers, unless `describe` says the same of each, such as its width."""
+        layers_by_shape: dict[str, list[int]] = {}
+        for site in sites:
+            layers_by_shape.setdefault(describe(site), []).append(site.layer)
+        if len(layers_by_shape) > 1:
+            groups = [f"{shape} at the layers {format_layers(layers)}" for shape, layers in layers_by_shape.items()]
+            raise SteerlineError(
+                f"the site {sites[0].component!r} of {self.model} has {', and '.join(groups)}; "
+                "choose the layers of one kind for each call"
+            )
+
+    def shape_of(self, site: Site) -> str:
+        """Describes the whole site, for an error."""
+        width = self.width(site.whole)
+        heads = self.by_layer.heads_at(site.layer, site.component)
+        return f"{heads} x {width // heads} numbers" if heads else f"{width} numbers"
+
+    def parts_of(self, site: Site) -> str:
+        """Says how many heads or neurons the site has, for an error."""
+        return f"{self.heads_at(site)} {'neuron' if site.component == 'neurons' else 'head'}(s)"
+
+    def heads_at(self, site: Site) -> int:
         """Returns the number of parts that `Site.heads` indexes: heads, or neurons. Other sites have 0."""
-        if component == "neurons":
-            return self.site_widths[component]
-        return head_count(component, self.heads, self.kv_heads)
+        return self.by_layer.parts_at(site.layer, site.component)
 
     def require(self, name: str) -> None:
         """Refuses an operator or a readout that the engine lacks."""
@@ -94,10 +122,25 @@ class ModelInfo:
         return 0 < self.rope_switch < length
 
     def width(self, site: Site) -> int:
-        whole = self.site_widths[site.component]
+        whole = self.by_layer.at(site.layer, site.component)
         if not site.heads:
             return whole
-        return whole // self.heads_at(site.component) * len(site.heads)
+        return whole // self.heads_at(site) * len(site.heads)
+
+    def _checked_component(self, component: str) -> Component:
+        if component not in self.site_widths:
+            subject = "the vllm engine" if self.engine == "vllm" else self.model
+            raise SteerlineError(f"{subject} has no site {component!r}; its sites are {', '.join(self.site_widths)}")
+        return check_site(component)
+
+
+def checked_heads(heads: HeadSpec, component: Component, count: int) -> tuple[int, ...]:
+    """Returns the heads that a user has chosen at a site, or refuses any beyond the `count` that it has."""
+    chosen = check_heads(heads, component)
+    if chosen and max(chosen) >= count:
+        kind = "key-value heads" if component in KV_SITES else "heads"
+        raise SteerlineError(f"head {max(chosen)} is out of range; this model's {kind} are 0-{count - 1}")
+    return chosen
 
 
 @dataclass(frozen=True)

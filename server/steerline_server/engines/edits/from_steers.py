@@ -65,10 +65,12 @@ def _sites(steer: Steer, resolver: VectorResolver) -> list[Site]:
         return [sae.layer_site]
     assert steer.layers is not None
     layers = model_layers(steer.layers, resolver.model.layers)
-    checked = resolver.model.site(layers[0], steer.site, steer.heads)
-    if not checked.heads:
-        return [Site(layer, checked.component) for layer in layers]
-    return [Site(layer, checked.component, (head,)) for layer in layers for head in checked.heads]
+    if len(layers) == resolver.model.layers:  # which is how "all" arrives in a message
+        layers = resolver.model.layers_with(steer.site)
+    sites = resolver.model.sites(layers, steer.site, steer.heads)
+    if not sites[0].heads:
+        return list(sites)
+    return [site._replace(heads=(head,)) for site in sites for head in site.heads]
 
 
 def _gate(steer: Steer, site: Site, resolver: VectorResolver) -> Gate | None:
@@ -89,10 +91,9 @@ def _operator(steer: Steer, site: Site, resolver: VectorResolver) -> Operator:
         return _along(decoder_row, steer)
     if steer.vector is None:  # it zeroes the site
         return RankOne(None, erase=True)
-    vector_site = site if steer.from_layer is None else site._replace(layer=steer.from_layer)
     if isinstance(steer.vector, str):
-        return _along(resolver.direction(steer.vector, vector_site), steer)
-    return Subspace(resolver.basis(tuple(steer.vector), vector_site), steer.alpha)
+        return _along(resolver.direction(steer.vector, site, steer.from_layer), steer)
+    return Subspace(resolver.basis(tuple(steer.vector), site, steer.from_layer), steer.alpha)
 
 
 def _along(vector: PolarVector, steer: Steer) -> RankOne:

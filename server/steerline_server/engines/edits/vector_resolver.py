@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -36,7 +37,7 @@ class VectorResolver:
         self.model = model
         self._owner: dict[str, Vectors] = {}
         self._saes: dict[str, Sae] = {}
-        self._resolved: dict[tuple[str, Site], PolarVector] = {}
+        self._resolved: dict[tuple[str, Site, int], PolarVector] = {}
         for held in sets:
             if isinstance(held, Sae):
                 first_of_that_name = self._saes.setdefault(held.name, held)
@@ -66,29 +67,33 @@ class VectorResolver:
         """Says whether any of them runs an SAE that was trained on texts with a start token."""
         return any(self.sae(each.encoder).settings.bos for each in steers_and_monitors if each.encoder)
 
-    def direction(self, name: str, site: Site) -> PolarVector:
-        """Returns the vector's row for the site. With chosen heads, that is the row's parts for them, side by side."""
-        if (name, site) not in self._resolved:
-            row = self._row(name, site)
+    def direction(self, name: str, site: Site, from_layer: int | None = None) -> PolarVector:
+        """Returns the vector's row for the site, which is that of the site's layer unless another lends it.
+
+        With chosen heads, that is the row's parts for them, side by side.
+        """
+        layer = site.layer if from_layer is None else from_layer
+        if (name, site, layer) not in self._resolved:
+            row = self._row(name, site, layer)
             if site.heads:
-                row = row.reshape(self.model.heads_at(site.component), -1)[list(site.heads)].ravel()
+                row = row.reshape(self.model.heads_at(site), -1)[list(site.heads)].ravel()
                 if not row.any():
-                    raise SteerlineError(f"vector {name!r} is zero for head {site.heads[0]} of layer {site.layer}")
-            self._resolved[name, site] = _polar(row)
-        return self._resolved[name, site]
+                    raise SteerlineError(f"vector {name!r} is zero for head {site.heads[0]} of layer {layer}")
+            self._resolved[name, site, layer] = _polar(row)
+        return self._resolved[name, site, layer]
 
     def probe(self, name: str, site: Site) -> NDArray[np.float32]:
         """Returns a unit vector as wide as the whole site, which reads only the chosen heads."""
         unit = self.direction(name, site).direction.unit
         if not site.heads:
             return unit
-        whole = np.zeros((self.model.heads_at(site.component), len(unit) // len(site.heads)), np.float32)
+        whole = np.zeros((self.model.heads_at(site), len(unit) // len(site.heads)), np.float32)
         whole[list(site.heads)] = unit.reshape(len(site.heads), -1)
         return whole.ravel()
 
-    def basis(self, names: Sequence[str], site: Site) -> Direction:
+    def basis(self, names: Sequence[str], site: Site, from_layer: int | None = None) -> Direction:
         """Returns orthonormal rows that span these vectors."""
-        units = [self.direction(name, site).direction.unit for name in names]
+        units = [self.direction(name, site, from_layer).direction.unit for name in names]
         return _keyed(orthonormal_basis(units))
 
     def decoder_row(self, name: str, feature: int) -> PolarVector:
@@ -98,9 +103,9 @@ class VectorResolver:
             raise SteerlineError(f"feature {feature} of {name!r} has a decoder row of zeros")
         return _polar(sae.weights["w_dec"][feature])
 
-    def _row(self, name: str, site: Site) -> NDArray[np.float32]:
+    def _row(self, name: str, site: Site, layer: int) -> NDArray[np.float32]:
         vectors = self.owner(name)
-        width = self.model.site_widths[site.component]
+        width = self.model.width(site.whole)
         rows = vectors[name]
         if vectors.site and vectors.space != space_of(site.component):
             raise SteerlineError(
@@ -108,13 +113,16 @@ class VectorResolver:
                 f"use it with the site {vectors.site!r}"
             )
         if vectors.hidden != width:
-            raise SteerlineError(f"vector {name!r} has the width {vectors.hidden}, and {site.component!r} has {width}")
-        if site.layer >= len(rows) or not rows[site.layer].any():
+            where = f" at layer {site.layer}" if site.component in self.model.layer_widths else ""
             raise SteerlineError(
-                f"vector {name!r} has no row at layer {site.layer}; its layers are "
+                f"vector {name!r} has the width {vectors.hidden}, and {site.component!r} has {width}{where}"
+            )
+        if layer >= len(rows) or not rows[layer].any():
+            raise SteerlineError(
+                f"vector {name!r} has no row at layer {layer}; its layers are "
                 f"{format_layers(vectors.layers(name))}, and a steer's from_layer can borrow one"
             )
-        row: NDArray[np.float32] = rows[site.layer]
+        row: NDArray[np.float32] = rows[layer]
         return row
 
 
@@ -150,14 +158,15 @@ def _expected_width(vectors: Vectors, model: ModelInfo) -> int:
     """Returns the width that the set must have. One that does not name its site may be as wide as any site."""
     if vectors.site and vectors.space != STREAM:
         with error_context(f"vector {next(iter(vectors))!r}"):
-            return model.width(model.site(0, vectors.site))
-    if vectors.site is None and vectors.hidden in model.site_widths.values():
+            widths = [model.width(site) for site in model.sites("all", vectors.site)]
+        return vectors.hidden if vectors.hidden in widths else widths[0]
+    if vectors.site is None and vectors.hidden in chain(model.site_widths.values(), *model.layer_widths.values()):
         return vectors.hidden
     return model.hidden
 
 
 def _check_sae(sae: Sae, model: ModelInfo) -> None:
-    width = model.width(model.site(0, sae.site))
+    width = model.width(model.site(min(sae.layer, model.layers - 1), sae.site))
     if sae.width != width or sae.layer >= model.layers:
         raise SteerlineError(
             f"it reads {sae.site} of width {sae.width} at layer {sae.layer}, but {model.model} has {model.layers} "

@@ -19,7 +19,7 @@ _TABLE_ROW_BYTES = 48  # of a table's columns beside the values
 class Activations:
     """Each state as it is."""
 
-    width: int  # of the site, or of its chosen heads
+    width: int  # of the site, or of its chosen heads. At a layer where that is narrower, zeros follow the state.
 
 
 @dataclass(frozen=True, eq=False)

@@ -53,8 +53,8 @@ class BatchedEdits:
         self.places = targets.places
         # An edit of one head sees the site's states as [rows * heads, a head's width], and acts on one such vector.
         site = edits[0].site
-        self._vectors_per_row = sites.heads_at(site.component) if site.heads else 1
-        self._width = sites.widths[site.component] // self._vectors_per_row
+        self._vectors_per_row = sites.by_layer.parts_at(site.layer, site.component) if site.heads else 1
+        self._width = sites.by_layer.at(site.layer, site.component) // self._vectors_per_row
         head_of_edit = np.array([_only_head(edit) for edit in edits])
         head = head_of_edit[targets.edit]
         self._vector_places = upload(targets.places * self._vectors_per_row + head, device)

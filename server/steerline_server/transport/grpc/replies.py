@@ -52,8 +52,10 @@ def info_reply(backend: Backend) -> pb.InfoResponse:
     preloaded = backend.vector_sets.preloaded
     vector_sets = [held for held in preloaded if isinstance(held, Vectors)]
     saes = [held for held in preloaded if isinstance(held, Sae)]
+    fields = {name: value for name, value in vars(model).items() if name in pb.InfoResponse.DESCRIPTOR.fields_by_name}
+    fields["layer_widths"] = {site: pb.LayerWidths(widths=widths) for site, widths in model.layer_widths.items()}
     return pb.InfoResponse(
-        **{name: value for name, value in vars(model).items() if name in pb.InfoResponse.DESCRIPTOR.fields_by_name},
+        **fields,
         sites=list(model.site_widths),
         limits=pb.Limits(**vars(backend.limits)),
         vectors=[pb.VectorInfo(name=name, layers=vectors.layers(name)) for vectors in vector_sets for name in vectors],

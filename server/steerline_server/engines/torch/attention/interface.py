@@ -148,7 +148,7 @@ def _tree_attention(
     module: torch.nn.Module,
     query: torch.Tensor,  # [1, query heads, rows, dim]
     key: torch.Tensor,  # [1, kv heads, rows, dim]
-    value: torch.Tensor,  # [1, kv heads, rows, dim]
+    value: torch.Tensor,  # [1, kv heads, rows, dim or fewer]
     attention_mask: AttentionContext,
     *,  # There is no **kwargs: an argument that we do not know must fail rather than be ignored.
     scaling: float,
@@ -162,15 +162,18 @@ def _tree_attention(
     use_cache: object = None,
     cache_position: object = None,
 ) -> tuple[torch.Tensor, None]:
-    """Returns the output, [1, rows, query heads, dim], and None where transformers' functions return the weights."""
+    """Returns the output, [1, rows, query heads, the values' dim], and None where transformers has the weights."""
     if dropout:
         raise TypeError("tree attention has no dropout")
     context = attention_mask
     q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))  # each [rows, heads, dim]
+    value_dim = v.shape[2]
+    if value_dim < k.shape[2]:  # as in DeepSeek. The buffer and the pool have one width for both, so zeros fill it.
+        v = torch.nn.functional.pad(v, (0, k.shape[2] - value_dim))
     output = context.attend(q, k, v, Scoring(scale=scaling, cap=softcap, sinks=s_aux))
     if not context.chunk.attends:
         raise KeysStored
-    return output[None], None
+    return output[None, :, :, :value_dim], None
 
 
 AttentionInterface.register(NAME, _tree_attention)

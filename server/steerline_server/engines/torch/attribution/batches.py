@@ -73,7 +73,7 @@ class Attribution:
         if isinstance(first, RunCircuits):
             return run_circuits(first.circuits, pairs, self._graph, self._blocks)
         estimates = cast("Sequence[EstimatePatches]", readouts)
-        return estimate_patches(estimates, pairs, self._sites.widths[estimates[0].grid.component])
+        return estimate_patches(estimates, pairs, self._sites.by_layer)
 
     def _passes(self, readouts: Sequence[PairReadout]) -> Iterator[Sequence[PairReadout]]:
         """Yields the readouts of each pass: as many as can keep all their graphs, or else one alone."""
@@ -114,7 +114,8 @@ class Attribution:
     def _floats_held_per_row(self, readout: PairReadout) -> int:
         info = self._info
         if isinstance(readout, EstimatePatches):
-            return _ESTIMATE_ARRAYS * len(readout.grid.layers) * info.site_widths[readout.grid.component]
+            grid = readout.grid
+            return _ESTIMATE_ARRAYS * sum(info.by_layer.at(layer, grid.component) for layer in grid.layers)
         streams = _CIRCUIT_STREAM_ARRAYS * info.layers * max(info.hidden, info.site_widths["heads"])
         return streams + (len(self._graph.writers) + _CIRCUIT_HEAD_ARRAYS * info.heads) * info.hidden
 

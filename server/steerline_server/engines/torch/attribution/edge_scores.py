@@ -30,7 +30,7 @@ class EdgeScorer:
         rows = pairs.prompts.run.rows
         hidden = sites.widths["resid_pre"]
         widths: dict[Hookable, int] = {component: sites.widths[component] for component in QKV}
-        self._probes = Probes(self._layers, {**widths, "mlp_in": hidden}, rows)
+        self._probes = Probes({layer: {**widths, "mlp_in": hidden} for layer in self._layers}, rows)
         self._mlp_stream: Hookable = "resid_mid" if graph.mlp_reads_attention else "resid_pre"
         self._rows_by_pair = [pairs.prompts.rows_of(pair) for pair in range(len(pairs.prompts.texts))]
         self._changes = torch.empty(len(graph.writers), rows.count, hidden, device=rows.device)

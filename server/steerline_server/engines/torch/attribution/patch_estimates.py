@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from steerline_data.sites import SiteWidths
 from steerline_server.engines.readouts.attribution import INTEGRATION_STEPS, EstimatePatches, PatchEstimates
 from steerline_server.engines.torch.attribution.pair_pass import KeptStates, PairPass
 from steerline_server.engines.torch.attribution.runs import Differentiated, Probes
@@ -21,15 +22,17 @@ class _PatchedTokens(NamedTuple):
     entries: torch.Tensor  # which estimate each counts towards: one of its pair's matches, or its pair
 
 
-def estimate_patches(readouts: Sequence[EstimatePatches], pairs: PairPass, width: int) -> list[PatchEstimates]:
-    """The readouts have one grid, whose site is so wide."""
+def estimate_patches(readouts: Sequence[EstimatePatches], pairs: PairPass, widths: SiteWidths) -> list[PatchEstimates]:
+    """The readouts have one grid."""
     grid = readouts[0].grid
     prompts = pairs.prompts
     patched = _patched_tokens(readouts, pairs)
     device = patched.entries.device
     of_sources = KeptStates(grid.layers, [grid.component], patched.source_rows)
     of_prompts = KeptStates(grid.layers, [grid.component], patched.prompt_rows)
-    probes = Probes(grid.layers, {grid.component: width}, prompts.run.rows)
+    probes = Probes(
+        {layer: {grid.component: widths.at(layer, grid.component)} for layer in grid.layers}, prompts.run.rows
+    )
     position_counts = [readout.position_count for readout in readouts]
     changes = torch.zeros(len(grid.layers), sum(position_counts), grid.part_count, device=device)
 
@@ -39,7 +42,7 @@ def estimate_patches(readouts: Sequence[EstimatePatches], pairs: PairPass, width
         for layer, gradients in run.backward(seed.by_final):
             difference = of_sources.at[layer][grid.component] - of_prompts.at[layer][grid.component]
             products = difference * gradients[grid.component][patched.prompt_rows]  # [patched tokens, width]
-            by_part = products.unflatten(1, (grid.part_count, width // grid.part_count)).sum(2)
+            by_part = products.unflatten(1, (grid.part_count, products.shape[1] // grid.part_count)).sum(2)
             changes[grid.layers.index(layer)].index_add_(0, patched.entries, by_part * factors)
 
     source_final = pairs.sources.run.forward(of_sources)

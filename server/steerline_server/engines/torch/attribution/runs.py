@@ -17,11 +17,11 @@ BlockGradients = dict[Hookable, torch.Tensor]  # each [rows, width]
 class Probes:
     """Zeros that are added to some states. The gradient by such a one is that by the states, whatever follows them."""
 
-    def __init__(self, layers: Sequence[int], widths: Mapping[Hookable, int], rows: TextRows) -> None:
-        self.layers = sorted(layers)
+    def __init__(self, widths_by_layer: Mapping[int, Mapping[Hookable, int]], rows: TextRows) -> None:
+        self.layers = sorted(widths_by_layer)
         zero = torch.zeros((), device=rows.device)
         self.zeros: dict[int, dict[Hookable, torch.Tensor]] = {}
-        for layer in layers:
+        for layer, widths in widths_by_layer.items():
             by_place = {where: zero.expand(rows.count, width) for where, width in widths.items()}
             self.zeros[layer] = {where: zeros.detach().requires_grad_() for where, zeros in by_place.items()}
 

@@ -1,8 +1,11 @@
 """Which models' logits and edges can be taken apart. Each function returns the refusal, or '' if there is none."""
 
+from collections.abc import Sequence
+
 import torch
 from transformers import PreTrainedModel
 
+from steerline_data.layers import format_layers
 from steerline_data.sites import QKV
 from steerline_server.engines.base import ModelInfo, never_pause, nothing_follows
 from steerline_server.engines.edits.edit import CaseList
@@ -20,8 +23,8 @@ _COARSE_ROUNDING = 0.02
 
 
 def why_no_direct_effects(model: PreTrainedModel, info: ModelInfo) -> str:
-    if missing := [site for site in _WRITING_SITES if site not in info.site_widths]:
-        return _refusal(info, "logit_attribution", f"it has no site {missing[0]!r}")
+    if cause := _not_at_every_layer(info, _WRITING_SITES):
+        return _refusal(info, "logit_attribution", cause)
     if not is_plain_linear(model.get_output_embeddings()):
         return _refusal(info, "logit_attribution", "its head is quantised")
     return ""
@@ -58,8 +61,20 @@ def why_no_edges(info: ModelInfo) -> str:
         return info.refusals["gradients"]
     if info.path == "plain":
         return _refusal(info, "circuit", f"that needs the shared path, and {info.path_reason}")
-    if missing := [site for site in (*_WRITING_SITES, *QKV) if site not in info.site_widths]:
-        return _refusal(info, "circuit", f"it has no site {missing[0]!r}")
+    if cause := _not_at_every_layer(info, (*_WRITING_SITES, *QKV)):
+        return _refusal(info, "circuit", cause)
+    return ""
+
+
+def _not_at_every_layer(info: ModelInfo, sites: Sequence[str]) -> str:
+    """Says which of the sites is lacking in some layer, or is not equally wide in all; or returns ''."""
+    for site in sites:
+        if site not in info.site_widths:
+            return f"it has no site {site!r}"
+        if lacking := [layer for layer in range(info.layers) if not info.by_layer.at(layer, site)]:
+            return f"it has no site {site!r} at the layers {format_layers(lacking)}"
+        if site in info.layer_widths:
+            return f"its site {site!r} is not equally wide at all layers"
     return ""
 
 

@@ -59,6 +59,7 @@ class Family:
     after_blocks: tuple[str, ...] = ("norm",)  # the modules between the last block and the head; any may be None
     logits: FinishLogits = lambda config, logits: logits
     block: sites.BlockSites = sites.LLAMA
+    key_width: str = "head_dim"  # the config's name for the width of a head's key
     llama_parts: bool = False  # its norms, gated MLP and attention can be swapped for kernels.swap's
 
 
@@ -70,6 +71,7 @@ _GPT2 = Family(embed=_gpt2_positions, rotary="none", after_blocks=("ln_f",), blo
 FAMILIES = {
     "cohere": _COHERE,
     "cohere2": _COHERE,
+    "deepseek_v3": Family(key_width="qk_head_dim"),
     "exaone4": Family(block=sites.OLMO2),
     "gemma": Family(),
     "gemma2": Family(logits=_soft_capped, block=sites.GEMMA2),
@@ -146,8 +148,11 @@ def _rope_types(config: PreTrainedConfig) -> list[str]:
 
 def site_candidates(model: PreTrainedModel) -> tuple[sites.BlockSites, ...]:
     """Returns where the model's blocks may have their sites: where its family has them, or else in the usual places."""
-    family = FAMILIES.get(model.config.model_type)
-    return (family.block,) if family else sites.COMMON
+    if family := FAMILIES.get(model.config.model_type):
+        return (family.block,)
+    if block := sites.ON_PLAIN_PATH.get(model.config.get_text_config().model_type):
+        return (block,)
+    return sites.COMMON
 
 
 def decoder_blocks(model: PreTrainedModel) -> torch.nn.ModuleList:
@@ -170,9 +175,10 @@ def kv_shape(config: PreTrainedConfig) -> KVShape:
     query_heads = attention_heads(config)
     if not query_heads:
         return KVShape(0, 0)
+    key_width = FAMILIES.get(config.model_type, Family()).key_width
     return KVShape(
         heads=getattr(config, "num_key_value_heads", None) or query_heads,
-        head_dim=getattr(config, "head_dim", None) or config.hidden_size // query_heads,
+        head_dim=getattr(config, key_width, None) or config.hidden_size // query_heads,
     )
 
 

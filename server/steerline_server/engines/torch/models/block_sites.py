@@ -2,7 +2,12 @@
 
 from dataclasses import dataclass, replace
 
+import torch
+
 from steerline_data.sites import QKV, Component
+
+# In a hybrid's other blocks, one of these stands in the place of attention. What it adds is their `attn_out`.
+_OTHER_MIXERS = ("linear_attn", "conv", "mamba")
 
 
 @dataclass(frozen=True)
@@ -15,6 +20,9 @@ class BlockSites:
     neurons: str | None = None  # the module whose input they are
     mlp_out: str | None = None  # the module whose output it is
     multiplier: str | None = None  # the config's name for a factor on both outputs, as they are added to the stream
+    # What a block does to the stream after its MLP has added to it, which only the check of the sums needs.
+    late_addend: str | None = None  # a module whose output it adds too, if it has that module
+    late_factor: str | None = None  # its buffer by which it then multiplies the stream
     # How attention and the MLP read the stream, which only a circuit's edges need. None is for no norm.
     attention_norm: str | None = "input_layernorm"
     mlp_norm: str | None = "post_attention_layernorm"
@@ -39,10 +47,28 @@ class BlockSites:
         path: str | None = getattr(self, component)
         return path
 
+    def module_in(self, block: torch.nn.Module, component: Component) -> torch.nn.Module | None:
+        """Returns the site's module in this block, or None if the block lacks it. A hybrid's blocks differ."""
+        if component == "neurons" and submodule(block, "experts") is not None:
+            return None  # they would be only a part of what makes `mlp_out`
+        module = submodule(block, self.module_or_none(component))
+        if module is None and component == "attn_out" and self.attn_out:
+            mixers = (submodule(block, name) for name in _OTHER_MIXERS)
+            return next((mixer for mixer in mixers if mixer is not None), None)
+        return module
+
     def module(self, component: Component) -> str:
         path = self.module_or_none(component)
         assert path is not None
         return path
+
+
+def submodule(block: torch.nn.Module, path: str | None) -> torch.nn.Module | None:
+    """Returns the block's module at the path, or None if there is none."""
+    try:
+        return None if path is None else block.get_submodule(path)
+    except AttributeError:
+        return None
 
 
 LLAMA = BlockSites(
@@ -103,7 +129,25 @@ PHI = BlockSites(
     mlp_out="mlp",
     mlp_norm="input_layernorm",
 )
-_LLAMA4 = replace(LLAMA, neurons="feed_forward.down_proj", mlp_out="feed_forward")
+LLAMA4 = replace(LLAMA, neurons="feed_forward.down_proj", mlp_out="feed_forward", mlp_in="feed_forward")
+_GEMMA4 = replace(GEMMA2, late_addend="post_per_layer_input_norm", late_factor="layer_scalar")
+_JAMBA = replace(LLAMA4, resid_mid="pre_ff_layernorm", mlp_norm="pre_ff_layernorm")
+_LFM2 = replace(
+    LLAMA4,
+    heads="self_attn.out_proj",
+    resid_mid="ffn_norm",
+    neurons="feed_forward.w2",
+    attention_norm="operator_norm",
+    mlp_norm="ffn_norm",
+)
 _FALCON = replace(GPT_NEOX, heads="self_attention.dense", attn_out="self_attention.dense", mlp_out="mlp.dense_4h_to_h")
-# Tried in turn on a model of no known family.
-COMMON = (LLAMA, GEMMA2, OLMO2, _LLAMA4, _FALCON, GPT2, GPT_NEOX, OPT)
+# By the text model's type, for those on the plain path that have their sites in no common place.
+ON_PLAIN_PATH = {
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified_text": _GEMMA4,
+    "jamba": _JAMBA,
+    "lfm2": _LFM2,
+    "lfm2_moe": _LFM2,
+}
+# Tried in turn on any other model of no known family.
+COMMON = (LLAMA, GEMMA2, OLMO2, LLAMA4, _FALCON, GPT2, GPT_NEOX, OPT)

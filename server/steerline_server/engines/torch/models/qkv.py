@@ -1,8 +1,9 @@
 """Where the sites `q`, `k` and `v` lie among the outputs of attention's linear modules.
 
-With four query heads and two key-value heads, the outputs are in one of three orders:
+With four query heads and two key-value heads, the outputs are in one of four orders:
 
     separate    q0 q1 q2 q3 | k0 k1 | v0 v1      a module for each, as in Llama
+    gated       q0 g0 q1 g1 ... | k0 k1 | v0 v1  the same, with a gate after each query head, as in Qwen3.5
     in turn     q0 q1 q2 q3 k0 k1 v0 v1          one module, as in GPT-2, Phi-3 and our own FusedAttention
     by group    q0 q1 k0 v0 q2 q3 k1 v1          one module, as in GPT-NeoX, Falcon and Bloom
 """
@@ -16,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from steerline_data.sites import QKV, Component
 
-Order = Literal["separate", "in turn", "by group"]
+Order = Literal["separate", "gated", "in turn", "by group"]
 OUR_FUSED_NAME = "qkv_proj"  # of the module with which FusedAttention replaces three separate ones
 
 
@@ -28,11 +29,10 @@ class Projection(NamedTuple):
 
 class QkvLayout(NamedTuple):
     attention: str  # the path of the attention module in a block
-    fused_name: str  # of its one linear module, or "" if the order is "separate"
+    fused_name: str  # of its one linear module, or "" if each site has its own
     order: Order
     query_heads: int
-    kv_heads: int
-    head_width: int
+    kv_heads: int  # in the first layer that has them. Only where each site has its own module may others differ.
 
     def heads_at(self, component: Component) -> int:
         return self.query_heads if component == "q" else self.kv_heads
@@ -41,8 +41,9 @@ class QkvLayout(NamedTuple):
         layout = self._as_it_is_in(block)
 
         def heads_of(outputs: torch.Tensor) -> torch.Tensor:
-            by_group = layout._part(component, outputs)
-            return by_group.flatten(-3, -2)
+            side_by_side = layout._part(component, outputs).flatten(-2)
+            heads: torch.Tensor = side_by_side.unflatten(-1, (self.heads_at(component), -1))
+            return heads
 
         return Projection(layout._module(block, component), heads_of)
 
@@ -64,14 +65,18 @@ class QkvLayout(NamedTuple):
         return block.get_submodule(f"{self.attention}.{name}")
 
     def _part(self, component: Component, outputs: torch.Tensor) -> torch.Tensor:
-        """Returns a view of the site's part of [..., outputs], as [..., groups, its heads in a group, head width]."""
+        """Returns a view of the site's part of [..., outputs], as [..., runs of its columns, a run's length]."""
+        if self.order == "gated" and component == "q":
+            with_gates: torch.Tensor = outputs.unflatten(-1, (self.query_heads, 2, -1))
+            return with_gates.select(-2, 0)
+        if not self.fused_name:
+            return outputs.unsqueeze(-2)
         groups = self.kv_heads if self.order == "by group" else 1
-        heads: torch.Tensor = outputs.unflatten(-1, (groups, -1, self.head_width))
-        if self.order == "separate":
-            return heads
-        counts = [self.heads_at(each) // groups for each in QKV]
+        head_width = outputs.shape[-1] // (self.query_heads + 2 * self.kv_heads)
+        widths = [self.heads_at(each) // groups * head_width for each in QKV]  # within a group
         place = QKV.index(component)
-        return heads.narrow(-2, start=sum(counts[:place]), length=counts[place])
+        by_group: torch.Tensor = outputs.unflatten(-1, (groups, -1))
+        return by_group.narrow(-1, start=sum(widths[:place]), length=widths[place])
 
     def _on_output(
         self,
@@ -85,6 +90,6 @@ class QkvLayout(NamedTuple):
             output = output.clone()
         part = self._part(component, output)
         states = part.clone(memory_format=torch.contiguous_format)
-        callback(states.view(-1, self.heads_at(component) * self.head_width))
+        callback(states.view(-1, states.shape[-2:].numel()))
         part.copy_(states)
         return output

@@ -7,95 +7,141 @@
 | a value head, at every token | the sign of the heads of its group, and nothing else |
 
 Negating leaves every root mean square as it was. So this holds too where a norm takes all heads together, as in OLMo 2.
+
+Layers whose projections are alike are of one *kind*, and the first of each kind is tried. A layer has only `q` if it
+uses another's keys and values, or if one projection makes both, as some of Gemma 4's do.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedModel
 
 from steerline_data.sites import Component
 from steerline_server.engines.torch.models.architectures import decoder_blocks
-from steerline_server.engines.torch.models.own_pass import StatesFirst, trial_tokens
+from steerline_server.engines.torch.models.own_pass import TOKENS, BlockCall, StatesFirst, own_pass
 from steerline_server.engines.torch.models.qkv import Order, QkvLayout
 
 _SEPARATE_NAMES = ("q_proj", "k_proj", "v_proj")
 _FUSED_NAMES = ("qkv_proj", "c_attn", "query_key_value", "Wqkv")
 _FUSED_ORDERS: tuple[Order, ...] = ("in turn", "by group")
-_TOKENS = 6
 _NEGATED_TOKEN = 2  # which has earlier tokens to attend to, and later ones that attend to it
 _SIGN_TOLERANCE = 0.02  # as a share of the norm of a token's heads
 
 
+class FoundQkv(NamedTuple):
+    layout: QkvLayout
+    widths: dict[int, dict[Component, int]]  # by layer, of those of the three sites that it has
+
+
+class _Kind(NamedTuple):
+    heads_width: int  # of the site `heads`
+    outputs: tuple[tuple[str, int], ...]  # each projection's name and width
+
+
 class _HeadsReached(Exception):
-    """Leaves the forward pass at the first block's `heads`."""
+    """Leaves the block at its `heads`."""
 
 
-def find_qkv(model: PreTrainedModel, heads_module: str, query_heads: int, head_width: int) -> QkvLayout | None:
-    """Returns the layout that passes the trial, or None. `heads_module` is the path of the one that reads `heads`."""
+def find_qkv(
+    model: PreTrainedModel, heads_module: str, query_heads: int, heads_widths: Mapping[int, int]
+) -> FoundQkv | None:
+    """Returns the layout that passes the trial, with the layers in which it does, or None.
+
+    heads_module:  the path of the module that reads `heads`
+    heads_widths:  the width of that site, for each layer that has it
+    """
     attention, _, _ = heads_module.rpartition(".")
-    outputs = _outputs_in_every_block(model, attention)
-    for layout in _layouts_that_fit(attention, outputs, query_heads, head_width):
-        if _Trial(model, heads_module, layout).passes():
-            return layout
-    return None
-
-
-def _outputs_in_every_block(model: PreTrainedModel, attention: str) -> dict[str, int]:
-    """Returns, by name, the width of each projection that every block runs once on all tokens, and equally wide."""
     blocks = decoder_blocks(model)
-    shapes: dict[str, list[tuple[int, int]]] = {name: [] for name in (*_SEPARATE_NAMES, *_FUSED_NAMES)}
+    runs: dict[int, list[tuple[str, torch.Size]]] = {layer: [] for layer in heads_widths}
 
-    def record(name: str, module: object, args: object, output: object) -> None:
+    def record(layer: int, name: str, module: object, args: object, output: object) -> None:
         if isinstance(output, torch.Tensor):
-            shapes[name].append((output.shape[:-1].numel(), output.shape[-1]))
+            runs[layer].append((name, output.shape))
 
     with ExitStack() as hooks:
-        for block in blocks:
-            for name, module in block.get_submodule(attention).named_children():
-                if name in shapes:
-                    hooks.enter_context(module.register_forward_hook(partial(record, name)))
-        model(input_ids=trial_tokens(model, _TOKENS)[None], use_cache=False)
+        for layer in heads_widths:
+            for name, module in blocks[layer].get_submodule(attention).named_children():
+                if name in (*_SEPARATE_NAMES, *_FUSED_NAMES):
+                    hooks.enter_context(module.register_forward_hook(partial(record, layer, name)))
+        calls = own_pass(model).calls
 
-    widths = {}
-    for name, seen in shapes.items():
-        if seen:
-            _, width = seen[0]
-            if seen == [(_TOKENS, width)] * len(blocks):
-                widths[name] = width
-    return widths
+    layers_by_kind: dict[_Kind, list[int]] = {}
+    for layer, width in heads_widths.items():
+        layers_by_kind.setdefault(_Kind(width, _run_once_on_all_tokens(runs[layer])), []).append(layer)
+
+    found: FoundQkv | None = None
+    for kind, layers in layers_by_kind.items():
+        for layout in _layouts_that_fit(attention, kind, query_heads):
+            if found and not _attach_alike(found.layout, layout):
+                continue
+            if _Trial(blocks[layers[0]], calls[layers[0]], heads_module, layout).passes():
+                found = found or FoundQkv(layout, {})
+                found.widths.update(dict.fromkeys(layers, _site_widths(layout, kind)))
+                if not found.layout.kv_heads:
+                    found = found._replace(layout=layout)
+                break
+    return found
 
 
-def _layouts_that_fit(
-    attention: str, outputs: dict[str, int], query_heads: int, head_width: int
-) -> Iterator[QkvLayout]:
-    """Yields the layouts whose widths agree with the modules' `outputs`."""
-    query_width = query_heads * head_width
+def _run_once_on_all_tokens(runs: list[tuple[str, torch.Size]]) -> tuple[tuple[str, int], ...]:
+    """Returns the name and the width of each such projection, from the names and shapes of a block's outputs."""
+    names = [name for name, _ in runs]
+    return tuple((name, shape[-1]) for name, shape in runs if names.count(name) == 1 and shape[:-1].numel() == TOKENS)
+
+
+def _layouts_that_fit(attention: str, kind: _Kind, query_heads: int) -> Iterator[QkvLayout]:
+    """Yields the layouts whose widths agree with the modules'. One with no key-value heads has only `q`."""
+    outputs = dict(kind.outputs)
+    query_width = kind.heads_width
+    separate_orders: dict[int, Order] = {query_width: "separate", 2 * query_width: "gated"}  # by `q_proj`'s width
+    order = separate_orders.get(outputs.get("q_proj", 0))
+    if order == "separate" and "v_proj" not in outputs:
+        yield QkvLayout(attention, "", order, query_heads, kv_heads=0)
     possible_kv_heads = [count for count in range(1, query_heads + 1) if query_heads % count == 0]
     for kv_heads in possible_kv_heads:
-        kv_width = kv_heads * head_width
-        if [outputs.get(name) for name in _SEPARATE_NAMES] == [query_width, kv_width, kv_width]:
-            yield QkvLayout(attention, "", "separate", query_heads, kv_heads, head_width)
+        kv_width = query_width // query_heads * kv_heads
+        if order and outputs.get("k_proj") == outputs.get("v_proj") == kv_width:
+            yield QkvLayout(attention, "", order, query_heads, kv_heads)
         for name in _FUSED_NAMES:
             if outputs.get(name) == query_width + 2 * kv_width:
-                for order in _FUSED_ORDERS:
-                    yield QkvLayout(attention, name, order, query_heads, kv_heads, head_width)
+                for fused_order in _FUSED_ORDERS:
+                    yield QkvLayout(attention, name, fused_order, query_heads, kv_heads)
+
+
+def _attach_alike(one: QkvLayout, other: QkvLayout) -> bool:
+    """Says whether one layout's hooks serve the other. Where each site has a module, they need no count of heads."""
+    return one == other or (not one.fused_name and one.order == other.order)
+
+
+def _site_widths(layout: QkvLayout, kind: _Kind) -> dict[Component, int]:
+    kv_width = kind.heads_width // layout.query_heads * layout.kv_heads
+    return {"q": kind.heads_width, "k": kv_width, "v": kv_width}
 
 
 class _Trial:
-    """Runs the model only as far as its first block's attention, once for each head."""
+    """Runs one block as the model called it, only as far as its attention, once for each head."""
 
-    def __init__(self, model: PreTrainedModel, heads_module: str, layout: QkvLayout) -> None:
-        self._model = model
-        self._block = decoder_blocks(model)[0]
-        self._reads_heads = self._block.get_submodule(heads_module)
+    def __init__(self, block: torch.nn.Module, call: BlockCall, heads_module: str, layout: QkvLayout) -> None:
+        self._block = block
+        self._call = call
+        self._reads_heads = block.get_submodule(heads_module)
         self._layout = layout
         self._unedited = self._heads()
 
     def passes(self) -> bool:
+        if self._layout.order == "gated" and not self._queries_are_no_gates():
+            return False
+        if not self._layout.kv_heads:
+            return self._scores_pass("q")
         return self._values_pass() and self._scores_pass("q") and self._scores_pass("k")
+
+    def _queries_are_no_gates(self) -> bool:
+        """The first token attends to itself alone. So its query changes nothing, and its gate does."""
+        return torch.equal(self._heads_with_negated("q", head=0, tokens=slice(1)), self._unedited)
 
     def _values_pass(self) -> bool:
         allowed = _SIGN_TOLERANCE * self._unedited.flatten(1).norm(dim=1)  # [tokens]
@@ -128,13 +174,13 @@ class _Trial:
 
     def _heads_with_negated(self, component: Component, head: int, tokens: slice) -> torch.Tensor:
         def negate(states: torch.Tensor) -> None:
-            states.view(_TOKENS, -1, self._layout.head_width)[tokens, head].neg_()
+            states.view(TOKENS, self._layout.heads_at(component), -1)[tokens, head].neg_()
 
         with self._layout.attach(self._block, component, negate):
             return self._heads()
 
     def _heads(self) -> torch.Tensor:
-        """Returns the first block's site `heads`, [tokens, query heads, head width] in float32."""
+        """Returns the block's site `heads`, [tokens, query heads, head width] in float32."""
         seen = []
 
         def stop(module: object, args: StatesFirst) -> None:
@@ -142,5 +188,5 @@ class _Trial:
             raise _HeadsReached
 
         with suppress(_HeadsReached), self._reads_heads.register_forward_pre_hook(stop):
-            self._model(input_ids=trial_tokens(self._model, _TOKENS)[None], use_cache=False)
-        return seen[0].float().reshape(_TOKENS, self._layout.query_heads, self._layout.head_width)
+            self._block(self._call.stream.clone(), *self._call.other_args, **self._call.named)
+        return seen[0].float().reshape(TOKENS, self._layout.query_heads, -1)

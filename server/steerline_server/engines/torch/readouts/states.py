@@ -8,9 +8,8 @@ import numpy as np
 import torch
 
 from steerline_server.engines.readouts.states import Activations, Features, Projections, StateLens, States, StateValues
-from steerline_server.engines.torch.allocator import in_parts
 from steerline_server.engines.torch.copies import Download, upload
-from steerline_server.engines.torch.readouts.head import rows_at_once, top_columns
+from steerline_server.engines.torch.readouts.lens import lens_of_states
 from steerline_server.engines.torch.readouts.reader import ForwardPass, Reader, Wanted
 from steerline_server.engines.torch.sae_encoder import Encoder, on_device
 
@@ -53,7 +52,7 @@ class _StateGroup:
         device = forward.head.device
         self._readout = readout
         self._position_counts = [len(asked.readout.positions) for asked in wanted]
-        self._heads_at_site = forward.model.heads_at(readout.sites[0].component)
+        self._heads_at_site = forward.model.heads_at(readout.sites[0])
         self._chosen_heads = upload(np.array(readout.sites[0].heads), device) if readout.sites[0].heads else None
         self._encoder = on_device(readout.view.sae, device) if isinstance(readout.view, Features) else None
         self._viewer = _viewer(readout, forward)
@@ -93,8 +92,8 @@ def _viewer(readout: States, forward: ForwardPass) -> _Viewer:
     head = forward.head
     vocabulary = forward.model.vocabulary
     match readout.view:
-        case Activations():
-            return lambda _, states: states
+        case Activations(width):
+            return lambda _, states: _padded(states, width)
         case Projections(directions):
             device_directions = upload(directions, head.device)
             return lambda site_number, states: states.float() @ device_directions[site_number].T
@@ -102,11 +101,12 @@ def _viewer(readout: States, forward: ForwardPass) -> _Viewer:
             encoder = on_device(sae, head.device)
             return lambda _, states: encoder.read(states)
         case StateLens(count):
+            return lambda _, states: lens_of_states(head, states, count, vocabulary)
 
-            def top_of(states: torch.Tensor) -> torch.Tensor:
-                return top_columns(head.logits(states).log_softmax(-1), count, vocabulary)
 
-            return lambda _, states: in_parts(top_of, rows_at_once(head), states)
+def _padded(states: torch.Tensor, width: int) -> torch.Tensor:
+    lacking = width - states.shape[1]
+    return torch.nn.functional.pad(states, (0, lacking)) if lacking else states
 
 
 def _mean_reading(encoder: Encoder, states: torch.Tensor) -> torch.Tensor:
