@@ -20,12 +20,8 @@ def cases_for(served):
     }
 
 
-def assert_kl_equal(served, ours, expected):
-    """An engine that cannot measure the KL must leave it empty."""
-    if "kl" in served.client.info().readouts:
-        np.testing.assert_allclose(ours, expected, atol=1e-3, rtol=0)
-    else:
-        assert ours is None
+def assert_kl_equal(ours, expected):
+    np.testing.assert_allclose(ours, expected, atol=1e-3, rtol=0)
 
 
 def assert_prompted_cases_equal_the_reference(served, choices):
@@ -57,14 +53,14 @@ def assert_prompted_cases_equal_the_reference(served, choices):
 
         assert (score["case"], loss["case"], loss["tokens"]) == (name, name, len(reply))
         assert_scores_equal(score, served.reference.logprobs(ids, choices, acting, served.vectors))
-        assert_kl_equal(served, score["kl"], kls[-1])
+        assert_kl_equal(score["kl"], kls[-1])
         np.testing.assert_allclose(loss["nll"], -of_reply.mean(), atol=1e-3, rtol=0)
-        assert_kl_equal(served, loss["kl"], np.mean(kls[:-1]))
+        assert_kl_equal(loss["kl"], np.mean(kls[:-1]))
         rows = by_token.filter(by_token["case"].eq_missing(name))
         assert rows["position"].to_list() == reply.tolist()
         np.testing.assert_allclose(rows["logprob"], of_reply, atol=1e-3, rtol=0)
         for ours, expected in zip(rows["kl"], kls[:-1], strict=True):
-            assert_kl_equal(served, ours, expected)
+            assert_kl_equal(ours, expected)
 
 
 class CaseConformance:
@@ -85,7 +81,7 @@ class CaseConformance:
             context, _ = reference.split(text, choices)
             baseline = reference.run(context, len(context), background, served.vectors).logprobs[-1]
             steered = reference.run(context, len(context), steers, served.vectors).logprobs[-1]
-            assert_kl_equal(served, row["kl"], kl(baseline, steered))
+            assert_kl_equal(row["kl"], kl(baseline, steered))
 
     def test_loss_equals_the_reference_by_text_and_by_token(self, served):
         texts = TEXTS[1:]
@@ -105,11 +101,11 @@ class CaseConformance:
 
             assert row["tokens"] == len(ids) - 1
             assert row["nll"] == pytest.approx(-token_logprobs.mean(), abs=1e-3)
-            assert_kl_equal(served, row["kl"], token_kl.mean())
+            assert_kl_equal(row["kl"], token_kl.mean())
             assert last_four.select("position", "token_id").rows() == list(enumerate(ids))[-4:]
             np.testing.assert_allclose(last_four["logprob"], token_logprobs[-4:], atol=1e-3, rtol=0)
             assert last_four["greedy"].to_list() == is_greedy[-4:].tolist()
-            assert_kl_equal(served, last_four["kl"][-1], token_kl[-1])
+            assert_kl_equal(last_four["kl"][-1], token_kl[-1])
 
     def test_a_greedy_continuation_is_greedy_in_its_loss(self, served):
         [ids] = served.client.complete([[5, 6]], max_tokens=5, temperature=0, ignore_eos=True)["token_ids"]

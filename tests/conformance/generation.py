@@ -17,8 +17,8 @@ GATED = sl.Steer("a", [1], alpha=0.5, scale="relative", when={"vector": "b", "ab
 
 def generate(served, prompt, steers=(), **fields):
     """Returns the tokens of one generation, which is greedy and `COUNT` long unless the fields say otherwise."""
-    fields = {"max_tokens": COUNT, "temperature": 0, "ignore_eos": True} | fields
-    return list(served.client.generate(prompt, steers=steers, vectors=served.vectors, **fields))
+    fields = {"max_tokens": COUNT, "temperature": 0, "ignore_eos": True, "vectors": served.vectors} | fields
+    return list(served.client.generate(prompt, steers=steers, **fields))
 
 
 def ids_of(tokens):

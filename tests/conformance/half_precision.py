@@ -46,12 +46,11 @@ class HalfPrecisionConformance:
         swept = served.client.sweep(PROMPTS, CHOICES, served.vectors, cases=cases, logprobs=True).drop_nulls("case")
         in_half, in_float32 = references(served)
         assert_as_close_as_transformers(swept["logprobs"].to_list(), scores(in_half), scores(in_float32))
-        if "kl" in served.client.info().readouts:
-            # A loss has the KL after each token but the last, and a sweep after that one.
-            losses = served.client.loss(PROMPTS, cases=cases, vectors=served.vectors, per_token=True)
-            earlier = losses.drop_nulls("case")["kl"].to_numpy().reshape(len(PROMPTS), -1)
-            ours = np.column_stack([earlier, swept["kl"]])
-            assert_as_close_as_transformers(ours, divergences(in_half), divergences(in_float32))
+        # A loss has the KL after each token but the last, and a sweep after that one.
+        losses = served.client.loss(PROMPTS, cases=cases, vectors=served.vectors, per_token=True)
+        earlier = losses.drop_nulls("case")["kl"].to_numpy().reshape(len(PROMPTS), -1)
+        ours = np.column_stack([earlier, swept["kl"]])
+        assert_as_close_as_transformers(ours, divergences(in_half), divergences(in_float32))
 
     def test_a_steered_generation_is_as_close_to_float32_as_transformers_own(self, served):
         """Rounding may decide between two likely tokens, so the references follow the tokens that we chose."""

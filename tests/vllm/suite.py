@@ -7,27 +7,25 @@ import steerline as sl
 from conformance.cases import CaseConformance
 from conformance.generation import GATED, GenerationConformance, assert_greedy, generate, together
 from conformance.scores import CHOICES, TEXTS, Conformance
+from conformance.sites import SITES, SiteConformance
 from support.random_saes import random_sae
 from support.reference import assert_scores_equal
 
 
-class Suite(Conformance, CaseConformance, GenerationConformance):
+class Suite(Conformance, CaseConformance, GenerationConformance, SiteConformance):
     def test_what_vllm_cannot_do_is_refused_by_name(self, served):
         client = served.client
         sae = random_sae("resid_post", 1, 64)
         feature = sl.Monitor(sae=sae, feature=1)
         gated = sl.Steer(["a", "b"], [1], op="project_out", when={"vector": "a", "above": 0})
         for call, cause in [
-            (lambda: client.capture(TEXTS, site="k"), "has no site 'k'; its sites are resid_post"),
+            (lambda: client.capture(TEXTS, site="k"), f"has no site 'k'; its sites are {', '.join(SITES)}"),
             (lambda: client.attention(TEXTS), "does not support 'attention'"),
-            (lambda: client.capture(TEXTS, site="heads"), "has no site 'heads'; its sites are resid_post"),
-            (lambda: client.capture(TEXTS, lens=3), "does not support 'lens'"),
             (lambda: client.train(TEXTS), "does not support 'gradients'"),
-            (lambda: client.lens(served.vectors), "does not support 'lens'"),
             (lambda: client.capture(TEXTS, encode=sae), "does not support 'features'"),
             (lambda: list(client.generate(TEXTS[0], monitors=[feature])), "does not support 'features'"),
             (lambda: client.loss(TEXTS, sae=sae, features=[1], alphas=[0], op="clamp"), "cannot clamp an SAE"),
-            (lambda: client.patch(TEXTS, TEXTS, CHOICES[0]), "does not support 'patch'"),
+            (lambda: client.patch(TEXTS, TEXTS, CHOICES[0], method="gradient"), "does not support 'gradients'"),
             (lambda: client.loss(TEXTS, steers=[sl.Steer(sae=sae, feature=1, op="clamp")]), "cannot clamp an SAE"),
             (lambda: client.loss(TEXTS, steers=[gated], vectors=served.vectors), "cannot project out a subspace under"),
         ]:

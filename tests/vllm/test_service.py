@@ -32,7 +32,7 @@ def test_tune_works_with_means_alone():
         tuned = client.tune(trait, **options)
     assert tuned.works, tuned.reason
     assert set(tuned.trials["method"]) == {"means"}
-    assert tuned.held_out.filter(case="steered")["kl"].item() is None  # which this engine does not give
+    assert tuned.held_out.filter(case="steered")["kl"].item() > 0
 
 
 def test_the_page_has_a_chat_and_effects_and_says_what_it_lacks(tiny_model, tmp_path):

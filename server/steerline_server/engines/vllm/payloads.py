@@ -12,41 +12,52 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from steerline_server.engines.edits.arithmetic import effect_tables
-from steerline_server.engines.edits.edit import Case
+from steerline_data.sites import Site
 from steerline_server.engines.torch.copies import upload
 from steerline_server.engines.vllm.options import KEY
 
 if TYPE_CHECKING:
     from vllm import SamplingParams
 
-ReportKind = Literal["states", "monitors", "gates", "scores"]
+# A request may have a capture of each kind: the states that its caller wants, and the last block's, for a KL.
+CaptureKind = Literal["states", "final"]
+ReportKind = Literal["states", "final", "monitors", "gates", "scores"]
 # The positions that mean the same wherever the prompt ends. Others may not, if only by leaving the answer alone.
 _WITHOUT_AN_END = ("all", "0,all")
 
 
 @dataclass(frozen=True)
 class PackedEdit:
-    layer: int
+    site: Site  # with at most one head
+    turn: int  # among the request's edits at its site. In each turn, one of the whole site acts before those of heads.
     positions: str
     skip_sink: bool
     key: bytes  # a hash of the next two, which are one row of each of `effect_tables`
-    directions: bytes  # [2, hidden]
+    directions: bytes  # [2, the width of the site, or of its head]
     terms: bytes  # [TERMS]
 
 
 @dataclass(frozen=True)
-class PackedCapture:
-    layers: list[int]
+class PackedPatch:
+    """States that take the place of the request's own, after its edits at that site."""
+
+    site: Site  # with at most one head
     positions: list[int]  # ascending
-    pooled: bool
-    directions: bytes | None  # [layers, vectors, hidden]
+    states: bytes  # [positions, the width of the site, or of its head]
+
+
+@dataclass(frozen=True)
+class PackedCapture:
+    sites: list[Site]  # of one component, and with the same heads
+    positions: list[int]  # ascending
+    pooled: bool = False
+    directions: bytes | None = None  # [sites, vectors, width]
 
 
 @dataclass(frozen=True)
 class PackedMonitor:
-    layer: int
-    direction: bytes  # [hidden]
+    site: Site  # without heads
+    direction: bytes  # [width]
 
 
 @dataclass(frozen=True)
@@ -55,8 +66,9 @@ class Instructions:
 
     context: int  # the length of what `positions` call the prompt; the start of a choice may follow it
     edits: list[PackedEdit]
+    patches: list[PackedPatch] = field(default_factory=list)
     ticket: int = 0  # names the request in the workers' reports; with 0, nothing is read
-    capture: PackedCapture | None = None
+    captures: dict[CaptureKind, PackedCapture] = field(default_factory=dict)
     scored: list[int] = field(default_factory=list)  # tokens whose logprobs are wanted after the request's last one
     monitors: list[PackedMonitor] = field(default_factory=list)  # read for each new token
     gated: list[int] = field(default_factory=list)  # indices of the edits of which each new token says if they acted
@@ -70,23 +82,25 @@ class Instructions:
         packed = (sampling_params.extra_args or {}).get(KEY)
         return None if packed is None else msgspec.msgpack.decode(packed, type=cls)
 
-    def salt(self) -> str:
-        """Returns a hash of everything about the steering that decides a cached key or value."""
+    def salt(self) -> str | None:
+        """Returns a hash of all that the steering does to a cached key or value, or None if there is no steering."""
+        if not self.edits and not self.patches:
+            return None
         depends_on_the_end = any(edit.positions not in _WITHOUT_AN_END for edit in self.edits)
         context = self.context if depends_on_the_end else None
-        steering = [(edit.layer, edit.positions, edit.skip_sink, edit.key) for edit in self.edits]
-        return hashlib.sha256(repr((context, steering)).encode()).hexdigest()
+        edits = [(edit.site, edit.positions, edit.skip_sink, edit.key) for edit in self.edits]
+        return hashlib.sha256(msgspec.msgpack.encode((context, edits, self.patches))).hexdigest()
 
 
 @dataclass(frozen=True)
 class WorkerReport:
     """What one worker read for one request in one step. Under pipeline parallelism each has only some columns.
 
-    kind      `start` and `count` are in   `columns` are           `data` is
-    states    the capture's positions      indices of its layers   [count (or 1, their sum), columns, hidden or vectors]
-    monitors  the generated tokens         indices of monitors     [columns]
-    gates     the generated tokens         indices of edits        [columns], 1 where the edit acted
-    scores    nothing: they are 0 and 1    the top token alone     [scored tokens]
+    kind           `start` and `count` are in  `columns` are          `data` is
+    states, final  the capture's positions     indices of its sites   [count (or 1, their sum), columns, width]
+    monitors       the generated tokens        indices of monitors    [columns]
+    gates          the generated tokens        indices of edits       [columns], 1 where the edit acted
+    scores         nothing: they are 0 and 1   the top token alone    [scored tokens]
     """
 
     ticket: int
@@ -97,22 +111,50 @@ class WorkerReport:
     data: bytes
 
 
-def pack_edits(case: Case, hidden: int) -> list[PackedEdit]:
-    tables = effect_tables(case, hidden, torch.device("cpu"))
-    edits = []
-    for edit, directions_row, terms_row in zip(case, tables.directions.numpy(), tables.terms.numpy(), strict=True):
-        directions = directions_row.tobytes()
-        terms = terms_row.tobytes()
-        key = hashlib.sha256(directions + terms).digest()
-        edits.append(PackedEdit(edit.site.layer, edit.positions.text, edit.positions.skip_sink, key, directions, terms))
-    return edits
+@dataclass(frozen=True)
+class ModelParts:
+    """What the workers' trials have found in the model."""
+
+    site_widths: list[tuple[Site, int]]  # of the sites that are switched on, on any worker
+    module_outputs: bool  # as in `ModelInfo`
+    has_head: bool  # whether this worker can take any state of the stream to logits
+
+
+@dataclass(frozen=True)
+class HeadQuestions:
+    """Asks the model's head for logprobs and KLs. The lists are the arrays of `Questions`."""
+
+    states: bytes  # [states, hidden]
+    state: list[int]
+    token: list[int]
+    baseline: list[int]
+    top: int
+
+
+@dataclass(frozen=True)
+class HeadAnswers:
+    """The arrays of `Answers`."""
+
+    logprob: bytes
+    kl: bytes
+    top_ids: list[list[int]]
+    top_logprobs: bytes
+
+
+@dataclass(frozen=True)
+class HeadLens:
+    """Asks the model's head for each row's top tokens, which come back as [rows, 2 * count]: scores, and then ids."""
+
+    rows: bytes  # [rows, hidden]
+    are_directions: bool  # and not states
+    count: int
 
 
 def floats(data: bytes) -> NDArray[np.float32]:
     return np.frombuffer(data, np.float32)
 
 
-def on_device(rows: list[bytes], device: torch.device) -> torch.Tensor:
-    """Returns a tensor [rows, floats in each] of packed arrays that have one size."""
-    joined = bytearray().join(rows)  # and not bytes, since torch wants an array that can be written
-    return upload(np.frombuffer(joined, np.float32).reshape(len(rows), -1), device)
+def on_device(data: bytes, width: int, device: torch.device) -> torch.Tensor:
+    """Returns a packed array as a tensor [rows, width]."""
+    writable = floats(data).copy()  # as torch wants it
+    return upload(writable.reshape(-1, width), device)

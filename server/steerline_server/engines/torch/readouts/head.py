@@ -15,7 +15,7 @@ _TIMES_AS_MANY_ON_A_GPU = 4  # with fewer rows, it spends its time on launches a
 _WEIGHTS_AT_ONCE = 1 << 22
 
 
-class Head(Protocol):
+class VocabularyHead(Protocol):
     """The final norm, the unembedding, and any cap or scale after it."""
 
     device: torch.device
@@ -25,6 +25,10 @@ class Head(Protocol):
     def logits(self, h: torch.Tensor) -> torch.Tensor:
         """Returns [rows, logit_count]. Unless the head is quantised, they are not rounded to the model's dtype."""
         ...
+
+
+class Head(VocabularyHead, Protocol):
+    """A head that can also leave most of the vocabulary out."""
 
     def logits_of(self, h: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
         """Returns the logits of some tokens alone, [rows, tokens]."""
@@ -79,7 +83,7 @@ def _token_runs(head: torch.nn.Linear) -> list[slice]:
     return [slice(start, start + step) for start in range(0, head.out_features, step)]
 
 
-def rows_at_once(head: Head) -> int:
+def rows_at_once(head: VocabularyHead) -> int:
     """Says how many rows' logits may be in memory together."""
     if head.device.type == "cuda":
         return _TIMES_AS_MANY_ON_A_GPU * _LOGITS_AT_ONCE // head.logit_count

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from steerline_server.engines.planner.indices import Places, Tokens
 from steerline_server.engines.torch.copies import upload
-from steerline_server.engines.torch.readouts.head import Head, rows_at_once
+from steerline_server.engines.torch.readouts.head import VocabularyHead, rows_at_once
 
 NO_KL = -1  # in place of a baseline
 
@@ -37,7 +37,7 @@ class Answers(NamedTuple):
     top_logprobs: NDArray[np.float32]  # [questions, top]
 
 
-def answer_over_vocabulary(head: Head, final_states: torch.Tensor, questions: Questions, top: int) -> Answers:
+def answer_over_vocabulary(head: VocabularyHead, final_states: torch.Tensor, questions: Questions, top: int) -> Answers:
     """Answers the questions from whole distributions, each with its `top` likeliest tokens. `top` is 1 or more."""
     return _VocabularyScorer(head, final_states, questions, top).answers()
 
@@ -48,7 +48,7 @@ class _VocabularyScorer:
     Comparisons are sorted by baseline, so that a run of them needs few baselines' logits. Those with none come first.
     """
 
-    def __init__(self, head: Head, final_states: torch.Tensor, questions: Questions, top: int) -> None:
+    def __init__(self, head: VocabularyHead, final_states: torch.Tensor, questions: Questions, top: int) -> None:
         self._head = head
         self._final_states = final_states
         self._tokens = questions.token

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from steerline_server.engines.items import Item
 from steerline_server.engines.planner.indices import Places
 from steerline_server.engines.readouts.own_tokens import OwnTokens, TokenLogprobs
 from steerline_server.engines.torch.readouts.logprobs import NO_KL, Answers, Questions, answer_over_vocabulary
@@ -15,7 +16,9 @@ class OwnTokensReader(Reader[OwnTokens]):
     def __init__(self, wanted: Sequence[Wanted[OwnTokens]], forward: ForwardPass) -> None:
         self._head = forward.head
         self._wanted = wanted
-        self._questions = [_questions(asked, forward.keep_final(asked.rows[:, 0])) for asked in wanted]
+        self._questions = [
+            own_token_questions(asked.item, asked.readout, forward.keep_final(asked.rows[:, 0])) for asked in wanted
+        ]
 
     def results(self, final_states: torch.Tensor) -> list[TokenLogprobs]:
         top = max(1, *(asked.readout.top for asked in self._wanted))  # `greedy` needs the likeliest token
@@ -24,23 +27,23 @@ class OwnTokensReader(Reader[OwnTokens]):
         start = 0
         for asked, questions in zip(self._wanted, self._questions, strict=True):
             stop = start + len(questions.state)
-            results.append(_result(asked, questions, answers, slice(start, stop)))
+            results.append(own_token_result(asked.readout, questions, answers, slice(start, stop)))
             start = stop
         return results
 
 
-def _questions(wanted: Wanted[OwnTokens], states: Places) -> Questions:
+def own_token_questions(item: Item, readout: OwnTokens, states: Places) -> Questions:
     """`states` is [cases, positions]: the final state that predicts each token."""
     cases = len(states)
-    tokens = [wanted.item.tokens[position] for position in wanted.readout.positions]
-    baselines = states[0] if wanted.readout.kl else np.full(len(tokens), NO_KL)
+    tokens = [item.tokens[position] for position in readout.positions]
+    baselines = states[0] if readout.kl else np.full(len(tokens), NO_KL)
     return Questions(states.ravel(), np.tile(tokens, cases), np.tile(baselines, cases))
 
 
-def _result(wanted: Wanted[OwnTokens], questions: Questions, answers: Answers, span: slice) -> TokenLogprobs:
+def own_token_result(readout: OwnTokens, questions: Questions, answers: Answers, span: slice) -> TokenLogprobs:
     """Copies the item's part of the batch's answers, so that the rest need not be kept for it."""
-    readout = wanted.readout
-    shape = (len(wanted.item.cases), len(readout.positions))
+    cases = len(questions.token) // len(readout.positions)
+    shape = (cases, len(readout.positions))
     top_shape = (*shape, readout.top)
     return TokenLogprobs(
         logprobs=answers.logprob[span].reshape(shape).astype(np.float64),

@@ -5,8 +5,11 @@ from collections.abc import AsyncGenerator, Sequence
 from concurrent.futures import wait
 from dataclasses import replace
 
+import msgspec
+from vllm.config import VllmConfig
+
 from steerline_data.errors import SteerlineError
-from steerline_server.engines.base import CacheInfo, Following, Pause, SelfDrivenEngine, nothing_follows
+from steerline_server.engines.base import CacheInfo, Following, ModelInfo, Pause, SelfDrivenEngine, nothing_follows
 from steerline_server.engines.checkpoint import Checkpoint
 from steerline_server.engines.costs import UnsharedCosts
 from steerline_server.engines.generation import Generation, SampledToken
@@ -16,7 +19,9 @@ from steerline_server.engines.vllm.client.engine_client import EngineClient
 from steerline_server.engines.vllm.client.generating import run_generation
 from steerline_server.engines.vllm.client.scoring import run_items
 from steerline_server.engines.vllm.client.start import engine_config, merged
-from steerline_server.engines.vllm.options import model_info
+from steerline_server.engines.vllm.options import PluginOptions, model_info, with_sites
+from steerline_server.engines.vllm.packing import CasePacker
+from steerline_server.engines.vllm.payloads import ModelParts
 from steerline_server.limits import OverLimit
 
 _PAUSE_SECONDS = 0.02
@@ -34,7 +39,8 @@ class VllmEngine(SelfDrivenEngine):
         except SteerlineError:
             self._client.close()
             raise
-        self.info = replace(model_info(config), model=checkpoint.name, revision=checkpoint.revision)
+        self.info = replace(self._found_by_workers(config), model=checkpoint.name, revision=checkpoint.revision)
+        self._packer = CasePacker(self.info, PluginOptions.of(config))
         if self.info.device == "cpu":
             self.batch_tokens = _CPU_BATCH_TOKENS
         else:
@@ -44,11 +50,21 @@ class VllmEngine(SelfDrivenEngine):
         self.default_prompt_tokens = self.info.max_tokens
         self.longest_generation = self.info.max_tokens
 
+    def _found_by_workers(self, config: VllmConfig) -> ModelInfo:
+        replies = self._client.submit(self._client.ask_workers("steerline_parts")).result()
+        all_parts = [msgspec.msgpack.decode(reply, type=ModelParts) for reply in replies]
+        info = with_sites(model_info(config), dict(all_parts[0].site_widths))
+        info = replace(info, module_outputs=all(parts.module_outputs for parts in all_parts))
+        if any(parts.has_head for parts in all_parts):
+            return replace(info, readouts=(*info.readouts, "kl", "lens"))
+        no_lens = f"on vLLM, {info.model} has no lens: no one norm leads from its last layer to its head"
+        return replace(info, refusals={"lens": no_lens})
+
     def cache_info(self) -> CacheInfo:
         return CacheInfo()
 
     def run(self, items: Sequence[Item], pause: Pause, following: Following = nothing_follows) -> BatchOutput:
-        future = self._client.submit(run_items(self._client, items, self.info.hidden))
+        future = self._client.submit(run_items(self._client, items, self._packer, self.info))
         try:
             while not wait([future], _PAUSE_SECONDS).done:
                 pause()
@@ -68,7 +84,7 @@ class VllmEngine(SelfDrivenEngine):
             if tokens.qsize() > backlog:  # vLLM cannot pause one request
                 future.cancel()
 
-        future = self._client.submit(run_generation(self._client, generation, self.info.hidden, emit))
+        future = self._client.submit(run_generation(self._client, generation, self._packer, emit))
         future.add_done_callback(lambda _: emit(None))
         try:
             while token := await tokens.get():

@@ -54,18 +54,18 @@ class EngineClient:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     @asynccontextmanager
-    async def tickets(self, count: int) -> AsyncIterator[dict[int, list[WorkerReport]]]:
-        """Yields new tickets, each with a list to which `fetch` adds. Their requests must end inside the block."""
-        inboxes: dict[int, list[WorkerReport]] = {next(self._ticket_numbers): [] for _ in range(count)}
-        self._inboxes |= inboxes
+    async def tickets(self, inboxes: Sequence[list[WorkerReport]]) -> AsyncIterator[list[int]]:
+        """Yields a new ticket for each list, to which `fetch` adds. Their requests must end inside the block."""
+        tickets = [next(self._ticket_numbers) for _ in inboxes]
+        self._inboxes.update(zip(tickets, inboxes, strict=True))
         try:
-            yield inboxes
+            yield tickets
         except BaseException:
             if not self._llm.errored:
                 await self.fetch()  # or the workers would keep what they read for the aborted requests
             raise
         finally:
-            for ticket in inboxes:
+            for ticket in tickets:
                 del self._inboxes[ticket]
 
     def request(
@@ -87,10 +87,15 @@ class EngineClient:
             self._next_fetch = asyncio.create_task(self._fetch())
         await asyncio.shield(self._next_fetch)
 
+    async def ask_workers(self, method: str, *packed: bytes) -> list[bytes]:
+        """Calls a method of `WorkerMixin` on every worker, between two steps. Returns the replies that are not None."""
+        replies = await self._llm.collective_rpc(method, args=packed)
+        return [reply for reply in replies if reply is not None]
+
     async def _fetch(self) -> None:
         async with self._fetching:
             self._next_fetch = None
-            for packed in await self._llm.collective_rpc("take_steerline_reports"):
+            for packed in await self.ask_workers("take_steerline_reports"):
                 for report in msgspec.msgpack.decode(packed, type=list[WorkerReport]):
                     if report.ticket in self._inboxes:  # otherwise its caller has gone
                         self._inboxes[report.ticket].append(report)

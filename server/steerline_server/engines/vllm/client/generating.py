@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import aclosing
+from dataclasses import replace
 
 from vllm.logprobs import Logprob
 from vllm.sampling_params import RequestOutputKind
@@ -11,30 +12,24 @@ from vllm.sampling_params import RequestOutputKind
 from steerline_server.engines.edits.coverage import cover
 from steerline_server.engines.generation import Generation, MonitorDirection, Monitored, SampledToken
 from steerline_server.engines.vllm.client.engine_client import EngineClient
-from steerline_server.engines.vllm.payloads import (
-    Instructions,
-    PackedMonitor,
-    ReportKind,
-    WorkerReport,
-    floats,
-    pack_edits,
-)
+from steerline_server.engines.vllm.packing import CasePacker
+from steerline_server.engines.vllm.payloads import PackedMonitor, ReportKind, WorkerReport, floats
 
 
 async def run_generation(
-    client: EngineClient, generation: Generation, hidden: int, emit: Callable[[SampledToken], None]
+    client: EngineClient, generation: Generation, packer: CasePacker, emit: Callable[[SampledToken], None]
 ) -> None:
     """Runs the generation to its end, and calls `emit` with each token."""
     sample = generation.sample
     monitors = [_packed(monitor) for monitor in sample.monitors]
     gated = [index for index, edit in enumerate(generation.case) if edit.gate]
-    edits = pack_edits(generation.case, hidden)
-    async with client.tickets(1) as inboxes:
-        [(ticket, inbox)] = inboxes.items()
+    steering = packer.instructions(generation.case, len(generation.prompt))
+    inbox: list[WorkerReport] = []
+    async with client.tickets([inbox]) as [ticket]:
         tokens = _TokenAssembler(generation, gated, inbox)
         stream = client.request(
             generation.prompt,
-            Instructions(len(generation.prompt), edits, ticket, monitors=monitors, gated=gated),
+            replace(steering, ticket=ticket, monitors=monitors, gated=gated),
             max_tokens=generation.max_tokens,
             stop_token_ids=list(generation.stop_tokens),
             temperature=sample.temperature,
@@ -61,7 +56,7 @@ async def run_generation(
 
 def _packed(monitor: Monitored) -> PackedMonitor:
     assert isinstance(monitor, MonitorDirection)  # this engine lacks the readout "features"
-    return PackedMonitor(monitor.site.layer, monitor.direction.tobytes())
+    return PackedMonitor(monitor.site, monitor.direction.tobytes())
 
 
 class _TokenAssembler:

@@ -72,8 +72,6 @@ def _check_modes(config: VllmConfig) -> None:
 
 
 def _code_hash() -> str:
-    """Returns a hash of the source files that torch.compile traces."""
-    plugin = Path(__file__).parent
-    engines = plugin.parent.parent
-    traced = [plugin / "hooks.py", engines / "edits" / "arithmetic.py"]
+    """Returns a hash of the source files that decide our part of a compiled graph."""
+    traced = [Path(__file__).with_name(name) for name in ("attaching.py", "layers.py", "trial.py")]
     return hashlib.sha256(b"".join(path.read_bytes() for path in traced)).hexdigest()

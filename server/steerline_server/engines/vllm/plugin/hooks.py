@@ -1,111 +1,145 @@
-"""The code that runs after each decoder layer, inside vLLM's compiled graph.
+"""What happens to the states at one site: its edits in turn, then any patch, and then what is to be read is kept."""
 
-It reads and writes only tensors that were allocated once, so that a graph traced at start-up serves every batch.
-"""
-
-from types import MethodType
-from typing import Any
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
-from vllm.model_executor.models.utils import PPMissingLayer
+from vllm.distributed import get_tp_group
 
-from steerline_data.errors import SteerlineError
+from steerline_data.sites import Site
 from steerline_server.engines.edits.arithmetic import rounded, steer
+from steerline_server.engines.vllm.plugin.attaching import Hook
+from steerline_server.engines.vllm.plugin.effect_table import EffectTable
+from steerline_server.engines.vllm.plugin.kept_states import KeptStates
+from steerline_server.engines.vllm.plugin.step_table import SiteWork, StepTable
 
-# vLLM's own layers return (hidden, residual), but only for some is the stream their sum: for Granite, it is `hidden`.
-_SUMMED = {f"{name}DecoderLayer" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma2", "Gemma3")}
+
+@dataclass(frozen=True)
+class Tables:
+    """What all of a worker's hooks share."""
+
+    step: StepTable
+    effects: EffectTable
+    kept: KeptStates | None  # only for our own server
 
 
-class LayerHook:
-    """Steers one layer's output, and keeps the states that are to be read. `effects` and `kept_at` say how."""
+class SiteHook(Hook):
+    """A step that a CUDA graph may replay runs every turn on every token. Any other runs only what it needs."""
 
-    def __init__(
-        self,
-        effects: torch.Tensor,
-        directions: torch.Tensor,
-        terms: torch.Tensor,
-        kept_at: torch.Tensor,
-        states: torch.Tensor,
+    def __init__(self, site: Site, width: int, in_halves: bool, multiplier: float, tables: Tables) -> None:
+        super().__init__(width, in_halves)
+        self._site = site
+        self._multiplier = multiplier  # the site's states are so many times what its module returns
+        self._tables = tables
+        self._group = get_tp_group()
+        self._is_dealt_out = site.component == "heads" and self._group.world_size > 1
+
+    def is_idle(self) -> bool:
+        step = self._tables.step
+        return not step.graph_tokens and not step.has_work(self._site)
+
+    def run(self, states: torch.Tensor, residual: torch.Tensor | None) -> None:
+        step = self._tables.step
+        if len(states) <= step.graph_tokens:
+            self._edit_with(_fused_edit(), states, residual, step.of_all_rows(self._site, len(states)))
+        elif states.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(f"vLLM records a CUDA graph of {len(states)} tokens, which Steerline would not steer")
+        elif step.has_work(self._site):
+            self._edit_busy_rows(states, residual)
+
+    def _edit_busy_rows(self, states: torch.Tensor, residual: torch.Tensor | None) -> None:
+        rows, work = self._tables.step.of_busy_rows(self._site)
+        if len(rows) == len(states):
+            self._edit_with(edit, states, residual, work)
+            return
+        busy_states = states.index_select(0, rows)
+        busy_residual = None if residual is None else residual.index_select(0, rows)
+        self._edit_with(edit, busy_states, busy_residual, work)
+        states.index_copy_(0, rows, busy_states)
+        if residual is not None and busy_residual is not None:
+            residual.index_copy_(0, rows, busy_residual)
+
+    def _edit_with(
+        self, apply: Callable[..., None], states: torch.Tensor, residual: torch.Tensor | None, work: SiteWork
     ) -> None:
-        max_steers = effects.shape[1]
-        self.effects = effects  # [tokens, max_steers]: the rows of the table that act on each token, in order
-        # The table of effects, as `effect_tables` lays it out. Its row 0 changes nothing.
-        self.directions = directions  # [1 + max_effects, 2, hidden]
-        self.terms = terms  # [1 + max_effects, TERMS]
-        self.kept_at = kept_at  # [tokens]: each token's row of `states` and `acted`; row 0 takes those nobody reads
-        self.states = states  # [1 + max_read_tokens, hidden], after steering
-        self.acted = effects.new_zeros(len(states), max_steers, dtype=torch.bool)  # whether each effect's gate was open
-        # Only in eager mode do these two change from step to step.
-        self.steer_count = max_steers  # the columns of `effects` that are in use
-        self.keeps_states = len(states) > 1
-
-    def apply(self, stream: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns the stream [tokens, hidden] after steering, and whether each token's state changed [tokens, 1]."""
-        tokens = stream.shape[0]
-        states = stream
-        acted_columns = []
-        for column in range(self.steer_count):
-            effects = self.effects[:tokens, column]
-            states, gate_is_open = steer(states, self.directions[effects], self.terms[effects])
-            acted_columns.append(gate_is_open)
-        if self.steer_count:
-            states = rounded(states.float(), stream.dtype)
-        idle_column = torch.zeros(tokens, dtype=torch.bool, device=states.device)
-        acted_columns += [idle_column] * (self.effects.shape[1] - self.steer_count)
-        acted = torch.stack(acted_columns, dim=1)  # [tokens, max_steers]
-        if self.keeps_states:
-            kept_at = self.kept_at[:tokens]
-            self.states.index_put_((kept_at,), states)
-            self.acted.index_put_((kept_at,), acted)
-        return states, acted.any(dim=1, keepdim=True)
+        effects = self._tables.effects
+        if not self._is_dealt_out:
+            apply(states, residual, work, self._multiplier, effects, self._tables.kept)
+            return
+        # A norm or a projection takes all the heads. So each worker edits them all, and keeps its own.
+        all_heads = self._group.all_gather(states.contiguous(), dim=-1)
+        apply(all_heads, None, work, self._multiplier, effects, self._tables.kept)
+        first = self._group.rank_in_group * self.width
+        states.copy_(all_heads[:, first : first + self.width])
 
 
-def decoder_layers(model: torch.nn.Module, count: int) -> dict[int, torch.nn.Module]:
-    """Returns the text model's layers that this worker holds, by their numbers among all `count`."""
-    on_transformers = model.__module__.startswith("vllm.model_executor.models.transformers")
-    text_model: Any = model  # torch types no attribute of a module
-    if on_transformers:
-        text_model = text_model.model.get_decoder()
-    for stack in text_model.modules():
-        if isinstance(stack, torch.nn.ModuleList) and len(stack) == count:
-            layers = {index: layer for index, layer in enumerate(stack) if not isinstance(layer, PPMissingLayer)}
-            if on_transformers or all(type(layer).__name__ in _SUMMED for layer in layers.values()):
-                return layers
-    raise SteerlineError(
-        f"Steerline does not know where vLLM's {type(model).__name__} keeps its residual stream; "
-        "run it on transformers' code, with --model-impl transformers"
-    )
+def edit(
+    states: torch.Tensor,
+    residual: torch.Tensor | None,
+    work: SiteWork,
+    multiplier: float,
+    table: EffectTable,
+    kept: KeptStates | None,
+) -> None:
+    """Changes the states [tokens, width] in place. It branches on shapes alone, never on what a tensor holds."""
+    stream = states if residual is None else states + residual
+    edited = stream.float()
+    if multiplier != 1:
+        edited = edited * multiplier
 
+    tokens, turns, _ = work.effects.shape
+    changed = torch.zeros(tokens, 1, dtype=torch.bool, device=states.device)
+    acted_by_turn = []
+    for turn in range(turns):
+        edited, acted = _take_turn(edited, work.effects[:, turn], table)
+        changed = changed | acted.any(dim=1, keepdim=True)
+        acted_by_turn.append(acted)
 
-def attach(layer: Any, hook: LayerHook) -> None:
-    """Replaces the layer's forward pass with one that runs the hook after it."""
-    if "forward" in vars(layer):
-        raise SteerlineError(f"something else has replaced the forward pass of {type(layer).__name__}; switch it off")
-    is_vllms_own = type(layer).__module__.startswith("vllm.")
-    forward = _forward_in_halves if is_vllms_own else _forward_whole
-    # Not a forward hook: a cached graph would look that up by a number that differs between runs.
-    layer.steerline = hook
-    layer.forward = MethodType(forward, layer)
+    if kept is not None and work.kept_at is not None:
+        edited, is_patched = _patched(edited, work, kept)
+        changed = changed | is_patched
+        kept.states[work.kept_at, : edited.shape[1]] = rounded(edited, kept.states.dtype)
+        if turns:
+            all_acted = torch.cat(acted_by_turn, dim=1)
+            kept.acted[work.kept_at, : all_acted.shape[1]] = all_acted
 
-
-def _forward_in_halves(layer: Any, *args: object, **named: object) -> tuple[torch.Tensor, torch.Tensor]:
-    """Runs one of vLLM's own layers, which returns two tensors [tokens, hidden] whose sum is the stream."""
-    hidden, residual = type(layer).forward(layer, *args, **named)
-    hook: LayerHook = layer.steerline
-    if not (hook.steer_count or hook.keeps_states):
-        return hidden, residual
-    stream, changed = hook.apply(hidden + residual)
+    if multiplier != 1:
+        edited = edited / multiplier
     # Other rows keep both halves, and so the very rounding that they have without us.
-    return torch.where(changed, 0, hidden), torch.where(changed, stream, residual)
+    states.copy_(torch.where(changed, rounded(edited, states.dtype), states))
+    if residual is not None:
+        residual.masked_fill_(changed, 0)
 
 
-def _forward_whole(layer: Any, *args: object, **named: object) -> torch.Tensor:
-    """Runs one of transformers' layers, which returns the stream [1, tokens, hidden]."""
-    stream = type(layer).forward(layer, *args, **named)
-    hook: LayerHook = layer.steerline
-    if not isinstance(stream, torch.Tensor) or stream.ndim != 3 or stream.shape[2] != hook.directions.shape[-1]:
-        raise SteerlineError(f"{type(layer).__name__} does not return one residual stream")
-    if not (hook.steer_count or hook.keeps_states):
-        return stream
-    steered, _ = hook.apply(stream[0])
-    return steered[None]
+@functools.cache
+def _fused_edit() -> Callable[..., None]:
+    """Returns `edit` as a few kernels, in place of a hundred. They are compiled once, for all layers and lengths."""
+    return torch.compile(edit, dynamic=True)
+
+
+def _take_turn(states: torch.Tensor, effects: torch.Tensor, table: EffectTable) -> tuple[torch.Tensor, torch.Tensor]:
+    """Applies one turn's effects [tokens, 1 + heads]. Returns the states, and whether each effect's gate was open."""
+    tokens, width = states.shape
+    states, whole_acted = _steered(states, effects[:, 0], table)
+    heads = effects.shape[1] - 1
+    if not heads:
+        return states, whole_acted[:, None]
+    by_head, heads_acted = _steered(states.reshape(tokens * heads, width // heads), effects[:, 1:].flatten(), table)
+    acted = torch.cat([whole_acted[:, None], heads_acted.view(tokens, heads)], dim=1)
+    return by_head.view(tokens, width), acted
+
+
+def _steered(states: torch.Tensor, effects: torch.Tensor, table: EffectTable) -> tuple[torch.Tensor, torch.Tensor]:
+    directions = table.directions[:, :, : states.shape[1]].index_select(0, effects)
+    return steer(states, directions, table.terms.index_select(0, effects))
+
+
+def _patched(states: torch.Tensor, work: SiteWork, kept: KeptStates) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the states with any patches in them, and whether each token has one [tokens, 1]."""
+    tokens, width = states.shape
+    parts = max(work.effects.shape[2] - 1, 1)  # the heads, or else the whole
+    is_patched = kept.is_patched[work.kept_at, :parts]
+    patches = kept.states[work.kept_at, :width].float()
+    by_part = torch.where(is_patched[..., None], patches.view(tokens, parts, -1), states.reshape(tokens, parts, -1))
+    return by_part.view(tokens, width), is_patched.any(dim=1, keepdim=True)

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from vllm.distributed import get_pp_group
 
-from steerline_server.engines.vllm.plugin.steering import StepBatch
+from steerline_server.engines.vllm.plugin.step_table import StepBatch
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
@@ -29,6 +30,13 @@ def on_batch(runner: "GPUModelRunner", callback: Callable[[StepBatch], None]) ->
     runner._prepare_inputs = _prepare_inputs
     if runner.device.type == "cpu":
         _mend_on_cpu(runner)
+
+
+def dummy_pass(runner: "GPUModelRunner", tokens: int) -> torch.Tensor | None:
+    """Is a `DummyPass`."""
+    states: torch.Tensor | None
+    states, _ = runner._dummy_run(tokens, is_profile=True, skip_eplb=True)
+    return states
 
 
 def _mend_on_cpu(runner: "GPUModelRunner") -> None:

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 
-from steerline_server.engines.vllm.plugin.steering import StepBatch
+from steerline_server.engines.vllm.plugin.step_table import StepBatch
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -23,3 +24,10 @@ def on_batch(runner: "GPUModelRunner", callback: Callable[[StepBatch], None]) ->
         return batch
 
     runner.prepare_inputs = prepare_inputs
+
+
+def dummy_pass(runner: "GPUModelRunner", tokens: int) -> torch.Tensor | None:
+    """Is a `DummyPass`."""
+    states: torch.Tensor | None
+    states, _ = runner._dummy_run(tokens, skip_attn=True, is_profile=True, skip_eplb=True)
+    return states

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import threading
+from collections import Counter
 from typing import TYPE_CHECKING
 
 from steerline_server.engines.vllm.options import PluginOptions
@@ -29,6 +30,7 @@ class SchedulerMixin(Base):  # type: ignore[misc]
         options = PluginOptions.of(self.vllm_config)
         self._max_effects = options.max_effects
         self._max_read_tokens = options.max_read_tokens
+        self._may_shorten_steps = options.reads and self.vllm_config.scheduler_config.enable_chunked_prefill
         self._usual_requests = self.max_num_active_reqs
         self._usual_tokens = self.max_num_scheduled_tokens
         self._most_effects = 0  # of any one request since the engine was last idle
@@ -38,7 +40,8 @@ class SchedulerMixin(Base):  # type: ignore[misc]
     def add_request(self, request: "Request") -> None:
         instructions = Instructions.of(request.sampling_params)
         request.effect_keys = {edit.key for edit in instructions.edits} if instructions else set()
-        request.extra_reads = _extra_reads(instructions) if instructions else 0
+        request.kept_at_a_layer = _sites_kept_at_a_layer(instructions) if instructions else 0
+        request.kept_tokens = _tokens_kept(instructions) if instructions else 0
         if not self.requests:
             self._most_effects = 0
         self._most_effects = max(self._most_effects, len(request.effect_keys))
@@ -46,7 +49,7 @@ class SchedulerMixin(Base):  # type: ignore[misc]
 
     def schedule(self, *args: object, **named: object) -> "SchedulerOutput":
         self.max_num_active_reqs = self._requests_whose_effects_fit()
-        if 0 < self._max_read_tokens < self._usual_tokens:
+        if self._may_shorten_steps:
             self.max_num_scheduled_tokens = self._tokens_whose_states_fit()
         return super().schedule(*args, **named)
 
@@ -59,19 +62,34 @@ class SchedulerMixin(Base):  # type: ignore[misc]
         return min(self._usual_requests, len(self.running) + may_start)
 
     def _tokens_whose_states_fit(self) -> int:
-        """Returns how many tokens the step may have: as many as usual, unless it could read too many of them."""
-        most_reads = self._usual_requests + sum(request.extra_reads for request in self.requests.values())
-        return self._usual_tokens if most_reads <= self._max_read_tokens else self._max_read_tokens
+        """Returns how many tokens the step may have: as many as usual, unless it could keep too many states."""
+        most_states = self._usual_requests  # at one layer. It starts with one for each request that may run.
+        most_of_a_token = 1
+        for request in self.requests.values():
+            most_states += max(request.kept_tokens * request.kept_at_a_layer - 1, 0)
+            most_of_a_token = max(most_of_a_token, request.kept_at_a_layer)
+        if most_states <= self._max_read_tokens:
+            return self._usual_tokens
+        return min(self._usual_tokens, max(self._max_read_tokens // most_of_a_token, 1))
 
 
-def _extra_reads(instructions: Instructions) -> int:
-    """Returns how many tokens a request may read in one step, beyond the one that every request is allowed."""
-    if not instructions.capture:
-        return 0
-    reads = len(instructions.capture.positions)
-    if instructions.monitors or instructions.gated:
-        reads += 1
-    return reads - 1
+def _tokens_kept(instructions: Instructions) -> int:
+    """Returns how many of a request's tokens may be read or patched in one step."""
+    positions = {position for patch in instructions.patches for position in patch.positions}
+    for capture in instructions.captures.values():
+        positions.update(capture.positions)
+    is_watched = bool(instructions.monitors or instructions.gated)
+    return len(positions) + int(is_watched)
+
+
+def _sites_kept_at_a_layer(instructions: Instructions) -> int:
+    """Returns the most sites of any one layer at which the request is read or patched."""
+    sites = [site for capture in instructions.captures.values() for site in capture.sites]
+    sites += [patch.site for patch in instructions.patches]
+    sites += [monitor.site for monitor in instructions.monitors]
+    sites += [instructions.edits[index].site for index in instructions.gated]
+    distinct = {site.whole for site in sites}
+    return max(Counter(site.layer for site in distinct).values(), default=0)
 
 
 def _end_with_parent() -> None:

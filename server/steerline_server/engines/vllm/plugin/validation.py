@@ -19,9 +19,8 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.input_processor import InputProcessor
 
 from steerline_data.errors import SteerlineError
-from steerline_server.engines.edits.from_steers import check_positions
 from steerline_server.engines.vllm.options import KEY, PluginOptions, is_on, model_info
-from steerline_server.engines.vllm.payloads import Instructions, pack_edits
+from steerline_server.engines.vllm.payloads import Instructions
 from steerline_server.engines.vllm.plugin.spec import SpecReader
 
 _HttpBody: TypeAlias = CompletionRequest | ChatCompletionRequest | TranscriptionRequest | TranslationRequest
@@ -73,8 +72,7 @@ def _admit(
                 raise SteerlineError("a prompt that arrives as a stream cannot be steered")
         instructions = _instructions(processor.steerline, params.extra_args[KEY], length, params)
         params.extra_args = params.extra_args | {KEY: instructions.pack()}  # the dict may be the caller's own
-        if instructions.edits:
-            steering_salt = instructions.salt()
+        steering_salt = instructions.salt()
     if steering_salt or request.cache_salt:
         # A plain request's own salt is hashed too, or it could be chosen to equal a steered one's.
         request.cache_salt = hashlib.sha256(repr((steering_salt, request.cache_salt)).encode()).hexdigest()
@@ -111,9 +109,7 @@ def _instructions(reader: SpecReader, spec: object, length: int, params: Samplin
     if isinstance(spec, Instructions):  # made in this process: no request body can hold one
         return spec
     with _bad_request():
-        case = reader.case(spec, scores_prompt=params.prompt_logprobs is not None)
-        check_positions(case, length, continued=params.max_tokens != 1)
-    return Instructions(length, pack_edits(case, reader.model.hidden))
+        return reader.instructions(spec, length, params)
 
 
 @contextmanager

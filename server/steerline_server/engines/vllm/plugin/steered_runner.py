@@ -1,0 +1,187 @@
+"""Hooks the model of one of vLLM's model runners, follows its requests, and feeds and reads the hooks in each step."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+from vllm.distributed import get_tp_group, get_world_group
+
+from steerline_data.errors import SteerlineError
+from steerline_data.sites import Site
+from steerline_server.engines.vllm import options as plugin_options
+from steerline_server.engines.vllm.options import PluginOptions, model_info, with_sites
+from steerline_server.engines.vllm.payloads import Instructions, ModelParts, PackedPatch, WorkerReport
+from steerline_server.engines.vllm.plugin import runner_v1, runner_v2
+from steerline_server.engines.vllm.plugin.effect_table import EffectTable, RequestEdits
+from steerline_server.engines.vllm.plugin.head import Unembedding, WorkerHead
+from steerline_server.engines.vllm.plugin.hooks import SiteHook, Tables
+from steerline_server.engines.vllm.plugin.kept_states import KeptStates
+from steerline_server.engines.vllm.plugin.layers import (
+    OUTPUT_SITES,
+    STREAM_SITES,
+    Decoder,
+    Wiring,
+    attach_hooks,
+    find_decoder,
+    local_width,
+)
+from steerline_server.engines.vllm.plugin.patcher import StepPatcher
+from steerline_server.engines.vllm.plugin.reader import StepReader
+from steerline_server.engines.vllm.plugin.request_reads import RequestReads
+from steerline_server.engines.vllm.plugin.step_table import Entries, RequestSpan, StepBatch, StepTable
+from steerline_server.engines.vllm.plugin.trial import Trial
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner as SecondRunner
+    from vllm.v1.worker.gpu_model_runner import GPUModelRunner as FirstRunner
+
+
+class SteeredRunner:
+    def __init__(self, runner: "FirstRunner | SecondRunner", config: "VllmConfig") -> None:
+        options = PluginOptions.of(config)
+        adapter = runner_v2 if hasattr(runner, "prepare_inputs") else runner_v1
+        model = runner.get_model()
+        self._device = runner.device
+        # Every worker of a tensor-parallel group holds the whole stream. One reports it.
+        self.is_reporter: bool = get_tp_group().rank_in_group == 0
+        # These three are by vLLM's id of a request, and lack those that have no such thing on this worker.
+        self.edits: dict[str, RequestEdits] = {}
+        self.patches: dict[str, list[PackedPatch]] = {}
+        self.reads: dict[str, RequestReads] = {}
+        self._in_real_step = False  # and not in a warm-up, or a step without tokens
+
+        adapter.on_batch(runner, self._prepare)
+        decoder = find_decoder(model, model_info(config).layers)
+        trial = Trial(model, decoder, config, partial(adapter.dummy_pass, runner))
+        stream = trial.find_stream()
+        needs_inner_sites = not set(options.sites) <= set(STREAM_SITES)
+        wiring = trial.find_inner_sites(stream) if needs_inner_sites else stream
+        found = _found_by_all_workers(wiring)
+        if options.sites_are_required:
+            _check_has_sites(found, options, config)
+        widths = {site: width for site, width in found.items() if site.component in options.sites}
+        self._info = with_sites(model_info(config), widths)
+        self._tables = self._make_tables(decoder, widths, options, config)
+        self.head: WorkerHead | None = None
+        if self._tables.kept is not None:
+            self._patcher = StepPatcher(self._tables.kept)
+            self._reader = StepReader(self._tables.kept, self._info)
+            self._unembedding = Unembedding(model)
+            if (norm := trial.find_final_norm(stream)) is not None:
+                self.head = WorkerHead(norm, self._unembedding, self._info, config.model_config.dtype, self._device)
+            model.compute_logits = self._compute_logits
+        module_outputs = trial.multiplier == 1 and not wiring.naming.norms_outputs
+        self.parts = ModelParts(list(widths.items()), module_outputs, has_head=self.head is not None)
+
+        self._attach_hooks(decoder, wiring, trial.multiplier)
+        self._original_execute_model = runner.execute_model
+        runner.execute_model = self._execute_model
+
+    def take_reports(self) -> list[WorkerReport]:
+        return self._reader.take()
+
+    def _make_tables(
+        self, decoder: Decoder, widths: Mapping[Site, int], options: PluginOptions, config: "VllmConfig"
+    ) -> Tables:
+        info = self._info
+        sites = [site for site in widths if site.layer in decoder.layers]
+        widest = max(widths.values())
+        step = StepTable(sites, info.heads, options.max_steers, plugin_options.graph_tokens(config), self._device)
+        kept = None
+        if options.reads:
+            # The shortest step has one token, which may be wanted at every site.
+            places = max(options.max_read_tokens * len(decoder.layers), len(sites))
+            kept = KeptStates(step.columns, places, widest, config.model_config.dtype, self._device)
+        return Tables(step, EffectTable(options.max_effects, widest, self._device), kept)
+
+    def _attach_hooks(self, decoder: Decoder, wiring: Wiring, output_multiplier: float) -> None:
+        hooks = {}
+        for site in self._tables.step.columns:
+            width = local_width(site, wiring.widths[site])
+            multiplier = output_multiplier if site.component in OUTPUT_SITES else 1.0
+            hooks[site] = SiteHook(site, width, wiring.in_halves_at(site.component), multiplier, self._tables)
+        attach_hooks(decoder, wiring.naming, hooks)
+
+    def _execute_model(self, scheduler_output: "SchedulerOutput", *args: object, **named: object) -> object:
+        for finished in scheduler_output.finished_req_ids:
+            self.edits.pop(finished, None)
+            self.patches.pop(finished, None)
+            self.reads.pop(finished, None)
+        for request in scheduler_output.scheduled_new_reqs:
+            self._add(request)
+        self._in_real_step = False
+        output = self._original_execute_model(scheduler_output, *args, **named)
+        self._tables.step.clear()
+        if self._in_real_step and self._tables.kept is not None and self.is_reporter:
+            self._reader.read_states()
+        return output
+
+    def _add(self, request: "NewRequestData") -> None:
+        name = request.req_id
+        if name in self.edits or name in self.patches or name in self.reads:
+            return  # the second runner gets a preempted request as a new one
+        instructions = Instructions.of(request.sampling_params) if request.sampling_params else None
+        if instructions is None:
+            return
+        columns = self._tables.step.columns
+        edits = RequestEdits(instructions, columns)
+        if edits.edits:
+            self.edits[name] = edits
+        if patches := [patch for patch in instructions.patches if patch.site.whole in columns]:
+            self.patches[name] = patches
+        if instructions.ticket and self._tables.kept is not None:
+            length = len(request.prompt_token_ids)
+            self.reads[name] = RequestReads(instructions, length, self._tables.kept, self._info)
+
+    def _prepare(self, batch: StepBatch) -> None:
+        self._in_real_step = True
+        spans = batch.spans()
+        steered = {}  # each steered request's edits, and its span
+        for name, span in zip(batch.request_ids, spans, strict=True):
+            if name in self.edits:
+                steered[self.edits[name]] = span
+        self._tables.effects.load(list(steered))
+        entries = [edits.entries(span) for edits, span in steered.items()]
+        if self._tables.kept is not None:
+            entries.append(self._keep_states(self._tables.kept, batch, spans))
+        self._tables.step.fill(Entries.joined(entries), tokens=int(batch.row_counts.sum()))
+
+    def _keep_states(self, kept: KeptStates, batch: StepBatch, spans: list[RequestSpan]) -> Entries:
+        read = self._reader.plan(spans, [self.reads.get(name) for name in batch.request_ids])
+        patched = self._patcher.plan(spans, [self.patches.get(name, []) for name in batch.request_ids])
+        entries = kept.assign([*read, *patched])
+        self._patcher.write()
+        return entries
+
+    def _compute_logits(self, *args: object, **named: object) -> torch.Tensor:
+        if not (self._in_real_step and self._reader.wants_logits):
+            unscored: torch.Tensor = self._unembedding.in_own_dtype(*args, **named)
+            return unscored
+        logits = self._unembedding.in_float32(*args, **named)
+        if self.is_reporter:
+            self._reader.read_logits(logits)
+        return logits
+
+
+def _found_by_all_workers(wiring: Wiring) -> dict[Site, int]:
+    """Returns the width of each of the model's sites. Each stage of a pipeline has found those of its own layers.
+
+    A worker that was started without the plugin fails at this meeting, and so cannot run unsteered.
+    """
+    world = get_world_group()
+    found_by_each = [wiring.widths] * world.world_size
+    if world.world_size > 1:
+        torch.distributed.all_gather_object(found_by_each, wiring.widths, group=world.cpu_group)
+    return {site: width for widths in found_by_each for site, width in widths.items()}
+
+
+def _check_has_sites(found: Mapping[Site, int], options: PluginOptions, config: "VllmConfig") -> None:
+    """Refuses a site that the user has asked for, unless every layer has it as the front end takes it to be."""
+    expected = model_info(config)
+    for component in options.sites:
+        widths = {found.get(Site(layer, component)) for layer in range(expected.layers)}
+        if widths != {expected.site_widths[component]}:
+            raise SteerlineError(f"sites: {expected.model} does not have {component!r} alike at every layer")

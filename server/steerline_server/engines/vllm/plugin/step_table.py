@@ -1,0 +1,163 @@
+"""What the hooks are to do in one step, as a table of integers that has a row for each of the step's tokens.
+
+Each site has a run of columns. Its first is where the token's state is kept (`kept_states.py`). The others are the
+effects that act on the token, turn by turn (`effect_table.py`). A turn has one column or, at `heads`, one for the whole
+site and then one for each head. With two turns, and two heads:
+
+    site      heads                                                  resid_post
+    column    kept   whole  head 0  head 1   whole  head 0  head 1   kept   turn 0  turn 1
+
+Nearly all of the table is 0, which means nothing to do. So it travels as a list of its other entries.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from steerline_data.sites import Site
+from steerline_server.engines.torch.copies import upload
+
+Integers = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class StepBatch:
+    """The requests of one of vLLM's steps. Each has a row for each of its tokens, after the previous request's rows."""
+
+    request_ids: Sequence[str]
+    row_counts: Integers  # [requests]
+    first_positions: Integers  # [requests]: the position in its sequence of each request's first row
+
+    def spans(self) -> list["RequestSpan"]:
+        first_rows = self.row_counts.cumsum() - self.row_counts
+        stops = self.first_positions + self.row_counts
+        return list(map(RequestSpan, first_rows.tolist(), self.first_positions.tolist(), stops.tolist()))
+
+
+class RequestSpan(NamedTuple):
+    """The part of a request's sequence that a step computes."""
+
+    first_row: int
+    start: int  # a position, as is the next
+    stop: int
+
+    def rows(self, positions: Sequence[int]) -> Integers:
+        return np.array(positions, np.int64) + (self.first_row - self.start)
+
+
+class Entries(NamedTuple):
+    """Each array is [entries]."""
+
+    rows: Integers
+    columns: Integers
+    values: Integers
+
+    @classmethod
+    def joined(cls, parts: Sequence["Entries"]) -> "Entries":
+        if not parts:
+            return NO_ENTRIES
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+NO_ENTRIES = Entries(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, np.int64))
+
+
+class SiteColumns(NamedTuple):
+    kept: int  # its first column
+    turn_width: int  # the columns of one turn
+    stop: int
+
+    def place_of(self, site: Site, turn: int) -> int:
+        """Returns the place of an edit's column, among the site's columns of effects."""
+        place_in_turn = 1 + site.heads[0] if site.heads else 0
+        return turn * self.turn_width + place_in_turn
+
+    def column_of(self, site: Site, turn: int) -> int:
+        return self.kept + 1 + self.place_of(site, turn)
+
+
+class SiteWork(NamedTuple):
+    """One site's part of the table, for some of the step's tokens."""
+
+    kept_at: torch.Tensor | None  # [tokens]; None if no state is kept
+    effects: torch.Tensor  # [tokens, turns, the columns of one turn]
+
+
+class StepTable:
+    """A hook that Python runs is given only the rows that concern it.
+
+    A CUDA graph replays the same kernels on the same memory. So for steps as short as its are, the whole table lies in
+    one tensor, which is allocated once.
+    """
+
+    def __init__(
+        self, sites: Sequence[Site], heads: int, max_steers: int, graph_tokens: int, device: torch.device
+    ) -> None:
+        self.graph_tokens = graph_tokens
+        self.columns: dict[Site, SiteColumns] = {}  # by each whole site that this worker has
+        first = 0
+        for site in sites:
+            turn_width = 1 + heads if site.component == "heads" else 1
+            stop = first + 1 + max_steers * turn_width
+            self.columns[site] = SiteColumns(first, turn_width, stop)
+            first = stop
+        self._site_stops = np.array([columns.stop for columns in self.columns.values()])
+        self._device = device
+        self._whole = torch.zeros(graph_tokens, first, dtype=torch.int32, device=device)
+        self._whole_is_blank = True
+        self._entries = NO_ENTRIES  # in the order of their columns
+        self._entries_of: dict[Site, slice] = {}  # for each site that has any
+
+    def fill(self, entries: Entries, tokens: int) -> None:
+        """Sets the table for a step of so many tokens."""
+        self.clear()
+        if tokens > self.graph_tokens:
+            self._sort_by_site(entries)
+            return
+        if not self._whole_is_blank:
+            self._whole.zero_()
+        self._whole_is_blank = not len(entries.rows)
+        if not self._whole_is_blank:
+            rows, columns, values = upload(np.stack(entries), self._device)
+            self._whole[rows, columns] = values.int()
+
+    def clear(self) -> None:
+        """Ends a step. Its rows must not be taken for those of a warm-up, which has no `fill`."""
+        self._entries = NO_ENTRIES
+        self._entries_of = {}
+
+    def has_work(self, site: Site) -> bool:
+        return site in self._entries_of
+
+    def of_all_rows(self, site: Site, tokens: int) -> SiteWork:
+        """Returns views of the whole table, for a step of at most `graph_tokens`."""
+        columns = self.columns[site]
+        effects = self._whole[:tokens, columns.kept + 1 : columns.stop]
+        return SiteWork(self._whole[:tokens, columns.kept], effects.unflatten(1, (-1, columns.turn_width)))
+
+    def of_busy_rows(self, site: Site) -> tuple[torch.Tensor, SiteWork]:
+        """Returns the rows that have work at the site, and that work, with only the turns that are in use."""
+        columns = self.columns[site]
+        own = self._entries_of[site]
+        rows, place_of_row = np.unique(self._entries.rows[own], return_inverse=True)
+        places = self._entries.columns[own] - columns.kept  # ascending
+        turns = -(-int(places[-1]) // columns.turn_width)  # rounded up
+        part = np.zeros((len(rows), 1 + turns * columns.turn_width), np.int64)
+        part[place_of_row, places] = self._entries.values[own]
+
+        on_device = upload(part, self._device)
+        kept_at = on_device[:, 0] if places[0] == 0 else None
+        effects = on_device[:, 1:].unflatten(1, (turns, columns.turn_width))
+        return upload(rows, self._device), SiteWork(kept_at, effects)
+
+    def _sort_by_site(self, entries: Entries) -> None:
+        order = np.argsort(entries.columns)
+        self._entries = Entries(entries.rows[order], entries.columns[order], entries.values[order])
+        stops = self._entries.columns.searchsorted(self._site_stops).tolist()
+        for site, start, stop in zip(self.columns, [0, *stops[:-1]], stops, strict=True):
+            if start < stop:
+                self._entries_of[site] = slice(start, stop)
