@@ -9,12 +9,14 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import steerline as sl
 from steerline_data.sites import Site
+from steerline_server.engines.edits.coverage import cover
+from steerline_server.engines.edits.edit import CaseList
 from steerline_server.engines.generation import MonitorDirection, SampledToken
 from steerline_server.engines.items import Item
-from steerline_server.engines.readouts.choices import ChoiceLogprobs
+from steerline_server.engines.readouts.choices import ChoiceLogprobs, Choices
 from steerline_server.engines.readouts.states import StateValues
 from steerline_server.engines.torch.models.architectures import CannotShare
-from steerline_server.engines.torch.plain import caches, prefixes, scoring, sharing
+from steerline_server.engines.torch.plain import batching, caches, prefixes, sharing
 from steerline_server.scheduling.sweeps import case_runs
 from support import tiny
 from support.in_process import InProcess, assert_greedy, reference_logprobs
@@ -122,6 +124,30 @@ def test_prompts_share_their_instruction_and_stop_at_the_layer_that_is_read(name
         assert_states_equal(output.of(StateValues).values[:, 0], reference(name).states(prompt)[1, -1:])
 
 
+@pytest.mark.parametrize("name", [*MODELS, "falcon"])
+@pytest.mark.parametrize("positions", ["last", "all"])
+def test_a_pass_starts_at_the_lowest_layer_that_it_steers(name, positions, engine, reference, monkeypatch):
+    served = engine(name)
+    monkeypatch.setattr(batching, "_MOST_CPU_COPIES", 2)
+    monkeypatch.setattr(batching, "_PADDED_TOKENS", 2 * len(PROMPTS[0]))
+    common = sl.Steer("b", [0, 1, 2], alpha=0.7, positions=positions)
+    background = served.case([common])
+    grid = [(3, 0.5), (1, 0.5), (3, -0.5), (0, 0.5), (2, 0.5)]
+    steers = [sl.Steer("a", [layer], alpha=alpha, positions=positions) for layer, alpha in grid]
+    cases = [background]
+    for steer in steers:
+        cases.append(tuple(sorted(background + served.case([steer]), key=lambda edit: edit.site.order)))
+    [output] = served.run([Item(tuple(PROMPTS[0]), CaseList(cases), (Choices(((9,), (10,))),))])
+
+    # Its three passes have the baseline and layer 0, layers 1 and 2, and layer 3 twice.
+    passes_of_blocks = 3 * 4 if name == "gemma4" else 4 + 2 + 0  # Gemma 4's last blocks use the keys of its first
+    fed = 1 if positions == "last" else len(PROMPTS[0])
+    assert served.work == len(PROMPTS[0]) - fed + 2 * fed * passes_of_blocks / tiny.LAYERS
+    for own, logprobs in zip([[], *([steer] for steer in steers)], output.of(ChoiceLogprobs).logprobs, strict=True):
+        expected = reference_logprobs(reference(name), PROMPTS[0], ONE_TOKEN_CHOICES, [common, *own], served.vectors)
+        np.testing.assert_allclose(logprobs, expected, atol=1e-3, rtol=0)
+
+
 def test_longrope_shares_no_prefix_across_its_switch(engine, reference):
     served = engine("phi3-longrope")
     prompts = [TOKENS[:16], TOKENS[20:37], TOKENS[40:58], TOKENS[60:73]]  # its switch is at 16
@@ -131,8 +157,7 @@ def test_longrope_shares_no_prefix_across_its_switch(engine, reference):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_comparison_fails_if_a_prefix_is_shared_past_a_steer(name, engine, reference, monkeypatch):
-    history = prefixes._history
-    monkeypatch.setattr(prefixes, "_history", lambda candidate, seen: history(candidate._replace(case=()), seen))
+    monkeypatch.setattr(prefixes, "cover", lambda case, length: cover((), length))
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         assert_scores_equal(engine(name), reference(name), PROMPTS[:1], LATE_CASES, ONE_TOKEN_CHOICES)
 
@@ -143,15 +168,16 @@ def test_the_comparison_fails_if_cases_get_one_state_in_place_of_copies(name, st
     arguments = (served, reference(name), PROMPTS[:1], LAST_TOKEN_CASES, ONE_TOKEN_CHOICES)
     assert_scores_equal(*arguments)
 
-    def copy_all_but_states(sources):
-        copied = caches.copy_rows(sources)
-        for layer, original in zip(copied.cache.layers, sources[0].texts.cache.layers, strict=True):
-            for kind in caches.STATE_KINDS:
-                if hasattr(layer, kind):
-                    setattr(layer, kind, getattr(original, kind))
-        return copied
+    copy_layer = caches._copy_layer
 
-    monkeypatch.setattr(scoring, "copy_rows", copy_all_but_states)
+    def copy_all_but_states(sources, rows, width):
+        layer = copy_layer(sources, rows, width)
+        for kind in caches.STATE_KINDS:
+            if hasattr(layer, kind):
+                setattr(layer, kind, getattr(sources[0], kind))
+        return layer
+
+    monkeypatch.setattr(caches, "_copy_layer", copy_all_but_states)
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         assert_scores_equal(*arguments)
 
@@ -280,7 +306,14 @@ def test_the_trial_finds_a_recurrent_state_that_takes_in_padding(dtype, start, m
     assert "cannot be padded" in start("qwen3_5", dtype).info.path_reason
 
 
-def test_llama_4_is_not_padded_though_its_temperature_rises_only_far_past_the_trial(tmp_path, vectors, monkeypatch):
-    tiny.save("llama4", tmp_path, floor_scale=512)
+def test_llama_4_is_padded_only_until_its_temperature_rises_which_is_past_the_trial(tmp_path, vectors, monkeypatch):
+    tiny.save("llama4", tmp_path, floor_scale=24)
     monkeypatch.setattr("steerline_server.engines.torch.start.family_of", refuse_to_share)
-    assert "cannot be padded" in InProcess(tmp_path, vectors).info.path_reason
+    served = InProcess(tmp_path, vectors)
+    prompts = [TOKENS[:20], TOKENS[20:33]]
+    with closing(Stepper(served.engine)) as stepper, passes_with_a_cache(served) as shapes:
+        callers = [stepper.start(served.generation(prompt, count=8)) for prompt in prompts]
+        stepper.finish()
+    assert shapes == [(2, 20)] + [(2, 1)] * 3 + [(1, 1)] * 8
+    for prompt, caller in zip(prompts, callers, strict=True):
+        assert_greedy(Reference(tmp_path), prompt, [], vectors, caller.tokens)

@@ -12,7 +12,9 @@ Entry = TypeVar("Entry")
 Size = TypeVar("Size")
 
 _PADDED_TOKENS = 2048  # that one pass is fed
-_MOST_COPIES = 128  # of cached prefixes, in one pass. More are no faster on a CPU.
+_MOST_CPU_COPIES = 64  # of cached prefixes, in one pass. More are no faster, and start at a lower layer together.
+_MOST_GPU_COPIES = 512
+_COPIED_LAYERS = 8  # a pass copies one layer of a cache at a time, and a block's work on that takes about so many
 _SHORT_TEXT = 512  # tokens, up to which attention to a cache's padding takes little of a step's time
 
 
@@ -41,41 +43,44 @@ class Batching:
 
     def __init__(self, model: ModelInfo, sharing: Sharing, budget: TokenBudget) -> None:
         self._model = model
-        self._sharing = sharing
+        self.sharing = sharing
         self._budget = budget
 
     def may_split(self, extent: Extent) -> bool:
         """Says whether a text's rest may be run on a copy of its cached start."""
         is_long = self._model.is_past_rope_switch
-        can_go_on = self._sharing.several_tokens or extent.rest == 1
-        return self._sharing.copies and can_go_on and is_long(extent.cached) == is_long(sum(extent))
+        can_go_on = self.sharing.several_tokens or extent.rest == 1
+        return self.sharing.copies and can_go_on and is_long(extent.cached) == is_long(sum(extent))
 
-    def uncached(self, lengths: Mapping[Entry, int]) -> Iterator[list[Entry]]:
-        """For whole texts, which are padded on the right. A batch's first is its longest."""
+    def uncached(self, extents: Mapping[Entry, Extent]) -> Iterator[list[Entry]]:
+        """For whole texts, which are padded on the right. Equally long ones stay in the order given."""
         is_long = self._model.is_past_rope_switch
 
-        def fit(batch: Sequence[int]) -> bool:
-            return len(batch) * batch[0] <= _PADDED_TOKENS and is_long(batch[-1]) == is_long(batch[0])
+        def fit(batch: Sequence[Extent]) -> bool:
+            width = batch[0].rest
+            return len(batch) * width <= _PADDED_TOKENS and is_long(batch[-1].rest) == is_long(width)
 
-        return _batches(lengths, sorted(lengths, key=lengths.__getitem__, reverse=True), fit)
+        return _batches(extents, _longest_rest_first(extents), fit)
 
     def prefills(self, extents: Mapping[Entry, Extent]) -> Iterator[list[Entry]]:
         """For passes that fill a cache, which is padded on the left."""
 
         def fit(batch: Sequence[Extent]) -> bool:
             lengths = [extent.cached for extent in batch]
-            return _pads_little(lengths) and self._may_be_in_one_cache(batch) and self._has_room(batch)
+            return _pads_little(lengths) and self._may_be_in_one_cache(batch) and self._has_room(batch, share=1)
 
         return _batches(extents, sorted(extents, key=extents.__getitem__, reverse=True), fit)
 
     def rests(self, extents: Mapping[Entry, Extent]) -> Iterator[list[Entry]]:
-        """For passes on copies of the rows of one prefill's cache, which are padded on the right."""
+        """As `uncached`, for passes on copies of the rows of one prefill's cache."""
+        most_copies = _MOST_CPU_COPIES if self._model.device == "cpu" else _MOST_GPU_COPIES
+        share = min(_COPIED_LAYERS / self._model.layers, 1)
 
         def fit(batch: Sequence[Extent]) -> bool:
             lengths = [extent.rest for extent in batch]
-            return len(batch) <= _MOST_COPIES and _pads_little(lengths) and self._has_room(batch)
+            return len(batch) <= most_copies and _pads_little(lengths) and self._has_room(batch, share)
 
-        return _batches(extents, sorted(extents, key=lambda entry: extents[entry].rest, reverse=True), fit)
+        return _batches(extents, _longest_rest_first(extents), fit)
 
     def decode_steps(self, lengths: Mapping[Entry, int]) -> Iterator[list[Entry]]:
         """For generations with so many cached tokens. Their padding takes only room that none has reserved."""
@@ -96,16 +101,16 @@ class Batching:
         longest = batch[0]
         shortest = batch[-1]
         if longest.cached == shortest.cached:
-            return self._sharing.copies
+            return self.sharing.copies
         is_long = self._model.is_past_rope_switch
-        fits_model = _padded_width(batch) <= self._model.max_tokens
-        return self._sharing.padding and fits_model and is_long(sum(longest)) == is_long(sum(shortest))
+        may_pad = _padded_width(batch) <= min(self.sharing.padded_width, self._model.max_tokens)
+        return may_pad and is_long(sum(longest)) == is_long(sum(shortest))
 
-    def _has_room(self, batch: Sequence[Extent]) -> bool:
-        """A prefill's cache and its copies are there at the same time, so each may take half of the spare room."""
+    def _has_room(self, batch: Sequence[Extent], share: float) -> bool:
+        """Says whether a share of their cache fits in half of the spare room. Copies and their source each get half."""
         token_bytes = self._budget.token_bytes
-        text_bytes = self._sharing.state_bytes + _padded_width(batch) * token_bytes
-        return len(batch) * text_bytes <= self._budget.spare * token_bytes / 2
+        text_bytes = self.sharing.state_bytes + _padded_width(batch) * token_bytes
+        return share * len(batch) * text_bytes <= self._budget.spare * token_bytes / 2
 
 
 def _batches(
@@ -123,6 +128,10 @@ def _batches(
         batch_sizes.append(sizes[entry])
     if batch:
         yield batch
+
+
+def _longest_rest_first(extents: Mapping[Entry, Extent]) -> list[Entry]:
+    return sorted(extents, key=lambda entry: -extents[entry].rest)
 
 
 def _pads_little(lengths: Sequence[int]) -> bool:

@@ -6,7 +6,9 @@ state has no columns, and is only copied.
 
 import copy
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,6 +71,33 @@ def copy_rows(sources: Sequence[CachedRows]) -> CachedTexts:
     layers_of_sources = [source.texts.cache.layers for source in sources]
     cache.layers = [_copy_layer(layers, rows, max(lengths)) for layers in zip(*layers_of_sources, strict=True)]
     return CachedTexts(cache, lengths)
+
+
+@contextmanager
+def copying_by_layer(source: CachedRows, blocks: torch.nn.ModuleList, layers: range) -> Iterator[CachedTexts]:
+    """Yields a cache as `copy_rows` would, for one pass through these layers, after which it is of no use.
+
+    A layer's rows are copied as its block starts, and dropped as it ends, so the copies take one layer's memory.
+    Otherwise a layer holds a copy of just the longest row, which tells the model how wide its masks must be.
+    """
+    lengths = tuple(source.texts.lengths[row] for row in source.rows)
+    rows = np.array(source.rows, np.int64)
+    longest_row = source.rows[lengths.index(max(lengths))]
+    cache = copy_rows([CachedRows(source.texts, [longest_row])]).cache
+    stand_ins = list(cache.layers)
+
+    def copy_layer(layer: int, *hook_arguments: object) -> None:
+        cache.layers[layer] = _copy_layer([source.texts.cache.layers[layer]], [rows], max(lengths))
+
+    def drop_layer(layer: int, *hook_arguments: object) -> None:
+        cache.layers[layer] = stand_ins[layer]
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            if layer < len(stand_ins):  # the last blocks may use an earlier one's keys, and have no layer
+                hooks.enter_context(blocks[layer].register_forward_pre_hook(partial(copy_layer, layer)))
+                hooks.enter_context(blocks[layer].register_forward_hook(partial(drop_layer, layer)))
+        yield CachedTexts(cache, lengths)
 
 
 def _copy_layer(sources: Sequence[Layer], rows: Sequence[Places], width: int) -> Layer:

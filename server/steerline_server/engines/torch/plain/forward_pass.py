@@ -15,6 +15,7 @@ from steerline_server.engines.readouts.base import last_output
 from steerline_server.engines.torch.attention.weights import TakeWeights
 from steerline_server.engines.torch.copies import upload
 from steerline_server.engines.torch.plain.attention_reads import WantedWeights
+from steerline_server.engines.torch.plain.head import PlainHead
 from steerline_server.engines.torch.plain.sequences import TokenSequence
 from steerline_server.engines.torch.readouts.head import Head
 from steerline_server.engines.torch.readouts.reader import TakeStates
@@ -50,9 +51,10 @@ class PlainPass:
 
     items_run_together = False
 
-    def __init__(self, sequences: Sequence[TokenSequence], model: ModelInfo, head: Head) -> None:
+    def __init__(self, sequences: Sequence[TokenSequence], model: ModelInfo, head: PlainHead) -> None:
         self.model = model
-        self.head = head
+        self.head: Head = head
+        self.block_forms = head.outputs_for_one_token
         self.reads: dict[TokenSequence, list[SequenceRead]] = defaultdict(list)
         self.attention_reads: dict[TokenSequence, list[WantedWeights]] = defaultdict(list)
         self.sequences = sequences

@@ -58,12 +58,13 @@ class PlainGenerator:
     def _prefill_common_prompts(self, texts: Texts, pause: Pause) -> int:
         """Caches, once, the texts that new streams have alike but for the last token. Returns the tokens computed."""
         streams = [stream for stream in texts if not stream.cached_tokens]
-        candidates = [
-            Candidate(texts[stream][:-1], stream.generation.case, len(stream.generation.prompt)) for stream in streams
-        ]
+        candidates = []
+        for stream in streams:
+            tokens = texts[stream]
+            candidates.append(Candidate(tokens, len(tokens) - 1, stream.generation.case, len(stream.generation.prompt)))
 
         def may_start_at(place: int, length: int) -> bool:
-            return length == len(candidates[place].tokens) and self._batching.may_split(Extent(length, rest=1))
+            return length == candidates[place].unread and self._batching.may_split(Extent(length, rest=1))
 
         prefixes = find_prefixes(candidates, may_start_at)
         for prefix in prefixes:

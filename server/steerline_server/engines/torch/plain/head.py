@@ -4,8 +4,7 @@ It is the model's own forward pass over one token, in which no block runs: each 
 last returns the states whose logits are wanted.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
@@ -15,10 +14,9 @@ from steerline_data.errors import SteerlineError
 from steerline_server.engines.torch.allocator import in_parts
 from steerline_server.engines.torch.kernels.softmax import Softmax
 from steerline_server.engines.torch.models.architectures import decoder_blocks
-from steerline_server.engines.torch.models.own_pass import StatesFirst, stream_of
+from steerline_server.engines.torch.models.own_pass import stream_of
+from steerline_server.engines.torch.plain.skipping import BlockOutput, returning, with_stream
 from steerline_server.engines.torch.readouts.head import all_float32_logits, is_plain_linear
-
-BlockOutput = torch.Tensor | StatesFirst
 
 _TRIAL_TOKENS = 4
 # How far our logits for the trial may be from the model's own, as a share of their norm.
@@ -39,7 +37,7 @@ class PlainHead:
         self._model = model
         self._blocks = list(decoder_blocks(model))
         self._any_token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
-        self._outputs_for_one_token = self._run_model(self._any_token).block_outputs
+        self.outputs_for_one_token = self._run_model(self._any_token).block_outputs
         self._unembedding = model.get_output_embeddings()
         self._is_plain_linear = is_plain_linear(self._unembedding)
         self.device = model.device
@@ -49,18 +47,18 @@ class PlainHead:
 
     def logits(self, h: torch.Tensor) -> torch.Tensor:
         outputs = {}
-        for block, output in self._outputs_for_one_token.items():
+        for block, output in self.outputs_for_one_token.items():
             stream = stream_of(output)
             # Between two blocks, a model may change the stream in place.
             states = h[None].to(stream.dtype) if block is self._blocks[-1] else stream.clone()
-            outputs[block] = _with_stream(output, states)
+            outputs[block] = with_stream(output, states)
 
         def in_float32(module: torch.nn.Linear, args: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
             if self._is_plain_linear and output.dtype != torch.float32:
                 return all_float32_logits(module, args[0])
             return output.float()
 
-        with _returning(outputs), self._unembedding.register_forward_hook(in_float32):
+        with returning(outputs), self._unembedding.register_forward_hook(in_float32):
             logits: torch.Tensor = self._model(input_ids=self._any_token, use_cache=False).logits
         return logits.float().reshape(len(h), -1)
 
@@ -72,7 +70,7 @@ class PlainHead:
         outputs: dict[torch.nn.Module, BlockOutput] = {}
 
         def keep_output(block: torch.nn.Module, args: object, output: BlockOutput) -> None:
-            outputs[block] = _with_stream(output, stream_of(output).clone())
+            outputs[block] = with_stream(output, stream_of(output).clone())
 
         with ExitStack() as hooks:
             for block in self._blocks:
@@ -90,24 +88,3 @@ class PlainHead:
         tolerance = _FLOAT32_TOLERANCE if self._model.dtype == torch.float32 else _HALF_TOLERANCE
         if not error <= tolerance * own_logits.norm():  # a NaN fails too
             raise SteerlineError("its logits do not follow from its last block's output alone")
-
-
-def _with_stream(output: BlockOutput, stream: torch.Tensor) -> BlockOutput:
-    return stream if isinstance(output, torch.Tensor) else (stream, *output[1:])
-
-
-@contextmanager
-def _returning(outputs: Mapping[torch.nn.Module, BlockOutput]) -> Iterator[None]:
-    """Makes each block return its output at once, until the context ends."""
-
-    def constant(output: BlockOutput) -> Callable[..., BlockOutput]:
-        return lambda *args, **named: output
-
-    forwards = {block: block.forward for block in outputs}
-    for block, output in outputs.items():
-        block.forward = constant(output)
-    try:
-        yield
-    finally:
-        for block, forward in forwards.items():
-            block.forward = forward

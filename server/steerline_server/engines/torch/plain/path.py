@@ -43,7 +43,7 @@ class PlainPath:
         self.head = PlainHead(model)
         self.reader_types = dict(READERS)  # to which the engine may add
         self._model = CachedModel(model, info.vocabulary)
-        self.sharing = find_sharing(self._model, rounds_coarsely)
+        self.sharing = find_sharing(self._model, self.head.outputs_for_one_token, rounds_coarsely)
         self._kv_cache_bytes = kv_cache_bytes
         self._budget = TokenBudget(kv_cache_bytes // token_bytes(model), token_bytes(model))
         self._batching = Batching(info, self.sharing, self._budget)

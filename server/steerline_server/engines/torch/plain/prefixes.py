@@ -11,7 +11,6 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from steerline_server.engines.edits.coverage import cover
 from steerline_server.engines.edits.edit import Case
@@ -19,11 +18,10 @@ from steerline_server.engines.tokens import Ids
 
 PASS_TOKENS = 32  # a pass of its own costs about as much as so many more tokens in another
 
-_History = NDArray[np.int32]  # [tokens, 2]: each token, and a number for its steering
-
 
 class Candidate(NamedTuple):
-    tokens: Ids  # the leading ones that nobody reads
+    tokens: Ids
+    unread: int  # how many of them come before the first that is read
     case: Case
     prompt_length: int
     share_of_layers: float = 1.0  # that it must pass through. A prefix passes through all.
@@ -43,9 +41,8 @@ def find_prefixes(candidates: Sequence[Candidate], may_start_at: Callable[[int, 
     each run of them may form a prefix, of those that gain by it. So of 10 prompts of 80 tokens that share 50, each
     keeps its own prefix under 20 cases, and under 2 cases all take the one of 50.
     """
-    steerings: dict[Hashable, int] = {}
-    histories = [_history(candidate, steerings) for candidate in candidates]
-    order = sorted(range(len(candidates)), key=lambda place: histories[place].tobytes())
+    histories = _histories(candidates)
+    order = sorted(range(len(candidates)), key=histories.__getitem__)
     in_common = np.array([_common_length(histories[a], histories[b]) for a, b in pairwise(order)], np.int64)
 
     prefix_of = [Prefix(length=0, members=[place], saving=0) for place in range(len(candidates))]
@@ -75,17 +72,25 @@ def _merged(present: Sequence[Prefix], length: int, candidates: Sequence[Candida
     return Prefix(length, members, saving) if saving > given_up else None
 
 
-def _history(candidate: Candidate, steerings: dict[Hashable, int]) -> _History:
-    """`steerings` numbers the distinct ways in which the batch's tokens are steered. New ones are added to it."""
-    history = np.empty((len(candidate.tokens), 2), np.int32)
-    history[:, 0] = candidate.tokens
-    for positions, covering in cover(candidate.case, candidate.prompt_length).runs(0, len(history)):
-        effects = tuple(candidate.case[place].effect for place in covering)
-        history[positions.start : positions.stop, 1] = steerings.setdefault(effects, len(steerings))
-    return history
+def _histories(candidates: Sequence[Candidate]) -> list[bytes]:
+    """Returns each one's unread tokens, each beside a number for its steering, as the bytes of int32 [tokens, 2]."""
+    steerings: dict[Hashable, int] = {}
+    distinct: dict[bytes, bytes] = {}  # so that a long prompt is held once, however many cases it has
+    histories = []
+    for candidate in candidates:
+        history = np.empty((candidate.unread, 2), np.int32)
+        history[:, 0] = candidate.tokens[: candidate.unread]
+        for positions, covering in cover(candidate.case, candidate.prompt_length).runs(0, candidate.unread):
+            effects = tuple(candidate.case[place].effect for place in covering)
+            history[positions.start : positions.stop, 1] = steerings.setdefault(effects, len(steerings))
+        as_bytes = history.tobytes()
+        histories.append(distinct.setdefault(as_bytes, as_bytes))
+    return histories
 
 
-def _common_length(a: _History, b: _History) -> int:
-    length = min(len(a), len(b))
-    differences = np.flatnonzero((a[:length] != b[:length]).any(1))
+def _common_length(history: bytes, other: bytes) -> int:
+    entries = np.frombuffer(history, np.int64)  # one for each token
+    other_entries = np.frombuffer(other, np.int64)
+    length = min(len(entries), len(other_entries))
+    differences = np.flatnonzero(entries[:length] != other_entries[:length])
     return int(differences[0]) if len(differences) else length

@@ -1,6 +1,6 @@
 """Runs the sequences of a batch's items, other than generations: whole, or from a copy of a prefix that they share."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -12,13 +12,17 @@ from steerline_server.engines.torch.models.sites import ModelSites
 from steerline_server.engines.torch.plain.attention_reads import AttentionReads
 from steerline_server.engines.torch.plain.batching import Batching, Extent
 from steerline_server.engines.torch.plain.cached_model import CachedModel
-from steerline_server.engines.torch.plain.caches import CachedRows, copy_rows
+from steerline_server.engines.torch.plain.caches import CachedRows, copying_by_layer
 from steerline_server.engines.torch.plain.forward_pass import PlainPass, SequenceRead
 from steerline_server.engines.torch.plain.hooks import FedSequence, PlainHooks
+from steerline_server.engines.torch.plain.late_starts import EMBEDDING, Fork, LateStarts, find_forks
 from steerline_server.engines.torch.plain.padded import run_padded
 from steerline_server.engines.torch.plain.prefix_pass import run_prefixes
 from steerline_server.engines.torch.plain.prefixes import Candidate, Prefix, find_prefixes
 from steerline_server.engines.torch.plain.sequences import TokenSequence
+
+_Starts = Mapping[TokenSequence, int]  # the first position of each sequence that is not in its prefix
+_Cut = Callable[[Mapping[TokenSequence, Extent]], Iterator[list[TokenSequence]]]  # into the batches of passes
 
 
 class SequenceRunner:
@@ -45,9 +49,7 @@ class SequenceRunner:
             self._run_from_prefixes(of_one_cache)
 
         sharing = {self._sequences[place] for prefix in prefixes for place in prefix.members}
-        lengths = {sequence: len(sequence.tokens) for sequence in self._sequences if sequence not in sharing}
-        for batch in self._batching.uncached(lengths):
-            self._run_whole(batch)
+        self._run_whole([sequence for sequence in self._sequences if sequence not in sharing])
         return self._work
 
     def _candidate(self, sequence: TokenSequence) -> Candidate:
@@ -56,7 +58,7 @@ class SequenceRunner:
         if self._forward.attention_reads[sequence]:  # which needs a query and a key for each token
             unread = 0
         share_of_layers = self._depth([sequence]) / len(self._blocks)
-        return Candidate(sequence.tokens[:unread], sequence.case, len(sequence.item.tokens), share_of_layers)
+        return Candidate(sequence.tokens, unread, sequence.case, len(sequence.item.tokens), share_of_layers)
 
     def _may_start_at(self, place: int, length: int) -> bool:
         return self._batching.may_split(Extent(length, rest=len(self._sequences[place].tokens) - length))
@@ -64,12 +66,15 @@ class SequenceRunner:
     def _longest_rest(self, prefix: Prefix) -> int:
         return max(len(self._sequences[place].tokens) for place in prefix.members) - prefix.length
 
-    def _run_whole(self, batch: Sequence[TokenSequence]) -> None:
+    def _run_whole(self, sequences: Sequence[TokenSequence]) -> None:
         model = self._model.model
-        attention_reads = [self._forward.attention_reads[sequence] for sequence in batch]
-        attention = AttentionReads(model, attention_reads, padded_width=len(batch[0].tokens))
-        with self._pass(dict.fromkeys(batch, 0)) as last_block, attention.attached():
-            run_padded(model, [sequence.tokens for sequence in batch], last_block)
+        starts = dict.fromkeys(sequences, 0)
+        batches, late_starts = self._plan(starts, self._batching.uncached)
+        for batch in batches:
+            attention_reads = [self._forward.attention_reads[sequence] for sequence in batch]
+            attention = AttentionReads(model, attention_reads, padded_width=len(batch[0].tokens))
+            with self._pass(batch, starts, late_starts) as layers, attention.attached():
+                run_padded(model, [sequence.tokens for sequence in batch], self._blocks[layers.stop - 1])
 
     def _run_from_prefixes(self, prefixes: Sequence[Prefix]) -> None:
         self._pause()
@@ -77,26 +82,41 @@ class SequenceRunner:
         self._work += len(prefixes) * max(cached.lengths)
 
         row_of = {self._sequences[place]: row for row, prefix in enumerate(prefixes) for place in prefix.members}
-        extents = {}
-        for sequence, row in row_of.items():
-            extents[sequence] = Extent(cached.lengths[row], rest=len(sequence.tokens) - cached.lengths[row])
-        for batch in self._batching.rests(extents):
-            starts = {sequence: extents[sequence].cached for sequence in batch}
-            rests = [sequence.tokens[start:] for sequence, start in starts.items()]
+        starts = {sequence: cached.lengths[row] for sequence, row in row_of.items()}
+        batches, late_starts = self._plan(starts, self._batching.rests)
+        for batch in batches:
+            rests = [sequence.tokens[starts[sequence] :] for sequence in batch]
             rows = CachedRows(cached, [row_of[sequence] for sequence in batch])
-            with self._pass(starts) as last_block:
-                self._model.run_after(copy_rows([rows]), rests, last_block)
+            with (
+                self._pass(batch, starts, late_starts) as layers,
+                copying_by_layer(rows, self._blocks, layers) as copies,
+            ):
+                self._model.run_after(copies, rests, self._blocks[layers.stop - 1])
+
+    def _plan(self, starts: _Starts, cut: _Cut) -> tuple[list[list[TokenSequence]], LateStarts]:
+        """Returns the passes in turn. Sequences that fork at like layers run together, and so after their twins."""
+        if self._batching.sharing.late_start:
+            forks = find_forks(starts, self._forward)
+        else:
+            forks = {sequence: Fork(sequence, EMBEDDING) for sequence in starts}
+        extents = {}
+        for sequence in sorted(starts, key=lambda sequence: forks[sequence].layer):
+            extents[sequence] = Extent(starts[sequence], rest=len(sequence.tokens) - starts[sequence])
+        batches = list(cut(extents))
+        return batches, LateStarts(self._blocks, self._forward.block_forms, batches, forks)
 
     @contextmanager
-    def _pass(self, starts: Mapping[TokenSequence, int]) -> Iterator[torch.nn.Module]:
-        """Steers and reads a pass that is fed each sequence from its start on. Yields the last block that it needs."""
+    def _pass(self, batch: Sequence[TokenSequence], starts: _Starts, late_starts: LateStarts) -> Iterator[range]:
+        """Steers and reads one pass. Yields the layers whose blocks it must run, which may be none."""
         self._pause()
+        fork_layer = late_starts.fork_layer(batch)
+        layers = range(fork_layer + 1, self._depth(batch))
         fed = []
-        for sequence, start in starts.items():
-            fed.append(FedSequence(sequence.case, len(sequence.item.tokens), range(start, len(sequence.tokens))))
-        depth = self._depth(list(starts))
-        width = max(len(sequence.positions) for sequence in fed)
-        self._work += len(fed) * width * depth / len(self._blocks)
+        for sequence in batch:
+            case = tuple(edit for edit in sequence.case if edit.site.fork_layer >= fork_layer)  # its twin had the rest
+            fed.append(FedSequence(case, len(sequence.item.tokens), range(starts[sequence], len(sequence.tokens))))
+        fed_counts = {sequence: len(sequence.tokens) - starts[sequence] for sequence in batch}
+        self._work += len(batch) * max(fed_counts.values()) * len(layers) / len(self._blocks)
 
         # Readers get their states only after the pass, since one that uses the head runs the model again.
         held: list[tuple[SequenceRead, torch.Tensor]] = []
@@ -105,11 +125,11 @@ class SequenceRunner:
             held.append((read, states))
 
         hooks = PlainHooks(self._model.model, self._sites, fed)
-        for number, sequence in enumerate(starts):
+        for number, sequence in enumerate(batch):
             for read in self._forward.reads[sequence]:
                 hooks.read(read.site, number, read.positions, partial(hold, read))
-        with hooks.attached():
-            yield self._blocks[depth - 1]
+        with hooks.attached(), late_starts.attached(fed_counts):
+            yield layers
         for read, states in held:
             read.take(states)
 

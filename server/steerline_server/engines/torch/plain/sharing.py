@@ -5,19 +5,28 @@ that pass's states, so rounding does not build up. In half precision a block's r
 that was dropped or that took in some padding, so the trial also looks at those states themselves.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
+from transformers import PreTrainedConfig
 
 from steerline_server.engines.tokens import Ids
 from steerline_server.engines.torch.memory import is_out_of_memory
 from steerline_server.engines.torch.models.architectures import decoder_blocks
-from steerline_server.engines.torch.models.own_pass import FAILURES, StatesFirst, stream_of, trial_tokens
+from steerline_server.engines.torch.models.own_pass import FAILURES, stream_of, trial_tokens
 from steerline_server.engines.torch.plain.cached_model import CachedModel
-from steerline_server.engines.torch.plain.caches import STATE_KINDS, CachedRows, CachedTexts, copy_rows
+from steerline_server.engines.torch.plain.caches import (
+    STATE_KINDS,
+    CachedRows,
+    CachedTexts,
+    copy_rows,
+    copying_by_layer,
+)
+from steerline_server.engines.torch.plain.skipping import BlockOutput, only_stream, returning
 
 _TEXTS = 3
 _PREFIX = 7  # tokens of each text
@@ -26,7 +35,7 @@ _REST = 4  # tokens after a prefix
 _COPIED_ROWS = (1, 0, 2, 1)
 # How far a block's output may be off, as a share of what the block adds; and a cached state, as a share of its norm.
 _FLOAT32_TOLERANCE = 3e-4
-_COARSE_TOLERANCE = 0.05
+_COARSE_TOLERANCE = 0.02
 _STREAM_ROUNDINGS = 4  # that are allowed besides, in the stream's own dtype
 _MAGNIFICATION = 2.0**14  # of a cached state, so that even a faint trace of it shows in its block's output
 
@@ -36,7 +45,8 @@ class Sharing(NamedTuple):
 
     copies: bool = False  # cached texts of one length can be copied into a batch, and go on a token at a time
     several_tokens: bool = False  # they can go on by several tokens in one pass
-    padding: bool = False  # texts of different lengths can be in one cache
+    padded_width: int = 0  # up to which texts of different lengths can be in one cache
+    late_start: bool = False  # a pass can leave the lower blocks out, if it is given their output
     state_bytes: int = 0  # that one text takes in a cache, besides its keys and values
 
     def limits(self) -> str:
@@ -46,19 +56,32 @@ class Sharing(NamedTuple):
         lacks = []
         if not self.several_tokens:
             lacks.append("its cache takes one token at a time, so only steers of the last token share their prompt")
-        if not self.padding:
+        if not self.padded_width:
             lacks.append("its cache cannot be padded, so only generations of one length advance together")
         return "; ".join(lacks)
 
 
 @torch.inference_mode()
-def find_sharing(model: CachedModel, rounds_coarsely: bool) -> Sharing:
+def find_sharing(model: CachedModel, forms: Mapping[torch.nn.Module, BlockOutput], rounds_coarsely: bool) -> Sharing:
+    """`forms` has some output of each block."""
     trial = _Trial(model, rounds_coarsely)
     if not _passes(trial.copies):
         return Sharing()
     several_tokens = _passes(trial.several_tokens)
-    padding = _passes(partial(trial.padding, several_tokens))
-    return Sharing(copies=True, several_tokens=several_tokens, padding=padding, state_bytes=trial.state_bytes())
+    ignores_padding = _passes(trial.no_block_asks_for_length)
+    padded_width = sys.maxsize if ignores_padding else _positions_taken_alike(model.model.config)
+    if padded_width < _PREFIX + _REST or not _passes(partial(trial.padding, several_tokens)):
+        padded_width = 0
+    late_start = _passes(partial(trial.late_start, forms))
+    return Sharing(True, several_tokens, padded_width, late_start, trial.state_bytes())
+
+
+def _positions_taken_alike(config: PreTrainedConfig) -> int:
+    """For a model whose blocks take their position from the cache: how many positions they are known to treat alike."""
+    text_config = config.get_text_config()
+    if text_config.model_type == "llama4_text":  # its attention's temperature rises in steps
+        return int(text_config.floor_scale) - 1
+    return 0
 
 
 def _passes(check: Callable[[], bool]) -> bool:
@@ -91,10 +114,14 @@ class _Trial:
         if not self._prefixes.can_be_copied:
             return False
         self._model.predict([self._ids(_Piece(0, range(_PREFIX, _PREFIX + _REST)))])  # as another call would
-        return self._steps_agree(self._copies(), _COPIED_ROWS) and self._states_are_used(count=1)
+        return (
+            self._rest_agrees(self._prefixes, _COPIED_ROWS, count=1)
+            and self._steps_agree(self._copies(), _COPIED_ROWS)
+            and self._states_are_used(count=1)
+        )
 
     def several_tokens(self) -> bool:
-        return self._rest_agrees(self._copies(), _COPIED_ROWS) and self._states_are_used(count=_REST)
+        return self._rest_agrees(self._prefixes, _COPIED_ROWS, count=_REST) and self._states_are_used(count=_REST)
 
     def padding(self, several_tokens: bool) -> bool:
         """Tries prefixes that were padded for their pass, and ones that ran alone and were joined afterwards."""
@@ -102,13 +129,53 @@ class _Trial:
         texts = range(_TEXTS)
         padded = self._prefill(pieces)
         joined = copy_rows([CachedRows(self._prefill([piece]), [0]) for piece in pieces])
-        if not self._states_agree(padded, joined) or self._blocks_ask_for_length(padded):
+        if not self._states_agree(padded, joined):
             return False
-        if several_tokens and not self._rest_agrees(copy_rows([CachedRows(padded, texts)]), texts):
+        if not self._rest_agrees(padded, _COPIED_ROWS, count=_REST if several_tokens else 1):
             return False
         # As when the longest generation has left, and others have come.
         regrouped = copy_rows([CachedRows(padded, [1, 2]), CachedRows(joined, [1])])
         return self._steps_agree(regrouped, [1, 2, 1]) and self._steps_agree(joined, texts)
+
+    def no_block_asks_for_length(self) -> bool:
+        """A block that takes its position from the cache would count the padding.
+
+        No short text need show that: Llama 4 scales its queries so, but only from position 8,191 on.
+        """
+        cached = self._copies()
+        get_seq_length = cached.cache.get_seq_length
+        was_asked = False
+
+        def noting(*args: object, **named: object) -> object:
+            nonlocal was_asked
+            was_asked = True
+            return get_seq_length(*args, **named)
+
+        def start_noting(block: object, args: object) -> None:
+            cached.cache.get_seq_length = noting
+
+        with self._blocks[0].register_forward_pre_hook(start_noting):
+            self._feed(_next_pieces(cached, _COPIED_ROWS, 1), cached)
+        return not was_asked
+
+    def late_start(self, forms: Mapping[torch.nn.Module, BlockOutput]) -> bool:
+        """Says whether no block takes anything but the stream from a lower one, as Gemma 4's take keys and values.
+
+        For each bit of a layer's number, a pass leaves out the blocks in whose number it is 0. So for any two blocks,
+        some pass runs the higher without the lower. It must give the very bits of a pass that runs all.
+        """
+        pieces = _next_pieces(self._copies(), _COPIED_ROWS, 1)
+        _, usual = self._feed(pieces, self._copies())
+        for bit in range((len(self._blocks) - 1).bit_length()):
+            skipped = {}
+            for layer, block in enumerate(self._blocks):
+                if not layer & (1 << bit):
+                    skipped[block] = only_stream(forms[block], usual[layer].clone())
+            with returning(skipped):
+                _, outputs = self._feed(pieces, self._copies())
+            if not torch.equal(outputs, usual):
+                return False
+        return True
 
     def state_bytes(self) -> int:
         return sum(state.nbytes for kind in STATE_KINDS for _, state in self._prefixes.states(kind)) // _TEXTS
@@ -137,9 +204,11 @@ class _Trial:
             outputs.append(step_outputs)
         return self._agrees(torch.cat(outputs, 2), rests)
 
-    def _rest_agrees(self, cached: CachedTexts, texts: Sequence[int]) -> bool:
-        rests = _next_pieces(cached, texts, _REST)
-        _, outputs = self._feed(rests, cached)
+    def _rest_agrees(self, prefixes: CachedTexts, texts: Sequence[int], count: int) -> bool:
+        """Feeds copies of these texts' prefixes so many tokens at once, as a score does."""
+        with copying_by_layer(CachedRows(prefixes, texts), self._blocks, range(len(self._blocks))) as cached:
+            rests = _next_pieces(cached, texts, count)
+            _, outputs = self._feed(rests, cached)
         return self._agrees(outputs, rests)
 
     def _agrees(self, outputs: torch.Tensor, pieces: Sequence[_Piece]) -> bool:
@@ -178,27 +247,6 @@ class _Trial:
                     return False
         return True
 
-    def _blocks_ask_for_length(self, padded: CachedTexts) -> bool:
-        """A block that takes its position from the cache would count the padding.
-
-        No short text need show that: Llama 4 scales its queries so, but only from position 8,191 on.
-        """
-        cached = copy_rows([CachedRows(padded, range(_TEXTS))])
-        get_seq_length = cached.cache.get_seq_length
-        was_asked = False
-
-        def noting(*args: object, **named: object) -> object:
-            nonlocal was_asked
-            was_asked = True
-            return get_seq_length(*args, **named)
-
-        def start_noting(block: object, args: object) -> None:
-            cached.cache.get_seq_length = noting
-
-        with self._blocks[0].register_forward_pre_hook(start_noting):
-            self._feed(_next_pieces(cached, range(_TEXTS), 1), cached)
-        return was_asked
-
     def _prefill(self, pieces: Sequence[_Piece]) -> CachedTexts:
         cached, _ = self._feed(pieces, before=None)
         return cached
@@ -224,7 +272,7 @@ class _Trial:
 
     @contextmanager
     def _after_each_block(self, callback: Callable[[int, torch.Tensor], None]) -> Iterator[None]:
-        def hook(layer: int, block: object, args: object, output: torch.Tensor | StatesFirst) -> None:
+        def hook(layer: int, block: object, args: object, output: BlockOutput) -> None:
             callback(layer, stream_of(output))
 
         with ExitStack() as hooks:
