@@ -15,11 +15,15 @@ Result = TypeVar("Result")
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[Path]:
-    """Gives a hidden path to write to, which becomes `path` if the block ends well."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL}")
+def atomic_write(path: Path, staging: Path | None = None) -> Iterator[Path]:
+    """Gives a hidden path to write to, which becomes `path` if the block ends well.
+
+    It lies beside `path`, or in the folder `staging`. Then no folder is made, and the write fails if that one is gone.
+    """
+    partial = (staging or path.parent) / f".{path.name}.{uuid.uuid4().hex}{PARTIAL}"
     with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if staging is None:
+            path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield partial
             with partial.open("rb+") as file:

@@ -1,9 +1,10 @@
-"""Plays the autoscaler of a local cluster: once Ray's status shows a job's demand, it adds a node.
+"""Plays the autoscaler of a local cluster: once Ray's status shows a job's demand, it adds a node. Then it ends that.
 
 test_on_ray.py runs it, in the environment that keeps Ray on loopback.
 """
 
 import asyncio
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,8 +12,11 @@ from pathlib import Path
 import ray
 from ray.cluster_utils import Cluster
 
+import steerline.on_ray.pool
+from steerline.on_ray.needs import Needs
 from steerline.on_ray.pool import WorkerPool
-from steerline.on_ray.worker import Launch
+from steerline.on_ray.worker import Launch, Worker
+from steerline_data.errors import SteerlineError
 
 NODE = {"node_ip_address": "127.0.0.1", "num_cpus": 1, "num_gpus": 0, "resources": {"TPU": 0}}
 NODE |= {"object_store_memory": 100_000_000}
@@ -24,18 +28,50 @@ def wait_for_demand(cluster):
         pass
 
 
-async def run_job(cluster):
+class NoNeeds(Needs):
+    async def lack_of(self, worker):
+        return None
+
+
+def new_pool(cluster):
     pool = WorkerPool(cluster.address, None, Launch("no model is loaded"))
+    pool.needs = NoNeeds()
+    return pool
+
+
+async def start_a_second_job(cluster):
+    """Only one of the two places is free."""
+    steerline.on_ray.pool.SECONDS_FOR_A_PLACE = 0
+    pool = new_pool(cluster)
+    await pool.gather(wanted=2)
+    await pool.close()
+    [worker] = pool.workers
+    worker.end()
+
+
+async def run_job(cluster):
+    pool = new_pool(cluster)
     both_work = asyncio.Barrier(2)
 
-    async def work(actor):
-        print("working on", await pool.call(actor, lambda worker: ray.get_runtime_context().get_node_id()))
+    async def step(worker):
+        print("working on", (await pool.call(worker, Worker.host)).node_id)
         await both_work.wait()
+        return False
 
-    growing = asyncio.create_task(pool.on_every_worker(work))
+    growing = asyncio.create_task(pool.on_every_worker(step))
     await asyncio.to_thread(wait_for_demand, cluster)
-    cluster.add_node(**NODE)
+    node = cluster.add_node(**NODE)
     await growing
+
+    on_the_head, on_the_new_node = pool.workers
+    on_the_head.end()
+    await start_a_second_job(cluster)
+    cluster.remove_node(node)
+    print("taken over on", (await pool.call(on_the_new_node, Worker.host)).node_id)
+    try:
+        await pool.call(None, lambda worker: os._exit(1))
+    except SteerlineError as error:
+        print(error)
 
 
 async def main():

@@ -1,24 +1,29 @@
 """`--ray` on a real Ray instance with two workers."""
 
-import os
-import secrets
 import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import polars as pl
 import polars.testing
 import psutil
+import pyarrow as pa
 import pytest
-from huggingface_hub.constants import HF_HOME
 
 import steerline as sl
 from steerline.on_ray.shared_input import ShardReader, SharedInput
 from steerline.runner.corpus import BLOCK_ROWS, Corpus, PromptFiles
+from steerline_data.errors import CannotWrite
 from steerline_data.readers.prompts.prompt_format import PromptFormat
+from steerline_data.store.folder import Store
+from steerline_data.store.manifest import Manifest
+from steerline_data.store.shards import write_shard
+from steerline_data.store.staging import staging_in
 from support.crashes import assert_same_rows, job
+from support.ray_settings import HEAD_FLAGS, RAY, ray_environment
 from support.serving import COMMAND, free_port, until
 
 SHARD_ROWS = 256
@@ -26,23 +31,11 @@ SHARD_ROWS = 256
 
 @pytest.fixture(scope="module")
 def cluster():
-    """Without these settings Ray probes outside addresses. Read its source again before raising its version."""
-    with tempfile.TemporaryDirectory() as home:  # short, as it will hold Unix sockets
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        environment = os.environ | {
-            "HOME": home,
-            "HF_HOME": HF_HOME,
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
-            "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": secrets.token_hex(32),
-            "RAY_TMPDIR": home,
-        }
+    with tempfile.TemporaryDirectory() as home:
+        environment = ray_environment(home)
         port = free_port()
-        flags = ["--node-ip-address=127.0.0.1", f"--port={port}", "--include-dashboard=false", "--num-cpus=2"]
-        flags += ["--num-gpus=0", '--resources={"TPU": 0}', "--object-store-memory=200000000"]
-        command = [Path(sys.executable).with_name("ray"), "start", "--head", "--block", *flags]
+        flags = [*HEAD_FLAGS, "--node-ip-address=127.0.0.1", f"--port={port}", "--num-cpus=2"]
+        command = [RAY, "start", "--block", *flags]
         with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as head:
             try:
                 assert any("runtime started" in line for line in head.stdout)
@@ -184,6 +177,36 @@ def test_a_copy_of_the_input_is_not_taken_for_it(tmp_path):
     assert not shared.is_here()
 
 
+def test_a_worker_reads_a_lost_ones_rows_from_a_block_that_it_has_passed(tmp_path):
+    file = tmp_path / "rows.txt"
+    file.write_text("".join(f"text {row}\n" for row in range(BLOCK_ROWS + 1)))
+    reader = ShardReader(SharedInput.of(Corpus(PromptFiles([file], PromptFormat(), []), tmp_path / "out")))
+    for row in (BLOCK_ROWS, 5, BLOCK_ROWS):
+        assert reader.read(range(row, row + 1)).prompts[row].text == f"text {row}"
+
+
+@pytest.mark.parametrize("meanwhile", ["its job ends", "its job is resumed", "the folder is deleted"])
+def test_a_worker_that_has_lost_touch_cannot_write_after(meanwhile, tmp_path):
+    out = tmp_path / "out"
+    out.mkdir()
+    manifest = Manifest(kind="dump", model="m", revision="r", dtype="float32", request={}, input_hash="h", rows=1)
+    with ExitStack() as its_job:
+        staging = its_job.enter_context(staging_in(out))
+        with pytest.raises(CannotWrite), write_shard(out, range(1), manifest, staging=staging) as shard:
+            shard.write(pa.table({"row": [0]}))
+            shard.flush()
+            if meanwhile == "its job ends":
+                its_job.close()
+            elif meanwhile == "its job is resumed":
+                Store(out, manifest).close()
+            else:
+                shutil.rmtree(out)
+    with pytest.raises(CannotWrite), write_shard(out, range(1), manifest, staging=staging) as shard:
+        shard.write(pa.table({"row": [0]}))
+    assert not list(tmp_path.rglob("*part*"))
+    assert out.exists() == (meanwhile != "the folder is deleted")
+
+
 def test_a_model_that_keeps_dying_is_started_three_times(cluster, tiny_model, tmp_path):
     until(lambda: not engines(cluster))
     killed = set()
@@ -198,12 +221,15 @@ def test_a_model_that_keeps_dying_is_started_three_times(cluster, tiny_model, tm
     arguments = job("dump", tmp_path, 1)
     with start(cluster, arguments, tiny_model(), tmp_path / "out", stderr=subprocess.PIPE, text=True) as command:
         until(kill_new_engines)
-        assert "died 3 times" in command.stderr.read()
+        assert "the worker at 127.0.0.1: the model's process died 3 times" in command.stderr.read()
     assert len(killed) == 3
+    assert not (tmp_path / "out").exists()
 
 
-def test_a_job_asks_for_more_than_the_cluster_has_and_works_on_a_node_that_joins(cluster):
+def test_a_job_asks_for_more_than_the_cluster_has_works_on_a_node_that_joins_and_outlives_it(cluster):
     script = Path(__file__).with_name("growing_cluster.py")
     printed = subprocess.check_output([sys.executable, script], env=cluster.environment, text=True, timeout=120)
     nodes = [line for line in printed.splitlines() if line.startswith("working on")]
     assert len(set(nodes)) == len(nodes) == 2
+    assert nodes[0].replace("working on", "taken over on") in printed
+    assert "3 workers were lost on one piece of work" in printed

@@ -1,60 +1,110 @@
 """Dealing a job's shards out to the workers, while the command keeps the folder's manifest."""
 
 import asyncio
-from collections import defaultdict
+import logging
+from collections import defaultdict, deque
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from itertools import count
+from pathlib import Path
 
 import ray
 
-from steerline.on_ray.pool import Actor, WorkerPool
+from steerline.on_ray.pool import WorkerPool
+from steerline.on_ray.remote_worker import RemoteWorker
 from steerline.on_ray.shared_input import SharedInput
-from steerline.on_ray.worker import ExaminedShard, Worker, WorkOrder
+from steerline.on_ray.worker import ExaminedShard, Worker, WorkOrder, stagings_of
 from steerline.runner.corpus import SeenIds
 from steerline.runner.folders import FolderJob, Stores, Targets, admit, fill_by_blocks, targets_of
 from steerline.runner.padding import PaddingWatch
 from steerline.runner.task import Task
 from steerline_data.errors import SteerlineError
 from steerline_data.specs import RunSpec
+from steerline_data.store.manifest import begun_manifest, shard_path
+from steerline_data.store.staging import staging_in
+
+_LOG = logging.getLogger("steerline")
+
+
+async def gather_workers(pool: WorkerPool, job: FolderJob) -> None:
+    """Starts the job's workers before its folders are opened, and refuses if one is unfit.
+
+    They will read a streamed input themselves, if all of them see its files. Otherwise the command sends them rows.
+    """
+    with ExitStack() as stack:
+        folders = [folder.resolve() for folder in job.folders.values()]
+        pool.needs.stagings = {folder: stack.enter_context(staging_in(_nearest_folder(folder))) for folder in folders}
+        await pool.gather(wanted=_workers_wanted(job))
+        pool.needs.stagings = {}
+    shared = SharedInput.of(job.corpus) if job.corpus.streamed else None
+    if shared is None:
+        return
+    without_it = [str(worker) for worker in list(pool.workers) if not await pool.call(worker, Worker.sees, shared)]
+    for worker in dict.fromkeys(without_it):
+        _LOG.warning("The command reads the input and sends its rows, since %s lacks it or has only a copy", worker)
+    if not without_it:
+        pool.needs.input = shared
+
+
+def _nearest_folder(path: Path) -> Path:
+    """Returns the folder at that path or, if there is none yet, the one under which it will be made."""
+    return next(folder for folder in (path, *path.parents) if folder.is_dir())
+
+
+def _workers_wanted(job: FolderJob) -> int | None:
+    """Returns one for each shard that is yet to be written, and at least one. A streamed job can use any number."""
+    if job.corpus.streamed:
+        return None
+    kind, folder = next(iter(job.folders.items()))
+    manifest = begun_manifest(folder) or job.task.manifest(kind)
+    return max(sum(not shard_path(folder, rows).exists() for rows in manifest.shards()), 1)
 
 
 async def fill_on_workers(pool: WorkerPool, job: FolderJob, stores: Stores) -> int:
-    """Has the workers write what the stores lack, and returns the number of the input's rows.
-
-    They read a streamed input themselves, if all of them see its files. Otherwise the command reads, and sends rows.
-    """
-    if job.corpus.streamed:
-        pool.grow()
-        shared = SharedInput.of(job.corpus)
-        if shared and await _all_see(pool, shared):
-            with closing(SeenIds()) as seen:
-                return await _SharedReading(pool, job, stores, shared, seen).run()
-    return await fill_by_blocks(job, stores, write=partial(_send_shards, pool))
-
-
-async def _all_see(pool: WorkerPool, shared: SharedInput) -> bool:
-    return all(await asyncio.gather(*(pool.call(actor, Worker.sees, shared) for actor in pool.actors)))
+    """Has the workers write what the stores lack, and returns the number of the input's rows."""
+    with ExitStack() as stack:
+        targets = {}
+        for kind, target in targets_of(stores).items():
+            folder = target.folder.resolve()  # workers start in other folders
+            targets[kind] = replace(target, folder=folder, staging=stack.enter_context(staging_in(folder)))
+        pool.needs.stagings = stagings_of(targets)
+        try:
+            if shared := pool.needs.input:
+                with closing(SeenIds()) as seen:
+                    return await _SharedReading(pool, job, stores, WorkOrder.of(job.task, targets, shared), seen).run()
+            order = WorkOrder.of(job.task, targets)
+            return await fill_by_blocks(job, stores, write=partial(_send_shards, pool, ray.put(order)))
+        finally:
+            pool.needs.stagings = {}
 
 
 async def _send_shards(
-    pool: WorkerPool, task: Task[RunSpec], targets: Targets, shards: Sequence[range], rows_done: int
+    pool: WorkerPool,
+    order: "ray.ObjectRef[WorkOrder]",
+    task: Task[RunSpec],
+    _: Targets,
+    shards: Sequence[range],
+    rows_done: int,
 ) -> None:
-    """Sends each shard's rows to a worker that is idle, which writes the shard."""
-    order = ray.put(WorkOrder.of(task, targets))
-    waiting = iter(shards)
+    """Sends each shard's rows to a worker that is idle, which writes the shard to the order's targets."""
+    waiting = deque(shards)
 
-    async def work(_: Actor) -> None:
+    async def send_next(worker: RemoteWorker) -> bool:
         nonlocal rows_done
-        for rows in waiting:
-            too_long = {row: task.too_long[row] for row in rows if row in task.too_long}
-            tokens = task.encodings.of_rows(rows) if task.encodings else {}
-            await pool.call_idle(Worker.write, order, task.block.take(rows), too_long, tokens)
-            rows_done += len(rows)
-            task.report(rows_done)
+        if not waiting:
+            return False
+        rows = waiting.popleft()
+        too_long = {row: task.too_long[row] for row in rows if row in task.too_long}
+        tokens = task.encodings.of_rows(rows) if task.encodings else {}
+        await pool.call(worker, Worker.write, order, task.block.take(rows), too_long, tokens)
+        rows_done += len(rows)
+        task.report(rows_done)
+        return True
 
-    await pool.on_every_worker(work, wanted=len(shards))
+    if shards:
+        await pool.on_every_worker(send_next, wanted=len(shards))
 
 
 class _SharedReading:
@@ -64,13 +114,12 @@ class _SharedReading:
     would find it.
     """
 
-    def __init__(self, pool: WorkerPool, job: FolderJob, stores: Stores, shared: SharedInput, seen: SeenIds) -> None:
+    def __init__(self, pool: WorkerPool, job: FolderJob, stores: Stores, order: WorkOrder, seen: SeenIds) -> None:
         self._pool = pool
         self._job = job
         self._stores = stores
         self._seen = seen
-        self._shared = shared
-        self._order = ray.put(WorkOrder.of(job.task, targets_of(stores), shared))
+        self._order = ray.put(order)
         self._padding = PaddingWatch(job.task.info.pad_tokens, job.task.block.unmasked)
         self._shard_rows = next(iter(stores.values())).manifest.shard_rows
         self._first_rows = count(0, self._shard_rows)  # of the shards that no worker has taken
@@ -82,32 +131,32 @@ class _SharedReading:
 
     async def run(self) -> int:
         """Returns the number of the input's rows."""
-        await self._pool.on_every_worker(self._work, suits=self._sees_the_input)
+        await self._pool.on_every_worker(self._do_next_shard)
         if self._failure:
             raise self._failure
         assert self._input_rows is not None
         return self._input_rows
 
-    async def _sees_the_input(self, actor: Actor) -> bool:
-        return await self._pool.call(actor, Worker.sees, self._shared)
+    async def _do_next_shard(self, worker: RemoteWorker) -> bool:
+        """Returns False past the input's end, and after a fault."""
+        if self._input_rows is not None or self._failure:
+            return False
+        shard = await self._take_shard(worker)
+        if shard is None:
+            return False
+        if shard.is_lacking and len(shard.skipped) < len(shard.rows):
+            await self._pool.call(worker, Worker.write_examined, self._order, shard.rows, shard.too_long)
+        self._rows_done += len(shard.rows)
+        if self._job.task.progress:
+            self._job.task.progress(self._rows_done, self._input_rows)
+        return True
 
-    async def _work(self, actor: Actor) -> None:
-        while self._input_rows is None and not self._failure:
-            shard = await self._take_shard(actor)
-            if shard is None:
-                return
-            if shard.is_lacking and len(shard.skipped) < len(shard.rows):
-                await self._pool.call(actor, Worker.write_examined, self._order, shard.rows, shard.too_long)
-            self._rows_done += len(shard.rows)
-            if self._job.task.progress:
-                self._job.task.progress(self._rows_done, self._input_rows)
-
-    async def _take_shard(self, actor: Actor) -> ExaminedShard | None:
+    async def _take_shard(self, worker: RemoteWorker) -> ExaminedShard | None:
         """Returns the next shard, examined and admitted. Returns None past the input's end, and after a fault."""
         first_row = next(self._first_rows)
         rows = range(first_row, first_row + self._shard_rows)
         examining = asyncio.create_task(
-            self._pool.call(actor, Worker.examine, self._order, rows, self._job.skip_too_long)
+            self._pool.call(worker, Worker.examine, self._order, rows, self._job.skip_too_long)
         )
         try:
             await asyncio.wait([examining])  # which keeps its error for the shard's turn
@@ -115,7 +164,7 @@ class _SharedReading:
             shard = examining.result()
             if shard is None or self._failure:
                 return None
-            await self._admit(actor, shard)
+            await self._admit(worker, shard)
             return shard
         except SteerlineError as error:
             self._failure = self._failure or error  # the other workers finish the shards that they have begun
@@ -125,10 +174,10 @@ class _SharedReading:
             self._may_be_admitted.pop(rows.start, None)
             self._may_be_admitted[rows.stop].set()
 
-    async def _admit(self, actor: Actor, shard: ExaminedShard) -> None:
+    async def _admit(self, worker: RemoteWorker, shard: ExaminedShard) -> None:
         """Makes the checks that need all earlier shards, and records this one in the manifests."""
         if repeated := self._seen.add(shard.ids):
-            row_name = await self._pool.call(actor, Worker.name_of_row, self._order, repeated.row)
+            row_name = await self._pool.call(worker, Worker.name_of_row, self._order, repeated.row)
             raise repeated.error(row_name)
         self._padding.check(shard.unmasked)
         if shard.is_lacking:

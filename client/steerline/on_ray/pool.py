@@ -1,210 +1,229 @@
-"""The command's workers: how many the cluster holds, starting them, and calling them."""
+"""The command's workers: starting them, checking each before it works, and passing on the work of one that is lost."""
 
 import asyncio
-import math
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+import logging
+import time
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-import ray
-from google.protobuf.message import Message
-from ray.actor import ActorHandle
-from ray.exceptions import RayError
-
-from steerline.connection import Connection
-from steerline.on_ray.worker import STARTS, Launch, Outcome, Worker
+from steerline.connection import RETRY_SECONDS
+from steerline.on_ray.needs import Needs
+from steerline.on_ray.remote_worker import RemoteWorker, WorkerLost
+from steerline.on_ray.room import Room
+from steerline.on_ray.worker import STARTS, Launch
 from steerline.runner.task import FirstWarnings
-from steerline.v1 import steerline_pb2 as pb
 from steerline_data.errors import SteerlineError
 
 T = TypeVar("T")
-Actor = ActorHandle[Worker]
-Suits = Callable[[Actor], Awaitable[bool]]
-Resources = dict[str, float]  # of one node, by names such as "CPU"
+# Does one piece of a job on the worker, and returns False if no piece was left.
+Step = Callable[[RemoteWorker], Awaitable[bool]]
 
-_SECONDS_BETWEEN_ASKS = 1
-
-
-@dataclass(frozen=True)
-class _Share:
-    """What one worker takes of a node."""
-
-    cpus: float
-    gpus: int
-    on_a_node: int = 1  # how many workers without GPUs a node takes. Each holds a copy of the model.
-
-    def count_in(self, nodes: Sequence[Resources]) -> int:
-        """Returns how many such workers the nodes hold."""
-        count = 0
-        for node in nodes:
-            by_cpus = math.floor(round(node["CPU"] / self.cpus, 6))  # 0.3 / 0.1 is just under 3
-            count += min(by_cpus, int(node.get("GPU", 0)) if self.gpus else self.on_a_node)
-        return count
-
-
-def _nodes() -> list[Resources]:
-    return [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-
-
-def _share_of_a_worker(address: str, workers: int | None, device: str | None) -> _Share:
-    """Gives each worker a GPU or, without GPUs, the smallest node. More `workers` than nodes divide the nodes."""
-    nodes = _nodes()
-    if not nodes:
-        raise SteerlineError(f"the Ray cluster at {address} has no node with a CPU")
-    gpu_nodes = [] if device == "cpu" else [node for node in nodes if node.get("GPU")]
-    if gpu_nodes:
-        return _Share(_as_ray_takes(min(node["CPU"] / node["GPU"] for node in gpu_nodes)), gpus=1)
-    on_a_node = math.ceil((workers or 1) / len(nodes))
-    cpus = _as_ray_takes(min(node["CPU"] for node in nodes) / on_a_node)
-    if not cpus:
-        raise SteerlineError(f"--ray-workers {workers} leaves each less than a hundredth of a CPU; give fewer")
-    return _Share(cpus, gpus=0, on_a_node=on_a_node)
-
-
-def _as_ray_takes(cpus: float) -> float:
-    """Rounds down. Ray takes only whole numbers above 1, and sets each worker's threads to match."""
-    return math.floor(cpus) if cpus >= 1 else math.floor(100 * cpus) / 100
-
-
-def _take_room() -> None:
-    """Does nothing. While such a task waits for a worker's share, an autoscaler sees that the cluster is too small."""
+_LOG = logging.getLogger("steerline")
+_SECONDS_BETWEEN_LOOKS = 1  # at the cluster's nodes
+SECONDS_FOR_A_PLACE = 60  # then a job begins without the workers whose places other jobs hold
+_RESUMES = "the finished shards are kept, and the same command resumes"
 
 
 class WorkerPool:
-    """Has one worker at first, and more when there are shards to write. `workers` is the most, if it is given."""
+    """Has one worker at first, and more when there are shards to write. `workers` is the most, if it is given.
+
+    A worker that lacks one of the `needs` is never given work. Before the work begins it is an error, and afterwards
+    its node is left out.
+    """
 
     def __init__(self, address: str, workers: int | None, launch: Launch) -> None:
-        self.launch = launch
-        self.actors: list[Actor] = []
+        self.needs = Needs()
+        self.workers: list[RemoteWorker] = []  # those that are fit, and not known to be lost
+        self._launch = launch
         self._most = workers
-        self._share = _share_of_a_worker(address, workers, launch.device)
-        self._idle: asyncio.Queue[Actor] = asyncio.Queue()
+        self._wanted: int | None = 1  # how many the job has work for, or None for any number
+        self._room = Room(address, workers, launch.device)
+        self._joining: dict[asyncio.Task[None], RemoteWorker] = {}  # each task checks its worker, once that is up
+        self._lacks: list[str] = []  # what the workers that were turned away lacked
+        self._lost_while_joining = 0  # since the last that joined
+        self._has_begun = False
         self._warn_by_category: dict[type[Warning], FirstWarnings] = {}
-        self.grow(1)
 
-    def grow(self, wanted: int | None = None) -> None:
-        """Starts workers until there are as many as are wanted, or as the cluster holds."""
-        while self._has_room(wanted):
-            self._add(self._new_worker())
+    async def close(self) -> None:
+        await _cancel(self._joining)
 
-    async def on_every_worker(
-        self, work: Callable[[Actor], Awaitable[None]], wanted: int | None = None, suits: Suits | None = None
-    ) -> None:
-        """Awaits `work` for each worker. Meanwhile it asks the cluster for more, up to `wanted`, and those work too.
+    async def gather(self, wanted: int | None) -> None:
+        """Waits until as many workers have joined as are wanted, or as the cluster holds. Refuses if any is unfit."""
+        self._wanted = wanted
+        for worker in list(self.workers):  # which joined when less was needed
+            await self._check(worker)
+        deadline = time.monotonic() + SECONDS_FOR_A_PLACE
+        while len(self.workers) < self._places():
+            if not self._lacks:
+                self._start_workers()
+            is_checking = any(worker.host for worker in self._joining.values())
+            if self._lacks and not self._joining:  # all have been heard, so that one error names every unfit worker
+                break
+            if time.monotonic() > deadline and not is_checking and (self.workers or self._lacks):
+                _LOG.warning("Not waiting for the workers that Ray has no place for yet; they join when it has")
+                break
+            await self._wait_a_while()
+        if self._lacks:
+            raise SteerlineError("\n".join(dict.fromkeys(self._lacks)))
 
-        It stops asking when a new worker is not one that `suits` the work.
-        """
-        self.grow(wanted)
-        working = {asyncio.ensure_future(work(actor)) for actor in self.actors}
-        joining = {asyncio.ensure_future(self._next_worker(wanted, suits))}  # empty once no more are asked for
+    async def on_every_worker(self, step: Step, wanted: int | None = None) -> None:
+        """Has each worker take steps until none is left. Meanwhile it asks the cluster for more, up to `wanted`."""
+        self._has_begun = True
+        self._wanted = wanted
+        working: dict[RemoteWorker, asyncio.Task[None]] = {}
+        steps_remain = True
+
+        async def work(worker: RemoteWorker) -> None:
+            nonlocal steps_remain
+            while steps_remain and worker in self.workers:
+                if not await step(worker):
+                    steps_remain = False
+
+        asking = asyncio.create_task(self._keep_asking_for_room())
         try:
-            while working:
-                done, _ = await asyncio.wait([*working, *joining], return_when=asyncio.FIRST_COMPLETED)
-                for finished in working & done:
-                    working.remove(finished)
-                    finished.result()  # which raises its error
-                for finished_joining in joining & done:
-                    joining.remove(finished_joining)
-                    if actor := finished_joining.result():
-                        working.add(asyncio.ensure_future(work(actor)))
-                        joining.add(asyncio.ensure_future(self._next_worker(wanted, suits)))
+            while steps_remain or working:
+                if steps_remain:
+                    self._start_workers()
+                    await self._wait_for_any()
+                    for worker in self.workers:
+                        if worker not in working:
+                            working[worker] = asyncio.create_task(work(worker))
+                await self._wait_a_while(*working.values())
+                for worker, task in list(working.items()):
+                    if task.done():
+                        del working[worker]
+                        task.result()  # which raises its error
         finally:
-            for task in (*working, *joining):
-                task.cancel()
-            await asyncio.gather(*working, *joining, return_exceptions=True)
+            await _cancel([asking, *working.values()])
 
-    async def _next_worker(self, wanted: int | None, suits: Suits | None) -> Actor | None:
-        """Returns one more worker once the cluster has grown and it is up, or None if no more is to join."""
-        while not self._has_room(wanted):
-            more = self._within_limits(2 * len(self.actors), wanted) - len(self.actors)
-            if more <= 0:
-                return None
-            await asyncio.sleep(_SECONDS_BETWEEN_ASKS)
-            await self._ask_for_room(more)
-        actor = self._new_worker()
+    async def call(self, worker: RemoteWorker | None, method: Callable[..., T], *args: object) -> T:
+        """Returns what a method of `Worker` gives on that worker or, if it is None or lost, on another."""
+        for _ in range(STARTS):
+            if worker is None or worker not in self.workers:
+                worker = await self._least_busy()
+            try:
+                return await worker.call(method, *args)
+            except WorkerLost as error:
+                cause = error
+                self._lose(worker)
+        raise SteerlineError(f"{STARTS} workers were lost on one piece of work; {_RESUMES}. Of the last: {cause}")
+
+    async def _least_busy(self) -> RemoteWorker:
+        """Returns a worker that has just answered, so that one which died idle is not held against a piece of work."""
+        while True:
+            await self._wait_for_any()
+            worker = min(self.workers, key=lambda worker: worker.calls_under_way)
+            try:
+                await worker.wait_until_up()
+                return worker
+            except WorkerLost:
+                self._lose(worker)
+
+    def _lose(self, worker: RemoteWorker) -> None:
+        if worker in self.workers:
+            _LOG.warning("Lost %s; another takes over its work", worker)
+            self.workers.remove(worker)
+            worker.end()
+
+    async def _wait_for_any(self) -> None:
+        """Waits until there is a worker. It gives up on a cluster that has long had no place for one."""
+        deadline = time.monotonic() + RETRY_SECONDS
+        while not self.workers:
+            if self._places():
+                deadline = time.monotonic() + RETRY_SECONDS
+            elif self._lacks:
+                raise SteerlineError(f"no worker is left, since {self._lacks[-1]}")
+            elif time.monotonic() > deadline:
+                raise SteerlineError(f"the cluster has had no node for a worker for {RETRY_SECONDS:g} s; {_RESUMES}")
+            self._start_workers()
+            await self._wait_a_while()
+
+    async def _wait_a_while(self, *tasks: asyncio.Task[None]) -> None:
+        """Returns when one of the tasks ends or a worker joins, or else when it is time to look at the nodes again."""
+        pause = asyncio.create_task(asyncio.sleep(_SECONDS_BETWEEN_LOOKS))
         try:
-            await self.call(actor, Worker.is_up)
-            if suits is None or await suits(actor):
-                self._add(actor)
-                return actor
-            return None
+            done, _ = await asyncio.wait([pause, *tasks, *self._joining], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            if actor not in self.actors:  # it does not suit, or the job has ended while it waited for its place
-                ray.kill(actor)
+            pause.cancel()
+        for joined in done.intersection(self._joining):
+            del self._joining[joined]
+            joined.result()  # which raises its error
 
-    async def _ask_for_room(self, workers: int) -> None:
-        """Shows an autoscaler the demand for so many more workers, until there has been room for one.
+    def _places(self) -> int:
+        """Returns how many workers there should be now."""
+        if self._lost_while_joining >= STARTS:
+            return len(self.workers)
+        return self._within_limits(self._room.places())
 
-        Tasks ask, and not workers: one that waited could take a dead worker's place, and keep it from coming back.
-        """
-        take_room = ray.remote(_take_room).options(num_cpus=self._share.cpus, num_gpus=self._share.gpus)
-        asks = [take_room.remote() for _ in range(workers)]
+    def _within_limits(self, count: int) -> int:
+        return min(limit for limit in (count, self._wanted, self._most) if limit is not None)
+
+    def _start_workers(self) -> None:
+        still_joining = sum(not task.done() for task in self._joining)
+        for _ in range(self._places() - len(self.workers) - still_joining):
+            worker = RemoteWorker(self._room, self._launch_of_the_next(), self._warn)
+            self._joining[asyncio.create_task(self._join(worker))] = worker
+
+    async def _join(self, worker: RemoteWorker) -> None:
         try:
-            with suppress(RayError):  # a node that fails to come up is no reason to end the job
-                await asks[0]
+            await worker.wait_until_up()
+            if lack := await self.needs.lack_of(worker):
+                self._turn_away(worker, lack)
+            else:
+                self.workers.append(worker)
+                self._lost_while_joining = 0
+        except WorkerLost as error:
+            self._lost_while_joining += 1
+            if self._lost_while_joining >= STARTS:
+                self._turn_away(worker, f"{worker} was lost as it started, as were {STARTS - 1} before it: {error}")
         finally:
-            for ask in asks:
-                ray.cancel(ask)
+            if worker not in self.workers:
+                worker.end()
 
-    def _has_room(self, wanted: int | None) -> bool:
-        return len(self.actors) < self._within_limits(self._share.count_in(_nodes()), wanted)
-
-    def _new_worker(self) -> Actor:
-        worker_class = ray.remote(Worker).options(
-            num_cpus=self._share.cpus, num_gpus=self._share.gpus, max_restarts=-1, max_task_retries=STARTS
-        )
-        actor = worker_class.remote()
-        assert isinstance(actor, ActorHandle)
-        return actor
-
-    def _add(self, actor: Actor) -> None:
-        self.actors.append(actor)
-        self._idle.put_nowait(actor)
-
-    def _within_limits(self, count: int, wanted: int | None) -> int:
-        return min(limit for limit in (count, wanted, self._most) if limit is not None)
-
-    async def call_idle(self, method: Callable[..., T], *args: object) -> T:
-        """Calls the first worker that is idle."""
-        actor = await self._idle.get()
+    async def _check(self, worker: RemoteWorker) -> None:
         try:
-            return await self.call(actor, method, *args)
-        finally:
-            self._idle.put_nowait(actor)
+            if lack := await self.needs.lack_of(worker):
+                self.workers.remove(worker)
+                worker.end()
+                self._turn_away(worker, lack)
+        except WorkerLost:
+            self._lose(worker)
 
-    async def call(self, actor: Actor, method: Callable[..., T], *args: object) -> T:
-        """Returns what a method of `Worker` gives on that actor. Its warnings and errors are raised here."""
-        outcome: Outcome[T] = await actor.call.remote(self.launch, method, *args)
-        for warning in outcome.warnings:
-            category = type(warning)
-            warn = self._warn_by_category.setdefault(category, FirstWarnings(category))
-            warn(str(warning))
-        if isinstance(outcome.result, SteerlineError):
-            raise outcome.result
-        return outcome.result
+    def _turn_away(self, worker: RemoteWorker, lack: str) -> None:
+        self._lacks.append(lack)
+        if worker.host:
+            self._room.left_out.add(worker.host.node_id)
+        if self._has_begun:
+            _LOG.warning("Going on without a node: %s", lack)
 
-
-class PoolConnection(Connection):
-    """Carries unary calls to any worker that is idle. It has no channel of its own, and cannot stream."""
-
-    def __init__(self, address: str, pool: WorkerPool) -> None:
-        self.address = address
-        self.replicas = 1
-        self._pool = pool
-
-    async def info(self) -> pb.InfoResponse:
-        reply = await self.unary("Info", pb.InfoRequest())
-        assert isinstance(reply, pb.InfoResponse)
-        # A worker that starts after the hub's branch has moved must still load the commit that the folder records.
-        is_from_the_hub = not Path(reply.model).is_absolute()
-        names_its_bases_commit = "+" in reply.revision  # as the revision of a local adapter does
+    def _launch_of_the_next(self) -> Launch:
+        """A worker that starts after the hub's branch has moved must still load the commit that the folder records."""
+        if self.needs.model is None:
+            return self._launch
+        info = self.needs.model.info
+        is_from_the_hub = not Path(info.model).is_absolute()
+        names_its_bases_commit = "+" in info.revision  # as the revision of a local adapter does
         if is_from_the_hub or names_its_bases_commit:
-            self._pool.launch = replace(self._pool.launch, revision=reply.revision)
-        return reply
+            return replace(self._launch, revision=info.revision)
+        return self._launch
 
-    async def unary(self, method: str, request: Message, fingerprint: str = "") -> Message:
-        reply = await self._pool.call_idle(Worker.unary, method, request.SerializeToString())
-        response_type: type[Message] = getattr(pb, f"{method}Response")
-        return response_type.FromString(reply)
+    async def _keep_asking_for_room(self) -> None:
+        """Asks for as many workers again as there are. It stops at an unfit node, as the next would be like it."""
+        while not self._lacks:
+            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+            more = self._within_limits(max(2 * len(self.workers), 1)) - len(self.workers)
+            if more > 0 and not self._joining:
+                await self._room.ask_for(more)
+
+    def _warn(self, warning: Warning) -> None:
+        category = type(warning)
+        warn = self._warn_by_category.setdefault(category, FirstWarnings(category))
+        warn(str(warning))
+
+
+async def _cancel(tasks: Collection[asyncio.Task[None]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

@@ -62,9 +62,13 @@ class ShardReader:
     """Reads one worker's shards. Compressed text and CSV have no index, so the rows between are parsed and dropped."""
 
     def __init__(self, shared: SharedInput) -> None:
+        self._shared = shared
+        self._rewind()
+
+    def _rewind(self) -> None:
+        shared = self._shared
         if not shared.is_here():
             raise SteerlineError("the input has changed, or is not on this node; the same command resumes")
-        self._shared = shared
         self._tables: Iterator[UserTable] = shared.files.tables(BLOCK_ROWS)
         self._table = next(self._tables)
         self._read_labels = LabelReader(shared.files.keep)
@@ -73,13 +77,14 @@ class ShardReader:
     def read(self, rows: range) -> PromptBlock | None:
         """Returns as many of these rows as the input has, or None if it has none of them.
 
-        They must lie in one block, which is not before that of the last rows that were read.
+        They must lie in one block. A lost worker's rows may lie in an earlier one, and the input is then read anew.
         """
+        if rows.start < self._table.numbers[0]:
+            self._rewind()
         while rows.start > self._table.numbers[-1] and self._table.more:
             self._table = next(self._tables)
         table = self._table
         offset = rows.start - table.numbers[0]
-        assert offset >= 0
         in_table = range(offset, min(offset + len(rows), len(table.rows)))
         if not in_table:
             return None

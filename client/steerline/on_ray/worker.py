@@ -1,11 +1,13 @@
 """An actor that launches a private server and is its client, so its rows come from the same code as on one machine."""
 
-import socket
+import os
 import warnings
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Generic, TypeVar
 
+import ray
 from google.protobuf.message import Message
 
 import steerline as sl
@@ -22,10 +24,9 @@ from steerline.runner.task import Task
 from steerline.v1 import steerline_pb2 as pb
 from steerline_data.errors import SteerlineError
 from steerline_data.specs import RunSpec
-from steerline_data.store.manifest import MANIFEST, read_manifest
 
 T = TypeVar("T")
-STARTS = 3  # of a model's process for one shard, which may be what ends it
+STARTS = 3  # of a model's process, or of a worker, for one shard, which may be what ends it
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,14 @@ class Launch:
     device: str | None = None
     engine: str | None = None
     revision: str | None = None
+
+
+@dataclass(frozen=True)
+class Host:
+    """Where a worker runs."""
+
+    address: str
+    node_id: str
 
 
 class _NoConnection(Connection):
@@ -56,14 +65,22 @@ class WorkOrder:
     targets: Targets
     input: SharedInput | None  # None if the command sends each shard's rows
 
+    @property
+    def stagings(self) -> dict[Path, Path]:
+        return stagings_of(self.targets)
+
     @classmethod
     def of(cls, task: Task[RunSpec], targets: Targets, input: SharedInput | None = None) -> "WorkOrder":
-        absolute = {kind: replace(target, folder=target.folder.resolve()) for kind, target in targets.items()}
-        return cls(task.info, task.spec, task.sets, absolute, input)
+        return cls(task.info, task.spec, task.sets, targets, input)
 
     def task(self, block: PromptBlock) -> Task[RunSpec]:
         """Returns the job's task on these rows, as yet without a connection."""
         return Task(_NoConnection(), self.info, self.spec, block, self.sets)
+
+
+def stagings_of(targets: Targets) -> dict[Path, Path]:
+    """Returns the staging folder of each folder."""
+    return {target.folder: target.staging for target in targets.values() if target.staging}
 
 
 @dataclass(frozen=True)
@@ -88,27 +105,36 @@ class Outcome(Generic[T]):
 
 
 class Worker:
-    def __init__(self) -> None:
-        self._launch: Launch  # which comes with each call
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
         self._client: sl.Client | None = None
         self._reader: ShardReader | None = None
         self._examined: Task[RunSpec] | None = None  # on the last shard that was checked here, with its tokens
-        self._has_checked_folders = False
 
-    def call(self, launch: Launch, method: Callable[..., T], *args: object) -> Outcome[T]:
+    def call(self, method: Callable[..., T], *args: object) -> Outcome[T]:
         """Runs one of the methods below. The command calls nothing else."""
-        self._launch = launch
         result: T | SteerlineError
         with warnings.catch_warnings(record=True) as caught:
             try:
                 result = method(self, *args)
             except SteerlineError as error:
-                where = "" if method.__name__ == "unary" else f"on {socket.gethostname()}: "
+                is_the_requests_fault = method.__name__ == "unary" and self._client is not None
+                where = "" if is_the_requests_fault else f"the worker at {self.host().address}: "
                 result = SteerlineError(f"{where}{error}")
         return Outcome(result, [record.message for record in caught if isinstance(record.message, UserWarning)])
 
-    def is_up(self) -> None:
-        """Does nothing, and so answers as soon as the worker has its place."""
+    def host(self) -> Host:
+        return Host(ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id())
+
+    def check_folders(self, stagings: Mapping[Path, Path]) -> None:
+        """Refuses unless this node can write to the staging folder that the command has made for each folder."""
+        for folder, staging in stagings.items():
+            if not os.access(staging, os.F_OK):
+                raise SteerlineError(
+                    f"it does not see the command's {folder}; --out must be on a disk that all nodes share, at one path"
+                )
+            if not os.access(staging, os.W_OK):
+                raise SteerlineError(f"it may not write to {folder}; check its user's rights, and how that is mounted")
 
     def unary(self, method: str, request: bytes) -> bytes:
         """Passes a serialised request to this worker's server, and returns its serialised reply."""
@@ -122,7 +148,7 @@ class Worker:
 
     def examine(self, order: WorkOrder, rows: range, skip_too_long: bool) -> ExaminedShard | None:
         """Reads a shard's rows, and checks them if it is not written yet. Returns None past the input's end."""
-        self._check_folders(order)
+        self.check_folders(order.stagings)
         block = self._read(order, rows)
         if block is None:
             return None
@@ -148,7 +174,7 @@ class Worker:
         return block.name(row)
 
     def write_examined(self, order: WorkOrder, rows: range, too_long: dict[int, str]) -> None:
-        """Writes a shard that has been examined. A worker that has taken a dead one's place reads its rows again."""
+        """Writes a shard that has been examined. A worker that has taken over from a lost one reads its rows again."""
         if self._examined and self._examined.rows == rows:
             self._write(self._examined, order.targets)
             return
@@ -158,7 +184,7 @@ class Worker:
 
     def write(self, order: WorkOrder, block: PromptBlock, too_long: dict[int, str], tokens: dict[int, bytes]) -> None:
         """Writes the shard that holds just these rows. They have been checked, which gave `too_long` and `tokens`."""
-        self._check_folders(order)
+        self.check_folders(order.stagings)
         task = replace(order.task(block), too_long=too_long, encodings=Encodings(order.spec, block, tokens))
         self._write(task, order.targets)
 
@@ -177,16 +203,6 @@ class Worker:
         if self._reader is None:
             self._reader = ShardReader(order.input)
         return self._reader.read(rows)
-
-    def _check_folders(self, order: WorkOrder) -> None:
-        """Refuses to work on a node that does not see the command's folders."""
-        if self._has_checked_folders:
-            return
-        for target in order.targets.values():
-            folder = target.folder
-            if not (folder / MANIFEST).exists() or read_manifest(folder).for_shard() != target.manifest.for_shard():
-                raise SteerlineError(f"{folder} is not the command's folder; --out must be shared by all nodes")
-        self._has_checked_folders = True
 
     def _with_model(self, work: Callable[[Connection], Coroutine[object, object, T]]) -> T:
         """Returns what `work` gives on this worker's server, whose process is started, and again if it dies."""

@@ -54,6 +54,7 @@ class Target:
     folder: Path
     manifest: Manifest
     columns: list[str] | None = None  # where the folder was begun with fewer than the task gives
+    staging: Path | None = None  # where a writer on another machine puts a shard until it is whole
 
 
 Stores = Mapping[Kind, Store]
@@ -91,7 +92,7 @@ async def write_shards(task: Task[RunSpec], targets: Targets, shards: Sequence[r
         with ExitStack() as open_files:
             files = {}
             for kind, target in targets.items():
-                shard = write_shard(target.folder, rows, target.manifest, task.shard_hash(rows))
+                shard = write_shard(target.folder, rows, target.manifest, task.shard_hash(rows), target.staging)
                 files[kind] = open_files.enter_context(shard)
             async with aclosing(task.tables(rows, advance)) as tables:
                 async for kind, table in tables:

@@ -16,6 +16,7 @@ from steerline_data.files import PARTIAL, atomic_write, writing
 from steerline_data.store.earlier_formats import check_rows_are_todays, earlier_columns, engine_of
 from steerline_data.store.manifest import MANIFEST, Manifest, begun_manifest, shard_path, write_manifest
 from steerline_data.store.shards import TableWriter, input_hash_of, open_shard, write_shard
+from steerline_data.store.staging import remove_stagings
 
 # This file is no Parquet, so polars, pandas and DuckDB fail on the folder instead of reading a part of it.
 UNFINISHED = "UNFINISHED.parquet"
@@ -107,8 +108,10 @@ class Store:
 
     def _tidy(self) -> None:
         """Removes what killed writers left."""
+        remove_stagings(self.folder)
         for abandoned in self.folder.glob(f".*{PARTIAL}"):
-            abandoned.unlink(missing_ok=True)
+            if not abandoned.is_dir():
+                abandoned.unlink(missing_ok=True)
 
     def _verify(self) -> None:
         """Reads every finished shard through, so that a folder is never called complete with a damaged one."""

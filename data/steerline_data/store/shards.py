@@ -92,18 +92,20 @@ class TableWriter:
 
 
 @contextmanager
-def table_file(path: Path, manifest_json: str, input_hash: str = "") -> Iterator[TableWriter]:
+def table_file(
+    path: Path, manifest_json: str, input_hash: str = "", staging: Path | None = None
+) -> Iterator[TableWriter]:
     """Gives the writer of one Parquet file, which appears if the `with` block ends well."""
     metadata = {MANIFEST_KEY: manifest_json}
     if input_hash:
         metadata[_INPUT_HASH_KEY] = input_hash
-    with atomic_write(path) as partial, ExitStack() as stack:
+    with atomic_write(path, staging) as partial, ExitStack() as stack:
         writer = TableWriter(partial, metadata, stack)
         yield writer
         writer.flush()
 
 
 def write_shard(
-    folder: Path, rows: range, manifest: Manifest, input_hash: str = ""
+    folder: Path, rows: range, manifest: Manifest, input_hash: str = "", staging: Path | None = None
 ) -> AbstractContextManager[TableWriter]:
-    return table_file(shard_path(folder, rows), manifest.for_shard(), input_hash)
+    return table_file(shard_path(folder, rows), manifest.for_shard(), input_hash, staging)
