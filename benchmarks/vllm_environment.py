@@ -1,12 +1,14 @@
 """The environment in which the benchmarks and the tests run vLLM on a CPU."""
 
-# Without the first five, vLLM probes an outside address to learn its own, and reports usage.
-LOCAL = {
+# Without these, vLLM probes an outside address to learn its own, and reports usage.
+LOOPBACK = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOOPBACK_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
+}
+LOCAL = LOOPBACK | {
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # vLLM's engine and its lone worker get no processes of their own

@@ -13,7 +13,6 @@ from support.reference import assert_scores_equal, assert_states_equal, projecti
 
 SITES = ["resid_pre", "heads", "attn_out", "resid_mid", "mlp_out", "resid_post"]
 PROMPT = np.random.default_rng(3).integers(2, 300, 70).tolist()  # longer than a step of vLLM's in the tests
-HEADS = 4  # of a tiny model
 
 
 class SiteVectors:
@@ -30,7 +29,7 @@ def vector_at(site, name):
     return f"{name}-heads" if site == "heads" else name
 
 
-def steers_at(site, layer):
+def steers_at(site, layer, last_head):
     """Returns steers of one site that give another result in any other order."""
     a = vector_at(site, "a")
     b = vector_at(site, "b")
@@ -38,20 +37,20 @@ def steers_at(site, layer):
         sl.Steer(a, [layer], site=site, alpha=0.4, scale="relative", positions="5:,answer"),
         sl.Steer(b, [layer], site=site, op="clamp", alpha=1.5, keep_norm=True, when={"vector": a, "above": 0.1}),
     ]
-    if site == "heads":  # under tensor parallelism, heads 0 and 3 are on different workers
+    if site == "heads":  # under tensor parallelism, the first head and the last are on different workers
         gate = {"vector": b, "below": 0}
-        steers.insert(0, sl.Steer(layers=[layer], site=site, heads=[2], op="zero", positions="-20:"))
-        steers.append(sl.Steer(a, [layer], site=site, heads=[3, 0], scale="relative", alpha=-0.6, when=gate))
+        steers.insert(0, sl.Steer(layers=[layer], site=site, heads=[1], op="zero", positions="-20:"))
+        steers.append(sl.Steer(a, [layer], site=site, heads=[last_head, 0], scale="relative", alpha=-0.6, when=gate))
     return steers
 
 
-def steers_everywhere(sites=SITES, layer=1):
-    return [steer for site in sites for steer in steers_at(site, layer)]
+def steers_everywhere(last_head, sites=SITES):
+    return [steer for site in sites for steer in steers_at(site, 1, last_head)]
 
 
-def of_heads(states, heads):
+def of_heads(states, heads, head_count):
     """Takes [..., all heads side by side], and returns the chosen heads, side by side."""
-    by_head = states.reshape(*states.shape[:-1], HEADS, -1)
+    by_head = states.reshape(*states.shape[:-1], head_count, -1)
     return by_head[..., heads, :].reshape(*states.shape[:-1], -1)
 
 
@@ -72,11 +71,12 @@ def lens_logits(reference, states):
 def patched_logprobs(served, source, site, cells, positions, steers=()):
     """Returns the logprobs of `CHOICES[0]` after `PROMPT`, with the source's states at each (layer, head)."""
     reference = served.reference
+    head_count = served.client.info().heads
     source_states = torch.tensor(reference.states(source, steers, served.vectors, site))
 
     def patch(layer, states):
         for head in [head for cell_layer, head in cells if cell_layer == layer]:
-            own = states.view(len(states), HEADS, -1)
+            own = states.view(len(states), head_count, -1)
             own[positions, head] = source_states[layer].view(own.shape)[positions, head]
 
     _, endings = reference.split(PROMPT, CHOICES[0])
@@ -93,7 +93,8 @@ class SiteConformance:
     @pytest.mark.parametrize("site", SITES)
     def test_a_site_is_steered_and_captured_as_in_the_reference(self, served, site_vectors, site):
         reference = served.reference
-        cases = [[], steers_at(site, 0), steers_at(site, 3), steers_everywhere()]
+        last_head = served.client.info().heads - 1
+        cases = [[], steers_at(site, 0, last_head), steers_at(site, 3, last_head), steers_everywhere(last_head)]
         prompts = [sl.Prompt(token_ids=PROMPT, steers=case) for case in cases]
         ours = served.client.capture(prompts, site=site, positions="all", choices=CHOICES[2], vectors=site_vectors.sets)
         by_prompt = np.split(ours.to_numpy(), len(cases))
@@ -109,17 +110,19 @@ class SiteConformance:
             assert_scores_equal(row, served.reference.logprobs(PROMPT, CHOICES[0], [steer], site_vectors.by_name))
 
     def test_chosen_heads_are_captured_pooled_and_projected(self, served, site_vectors):
-        capture = partial(served.client.capture, [PROMPT], site="heads", heads=[3, 0], vectors=site_vectors.sets)
-        states = of_heads(served.reference.states(PROMPT, site="heads"), [3, 0])  # [layers, tokens, two heads]
+        count = served.client.info().heads
+        heads = [count - 1, 0]
+        capture = partial(served.client.capture, [PROMPT], site="heads", heads=heads, vectors=site_vectors.sets)
+        states = of_heads(served.reference.states(PROMPT, site="heads"), heads, count)  # [layers, tokens, two heads]
         assert_states_equal(capture().to_numpy()[0], states[:, -1])
         assert_states_equal(capture(pool="mean").to_numpy()[0], states[:, 1:].mean(1))
-        vectors = of_heads(site_vectors.by_name["a-heads"], [3, 0])
+        vectors = of_heads(site_vectors.by_name["a-heads"], heads, count)
         expected = [projection(state, vector) for state, vector in zip(states[:, -1], vectors, strict=True)]
         np.testing.assert_allclose(capture(project=["a-heads"]).to_numpy().ravel(), expected, atol=1e-3, rtol=0)
 
     def test_generations_are_steered_gated_and_monitored_at_every_site(self, served, site_vectors):
         reference = served.reference
-        steers = steers_everywhere()
+        steers = steers_everywhere(served.client.info().heads - 1)
         monitors = [sl.Monitor(vector_at(site, "b"), 1, site=site) for site in SITES]
         prompts = [PROMPT[: 22 + 4 * index] for index in range(8)]
         options = {"vectors": site_vectors.sets, "monitors": monitors, "max_tokens": 6}
@@ -148,12 +151,12 @@ class SiteConformance:
         patched = table.filter(run="patched")
         assert patched["layer"].to_list() == [0, 1, 2, 3]
         for row in patched.to_dicts():
-            cells = [(row["layer"], head) for head in range(HEADS)]
+            cells = [(row["layer"], head) for head in range(served.client.info().heads)]
             assert_scores_equal(row, patched_logprobs(served, source, site, cells, slice(60), steers))
 
     def test_patches_of_single_heads_and_of_sets_equal_the_reference_for_each_source(self, served):
         """The patches of two sources are at the same places, so only their states keep them apart in a cache."""
-        cells = {"apart": [(2, 1), (0, 0), (2, 3)], "alone": [(1, 2)]}
+        cells = {"apart": [(2, 1), (0, 0), (2, 0)], "alone": [(1, served.client.info().heads - 1)]}
         for source in (PROMPT[::-1], sorted(PROMPT)):
             table = served.client.patch([PROMPT], [source], CHOICES[0], site="heads", cells=cells, by=[])
             patched = table.filter(run="patched")

@@ -9,6 +9,7 @@ from conformance.cases import CaseConformance
 from conformance.generation import GenerationConformance
 from conformance.half_precision import assert_as_close_as_transformers
 from conformance.scores import CHOICES, TEXTS, Conformance, Served
+from conformance.sites import SiteConformance
 from steerline_data.sites import Site
 from steerline_server.engines.checkpoint import find_checkpoint
 from steerline_server.engines.edits.edit import CaseList
@@ -30,6 +31,13 @@ class TestTinyModels(Conformance, CaseConformance, GenerationConformance):
         with forked_client(tiny_model(architecture)) as client:
             assert client.info().path == ("shared" if architecture in tiny.SHARED else "plain")
             yield Served(client, Reference(tiny_model(architecture)), vectors)
+
+
+class TestSites(SiteConformance):
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def served(client, reference, vectors):
+        return Served(client, reference, vectors)
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ class TestHalfPrecision(HalfPrecisionConformance):
     def served(request, tiny_model, vectors, tmp_path_factory):
         dtype, _, compiled = request.param.partition("-")
         if compiled:
-            flags = []
+            flags = ["--no-enforce-eager"]
             environment = COMPILED | {"VLLM_CACHE_ROOT": str(tmp_path_factory.mktemp("cache"))}
         else:
             flags = ["--enforce-eager"]

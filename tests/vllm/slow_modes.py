@@ -1,5 +1,7 @@
 """Compiled mode, two workers and the other architectures. `make test-vllm-slow` runs this."""
 
+from pathlib import Path
+
 import psutil
 import pytest
 from running import COMPILED, service
@@ -10,15 +12,23 @@ from support.reference import Reference
 from support.serving import serve
 
 EAGER = "--enforce-eager"
+COMPILE = "--no-enforce-eager"
+AS_IN_GRAPHS = "--worker-cls=graph_steps.Worker"
 SETUPS = {
     "tensor-parallel": ("llama", [EAGER, "--tensor-parallel-size=2"]),
     "pipeline-parallel": ("llama", [EAGER, "--pipeline-parallel-size=2"]),
-    "compiled": ("llama", []),
-    "compiled-from-the-cache": ("llama", []),
-    "compiled-transformers": ("llama", ["--model-impl=transformers"]),
+    "tensor-parallel-as-in-graphs": ("llama", [EAGER, "--tensor-parallel-size=2", AS_IN_GRAPHS]),
+    "compiled": ("llama", [COMPILE]),
+    "compiled-from-the-cache": ("llama", [COMPILE]),
+    "compiled-as-in-graphs": ("llama", [COMPILE, AS_IN_GRAPHS]),
+    "compiled-transformers": ("llama", [COMPILE, "--model-impl=transformers"]),
     "gemma2": ("gemma2", [EAGER, "--num-gpu-blocks-override=60"]),
     "mistral": ("mistral", [EAGER]),
     "qwen3": ("qwen3", [EAGER]),
+    "qwen3-moe": ("qwen3_moe", [EAGER]),
+    "qwen3-moe-tensor-parallel": ("qwen3_moe", [EAGER, "--tensor-parallel-size=2"]),
+    "mixtral": ("mixtral", [EAGER]),
+    "gpt-oss": ("gpt_oss", [EAGER, "--num-gpu-blocks-override=60"]),
 }
 
 
@@ -33,7 +43,9 @@ class TestModes(Suite):
     def served(request, tiny_model, vectors, cache):
         architecture, flags = SETUPS[request.param]
         compiled = EAGER not in flags
-        environment = (COMPILED | {"VLLM_CACHE_ROOT": str(cache)}) if compiled else None
+        environment = {"PYTHONPATH": str(Path(__file__).parent)}
+        if compiled:
+            environment |= COMPILED | {"VLLM_CACHE_ROOT": str(cache)}
         with service(tiny_model(architecture), *flags, environment=environment) as client:
             assert client.info().path == ("compiled" if compiled else "eager")
             if compiled:

@@ -9,6 +9,7 @@ from support.reference import Reference
 
 SETUPS = {
     "gemma3": ("gemma3", ["--num-gpu-blocks-override=60"], None),
+    "llama-v2": ("llama", [], V2),
     # In 0.35, vLLM has only the second runner, and runs Llama and Qwen2 on transformers' code.
     "qwen2-transformers-v2": ("qwen2", ["--model-impl=transformers"], V2),
 }

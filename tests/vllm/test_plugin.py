@@ -14,6 +14,7 @@ from vllm.exceptions import VLLMValidationError
 
 import steerline as sl
 from conformance.scores import OPERATORS, POSITIONS
+from conformance.sites import SITES
 from support.reference import Reference
 
 STRONG = sl.Steer("a", [0], alpha=0.5, scale="relative")
@@ -25,7 +26,7 @@ def stock(request, tiny_model, vectors, tmp_path_factory):
     file = tmp_path_factory.mktemp("vectors") / "set.safetensors"
     vectors.save(file)
     model = tiny_model(request.param)
-    with engine(model, {"vectors": [file], "max_effects": MAX_EFFECTS}) as llm:
+    with engine(model, {"vectors": [file], "sites": SITES, "max_effects": MAX_EFFECTS}) as llm:
         [worker] = llm.collective_rpc(lambda worker: worker)
         assert worker.use_v2_model_runner == (os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "1")
         check = partial(assert_equals_reference, Reference(model), vectors)
@@ -122,6 +123,13 @@ def test_a_spec_may_be_json_objects_or_our_own_types_with_inline_vectors(stock, 
 
 def test_a_bad_spec_is_refused_by_name_and_the_engine_goes_on(stock):
     steer = {"vector": "a", "layers": [1]}
+    zero = {"layers": [1], "site": "heads", "op": "zero"}
+    stream_sites = [site for site in SITES if site != "heads"]
+    distinct = [
+        {"vector": vector, "layers": "all", "site": site, "alpha": 1 + number}
+        for number, site in enumerate(stream_sites)
+        for vector in "ab"
+    ]
     for spec, message in [
         ("{", "not JSON"),
         (b"\x80", "it must be"),
@@ -133,6 +141,9 @@ def test_a_bad_spec_is_refused_by_name_and_the_engine_goes_on(stock):
         ({"steers": [steer, steer | {"positions": "3"}]}, "steer 1: position 3 is out of range"),
         ({"steers": [steer | {"alpha": float("nan")}]}, "finite"),
         ({"steers": [steer] * 5}, "limit is 4"),
+        ({"steers": [zero | {"heads": [0]}] * 3 + [zero] * 2}, "heads of layer 1 has more than 4 steers"),
+        ({"steers": [steer | {"site": "k"}]}, "has no site 'k'"),
+        ({"steers": distinct}, f"40 distinct effects, .* the limit is {MAX_EFFECTS}"),
         ({"steers": [steer], "vectors": "set.safetensors"}, "named when the server starts"),
         ({"steers": [steer], "vectors": {"c": "set.safetensors"}}, "named when the server starts"),
         ({"steers": [steer], "vectors": {"c": {"1": [1.0] * 63}}}, "another model"),

@@ -42,12 +42,15 @@ def test_the_page_has_a_chat_and_effects_and_says_what_it_lacks(tiny_model, tmp_
             tab.take_to_chat([grid.steer(point_at(grid, 0, 1))], grid.vectors)
             await finished(tab.chat.plain.job, tab.chat.steered.job)
             tab.show("inspect")
+            await finished(tab.inspection.job)
             return tab, grid
 
     with service(tiny_model(), "--enforce-eager") as client:
         tab, grid = asyncio.run(use(client.address))
-    assert [measured.cost for measured in grid.points.values()] == [None] * 24
+    assert len(grid.points) == 24
+    assert all(measured.cost > 0 for measured in grid.points.values())
     assert tab.chat.plain.replies[0].text != tab.chat.steered.replies[0].text
     lacks = tab.model.lacks
-    assert all("the vllm engine" in reason for reason in (lacks.cost, lacks.lens, lacks.attention, lacks.patching))
-    assert tab.inspection.job.status.state == "idle"
+    assert (lacks.cost, lacks.lens, lacks.patching) == ("", "", "")
+    assert "the vllm engine" in lacks.attention
+    assert tab.inspection.job.status.state == "done"

@@ -55,7 +55,13 @@ def test_switched_on_it_makes_float32_a_cpus_default(tiny_model, tmp_path):
 
 
 def test_the_compile_cache_s_key_differs_with_whatever_shapes_our_part_of_the_graph(tiny_model):
-    settings = [{}, ON, {"steerline": {"max_steers": 2}}, {"steerline": {"_reads": True}}]
+    settings = [
+        {},
+        ON,
+        {"steerline": {"max_steers": 2}},
+        {"steerline": {"sites": ["heads"]}},
+        {"steerline": {"_reads": True}},
+    ]
     hashes = {config(tiny_model(), additional_config=setting).compute_hash() for setting in settings}
     assert len(hashes) == len(settings)
 
@@ -71,6 +77,8 @@ def test_the_compile_cache_s_key_differs_with_whatever_shapes_our_part_of_the_gr
         ({"additional_config": {"steerline": {"vector": []}}}, "may have vectors"),
         ({"additional_config": {"steerline": {"vectors": "a.gguf"}}}, "a list of files"),
         ({"additional_config": {"steerline": {"vectors": [3]}}}, "a list of files"),
+        ({"additional_config": {"steerline": {"sites": "heads"}}}, "a list of sites"),
+        ({"additional_config": {"steerline": {"sites": ["q"]}}}, "has no site 'q'; its sites are resid_pre, heads"),
         ({"additional_config": {"steerline": {"max_effects": 15}}}, "at least 16"),
         ({"additional_config": {"steerline": {"max_steers": 0}}}, "max_steers .* at least 1"),
         ({"additional_config": {"steerline": {"max_read_tokens": "64"}}}, "max_read_tokens must be a whole number"),
@@ -96,9 +104,11 @@ def test_vectors_of_another_width_are_refused_at_start_up(tiny_model, tmp_path):
         pass
 
 
-def test_a_layer_whose_stream_we_do_not_know_is_refused(tiny_model):
-    # Granite has Llama's weights, and its layers return a pair whose sum is not the stream.
-    multipliers = ("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling")
-    granite = {"architectures": ["GraniteForCausalLM"]} | dict.fromkeys(multipliers, 1.0)
-    with pytest.raises(sl.SteerlineError, match="GraniteForCausalLM"), engine(tiny_model(), {}, hf_overrides=granite):
-        pass
+def test_only_the_sites_that_are_switched_on_have_hooks_or_take_steers(tiny_model):
+    with engine(tiny_model(), {"sites": ["mlp_out"]}) as llm:
+        [worker] = llm.collective_rpc(lambda worker: worker)
+        hooked = {name for name, module in worker.get_model().named_modules() if hasattr(module, "steerline")}
+        assert hooked == {f"model.layers.{layer}{part}" for layer in range(4) for part in ("", ".mlp")}
+        generate(llm, [([5, 6], [sl.Steer(layers=[1], site="mlp_out", op="zero")])])
+        with pytest.raises(VLLMValidationError, match="steer 0: the site 'heads' is switched off; add it to"):
+            generate(llm, [([5, 6], [sl.Steer(layers=[1], site="heads", op="zero")])])

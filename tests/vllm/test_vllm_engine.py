@@ -3,19 +3,26 @@
 import asyncio
 import time
 from contextlib import aclosing
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from running import CRAMPED, flags
 
 import steerline as sl
+from steerline_data.positions import parse_positions
 from steerline_data.sites import Site
+from steerline_server.engines.base import never_pause
 from steerline_server.engines.checkpoint import find_checkpoint
-from steerline_server.engines.edits.edit import CaseList
+from steerline_server.engines.edits.edit import CaseList, Edit
+from steerline_server.engines.edits.operators import RankOne
 from steerline_server.engines.generation import Generation, MonitorDirection, Sample
 from steerline_server.engines.items import Item
-from steerline_server.engines.readouts.states import Activations, States
+from steerline_server.engines.readouts.own_tokens import OwnTokens, TokenLogprobs
+from steerline_server.engines.readouts.states import Activations, StateLens, States, StateValues
+from steerline_server.engines.vllm.client import remote_head
 from steerline_server.engines.vllm.client.engine import VllmEngine
+from steerline_server.engines.vllm.client.remote_head import RemoteHead
 from steerline_server.engines.vllm.client.start import engine_config
 
 
@@ -94,6 +101,39 @@ def test_abandoning_a_batch_aborts_its_requests(engine):
     with pytest.raises(TimeoutError):
         engine.run(items, pause)
     assert_nothing_left(engine)
+
+
+def test_a_loss_is_the_same_for_a_model_whose_head_was_not_found(engine, monkeypatch):
+    item = Item(tuple(range(5, 75)), CaseList([()]), (OwnTokens(range(1, 70), top=2),))
+
+    def logprobs():
+        [output] = engine.run([item], never_pause).outputs
+        return output.of(TokenLogprobs)
+
+    from_head = logprobs()
+    monkeypatch.setattr(engine, "info", replace(engine.info, readouts=("choices", "states", "sample", "nll")))
+    monkeypatch.delattr(RemoteHead, "answer")
+    from_vllm = logprobs()
+    np.testing.assert_allclose(from_vllm.logprobs, from_head.logprobs, atol=1e-3, rtol=0)
+    np.testing.assert_allclose(from_vllm.top_logprobs, from_head.top_logprobs, atol=1e-3, rtol=0)
+    assert from_vllm.top_ids.tolist() == from_head.top_ids.tolist()
+    assert from_vllm.greedy.tolist() == from_head.greedy.tolist()
+
+
+def test_states_that_take_many_messages_to_the_head_give_what_one_does(engine, monkeypatch):
+    cases = CaseList([(), (Edit(Site(1, "mlp_out"), parse_positions("all"), RankOne(None, erase=True)),)])
+    loss = Item(tuple(range(5, 35)), cases, (OwnTokens(range(1, 30), kl=True),))
+    lens = Item(tuple(range(5, 35)), CaseList([()]), (States((Site(0), Site(2)), range(30), StateLens(2)),))
+
+    def numbers():
+        of_loss, of_lens = engine.run([loss, lens], never_pause).outputs
+        logprobs = of_loss.of(TokenLogprobs)
+        return logprobs.logprobs, logprobs.kl, of_lens.of(StateValues).values
+
+    at_once = numbers()
+    monkeypatch.setattr(remote_head, "_MESSAGE_BYTES", 7 * 64 * 4)
+    for in_parts, expected in zip(numbers(), at_once, strict=True):
+        np.testing.assert_allclose(in_parts, expected, atol=1e-4, rtol=0)
 
 
 def test_vllm_s_options_are_passed_on_and_a_float32_checkpoint_stays_float32(tiny_model):

@@ -7,7 +7,7 @@ import torch
 from steerline_data.sites import QKV, Component
 
 # In a hybrid's other blocks, one of these stands in the place of attention. What it adds is their `attn_out`.
-_OTHER_MIXERS = ("linear_attn", "conv", "mamba")
+_OTHER_MIXERS = ("linear_attn", "conv", "short_conv", "mamba")
 
 
 @dataclass(frozen=True)

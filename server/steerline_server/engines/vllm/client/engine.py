@@ -1,6 +1,7 @@
 """The service's engine on vLLM's async engine."""
 
 import asyncio
+import sys
 from collections.abc import AsyncGenerator, Sequence
 from concurrent.futures import wait
 from dataclasses import replace
@@ -18,7 +19,7 @@ from steerline_server.engines.outputs import BatchOutput
 from steerline_server.engines.vllm.client.engine_client import EngineClient
 from steerline_server.engines.vllm.client.generating import run_generation
 from steerline_server.engines.vllm.client.scoring import run_items
-from steerline_server.engines.vllm.client.start import engine_config, merged
+from steerline_server.engines.vllm.client.start import engine_config, merged, what_is_awaited
 from steerline_server.engines.vllm.options import PluginOptions, model_info, with_sites
 from steerline_server.engines.vllm.packing import CasePacker
 from steerline_server.engines.vllm.payloads import ModelParts
@@ -33,6 +34,7 @@ class VllmEngine(SelfDrivenEngine):
     def __init__(self, checkpoint: Checkpoint, dtype: str | None, max_steers: int, flags: Sequence[str]) -> None:
         with merged(checkpoint, dtype) as loadable:
             config = engine_config(loadable, dtype, max_steers, flags)
+            print(what_is_awaited(config), file=sys.stderr, flush=True)
             self._client = EngineClient(config)
         try:
             checkpoint.check_unchanged()

@@ -6,19 +6,16 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NoReturn
 
 import torch
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 from vllm.config import VllmConfig
-from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.model_loader.weight_utils import (
     filter_duplicate_safetensors_files,
     filter_files_not_needed_for_inference,
 )
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
-from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from steerline_data.errors import SteerlineError
 from steerline_server.engines.checkpoint import Checkpoint, find_checkpoint
@@ -28,20 +25,9 @@ from steerline_server.engines.checkpoint.model_files import PROCESSOR_FILES
 from steerline_server.engines.torch.models.fit import check_fit
 from steerline_server.engines.torch.models.loading import default_dtype, dtype_named, load_model
 from steerline_server.engines.torch.models.model_class import auto_class, outline
+from steerline_server.engines.vllm.client import cpu_defaults
+from steerline_server.engines.vllm.client.flags import parse_flags, refuse_flags
 from steerline_server.engines.vllm.options import KEY
-
-# vLLM's flags that would make the server's results differ from what it records or promises, each with its advice.
-_RESERVED_FLAGS = {
-    "model": "give MODEL before the --",
-    "dtype": "give it before the --",
-    "trust_remote_code": "give it before the --",
-    "revision": "give it before the --",
-    "code_revision": "every file comes from the model's one revision",
-    "tokenizer_revision": "every file comes from the model's one revision",
-    "hf_config_path": "every file comes from the model's one revision",
-    "tokenizer": "Steerline tokenises with the model's own",
-    "logprobs_mode": "logprobs are always the model's own",
-}
 
 
 @contextmanager
@@ -63,7 +49,7 @@ def merged(checkpoint: Checkpoint, dtype: str | None) -> Iterator[Checkpoint]:
 
 def engine_config(checkpoint: Checkpoint, dtype: str | None, max_steers: int, flags: Sequence[str]) -> VllmConfig:
     """Returns vLLM's configuration, with the plugin on."""
-    args = _parse_flags(flags)
+    args, chosen = parse_flags(flags)
     args.model = checkpoint.base.name
     args.dtype = dtype or _default_dtype(checkpoint)
     precision = dtype_named(args.dtype)
@@ -76,8 +62,11 @@ def engine_config(checkpoint: Checkpoint, dtype: str | None, max_steers: int, fl
             setattr(args, option, "hf")
     if checkpoint.base.commit is None:
         _check_no_other_weights(checkpoint)
-    if current_platform.is_cpu() and args.nnodes == 1 and not checkpoint.quantization:
-        _check_fits_in_host_memory(checkpoint, precision)
+    weight_bytes = None
+    if current_platform.is_cpu():
+        cpu_defaults.choose_mode(args, chosen)
+        if args.nnodes == 1 and not checkpoint.quantization:
+            weight_bytes = _weights_in_host_memory(checkpoint, precision)
     args.trust_remote_code = checkpoint.trust_remote_code
     args.language_model_only = True
     args.disable_log_stats = True
@@ -94,24 +83,12 @@ def engine_config(checkpoint: Checkpoint, dtype: str | None, max_steers: int, fl
                 remedy = f"--dtype bfloat16 or {remedy}"
             reason = f"vLLM refuses its options, or its quantisation, for which use {remedy}. ({cause})"
             raise cannot_load(checkpoint.name, reason) from None
-        _refuse_flags(cause)
+        refuse_flags(cause)
     if "options" not in config.additional_config[KEY]:
         raise SteerlineError(f"vLLM did not load our plugin; if VLLM_PLUGINS is set, add {KEY} to it")
+    if weight_bytes is not None:
+        cpu_defaults.limit_kv_cache(config, chosen, weight_bytes)
     return config
-
-
-def _parse_flags(flags: Sequence[str]) -> AsyncEngineArgs:
-    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(add_help=False))
-    parser.error = _refuse_flags
-    given = parser.parse_args(list(flags))
-    for name, advice in _RESERVED_FLAGS.items():
-        if getattr(given, name) != parser.get_default(name):
-            _refuse_flags(f"--{name.replace('_', '-')} cannot be passed on; {advice}")
-    return AsyncEngineArgs.from_cli_args(given)
-
-
-def _refuse_flags(message: str) -> NoReturn:
-    raise SteerlineError(f"vLLM's options: {message}")
 
 
 def _check_no_other_weights(checkpoint: Checkpoint) -> None:
@@ -125,13 +102,14 @@ def _check_no_other_weights(checkpoint: Checkpoint) -> None:
         raise cannot_load(checkpoint.name, f"vLLM would read {others[0].name} as part of it; move that file elsewhere")
 
 
-def _check_fits_in_host_memory(checkpoint: Checkpoint, dtype: torch.dtype) -> None:
-    """Refuses weights for which the system would kill vLLM's worker without a word."""
+def _weights_in_host_memory(checkpoint: Checkpoint, dtype: torch.dtype) -> int | None:
+    """Returns their bytes, if known. Refuses weights for which the system would kill vLLM's worker without a word."""
     try:
         parameters = outline(checkpoint, auto_class(checkpoint)).num_parameters()
     except (ValueError, TypeError, AttributeError, ImportError):  # vLLM runs some models that transformers cannot
-        return
+        return None
     check_fit(checkpoint.name, parameters, dtype, torch.device("cpu"))
+    return parameters * dtype.itemsize
 
 
 def _default_dtype(checkpoint: Checkpoint) -> str:
@@ -140,3 +118,14 @@ def _default_dtype(checkpoint: Checkpoint) -> str:
         return default_dtype(checkpoint, torch.device("cpu"))
     stored = stored_dtype(checkpoint)
     return str(stored).removeprefix("torch.") if stored in current_platform.supported_dtypes else "float32"
+
+
+def what_is_awaited(config: VllmConfig) -> str:
+    """Says what vLLM does before it can answer, and how to change that."""
+    if config.model_config.enforce_eager:
+        return "Waiting for vLLM to start its processes and load the weights. It compiles nothing."
+    if current_platform.is_cpu():
+        cost = "On a CPU that takes minutes, at every start"
+    else:
+        cost = "That may take minutes, and less once it is cached"
+    return f"Waiting for vLLM to load the weights and compile the model. {cost}; `-- --enforce-eager` skips it."

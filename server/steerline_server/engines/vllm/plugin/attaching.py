@@ -6,7 +6,7 @@ next to nothing to the compilation, and no cached graph holds a copy of its arit
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -56,17 +56,25 @@ def detach(module: Any) -> None:
     del module.steerline
 
 
+def results_of(output: object, arguments: Sequence[object]) -> Sequence[object]:
+    """Lists what a module has computed. One that returns nothing has written into its last argument."""
+    if output is None:
+        return arguments[-1:]
+    return output if isinstance(output, tuple) else [output]
+
+
 def _hooked_forward(module: Any, *args: object, **named: object) -> object:
     before, forward, after = module.steerline
+    arguments = [*args, *named.values()]
     if before is not None:
-        _call(before, [*args, *named.values()])
+        _call(before, arguments)
     output = forward(*args, **named)
     if after is not None:
-        _call(after, output if isinstance(output, tuple) else [output])
+        _call(after, results_of(output, arguments))
     return output
 
 
-def _call(hook: Hook, values: Iterable[object]) -> None:
+def _call(hook: Hook, values: Sequence[object]) -> None:
     """Runs the hook on the states among a module's arguments or results. Their names and order differ by family."""
     is_compiling = torch.compiler.is_compiling()
     if not is_compiling and hook.is_idle():

@@ -73,5 +73,5 @@ def _check_modes(config: VllmConfig) -> None:
 
 def _code_hash() -> str:
     """Returns a hash of the source files that decide our part of a compiled graph."""
-    traced = [Path(__file__).with_name(name) for name in ("attaching.py", "layers.py", "trial.py")]
+    traced = [Path(__file__).with_name(name) for name in ("attaching.py", "cpu_rotary.py", "layers.py", "trial.py")]
     return hashlib.sha256(b"".join(path.read_bytes() for path in traced)).hexdigest()

@@ -19,7 +19,7 @@ from steerline_data.errors import SteerlineError
 from steerline_data.sites import Component, Site
 from steerline_server.engines.torch.models.block_sites import BlockSites, submodule
 from steerline_server.engines.vllm.options import SITES, model_info
-from steerline_server.engines.vllm.plugin.attaching import Hook, detach
+from steerline_server.engines.vllm.plugin.attaching import Hook, detach, results_of
 from steerline_server.engines.vllm.plugin.layers import (
     NAMINGS,
     STREAM_SITES,
@@ -230,13 +230,10 @@ def _late_factor(layer: torch.nn.Module) -> float:
 def _silenced(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
     """Has each of the modules give zeros."""
 
-    def give_zeros(module: object, args: object, named: Mapping[str, object], output: object) -> None:
-        if output is None:  # some write into a tensor that they are given
-            output = named.get("output")
-        if isinstance(output, tuple):
-            output = output[0]
-        if isinstance(output, torch.Tensor):
-            output.zero_()
+    def give_zeros(module: object, args: Sequence[object], named: Mapping[str, object], output: object) -> None:
+        states, *_ = results_of(output, [*args, *named.values()])
+        if isinstance(states, torch.Tensor):
+            states.zero_()
 
     with ExitStack() as hooks:
         for module in modules:

@@ -10,6 +10,7 @@ from vllm.config import set_current_vllm_config
 
 from steerline_server.engines.vllm.payloads import HeadLens, HeadQuestions
 from steerline_server.engines.vllm.plugin.blocks import clear_new_blocks
+from steerline_server.engines.vllm.plugin.cpu_rotary import mend_rotary_embeddings
 from steerline_server.engines.vllm.plugin.steered_runner import SteeredRunner
 
 if TYPE_CHECKING:
@@ -22,6 +23,8 @@ else:
 class WorkerMixin(Base):  # type: ignore[misc]
     def load_model(self, *args: object, **named: object) -> None:
         super().load_model(*args, **named)
+        if self.device.type == "cpu":
+            mend_rotary_embeddings(self.get_model())
         with set_current_vllm_config(self.vllm_config), self._counted_with_the_weights():
             self.steerline = SteeredRunner(self.model_runner, self.vllm_config)  # before the warm-up traces the model
 
