@@ -33,7 +33,8 @@ LLAMA_CPP := .tools/llama.cpp
 RELEASE := .tools/release-098b7c4
 
 .PHONY: run test test-browser test-ray test-install test-slow test-vllm test-vllm-default test-vllm-second-runner test-vllm-slow
-.PHONY: test-triton lint proto proto-released bench bench-http bench-steering bench-gpu bench-gpu-step gpu-check install install-all
+.PHONY: test-triton lint proto proto-released bench bench-http bench-hybrid bench-vllm
+.PHONY: bench-steering bench-gpu bench-gpu-step gpu-check install install-all
 
 run: $(INSTALLED)
 	@echo "First, a study that is large enough for verdicts. Some of them are no: docs/results.md explains them."
@@ -64,7 +65,7 @@ test-vllm-default: $(VLLM_INSTALLED)
 	$(VLLM_PYTEST) tests/vllm/test_*.py
 
 test-vllm-second-runner: $(VLLM_INSTALLED)
-	$(SECOND_RUNNER) $(VLLM_PYTEST) tests/vllm/test_plugin.py tests/vllm/test_readings.py
+	$(SECOND_RUNNER) $(VLLM_PYTEST) tests/vllm/test_plugin.py tests/vllm/test_readings.py tests/vllm/test_trial.py
 
 # PyTorch for a CPU comes without Triton, and vLLM's environment has it.
 test-triton: $(VLLM_INSTALLED)
@@ -100,6 +101,14 @@ bench-gpu-step: $(INSTALLED) $(RELEASE)
 
 bench-http: $(INSTALLED) $(LM_EVAL)
 	HF_HUB_DISABLE_TELEMETRY=1 HF_DATASETS_OFFLINE=1 PYTHONPATH=$(LM_EVAL) $(BIN)/python benchmarks/http_api.py $(BENCH)
+
+bench-hybrid: $(INSTALLED)
+	$(BIN)/python benchmarks/hybrid.py $(BENCH)
+
+bench-vllm: $(VLLM_INSTALLED)
+	$(VLLM_BIN)/python benchmarks/vllm_start.py
+	$(VLLM_BIN)/python benchmarks/vllm_overhead.py steering --eager
+	$(VLLM_BIN)/python benchmarks/vllm_overhead.py steering
 
 bench-steering: IN_DTYPE = $(if $(DTYPE),--dtype $(DTYPE))
 bench-steering: $(INSTALLED)

@@ -21,6 +21,6 @@ def _announce(address: str, info: ModelInfo, urls: Mapping[str, str]) -> None:
     for name, url in urls.items():
         print(f"{name} at {url}")
     if info.path_reason:
-        print(visible(f"Sharing no work, because {info.path_reason}"))
+        print(visible(f"Taking the plain path, because {info.path_reason}"))
     how = f"{info.engine} engine, {info.path} path, {info.dtype}, {info.device}"
     print(visible(f"Serving {info.model} ({how}) on {address}"), flush=True)

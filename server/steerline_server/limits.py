@@ -10,7 +10,7 @@ from steerline_server.host_memory import host_memory
 _INT64_LIMITS = {"vector_bytes", "capture_bytes", "dump_prompts", "result_bytes", "patch_bytes"}
 _INT32_MAX = 2**31 - 1
 _INT64_MAX = 2**63 - 1
-_VLLM_DEFAULTS = {"steers_per_layer": 4}  # its compiled graph runs that many steers on every token, wanted or not
+_VLLM_DEFAULTS = {"steers_per_layer": 4}  # a CUDA graph of its runs that many steers on every token, wanted or not
 
 
 class OverLimit(SteerlineError):

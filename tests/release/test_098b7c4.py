@@ -85,13 +85,13 @@ def test_a_folder_that_would_be_filled_differently_is_refused_and_left_as_it_is(
     assert contents(folder) == contents(STORED / f"{name}_unfinished")
 
 
-def test_a_sweep_without_kl_is_known_to_be_from_vllm(model, tmp_path):
+def test_a_sweep_from_vllm_is_refused_since_its_other_rows_would_have_a_kl(model, tmp_path):
     folder = copy("sweep_unfinished", tmp_path)
     shard = folder / "part-000000000000.parquet"
     table = pq.read_table(shard)
     without_kl = pl.DataFrame(table).with_columns(kl=pl.lit(None, pl.Float64)).to_arrow()
     pq.write_table(without_kl.replace_schema_metadata(table.schema.metadata), shard)
-    with pytest.raises(sl.SteerlineError, match="engine 'vllm', not 'torch'"):
+    with pytest.raises(sl.SteerlineError, match=REFUSAL):
         JOBS["sweep"](model, folder)
 
 

@@ -110,7 +110,7 @@ class FeatureMethods(Methods):
         if not dumps.identifies_its_sae(manifest):
             return _without_tokens("a dump of format 2 does not identify its SAE; make the dump again")
         if "lens" not in info.readouts:
-            return _without_tokens(f"the {info.engine} engine has no lens; use the torch engine")
+            return _without_tokens(f"the {info.engine} engine has no lens for this model; use the torch engine")
         name = sae.name if sae else manifest.sae_name
         sets = [sae] if sae else []
         checks.check_sets(info, sets)

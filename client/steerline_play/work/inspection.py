@@ -23,7 +23,7 @@ class Inspection:
         self.texts = Texts()
         self.is_chat = False
         self.is_steered = True
-        # Those whose attention can be shown. A server of an earlier release does not name them.
+        # Those whose attention can be shown. Where there are none, the greyed control still needs some to list.
         self.layers = model.info.attention_layers or list(range(model.info.layers))
         self.layer = self.layers[len(self.layers) // 2]
         self.head = 0

@@ -39,7 +39,7 @@ class Lacks:
         return cls(
             chat=unless(info.has_chat_template, "This model has no chat template, so it continues a text."),
             trait=unless(info.has_chat_template, "The search for a trait needs a chat model. Give examples instead."),
-            cost=unless("kl" in info.readouts, f"There is no cost, since {engine} gives no KL."),
+            cost=unless("kl" in info.readouts, f"There is no cost, since {engine} gives no KL for this model."),
             lens=unless("lens" in info.readouts, f"There is no lens for this model on {engine}."),
             attention=unless("attention" in info.readouts, f"This model's attention cannot be read on {engine}."),
             patching=unless("patch" in info.operators, f"This model cannot be patched on {engine}."),

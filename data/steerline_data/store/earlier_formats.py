@@ -38,27 +38,21 @@ class _Format2Request(pydantic.BaseModel):
 
 def check_rows_are_todays(folder: Path, stored: Manifest) -> None:
     """Refuses a folder that today's code would fill with other rows, so that the two are never mixed."""
-    if stored.format_version == 1 or (stored.format_version == 2 and _changed_since_format_2(stored)):
+    if stored.format_version == 1 or (stored.format_version == 2 and _changed_since_format_2(folder, stored)):
         raise SteerlineError(
             f"{folder} was written by an earlier Steerline, and today's would give other rows. It is left as it is, "
             "and what it holds can still be read; choose another --out"
         )
 
 
-def engine_of(folder: Path, stored: Manifest) -> str | None:
-    """Returns the engine that filled the folder, or None where it is not known and both give the same columns.
+def engine_of(stored: Manifest) -> str | None:
+    """Returns the engine that filled a folder whose rows are today's, or None where it is not known.
 
     Format 2 does not record it. But where the KL was asked for, only the torch engine gave one.
     """
     if stored.format_version >= 3:
         return stored.engine
-    request = _Format2Request.model_validate(stored.request)
-    asked_for_kl = stored.kind == "loss" or (stored.kind == "sweep" and request.logprobs)
-    if not asked_for_kl:
-        return None
-    with open_shard(min(folder.glob("part-*.parquet")), stored) as shard:
-        has_kl = shard.read(["kl"])["kl"].null_count == 0
-    return "torch" if has_kl else "vllm"
+    return "torch" if _asks_for_kl(stored) else None
 
 
 def earlier_columns(folder: Path, stored: Manifest) -> list[str] | None:
@@ -75,7 +69,7 @@ def earlier_columns(folder: Path, stored: Manifest) -> list[str] | None:
     return None if has_prompts else columns
 
 
-def _changed_since_format_2(stored: Manifest) -> bool:
+def _changed_since_format_2(folder: Path, stored: Manifest) -> bool:
     """Tells whether the folder's request is one whose rows format 3 changed."""
     request = _Format2Request.model_validate(stored.request)
     # Format 3 keeps the stream in float32, and measures noise.
@@ -88,4 +82,17 @@ def _changed_since_format_2(stored: Manifest) -> bool:
     uses_an_sae = request.encode is not None or any(steer.sae is not None for steer in request.all_steers())
     # Its `position` says whether a mean held position 0.
     mean_of_a_span = request.pool is not None and "@" in (request.positions or "")
-    return half_precision or seeded or spells_tokens or uses_an_sae or mean_of_a_span
+    # It has the KL on vLLM too.
+    lacks_its_kl = _asks_for_kl(stored) and not _has_kl(folder, stored)
+    return half_precision or seeded or spells_tokens or uses_an_sae or mean_of_a_span or lacks_its_kl
+
+
+def _asks_for_kl(stored: Manifest) -> bool:
+    request = _Format2Request.model_validate(stored.request)
+    return stored.kind == "loss" or (stored.kind == "sweep" and bool(request.logprobs))
+
+
+def _has_kl(folder: Path, stored: Manifest) -> bool:
+    with open_shard(min(folder.glob("part-*.parquet")), stored) as shard:
+        missing: int = shard.read(["kl"])["kl"].null_count
+    return missing == 0

@@ -127,7 +127,7 @@ def family_of(model: PreTrainedModel) -> Family:
     model_type = model.config.model_type
     config = model.config.get_text_config()
     if model_type not in FAMILIES:
-        raise CannotShare(f"the model type {model_type!r} is not among the families that share work")
+        raise CannotShare(f"the model type {model_type!r} is not among the families of the shared path")
     if not type(model).__module__.startswith("transformers.models."):
         raise CannotShare("the model has code of its own")
     if config.is_heterogeneous:

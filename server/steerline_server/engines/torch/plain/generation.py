@@ -44,7 +44,7 @@ class PlainGenerator:
         whole = {stream: Extent(len(tokens)) for stream, tokens in texts.items() if not stream.cached_tokens}
         going_on = {stream: stream.cached_tokens for stream in texts if stream.cached_tokens}
 
-        sampled = {}
+        sampled: dict[int, SampledToken] = {}
         for streams in self._batching.decode_steps(going_on):
             pause()
             taken = take_cache(streams)

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from vllm.distributed import get_pp_group
 
 from steerline_server.engines.vllm.plugin.step_table import StepBatch
 
@@ -40,7 +39,7 @@ def dummy_pass(runner: "GPUModelRunner", tokens: int) -> torch.Tensor | None:
 
 
 def _mend_on_cpu(runner: "GPUModelRunner") -> None:
-    """Works round three faults that this runner has on a CPU."""
+    """Works round two faults that this runner has on a CPU."""
     sample = runner.sample_tokens
 
     def sample_tokens(*args: object, **named: object) -> object:
@@ -63,8 +62,3 @@ def _mend_on_cpu(runner: "GPUModelRunner") -> None:
 
     runner.sample_tokens = sample_tokens
     runner._zero_block_ids = _zero_block_ids
-    if not get_pp_group().is_first_rank and runner.intermediate_tensors is None:
-        # vLLM leaves this to a warm-up that it skips in eager mode.
-        runner.intermediate_tensors = runner.get_model().make_empty_intermediate_tensors(
-            batch_size=runner.max_num_tokens, dtype=runner.model_config.dtype, device=runner.device
-        )

@@ -53,7 +53,6 @@ class SteeredRunner:
         self.reads: dict[str, RequestReads] = {}
         self._in_real_step = False  # and not in a warm-up, or a step without tokens
 
-        adapter.on_batch(runner, self._prepare)
         decoder = find_decoder(model, model_info(config).layers)
         trial = Trial(model, decoder, config, partial(adapter.dummy_pass, runner))
         stream = trial.find_stream()
@@ -77,6 +76,7 @@ class SteeredRunner:
         self.parts = ModelParts(list(widths.items()), module_outputs, has_head=self.head is not None)
 
         self._attach_hooks(decoder, wiring, trial.multiplier)
+        adapter.on_batch(runner, self._prepare)
         self._original_execute_model = runner.execute_model
         runner.execute_model = self._execute_model
 

@@ -5,7 +5,7 @@ cache, in which each hook notes the states that it finds and leaves noise in the
 then be the right sums of that noise. The weights play no part, so the check is as sharp for any of them.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import pairwise
@@ -148,7 +148,7 @@ class Trial:
 
     def _attempts(self, stream: Wiring) -> list[Wiring]:
         """Returns the wirings to try, the fullest first."""
-        attempts = {}  # by the modules that they hook, of which many namings have the same
+        attempts: dict[Hashable, Wiring] = {}  # by the modules that they hook, of which many namings have the same
         for naming in NAMINGS:
             for components in _FEWER_AND_FEWER:
                 widths = self._widths(naming, components)
