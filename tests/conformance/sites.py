@@ -142,6 +142,11 @@ class SiteConformance:
             len({tuple(token.steers) for tokens in generations for token in tokens}) > 1
         )  # the gates do open and shut
 
+    def test_a_gate_on_the_prompt_alone_is_not_reported_for_later_tokens(self, served):
+        steer = sl.Steer("a", [1], positions="prompt", when={"vector": "b", "above": -1e6})
+        tokens = generate(served, PROMPT[:9], [steer], max_tokens=4)
+        assert [token.steers for token in tokens] == [[0], [], [], []]
+
     @pytest.mark.parametrize("site", SITES)
     def test_a_patch_of_each_layer_equals_the_reference(self, served, site):
         source = [*PROMPT[:2], 301, *PROMPT[3:]]

@@ -15,6 +15,7 @@ _NO_WINDOW = {"use_sliding_window": False, "sliding_window": None, "layer_types"
 _CHANGES = {
     "qwen2": _WIDE_HEADS | _TWO_HEADS | _NO_WINDOW,  # it cannot have windows on only some layers
     "gpt2": {"num_attention_heads": 2, "scale_attn_by_inverse_layer_idx": False},
+    "gemma4": _WIDE_HEADS | {"per_layer_config": {"1": {"head_dim": 64}, "3": {"head_dim": 64}}},
     "cohere": _TWO_HEADS,
     "granite": _TWO_HEADS,
     # vLLM ignores the config's temperature, and has it only where the longest sequence is over 32,768 tokens.

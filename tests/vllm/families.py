@@ -4,6 +4,7 @@ import msgspec
 from offline import assert_equals_reference, engine, params, random_ids
 
 from conformance.sites import SiteVectors, steers_everywhere
+from steerline_data.sites import Site
 from steerline_server.engines.vllm.options import model_info, with_sites
 from steerline_server.engines.vllm.payloads import ModelParts
 from support.reference import Reference
@@ -15,12 +16,11 @@ def assert_family_is_steered(folder, vectors, expected_sites, **options):
     with engine(folder, {"_reads": True}, num_gpu_blocks_override=120, **options) as llm:
         [packed] = llm.collective_rpc("steerline_parts")
         parts = msgspec.msgpack.decode(packed, type=ModelParts)
-        assumed = model_info(llm.llm_engine.vllm_config)
-        info = with_sites(assumed, dict(parts.site_widths))
+        info = with_sites(model_info(llm.llm_engine.vllm_config), dict(parts.site_widths))
         assert list(info.site_widths) == expected_sites
         assert parts.has_head
 
-        site_vectors = SiteVectors(vectors, assumed.site_widths["heads"])
+        site_vectors = SiteVectors(vectors, info.width(Site(1, "heads")))
         stream_steers = steers_everywhere(info.heads - 1, [site for site in expected_sites if site != "heads"])
         heads_steers = steers_everywhere(info.heads - 1, ["heads"])
         cases = [([], None), (stream_steers, site_vectors.sets[0]), (heads_steers, site_vectors.sets[1])]

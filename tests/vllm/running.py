@@ -23,6 +23,7 @@ V2 = {
     "TRITON_INTERPRET": "1",
     "PYTHONPATH": str(Path(__file__).with_name("interpreted_triton")),
 }
+AS_IN_GRAPHS = "--worker-cls=graph_steps.Worker"
 BLOCK = 32
 # Prompts of a few dozen tokens span cache blocks and steps. The cache holds one longest prompt and little more, and the
 # table of effects only two fully steered requests, so that batches are preempted and effects evicted all the time.
@@ -46,7 +47,10 @@ def service(model, *vllm_flags, server_flags=(), environment=None, ending=signal
     """Yields a client of a cramped `steerline serve --engine vllm`, and checks that vLLM's processes end with it."""
     plugin = json.dumps({"steerline": {"max_effects": MAX_EFFECTS, "max_read_tokens": MAX_READ}})
     options = [*server_flags, "--engine", "vllm", "--", *flags(CRAMPED), f"--additional-config={plugin}", *vllm_flags]
-    with serve(model, *options, env=os.environ | (environment or {})) as process:
+    variables = os.environ | (environment or {})
+    if AS_IN_GRAPHS in vllm_flags:
+        variables["PYTHONPATH"] = str(Path(__file__).parent)
+    with serve(model, *options, env=variables) as process:
         family = psutil.Process(process.pid).children(recursive=True)
         with sl.connect(process.address, retry_seconds=0) as client:
             client.server = process

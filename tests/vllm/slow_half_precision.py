@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from running import COMPILED, service
+from running import AS_IN_GRAPHS, COMPILED, service
 
 import steerline as sl
 from conformance.half_precision import HalfPrecisionConformance
@@ -13,18 +13,23 @@ from support.reference import Reference
 
 
 class TestHalfPrecision(HalfPrecisionConformance):
-    @pytest.fixture(scope="class", params=["bfloat16", "float16", "bfloat16-compiled"])
+    @pytest.fixture(
+        scope="class", params=["bfloat16", "float16", "bfloat16-compiled", "bfloat16-compiled-as-in-graphs"]
+    )
     @staticmethod
     def served(request, tiny_model, vectors, tmp_path_factory):
-        dtype, _, compiled = request.param.partition("-")
+        dtype, *mode = request.param.split("-")
+        compiled = "compiled" in mode
         if compiled:
             flags = ["--no-enforce-eager"]
             environment = COMPILED | {"VLLM_CACHE_ROOT": str(tmp_path_factory.mktemp("cache"))}
         else:
             flags = ["--enforce-eager"]
             environment = {}
+        if "graphs" in mode:
+            flags.append(AS_IN_GRAPHS)
         with service(tiny_model(), *flags, server_flags=["--dtype", dtype], environment=environment) as client:
-            assert (client.info().dtype, client.info().path) == (dtype, compiled or "eager")
+            assert (client.info().dtype, client.info().path) == (dtype, "compiled" if compiled else "eager")
             yield Served(client, Reference(tiny_model()), vectors)
 
 

@@ -1,10 +1,8 @@
 """Compiled mode, two workers and the other architectures. `make test-vllm-slow` runs this."""
 
-from pathlib import Path
-
 import psutil
 import pytest
-from running import COMPILED, service
+from running import AS_IN_GRAPHS, COMPILED, service
 from suite import Suite
 
 from conformance.scores import Served
@@ -13,7 +11,6 @@ from support.serving import serve
 
 EAGER = "--enforce-eager"
 COMPILE = "--no-enforce-eager"
-AS_IN_GRAPHS = "--worker-cls=graph_steps.Worker"
 SETUPS = {
     "tensor-parallel": ("llama", [EAGER, "--tensor-parallel-size=2"]),
     "pipeline-parallel": ("llama", [EAGER, "--pipeline-parallel-size=2"]),
@@ -43,9 +40,7 @@ class TestModes(Suite):
     def served(request, tiny_model, vectors, cache):
         architecture, flags = SETUPS[request.param]
         compiled = EAGER not in flags
-        environment = {"PYTHONPATH": str(Path(__file__).parent)}
-        if compiled:
-            environment |= COMPILED | {"VLLM_CACHE_ROOT": str(cache)}
+        environment = (COMPILED | {"VLLM_CACHE_ROOT": str(cache)}) if compiled else None
         with service(tiny_model(architecture), *flags, environment=environment) as client:
             assert client.info().path == ("compiled" if compiled else "eager")
             if compiled:

@@ -12,7 +12,9 @@ from support.random_saes import random_sae
 from support.reference import assert_scores_equal
 
 
-class Suite(Conformance, CaseConformance, GenerationConformance, SiteConformance):
+class StreamSuite(Conformance, CaseConformance, GenerationConformance):
+    """All but the tests that need every site at every layer."""
+
     def test_what_vllm_cannot_do_is_refused_by_name(self, served):
         client = served.client
         sae = random_sae("resid_post", 1, 64)
@@ -68,3 +70,7 @@ class Suite(Conformance, CaseConformance, GenerationConformance, SiteConformance
     def test_a_temperature_that_vllm_refuses_is_the_caller_s_error(self, served):
         with pytest.raises(sl.SteerlineError, match=r"^on the vllm engine, temperature"):
             generate(served, TEXTS[0], temperature=3)
+
+
+class Suite(StreamSuite, SiteConformance):
+    pass

@@ -104,7 +104,6 @@ def test_nothing_is_left_of_requests_that_end_or_are_aborted(stock):
     stock.run([([5, 6], [GATED])])
     stock.run([([5, 6], [])])
     assert not stock.worker.steerline.edits
-    assert not stock.worker.steerline.reads
 
 
 def test_a_spec_may_be_json_objects_or_our_own_types_with_inline_vectors(stock, vectors):

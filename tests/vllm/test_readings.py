@@ -22,6 +22,7 @@ from steerline_server.engines.vllm.payloads import (
     WorkerReport,
     floats,
 )
+from steerline_server.engines.vllm.plugin import hooks
 from support.reference import Reference, assert_states_equal, projection
 from support.reference_sites import on_output
 
@@ -69,6 +70,7 @@ def test_each_position_is_read_once_and_rightly_though_preemption_computes_it_ag
 ):
     """A CPU has no CUDA graphs, but it can run the code that they would record."""
     monkeypatch.setattr(options, "graph_tokens", lambda config: graph_tokens)
+    monkeypatch.setattr(hooks, "_ROWS_AT_ONCE", 15)
     reference = Reference(tiny_model())
     tickets = range(1, 13)
     with engine(tiny_model(), {"_reads": True, "max_read_tokens": MAX_READ}, enable_prefix_caching=False) as llm:

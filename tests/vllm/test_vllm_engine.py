@@ -2,8 +2,10 @@
 
 import asyncio
 import time
+from collections import Counter
 from contextlib import aclosing
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ from steerline_server.engines.edits.edit import CaseList, Edit
 from steerline_server.engines.edits.operators import RankOne
 from steerline_server.engines.generation import Generation, MonitorDirection, Sample
 from steerline_server.engines.items import Item
+from steerline_server.engines.readouts.choices import Choices
 from steerline_server.engines.readouts.own_tokens import OwnTokens, TokenLogprobs
 from steerline_server.engines.readouts.states import Activations, StateLens, States, StateValues
 from steerline_server.engines.vllm.client import remote_head
@@ -105,9 +108,10 @@ def test_abandoning_a_batch_aborts_its_requests(engine):
 
 def test_a_loss_is_the_same_for_a_model_whose_head_was_not_found(engine, monkeypatch):
     item = Item(tuple(range(5, 75)), CaseList([()]), (OwnTokens(range(1, 70), top=2),))
+    scored = Item((5, 6), CaseList([()]), (Choices(((7,), (8,))),))
 
     def logprobs():
-        [output] = engine.run([item], never_pause).outputs
+        _, output, _ = engine.run([scored, item, scored], never_pause).outputs  # which share its steps
         return output.of(TokenLogprobs)
 
     from_head = logprobs()
@@ -132,8 +136,13 @@ def test_states_that_take_many_messages_to_the_head_give_what_one_does(engine, m
 
     at_once = numbers()
     monkeypatch.setattr(remote_head, "_MESSAGE_BYTES", 7 * 64 * 4)
-    for in_parts, expected in zip(numbers(), at_once, strict=True):
-        np.testing.assert_allclose(in_parts, expected, atol=1e-4, rtol=0)
+    with mock.patch.object(engine._client, "ask_workers", wraps=engine._client.ask_workers) as ask_workers:
+        in_parts = numbers()
+    methods = Counter(call.args[0] for call in ask_workers.call_args_list)
+    assert methods["answer_for_steerline"] == 20
+    assert methods["lens_for_steerline"] >= 9
+    for ours, expected in zip(in_parts, at_once, strict=True):
+        np.testing.assert_allclose(ours, expected, atol=1e-4, rtol=0)
 
 
 def test_vllm_s_options_are_passed_on_and_a_float32_checkpoint_stays_float32(tiny_model):

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 # A request may have a capture of each kind: the states that its caller wants, and the last block's, for a KL.
 CaptureKind = Literal["states", "final"]
 ReportKind = Literal["states", "final", "monitors", "gates", "scores"]
-# The positions that mean the same wherever the prompt ends. Others may not, if only by leaving the answer alone.
+# The positions that cover the same tokens wherever the prompt ends. Even "2:" does not, since it stops there.
 _WITHOUT_AN_END = ("all", "0,all")
 
 
@@ -48,7 +48,7 @@ class PackedPatch:
 
 @dataclass(frozen=True)
 class PackedCapture:
-    sites: list[Site]  # of one component, and with the same heads
+    sites: list[Site]  # of one component, and with the same heads. One that is narrower is padded with zeros.
     positions: list[int]  # ascending
     pooled: bool = False
     directions: bytes | None = None  # [sites, vectors, width]
@@ -99,7 +99,7 @@ class WorkerReport:
     kind           `start` and `count` are in  `columns` are          `data` is
     states, final  the capture's positions     indices of its sites   [count (or 1, their sum), columns, width]
     monitors       the generated tokens        indices of monitors    [columns]
-    gates          the generated tokens        indices of edits       [columns], 1 where the edit acted
+    gates          the generated tokens        indices of edits       [columns]; for one that covers it, 1 if open
     scores         nothing: they are 0 and 1   the top token alone    [scored tokens]
     """
 

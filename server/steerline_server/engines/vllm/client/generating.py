@@ -24,6 +24,7 @@ async def run_generation(
     monitors = [_packed(monitor) for monitor in sample.monitors]
     gated = [index for index, edit in enumerate(generation.case) if edit.gate]
     steering = packer.instructions(generation.case, len(generation.prompt))
+    assert not steering.patches  # so an edit has the same index there as in the case
     inbox: list[WorkerReport] = []
     async with client.tickets([inbox]) as [ticket]:
         tokens = _TokenAssembler(generation, gated, inbox)
@@ -94,7 +95,8 @@ class _TokenAssembler:
         self._next_index += 1
 
         for index in self._gated:
-            acted[index] = bool(reported["gates", index])
+            if acted[index]:  # otherwise no hook has set the flag
+                acted[index] = bool(reported["gates", index])
         readings = [reported["monitors", index] for index in range(len(self._sample.monitors))]
         logprob = candidates[token].logprob
         finite = all(map(math.isfinite, [logprob, *readings]))

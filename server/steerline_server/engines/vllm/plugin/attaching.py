@@ -75,7 +75,10 @@ def _hooked_forward(module: Any, *args: object, **named: object) -> object:
 
 
 def _call(hook: Hook, values: Sequence[object]) -> None:
-    """Runs the hook on the states among a module's arguments or results. Their names and order differ by family."""
+    """Runs the hook on the states among a module's arguments or results. Their names and order differ by family.
+
+    So the first tensor of the right shape is taken for them, and the trial at the start proves that it is.
+    """
     is_compiling = torch.compiler.is_compiling()
     if not is_compiling and hook.is_idle():
         return

@@ -72,6 +72,6 @@ def _check_modes(config: VllmConfig) -> None:
 
 
 def _code_hash() -> str:
-    """Returns a hash of the source files that decide our part of a compiled graph."""
-    traced = [Path(__file__).with_name(name) for name in ("attaching.py", "cpu_rotary.py", "layers.py", "trial.py")]
+    """Returns a hash of the plugin's source, which decides where a compiled graph calls our hooks."""
+    traced = sorted(Path(__file__).parent.glob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in traced)).hexdigest()

@@ -14,7 +14,7 @@ from steerline_server.engines.edits.arithmetic import TERMS
 from steerline_server.engines.edits.coverage import cover_positions
 from steerline_server.engines.torch.copies import upload
 from steerline_server.engines.vllm.payloads import Instructions, PackedEdit, floats
-from steerline_server.engines.vllm.plugin.step_table import Entries, RequestSpan, SiteColumns
+from steerline_server.engines.vllm.plugin.step_table import NO_ENTRIES, Entries, RequestSpan, SiteColumns
 
 NO_EFFECT = 0  # the table's first row, which stays zero
 
@@ -37,7 +37,7 @@ class RequestEdits:
 
         # `set_effects` fills these in.
         self._effects = np.full(len(self.edits), NO_EFFECT, np.int64)  # [edits]
-        self._of_a_new_token = self._looked_up(self._context, self._context + 1)
+        self._of_a_new_token = NO_ENTRIES
         self.table_version: int | None = None  # the version of the table for which they hold
 
     def set_effects(self, effects: list[int], table_version: int) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
 from steerline_data.errors import SteerlineError
@@ -20,9 +21,15 @@ from steerline_server.engines.vllm.plugin.trial import normed
 class Unembedding:
     """The model's own `compute_logits`, which takes states after the final norm."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, hidden: int, dtype: torch.dtype, device: torch.device) -> None:
         _check_unquantised(model)
         self.in_own_dtype = model.compute_logits
+        if get_pp_group().is_last_rank and hasattr(model, "get_language_model"):
+            # Gemma 4's outer class bans the tokens that its `generation_config.json` suppresses, as no logprob may.
+            with torch.inference_mode():
+                any_logits = model.compute_logits(torch.zeros(1, hidden, dtype=dtype, device=device))
+            if any_logits.isinf().any():
+                self.in_own_dtype = model.get_language_model().compute_logits
         self._processors = [module for module in model.modules() if isinstance(module, LogitsProcessor)]
 
     def in_float32(self, *args: object, **named: object) -> torch.Tensor:

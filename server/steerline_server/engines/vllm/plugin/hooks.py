@@ -14,6 +14,8 @@ from steerline_server.engines.vllm.plugin.effect_table import EffectTable
 from steerline_server.engines.vllm.plugin.kept_states import KeptStates
 from steerline_server.engines.vllm.plugin.step_table import SiteWork, StepTable
 
+_ROWS_AT_ONCE = 512  # vLLM sizes its cache after a pass in which no hook has work, so ours must take little memory
+
 
 @dataclass(frozen=True)
 class Tables:
@@ -50,9 +52,16 @@ class SiteHook(Hook):
 
     def _edit_busy_rows(self, states: torch.Tensor, residual: torch.Tensor | None) -> None:
         rows, work = self._tables.step.of_busy_rows(self._site)
-        if len(rows) == len(states):
+        if len(rows) == len(states) <= _ROWS_AT_ONCE:
             self._edit_with(edit, states, residual, work)
             return
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            run = slice(start, start + _ROWS_AT_ONCE)
+            self._edit_rows(states, residual, rows[run], work.of_tokens(run))
+
+    def _edit_rows(
+        self, states: torch.Tensor, residual: torch.Tensor | None, rows: torch.Tensor, work: SiteWork
+    ) -> None:
         busy_states = states.index_select(0, rows)
         busy_residual = None if residual is None else residual.index_select(0, rows)
         self._edit_with(edit, busy_states, busy_residual, work)
@@ -138,7 +147,7 @@ def _steered(states: torch.Tensor, effects: torch.Tensor, table: EffectTable) ->
 def _patched(states: torch.Tensor, work: SiteWork, kept: KeptStates) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns the states with any patches in them, and whether each token has one [tokens, 1]."""
     tokens, width = states.shape
-    parts = max(work.effects.shape[2] - 1, 1)  # the heads, or else the whole
+    parts = max(work.heads, 1)  # a site without heads is one part
     is_patched = kept.is_patched[work.kept_at, :parts]
     patches = kept.states[work.kept_at, :width].float()
     by_part = torch.where(is_patched[..., None], patches.view(tokens, parts, -1), states.reshape(tokens, parts, -1))

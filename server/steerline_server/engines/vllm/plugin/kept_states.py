@@ -30,7 +30,7 @@ class KeptStates:
         self._column_count = max(site.stop for site in columns.values())
         rows = _FIRST_PLACE + places
         most_effects = max(site.stop - site.kept - 1 for site in columns.values())
-        most_heads = max(max(site.turn_width - 1, 1) for site in columns.values())
+        most_heads = max(1, *(site.heads for site in columns.values()))
         # A site that is narrower than the widest has the start of each row, here and in the next two.
         self.states = torch.empty(rows, width, dtype=dtype, device=device)
         self.is_patched = torch.zeros(rows, most_heads, dtype=torch.bool, device=device)  # for each head, or the whole

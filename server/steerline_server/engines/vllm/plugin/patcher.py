@@ -49,15 +49,14 @@ class StepPatcher:
             kept.is_patched.zero_()
         self._has_written = bool(self._patched)
 
-        alike: dict[Site, list[_Patched]] = defaultdict(list)  # those that fill the same part of their places
+        alike = defaultdict(list)  # by their head, if any, and their width: they fill the same part of their places
         for patched in self._patched:
-            alike[patched.site._replace(layer=0)].append(patched)
-        for site, group in alike.items():
+            alike[patched.site.heads, patched.states.shape[1]].append(patched)
+        for (heads, width), group in alike.items():
             places = kept.index(np.concatenate([kept.places(patched.wanted)[:, 0] for patched in group]))
             states = upload(np.concatenate([patched.states for patched in group]), kept.states.device)
-            width = states.shape[1]
-            if site.heads:
-                [head] = site.heads
+            if heads:
+                [head] = heads
                 kept.states[places, head * width : (head + 1) * width] = states.to(kept.states.dtype)
                 kept.is_patched[places, head] = True
             else:

@@ -133,7 +133,11 @@ class StepReader:
         capture = captured.capture
         site = capture.sites[0]
         places = self._kept.index(self._kept.places(captured.wanted))
-        states = self._kept.states[places, : self._model.width(site.whole)].float()  # [rows, sites, width]
+        widths = [self._model.width(each.whole) for each in capture.sites]
+        states = self._kept.states[places, : capture.widest].float()  # [rows, sites, width]
+        for index, width in enumerate(widths):
+            if width < capture.widest:  # as some of Gemma 4's layers are, at `heads`
+                states[:, index, width:] = 0
         if site.heads:
             by_head = states.unflatten(2, (self._model.heads, -1))
             states = by_head.index_select(2, self._index(site.heads)).flatten(2)
@@ -167,8 +171,8 @@ class StepReader:
 
     def _read_gates(self) -> None:
         requests = [watched.request for watched in self._gated]
-        effect_places = self._index([place for request in requests for place in request.gates.effect_places])
-        acted = self._kept.acted[self._places_of(self._gated), effect_places].float()  # [gated edits]
+        offsets = self._index([offset for request in requests for offset in request.gates.offsets])
+        acted = self._kept.acted[self._places_of(self._gated), offsets].float()  # [gated edits]
         self._hand_over(acted, [_token_header(request, "gates", request.gates.indices) for request in requests])
 
     def _places_of(self, all_watched: Sequence[_Watched]) -> torch.Tensor:

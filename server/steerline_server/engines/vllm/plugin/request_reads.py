@@ -17,6 +17,7 @@ class LocalCapture:
     kind: CaptureKind
     indices: list[int]  # of its sites, among all those of the capture
     sites: list[Site]
+    widest: int  # of the whole sites, on any worker
     positions: list[int]
     pooled: bool
     directions: torch.Tensor | None  # [sites, vectors, width]
@@ -33,7 +34,7 @@ class LocalMonitors:
 class LocalGates:
     indices: list[int]  # of their edits, among all the request's
     sites: list[Site]
-    effect_places: list[int]  # of each edit, among its site's columns of effects
+    offsets: list[int]  # of each edit's column, among its site's columns of effects
 
 
 class RequestReads:
@@ -60,7 +61,8 @@ class RequestReads:
             of_all_sites = on_device(capture.directions, width, self._device).view(len(capture.sites), -1, width)
             directions = of_all_sites[upload(np.array(indices), self._device)]
         sites = [capture.sites[index] for index in indices]
-        return LocalCapture(kind, indices, sites, capture.positions, capture.pooled, directions)
+        widest = max(self._model.width(site.whole) for site in capture.sites)
+        return LocalCapture(kind, indices, sites, widest, capture.positions, capture.pooled, directions)
 
     def _local_monitors(self, instructions: Instructions) -> LocalMonitors:
         indices = [index for index, monitor in enumerate(instructions.monitors) if monitor.site in self._columns]
@@ -74,5 +76,5 @@ class RequestReads:
     def _local_gates(self, instructions: Instructions) -> LocalGates:
         indices = [index for index in instructions.gated if instructions.edits[index].site.whole in self._columns]
         edits = [instructions.edits[index] for index in indices]
-        effect_places = [self._columns[edit.site.whole].place_of(edit.site, edit.turn) for edit in edits]
-        return LocalGates(indices, [edit.site for edit in edits], effect_places)
+        offsets = [self._columns[edit.site.whole].offset_of(edit.site, edit.turn) for edit in edits]
+        return LocalGates(indices, [edit.site for edit in edits], offsets)

@@ -27,7 +27,7 @@ def on_batch(runner: "GPUModelRunner", callback: Callable[[StepBatch], None]) ->
 
 
 def dummy_pass(runner: "GPUModelRunner", tokens: int) -> torch.Tensor | None:
-    """Is a `DummyPass`."""
+    """Given its runner, this is the trial's `DummyPass`."""
     states: torch.Tensor | None
     states, _ = runner._dummy_run(tokens, skip_attn=True, is_profile=True, skip_eplb=True)
     return states

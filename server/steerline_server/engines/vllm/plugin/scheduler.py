@@ -63,10 +63,12 @@ class SchedulerMixin(Base):  # type: ignore[misc]
 
     def _tokens_whose_states_fit(self) -> int:
         """Returns how many tokens the step may have: as many as usual, unless it could keep too many states."""
-        most_states = self._usual_requests  # at one layer. It starts with one for each request that may run.
+        # The states at one layer. Only so many requests run at once, so each one's first state is counted here.
+        most_states = self._usual_requests
         most_of_a_token = 1
         for request in self.requests.values():
-            most_states += max(request.kept_tokens * request.kept_at_a_layer - 1, 0)
+            own_states = request.kept_tokens * request.kept_at_a_layer
+            most_states += max(own_states - 1, 0)  # beyond its first
             most_of_a_token = max(most_of_a_token, request.kept_at_a_layer)
         if most_states <= self._max_read_tokens:
             return self._usual_tokens

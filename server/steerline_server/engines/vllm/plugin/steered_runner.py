@@ -52,6 +52,7 @@ class SteeredRunner:
         self.patches: dict[str, list[PackedPatch]] = {}
         self.reads: dict[str, RequestReads] = {}
         self._in_real_step = False  # and not in a warm-up, or a step without tokens
+        self._awaits_scores = False  # whether the next logits are to be read
 
         decoder = find_decoder(model, model_info(config).layers)
         trial = Trial(model, decoder, config, partial(adapter.dummy_pass, runner))
@@ -68,7 +69,7 @@ class SteeredRunner:
         if self._tables.kept is not None:
             self._patcher = StepPatcher(self._tables.kept)
             self._reader = StepReader(self._tables.kept, self._info)
-            self._unembedding = Unembedding(model)
+            self._unembedding = Unembedding(model, self._info.hidden, config.model_config.dtype, self._device)
             if (norm := trial.find_final_norm(stream)) is not None:
                 self.head = WorkerHead(norm, self._unembedding, self._info, config.model_config.dtype, self._device)
             model.compute_logits = self._compute_logits
@@ -113,6 +114,7 @@ class SteeredRunner:
         for request in scheduler_output.scheduled_new_reqs:
             self._add(request)
         self._in_real_step = False
+        self._awaits_scores = False
         output = self._original_execute_model(scheduler_output, *args, **named)
         self._tables.step.clear()
         if self._in_real_step and self._tables.kept is not None and self.is_reporter:
@@ -154,12 +156,14 @@ class SteeredRunner:
         patched = self._patcher.plan(spans, [self.patches.get(name, []) for name in batch.request_ids])
         entries = kept.assign([*read, *patched])
         self._patcher.write()
+        self._awaits_scores = self._reader.wants_logits
         return entries
 
     def _compute_logits(self, *args: object, **named: object) -> torch.Tensor:
-        if not (self._in_real_step and self._reader.wants_logits):
+        if not self._awaits_scores:
             unscored: torch.Tensor = self._unembedding.in_own_dtype(*args, **named)
             return unscored
+        self._awaits_scores = False  # vLLM calls again for a prompt's own logprobs, whose rows are no scores
         logits = self._unembedding.in_float32(*args, **named)
         if self.is_reporter:
             self._reader.read_logits(logits)

@@ -10,6 +10,7 @@ site and then one for each head. With two turns, and two heads:
 Nearly all of the table is 0, which means nothing to do. So it travels as a list of its other entries.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -68,23 +69,34 @@ NO_ENTRIES = Entries(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, n
 
 class SiteColumns(NamedTuple):
     kept: int  # its first column
-    turn_width: int  # the columns of one turn
+    heads: int  # 0 at any site but `heads`
     stop: int
 
-    def place_of(self, site: Site, turn: int) -> int:
-        """Returns the place of an edit's column, among the site's columns of effects."""
-        place_in_turn = 1 + site.heads[0] if site.heads else 0
-        return turn * self.turn_width + place_in_turn
+    @property
+    def turn_width(self) -> int:
+        return 1 + self.heads
+
+    def offset_of(self, site: Site, turn: int) -> int:
+        """Returns how far an edit's column is from the first of the site's columns of effects."""
+        offset_in_turn = 1 + site.heads[0] if site.heads else 0
+        return turn * self.turn_width + offset_in_turn
 
     def column_of(self, site: Site, turn: int) -> int:
-        return self.kept + 1 + self.place_of(site, turn)
+        return self.kept + 1 + self.offset_of(site, turn)
 
 
 class SiteWork(NamedTuple):
     """One site's part of the table, for some of the step's tokens."""
 
     kept_at: torch.Tensor | None  # [tokens]; None if no state is kept
-    effects: torch.Tensor  # [tokens, turns, the columns of one turn]
+    effects: torch.Tensor  # [tokens, turns, 1 + heads]
+
+    @property
+    def heads(self) -> int:
+        return self.effects.shape[2] - 1
+
+    def of_tokens(self, run: slice) -> "SiteWork":
+        return SiteWork(None if self.kept_at is None else self.kept_at[run], self.effects[run])
 
 
 class StepTable:
@@ -101,9 +113,9 @@ class StepTable:
         self.columns: dict[Site, SiteColumns] = {}  # by each whole site that this worker has
         first = 0
         for site in sites:
-            turn_width = 1 + heads if site.component == "heads" else 1
-            stop = first + 1 + max_steers * turn_width
-            self.columns[site] = SiteColumns(first, turn_width, stop)
+            own_heads = heads if site.component == "heads" else 0
+            stop = first + 1 + max_steers * (1 + own_heads)
+            self.columns[site] = SiteColumns(first, own_heads, stop)
             first = stop
         self._site_stops = np.array([columns.stop for columns in self.columns.values()])
         self._device = device
@@ -143,14 +155,14 @@ class StepTable:
         """Returns the rows that have work at the site, and that work, with only the turns that are in use."""
         columns = self.columns[site]
         own = self._entries_of[site]
-        rows, place_of_row = np.unique(self._entries.rows[own], return_inverse=True)
-        places = self._entries.columns[own] - columns.kept  # ascending
-        turns = -(-int(places[-1]) // columns.turn_width)  # rounded up
+        rows, row_in_part = np.unique(self._entries.rows[own], return_inverse=True)
+        column_in_part = self._entries.columns[own] - columns.kept  # ascending: 0 is `kept`, and effects count from 1
+        turns = math.ceil(column_in_part[-1] / columns.turn_width)
         part = np.zeros((len(rows), 1 + turns * columns.turn_width), np.int64)
-        part[place_of_row, places] = self._entries.values[own]
+        part[row_in_part, column_in_part] = self._entries.values[own]
 
         on_device = upload(part, self._device)
-        kept_at = on_device[:, 0] if places[0] == 0 else None
+        kept_at = on_device[:, 0] if column_in_part[0] == 0 else None
         effects = on_device[:, 1:].unflatten(1, (turns, columns.turn_width))
         return upload(rows, self._device), SiteWork(kept_at, effects)
 

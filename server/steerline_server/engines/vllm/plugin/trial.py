@@ -35,10 +35,11 @@ DummyPass = Callable[[int], torch.Tensor | None]
 _TOKENS = 6
 _TOLERANCE = 0.02  # as a share of the expected states' norm. Rounding in half precision takes a quarter of it.
 _NO_NAMES = BlockSites()
-_FEWER_AND_FEWER: list[Sequence[Component]] = [
+# The sets of sites to try. `heads` is in no sum: it need only reach attention's last product, once.
+_SITE_SETS: list[Sequence[Component]] = [
     SITES,
     [site for site in SITES if site != "resid_mid"],  # for a block that runs attention and the MLP in parallel
-    [*STREAM_SITES, "heads"],  # which is in no sum
+    [*STREAM_SITES, "heads"],
 ]
 
 
@@ -84,7 +85,8 @@ class Trial:
         # What `heads` may measure, if it has as many heads as we are told. Gemma 4's layers are of two widths.
         self._heads_widths = {self._info.site_widths["heads"]}
         for layer_config in text_config.per_layer_config:
-            self._heads_widths.add(self._info.heads * (getattr(layer_config, "head_dim", None) or 0))
+            if head_width := getattr(layer_config, "head_dim", None):
+                self._heads_widths.add(self._info.heads * head_width)
 
     def find_stream(self) -> Wiring:
         """Returns the wiring of the layers' own inputs and outputs, or refuses a model that has no one stream."""
@@ -150,7 +152,7 @@ class Trial:
         """Returns the wirings to try, the fullest first."""
         attempts: dict[Hashable, Wiring] = {}  # by the modules that they hook, of which many namings have the same
         for naming in NAMINGS:
-            for components in _FEWER_AND_FEWER:
+            for components in _SITE_SETS:
                 widths = self._widths(naming, components)
                 modules = [naming.module_in(self._decoder.layers[site.layer], site.component) for site in widths]
                 key = (*widths, *modules, naming.late_addend)
@@ -164,10 +166,13 @@ class Trial:
             modules = {component: naming.module_in(layer, component) for component in components}
             has_terms = modules.get("attn_out") is not None and modules.get("mlp_out") is not None
             for component, module in modules.items():
-                if component in STREAM_SITES or (component != "heads" and module is not None and has_terms):
-                    widths[Site(number, component)] = self._info.hidden
-                elif component == "heads" and (width := getattr(module, "input_size", None)) in self._heads_widths:
-                    widths[Site(number, component)] = width
+                site = Site(number, component)
+                if component == "heads":
+                    width = _input_width(module)
+                    if width and width in self._heads_widths:
+                        widths[site] = width
+                elif component in STREAM_SITES or (module is not None and has_terms):
+                    widths[site] = self._info.hidden
         return widths
 
     def _sums_hold(self, exchanges: Mapping[Site, _Exchange], number: int, wiring: Wiring) -> bool:
@@ -219,6 +224,12 @@ def _is_close(found: torch.Tensor, expected: torch.Tensor) -> bool:
 
 def _is_norm(module: torch.nn.Module) -> bool:
     return "Norm" in type(module).__name__
+
+
+def _input_width(module: torch.nn.Module | None) -> int:
+    """Returns how much one of vLLM's linear layers takes on all workers together, and 0 for anything else."""
+    linear = getattr(module, "base_layer", module)  # under LoRA
+    return getattr(linear, "input_size", 0)
 
 
 def _late_factor(layer: torch.nn.Module) -> float:

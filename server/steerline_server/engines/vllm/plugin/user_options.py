@@ -88,7 +88,7 @@ def _max_read_tokens(asked: _UserOptions, model: ModelInfo, config: VllmConfig) 
     least: int
     if scheduler.enable_chunked_prefill:  # a step can be shortened to one token of each request
         least = min(scheduler.max_num_seqs, step_tokens)
-    else:  # a capture or a patch has one site of a layer, but a generation's monitors may have all
+    else:  # a call keeps a prompt's token at one site of a layer, but a generation's monitors may be at all
         least = step_tokens + len(model.site_widths) * scheduler.max_num_seqs
     most = max(least, step_tokens)
     if asked.max_read_tokens is not None:

@@ -33,19 +33,21 @@ class ChoicesReader(VllmReader[Choices]):
 
     async def result(self, replies: Sequence[NodeReply]) -> ChoiceLogprobs:
         logprobs = np.zeros((len(self.item.cases), len(self.readout.tokens)))
-        top_tokens = []
+        top_token = None
         for reply in replies:
             [scores] = [report for report in reply.reports if report.kind == "scores"]
             choices = list(self._next_tokens[reply.request.path])
             logprobs[reply.request.case, choices] += floats(scores.data)
-            top_tokens.append(scores.columns[0])
+            if reply.request.case == 0 and not reply.request.path:
+                [top_token] = scores.columns
         kl = await self._kl(replies) if self.readout.kl else None
-        return ChoiceLogprobs(logprobs, kl, top_token=top_tokens[0])
+        return ChoiceLogprobs(logprobs, kl, top_token)
 
     async def _kl(self, replies: Sequence[NodeReply]) -> NDArray[np.float64]:
         """Returns each case's KL from the first, [cases, 1]."""
         states = final_states(replies, positions=1, model=self.model)
         cases = np.arange(len(states))
-        questions = Questions(state=cases, token=np.zeros_like(cases), baseline=np.zeros_like(cases))  # of any token
+        any_token = np.zeros_like(cases)  # a question names one, whose logprob is not needed
+        questions = Questions(state=cases, token=any_token, baseline=np.zeros_like(cases))
         answers = await self.model.head.answer(states, questions, top=1)
         return answers.kl[:, None].astype(np.float64)
