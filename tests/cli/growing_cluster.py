@@ -15,7 +15,7 @@ from ray.cluster_utils import Cluster
 import steerline.on_ray.pool
 from steerline.on_ray.needs import Needs
 from steerline.on_ray.pool import WorkerPool
-from steerline.on_ray.worker import Launch, Worker
+from steerline.on_ray.worker import Launch
 from steerline_data.errors import SteerlineError
 
 NODE = {"node_ip_address": "127.0.0.1", "num_cpus": 1, "num_gpus": 0, "resources": {"TPU": 0}}
@@ -26,6 +26,10 @@ def wait_for_demand(cluster):
     status = [Path(sys.executable).with_name("ray"), "status", f"--address={cluster.address}"]
     while "{'CPU': 1.0}: 1+ pending" not in subprocess.check_output(status, text=True):
         pass
+
+
+def node_id(worker):
+    return ray.get_runtime_context().get_node_id()
 
 
 class NoNeeds(Needs):
@@ -51,10 +55,11 @@ async def start_a_second_job(cluster):
 
 async def run_job(cluster):
     pool = new_pool(cluster)
+    pool.begin()
     both_work = asyncio.Barrier(2)
 
     async def step(worker):
-        print("working on", (await pool.call(worker, Worker.host)).node_id)
+        print("working on", await pool.call(worker, node_id))
         await both_work.wait()
         return False
 
@@ -67,7 +72,7 @@ async def run_job(cluster):
     on_the_head.end()
     await start_a_second_job(cluster)
     cluster.remove_node(node)
-    print("taken over on", (await pool.call(on_the_new_node, Worker.host)).node_id)
+    print("taken over on", await pool.call(on_the_new_node, node_id))
     try:
         await pool.call(None, lambda worker: os._exit(1))
     except SteerlineError as error:

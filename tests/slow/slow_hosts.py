@@ -111,8 +111,10 @@ def assert_finishes(job, work):
     assert job.status() == 0
     assert_same_rows(job.out, work.calm)
     rows = pl.read_parquet(job.out / "*.parquet")
-    assert rows["row"].n_unique() == len(work.input.read_text().splitlines())
-    assert not rows.select(pl.exclude(pl.Float32, pl.Float64, pl.List, pl.Array)).is_duplicated().any()
+    assert rows["row"].n_unique() == len(work.input.read_text().splitlines())  # no row of the input is missing
+    # A sweep has many results for a row. The columns that hold no measurement tell them apart, so none may repeat.
+    keys = rows.select(pl.exclude(pl.Float32, pl.Float64, pl.List, pl.Array))
+    assert not keys.is_duplicated().any()
 
 
 def contents(folder):
@@ -216,6 +218,10 @@ def refusal(cluster, work, model, out):
     assert contents(out.parent) == before
     assert "Traceback" not in job.said()
     return job.said()
+
+
+# Ray chooses the node of the first worker, which is checked before the others start. So some of the tests below spoil
+# the first node and some the second, to meet an unfit worker both as the first and as a later one.
 
 
 def test_a_worker_without_the_model_is_named(cluster, work, tiny_model, tmp_path):

@@ -8,14 +8,13 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from pathlib import Path
 
 import ray
 
 from steerline.on_ray.pool import WorkerPool
 from steerline.on_ray.remote_worker import RemoteWorker
 from steerline.on_ray.shared_input import SharedInput
-from steerline.on_ray.worker import ExaminedShard, Worker, WorkOrder, stagings_of
+from steerline.on_ray.worker import ExaminedShard, Worker, WorkOrder
 from steerline.runner.corpus import SeenIds
 from steerline.runner.folders import FolderJob, Stores, Targets, admit, fill_by_blocks, targets_of
 from steerline.runner.padding import PaddingWatch
@@ -33,24 +32,18 @@ async def gather_workers(pool: WorkerPool, job: FolderJob) -> None:
 
     They will read a streamed input themselves, if all of them see its files. Otherwise the command sends them rows.
     """
-    with ExitStack() as stack:
-        folders = [folder.resolve() for folder in job.folders.values()]
-        pool.needs.stagings = {folder: stack.enter_context(staging_in(_nearest_folder(folder))) for folder in folders}
-        await pool.gather(wanted=_workers_wanted(job))
-        pool.needs.stagings = {}
+    pool.needs.folders = [folder.resolve() for folder in job.folders.values()]
+    await pool.gather(wanted=_workers_wanted(job))
+    pool.begin()
     shared = SharedInput.of(job.corpus) if job.corpus.streamed else None
     if shared is None:
         return
+    pool.needs.input = shared  # already, for a worker that joins while the others are asked
     without_it = [str(worker) for worker in list(pool.workers) if not await pool.call(worker, Worker.sees, shared)]
     for worker in dict.fromkeys(without_it):
         _LOG.warning("The command reads the input and sends its rows, since %s lacks it or has only a copy", worker)
-    if not without_it:
-        pool.needs.input = shared
-
-
-def _nearest_folder(path: Path) -> Path:
-    """Returns the folder at that path or, if there is none yet, the one under which it will be made."""
-    return next(folder for folder in (path, *path.parents) if folder.is_dir())
+    if without_it:
+        pool.needs.input = None
 
 
 def _workers_wanted(job: FolderJob) -> int | None:
@@ -69,15 +62,11 @@ async def fill_on_workers(pool: WorkerPool, job: FolderJob, stores: Stores) -> i
         for kind, target in targets_of(stores).items():
             folder = target.folder.resolve()  # workers start in other folders
             targets[kind] = replace(target, folder=folder, staging=stack.enter_context(staging_in(folder)))
-        pool.needs.stagings = stagings_of(targets)
-        try:
-            if shared := pool.needs.input:
-                with closing(SeenIds()) as seen:
-                    return await _SharedReading(pool, job, stores, WorkOrder.of(job.task, targets, shared), seen).run()
-            order = WorkOrder.of(job.task, targets)
-            return await fill_by_blocks(job, stores, write=partial(_send_shards, pool, ray.put(order)))
-        finally:
-            pool.needs.stagings = {}
+        if shared := pool.needs.input:
+            with closing(SeenIds()) as seen:
+                return await _SharedReading(pool, job, stores, WorkOrder.of(job.task, targets, shared), seen).run()
+        order = WorkOrder.of(job.task, targets)
+        return await fill_by_blocks(job, stores, write=partial(_send_shards, pool, ray.put(order)))
 
 
 async def _send_shards(
@@ -88,7 +77,10 @@ async def _send_shards(
     shards: Sequence[range],
     rows_done: int,
 ) -> None:
-    """Sends each shard's rows to a worker that is idle, which writes the shard to the order's targets."""
+    """Sends each shard's rows to a worker that is idle, which writes the shard to the order's targets.
+
+    The block's own targets are not needed. Their manifests have since counted more rows, which no shard records.
+    """
     waiting = deque(shards)
 
     async def send_next(worker: RemoteWorker) -> bool:

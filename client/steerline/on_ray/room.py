@@ -1,6 +1,8 @@
 """The room that a cluster has for workers: what one takes of a node, how many fit, and asking for more."""
 
 import math
+from collections import Counter
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +13,14 @@ from ray.exceptions import RayError
 from steerline_data.errors import SteerlineError
 
 Resources = dict[str, float]  # of one node, by names such as "CPU"
+
+
+@dataclass(frozen=True)
+class Host:
+    """Where a worker runs."""
+
+    address: str
+    node_id: str
 
 
 @dataclass(frozen=True)
@@ -30,11 +40,22 @@ class _Share:
 class Room:
     def __init__(self, address: str, workers: int | None, device: str | None) -> None:
         self.left_out: set[str] = set()  # the ids of the nodes that are to get no more workers
+        self._places_given_up = Counter[frozenset[str]]()  # by the ids of all the nodes that were alive at the time
         self._share = _share_of_a_worker(address, workers, device)
 
-    def places(self) -> int:
-        """Returns how many workers the cluster holds now."""
-        return sum(self._share.count_in(node) for node_id, node in _nodes().items() if node_id not in self.left_out)
+    def places(self, in_use: Collection[Host]) -> int:
+        """Returns how many workers the cluster holds now. A node that is left out holds just those `in_use` there."""
+        nodes = _nodes()
+        on_fit_nodes = sum(self._share.count_in(nodes[node_id]) for node_id in nodes.keys() - self.left_out)
+        on_left_out_nodes = sum(host.node_id in self.left_out for host in in_use)
+        return max(on_fit_nodes - self._places_given_up[frozenset(nodes)], 0) + on_left_out_nodes
+
+    def leave_out(self, host: Host | None) -> None:
+        """Gives that node no more workers. If it is not known, gives up one place, until a node comes or goes."""
+        if host:
+            self.left_out.add(host.node_id)
+        else:
+            self._places_given_up[frozenset(_nodes())] += 1
 
     def options(self) -> dict[str, Any]:
         """Returns Ray's options for an actor or a task that takes one place."""

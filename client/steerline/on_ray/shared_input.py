@@ -1,5 +1,6 @@
 """An input whose files every worker sees, so that each can read the rows of its own shards."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -26,8 +27,8 @@ class _FileIdentity:
 
     @classmethod
     def of(cls, path: Path) -> "_FileIdentity | None":
-        """Returns None unless the path is a regular file."""
-        if not path.is_file():
+        """Returns None unless the path is a regular file that this user may read."""
+        if not (os.access(path, os.R_OK) and path.is_file()):
             return None
         status = path.stat()
         return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)

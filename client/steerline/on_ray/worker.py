@@ -26,7 +26,8 @@ from steerline_data.errors import SteerlineError
 from steerline_data.specs import RunSpec
 
 T = TypeVar("T")
-STARTS = 3  # of a model's process, or of a worker, for one shard, which may be what ends it
+RESUMES = "the finished shards are kept, and the same command resumes"
+_STARTS = 3  # of a model's process, for one piece of work, which may be what ends it
 
 
 @dataclass(frozen=True)
@@ -38,14 +39,6 @@ class Launch:
     device: str | None = None
     engine: str | None = None
     revision: str | None = None
-
-
-@dataclass(frozen=True)
-class Host:
-    """Where a worker runs."""
-
-    address: str
-    node_id: str
 
 
 class _NoConnection(Connection):
@@ -67,7 +60,8 @@ class WorkOrder:
 
     @property
     def stagings(self) -> dict[Path, Path]:
-        return stagings_of(self.targets)
+        """Returns the staging folder of each folder."""
+        return {target.folder: target.staging for target in self.targets.values() if target.staging}
 
     @classmethod
     def of(cls, task: Task[RunSpec], targets: Targets, input: SharedInput | None = None) -> "WorkOrder":
@@ -76,11 +70,6 @@ class WorkOrder:
     def task(self, block: PromptBlock) -> Task[RunSpec]:
         """Returns the job's task on these rows, as yet without a connection."""
         return Task(_NoConnection(), self.info, self.spec, block, self.sets)
-
-
-def stagings_of(targets: Targets) -> dict[Path, Path]:
-    """Returns the staging folder of each folder."""
-    return {target.folder: target.staging for target in targets.values() if target.staging}
 
 
 @dataclass(frozen=True)
@@ -98,36 +87,35 @@ class ExaminedShard:
 
 @dataclass(frozen=True)
 class Outcome(Generic[T]):
-    """A worker's answer. Errors and warnings travel as values: Ray would retry an error, and bury both in its logs."""
+    """A worker's answer. Ray would wrap an error in a traceback and leave a warning in its logs, so both are values."""
 
     result: T | SteerlineError
     warnings: list[Warning]
 
 
 class Worker:
-    def __init__(self, launch: Launch) -> None:
-        self._launch = launch
+    def __init__(self) -> None:
+        self._launch: Launch  # comes with each call, since the command pins the revision after the first load
         self._client: sl.Client | None = None
         self._reader: ShardReader | None = None
         self._examined: Task[RunSpec] | None = None  # on the last shard that was checked here, with its tokens
 
-    def call(self, method: Callable[..., T], *args: object) -> Outcome[T]:
+    def call(self, launch: Launch, method: Callable[..., T], *args: object) -> Outcome[T]:
         """Runs one of the methods below. The command calls nothing else."""
+        self._launch = launch
         result: T | SteerlineError
         with warnings.catch_warnings(record=True) as caught:
             try:
                 result = method(self, *args)
             except SteerlineError as error:
+                # A running server that refuses a request would do so on any node, so that error names no worker.
                 is_the_requests_fault = method.__name__ == "unary" and self._client is not None
-                where = "" if is_the_requests_fault else f"the worker at {self.host().address}: "
+                where = "" if is_the_requests_fault else f"the worker at {ray.util.get_node_ip_address()}: "
                 result = SteerlineError(f"{where}{error}")
         return Outcome(result, [record.message for record in caught if isinstance(record.message, UserWarning)])
 
-    def host(self) -> Host:
-        return Host(ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id())
-
     def check_folders(self, stagings: Mapping[Path, Path]) -> None:
-        """Refuses unless this node can write to the staging folder that the command has made for each folder."""
+        """Refuses unless this node can write to the hidden folder that the command has made for each folder."""
         for folder, staging in stagings.items():
             if not os.access(staging, os.F_OK):
                 raise SteerlineError(
@@ -206,7 +194,7 @@ class Worker:
 
     def _with_model(self, work: Callable[[Connection], Coroutine[object, object, T]]) -> T:
         """Returns what `work` gives on this worker's server, whose process is started, and again if it dies."""
-        for _ in range(STARTS):
+        for _ in range(_STARTS):
             try:
                 if self._client is None:
                     self._client = sl.launch(**asdict(self._launch))
@@ -217,6 +205,6 @@ class Worker:
                     self._client.close()
                 self._client = None
         raise SteerlineError(
-            f"the model's process died {STARTS} times on one piece of work, perhaps for want of memory ({cause}); "
-            "the finished shards are kept, and the same command resumes"
+            f"the model's process died {_STARTS} times on one piece of work, perhaps for want of memory ({cause}); "
+            f"{RESUMES}"
         )

@@ -52,7 +52,7 @@ class Runner:
         return Task(self.connection, info, _all_layers_named(spec, info), block, sets, progress)
 
     async def spec_as_run(self, spec: S, vectors: VectorSets) -> S:
-        """Returns the spec that `task` would run, for prompts with no steers of their own. It warns of nothing."""
+        """Returns the spec with the start token that `task` would add for the spec's own SAEs. It warns of nothing."""
         steers = steers_of(spec)
         sets = _sets_of(spec, steers, vectors)
         if sae_that_needs_bos(spec, steers, sets, await self.info()):

@@ -110,7 +110,7 @@ class Store:
         """Removes what killed writers left."""
         remove_stagings(self.folder)
         for abandoned in self.folder.glob(f".*{PARTIAL}"):
-            if not abandoned.is_dir():
+            if not abandoned.is_dir():  # a staging folder may resist removal, as on NFS while a file in it is open
                 abandoned.unlink(missing_ok=True)
 
     def _verify(self) -> None:
