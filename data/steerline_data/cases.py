@@ -231,7 +231,7 @@ class Cases:
             raise SteerlineError("give either steers, or cases or a grid; a steer for every case is their background")
         return replace(self, named={"steered": steers})
 
-    def open_layers(self, widths: SiteWidths, layers: int, rows_of: Callable[[str], Sequence[int]]) -> LayersOf:
+    def meaning_of_all(self, widths: SiteWidths, layers: int, rows_of: Callable[[str], Sequence[int]]) -> LayersOf:
         """Returns what "all" means in a model of so many layers: those that have the site, and a row of the vector."""
 
         def layers_of(vector: str | None) -> Sequence[int]:

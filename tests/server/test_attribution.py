@@ -47,6 +47,8 @@ SHORT = (PROMPT[:5], (41, *PROMPT[1:5]))  # a pair that shares its prompt's star
 TOKENS = ((9,), (10,), (11,))
 WORDS = ((9,), (10, 11, 12), (10, 13), (14, 15))
 PLAIN = ["falcon", "phi3-longrope", "llama4", "gemma4", "lfm2", "minimax", "mamba", "jamba", "qwen3_next"]
+# These lack `attn_out`, or `heads` in some layer.
+WITHOUT_DIRECT_EFFECTS = ["opt-350m", "lfm2", "minimax", "mamba", "jamba", "qwen3_next"]
 COARSE = {"tolerance": 0.1}  # for half precision and 8 bits
 
 
@@ -88,7 +90,7 @@ def test_direct_effects_equal_the_references_and_sum_to_the_whole_or_are_refused
     if name == "gemma4":
         with pytest.raises(sl.SteerlineError, match="does not support 'logit_attribution': its site 'heads' is not"):
             served.info.require("logit_attribution")
-    elif "attn_out" in served.info.site_widths and served.info.layers_with("heads") == tuple(range(tiny.LAYERS)):
+    elif name not in WITHOUT_DIRECT_EFFECTS:
         assert_direct_effects_equal(served, Reference(tiny_model(name)))
         served.info.require("logit_attribution")
     else:

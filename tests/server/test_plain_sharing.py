@@ -5,9 +5,11 @@ from contextlib import closing, contextmanager
 
 import numpy as np
 import pytest
+import torch
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import steerline as sl
+from conformance.half_precision import assert_as_close_as_transformers
 from steerline_data.sites import Site
 from steerline_server.engines.edits.coverage import cover
 from steerline_server.engines.edits.edit import CaseList
@@ -16,7 +18,7 @@ from steerline_server.engines.items import Item
 from steerline_server.engines.readouts.choices import ChoiceLogprobs, Choices
 from steerline_server.engines.readouts.states import StateValues
 from steerline_server.engines.torch.models.architectures import CannotShare
-from steerline_server.engines.torch.plain import batching, caches, prefixes, sharing
+from steerline_server.engines.torch.plain import batching, cached_model, caches, prefixes, sharing
 from steerline_server.scheduling.sweeps import case_runs
 from support import tiny
 from support.in_process import InProcess, assert_greedy, reference_logprobs
@@ -72,6 +74,15 @@ def assert_scores_equal(served, reference, prompts, cases, choices):
         np.testing.assert_allclose(output.of(ChoiceLogprobs).logprobs, expected, atol=1e-3, rtol=0)
 
 
+@torch.inference_mode()
+def goes_on_by_several_tokens(model):
+    """Asks transformers alone about a Mamba, whose scan starts from zeros in some releases."""
+    ids = torch.tensor([TOKENS[:12]])
+    start = model(ids[:, :6], use_cache=True)
+    name = next(name for name in start if name != "logits")  # of its cache, which depends on the release too
+    return torch.allclose(model(ids[:, 6:], **{name: start[name]}).logits, model(ids).logits[:, 6:], atol=1e-4)
+
+
 @contextmanager
 def passes_with_a_cache(served):
     """Yields a list that gets the shape [texts, tokens] of each pass that uses a cache."""
@@ -99,10 +110,9 @@ def test_steers_from_mid_prompt_and_choices_of_several_tokens_share_what_comes_b
     choices = [[9], [10, 11, 12], [13, 14]]
     assert_scores_equal(served, reference(name), PROMPTS, LATE_CASES, choices)
     unshared = len(LATE_CASES) * sum(2 * len(prompt) + 3 for prompt in PROMPTS)
-    if "one token at a time" in served.info.path_reason:
-        assert name == "mamba"  # whose scan starts from zeros in some releases of transformers
-    else:
-        assert served.work < unshared / 3
+    can_share = name != "mamba" or goes_on_by_several_tokens(reference(name).model)
+    assert ("one token at a time" not in served.info.path_reason) == can_share
+    assert (served.work < unshared / 3) == can_share
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "gemma4"])
@@ -274,6 +284,54 @@ def test_a_generation_that_sits_out_some_steps_keeps_its_cache(name, engine, ref
 def test_the_trial_allows_in_half_precision_what_it_does_in_float32(name, engine):
     assert engine(name, "bfloat16").info.path_reason == engine(name).info.path_reason
     assert ("cannot be padded" in engine(name).info.path_reason) == (name == "llama4")
+    assert ("every pass starts at the first" in engine(name).info.path_reason) == (name == "gemma4")
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4"])
+def test_shared_work_in_bfloat16_is_as_close_to_float32_as_transformers_own(name, engine, reference, tiny_model):
+    served = engine(name, "bfloat16")
+    choices = [[token] for token in range(9, 29)]
+    outputs = served.run([served.item(prompt, LATE_CASES, choices) for prompt in PROMPTS])
+    assert served.work < len(LATE_CASES) * sum(map(len, PROMPTS)) / 2
+    prompts = [TOKENS[100:120], TOKENS[120:137], TOKENS[140:151], TOKENS[160:165]]
+    with closing(Stepper(served.engine)) as stepper, passes_with_a_cache(served) as shapes:
+        callers = [stepper.start(served.generation(prompt, count=10)) for prompt in prompts]
+        stepper.finish()
+    assert shapes[-1] == (len(prompts), 1)
+
+    def scores(model):
+        passes = [model.run(prompt, len(prompt), steers, served.vectors) for prompt in PROMPTS for steers in LATE_CASES]
+        return [one.logprobs[-1, np.ravel(choices)] for one in passes]
+
+    def logprobs_of_the_generated(model):
+        logprobs = []
+        for prompt, caller in zip(prompts, callers, strict=True):
+            ids = [token.id for token in caller.tokens]
+            predictions = model.run(prompt + ids[:-1], len(prompt)).logprobs[len(prompt) - 1 :]
+            logprobs.append(predictions[range(len(ids)), ids])
+        return logprobs
+
+    in_half = Reference(tiny_model(name), torch.bfloat16)
+    scored = np.concatenate([output.of(ChoiceLogprobs).logprobs for output in outputs])
+    assert_as_close_as_transformers(scored, scores(in_half), scores(reference(name)))
+    generated = [[token.logprob for token in caller.tokens] for caller in callers]
+    assert_as_close_as_transformers(generated, *map(logprobs_of_the_generated, (in_half, reference(name))))
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4"])
+@torch.inference_mode()
+def test_a_row_copied_from_a_wider_cache_equals_its_texts_own_cache_in_every_attribute(name, engine):
+    """So a count of tokens that transformers adds or renames is noticed."""
+
+    def numbers_of(layer):
+        return {key: value for key, value in vars(layer).items() if isinstance(value, int | torch.Tensor)}
+
+    model = engine(name).engine._path._model
+    text = tuple(TOKENS[:5])
+    padded = model.predict([tuple(TOKENS[20:32]), text]).cached
+    copied = caches.copy_rows([caches.CachedRows(padded, [1])])
+    for ours, own in zip(copied.cache.layers, model.predict([text]).cached.cache.layers, strict=True):
+        torch.testing.assert_close(numbers_of(ours), numbers_of(own), atol=1e-4, rtol=0)
 
 
 def test_a_cache_of_a_models_own_kind_is_not_copied(engine, reference):
@@ -291,7 +349,7 @@ def test_the_trial_finds_a_recurrent_state_that_several_tokens_ignore(dtype, sta
         return scan(*args, **named)
 
     monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", scan_from_zeros)
-    monkeypatch.setattr(sharing, "_COARSE_TOLERANCE", 1)  # as if rounding hid the state's share of each block
+    monkeypatch.setattr(sharing, "_COARSE_BLOCK_TOLERANCE", 1)  # as if rounding hid the state's share of each block
     served = start("qwen3_5", dtype)
     assert "one token at a time" in served.info.path_reason
     if dtype == "float32":
@@ -304,6 +362,31 @@ def test_the_trial_finds_a_recurrent_state_that_several_tokens_ignore(dtype, sta
 def test_the_trial_finds_a_recurrent_state_that_takes_in_padding(dtype, start, monkeypatch):
     monkeypatch.setattr(modeling_qwen3_5, "apply_mask_to_padding_states", lambda states, mask: states)
     assert "cannot be padded" in start("qwen3_5", dtype).info.path_reason
+
+
+def test_the_trial_takes_no_overflow_in_float16_for_the_use_of_a_state(start, monkeypatch):
+    scan = modeling_qwen3_5.torch_chunk_gated_delta_rule
+
+    def scan_from_zero_times_the_state(*args, initial_state=None, **named):
+        if initial_state is not None:
+            initial_state = (100 * initial_state.half()) * 0  # NaN, if it has overflowed
+        return scan(*args, initial_state=initial_state, **named)
+
+    assert "one token at a time" not in start("qwen3_5", "float16").info.path_reason
+    monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", scan_from_zero_times_the_state)
+    monkeypatch.setattr(sharing, "_COARSE_BLOCK_TOLERANCE", 1)
+    assert "one token at a time" in start("qwen3_5", "float16").info.path_reason
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_trial_finds_a_first_pass_that_attends_to_its_padding(dtype, start, monkeypatch):
+    inputs = cached_model.CachedModel._inputs_from_the_start
+
+    def without_the_mask(model, texts):
+        return inputs(model, texts) | {"attention_mask": None}
+
+    monkeypatch.setattr(cached_model.CachedModel, "_inputs_from_the_start", without_the_mask)
+    assert "cannot be padded" in start("falcon", dtype).info.path_reason
 
 
 def test_llama_4_is_padded_only_until_its_temperature_rises_which_is_past_the_trial(tmp_path, vectors, monkeypatch):

@@ -74,7 +74,7 @@ def cases_of(spec: GenerateSpec, info: Info, sets: Sequence[Vectors | Sae]) -> l
     for name in spec.cases.vectors:
         if name not in layers_by_vector:
             raise SteerlineError(f"vector {name!r} is unknown; known vectors: {', '.join(layers_by_vector) or 'none'}")
-    layers_of = spec.cases.open_layers(info.by_layer, info.layers, layers_by_vector.__getitem__)
+    layers_of = spec.cases.meaning_of_all(info.by_layer, info.layers, layers_by_vector.__getitem__)
     count = spec.cases.count(info.layers, layers_of)
     limit = info.limits["sweep_grid"]
     if count > limit:

@@ -67,7 +67,7 @@ def sweep(
         if show_tokens:
             show_first(client, corpus.first.listed(), spec, sets)
         layers_by_vector = info.vectors | vector_layers(sets)
-        layers_of = cases.open_layers(info.by_layer, info.layers, layers_by_vector.__getitem__)
+        layers_of = cases.meaning_of_all(info.by_layer, info.layers, layers_by_vector.__getitem__)
         steered_cases = cases.count(info.layers, layers_of)
         if cases.vectors and not cases.background:
             sets = _with_only(sets, cases.vectors)  # so that it still resumes if the files' other vectors change

@@ -29,7 +29,7 @@ class _MadeCases:
     def __init__(self, backend: Backend, cases: Cases, request: Request) -> None:
         resolver = request.resolver
         layers = backend.model.layers
-        layers_of = cases.open_layers(backend.model.by_layer, layers, resolver.layers)
+        layers_of = cases.meaning_of_all(backend.model.by_layer, layers, resolver.layers)
         per_site = backend.limits.steers_per_layer
         counted = "steers in the grid" if cases.is_grid else "cases"
         backend.limits.check("sweep_grid", cases.count(layers, layers_of), counted, "split it")

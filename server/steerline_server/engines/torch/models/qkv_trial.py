@@ -13,7 +13,7 @@ uses another's keys and values, or if one projection makes both, as some of Gemm
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
 
@@ -22,7 +22,8 @@ from transformers import PreTrainedModel
 
 from steerline_data.sites import Component
 from steerline_server.engines.torch.models.architectures import decoder_blocks
-from steerline_server.engines.torch.models.own_pass import TOKENS, BlockCall, StatesFirst, own_pass
+from steerline_server.engines.torch.models.early_exit import states_at
+from steerline_server.engines.torch.models.own_pass import TOKENS, BlockCall, own_pass
 from steerline_server.engines.torch.models.qkv import Order, QkvLayout
 
 _SEPARATE_NAMES = ("q_proj", "k_proj", "v_proj")
@@ -40,10 +41,6 @@ class FoundQkv(NamedTuple):
 class _Kind(NamedTuple):
     heads_width: int  # of the site `heads`
     outputs: tuple[tuple[str, int], ...]  # each projection's name and width
-
-
-class _HeadsReached(Exception):
-    """Leaves the block at its `heads`."""
 
 
 def find_qkv(
@@ -73,18 +70,21 @@ def find_qkv(
     for layer, width in heads_widths.items():
         layers_by_kind.setdefault(_Kind(width, _run_once_on_all_tokens(runs[layer])), []).append(layer)
 
-    found: FoundQkv | None = None
+    proven: list[QkvLayout] = []  # at most one for each kind. They all attach alike.
+    widths: dict[int, dict[Component, int]] = {}
     for kind, layers in layers_by_kind.items():
+        first = layers[0]
         for layout in _layouts_that_fit(attention, kind, query_heads):
-            if found and not _attach_alike(found.layout, layout):
-                continue
-            if _Trial(blocks[layers[0]], calls[layers[0]], heads_module, layout).passes():
-                found = found or FoundQkv(layout, {})
-                found.widths.update(dict.fromkeys(layers, _site_widths(layout, kind)))
-                if not found.layout.kv_heads:
-                    found = found._replace(layout=layout)
+            suits_the_others = all(_attach_alike(other, layout) for other in proven)
+            if suits_the_others and _Trial(blocks[first], calls[first], heads_module, layout).passes():
+                proven.append(layout)
+                widths |= dict.fromkeys(layers, _site_widths(layout, kind))
                 break
-    return found
+    if not proven:
+        return None
+    # One layout serves all layers, so it must know of keys and values if any layer has them.
+    with_keys = [layout for layout in proven if layout.kv_heads]
+    return FoundQkv((with_keys or proven)[0], widths)
 
 
 def _run_once_on_all_tokens(runs: list[tuple[str, torch.Size]]) -> tuple[tuple[str, int], ...]:
@@ -181,12 +181,6 @@ class _Trial:
 
     def _heads(self) -> torch.Tensor:
         """Returns the block's site `heads`, [tokens, query heads, head width] in float32."""
-        seen = []
-
-        def stop(module: object, args: StatesFirst) -> None:
-            seen.append(args[0])
-            raise _HeadsReached
-
-        with suppress(_HeadsReached), self._reads_heads.register_forward_pre_hook(stop):
-            self._block(self._call.stream.clone(), *self._call.other_args, **self._call.named)
-        return seen[0].float().reshape(TOKENS, self._layout.query_heads, -1)
+        forward = partial(self._block, self._call.stream.clone(), *self._call.other_args, **self._call.named)
+        heads = states_at(self._reads_heads, forward, its_input=True)
+        return heads.float().reshape(TOKENS, self._layout.query_heads, -1)

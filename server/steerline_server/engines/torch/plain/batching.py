@@ -14,7 +14,9 @@ Size = TypeVar("Size")
 _PADDED_TOKENS = 2048  # that one pass is fed
 _MOST_CPU_COPIES = 64  # of cached prefixes, in one pass. More are no faster, and start at a lower layer together.
 _MOST_GPU_COPIES = 512
-_COPIED_LAYERS = 8  # a pass copies one layer of a cache at a time, and a block's work on that takes about so many
+# A pass on copies holds one layer of their cache at a time. Its block makes more arrays of that size: it appends the
+# new keys, and repeats them for each query head of a group. So room is kept for this many, as an estimate.
+_ARRAYS_PER_COPIED_LAYER = 8
 _SHORT_TEXT = 512  # tokens, up to which attention to a cache's padding takes little of a step's time
 
 
@@ -24,18 +26,39 @@ class TokenBudget:
 
     capacity: int
     token_bytes: int
-    reserved: int = 0  # by generations
+    state_tokens: int  # as many as take the room of one text's recurrent and convolution states
+    reserved: int = 0  # by generations, for their own tokens and states
+    padding: int = 0  # what their caches hold besides: padding, and the rows of generations that have left
+
+    @property
+    def used(self) -> int:
+        return self.reserved + self.padding
 
     @property
     def spare(self) -> int:
-        return self.capacity - self.reserved
+        return self.capacity - self.used
 
 
-class Extent(NamedTuple):
-    """A text's tokens, in two parts. One pass ends or starts between them."""
+class Split(NamedTuple):
+    """The tokens of a text that one pass puts in a cache, and those that later passes go on with."""
 
-    cached: int
-    rest: int = 0
+    prefix: int
+    rest: int
+
+
+class Scored(NamedTuple):
+    """A sequence whose pass keeps no cache."""
+
+    fed_tokens: int
+    fork_layer: int
+
+
+class Decoding(NamedTuple):
+    """A generation whose tokens are all cached but the last."""
+
+    cached_tokens: int
+    padding: int  # of its row, in the cache that it has now
+    most_together: int  # generations in a pass that it is in
 
 
 class Batching:
@@ -46,71 +69,70 @@ class Batching:
         self.sharing = sharing
         self._budget = budget
 
-    def may_split(self, extent: Extent) -> bool:
-        """Says whether a text's rest may be run on a copy of its cached start."""
+    def may_split(self, split: Split) -> bool:
+        """Says whether a text's rest may be run on a copy of its cached prefix."""
         is_long = self._model.is_past_rope_switch
-        can_go_on = self.sharing.several_tokens or extent.rest == 1
-        return self.sharing.copies and can_go_on and is_long(extent.cached) == is_long(sum(extent))
+        can_go_on = self.sharing.several_tokens or split.rest == 1
+        return self.sharing.copies and can_go_on and is_long(split.prefix) == is_long(split.prefix + split.rest)
 
-    def uncached(self, extents: Mapping[Entry, Extent]) -> Iterator[list[Entry]]:
-        """For whole texts, which are padded on the right. Equally long ones stay in the order given."""
+    def uncached(self, sequences: Mapping[Entry, Scored]) -> Iterator[list[Entry]]:
+        """For whole texts, which are padded on the right."""
         is_long = self._model.is_past_rope_switch
 
-        def fit(batch: Sequence[Extent]) -> bool:
-            width = batch[0].rest
-            return len(batch) * width <= _PADDED_TOKENS and is_long(batch[-1].rest) == is_long(width)
+        def fit(batch: Sequence[Scored]) -> bool:
+            width = batch[0].fed_tokens
+            return len(batch) * width <= _PADDED_TOKENS and is_long(batch[-1].fed_tokens) == is_long(width)
 
-        return _batches(extents, _longest_rest_first(extents), fit)
+        return _batches(sequences, _by_length_and_fork_layer(sequences), fit)
 
-    def prefills(self, extents: Mapping[Entry, Extent]) -> Iterator[list[Entry]]:
+    def prefills(self, splits: Mapping[Entry, Split]) -> Iterator[list[Entry]]:
         """For passes that fill a cache, which is padded on the left."""
 
-        def fit(batch: Sequence[Extent]) -> bool:
-            lengths = [extent.cached for extent in batch]
-            return _pads_little(lengths) and self._may_be_in_one_cache(batch) and self._has_room(batch, share=1)
+        def fit(batch: Sequence[Split]) -> bool:
+            lengths = [split.prefix for split in batch]
+            width = lengths[0] + max(split.rest for split in batch)
+            has_room = self._has_room(len(batch) * (width + self._budget.state_tokens))
+            return has_room and _pads_little(lengths) and self._may_be_in_one_cache(lengths, width)
 
-        return _batches(extents, sorted(extents, key=extents.__getitem__, reverse=True), fit)
+        return _batches(splits, sorted(splits, key=splits.__getitem__, reverse=True), fit)
 
-    def rests(self, extents: Mapping[Entry, Extent]) -> Iterator[list[Entry]]:
+    def rests(self, sequences: Mapping[Entry, Scored], cache_width: int) -> Iterator[list[Entry]]:
         """As `uncached`, for passes on copies of the rows of one prefill's cache."""
         most_copies = _MOST_CPU_COPIES if self._model.device == "cpu" else _MOST_GPU_COPIES
-        share = min(_COPIED_LAYERS / self._model.layers, 1)
+        share_held_at_once = min(_ARRAYS_PER_COPIED_LAYER / self._model.layers, 1)
 
-        def fit(batch: Sequence[Extent]) -> bool:
-            lengths = [extent.rest for extent in batch]
-            return len(batch) <= most_copies and _pads_little(lengths) and self._has_room(batch, share)
+        def fit(batch: Sequence[Scored]) -> bool:
+            lengths = [sequence.fed_tokens for sequence in batch]
+            whole_copies = len(batch) * (cache_width + lengths[0] + self._budget.state_tokens)
+            has_room = self._has_room(share_held_at_once * whole_copies)
+            return has_room and len(batch) <= most_copies and _pads_little(lengths)
 
-        return _batches(extents, _longest_rest_first(extents), fit)
+        return _batches(sequences, _by_length_and_fork_layer(sequences), fit)
 
-    def decode_steps(self, lengths: Mapping[Entry, int]) -> Iterator[list[Entry]]:
-        """For generations with so many cached tokens. Their padding takes only room that none has reserved."""
-        spare = self._budget.spare
+    def decode_steps(self, generations: Mapping[Entry, Decoding]) -> Iterator[list[Entry]]:
+        """For one more token of each. Run a batch before asking for the next, since its padding takes spare room."""
 
-        def fit(batch: Sequence[int]) -> bool:
-            longest = batch[0]
-            is_worth_it = longest <= _SHORT_TEXT or 2 * batch[-1] >= longest
-            ends = [Extent(longest, rest=1), Extent(batch[-1], rest=1)]
-            return is_worth_it and self._may_be_in_one_cache(ends) and _padding(batch) <= spare
+        def fit(batch: Sequence[Decoding]) -> bool:
+            lengths = [generation.cached_tokens for generation in batch]
+            is_worth_it = lengths[0] <= _SHORT_TEXT or 2 * lengths[-1] >= lengths[0]
+            new_padding = _padding(lengths) - sum(generation.padding for generation in batch)
+            has_room = new_padding <= max(self._budget.spare, 0)
+            are_few_enough = len(batch) <= min(generation.most_together for generation in batch)
+            return is_worth_it and has_room and are_few_enough and self._may_be_in_one_cache(lengths, lengths[0] + 1)
 
-        for batch in _batches(lengths, sorted(lengths, key=lengths.__getitem__, reverse=True), fit):
-            spare -= _padding([lengths[entry] for entry in batch])
-            yield batch
+        return _batches(generations, sorted(generations, key=generations.__getitem__, reverse=True), fit)
 
-    def _may_be_in_one_cache(self, batch: Sequence[Extent]) -> bool:
-        """The first has the most cached tokens, and the last the fewest."""
-        longest = batch[0]
-        shortest = batch[-1]
-        if longest.cached == shortest.cached:
+    def _may_be_in_one_cache(self, lengths: Sequence[int], width: int) -> bool:
+        """The cached texts' `lengths` descend, and the cache will grow to `width` columns."""
+        if lengths[0] == lengths[-1]:
             return self.sharing.copies
         is_long = self._model.is_past_rope_switch
-        may_pad = _padded_width(batch) <= min(self.sharing.padded_width, self._model.max_tokens)
-        return may_pad and is_long(sum(longest)) == is_long(sum(shortest))
+        may_pad = width <= min(self.sharing.padded_width, self._model.max_tokens)
+        return may_pad and is_long(lengths[0]) == is_long(lengths[-1])
 
-    def _has_room(self, batch: Sequence[Extent], share: float) -> bool:
-        """Says whether a share of their cache fits in half of the spare room. Copies and their source each get half."""
-        token_bytes = self._budget.token_bytes
-        text_bytes = self.sharing.state_bytes + _padded_width(batch) * token_bytes
-        return share * len(batch) * text_bytes <= self._budget.spare * token_bytes / 2
+    def _has_room(self, tokens: float) -> bool:
+        """Copies and their source each get half of the spare room."""
+        return tokens <= self._budget.spare / 2
 
 
 def _batches(
@@ -130,8 +152,12 @@ def _batches(
         yield batch
 
 
-def _longest_rest_first(extents: Mapping[Entry, Extent]) -> list[Entry]:
-    return sorted(extents, key=lambda entry: -extents[entry].rest)
+def _by_length_and_fork_layer(sequences: Mapping[Entry, Scored]) -> list[Entry]:
+    """Puts the longest first, and of equally long ones, those that fork lowest.
+
+    A sequence that starts late is as long as its twin and forks above it, so it never comes before it.
+    """
+    return sorted(sequences, key=lambda entry: (-sequences[entry].fed_tokens, sequences[entry].fork_layer))
 
 
 def _pads_little(lengths: Sequence[int]) -> bool:
@@ -142,7 +168,3 @@ def _pads_little(lengths: Sequence[int]) -> bool:
 
 def _padding(lengths: Sequence[int]) -> int:
     return len(lengths) * lengths[0] - sum(lengths)
-
-
-def _padded_width(batch: Sequence[Extent]) -> int:
-    return max(extent.cached for extent in batch) + max(extent.rest for extent in batch)

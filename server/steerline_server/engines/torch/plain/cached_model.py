@@ -13,15 +13,15 @@ from steerline_server.engines.planner.indices import Positions
 from steerline_server.engines.tokens import Ids
 from steerline_server.engines.torch.copies import upload
 from steerline_server.engines.torch.memory import is_out_of_memory
+from steerline_server.engines.torch.models.early_exit import states_at
 from steerline_server.engines.torch.models.own_pass import FAILURES, trial_tokens
 from steerline_server.engines.torch.plain.caches import CachedTexts
-from steerline_server.engines.torch.plain.padded import run_as_far_as
 
 # The argument that takes a model's cache. Its name depends on the model, and on the release of transformers.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 # How far logits with the cache may be from those without, as a share of their norm.
-_FLOAT32_TOLERANCE = 1e-3
-_HALF_TOLERANCE = 0.1
+_FLOAT32_STEP_TOLERANCE = 1e-3
+_HALF_STEP_TOLERANCE = 0.1
 _TRIAL_TOKENS = 8
 
 
@@ -63,7 +63,8 @@ class CachedModel:
 
     def run_after(self, before: CachedTexts, texts: Sequence[Ids], last_block: torch.nn.Module) -> None:
         """Runs texts after the cached ones, padded on the right, as far as `last_block`. It uses `before` up."""
-        run_as_far_as(self.model, self._inputs_after(before, texts), last_block)
+        inputs = self._inputs_after(before, texts)
+        states_at(last_block, lambda: self.model(**inputs))
 
     def _inputs_from_the_start(self, texts: Sequence[Ids]) -> dict[str, object]:
         width = max(map(len, texts))
@@ -117,5 +118,5 @@ class CachedModel:
             if is_out_of_memory(error):
                 raise
             return False
-        tolerance = _FLOAT32_TOLERANCE if self.model.dtype == torch.float32 else _HALF_TOLERANCE
+        tolerance = _FLOAT32_STEP_TOLERANCE if self.model.dtype == torch.float32 else _HALF_STEP_TOLERANCE
         return bool((stepped.logits - whole.logits).norm() <= tolerance * whole.logits.norm())

@@ -65,12 +65,26 @@ class CachedRows(NamedTuple):
 
 def copy_rows(sources: Sequence[CachedRows]) -> CachedTexts:
     """Returns a cache of the sources' rows in turn, as wide as the longest of them. It shares no tensor with them."""
-    lengths = tuple(source.texts.lengths[row] for source in sources for row in source.rows)
-    rows = [np.array(source.rows, np.int64) for source in sources]
-    cache = copy.copy(sources[0].texts.cache)
-    layers_of_sources = [source.texts.cache.layers for source in sources]
-    cache.layers = [_copy_layer(layers, rows, max(lengths)) for layers in zip(*layers_of_sources, strict=True)]
-    return CachedTexts(cache, lengths)
+    copied = _without_layers(sources)
+    for layer in range(len(sources[0].texts.cache.layers)):
+        _append_layer(copied, sources, layer)
+    return copied
+
+
+@torch.inference_mode()
+def move_rows(groups: Sequence[Sequence[CachedRows]]) -> list[CachedTexts]:
+    """Returns `copy_rows` of each group. It uses the sources up, even if it fails.
+
+    A layer of the sources is freed as soon as it has been copied, so only one layer is ever held twice.
+    """
+    moved = [_without_layers(sources) for sources in groups]
+    used_up = {source.texts for sources in groups for source in sources}
+    for layer in range(len(groups[0][0].texts.cache.layers)):
+        for copied, sources in zip(moved, groups, strict=True):
+            _append_layer(copied, sources, layer)
+        for texts in used_up:
+            texts.cache.layers[layer] = None
+    return moved
 
 
 @contextmanager
@@ -100,10 +114,24 @@ def copying_by_layer(source: CachedRows, blocks: torch.nn.ModuleList, layers: ra
         yield CachedTexts(cache, lengths)
 
 
+def _without_layers(sources: Sequence[CachedRows]) -> CachedTexts:
+    cache = copy.copy(sources[0].texts.cache)
+    cache.layers = []
+    return CachedTexts(cache, tuple(source.texts.lengths[row] for source in sources for row in source.rows))
+
+
+def _append_layer(copied: CachedTexts, sources: Sequence[CachedRows], layer: int) -> None:
+    layers = [source.texts.cache.layers[layer] for source in sources]
+    rows = [np.array(source.rows, np.int64) for source in sources]
+    copied.cache.layers.append(_copy_layer(layers, rows, max(copied.lengths)))
+
+
 def _copy_layer(sources: Sequence[Layer], rows: Sequence[Places], width: int) -> Layer:
     """Copies one layer of each source's cache into a single layer, which has seen `width` tokens."""
-    replaced = {id(tensor): tensor for tensor in _tensors_by_text(sources[0])}  # so `deepcopy` passes them over
-    layer = copy.deepcopy(sources[0], replaced)
+    # Only the first source's settings and counters are wanted from `deepcopy`. It takes whatever is in its memo as
+    # copied already, so the large tensors stay the source's own until their chosen rows take their place below.
+    not_to_copy = {id(tensor): tensor for tensor in _tensors_by_text(sources[0])}
+    layer = copy.deepcopy(sources[0], memo=not_to_copy)
     if _has_keys(layer):
         columns = min(width, max(source.keys.shape[-2] for source in sources))  # fewer, under a sliding window
         layer.keys = _joined_rows([_last_columns(source.keys, columns) for source in sources], rows)
@@ -113,7 +141,7 @@ def _copy_layer(sources: Sequence[Layer], rows: Sequence[Places], width: int) ->
     for kind in STATE_KINDS:
         for index in _states(layer, kind):
             getattr(layer, kind)[index] = _joined_rows([_states(source, kind)[index] for source in sources], rows)
-    if hasattr(layer, "cumulative_length_linear"):
+    if hasattr(layer, "cumulative_length_linear"):  # a recurrent layer's count, in later releases of transformers
         layer.cumulative_length_linear.fill_(width)
     return layer
 

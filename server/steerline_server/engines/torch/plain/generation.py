@@ -7,14 +7,15 @@ from steerline_server.engines.base import ModelInfo, Pause
 from steerline_server.engines.generation import SampledToken
 from steerline_server.engines.tokens import Ids
 from steerline_server.engines.torch.kernels.softmax import Softmax
+from steerline_server.engines.torch.memory import is_out_of_memory
 from steerline_server.engines.torch.models.sites import ModelSites
-from steerline_server.engines.torch.plain.batching import Batching, Extent
+from steerline_server.engines.torch.plain.batching import Batching, Split
 from steerline_server.engines.torch.plain.cached_model import CachedModel
 from steerline_server.engines.torch.plain.caches import CachedTexts
 from steerline_server.engines.torch.plain.hooks import FedSequence, PlainHooks
 from steerline_server.engines.torch.plain.prefix_pass import run_prefixes
 from steerline_server.engines.torch.plain.prefixes import Candidate, find_prefixes
-from steerline_server.engines.torch.plain.streams import PlainStream, keep_cache, take_cache
+from steerline_server.engines.torch.plain.streams import Cohorts, PlainStream
 from steerline_server.engines.torch.readouts.monitors import MonitorReadings
 from steerline_server.engines.torch.readouts.sampling import DecodeStep, sample_tokens
 
@@ -27,11 +28,14 @@ class PlainSteps(NamedTuple):
 
 
 class PlainGenerator:
-    def __init__(self, model: CachedModel, info: ModelInfo, sites: ModelSites, batching: Batching) -> None:
+    def __init__(
+        self, model: CachedModel, info: ModelInfo, sites: ModelSites, batching: Batching, cohorts: Cohorts
+    ) -> None:
         self._model = model
         self._info = info
         self._sites = sites
         self._batching = batching
+        self._cohorts = cohorts
 
     def step(self, texts: Texts, pause: Pause) -> PlainSteps:
         """Samples the token after each text."""
@@ -39,20 +43,20 @@ class PlainGenerator:
             last = len(tokens) - 1
             # LongRoPE's keys all change when a sequence outgrows the switch.
             if stream.cached_tokens != last or last == self._info.rope_switch:
-                stream.drop_cache()
+                self._cohorts.drop(stream)
+        self._cohorts.make_room(0)  # a dropped row and its replacement may not both fit
         computed_tokens = self._prefill_common_prompts(texts, pause)
-        whole = {stream: Extent(len(tokens)) for stream, tokens in texts.items() if not stream.cached_tokens}
-        going_on = {stream: stream.cached_tokens for stream in texts if stream.cached_tokens}
+        whole = {stream: Split(len(tokens), rest=0) for stream, tokens in texts.items() if not stream.cached_tokens}
+        going_on = {stream: stream.decoding() for stream in texts if stream.cached_tokens}
 
-        sampled: dict[int, SampledToken] = {}
+        sampled: dict[PlainStream, SampledToken] = {}
         for streams in self._batching.decode_steps(going_on):
             pause()
-            taken = take_cache(streams)
-            sampled |= self._run(taken.streams, texts, taken.cached)
+            sampled |= self._decode(streams, texts)
         for streams in self._batching.prefills(whole):
             pause()
             sampled |= self._run(streams, texts, before=None)
-        computed_tokens += len(going_on) + sum(extent.cached for extent in whole.values())
+        computed_tokens += len(going_on) + sum(split.prefix for split in whole.values())
         return PlainSteps(sampled, computed_tokens)
 
     def _prefill_common_prompts(self, texts: Texts, pause: Pause) -> int:
@@ -64,14 +68,26 @@ class PlainGenerator:
             candidates.append(Candidate(tokens, len(tokens) - 1, stream.generation.case, len(stream.generation.prompt)))
 
         def may_start_at(place: int, length: int) -> bool:
-            return length == candidates[place].unread and self._batching.may_split(Extent(length, rest=1))
+            return length == candidates[place].unread and self._batching.may_split(Split(length, rest=1))
 
         prefixes = find_prefixes(candidates, may_start_at)
         for prefix in prefixes:
             pause()
             cached = run_prefixes(self._model, self._sites, [prefix], candidates)
-            keep_cache(cached, {streams[place]: 0 for place in prefix.members})
+            self._cohorts.keep(cached, {streams[place]: 0 for place in prefix.members})
         return sum(prefix.length for prefix in prefixes)
+
+    def _decode(self, streams: Sequence[PlainStream], texts: Texts) -> dict[PlainStream, SampledToken]:
+        """Joins the streams' caches, and feeds each its last token."""
+        try:
+            taken = self._cohorts.take(streams)
+            return self._run(taken.streams, texts, taken.cached)
+        except (MemoryError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                # Their caches are lost. If as many met again, they would lose them at every step.
+                for stream in streams:
+                    stream.most_together = max(len(streams) // 2, 1)
+            raise
 
     def _run(
         self, streams: Sequence[PlainStream], texts: Texts, before: CachedTexts | None
@@ -90,7 +106,7 @@ class PlainGenerator:
         with hooks.attached():
             prediction = self._model.predict(new_tokens, before)
         if prediction.cached is not None:
-            keep_cache(prediction.cached, {stream: row for row, stream in enumerate(streams)})
+            self._cohorts.keep(prediction.cached, {stream: row for row, stream in enumerate(streams)})
 
         steps = []
         for row, (stream, readings) in enumerate(zip(streams, monitor_readings.by_step(), strict=True)):

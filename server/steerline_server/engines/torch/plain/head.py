@@ -20,8 +20,8 @@ from steerline_server.engines.torch.readouts.head import all_float32_logits, is_
 
 _TRIAL_TOKENS = 4
 # How far our logits for the trial may be from the model's own, as a share of their norm.
-_FLOAT32_TOLERANCE = 1e-4
-_HALF_TOLERANCE = 0.05
+_FLOAT32_HEAD_TOLERANCE = 1e-4
+_HALF_HEAD_TOLERANCE = 0.05
 _ROWS_AT_ONCE = 128  # in `logits_of`, which must compute all of a row's logits to get those of a few tokens
 
 
@@ -85,6 +85,6 @@ class PlainHead:
         if states.shape[:-1] != ids.shape:
             raise SteerlineError(f"this model's layers give {list(states.shape)}, which is not one residual stream")
         error = (self.logits(states[0]) - own_logits).norm()
-        tolerance = _FLOAT32_TOLERANCE if self._model.dtype == torch.float32 else _HALF_TOLERANCE
+        tolerance = _FLOAT32_HEAD_TOLERANCE if self._model.dtype == torch.float32 else _HALF_HEAD_TOLERANCE
         if not error <= tolerance * own_logits.norm():  # a NaN fails too
             raise SteerlineError("its logits do not follow from its last block's output alone")

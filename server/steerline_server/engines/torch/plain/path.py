@@ -19,7 +19,7 @@ from steerline_server.engines.torch.plain.head import PlainHead
 from steerline_server.engines.torch.plain.scoring import SequenceRunner
 from steerline_server.engines.torch.plain.sequences import Sequences
 from steerline_server.engines.torch.plain.sharing import find_sharing
-from steerline_server.engines.torch.plain.streams import PlainStream
+from steerline_server.engines.torch.plain.streams import Cohorts, PlainStream
 from steerline_server.engines.torch.readouts.batch import READERS, BatchReaders
 from steerline_server.engines.torch.readouts.sampler import Sampler
 
@@ -45,21 +45,25 @@ class PlainPath:
         self._model = CachedModel(model, info.vocabulary)
         self.sharing = find_sharing(self._model, self.head.outputs_for_one_token, rounds_coarsely)
         self._kv_cache_bytes = kv_cache_bytes
-        self._budget = TokenBudget(kv_cache_bytes // token_bytes(model), token_bytes(model))
+        bytes_each = token_bytes(model)
+        state_tokens = math.ceil(self.sharing.state_bytes / bytes_each)
+        self._budget = TokenBudget(kv_cache_bytes // bytes_each, bytes_each, state_tokens)
+        self._cohorts = Cohorts(self._budget)
         self._batching = Batching(info, self.sharing, self._budget)
-        self._generator = PlainGenerator(self._model, info, sites, self._batching)
+        self._generator = PlainGenerator(self._model, info, sites, self._batching, self._cohorts)
 
     def cache_info(self) -> CacheInfo:
-        return CacheInfo(self._kv_cache_bytes, used_bytes=self._budget.reserved * self._budget.token_bytes)
+        return CacheInfo(self._kv_cache_bytes, used_bytes=self._budget.used * self._budget.token_bytes)
 
     def stream(self, generation: Generation) -> Stream:
-        return PlainStream(generation, self._budget, Sampler(generation))
+        return PlainStream(generation, self._cohorts, Sampler(generation))
 
     def run(self, items: Sequence[Item], pause: Pause, following: Following) -> BatchOutput:
-        """Runs the generations' steps together, and then the other items together. It plans nothing ahead."""
+        """Runs the generations' steps together, and the other items together. It plans nothing ahead."""
+        # The steps come last: if anything after them ran out of memory, they would be run again from their prompts.
+        others = self._run_others([item for item in items if item.stream is None], pause)
         texts = {item.stream: item.tokens for item in items if isinstance(item.stream, PlainStream)}
         steps = self._generator.step(texts, pause)
-        others = self._run_others([item for item in items if item.stream is None], pause)
         other_outputs = iter(others.outputs)
         outputs = []
         for item in items:

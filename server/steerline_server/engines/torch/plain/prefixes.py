@@ -37,19 +37,30 @@ class Prefix:
 def find_prefixes(candidates: Sequence[Candidate], may_start_at: Callable[[int, int], bool]) -> list[Prefix]:
     """Returns the prefixes that save work. `may_start_at` takes a candidate's place and the length of a prefix.
 
-    Sorted by their histories, sequences that start alike lie together. From the longest common start to the shortest,
-    each run of them may form a prefix, of those that gain by it. So of 10 prompts of 80 tokens that share 50, each
-    keeps its own prefix under 20 cases, and under 2 cases all take the one of 50.
+    A sequence's *history* is its unread tokens with their steering. Sorted by that, those that start alike lie
+    together. From the longest common start to the shortest, each run of them may form a prefix, which saves its length
+    for each member and costs its length and `PASS_TOKENS` once.
+
+    Take three prompts with 80 unread tokens, of which the first 50 are the same, under two cases each:
+
+        order        A1  A2  B1  B2  C1  C2
+        in_common      80  50  80  50  80
+
+        length 80    three runs, such as A1 A2     each saves 2 * 80 - (80 + 32) = 48, and becomes a prefix
+        length 50    one run, of all six           saves 6 * 50 - (50 + 32) = 218, so it replaces them: 218 > 3 * 48
+
+    Under 20 cases a prompt's own prefix saves 1,488, and the shorter would spare its members only 1,000. So it stays.
     """
     histories = _histories(candidates)
     order = sorted(range(len(candidates)), key=histories.__getitem__)
     in_common = np.array([_common_length(histories[a], histories[b]) for a, b in pairwise(order)], np.int64)
 
+    # By place. At first each has an empty prefix to itself.
     prefix_of = [Prefix(length=0, members=[place], saving=0) for place in range(len(candidates))]
     for length in np.unique(in_common[in_common > 0])[::-1].tolist():
         run_starts = np.flatnonzero(in_common < length) + 1
         for start, stop in pairwise([0, *run_starts.tolist(), len(order)]):
-            if length in in_common[start : stop - 1]:
+            if length in in_common[start : stop - 1]:  # or else it is one sequence, or was tried at a greater length
                 present = dict.fromkeys(prefix_of[place] for place in order[start:stop])
                 able = [old for old in present if all(may_start_at(place, length) for place in old.members)]
                 if merged := _merged(able, length, candidates):

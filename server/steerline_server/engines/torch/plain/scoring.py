@@ -10,7 +10,7 @@ from steerline_server.engines.base import Pause
 from steerline_server.engines.torch.models.architectures import decoder_blocks
 from steerline_server.engines.torch.models.sites import ModelSites
 from steerline_server.engines.torch.plain.attention_reads import AttentionReads
-from steerline_server.engines.torch.plain.batching import Batching, Extent
+from steerline_server.engines.torch.plain.batching import Batching, Scored, Split
 from steerline_server.engines.torch.plain.cached_model import CachedModel
 from steerline_server.engines.torch.plain.caches import CachedRows, copying_by_layer
 from steerline_server.engines.torch.plain.forward_pass import PlainPass, SequenceRead
@@ -22,7 +22,7 @@ from steerline_server.engines.torch.plain.prefixes import Candidate, Prefix, fin
 from steerline_server.engines.torch.plain.sequences import TokenSequence
 
 _Starts = Mapping[TokenSequence, int]  # the first position of each sequence that is not in its prefix
-_Cut = Callable[[Mapping[TokenSequence, Extent]], Iterator[list[TokenSequence]]]  # into the batches of passes
+_Cut = Callable[[Mapping[TokenSequence, Scored]], Iterator[list[TokenSequence]]]  # into the batches of passes
 
 
 class SequenceRunner:
@@ -44,12 +44,12 @@ class SequenceRunner:
     def run(self) -> float:
         """Hands each read its states. Returns the work, in tokens through the whole model, padding included."""
         prefixes = find_prefixes(self._candidates, self._may_start_at)
-        extents = {prefix: Extent(prefix.length, self._longest_rest(prefix)) for prefix in prefixes}
-        for of_one_cache in self._batching.prefills(extents):
+        splits = {prefix: Split(prefix.length, self._longest_rest(prefix)) for prefix in prefixes}
+        for of_one_cache in self._batching.prefills(splits):
             self._run_from_prefixes(of_one_cache)
 
-        sharing = {self._sequences[place] for prefix in prefixes for place in prefix.members}
-        self._run_whole([sequence for sequence in self._sequences if sequence not in sharing])
+        have_a_prefix = {self._sequences[place] for prefix in prefixes for place in prefix.members}
+        self._run_whole([sequence for sequence in self._sequences if sequence not in have_a_prefix])
         return self._work
 
     def _candidate(self, sequence: TokenSequence) -> Candidate:
@@ -61,7 +61,7 @@ class SequenceRunner:
         return Candidate(sequence.tokens, unread, sequence.case, len(sequence.item.tokens), share_of_layers)
 
     def _may_start_at(self, place: int, length: int) -> bool:
-        return self._batching.may_split(Extent(length, rest=len(self._sequences[place].tokens) - length))
+        return self._batching.may_split(Split(length, rest=len(self._sequences[place].tokens) - length))
 
     def _longest_rest(self, prefix: Prefix) -> int:
         return max(len(self._sequences[place].tokens) for place in prefix.members) - prefix.length
@@ -83,7 +83,7 @@ class SequenceRunner:
 
         row_of = {self._sequences[place]: row for row, prefix in enumerate(prefixes) for place in prefix.members}
         starts = {sequence: cached.lengths[row] for sequence, row in row_of.items()}
-        batches, late_starts = self._plan(starts, self._batching.rests)
+        batches, late_starts = self._plan(starts, partial(self._batching.rests, cache_width=max(cached.lengths)))
         for batch in batches:
             rests = [sequence.tokens[starts[sequence] :] for sequence in batch]
             rows = CachedRows(cached, [row_of[sequence] for sequence in batch])
@@ -94,15 +94,15 @@ class SequenceRunner:
                 self._model.run_after(copies, rests, self._blocks[layers.stop - 1])
 
     def _plan(self, starts: _Starts, cut: _Cut) -> tuple[list[list[TokenSequence]], LateStarts]:
-        """Returns the passes in turn. Sequences that fork at like layers run together, and so after their twins."""
+        """Returns the batches of the passes in turn, and where each may start."""
         if self._batching.sharing.late_start:
             forks = find_forks(starts, self._forward)
         else:
             forks = {sequence: Fork(sequence, EMBEDDING) for sequence in starts}
-        extents = {}
-        for sequence in sorted(starts, key=lambda sequence: forks[sequence].layer):
-            extents[sequence] = Extent(starts[sequence], rest=len(sequence.tokens) - starts[sequence])
-        batches = list(cut(extents))
+        scored = {}
+        for sequence, start in starts.items():
+            scored[sequence] = Scored(fed_tokens=len(sequence.tokens) - start, fork_layer=forks[sequence].layer)
+        batches = list(cut(scored))
         return batches, LateStarts(self._blocks, self._forward.block_forms, batches, forks)
 
     @contextmanager

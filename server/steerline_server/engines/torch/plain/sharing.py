@@ -31,13 +31,15 @@ from steerline_server.engines.torch.plain.skipping import BlockOutput, only_stre
 _TEXTS = 3
 _PREFIX = 7  # tokens of each text
 _UNEQUAL_PREFIXES = (_PREFIX, 1, 2)  # so short that padding would be most of what a recurrent state has seen
+_PADDED_PREFIX = 5  # tokens of a text that is padded to a whole one's length
 _REST = 4  # tokens after a prefix
 _COPIED_ROWS = (1, 0, 2, 1)
 # How far a block's output may be off, as a share of what the block adds; and a cached state, as a share of its norm.
-_FLOAT32_TOLERANCE = 3e-4
-_COARSE_TOLERANCE = 0.02
+_FLOAT32_BLOCK_TOLERANCE = 3e-4
+_COARSE_BLOCK_TOLERANCE = 0.02
 _STREAM_ROUNDINGS = 4  # that are allowed besides, in the stream's own dtype
-_MAGNIFICATION = 2.0**14  # of a cached state, so that even a faint trace of it shows in its block's output
+# Of a cached state, so that even a faint trace of it shows in its block's output. Float16 may overflow at the first.
+_MAGNIFICATIONS = (2.0**14, 2.0**7, 2.0**2)
 
 
 class Sharing(NamedTuple):
@@ -58,6 +60,8 @@ class Sharing(NamedTuple):
             lacks.append("its cache takes one token at a time, so only steers of the last token share their prompt")
         if not self.padded_width:
             lacks.append("its cache cannot be padded, so only generations of one length advance together")
+        if not self.late_start:
+            lacks.append("its blocks cannot be left out, so every pass starts at the first")
         return "; ".join(lacks)
 
 
@@ -107,7 +111,7 @@ class _Trial:
         self._model = model
         self._blocks = decoder_blocks(model.model)
         self._rounds_coarsely = rounds_coarsely
-        self._tolerance = _COARSE_TOLERANCE if rounds_coarsely else _FLOAT32_TOLERANCE
+        self._tolerance = _COARSE_BLOCK_TOLERANCE if rounds_coarsely else _FLOAT32_BLOCK_TOLERANCE
         self._tokens = trial_tokens(model.model, _TEXTS * (_PREFIX + _REST)).view(_TEXTS, -1)
 
     def copies(self) -> bool:
@@ -125,6 +129,8 @@ class _Trial:
 
     def padding(self, several_tokens: bool) -> bool:
         """Tries prefixes that were padded for their pass, and ones that ran alone and were joined afterwards."""
+        if not self._padded_pass_agrees():
+            return False
         pieces = [_Piece(text, range(length)) for text, length in enumerate(_UNEQUAL_PREFIXES)]
         texts = range(_TEXTS)
         padded = self._prefill(pieces)
@@ -161,15 +167,17 @@ class _Trial:
     def late_start(self, forms: Mapping[torch.nn.Module, BlockOutput]) -> bool:
         """Says whether no block takes anything but the stream from a lower one, as Gemma 4's take keys and values.
 
-        For each bit of a layer's number, a pass leaves out the blocks in whose number it is 0. So for any two blocks,
-        some pass runs the higher without the lower. It must give the very bits of a pass that runs all.
+        For any two blocks, some pass must run the higher without the lower, and give exactly the usual outputs. In
+        binary, the higher's number has a 1 in some place where the lower's has a 0. So one pass for each place will do,
+        which runs the blocks that have a 1 there. Of eight blocks, those are 1 3 5 7, then 2 3 6 7, then 4 5 6 7.
         """
         pieces = _next_pieces(self._copies(), _COPIED_ROWS, 1)
         _, usual = self._feed(pieces, self._copies())
         for bit in range((len(self._blocks) - 1).bit_length()):
             skipped = {}
             for layer, block in enumerate(self._blocks):
-                if not layer & (1 << bit):
+                is_run = (layer >> bit) % 2 == 1
+                if not is_run:
                     skipped[block] = only_stream(forms[block], usual[layer].clone())
             with returning(skipped):
                 _, outputs = self._feed(pieces, self._copies())
@@ -194,6 +202,13 @@ class _Trial:
 
     def _copies(self) -> CachedTexts:
         return copy_rows([CachedRows(self._prefixes, _COPIED_ROWS)])
+
+    def _padded_pass_agrees(self) -> bool:
+        """Compares only the texts that have padding, or in half precision the other's tokens would outvote theirs."""
+        whole = _Piece(0, range(_PREFIX + _REST))
+        short = [_Piece(text, range(_PADDED_PREFIX)) for text in range(1, _TEXTS)]
+        _, outputs = self._feed([whole, *short], before=None)
+        return self._agrees(outputs[:, 1:, -_PADDED_PREFIX:], short)
 
     def _steps_agree(self, cached: CachedTexts, texts: Sequence[int]) -> bool:
         """Feeds the rests a token at a time. `texts` says which text each row of the cache has."""
@@ -224,20 +239,27 @@ class _Trial:
 
     def _states_are_used(self, count: int) -> bool:
         """Says whether each recurrent and convolution state was written, and is read by a pass of so many tokens."""
+        return all(self._are_used(kind, count) for kind in STATE_KINDS if any(self._prefixes.states(kind)))
+
+    def _are_used(self, kind: str, count: int) -> bool:
+        """Says whether magnifying the states of this kind changes the output of every block that has one.
+
+        An output that is not finite shows nothing: a state that has overflowed gives NaN even if it is multiplied by 0.
+        """
         pieces = _next_pieces(self._copies(), _COPIED_ROWS, count)
-        kinds = [kind for kind in STATE_KINDS if any(self._prefixes.states(kind))]
-        if not kinds:
-            return True
         _, usual = self._feed(pieces, self._copies())
-        for kind in kinds:
+        unproven = {layer for layer, _ in self._prefixes.states(kind)}
+        for factor in _MAGNIFICATIONS:
             magnified = self._copies()
-            layers = [layer for layer, _ in magnified.states(kind)]
             for _, state in magnified.states(kind):
-                state.mul_(_MAGNIFICATION)
+                state.mul_(factor)
             _, outputs = self._feed(pieces, magnified)
-            if any(torch.equal(outputs[layer], usual[layer]) for layer in layers):
-                return False
-        return True
+            for layer, output in enumerate(outputs):
+                if output.isfinite().all() and not torch.equal(output, usual[layer]):
+                    unproven.discard(layer)
+            if not unproven:
+                return True
+        return False
 
     def _states_agree(self, cached: CachedTexts, expected: CachedTexts) -> bool:
         for kind in STATE_KINDS:

@@ -1,26 +1,30 @@
 """What the plain path keeps of generations between their steps: their room, and their rows of the model's caches."""
 
-from collections import defaultdict
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from steerline_server.engines.generation import Generation
 from steerline_server.engines.tokens import Ids
-from steerline_server.engines.torch.plain.batching import TokenBudget
-from steerline_server.engines.torch.plain.caches import CachedRows, CachedTexts, copy_rows
+from steerline_server.engines.torch.memory import is_out_of_memory
+from steerline_server.engines.torch.plain.batching import Decoding, TokenBudget
+from steerline_server.engines.torch.plain.caches import CachedRows, CachedTexts, move_rows
 from steerline_server.engines.torch.readouts.sampler import Sampler
 
 
 class PlainStream:
     """The plain path's `Stream`."""
 
-    def __init__(self, generation: Generation, budget: TokenBudget, sampler: Sampler) -> None:
+    def __init__(self, generation: Generation, cohorts: "Cohorts", sampler: Sampler) -> None:
         self.generation = generation
         self.sampler = sampler
         self.cohort: _Cohort | None = None
-        self._budget = budget
-        self._reserved_tokens = 0
+        self.most_together = sys.maxsize  # generations in one step with it. A lack of memory lowers that.
+        self._cohorts = cohorts
+        self._budget = cohorts.budget
+        self._tokens_with_room = 0
+        self._reserved = 0  # of the budget: for those tokens, and for its states
 
     @property
     def cached_tokens(self) -> int:
@@ -28,31 +32,34 @@ class PlainStream:
             return 0
         return self.cohort.cached.lengths[self.cohort.rows[self]]
 
+    def decoding(self) -> Decoding:
+        assert self.cohort is not None
+        return Decoding(self.cached_tokens, max(self.cohort.cached.lengths) - self.cached_tokens, self.most_together)
+
     def admit(self, tokens: Ids) -> bool:
         return self.grow(tokens)
 
     def grow(self, tokens: Ids) -> bool:
-        if len(tokens) <= self._reserved_tokens:
+        if len(tokens) <= self._tokens_with_room:
             return True
-        more = self.generation.tokens_to_reserve(len(tokens)) - self._reserved_tokens
-        if more > self._budget.spare:
+        wanted_tokens = self.generation.tokens_to_reserve(len(tokens))
+        # A generation whose tokens fit in the budget can always run alone, whatever its states take.
+        wanted = min(wanted_tokens + self._budget.state_tokens, self._budget.capacity)
+        if not self._cohorts.make_room(wanted - self._reserved):
             return False
-        self._budget.reserved += more
-        self._reserved_tokens += more
+        self._budget.reserved += wanted - self._reserved
+        self._reserved = wanted
+        self._tokens_with_room = wanted_tokens
         return True
 
     def ready(self, tokens: Ids) -> int:
         return len(tokens) - 1  # not every cache can take a prompt in parts, so the first decode step is fed all of it
 
     def release(self) -> None:
-        self._budget.reserved -= self._reserved_tokens
-        self._reserved_tokens = 0
-        self.drop_cache()
-
-    def drop_cache(self) -> None:
-        if self.cohort is not None:
-            del self.cohort.rows[self]
-            self.cohort = None
+        self._budget.reserved -= self._reserved
+        self._reserved = 0
+        self._tokens_with_room = 0
+        self._cohorts.drop(self)
 
 
 @dataclass(eq=False)
@@ -62,45 +69,107 @@ class _Cohort:
     cached: CachedTexts
     rows: dict[PlainStream, int]  # those with the same prefix may have the same row, until their first step
 
+    @property
+    def used_rows(self) -> CachedRows:
+        return CachedRows(self.cached, sorted(set(self.rows.values())))
+
+    def places_among_used_rows(self) -> dict[PlainStream, int]:
+        used = self.used_rows.rows
+        return {stream: used.index(row) for stream, row in self.rows.items()}
+
+    def rows_of(self, streams: Sequence[PlainStream]) -> CachedRows:
+        return CachedRows(self.cached, [self.rows[stream] for stream in streams])
+
+    def padding(self, state_tokens: int) -> int:
+        """Returns the room, in tokens, that the cache takes beyond its streams' own tokens and states."""
+        lengths = self.cached.lengths
+        held = len(lengths) * (max(lengths) + state_tokens)
+        return held - sum(lengths[row] + state_tokens for row in self.used_rows.rows)
+
 
 class TakenCache(NamedTuple):
     streams: list[PlainStream]  # in the order of its rows
     cached: CachedTexts
 
 
-def keep_cache(cached: CachedTexts, rows: Mapping[PlainStream, int]) -> None:
-    """Gives each stream its row of the cache, in place of any that it has."""
-    cohort = _Cohort(cached, dict(rows))
-    for stream in cohort.rows:
-        stream.drop_cache()
-        stream.cohort = cohort
+class Cohorts:
+    """The caches of all generations. Whatever they hold that no stream has reserved counts as the budget's `padding`.
 
+    Freeing a row means moving all the others. So the row of a stream that has left stays, and counts, until the others
+    take their next step or its room is wanted.
+    """
 
-def take_cache(streams: Sequence[PlainStream]) -> TakenCache:
-    """Returns one cache of just these streams' tokens, which a pass may write to. They are left without any."""
-    by_cohort: dict[_Cohort, list[PlainStream]] = defaultdict(list)
-    for stream in streams:
-        assert stream.cohort is not None
-        by_cohort[stream.cohort].append(stream)
-    sources = []
-    for cohort, members in by_cohort.items():
-        members.sort(key=cohort.rows.__getitem__)
-        sources.append(CachedRows(cohort.cached, [cohort.rows[stream] for stream in members]))
-    for stream in streams:
-        stream.drop_cache()
+    def __init__(self, budget: TokenBudget) -> None:
+        self.budget = budget
+        self._paddings: dict[_Cohort, int] = {}  # each cohort's part of the budget's `padding`
 
-    staying = [cohort for cohort in by_cohort if cohort.rows]
-    first = sources[0]
-    is_one_whole_cache = len(sources) == 1 and first.rows == list(range(len(first.texts.lengths)))
-    cached = first.texts if is_one_whole_cache and not staying else copy_rows(sources)
-    for cohort in staying:
-        _drop_unused_rows(cohort)
-    return TakenCache([stream for members in by_cohort.values() for stream in members], cached)
+    def keep(self, cached: CachedTexts, rows: Mapping[PlainStream, int]) -> None:
+        """Gives each stream, which has none, its row of the cache."""
+        cohort = _Cohort(cached, dict(rows))
+        for stream in rows:
+            stream.cohort = cohort
+        self._recount(cohort)
 
+    def drop(self, stream: PlainStream) -> None:
+        """Leaves the stream without a cache."""
+        if cohort := stream.cohort:
+            stream.cohort = None
+            del cohort.rows[stream]
+            self._recount(cohort)
 
-def _drop_unused_rows(cohort: _Cohort) -> None:
-    """Otherwise a stream that waits for its reader would hold on to the rows of all that have gone on."""
-    used = sorted(set(cohort.rows.values()))
-    if len(used) < len(cohort.cached.lengths):
-        cohort.cached = copy_rows([CachedRows(cohort.cached, used)])
-        cohort.rows = {stream: used.index(row) for stream, row in cohort.rows.items()}
+    def take(self, streams: Sequence[PlainStream]) -> TakenCache:
+        """Returns one cache of just these streams' tokens, which a pass may write to. They are left without any."""
+        wanted = set(streams)
+        taken: list[PlainStream] = []
+        sources = []
+        staying = []
+        for cohort in dict.fromkeys(stream.cohort for stream in streams):
+            assert cohort is not None
+            members = sorted(cohort.rows, key=cohort.rows.__getitem__)
+            leaving = [stream for stream in members if stream in wanted]
+            taken += leaving
+            sources.append(cohort.rows_of(leaving))
+            if len(leaving) < len(members):
+                staying.append(_Cohort(cohort.cached, {one: cohort.rows[one] for one in members if one not in wanted}))
+            self._dissolve(cohort)
+
+        first = sources[0]
+        is_one_whole_cache = len(sources) == 1 and first.rows == list(range(len(first.texts.lengths)))
+        if is_one_whole_cache and not staying:
+            return TakenCache(taken, first.texts)
+        joined, *left_behind = move_rows([sources, *([cohort.used_rows] for cohort in staying)])
+        for cohort, cached in zip(staying, left_behind, strict=True):
+            self.keep(cached, cohort.places_among_used_rows())
+        return TakenCache(taken, joined)
+
+    def make_room(self, tokens: int) -> bool:
+        """Frees unused rows until so many tokens are spare, and says whether they are."""
+        for cohort in list(self._paddings):
+            if tokens > self.budget.spare and len(cohort.used_rows.rows) < len(cohort.cached.lengths):
+                self._free_unused_rows(cohort)
+        return tokens <= self.budget.spare
+
+    def _free_unused_rows(self, cohort: _Cohort) -> None:
+        used_rows = cohort.used_rows
+        places = cohort.places_among_used_rows()
+        self._dissolve(cohort)
+        try:
+            [cached] = move_rows([[used_rows]])
+        except (MemoryError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                return  # all of the cache is freed then, and its streams compute their tokens again
+            raise
+        self.keep(cached, places)
+
+    def _dissolve(self, cohort: _Cohort) -> None:
+        """Leaves all of its streams without a cache, so that none has a broken one if a move or a pass fails."""
+        for stream in cohort.rows:
+            stream.cohort = None
+        cohort.rows.clear()
+        self._recount(cohort)
+
+    def _recount(self, cohort: _Cohort) -> None:
+        self.budget.padding -= self._paddings.pop(cohort, 0)
+        if cohort.rows:
+            self._paddings[cohort] = cohort.padding(self.budget.state_tokens)
+            self.budget.padding += self._paddings[cohort]
