@@ -29,6 +29,7 @@ INSPECT := .tools/inspect-ai-0.3.299
 LITELLM := .tools/litellm-1.115.1
 # What an install beside vLLM gets.
 OLDEST_NICEGUI := .tools/nicegui-3.19.0
+TORCHVISION := .tools/torchvision-0.28.0
 LLAMA_CPP := .tools/llama.cpp
 RELEASE := .tools/release-098b7c4
 
@@ -71,8 +72,9 @@ test-vllm-second-runner: $(VLLM_INSTALLED)
 test-triton: $(VLLM_INSTALLED)
 	OMP_NUM_THREADS=1 $(VLLM_PYTEST) tests/gpu/test_*.py
 
-test-vllm-slow: $(VLLM_INSTALLED)
+test-vllm-slow: $(VLLM_INSTALLED) $(TORCHVISION)
 	$(VLLM_PYTEST) tests/vllm/slow_*.py
+	PYTHONPATH=$(CURDIR)/$(TORCHVISION) $(VLLM_PYTEST) tests/vllm/with_torchvision.py
 
 lint: $(INSTALLED) $(PROTOC)
 	$(BIN)/ruff check .
@@ -152,6 +154,11 @@ $(RELEASE):
 
 $(LENS): | $(VLLM_INSTALLED)
 	$(VLLM_BIN)/pip install --quiet --no-deps --ignore-requires-python --target $@ vllm-lens==1.3.0 zstandard==0.26.0
+
+# Its compiled operators are for a CUDA build of torch. vLLM only imports it, which works once they are not registered.
+$(TORCHVISION): | $(VLLM_INSTALLED)
+	$(VLLM_BIN)/pip install --quiet --no-deps --target $@ torchvision==0.28.0
+	truncate --size 0 $@/torchvision/_meta_registrations.py
 
 $(OLDEST_NICEGUI): | $(INSTALLED)
 	$(BIN)/pip install --quiet --no-deps --target $@ nicegui==3.19.0 fastapi==0.136.3

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from steerline_data.sites import SiteWidths
+from steerline_data.sites import SiteWidths, check_site
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Info:
 
     def layers_with(self, site: str) -> list[int]:
         """Returns the layers that have the site."""
-        return list(self.by_layer.layers_with(site, range(self.layers)))
+        return list(self.by_layer.layers_with(check_site(site), range(self.layers)))
 
 
 @dataclass(frozen=True, slots=True)

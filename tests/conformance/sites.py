@@ -181,7 +181,9 @@ class SiteConformance:
             ours, logprobs.gather(1, torch.tensor(table["top_ids"].to_list())), atol=1e-3, rtol=0
         )
 
-    def test_the_lens_of_a_direction_equals_the_reference(self, served):
+    def test_the_lens_of_a_direction_equals_the_reference(self, served, site_vectors):
+        with pytest.raises(sl.SteerlineError, match="the lens reads the residual stream, and vector 'a-heads'"):
+            served.client.lens(site_vectors.sets[1], 5)
         vectors = served.vectors["a"]
         states = vectors / np.sqrt((vectors**2).mean(1, keepdims=True))
         scores = (lens_logits(served.reference, states) - lens_logits(served.reference, -states)) / 2

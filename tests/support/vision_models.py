@@ -51,9 +51,11 @@ CONFIGS = {
 }
 
 
-def save(model_type, folder, tokenizer_folder):
+def save(model_type, folder, tokenizer_folder, **text_changes):
     torch.manual_seed(0)
-    model = tf.AutoModelForImageTextToText.from_config(CONFIGS[model_type]())
+    config = CONFIGS[model_type]()
+    config.get_text_config().update(text_changes)
+    model = tf.AutoModelForImageTextToText.from_config(config)
     with torch.no_grad():  # as in tiny.save, so that norms and attention matter
         for weight in model.parameters():
             weight += torch.randn_like(weight) * (0.12 if weight.ndim >= 2 else 0.2)

@@ -58,16 +58,16 @@ def service(model, *vllm_flags, server_flags=(), environment=None, ending=signal
         process.send_signal(ending)
         process.wait(60)
     deadline = time.monotonic() + 30
-    while any(map(_is_alive, family)) and time.monotonic() < deadline:
+    while any(map(is_alive, family)) and time.monotonic() < deadline:
         time.sleep(0.2)
-    left = [member for member in family if _is_alive(member)]
+    left = [member for member in family if is_alive(member)]
     for member in left:
         member.kill()
     assert family
     assert not left
 
 
-def _is_alive(process):
+def is_alive(process):
     try:
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

@@ -1,13 +1,17 @@
 """Compiled mode, two workers and the other architectures. `make test-vllm-slow` runs this."""
 
+import os
+import signal
+
 import psutil
 import pytest
-from running import AS_IN_GRAPHS, COMPILED, service
+from running import AS_IN_GRAPHS, COMPILED, is_alive, service
 from suite import Suite
 
+import steerline as sl
 from conformance.scores import Served
 from support.reference import Reference
-from support.serving import serve
+from support.serving import serve, until
 
 EAGER = "--enforce-eager"
 COMPILE = "--no-enforce-eager"
@@ -53,3 +57,16 @@ def test_the_server_ends_with_an_error_when_vllm_s_engine_dies(tiny_model):
         [core] = [child for child in psutil.Process(process.pid).children() if "Engine" in child.name()]
         core.kill()
         assert process.wait(60) == 1
+
+
+def test_ctrl_c_at_a_terminal_lets_a_running_call_finish(tiny_model):
+    processes = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}  # so that the worker has one of its own too
+    with serve(tiny_model(), "--engine=vllm", env=processes, start_new_session=True) as process:
+        family = psutil.Process(process.pid).children(recursive=True)
+        with sl.connect(process.address, retry_seconds=0) as client:
+            tokens = client.generate([5, 6], max_tokens=900, ignore_eos=True)
+            next(tokens)
+            os.killpg(process.pid, signal.SIGINT)
+            assert len(list(tokens)) == 899
+        assert process.wait(60) == 0
+    until(lambda: not any(map(is_alive, family)))

@@ -21,7 +21,10 @@ class StreamSuite(Conformance, CaseConformance, GenerationConformance):
         feature = sl.Monitor(sae=sae, feature=1)
         gated = sl.Steer(["a", "b"], [1], op="project_out", when={"vector": "a", "above": 0})
         for call, cause in [
-            (lambda: client.capture(TEXTS, site="k"), f"has no site 'k'; its sites are {', '.join(SITES)}"),
+            (
+                lambda: client.capture(TEXTS, site="k"),
+                f"has no site 'k'; its sites are {', '.join(SITES)}; use the torch",
+            ),
             (lambda: client.attention(TEXTS), "does not support 'attention'"),
             (lambda: client.train(TEXTS), "does not support 'gradients'"),
             (lambda: client.capture(TEXTS, encode=sae), "does not support 'features'"),

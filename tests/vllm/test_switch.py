@@ -110,5 +110,5 @@ def test_only_the_sites_that_are_switched_on_have_hooks_or_take_steers(tiny_mode
         hooked = {name for name, module in worker.get_model().named_modules() if hasattr(module, "steerline")}
         assert hooked == {f"model.layers.{layer}{part}" for layer in range(4) for part in ("", ".mlp")}
         generate(llm, [([5, 6], [sl.Steer(layers=[1], site="mlp_out", op="zero")])])
-        with pytest.raises(VLLMValidationError, match="steer 0: the site 'heads' is switched off; add it to"):
+        with pytest.raises(VLLMValidationError, match="steer 0: the site 'heads' is switched off; add 'heads' to"):
             generate(llm, [([5, 6], [sl.Steer(layers=[1], site="heads", op="zero")])])

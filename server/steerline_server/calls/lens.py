@@ -56,6 +56,9 @@ async def lens(
 
 
 def _of_vector(backend: Backend, resolver: VectorResolver, name: str, layers: LayerSpec) -> _Directions:
+    vectors = resolver.owner(name)
+    if vectors.site and vectors.space != STREAM:
+        raise SteerlineError(f"the lens reads the residual stream, and vector {name!r} comes from {vectors.space}")
     chosen = resolver.layers(name) if layers == "all" else model_layers(layers, backend.model.layers)
     return _Directions(chosen, np.array([resolver.direction(name, Site(layer)).direction.unit for layer in chosen]))
 

@@ -59,6 +59,7 @@ class ModelInfo:
     operators: tuple[str, ...] = (*OPS, "subspace", "feature_add", "feature_clamp", "patch")
     readouts: tuple[str, ...] = ("choices", "states", "sample", "nll", "kl", "lens", "features")
     refusals: Mapping[str, str] = field(default_factory=dict)  # for what the engine has, and this model cannot use
+    site_remedies: Mapping[str, str] = field(default_factory=dict)  # how to get a site that it lacks, if there is a way
     layer_widths: Mapping[Component, tuple[int, ...]] = field(default_factory=dict)
 
     @property
@@ -130,7 +131,10 @@ class ModelInfo:
     def _checked_component(self, component: str) -> Component:
         if component not in self.site_widths:
             subject = "the vllm engine" if self.engine == "vllm" else self.model
-            raise SteerlineError(f"{subject} has no site {component!r}; its sites are {', '.join(self.site_widths)}")
+            lack = f"{subject} has no site {component!r}; its sites are {', '.join(self.site_widths)}"
+            if remedy := self.site_remedies.get(component):
+                lack += f"; {remedy}"
+            raise SteerlineError(lack)
         return check_site(component)
 
 

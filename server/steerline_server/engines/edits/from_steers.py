@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from steerline_data.errors import SteerlineError, error_context
 from steerline_data.layers import model_layers
-from steerline_data.sites import Site
+from steerline_data.sites import DEFAULT_SITE, Site
 from steerline_data.steer import Steer
 from steerline_server.engines.edits.edit import Case, Edit
 from steerline_server.engines.edits.operators import Direction, Feature, Gate, Operator, RankOne, Subspace
@@ -43,7 +43,16 @@ def _check_count_at_each_site(edits: list[Edit], limit: int, steers: Sequence[St
                 steers_at_site = [steers[edit.steer] for edit in edits if edit.site == site]
                 if _equal_their_sum(steers_at_site):
                     remedy = f"add their vectors together, each times its alpha, or {remedy}"
-            raise SteerlineError(f"layer {site.layer} has {count} steers and the limit is {limit}; {remedy}")
+            if count > len({edit.steer for edit in edits if edit.site == site}) and not has_background:
+                remedy = f"a subspace counts once for each of its dimensions; {remedy}"
+            raise SteerlineError(f"{_named(site)} has {count} steers and the limit is {limit}; {remedy}")
+
+
+def _named(site: Site) -> str:
+    layer = f"layer {site.layer}"
+    if site.heads:
+        return f"head {site.heads[0]} of {site.component} at {layer}"
+    return layer if site.component == DEFAULT_SITE else f"{site.component} at {layer}"
 
 
 def _edits(steer: Steer, resolver: VectorResolver, number: int) -> Iterator[Edit]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from steerline_data.sites import Component, Site
+from steerline_data.sites import COMPONENTS, Component, Site
 from steerline_data.steer import OPS
 from steerline_server.engines.base import ModelInfo
 
@@ -29,6 +29,10 @@ class PluginOptions:
     @classmethod
     def of(cls, config: "VllmConfig") -> "PluginOptions":
         return cls(**config.additional_config[KEY]["options"])
+
+
+def how_to_switch_on(site: Component) -> str:
+    return f'add {site!r} to "sites" in vLLM\'s additional_config["{KEY}"]'
 
 
 def is_on(config: "VllmConfig") -> bool:
@@ -62,6 +66,7 @@ def model_info(config: "VllmConfig", sites: Sequence[Component] = SITES) -> Mode
         rank_one_only=True,
         operators=(*OPS, "subspace", "feature_add", "patch"),
         readouts=("choices", "states", "sample", "nll"),
+        site_remedies={site: "use the torch engine" for site in COMPONENTS if site not in SITES},
     )
 
 

@@ -72,8 +72,9 @@ class CasePacker:
         for edit in edits:
             if edit.turn >= max_steers:
                 raise SteerlineError(
-                    f"{edit.site.component} of layer {edit.site.layer} has more than {max_steers} steers that act in "
-                    "turn; serve with --limit steers_per_layer=N (in a vLLM plugin, max_steers)"
+                    f"{edit.site.component} at layer {edit.site.layer} has more than {max_steers} steers, with those "
+                    "of a head and of the whole site counted together; serve with --limit steers_per_layer=N (in a "
+                    "vLLM plugin, max_steers)"
                 )
         effects = len({edit.key for edit in edits})
         if effects > self._options.max_effects:

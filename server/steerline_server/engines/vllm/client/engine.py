@@ -20,7 +20,7 @@ from steerline_server.engines.vllm.client.engine_client import EngineClient
 from steerline_server.engines.vllm.client.generating import run_generation
 from steerline_server.engines.vllm.client.scoring import run_items
 from steerline_server.engines.vllm.client.start import engine_config, merged, what_is_awaited
-from steerline_server.engines.vllm.options import PluginOptions, model_info, with_sites
+from steerline_server.engines.vllm.options import SITES, PluginOptions, how_to_switch_on, model_info, with_sites
 from steerline_server.engines.vllm.packing import CasePacker
 from steerline_server.engines.vllm.payloads import ModelParts
 from steerline_server.limits import OverLimit
@@ -57,6 +57,9 @@ class VllmEngine(SelfDrivenEngine):
         all_parts = [msgspec.msgpack.decode(reply, type=ModelParts) for reply in replies]
         info = with_sites(model_info(config), dict(all_parts[0].site_widths))
         info = replace(info, module_outputs=all(parts.module_outputs for parts in all_parts))
+        switched_off = [site for site in SITES if site not in PluginOptions.of(config).sites]
+        remedies = {str(site): how_to_switch_on(site) for site in switched_off}
+        info = replace(info, site_remedies={**info.site_remedies, **remedies})
         if any(parts.has_head for parts in all_parts):
             return replace(info, readouts=(*info.readouts, "kl", "lens"))
         no_lens = f"on vLLM, {info.model} has no lens: no one norm leads from its last layer to its head"

@@ -123,7 +123,7 @@ def _default_dtype(checkpoint: Checkpoint) -> str:
 def what_is_awaited(config: VllmConfig) -> str:
     """Says what vLLM does before it can answer, and how to change that."""
     if config.model_config.enforce_eager:
-        return "Waiting for vLLM to start its processes and load the weights. It compiles nothing."
+        return "Waiting for vLLM to start its processes and load the weights, with nothing to compile. Allow a minute."
     if current_platform.is_cpu():
         cost = "On a CPU that takes minutes, at every start"
     else:

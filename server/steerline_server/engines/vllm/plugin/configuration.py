@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import asdict
 from pathlib import Path
 
+import torch
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
@@ -36,6 +37,7 @@ def choose_dtype(args: EngineArgs) -> None:
 def switch_on(config: VllmConfig) -> VllmConfig:
     """Returns the configuration, changed so that vLLM runs our scheduler and worker with checked options."""
     _check_modes(config)
+    _check_dtype(config)
     options = checked_options(config.additional_config[KEY], config)
     # All of additional_config goes into the compile cache's key. So a graph without our code, or with an older
     # version of it, is never loaded.
@@ -69,6 +71,16 @@ def _check_modes(config: VllmConfig) -> None:
     }
     if used := [name for name, on in modes.items() if on]:
         raise SteerlineError(f"Steerline cannot steer with {' or '.join(used)}; start vLLM without it")
+
+
+def _check_dtype(config: VllmConfig) -> None:
+    """Refuses what would end the engine at its first request. Our default for a CPU is float32."""
+    model = config.model_config
+    layer_types = getattr(model.hf_text_config, "layer_types", None) or ()
+    if current_platform.is_cpu() and "linear_attention" in layer_types and model.dtype != torch.bfloat16:
+        raise SteerlineError(
+            "on a CPU, vLLM runs linear attention only in bfloat16; give that dtype, or use Steerline's torch engine"
+        )
 
 
 def _code_hash() -> str:

@@ -108,10 +108,9 @@ def edit(
     if kept is not None and work.kept_at is not None:
         edited, is_patched = _patched(edited, work, kept)
         changed = changed | is_patched
-        kept.states[work.kept_at, : edited.shape[1]] = rounded(edited, kept.states.dtype)
+        _put_rows(kept.states, work.kept_at, rounded(edited, kept.states.dtype))
         if turns:
-            all_acted = torch.cat(acted_by_turn, dim=1)
-            kept.acted[work.kept_at, : all_acted.shape[1]] = all_acted
+            _put_rows(kept.acted, work.kept_at, torch.cat(acted_by_turn, dim=1))
 
     if multiplier != 1:
         edited = edited / multiplier
@@ -140,7 +139,7 @@ def _take_turn(states: torch.Tensor, effects: torch.Tensor, table: EffectTable) 
 
 
 def _steered(states: torch.Tensor, effects: torch.Tensor, table: EffectTable) -> tuple[torch.Tensor, torch.Tensor]:
-    directions = table.directions[:, :, : states.shape[1]].index_select(0, effects)
+    directions = table.directions[effects, :, : states.shape[1]]
     return steer(states, directions, table.terms.index_select(0, effects))
 
 
@@ -152,3 +151,9 @@ def _patched(states: torch.Tensor, work: SiteWork, kept: KeptStates) -> tuple[to
     patches = kept.states[work.kept_at, :width].float()
     by_part = torch.where(is_patched[..., None], patches.view(tokens, parts, -1), states.reshape(tokens, parts, -1))
     return by_part.view(tokens, width), is_patched.any(dim=1, keepdim=True)
+
+
+def _put_rows(table: torch.Tensor, places: torch.Tensor, rows: torch.Tensor) -> None:
+    """Pads the rows with zeros to the table's width. Compiled, a write into a slice would copy the whole table."""
+    padding = table.shape[1] - rows.shape[1]
+    table.index_put_((places,), torch.nn.functional.pad(rows, (0, padding)))

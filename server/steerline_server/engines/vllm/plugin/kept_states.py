@@ -31,7 +31,7 @@ class KeptStates:
         rows = _FIRST_PLACE + places
         most_effects = max(site.stop - site.kept - 1 for site in columns.values())
         most_heads = max(1, *(site.heads for site in columns.values()))
-        # A site that is narrower than the widest has the start of each row, here and in the next two.
+        # A site that is narrower than the widest has the start of each row, and its hook leaves zeros after that.
         self.states = torch.empty(rows, width, dtype=dtype, device=device)
         self.is_patched = torch.zeros(rows, most_heads, dtype=torch.bool, device=device)  # for each head, or the whole
         self.acted = torch.zeros(rows, most_effects, dtype=torch.bool, device=device)  # whether each gate was open

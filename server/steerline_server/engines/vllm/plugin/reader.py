@@ -133,11 +133,7 @@ class StepReader:
         capture = captured.capture
         site = capture.sites[0]
         places = self._kept.index(self._kept.places(captured.wanted))
-        widths = [self._model.width(each.whole) for each in capture.sites]
         states = self._kept.states[places, : capture.widest].float()  # [rows, sites, width]
-        for index, width in enumerate(widths):
-            if width < capture.widest:  # as some of Gemma 4's layers are, at `heads`
-                states[:, index, width:] = 0
         if site.heads:
             by_head = states.unflatten(2, (self._model.heads, -1))
             states = by_head.index_select(2, self._index(site.heads)).flatten(2)
@@ -163,8 +159,7 @@ class StepReader:
         requests = [watched.request for watched in self._monitored]
         states = self._kept.states[self._places_of(self._monitored)].float()  # [monitors, the widest site's width]
         directions = torch.cat([request.monitors.directions for request in requests])
-        # Beyond a narrower site's width, its row still holds whatever was kept there before, which may be NaN.
-        readings = torch.where(directions != 0, states * directions, 0).sum(-1)
+        readings = (states * directions).sum(-1)
         self._hand_over(
             readings, [_token_header(request, "monitors", request.monitors.indices) for request in requests]
         )

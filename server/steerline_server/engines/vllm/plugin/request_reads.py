@@ -17,7 +17,7 @@ class LocalCapture:
     kind: CaptureKind
     indices: list[int]  # of its sites, among all those of the capture
     sites: list[Site]
-    widest: int  # of the whole sites, on any worker
+    widest: int  # of the whole sites, on any worker: Gemma 4's `heads` are of two widths
     positions: list[int]
     pooled: bool
     directions: torch.Tensor | None  # [sites, vectors, width]

@@ -1,15 +1,12 @@
 """Our addition to vLLM's scheduler: a step's effects must fit their table, and the states that it reads theirs."""
 
-import multiprocessing
-import os
-import signal
-import threading
 from collections import Counter
 from typing import TYPE_CHECKING
 
 from steerline_server.engines.vllm.options import PluginOptions
 from steerline_server.engines.vllm.payloads import Instructions
 from steerline_server.engines.vllm.plugin.blocks import clear_new_blocks
+from steerline_server.engines.vllm.plugin.lifetime import end_with_parent, leave_the_terminal
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
@@ -35,7 +32,8 @@ class SchedulerMixin(Base):  # type: ignore[misc]
         self._usual_tokens = self.max_num_scheduled_tokens
         self._most_effects = 0  # of any one request since the engine was last idle
         if options.reads:
-            threading.Thread(target=_end_with_parent, daemon=True).start()
+            end_with_parent()
+            leave_the_terminal()
 
     def add_request(self, request: "Request") -> None:
         instructions = Instructions.of(request.sampling_params)
@@ -92,10 +90,3 @@ def _sites_kept_at_a_layer(instructions: Instructions) -> int:
     sites += [instructions.edits[index].site for index in instructions.gated]
     distinct = {site.whole for site in sites}
     return max(Counter(site.layer for site in distinct).values(), default=0)
-
-
-def _end_with_parent() -> None:
-    """Ends vLLM's engine process with the server's. It would outlive one that is killed, and keep its devices."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os.kill(os.getpid(), signal.SIGTERM)

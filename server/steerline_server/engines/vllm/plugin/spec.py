@@ -12,7 +12,7 @@ from steerline_server.engines.edits.edit import Case
 from steerline_server.engines.edits.from_steers import check_positions, make_case
 from steerline_server.engines.edits.vector_resolver import VectorResolver, check_fits
 from steerline_server.engines.request_spec import check_scorable, read_spec
-from steerline_server.engines.vllm.options import KEY, PluginOptions
+from steerline_server.engines.vllm.options import PluginOptions, how_to_switch_on
 from steerline_server.engines.vllm.packing import CasePacker
 from steerline_server.engines.vllm.payloads import Instructions
 
@@ -31,11 +31,9 @@ class SpecReader:
     def instructions(self, given: object, prompt_length: int, params: SamplingParams) -> Instructions:
         case = self._case(given, scores_prompt=params.prompt_logprobs is not None)
         for edit in case:
-            if edit.site.component not in self._options.sites:
-                raise SteerlineError(
-                    f'steer {edit.steer}: the site {edit.site.component!r} is switched off; add it to "sites" in '
-                    f'vLLM\'s additional_config["{KEY}"]'
-                )
+            site = edit.site.component
+            if site not in self._options.sites:
+                raise SteerlineError(f"steer {edit.steer}: the site {site!r} is switched off; {how_to_switch_on(site)}")
         check_positions(case, prompt_length, continued=params.max_tokens != 1)
         return self._packer.instructions(case, prompt_length)
 

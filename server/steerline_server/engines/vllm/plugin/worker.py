@@ -8,9 +8,11 @@ import msgspec
 import torch
 from vllm.config import set_current_vllm_config
 
+from steerline_server.engines.vllm.options import PluginOptions
 from steerline_server.engines.vllm.payloads import HeadLens, HeadQuestions
 from steerline_server.engines.vllm.plugin.blocks import clear_new_blocks
 from steerline_server.engines.vllm.plugin.cpu_rotary import mend_rotary_embeddings
+from steerline_server.engines.vllm.plugin.lifetime import leave_the_terminal
 from steerline_server.engines.vllm.plugin.steered_runner import SteeredRunner
 
 if TYPE_CHECKING:
@@ -31,6 +33,8 @@ class WorkerMixin(Base):  # type: ignore[misc]
     def initialize_from_config(self, kv_cache_config: "KVCacheConfig") -> None:
         clear_new_blocks(kv_cache_config)
         super().initialize_from_config(kv_cache_config)
+        if PluginOptions.of(self.vllm_config).reads:
+            leave_the_terminal()
 
     def steerline_parts(self) -> bytes:
         return bytes(msgspec.msgpack.encode(self.steerline.parts))
