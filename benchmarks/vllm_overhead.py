@@ -19,6 +19,7 @@ from scipy import stats
 
 import steerline as sl
 from inputs import directions
+from steerline_server.engines.vllm.options import SITES
 from vllm_environment import BENCHMARK
 
 REQUESTS = 64
@@ -38,9 +39,8 @@ COMPARISONS = {
     "steering": {
         "plain vLLM": Setup("plain", {}),
         "plain vLLM again, to show the noise": Setup("plain again", {}),
-        "plugin on, no steers": Setup("plugin", {}),
-        "1 distinct steer": Setup("plugin", {"distinct": 1}),
         "64 distinct steers": Setup("plugin", {"distinct": 64}),
+        "64 distinct steers, with all sites on": Setup("all sites", {"distinct": 64}),
         "64 distinct steers, each at every layer": Setup("plugin", {"distinct": 64, "everywhere": True}),
     },
     "monitors": {
@@ -94,8 +94,7 @@ class ServersVllm:
         from steerline_server.engines.vllm.client.engine import VllmEngine
 
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in LIMITS.items()]
-        if eager:
-            flags.append("--enforce-eager")
+        flags.append("--enforce-eager" if eager else "--no-enforce-eager")
         self.engine = VllmEngine(find_checkpoint(model), dtype, max_steers=4, flags=flags)
         self.vector = directions(self.engine.info.layers, self.engine.info.hidden, 1)["v0"]  # [layers, hidden]
 
@@ -122,9 +121,13 @@ def start(engine: str, args: argparse.Namespace) -> None:
     global _engine
     if engine == "server":
         _engine = ServersVllm(args.model, args.dtype, args.eager)
-    else:
-        plugin_options = {"max_steers": args.max_steers} if engine == "plugin" else None
-        _engine = StockVllm(args.model, args.dtype, args.eager, plugin_options)
+        return
+    plugin_options = None
+    if engine in ("plugin", "all sites"):
+        plugin_options = {"max_steers": args.max_steers}
+    if engine == "all sites":
+        plugin_options["sites"] = SITES
+    _engine = StockVllm(args.model, args.dtype, args.eager, plugin_options)
 
 
 def step(run_name: str, options: dict, seed: list[int]) -> tuple[float, int]:
@@ -167,7 +170,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=COMPARISONS)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float32"])
+    parser.add_argument("--dtype", default="float32", choices=["bfloat16", "float32"])
     parser.add_argument("--eager", action="store_true")
     parser.add_argument("--max-steers", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=7)

@@ -97,7 +97,7 @@ def test_bloom_admits_only_the_prompts_whose_attention_fits_in_memory(tiny_model
 
 def test_a_sweep_on_the_plain_path_is_bulk_work_that_a_small_call_overtakes(tiny_model, vectors):
     served = InProcess(tiny_model("falcon"), vectors)
-    cases = [[sl.Steer("a", [3], alpha=alpha, positions="last")] for alpha in range(200)]
+    cases = [[sl.Steer("a", [0], alpha=alpha, positions="all")] for alpha in range(200)]
     sweep = served.item(range(2, 302), cases, [[5], [6]])
     small = served.item([5], choices=[[5]])
     finished = []

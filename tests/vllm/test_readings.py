@@ -81,7 +81,8 @@ def test_each_position_is_read_once_and_rightly_though_preemption_computes_it_ag
         reports = take_reports(llm)
         assert not take_reports(llm)
         llm.generate(prompts[0], params(count=1))
-        assert llm.collective_rpc(lambda worker: worker.steerline.reads | worker.steerline.patches) == [{}]
+        [readouts] = llm.collective_rpc(lambda worker: worker.steerline.readouts)
+        assert (readouts.reads, readouts.patches) == ({}, {})
     assert max(report.count for report in reports) == MAX_READ
 
     monitored = []

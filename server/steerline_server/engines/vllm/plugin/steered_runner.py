@@ -5,16 +5,15 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
-from vllm.distributed import get_tp_group, get_world_group
+from vllm.distributed import get_world_group
 
 from steerline_data.errors import SteerlineError
 from steerline_data.sites import Site
 from steerline_server.engines.vllm import options as plugin_options
 from steerline_server.engines.vllm.options import PluginOptions, model_info, with_sites
-from steerline_server.engines.vllm.payloads import Instructions, ModelParts, PackedPatch, WorkerReport
+from steerline_server.engines.vllm.payloads import Instructions, ModelParts
 from steerline_server.engines.vllm.plugin import runner_v1, runner_v2
 from steerline_server.engines.vllm.plugin.effect_table import EffectTable, RequestEdits
-from steerline_server.engines.vllm.plugin.head import Unembedding, WorkerHead
 from steerline_server.engines.vllm.plugin.hooks import SiteHook, Tables
 from steerline_server.engines.vllm.plugin.kept_states import KeptStates
 from steerline_server.engines.vllm.plugin.layers import (
@@ -26,10 +25,8 @@ from steerline_server.engines.vllm.plugin.layers import (
     find_decoder,
     local_width,
 )
-from steerline_server.engines.vllm.plugin.patcher import StepPatcher
-from steerline_server.engines.vllm.plugin.reader import StepReader
-from steerline_server.engines.vllm.plugin.request_reads import RequestReads
-from steerline_server.engines.vllm.plugin.step_table import Entries, RequestSpan, StepBatch, StepTable
+from steerline_server.engines.vllm.plugin.readouts import Readouts
+from steerline_server.engines.vllm.plugin.step_table import Entries, StepBatch, StepTable
 from steerline_server.engines.vllm.plugin.trial import Trial
 
 if TYPE_CHECKING:
@@ -45,14 +42,8 @@ class SteeredRunner:
         adapter = runner_v2 if hasattr(runner, "prepare_inputs") else runner_v1
         model = runner.get_model()
         self._device = runner.device
-        # Every worker of a tensor-parallel group holds the whole stream. One reports it.
-        self.is_reporter: bool = get_tp_group().rank_in_group == 0
-        # These three are by vLLM's id of a request, and lack those that have no such thing on this worker.
-        self.edits: dict[str, RequestEdits] = {}
-        self.patches: dict[str, list[PackedPatch]] = {}
-        self.reads: dict[str, RequestReads] = {}
+        self.edits: dict[str, RequestEdits] = {}  # by vLLM's id of each request that has some on this worker
         self._in_real_step = False  # and not in a warm-up, or a step without tokens
-        self._awaits_scores = False  # whether the next logits are to be read
 
         decoder = find_decoder(model, model_info(config).layers)
         trial = Trial(model, decoder, config, partial(adapter.dummy_pass, runner))
@@ -65,24 +56,17 @@ class SteeredRunner:
         widths = {site: width for site, width in found.items() if site.component in options.sites}
         self._info = with_sites(model_info(config), widths)
         self._tables = self._make_tables(decoder, widths, options, config)
-        self.head: WorkerHead | None = None
+        self.readouts: Readouts | None = None
         if self._tables.kept is not None:
-            self._patcher = StepPatcher(self._tables.kept)
-            self._reader = StepReader(self._tables.kept, self._info)
-            self._unembedding = Unembedding(model, self._info.hidden, config.model_config.dtype, self._device)
-            if (norm := trial.find_final_norm(stream)) is not None:
-                self.head = WorkerHead(norm, self._unembedding, self._info, config.model_config.dtype, self._device)
-            model.compute_logits = self._compute_logits
+            self.readouts = Readouts(model, trial.find_final_norm(stream), self._tables.kept, self._info)
+        has_head = self.readouts is not None and self.readouts.head is not None
         module_outputs = trial.multiplier == 1 and not wiring.naming.norms_outputs
-        self.parts = ModelParts(list(widths.items()), module_outputs, has_head=self.head is not None)
+        self.parts = ModelParts(list(widths.items()), module_outputs, has_head)
 
         self._attach_hooks(decoder, wiring, trial.multiplier)
         adapter.on_batch(runner, self._prepare)
         self._original_execute_model = runner.execute_model
         runner.execute_model = self._execute_model
-
-    def take_reports(self) -> list[WorkerReport]:
-        return self._reader.take()
 
     def _make_tables(
         self, decoder: Decoder, widths: Mapping[Site, int], options: PluginOptions, config: "VllmConfig"
@@ -109,34 +93,26 @@ class SteeredRunner:
     def _execute_model(self, scheduler_output: "SchedulerOutput", *args: object, **named: object) -> object:
         for finished in scheduler_output.finished_req_ids:
             self.edits.pop(finished, None)
-            self.patches.pop(finished, None)
-            self.reads.pop(finished, None)
+            if self.readouts:
+                self.readouts.forget(finished)
         for request in scheduler_output.scheduled_new_reqs:
             self._add(request)
         self._in_real_step = False
-        self._awaits_scores = False
         output = self._original_execute_model(scheduler_output, *args, **named)
         self._tables.step.clear()
-        if self._in_real_step and self._tables.kept is not None and self.is_reporter:
-            self._reader.read_states()
+        if self._in_real_step and self.readouts:
+            self.readouts.after_pass()
         return output
 
     def _add(self, request: "NewRequestData") -> None:
-        name = request.req_id
-        if name in self.edits or name in self.patches or name in self.reads:
-            return  # the second runner gets a preempted request as a new one
         instructions = Instructions.of(request.sampling_params) if request.sampling_params else None
         if instructions is None:
             return
-        columns = self._tables.step.columns
-        edits = RequestEdits(instructions, columns)
+        edits = RequestEdits(instructions, self._tables.step.columns)
         if edits.edits:
-            self.edits[name] = edits
-        if patches := [patch for patch in instructions.patches if patch.site.whole in columns]:
-            self.patches[name] = patches
-        if instructions.ticket and self._tables.kept is not None:
-            length = len(request.prompt_token_ids)
-            self.reads[name] = RequestReads(instructions, length, self._tables.kept, self._info)
+            self.edits[request.req_id] = edits
+        if self.readouts:
+            self.readouts.add(request.req_id, instructions, len(request.prompt_token_ids))
 
     def _prepare(self, batch: StepBatch) -> None:
         self._in_real_step = True
@@ -147,27 +123,9 @@ class SteeredRunner:
                 steered[self.edits[name]] = span
         self._tables.effects.load(list(steered))
         entries = [edits.entries(span) for edits, span in steered.items()]
-        if self._tables.kept is not None:
-            entries.append(self._keep_states(self._tables.kept, batch, spans))
+        if self.readouts:
+            entries.append(self.readouts.before_pass(batch.request_ids, spans))
         self._tables.step.fill(Entries.joined(entries), tokens=int(batch.row_counts.sum()))
-
-    def _keep_states(self, kept: KeptStates, batch: StepBatch, spans: list[RequestSpan]) -> Entries:
-        read = self._reader.plan(spans, [self.reads.get(name) for name in batch.request_ids])
-        patched = self._patcher.plan(spans, [self.patches.get(name, []) for name in batch.request_ids])
-        entries = kept.assign([*read, *patched])
-        self._patcher.write()
-        self._awaits_scores = self._reader.wants_logits
-        return entries
-
-    def _compute_logits(self, *args: object, **named: object) -> torch.Tensor:
-        if not self._awaits_scores:
-            unscored: torch.Tensor = self._unembedding.in_own_dtype(*args, **named)
-            return unscored
-        self._awaits_scores = False  # vLLM calls again for a prompt's own logprobs, whose rows are no scores
-        logits = self._unembedding.in_float32(*args, **named)
-        if self.is_reporter:
-            self._reader.read_logits(logits)
-        return logits
 
 
 def _found_by_all_workers(wiring: Wiring) -> dict[Site, int]:

@@ -13,6 +13,7 @@ from steerline_server.engines.vllm.payloads import HeadLens, HeadQuestions
 from steerline_server.engines.vllm.plugin.blocks import clear_new_blocks
 from steerline_server.engines.vllm.plugin.cpu_rotary import mend_rotary_embeddings
 from steerline_server.engines.vllm.plugin.lifetime import leave_the_terminal
+from steerline_server.engines.vllm.plugin.readouts import Readouts
 from steerline_server.engines.vllm.plugin.steered_runner import SteeredRunner
 
 if TYPE_CHECKING:
@@ -41,23 +42,28 @@ class WorkerMixin(Base):  # type: ignore[misc]
 
     def take_steerline_reports(self) -> bytes:
         """Returns what this worker has read since the last call."""
-        return bytes(msgspec.msgpack.encode(self.steerline.take_reports()))
+        return bytes(msgspec.msgpack.encode(self._readouts.reader.take()))
 
     @torch.inference_mode()
     def answer_for_steerline(self, packed: bytes) -> bytes | None:
         """Takes `HeadQuestions`. One worker returns the `HeadAnswers`, and the others None."""
-        if self.steerline.head is None:
+        if self._readouts.head is None:
             return None
-        answers = self.steerline.head.answer(msgspec.msgpack.decode(packed, type=HeadQuestions))
-        return bytes(msgspec.msgpack.encode(answers)) if self.steerline.is_reporter else None
+        answers = self._readouts.head.answer(msgspec.msgpack.decode(packed, type=HeadQuestions))
+        return bytes(msgspec.msgpack.encode(answers)) if self._readouts.is_reporter else None
 
     @torch.inference_mode()
     def lens_for_steerline(self, packed: bytes) -> bytes | None:
         """Takes a `HeadLens`. One worker returns its result, and the others None."""
-        if self.steerline.head is None:
+        if self._readouts.head is None:
             return None
-        columns = self.steerline.head.lens(msgspec.msgpack.decode(packed, type=HeadLens))
-        return columns if self.steerline.is_reporter else None
+        columns = self._readouts.head.lens(msgspec.msgpack.decode(packed, type=HeadLens))
+        return columns if self._readouts.is_reporter else None
+
+    @property
+    def _readouts(self) -> Readouts:
+        assert self.steerline.readouts is not None  # since it is our own server that calls
+        return self.steerline.readouts
 
     @contextmanager
     def _counted_with_the_weights(self) -> Iterator[None]:
