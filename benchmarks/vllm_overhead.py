@@ -26,6 +26,8 @@ REQUESTS = 64
 PROMPT_TOKENS = 32
 NEW_TOKENS = 32
 LIMITS = {"max_model_len": 256, "max_num_seqs": REQUESTS, "max_num_batched_tokens": 2048}
+# By default glibc maps large tensors anew or not by the chances of a process's heap, which moves its speed by a fifth.
+_STEADY_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(256 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 _SPIN_SECONDS = 0.02  # for which an engine's idle threads still hold the cores
 
 
@@ -175,7 +177,7 @@ def main() -> None:
     parser.add_argument("--max-steers", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
-    os.environ.update(BENCHMARK)
+    os.environ.update(BENCHMARK | _STEADY_HEAP)
     os.environ.setdefault("OMP_NUM_THREADS", str(os.cpu_count()))
 
     setups = COMPARISONS[args.what]
@@ -188,8 +190,9 @@ def main() -> None:
                 process = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
                 process.submit(start, setup.engine, args).result()
                 processes[setup.engine] = process
-        for turn in range(args.rounds + 1):
-            for index, name in enumerate(others):
+        # A setup's rounds follow one another, since a process that has long been idle is slower at first.
+        for index, name in enumerate(others):
+            for turn in range(args.rounds + 1):
                 pair = {baseline: setups[baseline], name: setups[name]}
                 seconds = race(processes, pair, seed=[turn, index])
                 if turn > 0:  # the first only warms up

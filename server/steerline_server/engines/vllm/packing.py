@@ -9,7 +9,7 @@ import torch
 from steerline_data.errors import SteerlineError
 from steerline_data.sites import Site
 from steerline_server.engines.base import ModelInfo
-from steerline_server.engines.edits.arithmetic import effect_tables
+from steerline_server.engines.edits.arithmetic import effect_tables, only_adds
 from steerline_server.engines.edits.edit import Case, Edit
 from steerline_server.engines.edits.operators import Patch
 from steerline_server.engines.vllm.options import PluginOptions
@@ -53,6 +53,7 @@ class CasePacker:
                     turn=turns[place],
                     positions=edit.positions.text,
                     skip_sink=edit.positions.skip_sink,
+                    only_adds=only_adds(edit),
                     key=hashlib.sha256(directions + terms).digest(),
                     directions=directions,
                     terms=terms,

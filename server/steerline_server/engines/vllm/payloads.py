@@ -32,6 +32,7 @@ class PackedEdit:
     turn: int  # among the request's edits at its site. In each turn, one of the whole site acts before those of heads.
     positions: str
     skip_sink: bool
+    only_adds: bool  # as `only_adds` says of the edit
     key: bytes  # a hash of the next two, which are one row of each of `effect_tables`
     directions: bytes  # [2, the width of the site, or of its head]
     terms: bytes  # [TERMS]

@@ -24,6 +24,7 @@ class RequestEdits:
 
     def __init__(self, instructions: Instructions, columns: Mapping[Site, SiteColumns]) -> None:
         self.edits = [edit for edit in instructions.edits if edit.site.whole in columns]
+        self.only_adds = all(edit.only_adds for edit in self.edits)
         self._context = instructions.context
         own_columns = [columns[edit.site.whole].column_of(edit.site, edit.turn) for edit in self.edits]
         self._columns = np.array(own_columns, np.int64)  # [edits]

@@ -8,11 +8,11 @@ import torch
 from vllm.distributed import get_tp_group
 
 from steerline_data.sites import Site
-from steerline_server.engines.edits.arithmetic import rounded, steer
+from steerline_server.engines.edits.arithmetic import add, rounded, steer
 from steerline_server.engines.vllm.plugin.attaching import Hook
 from steerline_server.engines.vllm.plugin.effect_table import EffectTable
 from steerline_server.engines.vllm.plugin.kept_states import KeptStates
-from steerline_server.engines.vllm.plugin.step_table import SiteWork, StepTable
+from steerline_server.engines.vllm.plugin.step_table import BusyRows, SiteWork, StepTable
 
 _ROWS_AT_ONCE = 512  # vLLM sizes its cache after a pass in which no hook has work, so ours must take little memory
 
@@ -39,7 +39,7 @@ class SiteHook(Hook):
 
     def is_idle(self) -> bool:
         step = self._tables.step
-        return not step.graph_tokens and not step.has_work(self._site)
+        return not step.graph_tokens and step.busy_rows(self._site) is None
 
     def run(self, states: torch.Tensor, residual: torch.Tensor | None) -> None:
         step = self._tables.step
@@ -47,17 +47,19 @@ class SiteHook(Hook):
             self._edit_with(_fused_edit(), states, residual, step.of_all_rows(self._site, len(states)))
         elif states.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(f"vLLM records a CUDA graph of {len(states)} tokens, which Steerline would not steer")
-        elif step.has_work(self._site):
-            self._edit_busy_rows(states, residual)
+        elif busy := step.busy_rows(self._site):
+            self._edit_busy_rows(states, residual, busy)
 
-    def _edit_busy_rows(self, states: torch.Tensor, residual: torch.Tensor | None) -> None:
-        rows, work = self._tables.step.of_busy_rows(self._site)
-        if len(rows) == len(states) <= _ROWS_AT_ONCE:
+    def _edit_busy_rows(self, states: torch.Tensor, residual: torch.Tensor | None, busy: BusyRows) -> None:
+        rows, work = busy
+        if len(rows) > _ROWS_AT_ONCE:
+            for start in range(0, len(rows), _ROWS_AT_ONCE):
+                run = slice(start, start + _ROWS_AT_ONCE)
+                self._edit_rows(states, residual, rows[run], work.of_tokens(run))
+        elif len(rows) < len(states):
+            self._edit_rows(states, residual, rows, work)
+        else:
             self._edit_with(edit, states, residual, work)
-            return
-        for start in range(0, len(rows), _ROWS_AT_ONCE):
-            run = slice(start, start + _ROWS_AT_ONCE)
-            self._edit_rows(states, residual, rows[run], work.of_tokens(run))
 
     def _edit_rows(
         self, states: torch.Tensor, residual: torch.Tensor | None, rows: torch.Tensor, work: SiteWork
@@ -91,7 +93,10 @@ def edit(
     table: EffectTable,
     kept: KeptStates | None,
 ) -> None:
-    """Changes the states [tokens, width] in place. It branches on shapes alone, never on what a tensor holds."""
+    """Changes the states [tokens, width] in place. It never branches on what a tensor holds."""
+    if work.only_adds and work.kept_at is None and not work.heads and multiplier == 1:
+        _add(states, residual, work.effects[:, :, 0], table)
+        return
     stream = states if residual is None else states + residual
     edited = stream.float()
     if multiplier != 1:
@@ -118,6 +123,18 @@ def edit(
     states.copy_(torch.where(changed, rounded(edited, states.dtype), states))
     if residual is not None:
         residual.masked_fill_(changed, 0)
+
+
+def _add(states: torch.Tensor, residual: torch.Tensor | None, effects: torch.Tensor, table: EffectTable) -> None:
+    """Does the commonest work in a third of the operations. Each token has an effect, among those [tokens, turns]."""
+    stream = states if residual is None else states + residual
+    edited = stream.float()
+    for of_turn in effects.unbind(1):
+        directions = table.directions[of_turn, :1, : edited.shape[1]]  # without those of gates
+        edited = add(edited, directions, table.terms.index_select(0, of_turn))
+    states.copy_(rounded(edited, states.dtype))
+    if residual is not None:
+        residual.zero_()
 
 
 @functools.cache

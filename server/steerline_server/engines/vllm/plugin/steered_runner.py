@@ -99,7 +99,7 @@ class SteeredRunner:
             self._add(request)
         self._in_real_step = False
         output = self._original_execute_model(scheduler_output, *args, **named)
-        self._tables.step.clear()
+        self._tables.step.end_step()
         if self._in_real_step and self.readouts:
             self.readouts.after_pass()
         return output
@@ -125,7 +125,8 @@ class SteeredRunner:
         entries = [edits.entries(span) for edits, span in steered.items()]
         if self.readouts:
             entries.append(self.readouts.before_pass(batch.request_ids, spans))
-        self._tables.step.fill(Entries.joined(entries), tokens=int(batch.row_counts.sum()))
+        only_adds = all(edits.only_adds for edits in steered)
+        self._tables.step.fill(Entries.joined(entries), int(batch.row_counts.sum()), only_adds)
 
 
 def _found_by_all_workers(wiring: Wiring) -> dict[Site, int]:

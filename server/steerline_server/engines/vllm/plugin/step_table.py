@@ -11,7 +11,7 @@ Nearly all of the table is 0, which means nothing to do. So it travels as a list
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -90,13 +90,20 @@ class SiteWork(NamedTuple):
 
     kept_at: torch.Tensor | None  # [tokens]; None if no state is kept
     effects: torch.Tensor  # [tokens, turns, 1 + heads]
+    only_adds: bool = False  # whether it is known that a shorter formula serves all the effects
 
     @property
     def heads(self) -> int:
         return self.effects.shape[2] - 1
 
     def of_tokens(self, run: slice) -> "SiteWork":
-        return SiteWork(None if self.kept_at is None else self.kept_at[run], self.effects[run])
+        kept_at = None if self.kept_at is None else self.kept_at[run]
+        return SiteWork(kept_at, self.effects[run], self.only_adds)
+
+
+class BusyRows(NamedTuple):
+    rows: torch.Tensor  # [rows]: those of the step that have work at a site
+    work: SiteWork  # for those rows, with only the turns that are in use
 
 
 class StepTable:
@@ -121,29 +128,28 @@ class StepTable:
         self._device = device
         self._whole = torch.zeros(graph_tokens, first, dtype=torch.int32, device=device)
         self._whole_is_blank = True
-        self._entries = NO_ENTRIES  # in the order of their columns
-        self._entries_of: dict[Site, slice] = {}  # for each site that has any
-
-    def fill(self, entries: Entries, tokens: int) -> None:
-        """Sets the table for a step of so many tokens."""
-        self.clear()
-        if tokens > self.graph_tokens:
-            self._sort_by_site(entries)
-            return
-        if not self._whole_is_blank:
-            self._whole.zero_()
-        self._whole_is_blank = not len(entries.rows)
-        if not self._whole_is_blank:
-            rows, columns, values = upload(np.stack(entries), self._device)
-            self._whole[rows, columns] = values.int()
-
-    def clear(self) -> None:
-        """Ends a step. Its rows must not be taken for those of a warm-up, which has no `fill`."""
+        self._in_step = False  # and in one that is too long for the whole table
+        # The rest describes the latest such step. While the same requests generate, the next is just like it.
         self._entries = NO_ENTRIES
-        self._entries_of = {}
+        self._only_adds = False
+        self._busy_rows: dict[Site, BusyRows] = {}  # for each site that has any
 
-    def has_work(self, site: Site) -> bool:
-        return site in self._entries_of
+    def fill(self, entries: Entries, tokens: int, only_adds: bool) -> None:
+        """Sets the table for a step of so many tokens. `only_adds` holds for all of its effects, or is False."""
+        self._in_step = tokens > self.graph_tokens
+        if not self._in_step:
+            self._fill_whole(entries)
+        elif only_adds != self._only_adds or not all(map(np.array_equal, entries, self._entries)):
+            self._entries = entries
+            self._only_adds = only_adds
+            self._busy_rows = dict(self._by_site(entries))
+
+    def end_step(self) -> None:
+        """Keeps its rows from being taken for those of a warm-up, which has no `fill`."""
+        self._in_step = False
+
+    def busy_rows(self, site: Site) -> BusyRows | None:
+        return self._busy_rows.get(site) if self._in_step else None
 
     def of_all_rows(self, site: Site, tokens: int) -> SiteWork:
         """Returns views of the whole table, for a step of at most `graph_tokens`."""
@@ -151,25 +157,34 @@ class StepTable:
         effects = self._whole[:tokens, columns.kept + 1 : columns.stop]
         return SiteWork(self._whole[:tokens, columns.kept], effects.unflatten(1, (-1, columns.turn_width)))
 
-    def of_busy_rows(self, site: Site) -> tuple[torch.Tensor, SiteWork]:
-        """Returns the rows that have work at the site, and that work, with only the turns that are in use."""
-        columns = self.columns[site]
-        own = self._entries_of[site]
-        rows, row_in_part = np.unique(self._entries.rows[own], return_inverse=True)
-        column_in_part = self._entries.columns[own] - columns.kept  # ascending: 0 is `kept`, and effects count from 1
+    def _fill_whole(self, entries: Entries) -> None:
+        if not self._whole_is_blank:
+            self._whole.zero_()
+        self._whole_is_blank = not len(entries.rows)
+        if not self._whole_is_blank:
+            rows, columns, values = upload(np.stack(entries), self._device)
+            self._whole[rows, columns] = values.int()
+
+    def _by_site(self, entries: Entries) -> Iterator[tuple[Site, BusyRows]]:
+        order = np.argsort(entries.columns)
+        stops = entries.columns[order].searchsorted(self._site_stops).tolist()
+        for (site, columns), start, stop in zip(self.columns.items(), [0, *stops[:-1]], stops, strict=True):
+            if start < stop:
+                own = order[start:stop]
+                yield (
+                    site,
+                    self._of_site(Entries(entries.rows[own], entries.columns[own], entries.values[own]), columns),
+                )
+
+    def _of_site(self, entries: Entries, columns: SiteColumns) -> BusyRows:
+        """Takes one site's entries, in the order of their columns."""
+        rows, row_in_part = np.unique(entries.rows, return_inverse=True)
+        column_in_part = entries.columns - columns.kept  # 0 is `kept`, and effects count from 1
         turns = math.ceil(column_in_part[-1] / columns.turn_width)
         part = np.zeros((len(rows), 1 + turns * columns.turn_width), np.int64)
-        part[row_in_part, column_in_part] = self._entries.values[own]
+        part[row_in_part, column_in_part] = entries.values
 
         on_device = upload(part, self._device)
         kept_at = on_device[:, 0] if column_in_part[0] == 0 else None
         effects = on_device[:, 1:].unflatten(1, (turns, columns.turn_width))
-        return upload(rows, self._device), SiteWork(kept_at, effects)
-
-    def _sort_by_site(self, entries: Entries) -> None:
-        order = np.argsort(entries.columns)
-        self._entries = Entries(entries.rows[order], entries.columns[order], entries.values[order])
-        stops = self._entries.columns.searchsorted(self._site_stops).tolist()
-        for site, start, stop in zip(self.columns, [0, *stops[:-1]], stops, strict=True):
-            if start < stop:
-                self._entries_of[site] = slice(start, stop)
+        return BusyRows(upload(rows, self._device), SiteWork(kept_at, effects, self._only_adds))
