@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vllm_environment import LOOPBACK
+from vllm_environment import LOOPBACK, for_the_command
 
 BIN = Path(sys.executable).parent
 PROMPT_TOKENS = 32
@@ -82,6 +82,7 @@ def measure(name: str, args: argparse.Namespace) -> str:
         environment = (
             os.environ | LOOPBACK | {"VLLM_CACHE_ROOT": caches, "TORCHINDUCTOR_CACHE_DIR": f"{caches}/inductor"}
         )
+        environment |= for_the_command(Path(caches))
         log = None if args.log else subprocess.DEVNULL
         for start in range(args.starts):
             port = free_port()

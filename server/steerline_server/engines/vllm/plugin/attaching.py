@@ -65,13 +65,17 @@ def results_of(output: object, arguments: Sequence[object]) -> Sequence[object]:
 
 def _hooked_forward(module: Any, *args: object, **named: object) -> object:
     before, forward, after = module.steerline
-    arguments = [*args, *named.values()]
-    if before is not None:
-        _call(before, arguments)
+    if _is_to_run(before):
+        _call(before, [*args, *named.values()])
     output = forward(*args, **named)
-    if after is not None:
-        _call(after, results_of(output, arguments))
+    if _is_to_run(after):
+        _call(after, results_of(output, [*args, *named.values()]))
     return output
+
+
+def _is_to_run(hook: Hook | None) -> bool:
+    """A compiled graph must have every hook, whatever the pass in which it is traced."""
+    return hook is not None and (torch.compiler.is_compiling() or not hook.is_idle())
 
 
 def _call(hook: Hook, values: Sequence[object]) -> None:
@@ -79,9 +83,6 @@ def _call(hook: Hook, values: Sequence[object]) -> None:
 
     So the first tensor of the right shape is taken for them, and the trial at the start proves that it is.
     """
-    is_compiling = torch.compiler.is_compiling()
-    if not is_compiling and hook.is_idle():
-        return
     found = []
     for value in values:
         if isinstance(value, torch.Tensor) and _could_be_states(value, hook.width):
@@ -89,7 +90,7 @@ def _call(hook: Hook, values: Sequence[object]) -> None:
     if not found:  # which the trial at the start finds out, and then leaves this site alone
         return
     residual = found[1] if hook.in_halves and len(found) > 1 else None
-    if is_compiling:
+    if torch.compiler.is_compiling():
         torch.ops.vllm.steerline_hook(found[0], residual, hook.handle)
     else:
         _run(hook, found[0], residual)

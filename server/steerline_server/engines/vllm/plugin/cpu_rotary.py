@@ -17,8 +17,7 @@ def mend_rotary_embeddings(model: torch.nn.Module) -> None:
             module.forward = MethodType(_forward, module)
 
 
-def _forward(rotary: Any, *args: object, **named: object) -> object:
-    is_by_head = any(isinstance(value, torch.Tensor) and value.ndim == 3 for value in [*args, *named.values()])
-    if is_by_head:
-        return rotary.forward_native(*args, **named)
-    return type(rotary).forward(rotary, *args, **named)
+def _forward(rotary: Any, positions: torch.Tensor, query: torch.Tensor, *args: object, **named: object) -> object:
+    if query.ndim == 3:
+        return rotary.forward_native(positions, query, *args, **named)
+    return type(rotary).forward(rotary, positions, query, *args, **named)

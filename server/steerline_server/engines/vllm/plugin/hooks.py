@@ -52,18 +52,19 @@ class SiteHook(Hook):
 
     def _edit_busy_rows(self, states: torch.Tensor, residual: torch.Tensor | None, busy: BusyRows) -> None:
         rows, work = busy
-        if len(rows) > _ROWS_AT_ONCE:
-            for start in range(0, len(rows), _ROWS_AT_ONCE):
-                run = slice(start, start + _ROWS_AT_ONCE)
-                self._edit_rows(states, residual, rows[run], work.of_tokens(run))
-        elif len(rows) < len(states):
+        if len(rows) <= _ROWS_AT_ONCE:
             self._edit_rows(states, residual, rows, work)
-        else:
-            self._edit_with(edit, states, residual, work)
+            return
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            run = slice(start, start + _ROWS_AT_ONCE)
+            self._edit_rows(states, residual, rows[run], work.of_tokens(run))
 
     def _edit_rows(
         self, states: torch.Tensor, residual: torch.Tensor | None, rows: torch.Tensor, work: SiteWork
     ) -> None:
+        if work.only_adds and work.kept_at is None and not work.heads and self._multiplier == 1:
+            _add_to_rows(states, residual, rows, work, self._tables.effects)
+            return
         busy_states = states.index_select(0, rows)
         busy_residual = None if residual is None else residual.index_select(0, rows)
         self._edit_with(edit, busy_states, busy_residual, work)
@@ -94,9 +95,6 @@ def edit(
     kept: KeptStates | None,
 ) -> None:
     """Changes the states [tokens, width] in place. It never branches on what a tensor holds."""
-    if work.only_adds and work.kept_at is None and not work.heads and multiplier == 1:
-        _add(states, residual, work.effects[:, :, 0], table)
-        return
     stream = states if residual is None else states + residual
     edited = stream.float()
     if multiplier != 1:
@@ -125,16 +123,20 @@ def edit(
         residual.masked_fill_(changed, 0)
 
 
-def _add(states: torch.Tensor, residual: torch.Tensor | None, effects: torch.Tensor, table: EffectTable) -> None:
-    """Does the commonest work in a third of the operations. Each token has an effect, among those [tokens, turns]."""
-    stream = states if residual is None else states + residual
-    edited = stream.float()
-    for of_turn in effects.unbind(1):
-        directions = table.directions[of_turn, :1, : edited.shape[1]]  # without those of gates
-        edited = add(edited, directions, table.terms.index_select(0, of_turn))
-    states.copy_(rounded(edited, states.dtype))
+def _add_to_rows(
+    states: torch.Tensor, residual: torch.Tensor | None, rows: torch.Tensor, work: SiteWork, table: EffectTable
+) -> None:
+    """Does the commonest work, with the very result of `edit`, in a third of the operations."""
+    stream = states.index_select(0, rows)
     if residual is not None:
-        residual.zero_()
+        stream += residual.index_select(0, rows)
+        residual.index_fill_(0, rows, 0)
+    edited = stream.float()
+    for turn in range(work.effects.shape[1]):
+        effects = work.effects[:, turn, 0]
+        directions = table.directions.index_select(0, effects).narrow(2, 0, edited.shape[1])
+        edited = add(edited, directions, table.terms.index_select(0, effects))
+    states.index_copy_(0, rows, rounded(edited, states.dtype))
 
 
 @functools.cache
