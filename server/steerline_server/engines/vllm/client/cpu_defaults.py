@@ -11,7 +11,7 @@ _MODE_FLAGS = {"enforce_eager", "compilation_config", "optimization_level"}
 
 
 def choose_mode(args: AsyncEngineArgs, chosen: set[str]) -> None:
-    """Makes eager mode the default. Compiling for a CPU takes minutes, and at every start."""
+    """Makes eager mode the default. On a CPU, compiling doubles the time of every start, for a few percent of rate."""
     if not chosen & _MODE_FLAGS:
         args.enforce_eager = True
     if args.enforce_eager:

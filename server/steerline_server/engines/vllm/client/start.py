@@ -125,7 +125,7 @@ def what_is_awaited(config: VllmConfig) -> str:
     if config.model_config.enforce_eager:
         return "Waiting for vLLM to start its processes and load the weights, with nothing to compile. Allow a minute."
     if current_platform.is_cpu():
-        cost = "On a CPU that takes minutes, at every start"
+        cost = "On a CPU that may take minutes, at every start"
     else:
         cost = "That may take minutes, and less once it is cached"
     return f"Waiting for vLLM to load the weights and compile the model. {cost}; `-- --enforce-eager` skips it."
