@@ -216,7 +216,7 @@ def _check_tables_are_todays(run: Path) -> None:
     """Refuses tables whose rows this release would compute otherwise. Those moved aside count, as they may return."""
     for path in sorted(run.rglob(TABLE_MANIFEST)):
         if stored := begun_manifest(path.parent):
-            check_rows_are_todays(run, stored)
+            check_rows_are_todays(path.parent, stored, out=run)
 
 
 def write_text(path: Path, text: str) -> None:

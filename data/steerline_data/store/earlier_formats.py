@@ -36,11 +36,14 @@ class _Format2Request(pydantic.BaseModel):
         return [*self.steers, *self.background, *(steer for case in self.cases for steer in case.steers)]
 
 
-def check_rows_are_todays(folder: Path, stored: Manifest) -> None:
-    """Refuses a folder that today's code would fill with other rows, so that the two are never mixed."""
+def check_rows_are_todays(folder: Path, stored: Manifest, out: Path) -> None:
+    """Refuses a folder that today's code would fill with other rows, so that the two are never mixed.
+
+    `out` is what the user has named: the folder itself, or the study's run that it lies in.
+    """
     if stored.format_version == 1 or (stored.format_version == 2 and _changed_since_format_2(folder, stored)):
         raise SteerlineError(
-            f"{folder} was written by an earlier Steerline, and today's would give other rows. It is left as it is, "
+            f"{out} was written by an earlier Steerline, and today's would give other rows. It is left as it is, "
             "and what it holds can still be read; choose another --out"
         )
 

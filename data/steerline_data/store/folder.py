@@ -165,7 +165,7 @@ def check_folder(folder: Path, wanted: Manifest) -> Manifest | None:
 
 
 def _check_same_request(folder: Path, stored: Manifest, wanted: Manifest) -> None:
-    check_rows_are_todays(folder, stored)
+    check_rows_are_todays(folder, stored, out=folder)
     engine = engine_of(stored) or wanted.engine
     differences = stored.model_copy(update={"engine": engine}).differences(wanted)
     if not differences:
